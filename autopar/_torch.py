@@ -1,0 +1,178 @@
+"""Every private torch API that autopar uses, so that a new torch release breaks one file."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+__all__ = [
+    "DTensorSpec",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "core_aten_decompositions",
+    "enable_python_dispatcher",
+    "get_decompositions",
+    "without_dispatch_modes",
+]
+
+DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+LOOKED_AT_VALUE = re.compile(r"_local_scalar_dense|get value out of a tracing tensor|\.numpy\(\)|\.tolist\(\)")
+
+collectives = torch.ops._c10d_functional
+
+# Tracing
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any = None) -> GraphModule:
+    tracer = make_fx(lambda *args: function(*args), decompositions, tracing_mode="real", _allow_non_fake_inputs=True)
+    mode = fakes[0].fake_mode if fakes else FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        return tracer(*fakes)
+
+
+def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
+    """From inside a traced function: call `callback` on each node that the trace adds from now on."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    create = tracer.create_node
+
+    def create_node(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        node: torch.fx.Node = create(*args, **kwargs)
+        callback(node)
+        return node
+
+    tracer.create_node = create_node
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overload_of(operator: Any) -> Any:
+    """The ATen-style operator behind the result of `torch.library.custom_op`; anything else as it is."""
+    return getattr(operator, "_opoverload", operator)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+@contextlib.contextmanager
+def checkpointing_ignored() -> Iterator[None]:
+    """Make both forms of `torch.utils.checkpoint` plain calls, even through references taken earlier."""
+
+    class Reentrant:
+        @staticmethod
+        def apply(function: Callable[..., Any], _preserve_rng: bool, *args: Any) -> Any:
+            return function(*args)
+
+    def non_reentrant(*_args: Any, **_kwargs: Any) -> Iterator[None]:
+        yield
+
+    names = vars(torch.utils.checkpoint)
+    plain = {"CheckpointFunction": Reentrant, "_checkpoint_without_reentrant_generator": non_reentrant}
+    originals = {name: names[name] for name in plain}
+    names.update(plain)
+    try:
+        yield
+    finally:
+        names.update(originals)
+
+
+# Autograd
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers its nodes in the order that the forward pass makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def view_replay() -> contextlib.AbstractContextManager[None]:
+    """Differentiate writes to views by replaying the views, not by `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def backward_retains_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()  # type: ignore[return-value]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+# DTensor, without its dispatch
+
+
+def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor) -> DTensorSpec:
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(like.shape, stride, like.dtype))
+
+
+def spec_of(tensor: DTensor) -> DTensorSpec:
+    return tensor._spec
+
+
+def as_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def replace_shard(tensor: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
+    """Lay a DTensor out anew in place, so that optimizers and hooks stay attached to it."""
+    tensor._local_tensor, tensor._spec = local, spec
+
+
+# Inductor
+
+
+def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+    """Compile for these inputs' strides, as one graph. The result empties the list that it is called with."""
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.virtualized import V
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the disk cache needs a ShapeEnv
+    with without_dispatch_modes(), torch.no_grad():
+        with mode:
+            fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
+        with enable_python_dispatcher():
+            lowered = trace(module, fakes, select_decomp_table())
+        lowered.graph.eliminate_dead_code()
+        lowered.recompile()
+        with V.set_fake_mode(mode), tracing(TracingContext(mode)):
+            return compile_fx_inner(lowered, fakes)

@@ -1,0 +1,28 @@
+"""Every error that autopar raises on purpose."""
+
+
+class AutoparError(Exception):
+    """Base class of autopar's errors."""
+
+
+class UsageError(AutoparError, ValueError):
+    """An argument is wrong, or a compiled model is used in a way that cannot give the right result."""
+
+
+class CaptureError(AutoparError):
+    """The model cannot be traced into one graph."""
+
+
+class PlanError(AutoparError):
+    """A plan is damaged, from a newer format, or for another model or mesh."""
+
+
+class InfeasibleError(AutoparError):
+    """No plan fits the memory cap. `min_memory` is a cap, in bytes, that one does fit."""
+
+    def __init__(self, message: str, min_memory: int) -> None:
+        super().__init__(message, min_memory)
+        self.min_memory = min_memory
+
+    def __str__(self) -> str:
+        return str(self.args[0])

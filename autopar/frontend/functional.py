@@ -1,0 +1,163 @@
+"""Device-neutral forms of the `torch.nn.functional` calls that PyTorch lowers in ways that cannot be split.
+
+Each returns NotImplemented for arguments it leaves to PyTorch.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import ops
+from autopar.ops.attention import additive, scores
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not (training and 0 < p < 1):
+        return NotImplemented
+    result = input * (ops.uniform(None, list(input.shape)) >= p) * (1 / (1 - p))
+    return input.copy_(result) if inplace else result
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
+        out, lse = ops.attention(q, k, v, mask, causal, scale)
+        ctx.save_for_backward(q, k, v, out, lse, mask)
+        ctx.constants = causal, scale
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *ops.attention_backward(grad, *ctx.saved_tensors, *ctx.constants), None, None, None
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    q, k, v, mask = query, key, value, attn_mask
+    if not q.dtype == k.dtype == v.dtype:
+        return NotImplemented
+    scale = 1 / math.sqrt(q.size(-1)) if scale is None else float(scale)
+    fits_kernel = (
+        q.ndim == 4
+        and k.shape == v.shape == (q.size(0), k.size(1) if enable_gqa else q.size(1), k.size(-2), q.size(3))
+        and q.size(1) % k.size(1) == 0
+        and q.numel() * k.numel() > 0
+    )
+    if fits_kernel and dropout_p == 0 and not (mask is not None and mask.requires_grad):
+        if mask is not None:
+            mask.expand(*q.shape[:3], k.size(2))  # raises if it does not broadcast
+            mask = mask[(None,) * (4 - mask.ndim)]
+        out = _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+        # PyTorch's result lies in memory as the query does, and models may count on that to take a view.
+        return out.contiguous() if q.is_contiguous() else out
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.size(-3) // x.size(-3), dim=-3) for x in (k, v))
+    wide = torch.promote_types(q.dtype, torch.float32)
+    logits = scores(q, k, additive(mask, q.dtype), is_causal, scale).to(wide)
+    weights = torch.ops.aten._safe_softmax(logits, -1).to(q.dtype)
+    return torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
+
+
+class _RowLosses(torch.autograd.Function):
+    """Cross entropy of each row of logits, from sums and maxima over the classes, so that classes can be split.
+
+    `label` weighs the target's term and `spread`, if there is label smoothing, that of every class.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, label: Tensor, spread: Tensor | None) -> Tensor:
+        top = logits.amax(-1, keepdim=True)
+        total = (logits - top).exp().sum(-1, keepdim=True)
+        losses = label * (top - logits.gather(-1, target) + total.log())
+        if spread is not None:
+            losses = losses + (spread * (top - logits)).sum(-1, keepdim=True) + spread.sum() * total.log()
+        ctx.save_for_backward(logits, target, label, spread, top, total)
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        logits, target, label, spread, top, total = ctx.saved_tensors
+        mass = label if spread is None else label + spread.sum()
+        is_target = torch.arange(logits.size(-1), device=logits.device) == target
+        result = (logits - top).exp() * (grad * mass / total) - torch.where(is_target, grad * label, 0)
+        return result if spread is None else result - grad * spread, None, None, None
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    usual = (
+        size_average is None
+        and reduce is None
+        and reduction in ("mean", "sum", "none")
+        and 0 <= label_smoothing <= 1
+        and input.ndim >= 2
+        and target.dtype == torch.int64
+        and target.shape == (input.size(0), *input.shape[2:])
+        and (weight is None or (weight.shape == (input.size(1),) and not weight.requires_grad))
+    )
+    if not usual:
+        return NotImplemented
+    logits = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
+    counted = (target != ignore_index)[..., None]
+    target = torch.where(counted, target[..., None], 0)
+    share = counted.to(logits.dtype) if weight is None else weight[target] * counted
+    spread = None
+    if label_smoothing:
+        spread = (logits.new_ones(logits.size(-1)) if weight is None else weight) * (label_smoothing / logits.size(-1))
+    label = share * (1 - label_smoothing) if label_smoothing else share
+    losses = torch.where(counted, _RowLosses.apply(logits, target, label, spread), 0).squeeze(-1)
+    if reduction != "none":
+        losses = losses.sum() / share.sum() if reduction == "mean" else losses.sum()
+    return losses.to(input.dtype)
+
+
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`aten.native_batch_norm`, whose schema hides that it updates the running statistics."""
+    dims, channels = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    count = x.numel() // x.size(1)
+    if training:
+        mean = wide.sum(dims) / count
+        centered = wide - mean.view(channels)
+        var = (centered * centered).sum(dims) / count
+        if running_mean is not None and running_var is not None:
+            running_mean.copy_(running_mean.to(mean.dtype).lerp(mean, momentum))
+            running_var.copy_(running_var.to(var.dtype).lerp(var * (count / (count - 1)), momentum))
+    else:
+        assert running_mean is not None and running_var is not None
+        mean, var = running_mean.to(wide.dtype, copy=True), running_var.to(wide.dtype)
+        centered = wide - mean.view(channels)
+    rstd = (var + eps).rsqrt()
+    out = centered * (rstd if weight is None else rstd * weight).view(channels)
+    if bias is not None:
+        out = out + bias.view(channels)
+    return out.to(x.dtype).contiguous(), mean, rstd

@@ -1,0 +1,89 @@
+"""The torch function mode under which a model is traced."""
+
+import contextlib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from autopar import _torch
+from autopar.frontend import functional
+from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
+
+
+def _without_overrides(function: Any) -> Callable[..., Any]:
+    """A copy of a `torch.nn.functional` function that does not hand itself to the mode, so that its calls do."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+        raise RuntimeError("assigning to `.data` changes the tensor's shape or dtype")
+    tensor.detach().copy_(data.detach())
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: functional.attention,
+    F.cross_entropy: functional.cross_entropy,
+    F.dropout: functional.dropout,
+    # `.data` makes an alias that the tracer cannot see.
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+}
+_COMPOSITES: dict[Any, Callable[..., Any]] = {
+    F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward)
+}
+_CPU = torch.device("cpu")
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, fakes: Mapping[int, Tensor], autocast: Autocast) -> None:
+        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
+        super().__init__()
+        self._fakes = fakes
+        self._autocast = autocast
+        self._uniform_draws: list[Tensor] = []
+        self._always_false: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(tensor), tensor))
+        if func in _COMPOSITES:
+            with self:
+                return _COMPOSITES[func](*args, **kwargs)
+        if func is Tensor.__bool__ and any(args[0] is known for known in self._always_false):
+            return False
+        if func is Tensor.cuda:
+            return args[0]
+        if kwargs.get("device") is not None:
+            kwargs["device"] = _CPU
+        if func is Tensor.to:
+            args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
+
+        ours = self._autocast.cuda_policy or func in _REPLACEMENTS
+        if ours and (narrow := self._autocast.current()):
+            args, kwargs = cast_arguments(func, args, kwargs, narrow)
+        with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
+            result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else NotImplemented
+            if result is NotImplemented:
+                result = func(*args, **kwargs)
+        self._note_certainties(func, args, result)
+        return result
+
+    def _note_certainties(self, func: Any, args: Any, result: Any) -> None:
+        """`if torch.rand([]) < rate` is no real branch when the rate is 0, as it is by default for LayerDrop."""
+        if func is torch.rand and result.numel() == 1:
+            self._uniform_draws.append(result)
+        elif args and any(args[0] is draw for draw in self._uniform_draws):
+            if func in (Tensor.lt, Tensor.__lt__) and isinstance(args[1], int | float) and args[1] <= 0:
+                self._always_false.append(result)
+            elif getattr(func, "__name__", "").endswith("_") and result is args[0]:
+                self._uniform_draws = [draw for draw in self._uniform_draws if draw is not result]
+
+
+def _touches_autocast(func: Any) -> bool:
+    return "autocast" in getattr(func, "__name__", "")

@@ -1,0 +1,99 @@
+"""Where each traced node came from: its module, its source line, and for backward, its forward node."""
+
+import bisect
+import contextlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from autopar import _torch
+
+_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+def is_users(filename: str) -> bool:
+    """Whether a file belongs to the model, as opposed to torch, autopar or Python."""
+    standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    return filename in ("<stdin>", "<string>") or not (standard or filename.startswith(_OURS))
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleCall:
+    path: str
+    kind: type
+
+
+@dataclass(frozen=True)
+class Origin:
+    position: int = 0
+    """Counts forward nodes. A backward node has the position of the forward node that it differentiates."""
+    backward: bool = False
+    calls: tuple[ModuleCall, ...] = ()
+    """The submodules that were running, outermost first."""
+    line: str = ""
+
+    @property
+    def module(self) -> str:
+        return self.calls[-1].path if self.calls else ""
+
+
+def origin(node: fx.Node) -> Origin:
+    return node.meta.get("origin", Origin())  # type: ignore[no-any-return]
+
+
+class Recorder:
+    """Stamps the nodes of one trace with their `Origin`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {module: path for path, module in model.named_modules()}
+        self._calls: tuple[ModuleCall, ...] = ()
+        self._forward: list[Origin] = []
+        self._autograd_numbers: list[int] = []
+        self._differentiating: int | None = None
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """Record the forward pass. Nodes made afterwards count as backward."""
+
+        def enter(module: nn.Module, _: Any) -> None:
+            if module in self._paths:
+                self._calls = (*self._calls, ModuleCall(self._paths[module], type(module)))
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if module in self._paths:
+                self._calls = self._calls[:-1]
+
+        _torch.on_new_node(self._stamp)
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
+        self._forward.append(Origin(len(self._forward)))
+        self._differentiating = len(self._forward) - 1
+
+    def _stamp(self, node: fx.Node) -> None:
+        if self._differentiating is None:
+            self._forward.append(Origin(len(self._forward), False, self._calls, _users_line()))
+            self._autograd_numbers.append(_torch.next_autograd_number())
+            node.meta["origin"] = self._forward[-1]
+            return
+        if (number := _torch.running_autograd_number()) is not None:
+            self._differentiating = min(self._differentiating, bisect.bisect(self._autograd_numbers, number))
+        node.meta["origin"] = replace(self._forward[self._differentiating], backward=True)
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_run_model":
+        if is_users(frame.f_code.co_filename):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,55 @@
+"""What the solver decides, bound to a graph's nodes. A Plan holds the same by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autopar.ir.graph import Node, Value
+from autopar.ir.layout import Layout, show_layout
+from autopar.ir.mesh import Mesh
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """One mesh axis takes a digit of an operator's factor; `outer` places it, as in `Shard`."""
+
+    factor: str
+    outer: int = 1
+
+    def __str__(self) -> str:
+        return self.factor if self.outer == 1 else f"{self.factor}/{self.outer}"
+
+
+Splits = tuple[Split | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    """How one node runs: a split or none for each mesh axis, and the layouts that follow from them."""
+
+    splits: Splits
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+
+    def __str__(self) -> str:
+        results = " & ".join(map(show_layout, self.results))
+        return " = ".join(filter(None, (results, " x ".join(map(show_layout, self.operands)))))
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A value, converted to `layout` by the forward pass of the region with this index."""
+
+    region: int
+    value: Value
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Whatever backward needs from forward is kept as it was produced, except as `recompute` and `held` say."""
+
+    mesh: Mesh
+    strategies: Mapping[Node, Strategy]
+    recompute: frozenset[Node] = frozenset()
+    held: frozenset[Copy] = frozenset()
+    """Converted copies that are kept for backward, such as gathered weights."""

@@ -1,0 +1,203 @@
+"""The training step as the planner sees it: immutable nodes, grouped into regions.
+
+Views are not nodes. They are folded into the edges (`Use`) and replayed wherever a value is read, so only
+tensors that own memory are ever converted, kept or recomputed.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from autopar.ir.layout import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    shape: Shape
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorType":
+        return TensorType(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Slot:
+    """Stands for a tensor among a call's arguments."""
+
+    index: int
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to everything inside an operator's nested arguments."""
+    if isinstance(tree, list | tuple):
+        return [map_leaves(item, function) for item in tree]
+    if isinstance(tree, dict):
+        return {key: map_leaves(item, function) for key, item in tree.items()}
+    return function(tree)
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator with its constant arguments and tensor types. Equal calls share rules, costs and code."""
+
+    op: Any = field(compare=False)
+    args: Sequence[Any] = field(compare=False)
+    kwargs: dict[str, Any] = field(compare=False)
+    operands: tuple[TensorType, ...] = field(compare=False)
+    results: tuple[TensorType, ...] = field(compare=False)
+    returned: tuple[int, ...] = field(compare=False)
+    """Where each result is among the operator's return values, some of which may be None."""
+    text: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = f"{self.op}{self.args}{self.kwargs}{self.operands}{self.results}{self.returned}"
+        object.__setattr__(self, "text", text)
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__)
+
+    def bind(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The call's arguments, with `operands` where the tensors go."""
+        args, kwargs = map_leaves((self.args, self.kwargs), lambda x: operands[x.index] if isinstance(x, Slot) else x)
+        return args, kwargs
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    name: str
+    type: TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """A value, read through a chain of views."""
+
+    value: Value
+    views: tuple[Call, ...] = ()
+
+    @property
+    def type(self) -> TensorType:
+        return self.views[-1].results[0] if self.views else self.value.type
+
+
+class Role(StrEnum):
+    COMPUTE = "compute"
+    # Sources have one result.
+    PARAMETER = "parameter"
+    INPUT = "input"  # also buffers and constants: every device holds them whole
+    SEED = "seed"
+    TANGENT = "tangent"
+    # Sinks have one use.
+    OUTPUT = "output"
+    UPDATE = "update"  # the new value of a source that the model changes in place
+    GRADIENT = "gradient"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    name: str
+    role: Role
+    uses: tuple[Use, ...] = ()
+    results: tuple[Value, ...] = ()
+    call: Call | None = None
+    port: int = -1
+    """For a source or sink, which of the capture's inputs, outputs or seeds it stands for."""
+    module: str = ""
+    line: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A run of the forward pass, with its backward. What a region reads from others is never recomputed in it."""
+
+    name: str
+    forward: tuple[Node, ...]
+    backward: tuple[Node, ...]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.forward + self.backward
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """The values of other regions that this one reads, in order of first use."""
+        own = {value for node in self.nodes for value in node.results}
+        return tuple(dict.fromkeys(use.value for node in self.nodes for use in node.uses if use.value not in own))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A step runs in *stages*: each region's forward in order, then each region's backward in reverse."""
+
+    regions: tuple[Region, ...]
+
+    @cached_property
+    def stages(self) -> tuple[tuple[Node, ...], ...]:
+        return (*(r.forward for r in self.regions), *(r.backward for r in reversed(self.regions)))
+
+    def mirror(self, stage: int) -> int:
+        """The backward stage of a forward one, and the reverse."""
+        return len(self.stages) - 1 - stage
+
+    @cached_property
+    def stage(self) -> dict[Node, int]:
+        return {node: index for index, nodes in enumerate(self.stages) for node in nodes}
+
+    @property
+    def nodes(self) -> Iterator[Node]:
+        return iter(self.stage)
+
+    def is_forward(self, node: Node) -> bool:
+        return self.stage[node] < len(self.regions)
+
+    @cached_property
+    def producer(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.results}
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {value: [] for value in self.producer}
+        for node in self.nodes:
+            for use in node.uses:
+                found[use.value].append(node)
+        return found
+
+    @cached_property
+    def parameters(self) -> dict[int, Node]:
+        """The parameter nodes, by port."""
+        return {node.port: node for node in self.nodes if node.role is Role.PARAMETER}
+
+    def parameter_of(self, node: Node) -> Node | None:
+        """The parameter whose gradient or new value `node` is. The two are stored in one layout."""
+        return self.parameters.get(node.port) if node.role in (Role.GRADIENT, Role.UPDATE) else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for node in self.nodes:
+            uses = [(use.value.name, [view.text for view in use.views]) for use in node.uses]
+            types = [value.type for value in node.results]
+            digest.update(f"{node.name}{node.role}{node.call and node.call.text}{uses}{types}".encode())
+        return digest.hexdigest()[:32]

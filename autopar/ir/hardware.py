@@ -1,0 +1,145 @@
+"""What one device and its links can do."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import psutil
+import torch
+
+from autopar.errors import UsageError
+from autopar.ir.files import read_text
+from autopar.ir.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Per device. Rates are what large operations reach, not the data sheet's peak."""
+
+    flops: float
+    """FLOP/s of 16-bit matmuls."""
+    memory: int
+    """Bytes."""
+    memory_bandwidth: float
+    """Bytes/s."""
+    link_bandwidth: float
+    """Bytes/s, one way, to the other devices of a node."""
+    link_latency: float
+    """Seconds for each hop of a collective."""
+    float32_flops: float | None = None
+    """FLOP/s of 32-bit matmuls; `flops` if None. 64-bit matmuls get half of it."""
+    devices_per_node: int | None = None
+    """None if all devices share a node."""
+    network_bandwidth: float | None = None
+    """Bytes/s, one way, between nodes; `link_bandwidth` if None."""
+    network_latency: float | None = None
+    """Seconds for each hop between nodes; `link_latency` if None."""
+    kernel_latency: float = 0.0
+    """Seconds that even the smallest kernel takes."""
+    reserve: int = 0
+    """Bytes of `memory` that the default cap leaves to the driver, communication library and fragmentation."""
+    device: str = "cpu"
+    """"cuda" or "cpu": decides which kernels' temporaries a plan made without the device leaves room for."""
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is str:
+                valid = isinstance(value, str)
+            elif isinstance(value, int | float) and not isinstance(value, bool):
+                may_be_zero = field.name.endswith("latency") or field.name == "reserve"
+                valid = math.isfinite(value) and (value > 0 or (value == 0 and may_be_zero))
+            else:
+                valid = value is None and field.default is None
+            if not valid:
+                raise UsageError(f"Hardware.{field.name} cannot be {value!r}")
+
+    def matmul_rate(self, dtype: torch.dtype) -> float:
+        return self.flops if dtype.itemsize <= 2 else (self.float32_flops or self.flops) * 4 / dtype.itemsize
+
+    def link(self, mesh: Mesh, axis: int) -> tuple[float, float]:
+        """Bandwidth and latency of a ring along `axis`. Consecutive ranks share a node."""
+        stride = math.prod(mesh[axis + 1 :])
+        node = self.devices_per_node
+        if node is None or math.prod(mesh) <= node or node % (stride * mesh[axis]) == 0:
+            return self.link_bandwidth, self.link_latency
+        # The members of a group that share a node pool their network cards, and only one of them hops off it.
+        together = max(1, min(mesh[axis], node // stride))
+        bandwidth = min(self.link_bandwidth, (self.network_bandwidth or self.link_bandwidth) * together)
+        hop = self.link_latency if self.network_latency is None else self.network_latency
+        return bandwidth, (hop + (together - 1) * self.link_latency) / together
+
+
+def _gpu(name: str, tflops: float, tflops32: float, gib: float, tbps: float, nvlink: float, gbit: float) -> Hardware:
+    """From NVIDIA's data sheet figures, scaled by the share of each that large operations are assumed to reach."""
+    return Hardware(
+        flops=0.65 * tflops * 1e12,
+        float32_flops=0.75 * tflops32 * 1e12,
+        memory=int(gib * 2**30),
+        memory_bandwidth=0.8 * tbps * 1e12,
+        link_bandwidth=0.8 * nvlink * 1e9,
+        link_latency=2e-6,
+        devices_per_node=8,
+        network_bandwidth=0.85 * gbit * 1e9 / 8,
+        network_latency=8e-6,
+        kernel_latency=4e-6,
+        reserve=_gpu_reserve(int(gib * 2**30)),
+        device="cuda",
+        name=name,
+    )
+
+
+def _gpu_reserve(memory: int) -> int:
+    """2 GiB for the CUDA context and NCCL, and 5% for fragmentation."""
+    return min(2 * 2**30 + memory // 20, memory // 2)
+
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        _gpu("a100", 312, 19.5, 79.2, 2.039, nvlink=300, gbit=200),
+        _gpu("h100", 989, 67, 79.2, 3.35, nvlink=450, gbit=400),
+        _gpu("h100-96gb", 800, 54, 95.0, 2.4, nvlink=450, gbit=400),
+        _gpu("h200", 989, 67, 139.8, 4.8, nvlink=450, gbit=400),
+    )
+}
+
+
+def this_machine(device: torch.device) -> Hardware:
+    """An estimate from what the machine says of itself. Nothing is timed, so plans repeat."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        like = PRESETS["h100" if card.major >= 9 else "a100"]
+        memory = {"memory": card.total_memory, "reserve": _gpu_reserve(card.total_memory)}
+        return Hardware(**vars(like) | memory | {"name": card.name})
+    threads = torch.get_num_threads()
+    memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Hardware(
+        flops=9e10 * threads,
+        memory=memory_per_rank,
+        memory_bandwidth=1.2e10 * math.sqrt(threads),
+        link_bandwidth=8e8,
+        link_latency=1.5e-4,
+        kernel_latency=5e-6,
+        reserve=memory_per_rank // 10,
+        name="cpu",
+    )
+
+
+def load_hardware(source: "Hardware | str | os.PathLike[str]") -> Hardware:
+    """From a preset's name, or a JSON file of `Hardware`'s fields."""
+    if isinstance(source, Hardware):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"hardware must be a preset's name, a file or an autopar.Hardware, not {source!r}")
+    if str(source).lower() in PRESETS:
+        return PRESETS[str(source).lower()]
+    if not Path(source).is_file():
+        raise UsageError(f"hardware {str(source)!r} is neither a file nor a preset ({', '.join(PRESETS)})")
+    try:
+        return Hardware(**json.loads(read_text(source)))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{source} does not describe hardware: {error}") from None

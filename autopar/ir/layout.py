@@ -1,0 +1,127 @@
+"""How a tensor is spread over a mesh: one placement for each axis.
+
+A shard owns one *digit* of a dim's index. `Shard(dim, outer)` on an axis of size n reads the dim as
+(outer, n, rest) and gives device i the slice [:, i, :]. With outer = 1 that is the usual run of rows; with
+outer = 3 it splits a fused (3, heads, d) dim by head. Digits are defined on the whole tensor, so several
+axes may shard one dim as long as their digits do not overlap, and each can change without the others.
+
+An axis that does not divide a dim splits it as `torch.chunk` does. Only stored parameters are laid out so.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from autopar.ir.mesh import Mesh
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Replicate:
+    """Every device on the axis holds the same values."""
+
+    def __str__(self) -> str:
+        return "R"
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    dim: int
+    outer: int = 1
+
+    def __str__(self) -> str:
+        return f"S{self.dim}" if self.outer == 1 else f"S{self.dim}/{self.outer}"
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """The tensor is the sum, max or min of what the devices on the axis hold."""
+
+    op: str = "sum"
+
+    def __str__(self) -> str:
+        return "P" if self.op == "sum" else f"P{self.op}"
+
+
+Placement = Replicate | Shard | Partial
+Layout = tuple[Placement, ...]
+
+R = Replicate()
+P = Partial()
+
+
+def replicated(mesh: Mesh) -> Layout:
+    return (R,) * len(mesh)
+
+
+def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
+    return (*layout[:axis], placement, *layout[axis + 1 :])
+
+
+def digits(layout: Layout, mesh: Mesh, dim: int) -> list[tuple[int, int, int]]:
+    """The (outer, size, axis) of each shard of `dim`, most significant first."""
+    return sorted((p.outer, mesh[axis], axis) for axis, p in enumerate(layout) if isinstance(p, Shard) and p.dim == dim)
+
+
+def is_valid(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
+    if len({p.op for p in layout if isinstance(p, Partial)}) > 1:
+        return False
+    for dim in {p.dim for p in layout if isinstance(p, Shard)}:
+        found = digits(layout, mesh, dim)
+        if dim >= len(shape) or any(inner % (outer * size) for (outer, size, _), (inner, _, _) in pairwise(found)):
+            return False
+        outer, size, _ = found[-1]
+        if shape[dim] % (outer * size) and outer > 1:
+            return False
+    return True
+
+
+def is_uneven(placement: Placement, shape: Shape, size: int) -> bool:
+    return isinstance(placement, Shard) and shape[placement.dim] % size != 0
+
+
+def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh | None = None) -> Shape:
+    """The shape on the device at `coordinate`; by default on the first, whose shards are the largest."""
+    local = list(shape)
+    for axis, placement in enumerate(layout):
+        if isinstance(placement, Shard):
+            whole = local[placement.dim]
+            chunk = -(-whole // mesh[axis])
+            local[placement.dim] = max(0, min(chunk, whole - chunk * (coordinate[axis] if coordinate else 0)))
+    return tuple(local)
+
+
+def local_outer(shard: Shard, layout: Layout, mesh: Mesh) -> int:
+    """`shard.outer` as counted on one device, where the digits that `layout` shards are gone."""
+    return shard.outer // math.prod(size for outer, size, _ in digits(layout, mesh, shard.dim) if outer < shard.outer)
+
+
+def stored(dims: tuple[int | None, ...], mesh: Mesh) -> Layout:
+    """The layout of a DTensor that each axis shards on its entry of `dims`: outer axes take the leading digits."""
+    return tuple(
+        R if dim is None else Shard(dim, math.prod(mesh[a] for a in range(axis) if dims[a] == dim))
+        for axis, dim in enumerate(dims)
+    )
+
+
+def stored_dims(layout: Layout) -> tuple[int | None, ...]:
+    return tuple(p.dim if isinstance(p, Shard) else None for p in layout)
+
+
+def show_layout(layout: Layout) -> str:
+    return ",".join(map(str, layout))
+
+
+def parse_layout(text: str) -> Layout:
+    """The inverse of `show_layout`. Raises ValueError."""
+    placements: list[Placement] = []
+    for part in text.split(","):
+        if match := re.fullmatch(r"S([0-9]{1,2})(?:/([1-9][0-9]{0,17}))?", part):
+            placements.append(Shard(int(match[1]), int(match[2] or 1)))
+        elif part in ("R", "P", "Pmax", "Pmin"):
+            placements.append(R if part == "R" else Partial(part[1:] or "sum"))
+        else:
+            raise ValueError(f"{text!r} is not a layout")
+    return tuple(placements)

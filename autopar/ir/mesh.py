@@ -1,0 +1,34 @@
+"""The shape of a mesh of devices. A mesh has axes, outermost first; a tensor has dims."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from autopar.errors import UsageError
+
+Mesh = tuple[int, ...]
+
+MAX_AXES = 3
+MAX_DEVICES = 2**20
+
+
+def parse_mesh(mesh: int | str | Sequence[int]) -> Mesh:
+    """Read 8, (4, 8), "4x8" or "4,8"."""
+    sizes: Sequence[object] = [mesh]
+    if isinstance(mesh, str):
+        parts = [part.strip() for part in re.split("[x,×]", mesh.lower())]
+        sizes = [int(part) if re.fullmatch("[0-9]{1,18}", part) else part for part in parts]
+    elif isinstance(mesh, Sequence):
+        sizes = mesh
+    shape = tuple(size for size in sizes if type(size) is int and size > 0)
+    if not shape or len(shape) != len(sizes):
+        raise UsageError(f"cannot read {mesh!r} as a mesh: give positive whole sizes, such as 8 or 4x8")
+    if len(shape) > MAX_AXES:
+        raise UsageError(f"mesh {show_mesh(shape)} has {len(shape)} axes; the most is {MAX_AXES}")
+    if math.prod(shape) > MAX_DEVICES:
+        raise UsageError(f"mesh {show_mesh(shape)} has more than {MAX_DEVICES:,} devices")
+    return shape
+
+
+def show_mesh(mesh: Mesh) -> str:
+    return "x".join(map(str, mesh))

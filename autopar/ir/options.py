@@ -1,0 +1,55 @@
+"""The options of `compile` and `plan`, checked."""
+
+import difflib
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+from autopar.errors import UsageError
+from autopar.ir.units import parse_bytes
+
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "strategy": ("auto", "ddp", "fsdp", "tp"),
+    "recompute": ("auto", "none", "selective", "full"),
+    "outputs": ("auto", "all"),
+    "precision": (None, "bf16"),
+    "backend": ("inductor", "eager"),
+    "inference": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """See docs/guide.md for what each means."""
+
+    memory: int | None = None
+    optimizer: str | float = "adamw"
+    strategy: str = "auto"
+    recompute: str = "auto"
+    outputs: str = "auto"
+    precision: str | None = None
+    backend: str = "inductor"
+    inference: bool = False
+
+    def __post_init__(self) -> None:
+        for name, allowed in CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}")
+        sized = isinstance(self.optimizer, int | float) and 0 <= self.optimizer < math.inf
+        if not sized and self.optimizer not in ("adamw", "sgd"):
+            raise UsageError(f"optimizer must be 'adamw', 'sgd' or bytes per parameter, not {self.optimizer!r}")
+
+    @staticmethod
+    def parse(given: dict[str, Any]) -> "Options":
+        known = [field.name for field in fields(Options)]
+        for name in sorted(given.keys() - set(known)):
+            similar = difflib.get_close_matches(name, [*known, "hardware", "plan", "example_args", "example_kwargs"], 1)
+            raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
+        memory = given.get("memory")
+        return Options(**given | {"memory": None if memory is None else parse_bytes(memory)})
+
+    def optimizer_bytes(self, itemsize: int) -> float:
+        """Optimizer state for one parameter element of `itemsize` bytes."""
+        if isinstance(self.optimizer, str):
+            return 2 * itemsize if self.optimizer == "adamw" else 0
+        return self.optimizer
