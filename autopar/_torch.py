@@ -1,13 +1,14 @@
 """Every private torch API that autopar uses, so that a new torch release breaks one file."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -30,9 +31,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
-    "core_aten_decompositions",
     "enable_python_dispatcher",
-    "get_decompositions",
     "without_dispatch_modes",
 ]
 
@@ -49,6 +48,22 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: An
     mode = fakes[0].fake_mode if fakes else FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
         return tracer(*fakes)
+
+
+@contextlib.contextmanager
+def clean_slate() -> Iterator[None]:
+    """Leave the caller's modes, autocast and autograd behind, to trace or compile something of our own."""
+    with without_dispatch_modes(), without_autocast(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return _core_decompositions().get(op)
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(core_aten_decompositions().materialize())
 
 
 def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
@@ -167,7 +182,7 @@ def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callab
     from torch._inductor.virtualized import V
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the disk cache needs a ShapeEnv
-    with without_dispatch_modes(), torch.no_grad():
+    with clean_slate():
         with mode:
             fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
         with enable_python_dispatcher():

@@ -135,6 +135,7 @@ class Region:
     name: str
     forward: tuple[Node, ...]
     backward: tuple[Node, ...]
+    is_block: bool = False
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -168,6 +169,9 @@ class Graph:
     @property
     def nodes(self) -> Iterator[Node]:
         return iter(self.stage)
+
+    def region_of(self, node: Node) -> int:
+        return min(self.stage[node], self.mirror(self.stage[node]))
 
     def is_forward(self, node: Node) -> bool:
         return self.stage[node] < len(self.regions)

@@ -1,0 +1,77 @@
+"""Changing a tensor's layout, one mesh axis at a time."""
+
+import functools
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise, product
+
+import networkx as nx
+
+from autopar.ir.layout import Layout, Partial, R, Shape, Shard, is_uneven, is_valid, local_shape, with_placement
+from autopar.ir.mesh import Mesh
+
+
+class Move(StrEnum):
+    SLICE = "slice"
+    ZERO = "zero"  # all devices but one drop their copy, which makes it a partial sum
+    ALL_GATHER = "all-gather"
+    ALL_REDUCE = "all-reduce"
+    REDUCE_SCATTER = "reduce-scatter"
+    ALL_TO_ALL = "all-to-all"
+
+    @property
+    def is_collective(self) -> bool:
+        return self not in (Move.SLICE, Move.ZERO)
+
+
+@dataclass(frozen=True)
+class Step:
+    move: Move
+    axis: int
+    before: Layout
+    after: Layout
+
+    def elements_sent(self, shape: Shape, mesh: Mesh) -> float:
+        """By each device, on a ring."""
+        size = mesh[self.axis]
+        group = math.prod(local_shape(shape, with_placement(self.before, self.axis, R), mesh))
+        passes = {Move.ALL_REDUCE: 2, Move.ALL_TO_ALL: 1 / size}.get(self.move, self.move.is_collective)
+        return passes * group * (size - 1) / size
+
+
+@functools.lru_cache(maxsize=2**16)
+def convert(shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
+    """The steps that send the least. They do not depend on the hardware, so a plan need not list them."""
+    differing = [axis for axis in range(len(mesh)) if source[axis] != target[axis]]
+    if not differing:
+        return ()
+    if len(differing) == 1 and (step := _step(shape, source, target, differing[0], mesh)):
+        return (step,)
+    options = [list(dict.fromkeys((old, new, R))) for old, new in zip(source, target, strict=True)]
+    layouts = [layout for layout in product(*options) if is_valid(layout, shape, mesh)]
+    routes = nx.DiGraph()
+    routes.add_nodes_from(layouts)
+    for before, axis in product(layouts, range(len(mesh))):
+        for after in (with_placement(before, axis, placement) for placement in options[axis]):
+            if after != before and after in routes and (step := _step(shape, before, after, axis, mesh)):
+                outer_axes_are_slower = 4 ** (len(mesh) - 1 - axis)
+                routes.add_edge(before, after, step=step, weight=1 + step.elements_sent(shape, mesh) * outer_axes_are_slower)
+    return tuple(routes.edges[edge]["step"] for edge in pairwise(nx.dijkstra_path(routes, source, target)))
+
+
+def _step(shape: Shape, before: Layout, after: Layout, axis: int, mesh: Mesh) -> Step | None:
+    old, new = before[axis], after[axis]
+    if old == R:
+        move = Move.SLICE if isinstance(new, Shard) else Move.ZERO
+    elif new == R:
+        move = Move.ALL_GATHER if isinstance(old, Shard) else Move.ALL_REDUCE
+    elif isinstance(new, Partial):
+        return None
+    elif isinstance(old, Partial):
+        move = Move.REDUCE_SCATTER
+    elif is_uneven(old, shape, mesh[axis]) or is_uneven(new, shape, mesh[axis]):
+        return None
+    else:
+        move = Move.ALL_TO_ALL
+    return Step(move, axis, before, after)

@@ -1,0 +1,166 @@
+"""Cutting a graph into regions, and finding those that repeat."""
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+from autopar.analysis.cost import is_heavy
+from autopar.errors import CaptureError
+from autopar.frontend.origin import ModuleCall, Origin
+from autopar.ir.graph import Graph, Node, Region, Role, Value
+
+MAX_HEAVY_NODES = 6
+"""A stretch outside any block is cut until no part has more matmuls, convolutions and attentions than this."""
+
+
+@dataclass
+class _Span:
+    """The forward nodes of one module call, as a range of indices."""
+
+    path: str
+    kind: type
+    start: int
+    end: int = 0
+    heavy: int = 0
+    children: dict[ModuleCall, "_Span"] = field(default_factory=dict)
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.path.rpartition(".")[2].isdigit()
+
+
+def cut(origins: Mapping[Node, Origin]) -> Graph:
+    """Regions are the model's repeated blocks, and what lies before, between and after them."""
+    computed = [node for node in origins if node.role is Role.COMPUTE]
+    forward = [node for node in computed if not origins[node].backward]
+    blocks = {span.start: span for span in _blocks(_call_tree(forward, origins))}
+    edges = sorted({0, len(forward), *blocks, *(span.end for span in blocks.values())})
+    starts = [s for a, b in pairwise(edges) for s in ([a] if a in blocks else _narrow_cuts(forward, a, b))] or [0]
+    # Inputs and outputs get regions of their own, so that the first and the last block are like the others.
+    heads = [(0, None)] * (0 in blocks) + [(start, blocks.get(start)) for start in starts]
+    heads += [(len(forward), None)] * (heads[-1][1] is not None)
+
+    positions = [origins[node].position for node in forward]
+    firsts = [start for start, _ in heads]
+    stages: list[list[Node]] = [[] for _ in range(2 * len(heads))]
+    for index, node in enumerate(forward):
+        stages[bisect.bisect(firsts, index) - 1].append(node)
+    region = len(heads) - 1
+    for node in computed:
+        if origins[node].backward:
+            # A forward node that lifting folded away, such as a view, goes with the next one of its module.
+            index = bisect.bisect_left(positions, origins[node].position)
+            after, before = (bisect.bisect(firsts, max(i, 0)) - 1 for i in (index, index - 1))
+            inside = (span := heads[after][1]) is None or any(c.path == span.path for c in origins[node].calls)
+            within_before = (span := heads[before][1]) is not None and any(c.path == span.path for c in origins[node].calls)
+            region = min(region, after if inside and not within_before else before)
+            stages[-1 - region].append(node)
+
+    stages = _place_sinks(_place_sources(stages, origins), origins)
+    names = [span.path if span else _describe(stages[i], i, len(heads)) for i, (_, span) in enumerate(heads)]
+    return Graph(
+        tuple(Region(names[i], tuple(stages[i]), tuple(stages[-1 - i]), span is not None) for i, (_, span) in enumerate(heads))
+    )
+
+
+def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[list[int]]:
+    """The indices of the regions, grouped so that each group does the same work, and agrees in `extra`."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, region in enumerate(graph.regions):
+        values = [*region.inputs, *(value for node in region.nodes for value in node.results)]
+        number = {value: i for i, value in enumerate(values)}
+        own = set(region.nodes)
+        key: list[Hashable] = [len(region.forward), *(value.type for value in region.inputs)]
+        for node in region.nodes:
+            uses = tuple((number[use.value], use.views) for use in node.uses)
+            results = tuple((value.type, own.issuperset(graph.consumers[value])) for value in node.results)
+            parameter = graph.parameter_of(node)
+            tied = parameter and (number[parameter.results[0]] if parameter in own else parameter)
+            key.append((node.role, node.call, uses, results, tied, extra and extra.get(node)))
+        groups[tuple(key)].append(index)
+    return list(groups.values())
+
+
+def _call_tree(forward: Sequence[Node], origins: Mapping[Node, Origin]) -> _Span:
+    root = _Span("", object, 0)
+    for index, node in enumerate(forward):
+        span = root
+        for call in origins[node].calls:
+            span = span.children.setdefault(call, _Span(call.path, call.kind, index))
+            span.end, span.heavy = index + 1, span.heavy + is_heavy(node)
+    return root
+
+
+def _blocks(parent: _Span) -> list[_Span]:
+    """Calls that have a sibling of their class, and more in them than one layer. A stack of blocks is no block."""
+    layered = [span for span in parent.children.values() if (span.children and span.heavy) or span.heavy > 1]
+    kinds = Counter(span.kind for span in layered)
+    found = []
+    for span in layered:
+        inner = _blocks(span)
+        is_stack = max(Counter(block.kind for block in inner if block.is_numbered).values(), default=0) > 1
+        is_block = kinds[span.kind] > 1 or span.is_numbered
+        found += [span] if is_block and not is_stack and not (len(inner) == 1 and inner[0].is_numbered) else inner
+    return found
+
+
+def _narrow_cuts(forward: Sequence[Node], start: int, end: int) -> Iterator[int]:
+    """Where the parts of forward[start:end] begin: at the places that the fewest bytes cross."""
+    made = {value: i for i in range(start, end) for value in forward[i].results}
+    last = {use.value: i for i in range(start, end) for use in forward[i].uses if use.value in made}
+    change = [0] * (end - start + 1)
+    for value, index in last.items():
+        change[made[value] + 1 - start] += value.type.nbytes
+        change[index + 1 - start] -= value.type.nbytes
+    crossing = list(accumulate(change))
+    heavy = [i for i in range(start, end) if is_heavy(forward[i])]
+    yield start
+    while len(heavy) > MAX_HEAVY_NODES:
+        choices = range(heavy[MAX_HEAVY_NODES // 2 - 1] + 1, heavy[MAX_HEAVY_NODES] + 1)
+        yield (best := min(reversed(choices), key=lambda i: crossing[i - start]))
+        heavy = [i for i in heavy if i >= best]
+
+
+def _place_sources(stages: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
+    """A source that one region reads opens that region's forward; the others open the first."""
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for stage, nodes in enumerate(stages):
+        for use in (use for node in nodes for use in node.uses):
+            readers[use.value].add(min(stage, len(stages) - 1 - stage))
+    sources: list[list[Node]] = [[] for _ in stages]
+    for node in origins:
+        if node.role is Role.TANGENT:
+            sources[len(stages) // 2].append(node)
+        elif node.role is not Role.COMPUTE and node.results:
+            regions = readers[node.results[0]]
+            sources[min(regions) if len(regions) == 1 else 0].append(node)
+    return [first + rest for first, rest in zip(sources, stages, strict=True)]
+
+
+def _place_sinks(stages: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
+    """Outputs close the forward pass. Gradients and updates follow the node that makes them."""
+    middle = len(stages) // 2
+    made = {value: (stage, node) for stage, nodes in enumerate(stages) for node in nodes for value in node.results}
+    following: dict[Node, list[Node]] = defaultdict(list)
+    closing: list[list[Node]] = [[] for _ in stages]
+    for node in origins:
+        if node.role is Role.COMPUTE or node.results:
+            continue
+        stage, producer = made[node.uses[0].value]
+        if node.role is not Role.GRADIENT and stage >= middle:
+            raise CaptureError(f"the backward pass changes {node.name.removesuffix('.update')} in place")
+        if node.role is Role.OUTPUT:
+            closing[middle - 1].append(node)
+        elif node.role is Role.GRADIENT and stage < middle:
+            closing[-1].append(node)
+        else:
+            following[producer].append(node)
+    return [[n for node in nodes for n in (node, *following[node])] + last for nodes, last in zip(stages, closing, strict=True)]
+
+
+def _describe(nodes: Sequence[Node], index: int, count: int) -> str:
+    if index in (0, count - 1):
+        return "(model)" if count == 1 else "(end)" if index else "(start)"
+    return next((f"(from {node.module})" for node in nodes if node.call and node.module), f"(region {index})")

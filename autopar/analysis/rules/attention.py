@@ -1,0 +1,70 @@
+"""Attention splits by batch, by query, by key-value head, or by query head with keys and values whole."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import ops
+from autopar.analysis.rules.piece import Part, Piece
+from autopar.analysis.rules.rule import Rule
+from autopar.analysis.rules.signature import signature
+from autopar.analysis.rules.table import register_rule
+from autopar.ir.graph import Call, TensorType
+
+
+def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Rule:
+    """In `text`, Q stands for a term with the queries' dims, and K for one with the keys'."""
+    by_group = text.replace("Q", "batch (kv _) query").replace("K", "batch kv")
+    rule = signature(call, by_group, sizes={"kv": k.shape[1]}, local=local)
+    if q.shape[1] == k.shape[1]:
+        return rule
+    by_head = signature(call, text.replace("Q", "batch head").replace("K", "batch"))
+    return replace(rule, factors=(*rule.factors, by_head.by_name["head"]))
+
+
+@register_rule(ops.attention)
+def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
+    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
+        heads = _key_heads(piece.operands[0], piece.operands[1], q.device)
+        if heads is not None:
+            k, v = k.index_select(1, heads), v.index_select(1, heads)
+        return ops.attention(q, k, v, *_masking(piece.operands[0], k, mask, causal), scale)
+
+    return _rule(call, "Q, K, K, Q -> Q, Q", q, k, local)
+
+
+@register_rule(ops.attention_backward)
+def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any) -> Rule:
+    def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+        out, lse, mask, causal, scale = rest
+        rest = (out, lse, *_masking(piece.operands[1], k, mask, causal), scale)
+        heads = _key_heads(piece.operands[1], piece.operands[2], q.device)
+        if heads is None:
+            return ops.attention_backward(grad, q, k, v, *rest)
+        dq, dk, dv = ops.attention_backward(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
+        return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv)
+
+    return _rule(call, "Q, Q, K, K, Q, Q, Q -> Q, K, K", q, k, local)
+
+
+def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:
+    """Which of the local key heads the local query heads attend to; None if that is all of them, in the usual way."""
+    group = q.whole[1] // k.whole[1]
+    if q.shape[1] == k.shape[1] * group:
+        return None
+    wanted = [int(q.to_global(1, head)) // group for head in range(q.shape[1])]
+    run = math.gcd(len(wanted), *(i for i in range(1, len(wanted)) if wanted[i] != wanted[i - 1]))
+    return k.locate(1, q.positions(1, device)[::run] // group)[0]
+
+
+def _masking(q: Part, k: Tensor, mask: Tensor | None, causal: bool) -> tuple[Tensor | None, bool]:
+    """The kernels' causal flag counts queries from zero, so split queries get their rows of the mask instead."""
+    if not (causal and q.is_split(2)):
+        return mask, causal
+    visible = (q.positions(2, k.device)[:, None] >= torch.arange(k.size(2), device=k.device))[None, None]
+    if mask is None:
+        return visible, False
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -math.inf), False

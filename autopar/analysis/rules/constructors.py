@@ -1,0 +1,61 @@
+"""Tensors made from nothing: each device makes only its part."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import ops
+from autopar.analysis.rules.piece import Piece
+from autopar.analysis.rules.rule import Fusion, Rule
+from autopar.analysis.rules.signature import linear_factors, signature
+from autopar.analysis.rules.table import register_rule
+from autopar.ir.graph import Call
+
+aten = torch.ops.aten
+
+_LOW_BITS = 2**32 - 1
+
+
+@register_rule(aten.full.default)
+def full(call: Call, _shape: Any, value: Any, **_: Any) -> Rule:
+    def local(piece: Piece, *_: Any, **__: Any) -> Tensor:
+        return torch.full(piece.shape, value, dtype=call.results[0].dtype, device="cpu")
+
+    zero_is_partial = linear_factors(call, [[]] if value == 0 else [])
+    return Rule((*signature(call, "-> ...").factors, *zero_is_partial), local, Fusion.POINTWISE)
+
+
+@register_rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def arange(call: Call, *_: Any, **__: Any) -> Rule:
+    def local(piece: Piece, *args: Any, **kwargs: Any) -> Any:
+        whole = call.op(*args, **kwargs | {"dtype": call.results[0].dtype})
+        return whole[piece.results[0].positions(0)] if piece.results[0].is_split(0) else whole
+
+    return signature(call, "-> n", local=local, fusion=Fusion.POINTWISE)
+
+
+@register_rule(ops.uniform)
+def uniform(call: Call, *_: Any) -> Rule:
+    return signature(call, "_ -> ...", local=_hash_positions, fusion=Fusion.POINTWISE)
+
+
+def _hash_positions(piece: Piece, seed: Tensor, _size: Any) -> Tensor:
+    """Each sample is a hash of the seed and its global position, so every layout and every repeat draws the same."""
+    part = piece.results[0]
+    row = column = torch.zeros((), dtype=torch.int64, device=seed.device)
+    for dim in range(len(part.whole) - 1):
+        row = (row * part.whole[dim] + part.positions(dim, seed.device))[..., None]
+    if part.whole:
+        column = part.positions(-1, seed.device)
+    low, high = seed & _LOW_BITS, (seed >> 32) & _LOW_BITS
+    row_key = _mix(_mix((row & _LOW_BITS) ^ low) ^ (row >> 32) ^ high)
+    column_key = _mix((_mix((column & _LOW_BITS) ^ high) + low + (column >> 32)) & _LOW_BITS)
+    return (_mix(row_key ^ column_key) >> 8).to(torch.float32) * 2**-24
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of 32-bit numbers. The multipliers are from the Hash Prospector's search, and cannot overflow."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_BITS
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_BITS
+    return x ^ (x >> 15)

@@ -1,0 +1,103 @@
+"""From rules to layouts: what a choice of splits means for a node, and for the views that it reads through."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autopar.analysis.rules import rule_of
+from autopar.ir.decisions import Split, Splits, Strategy
+from autopar.ir.graph import Call, Node, Role
+from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_valid, local_shape, replicated, stored
+from autopar.ir.mesh import Mesh
+
+
+@functools.lru_cache(maxsize=2**16)
+def split_call(call: Call, splits: Splits, mesh: Mesh) -> Strategy | None:
+    """None if the axes do not divide these factors, or get in each other's way."""
+    factors = rule_of(call).by_name
+    columns: list[Sequence[Placement]] = []
+    for split, size in zip(splits, mesh, strict=True):
+        factor = split and factors.get(split.factor)
+        if split is None:
+            columns.append([R] * (len(call.operands) + len(call.results)))
+        elif factor is None or size == 1 or factor.size % (split.outer * size) or (split.outer > 1 and not factor.size):
+            return None
+        else:
+            columns.append([_within(placement, split.outer) for placement in (*factor.operands, *factor.results)])
+    layouts = tuple(zip(*columns, strict=True))
+    types = (*call.operands, *call.results)
+    if not all(is_valid(layout, type.shape, mesh) for layout, type in zip(layouts, types, strict=True)):
+        return None
+    return Strategy(splits, layouts[: len(call.operands)], layouts[len(call.operands) :])
+
+
+def store(shape: Shape, dims: tuple[int | None, ...], mesh: Mesh) -> Layout | None:
+    """A parameter's layout, as a DTensor sharded on `dims`. None if that would leave a device without a share."""
+    layout = stored(dims, mesh)
+    if any(dim is not None and size == 1 for dim, size in zip(dims, mesh, strict=True)):
+        return None
+    if not is_valid(layout, shape, mesh):
+        return None
+    last = local_shape(shape, layout, mesh, tuple(size - 1 for size in mesh))
+    return layout if all(last[dim] for dim in dims if dim is not None) else None
+
+
+def boundary(node: Node, mesh: Mesh, layout: Layout | None = None) -> Strategy:
+    """The strategy of a source or a sink. Only parameters, their gradients and their updates have a `layout`."""
+    assert node.role is not Role.COMPUTE
+    layout = layout or replicated(mesh)
+    return Strategy((None,) * len(mesh), (layout,) * len(node.uses), (layout,) * len(node.results))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a value is read through its views. What the views cannot pass on is sliced off after them."""
+
+    layouts: tuple[Layout, ...]
+    """Of the value, and then of each view's result."""
+
+    @property
+    def root(self) -> Layout:
+        return self.layouts[0]
+
+
+@functools.lru_cache(maxsize=2**16)
+def read_through(views: tuple[Call, ...], wanted: Layout, mesh: Mesh) -> Reading:
+    columns = []
+    for placement, size in zip(wanted, mesh, strict=True):
+        column = [placement]
+        for view in reversed(views):
+            column += [before] if (before := across(view, column[-1], size, backwards=True)) else []
+            if before is None:
+                column = [R] * (len(views) + 1)
+                break
+        columns.append(column[::-1])
+    return Reading(tuple(zip(*columns, strict=True)))
+
+
+def across(view: Call, placement: Placement, size: int, *, backwards: bool) -> Placement | None:
+    """A placement on one side of a view, as it is on the other. None if there is no such thing."""
+    if not isinstance(placement, Shard):
+        return placement
+    here, there = (view.results[0], view.operands[0]) if backwards else (view.operands[0], view.results[0])
+    for factor in rule_of(view).factors:
+        near, far = (factor.results[0], factor.operands[0]) if backwards else (factor.operands[0], factor.results[0])
+        if isinstance(near, Shard) and near.dim == placement.dim and placement.outer % near.outer == 0:
+            outer = placement.outer // near.outer
+            same_dim = isinstance(far, Shard) and here.shape[near.dim] == factor.size == there.shape[far.dim]
+            if same_dim or factor.size % (outer * size) == 0:
+                return _within(far, outer)
+    return None
+
+
+def splits_giving(call: Call, position: int, shard: Shard, size: int) -> Iterator[Split]:
+    """The splits under which a tensor of `call` has `shard`. `position` counts operands, then results."""
+    for factor in rule_of(call).factors:
+        near = (*factor.operands, *factor.results)[position]
+        if isinstance(near, Shard) and near.dim == shard.dim and shard.outer % near.outer == 0:
+            if factor.size % (shard.outer // near.outer * size) == 0:
+                yield Split(factor.name, shard.outer // near.outer)
+
+
+def _within(placement: Placement, outer: int) -> Placement:
+    return Shard(placement.dim, placement.outer * outer) if isinstance(placement, Shard) else placement
