@@ -1,0 +1,22 @@
+"""A compiler that parallelizes PyTorch models."""
+
+from autopar.analysis.rules import register_rule
+from autopar.api import compile, plan
+from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
+from autopar.ir.hardware import Hardware
+from autopar.ir.plan import Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AutoparError",
+    "CaptureError",
+    "Hardware",
+    "InfeasibleError",
+    "Plan",
+    "PlanError",
+    "UsageError",
+    "compile",
+    "plan",
+    "register_rule",
+]

@@ -1,6 +1,7 @@
 """Every private torch API that autopar uses, so that a new torch release breaks one file."""
 
 import contextlib
+import datetime
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
@@ -77,6 +78,11 @@ def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
         return node
 
     tracer.create_node = create_node
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node:
+    """From inside a traced function: the node that computes `tensor`."""
+    return get_proxy_slot(tensor, get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -169,6 +175,19 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 def replace_shard(tensor: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
     """Lay a DTensor out anew in place, so that optimizers and hooks stay attached to it."""
     tensor._local_tensor, tensor._spec = local, spec
+
+
+def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
+    vars(new).update(vars(old))
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+
+
+def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
+    return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[no-any-return]
 
 
 # Inductor

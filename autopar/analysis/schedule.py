@@ -33,7 +33,16 @@ class Convert:
     outputs: tuple[Local]
 
 
-Instruction = Run | Convert
+@dataclass(frozen=True, slots=True)
+class Zeros:
+    """Stands in for an instruction that would only pass on gradients which never came."""
+
+    inputs: tuple[()]
+    outputs: tuple[Local, ...]
+    is_sink: bool
+
+
+Instruction = Run | Convert | Zeros
 Schedule = list[list[Instruction]]
 """The instructions of each of the graph's stages."""
 
@@ -86,6 +95,21 @@ def schedule(graph: Graph, decisions: Decisions) -> Schedule:
     return [list(run_stage(stage)) for stage in range(len(graph.stages))]
 
 
+def without_tangents(steps: Schedule, absent: frozenset[int]) -> Schedule:
+    """Autograd skips what an unused output's gradient alone would reach. Running it on zeros could give 0 * inf."""
+    is_zero: dict[Local, bool] = {}
+
+    def pruned(instruction: Instruction) -> Instruction:
+        carried = [is_zero[local] for local in instruction.inputs if local in is_zero]
+        if isinstance(instruction, Run) and instruction.node.role is Role.TANGENT:
+            carried = [instruction.node.port in absent]
+        if carried:
+            is_zero.update(dict.fromkeys(instruction.outputs, all(carried)))
+        return Zeros((), instruction.outputs, is_sink(instruction)) if carried and all(carried) else instruction
+
+    return [[pruned(instruction) for instruction in stage] for stage in steps]
+
+
 def kept(steps: Schedule) -> list[Local]:
     """What forward computes and backward reads."""
     forward, backward = steps[: len(steps) // 2], steps[len(steps) // 2 :]
@@ -99,4 +123,6 @@ def is_source(instruction: Instruction) -> bool:
 
 
 def is_sink(instruction: Instruction) -> bool:
+    if isinstance(instruction, Zeros):
+        return instruction.is_sink
     return isinstance(instruction, Run) and instruction.node.call is None and bool(instruction.inputs)

@@ -19,6 +19,7 @@ from autopar.frontend.intercept import Interceptor
 from autopar.frontend.origin import Recorder, is_users
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
+from autopar.ir.options import Options
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,15 @@ class Mode:
     grad: bool
     autocast: Autocast = field(default_factory=Autocast)
     all_outputs: bool = False
+
+
+def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
+    autocast = Autocast()
+    if options.precision == "bf16":
+        autocast = Autocast(torch.bfloat16, cuda_policy=True)
+    elif torch.is_autocast_enabled(device_type):
+        autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
+    return Mode(grad and not options.inference, autocast, options.outputs == "all")
 
 
 @dataclass

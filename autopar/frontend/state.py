@@ -70,6 +70,7 @@ class State:
         self._paths.update((id(module), name) for name, module in modules)
         for name, module in modules:
             self._walk_module(module, name)
+        self.buffers = list(model.buffers())
         self.key = frozenset(self.facts.items())
         self._copies = {path: dict(items) for path, items in self.dicts.items()}
         self._contents = self._read_contents()
@@ -95,20 +96,23 @@ class State:
                 if isinstance(item, Tensor) and item is not before.get(key):
                     yield path, key, [before[key]] if key in before else []
 
+    def replace(self, tensors: Sequence[Tensor]) -> None:
+        """Put `tensors` wherever the model holds its own."""
+        for container, key, index in self._homes:
+            container[key] = tensors[index]
+
     @contextlib.contextmanager
     def substituted(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Put `tensors` where the model's are. Afterwards, undo that and any other change that stored a fake."""
         contents = [(item, dict(item)) for item in self.dicts.values()] + [(item, [*item]) for item in self._sequences]
         cells = [(cell, cell.cell_contents) for cell in self._cells]
-        for container, key, index in self._homes:
-            container[key] = tensors[index]
+        self.replace(tensors)
         try:
             yield
         finally:
             for container, before in contents:
                 _remove_fakes(container, before)
-            for container, key, index in self._homes:
-                container[key] = self.tensors[index]
+            self.replace(self.tensors)
             for cell, before in cells:
                 if _holds_fake(cell.cell_contents):
                     cell.cell_contents = before

@@ -1,5 +1,6 @@
 """What the solver decides, bound to a graph's nodes. A Plan holds the same by name."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,11 @@ class Split:
 
     def __str__(self) -> str:
         return self.factor if self.outer == 1 else f"{self.factor}/{self.outer}"
+
+    @staticmethod
+    def parse(text: str) -> "Split":
+        match = re.fullmatch(r"(.*)/([1-9][0-9]{0,17})", text)
+        return Split(match[1], int(match[2])) if match else Split(text)
 
 
 Splits = tuple[Split | None, ...]

@@ -1,0 +1,102 @@
+"""The forward and backward GraphModules, which call the stages.
+
+Every call is *boxed*: it passes a list that the callee empties, so that each tensor is freed at its last use.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopar import _torch
+from autopar.analysis.schedule import Local
+from autopar.codegen.stages import Code, Stage
+
+aten = torch.ops.aten
+
+
+class Compiled(nn.Module):
+    """A stage that Inductor compiles on first use, for the strides that its inputs turn out to have."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__()
+        self.module = module
+        self._compiled: dict[Any, Callable[[list[Tensor]], Sequence[Tensor]]] = {}
+
+    def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        key = tuple(map(Tensor.stride, inputs))
+        if key not in self._compiled:
+            self._compiled[key] = _torch.compile_boxed(self.module, inputs)
+        return self._compiled[key](inputs)
+
+
+class Linker:
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self._device = device
+        self._backend = backend
+        self.stages: dict[Code, nn.Module] = {}
+
+    def link(self, name: str, stages: Sequence[Stage], inputs: Sequence[Local], outputs: Sequence[Local]) -> fx.GraphModule:
+        root, graph = nn.Module(), fx.Graph()
+        names: dict[Code, str] = {}
+        found = dict(zip(inputs, _unbox(graph, [local.value.name for local in inputs]), strict=True))
+        for stage in stages:
+            if not stage.inputs and not stage.outputs:
+                continue
+            if stage.code not in names:
+                stem = _identifier(stage.code.name)
+                names[stage.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
+                root.add_module(names[stage.code], self._stage(stage.code))
+            box = graph.create_node("call_function", list, (tuple(found[local] for local in stage.inputs),), name="box")
+            results = graph.call_module(names[stage.code], (box,))
+            for index, local in enumerate(stage.outputs):
+                found[local] = _item(graph, results, index, local.value.name)
+        graph.output([found[local] for local in outputs])
+        return fx.GraphModule(root, graph, name)
+
+    def _stage(self, code: Code) -> nn.Module:
+        if code not in self.stages:
+            boxed = self._backend == "eager"
+            module = _for_device(code, self._device, boxed)
+            self.stages[code] = module if boxed else Compiled(module)
+        return self.stages[code]
+
+
+def _for_device(code: Code, device: torch.device, boxed: bool) -> fx.GraphModule:
+    """A copy that runs on `device`, whatever strides its kernels give, with names that a person can follow."""
+    graph = fx.Graph()
+    labels = [node.meta.get("label", node.name) for node in code.module.graph.nodes]
+    prefix = code.name.rpartition(" ")[0]
+    names = dict(zip(code.module.graph.nodes, (label.removeprefix(prefix) for label in labels), strict=True))
+    inputs = code.module.graph.find_nodes(op="placeholder")
+    wanted = [names[node] for node in inputs]
+    made = _unbox(graph, wanted) if boxed else [graph.placeholder(f"{_identifier(n)}_{i}") for i, n in enumerate(wanted)]
+    found = dict(zip(inputs, made, strict=True))
+    for node in code.module.graph.nodes:
+        if node in found or (node.target is operator.getitem and not node.users):
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+        target = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+        if kwargs.get("device") is not None or node.target is aten.arange.default:
+            kwargs = {**kwargs, "device": device}
+        found[node] = graph.create_node(node.op, target, args, kwargs, _identifier(names[node]))
+    return fx.GraphModule(code.module, graph, _identifier(code.name))
+
+
+def _unbox(graph: fx.Graph, names: Sequence[str]) -> list[fx.Node]:
+    box = graph.placeholder("inputs")
+    items = [_item(graph, box, index, name) for index, name in enumerate(names)]
+    graph.call_method("clear", (box,))
+    return items
+
+
+def _item(graph: fx.Graph, box: fx.Node, index: int, name: str) -> fx.Node:
+    return graph.create_node("call_function", operator.getitem, (box, index), name=_identifier(name))
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_")
+    return name if name[:1].isalpha() else f"t{name}"

@@ -1,0 +1,71 @@
+"""One device's program for a graph and a plan."""
+
+import torch
+from torch import fx
+
+from autopar.analysis.entries import bind
+from autopar.analysis.schedule import Local, Run, kept, schedule, without_tangents
+from autopar.codegen.collectives import Place
+from autopar.codegen.modules import Compiled, Linker
+from autopar.codegen.stages import Emitter, Stage
+from autopar.ir.graph import Graph, Role
+from autopar.ir.plan import Plan
+
+
+class Program:
+    """Its two modules are boxed, and take and return tensors in the order of these lists of ports:
+
+    forward:  `reads`, then `seeds`  ->  `outputs`, `updates`, then what it keeps
+    backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
+    """
+
+    def __init__(self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str) -> None:
+        self.plan = plan
+        decisions = bind(plan, graph)
+        self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
+        self._schedule = schedule(graph, decisions)
+        self._emitter, self._linker = Emitter(graph, place), Linker(device, backend)
+        self._middle = len(graph.regions)
+        self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
+        for step in (step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call):
+            self._ends[Role.INPUT if step.node.role is Role.PARAMETER else step.node.role][step.node.port] = step.outputs[0]
+
+        stages = self._emitter.emit(self._schedule)
+        early, late = stages[: self._middle], stages[self._middle :]
+        self.reads, self.seeds = self._ports(Role.INPUT, early), self._ports(Role.SEED, early)
+        self.rereads, self.reseeds = self._ports(Role.INPUT, late), self._ports(Role.SEED, late)
+        self.seed_count = max(self._ends[Role.SEED], default=-1) + 1
+        self.outputs, self.updates = sorted(self._ends[Role.OUTPUT]), sorted(self._ends[Role.UPDATE])
+        self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
+        self._kept = kept(self._schedule)
+        self.forward = self._linker.link(
+            "Forward",
+            early,
+            self._locals(Role.INPUT, self.reads) + self._locals(Role.SEED, self.seeds),
+            self._locals(Role.OUTPUT, self.outputs) + self._locals(Role.UPDATE, self.updates) + self._kept,
+        )
+        self._backwards = {frozenset[int](): self._link_backward(late, frozenset())}
+
+    def backward(self, absent: frozenset[int]) -> fx.GraphModule:
+        """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
+        if absent not in self._backwards:
+            steps = without_tangents(self._schedule, absent)
+            self._backwards[absent] = self._link_backward(self._emitter.emit(steps)[self._middle :], absent)
+        return self._backwards[absent]
+
+    @property
+    def graphs(self) -> list[fx.GraphModule]:
+        stages = [stage.module if isinstance(stage, Compiled) else stage for stage in self._linker.stages.values()]
+        return [self.forward, *(self._backwards.values() if self.gradients else ()), *stages]
+
+    def _link_backward(self, stages: list[Stage], absent: frozenset[int]) -> fx.GraphModule:
+        inputs = self._locals(Role.INPUT, self.rereads) + self._locals(Role.SEED, self.reseeds) + self._kept
+        inputs += self._locals(Role.TANGENT, [port for port in self.tangents if port not in absent])
+        return self._linker.link("Backward", stages, inputs, self._locals(Role.GRADIENT, self.gradients))
+
+    def _ports(self, role: Role, stages: list[Stage]) -> list[int]:
+        read = {local for stage in stages for local in stage.inputs}
+        return sorted(port for port, local in self._ends[role].items() if local in read)
+
+    def _locals(self, role: Role, ports: list[int]) -> list[Local]:
+        return [self._ends[role][port] for port in ports]

@@ -1,0 +1,180 @@
+"""A plan: all that passes from the solver to codegen, by name. docs/plan-format.md describes each field."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+
+from autopar.errors import PlanError
+from autopar.ir import records
+from autopar.ir.files import read_text, write_atomically
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import parse_layout
+from autopar.ir.mesh import parse_mesh
+from autopar.ir.options import Options
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class MeshEntry:
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    name: str
+    fingerprint: str
+    training: bool
+    grad: bool
+    autocast: str | None
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class ParameterEntry(TensorEntry):
+    layout: str
+
+
+@dataclass(frozen=True)
+class NodeEntry:
+    name: str
+    splits: tuple[str | None, ...]
+    strategy: str
+    results: tuple[str, ...]
+    flops: int
+    bytes: int
+    line: str
+
+
+@dataclass(frozen=True)
+class HeldEntry:
+    value: str
+    layout: str
+
+
+@dataclass(frozen=True)
+class RegionEntry:
+    name: str
+    like: int
+    """The index of the first region that does the same work with the same strategies."""
+    parameters: tuple[str, ...]
+    nodes: tuple[NodeEntry, ...]
+    recompute: tuple[str, ...]
+    held: tuple[HeldEntry, ...]
+
+
+@dataclass(frozen=True)
+class CollectiveEntry:
+    kind: str
+    axis: int
+    count: int
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    step_time: float
+    peak_memory: int
+    memory_cap: int
+    time: dict[str, float]
+    memory: dict[str, int]
+    collectives: tuple[CollectiveEntry, ...]
+    solver_gap: float
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    mesh: MeshEntry
+    model: ModelEntry
+    inputs: dict[str, TensorEntry]
+    options: Options
+    hardware: Hardware
+    predicted: Prediction
+    decomposed: dict[str, int]
+    replicated: dict[str, int]
+    parameters: dict[str, ParameterEntry]
+    regions: tuple[RegionEntry, ...]
+
+    def __post_init__(self) -> None:
+        axes = len(parse_mesh(self.mesh.shape))
+        layouts = [entry.layout for entry in self.parameters.values()]
+        for index, region in enumerate(self.regions):
+            layouts += [held.layout for held in region.held]
+            known = {node.name for node in region.nodes}
+            if region.like > index or not known.issuperset(region.recompute) or set(region.parameters) - self.parameters.keys():
+                raise ValueError(f"regions[{index}] names something that is not in the plan")
+        for layout in set(layouts):
+            if len(parse_layout(layout)) != axes:
+                raise ValueError(f"the layout {layout!r} is not for a mesh of {axes} axes")
+
+    @property
+    def step_time(self) -> float:
+        """Predicted seconds."""
+        return self.predicted.step_time
+
+    @property
+    def peak_memory(self) -> int:
+        """Predicted bytes on one device."""
+        return self.predicted.peak_memory
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    def to_json(self) -> str:
+        return _dump({"format_version": FORMAT_VERSION, **records.encode(self)}) + "\n"
+
+    @staticmethod
+    def from_json(text: str, source: str = "the plan") -> "Plan":
+        try:
+            data = json.loads(text)
+            version = data.get("format_version") if isinstance(data, dict) else None
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no format_version")
+            if version > FORMAT_VERSION:
+                raise PlanError(f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it.")
+            return records.decode(Plan, data)  # type: ignore[no-any-return]
+        except (ValueError, RecursionError) as error:
+            raise PlanError(f"{source} is damaged or is not a plan: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, self.to_json())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        try:
+            text = read_text(path)
+        except (OSError, ValueError) as error:
+            raise PlanError(f"cannot read the plan {path}: {getattr(error, 'strerror', None) or error}") from None
+        return Plan.from_json(text, str(path))
+
+    def __str__(self) -> str:
+        from autopar.ir.report import report
+
+        return report(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model.name} on {self.mesh.shape}: {self.step_time:.3g} s, {self.peak_memory} bytes>"
+
+
+def _dump(item: object, indent: str = "") -> str:
+    """JSON with one line for each node or parameter, so that plans diff well."""
+    children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    if not any(isinstance(c, dict) or (isinstance(c, list) and any(isinstance(x, dict) for x in c)) for c in children):
+        return json.dumps(item)
+    inner = indent + " "
+    if isinstance(item, dict):
+        lines, ends = [f"{json.dumps(key)}: {_dump(child, inner)}" for key, child in item.items()], "{}"
+    else:
+        lines, ends = [_dump(child, inner) for child in children], "[]"
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"

@@ -1,0 +1,49 @@
+"""Frozen dataclasses to and from JSON values, checked against their annotations."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from typing import Any
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def encode(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {field.name: encode(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    if isinstance(item, dict):
+        return {key: encode(item[key]) for key in sorted(item)}
+    return [encode(child) for child in item] if isinstance(item, tuple) else item
+
+
+def decode(kind: Any, item: Any, path: str = "") -> Any:
+    """Raises ValueError, with the path of what is wrong."""
+    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        matching = [option for option in parameters if _is_json_for(option, item)]
+        return decode((matching or parameters)[0], item, path)
+    if not _is_json_for(kind, item):
+        raise ValueError(f"{path or 'the file'} cannot be {repr(item)[:40]}")
+    if origin is tuple:
+        return tuple(decode(parameters[0], child, f"{path}[{index}]") for index, child in enumerate(item))
+    if origin is dict:
+        return {key: decode(parameters[1], child, f"{path}[{key!r}]") for key, child in item.items()}
+    if not dataclasses.is_dataclass(kind):
+        return item
+    given = {}
+    for field in dataclasses.fields(kind):
+        where = f"{path}.{field.name}".lstrip(".")
+        if field.name in item:
+            given[field.name] = decode(_hints(kind)[field.name], item[field.name], where)
+        elif field.default is dataclasses.MISSING:
+            raise ValueError(f"{where} is missing")
+    return kind(**given)  # type: ignore[operator]
+
+
+def _is_json_for(kind: Any, item: Any) -> bool:
+    if kind in (int, float):
+        return type(item) in (int, kind) and 0 <= item < (math.inf if kind is float else 2**100)
+    container = dict if dataclasses.is_dataclass(kind) else typing.get_origin(kind) or kind
+    return type(item) is (list if container is tuple else container)

@@ -1,0 +1,131 @@
+"""A plan as text."""
+
+import fnmatch
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from autopar.errors import UsageError
+from autopar.ir.mesh import show_mesh
+from autopar.ir.plan import NodeEntry, Plan, RegionEntry
+from autopar.ir.units import show_bytes, show_seconds
+
+_LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
+
+
+def report(plan: Plan) -> str:
+    """One screen: the totals, the regions with repeats folded, and the strategies of the costliest."""
+    groups: dict[int, list[RegionEntry]] = defaultdict(list)
+    for region in plan.regions:
+        groups[region.like].append(region)
+    sections = [_totals(plan), _collectives(plan), _regions(list(groups.values()))]
+    if groups:
+        main = max(groups.values(), key=lambda group: (len(group) > 1, len(group) * _flops(group[0].nodes)))
+        sections += [_block(plan, main[0]), _notes(plan)]
+    return _printable("\n\n".join(filter(None, map("\n".join, sections))))
+
+
+def report_modules(plan: Plan, pattern: str) -> str:
+    """Every parameter and node whose name, or whose module's path, matches a shell-style pattern."""
+
+    def matches(name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern + rest) for rest in ("", ".*", ":*"))
+
+    rows = [[name, str(entry), "", "", entry.layout, ""] for name, entry in sorted(plan.parameters.items()) if matches(name)]
+    for region in plan.regions:
+        for node in filter(lambda node: matches(node.name), region.nodes):
+            sizes = [f"{node.flops:.2e}" if node.flops else "", show_bytes(node.bytes)]
+            note = " ".join(filter(None, (node.line, "recomputed" if node.name in region.recompute else "")))
+            rows.append([node.name, " ".join(node.results), *sizes, node.strategy, note])
+    if not rows:
+        raise UsageError(f"no module of {plan.model.name} matches {pattern!r}")
+    return _printable("\n".join([*_table(["name", "result", "FLOPs", "bytes", "strategy", ""], rows), "", _LEGEND]))
+
+
+def _totals(plan: Plan) -> Iterator[str]:
+    predicted, count = plan.predicted, sum(math.prod(entry.shape) for entry in plan.parameters.values())
+    task = ", ".join(filter(None, ("training" if plan.model.grad else "inference", plan.model.autocast)))
+    yield f"{plan.model.name}, {count:,} parameters, on {show_mesh(plan.mesh.shape)} x {plan.hardware.name}: {task}"
+    yield "Inputs: " + (", ".join(f"{name} {entry}" for name, entry in sorted(plan.inputs.items())) or "none")
+    yield ""
+    yield f"Predicted step time    {show_seconds(predicted.step_time)}"
+    yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in _largest_first(predicted.time))
+    yield f"Predicted peak memory  {show_bytes(predicted.peak_memory)} per device, cap {show_bytes(predicted.memory_cap)}"
+    yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in _largest_first(predicted.memory))
+
+
+def _collectives(plan: Plan) -> Iterator[str]:
+    rows = [
+        [entry.kind, str(entry.axis), str(entry.count), show_bytes(entry.bytes), show_seconds(entry.seconds)]
+        for entry in plan.predicted.collectives
+    ]
+    return _table(["Collective", "axis", "calls", "sent", "time"], rows) if rows else iter(["No collectives."])
+
+
+def _regions(groups: Sequence[Sequence[RegionEntry]]) -> Iterator[str]:
+    rows = []
+    for group in groups:
+        ways = Counter(_recomputed(region) for region in group)
+        for index, (way, count) in enumerate(ways.items()):
+            start = ["", ""] if index else [group[0].name, f"x{len(group)}"]
+            rows.append([*start, f"in {count}: {way}" if len(ways) > 1 else way])
+    return _table(["Region", "", "recomputed"], rows)
+
+
+def _recomputed(region: RegionEntry) -> str:
+    again = [node for node in region.nodes if node.name in region.recompute]
+    heavy = [_short(node.name, region) for node in again if node.flops]
+    if len(heavy) > 3:
+        heavy = [f"{len(heavy)} of {sum(node.flops > 0 and ':grad.' not in node.name for node in region.nodes)} heavy"]
+    light = sum(not node.flops for node in again)
+    return ", ".join(heavy + [f"{light} light operators"] * bool(light)) or "nothing"
+
+
+def _block(plan: Plan, region: RegionEntry) -> Iterator[str]:
+    """One row for each forward matmul, convolution or attention, beside its module's weight and its gradients."""
+    heavy = [node for node in region.nodes if node.flops]
+    rows = []
+    for node in (node for node in heavy if ":grad." not in node.name):
+        module = node.name.partition(":")[0]
+        weight = plan.parameters.get(f"{module}.weight")
+        splits = (_splits(other) for other in heavy if other.name.startswith(f"{module}:grad."))
+        rows.append([_short(node.name, region), weight.layout if weight else "", _splits(node), node.strategy, "; ".join(splits)])
+    if rows:
+        yield from _table([region.name, "weight", "split by", "strategy", "backward by"], rows)
+    layouts = Counter(entry.layout for entry in plan.parameters.values())
+    yield "Parameters: " + (", ".join(f"{count} as {layout}" for layout, count in _largest_first(layouts)) or "none")
+    yield _LEGEND
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    for title, counts in (("Decomposed", plan.decomposed), ("Replicated for want of a rule", plan.replicated)):
+        if counts:
+            yield f"{title}: " + ", ".join(f"{name} x{count}" for name, count in sorted(counts.items()))
+
+
+def _flops(nodes: Sequence[NodeEntry]) -> int:
+    return sum(node.flops for node in nodes)
+
+
+def _splits(node: NodeEntry) -> str:
+    return ",".join(split or "-" for split in node.splits)
+
+
+def _short(name: str, region: RegionEntry) -> str:
+    return name.removeprefix(region.name).lstrip(".:")
+
+
+def _largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(((kind, amount) for kind, amount in amounts.items() if amount), key=lambda pair: (-pair[1], pair[0]))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(len(row[column]) for row in (header, *rows)) for column in range(len(header))]
+    for index, row in enumerate((header, *rows)):
+        cells = [f"{'  ' if index else ''}{row[0]}".ljust(widths[0] + 2), *map(str.ljust, row[1:], widths[1:])]
+        yield "  ".join(cells).rstrip()
+
+
+def _printable(text: str) -> str:
+    """Names come from the model, and must not be able to steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

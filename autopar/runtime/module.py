@@ -1,0 +1,63 @@
+"""The module that `compile` returns: the model itself, but for `forward`."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from autopar.errors import UsageError
+from autopar.ir.plan import Plan
+from autopar.runtime.runner import Runner
+
+
+class CompiledModule:
+    """Mixed into a subclass of the model's class. The instance shares the model's attribute table, so names, hooks,
+    modes and methods are the model's own, and the two cannot drift apart."""
+
+    _autopar_runner: Runner
+    _autopar_forward: list[Callable[..., Any]]
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        return self._autopar_forward[0]
+
+    @forward.setter
+    def forward(self, wrapper: Callable[..., Any]) -> None:
+        self._autopar_forward[0] = wrapper
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the latest call. None until there is one, unless a plan or examples were given."""
+        runner = self._autopar_runner
+        return runner.program.plan if runner.program else runner.planner.given
+
+    @property
+    def graphs(self) -> list[fx.GraphModule]:
+        """The forward and backward modules of the latest call, then each distinct stage that they call."""
+        return program.graphs if (program := self._autopar_runner.program) else []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        runner = self._autopar_runner
+        return wrap(Runner(copy.deepcopy(runner.model, memo), runner.world, runner.options, copy.copy(runner.planner)))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UsageError("a compiled model cannot be pickled. Save its state_dict with torch.distributed.checkpoint.")
+
+
+def wrap(runner: Runner) -> nn.Module:
+    model = runner.model
+
+    @functools.wraps(model.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return runner(*args, **kwargs)
+
+    attributes = {"_autopar_runner": runner, "_autopar_forward": [forward], "__module__": type(model).__module__}
+    compiled: nn.Module = object.__new__(type(type(model).__name__, (CompiledModule, type(model)), attributes))
+    object.__setattr__(compiled, "__dict__", vars(model))
+    return compiled
+
+
+def original(model: nn.Module) -> nn.Module:
+    return model._autopar_runner.model if isinstance(model, CompiledModule) else model

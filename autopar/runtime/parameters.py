@@ -1,0 +1,99 @@
+"""Parameters as DTensors: making them so, and changing their layouts under the optimizers that hold them."""
+
+import gc
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.codegen.collectives import converted
+from autopar.errors import UsageError
+from autopar.frontend.state import State
+from autopar.ir.layout import Layout, replicated, stored, stored_dims
+from autopar.runtime.world import World
+
+
+def distribute(state: State, world: World, buffers: bool) -> bool:
+    """Make each plain parameter a replicated DTensor with the first rank's values. Returns whether there was one."""
+    if world.device_mesh is None:
+        return False
+    plain = [index for index in range(state.parameters) if not isinstance(state.tensors[index], DTensor)]
+    others = [t for t in state.buffers if t.device == world.device and not isinstance(t, DTensor)] if buffers else []
+    if not plain and not others:
+        return False
+    new = list(state.tensors)
+    with _torch.clean_slate():
+        for buffer in others:
+            _broadcast(buffer.detach(), world)
+        for index in plain:
+            old = state.tensors[index]
+            new[index] = nn.Parameter(_replicate(_broadcast(old.detach().to(world.device), world), world), old.requires_grad)
+            new[index].grad = None if old.grad is None else _replicate(old.grad.to(world.device), world)
+            _torch.move_attributes(old, new[index])
+        state.replace(new)
+        _repoint_optimizers({state.tensors[index]: new[index] for index in plain}, world)
+    return bool(plain)
+
+
+def layout_of(parameter: Tensor, world: World) -> Layout:
+    if not isinstance(parameter, DTensor):
+        return replicated(world.mesh)
+    if parameter.device_mesh != world.device_mesh or any(
+        type(placement) not in (dtensor.Shard, dtensor.Replicate) for placement in parameter.placements
+    ):
+        raise UsageError("the model has parameters that something else has already sharded. Compile the plain model.")
+    return stored(tuple(p.dim if isinstance(p, dtensor.Shard) else None for p in parameter.placements), world.mesh)
+
+
+def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: World) -> None:
+    """In place, together with each parameter's gradient and optimizer state."""
+    moving = [(p, layout) for p, layout in zip(parameters, layouts, strict=True) if layout_of(p, world) != layout]
+    optimizers = _optimizers() if moving else []
+    with _torch.clean_slate():
+        for parameter, layout in moving:
+            companions = [item for optimizer in optimizers for item in optimizer.state.get(parameter, {}).values()]
+            for tensor in (parameter, parameter.grad, *companions):
+                if isinstance(tensor, DTensor) and tensor.shape == parameter.shape:
+                    local = converted(_torch.local_of(tensor), tuple(tensor.shape), layout_of(tensor, world), layout, world.place)
+                    _torch.replace_shard(tensor, local.detach().contiguous(), _spec(tensor, layout, world))
+
+
+def _spec(like: Tensor, layout: Layout, world: World) -> _torch.DTensorSpec:
+    assert world.device_mesh is not None
+    placements = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in stored_dims(layout)]
+    return _torch.dtensor_spec(world.device_mesh, placements, like)
+
+
+def _replicate(tensor: Tensor, world: World) -> DTensor:
+    return _torch.as_dtensor(tensor.contiguous(), _spec(tensor, replicated(world.mesh), world))
+
+
+def _broadcast(tensor: Tensor, world: World) -> Tensor:
+    assert world.device_mesh is not None
+    dense = tensor.contiguous()
+    for axis in range(len(world.mesh)) if dense.numel() else ():
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=0)
+    if dense is not tensor and not torch.equal(tensor, dense):
+        tensor.copy_(dense)
+    return tensor
+
+
+def _repoint_optimizers(replaced: Mapping[Tensor, Tensor], world: World) -> None:
+    """An optimizer that was built before `compile` would otherwise go on updating tensors that nothing reads."""
+    for optimizer in _optimizers():
+        for group in optimizer.param_groups:
+            group["params"][:] = [replaced.get(parameter, parameter) for parameter in group["params"]]
+        for old in [parameter for parameter in optimizer.state if parameter in replaced]:
+            optimizer.state[replaced[old]] = {
+                name: _replicate(item, world) if isinstance(item, Tensor) and item.shape == old.shape and name != "step" else item
+                for name, item in optimizer.state.pop(old).items()
+            }
+
+
+def _optimizers() -> list[torch.optim.Optimizer]:
+    found = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer))
+    return [optimizer for optimizer in found if {"state", "param_groups"} <= vars(optimizer).keys()]

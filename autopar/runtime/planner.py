@@ -1,0 +1,72 @@
+"""Which plan each variant of a compiled model runs under."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from autopar.errors import CaptureError, InfeasibleError
+from autopar.frontend.state import State
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
+from autopar.ir.options import Options
+from autopar.ir.plan import Plan
+from autopar.planning import Traced, make_plan
+from autopar.runtime.world import World
+from autopar.solver.problem import Storage
+
+log = logging.getLogger("autopar")
+
+
+class Planner:
+    """The first plan lays the parameters out, and the later ones keep to that."""
+
+    def __init__(self, world: World, hardware: Hardware, options: Options, given: Plan | None) -> None:
+        self._world, self._hardware, self._options, self.given = world, hardware, options, given
+        self._storage = _storage_of(given) if given else {}
+        self._has_run = False
+
+    def plan(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
+        """`for_training` traces the same call with gradients."""
+        if self.given and self._is_meant_for(self.given, traced):
+            self._has_run |= self.given.model.fingerprint == traced.model.fingerprint
+            return self.given
+        if self.given and self.given.model.grad == traced.model.grad and self._world.is_first:
+            inputs = ", ".join(f"{name} {entry}" for name, entry in traced.inputs.items())
+            log.warning("the given plan is for other inputs or modes than (%s): solving, with its parameter layouts", inputs)
+        plan = Plan.from_json(self._world.from_first(lambda: self._solve(traced, state, for_training).to_json()))
+        self._storage = _storage_of(plan)
+        return plan
+
+    def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
+        """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""
+        same_call = (plan.inputs, plan.model.training, plan.model.grad) == (traced.inputs, traced.model.training, traced.model.grad)
+        return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
+
+    def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
+        mesh, options, storage, resident = self._world.mesh, self._options, self._storage, 0
+        if not traced.model.grad and not options.inference:
+            if not storage and self._world.control is not None:
+                with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
+                    storage = _storage_of(self._smallest_if_need_be(for_training()))
+            resident = self._optimizer_bytes(state, storage)
+        return make_plan(traced, mesh, self._hardware, options, storage, resident)
+
+    def _smallest_if_need_be(self, traced: Traced) -> Plan:
+        """An evaluation batch may be larger than any that will be trained on."""
+        try:
+            return make_plan(traced, self._world.mesh, self._hardware, self._options)
+        except InfeasibleError as error:
+            return make_plan(traced, self._world.mesh, self._hardware, replace(self._options, memory=error.min_memory))
+
+    def _optimizer_bytes(self, state: State, storage: Storage) -> int:
+        mesh, total = self._world.mesh, 0.0
+        for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
+            shape = local_shape(tuple(parameter.shape), stored(storage.get(name, (None,) * len(mesh)), mesh), mesh)
+            total += parameter.requires_grad * math.prod(shape) * self._options.optimizer_bytes(parameter.dtype.itemsize)
+        return int(total)
+
+
+def _storage_of(plan: Plan) -> Storage:
+    return {name: stored_dims(parse_layout(entry.layout)) for name, entry in plan.parameters.items()}

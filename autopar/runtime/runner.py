@@ -1,0 +1,141 @@
+"""What happens when a compiled model is called."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.codegen.program import Program
+from autopar.errors import UsageError
+from autopar.frontend.capture import Mode, current_mode
+from autopar.frontend.state import State
+from autopar.frontend.structure import Arguments, positional_names
+from autopar.ir.graph import Role
+from autopar.ir.options import Options
+from autopar.planning import Traced, trace
+from autopar.runtime import parameters
+from autopar.runtime.agreement import Agreement
+from autopar.runtime.planner import Planner
+from autopar.runtime.step import Step
+from autopar.runtime.world import World
+
+log = logging.getLogger("autopar")
+
+MAX_VARIANTS = 64
+"""Beyond this many, the variant that has gone unused the longest is dropped."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    traced: Traced
+    draws: bool
+
+
+class Runner:
+    def __init__(self, model: nn.Module, world: World, options: Options, planner: Planner) -> None:
+        self.model, self.world, self.options, self.planner = model, world, options, planner
+        self.program: Program | None = None
+        """The one that ran last."""
+        self._forward: Callable[..., Any] = model.forward
+        self._names = positional_names(model.forward)
+        self._agreement = Agreement(world)
+        self._variants: dict[Hashable, Variant] = {}
+        self._programs: dict[str, Program] = {}
+        self._reported: set[str] = set()
+        self._laid_out: tuple[State, Program] | None = None
+        parameters.distribute(State(model), world, buffers=True)
+        self._state = State(model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments, traced, program, seed = self.prepare(args, kwargs, torch.is_grad_enabled())
+        given = [*self._state.tensors, *arguments.tensors, *traced.constants]
+        inputs = given[: self._state.parameters] + [self._on_device(t) for t in given[self._state.parameters :]]
+        _refuse_shared_updates(program.updates, inputs, traced.capture.names)
+        outputs = Step(program, traced.capture.reach, inputs, self._seeds(seed, program.seed_count)).run()
+        for port in program.updates:
+            if inputs[port] is not given[port]:
+                given[port].detach().copy_(inputs[port])
+        stores = traced.capture.stores
+        for (path, key), output in zip(stores, outputs[len(outputs) - len(stores) :], strict=True):
+            self._state.dicts[path][key] = output
+        return traced.capture.result.fill(outputs)
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool) -> tuple[Arguments, Traced, Program, int]:
+        """Find or build the program for a call, and lay the parameters out for it."""
+        mode = current_mode(self.options, self.world.device.type, grad)
+        try:
+            arguments = Arguments.of(self._names, args, kwargs)
+            variant = self._variant(arguments, mode)
+        except Exception as error:
+            self._agreement.fail(error)
+            raise
+        traced = variant.traced
+        seed = self._agreement.reach(traced, [t for t in arguments.tensors if not isinstance(t, DTensor)], variant.draws)
+        if (self._laid_out or [None])[0] is not self._state and parameters.distribute(self._state, self.world, buffers=False):
+            self._state = State(self.model)
+
+        program = self._programs.pop(traced.model.fingerprint, None)
+        if program is None:
+            training = replace(mode, grad=True)
+            plan = self.planner.plan(traced, self._state, lambda: trace(self.model, self._forward, arguments, training)[0])
+            world, backend = self.world, self.options.backend
+            program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend))
+        self.program = _remember(self._programs, traced.model.fingerprint, program)
+        if self._laid_out != (self._state, program):
+            parameters.lay_out(self._state.tensors[: self._state.parameters], program.layouts, self.world)
+            self._laid_out = self._state, program
+        return arguments, traced, program, seed
+
+    def _variant(self, arguments: Arguments, mode: Mode) -> Variant:
+        if not self._state.is_current():
+            self._state = State(self.model)
+        types = tuple((t.shape, t.dtype, t.requires_grad) for t in arguments.tensors)
+        call = (arguments.parts, types, mode, torch.get_default_dtype())
+        variant = self._variants.pop((self._state.key, call), None)
+        if variant is None:
+            traced, self._state = trace(self.model, self._forward, arguments, mode)
+            variant = Variant(traced, any(node.role is Role.SEED for node in traced.graph.nodes))
+            if (blanked := set(traced.capture.blanked) - self._reported) and self.world.is_first:
+                self._reported |= blanked
+                log.warning("autopar: while training, %s will be None. Pass outputs='all' to get them.", ", ".join(sorted(blanked)))
+        return _remember(self._variants, (self._state.key, call), variant)
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
+
+    def _seeds(self, seed: int, count: int) -> Sequence[Tensor]:
+        if not count:
+            return ()
+        # The CPU generator keeps 32 bits of its seed, so the whole seed is mixed in again.
+        seeds = torch.randint(2**62, (count, 2), generator=torch.Generator().manual_seed(seed), device="cpu") ^ seed
+        return seeds.to(self.world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
+
+
+def _remember(cache: dict[Any, Any], key: Hashable, item: Any) -> Any:
+    cache[key] = item
+    if len(cache) > MAX_VARIANTS:
+        del cache[next(iter(cache))]
+    return item
+
+
+def _refuse_shared_updates(updates: Sequence[int], inputs: Sequence[Tensor], names: Sequence[str]) -> None:
+    """The graph takes its inputs to be separate, so a change to one would not show in the other."""
+    if not updates:
+        return
+    spans = [_span(_torch.local_of(tensor)) for tensor in inputs[: len(names)]]
+    furthest, changed = (0, -1), set(updates)
+    for start, end, port in sorted((start, end, port) for port, (start, end) in enumerate(spans) if start < end):
+        if start < furthest[0] and not changed.isdisjoint((port, furthest[1])):
+            raise UsageError(f"{names[port]} and {names[furthest[1]]} share memory, and the model changes one. Clone one.")
+        furthest = max(furthest, (end, port))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())

@@ -1,0 +1,72 @@
+"""Running a program under autograd."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.codegen.program import Program
+from autopar.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Step:
+    program: Program
+    reach: Sequence[frozenset[int]]
+    """For each output, the inputs that get a gradient through it."""
+    inputs: Sequence[Tensor]
+    """By port: the model's state, the call's arguments, then the graph's constants."""
+    seeds: Sequence[Tensor]
+
+    def run(self) -> Sequence[Tensor]:
+        if not any(self.reach):
+            return self.forward()[0]
+        return _Function.apply(self, *(self.inputs[port] for port in self.program.gradients))  # type: ignore[no-any-return]
+
+    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and what backward needs."""
+        program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
+        with torch.no_grad(), _torch.without_autocast():
+            results = program.forward([*(inputs[port] for port in program.reads), *(self.seeds[i] for i in program.seeds)])
+            saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
+            outputs, ends = len(program.outputs), len(program.outputs) + len(program.updates)
+            for port, new in zip(program.updates, results[outputs:ends], strict=True):
+                inputs[port].copy_(new)
+        saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
+        return [output.detach() for output in results[:outputs]], saved
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, *differentiated: Tensor) -> tuple[Tensor, ...]:
+        outputs, ctx.kept = step.forward()
+        ctx.program, ctx.reach = program, reach = step.program, step.reach
+        ctx.specs = [_torch.spec_of(tensor) if isinstance(tensor, DTensor) else None for tensor in differentiated]
+        # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
+        ctx.save_for_backward(*(step.inputs[port] for port in program.rereads if port not in program.updates))
+        ctx.mark_non_differentiable(*(output for output, inputs in zip(outputs, reach, strict=True) if not inputs))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise UsageError("a compiled model cannot be differentiated twice (create_graph=True)")
+        _ = ctx.saved_tensors
+        if ctx.kept is None:
+            raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
+        program: Program = ctx.program
+        box = [*ctx.kept, *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None)]
+        if not _torch.backward_retains_graph():
+            ctx.kept = None
+        with _torch.without_autocast():
+            gradients = program.backward(frozenset(port for port in program.tangents if tangents[port] is None))(box)
+        reached = frozenset().union(*(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None))
+        return None, *(
+            None if port not in reached else gradient if spec is None else _torch.as_dtensor(gradient, spec)
+            for port, gradient, spec in zip(program.gradients, gradients, ctx.specs, strict=True)
+        )

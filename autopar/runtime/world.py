@@ -1,0 +1,139 @@
+"""The ranks of a mesh, and how they agree on things."""
+
+import atexit
+import datetime
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from autopar import _torch
+from autopar.codegen.collectives import Place
+from autopar.errors import AutoparError, UsageError
+from autopar.ir.mesh import Mesh, parse_mesh, show_mesh
+
+T = TypeVar("T")
+MeshLike = DeviceMesh | Sequence[int] | int | str | None
+
+TIMEOUT = datetime.timedelta(minutes=30)
+"""How long a rank waits for the others, if autopar starts the process group. Solving and compiling count."""
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    place: Place
+    device_mesh: DeviceMesh | None = None
+    """None for a mesh of one."""
+    control: dist.ProcessGroup | None = None
+    """All the mesh's ranks, over gloo, so that a message need not wait for the device."""
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.place.mesh
+
+    @property
+    def is_first(self) -> bool:
+        return not any(self.place.coordinate)
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Each rank's `numbers`. Quick enough for every step."""
+        if self.control is None:
+            return [list(numbers)]
+        with _torch.without_dispatch_modes():
+            table = torch.zeros(self.control.size(), len(numbers), dtype=torch.int64, device="cpu")
+            dist.all_gather(list(table), torch.tensor(numbers, device="cpu"), group=self.control)
+            return table.tolist()
+
+    def gather(self, item: T) -> list[T]:
+        if self.control is None:
+            return [item]
+        items: list[Any] = [None] * self.control.size()
+        with _torch.without_dispatch_modes():
+            dist.all_gather_object(items, item, group=self.control)
+        return items
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on this rank. If it raises on any rank, raise on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.raise_first(error)
+            raise
+        self.raise_first(None)
+        return result
+
+    def raise_first(self, error: Exception | None) -> None:
+        """Every rank reports how it fared. One that did well raises the error of the first that did not."""
+        portable = error if isinstance(error, AutoparError | None) else AutoparError(f"{type(error).__name__}: {error}")
+        for rank, theirs in enumerate(self.gather(portable)):
+            if theirs is not None and error is None:
+                theirs.add_note(f"(raised on rank {rank} of the mesh)")
+                raise theirs
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """The result of `work`, which the first rank alone runs."""
+        result = self.together(lambda: [work()] if self.is_first else [])
+        return next(items[0] for items in self.gather(result) if items)
+
+
+def mesh_shape(mesh: MeshLike) -> Mesh:
+    if isinstance(mesh, DeviceMesh):
+        return parse_mesh(tuple(mesh.shape))
+    if mesh is None:
+        return (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1)),)
+    return parse_mesh(mesh)
+
+
+def join(mesh: MeshLike, device_type: str) -> World:
+    """`device_type` is that of the model, which a DeviceMesh overrides."""
+    shape, device_type = mesh_shape(mesh), mesh.device_type if isinstance(mesh, DeviceMesh) else device_type
+    if device_type not in ("cpu", "cuda"):
+        raise UsageError(f"autopar runs on CPUs and CUDA devices, not on {device_type!r}")
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        card = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
+        torch.cuda.set_device(device := torch.device("cuda", card))
+    if not isinstance(mesh, DeviceMesh):
+        (ranks,) = mesh_shape(None)
+        if math.prod(shape) != ranks:
+            raise UsageError(
+                f"the mesh {show_mesh(shape)} has {math.prod(shape)} devices, but the world size is {ranks}."
+                f" Launch with `torchrun --nproc-per-node {math.prod(shape)}`, or pass mesh=None."
+            )
+    if math.prod(shape) == 1:
+        return World(device, Place.first(shape))
+    if not dist.is_initialized():
+        dist.init_process_group("gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl", timeout=TIMEOUT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    everyone = dist.group.WORLD
+    device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
+    coordinate, members = device_mesh.get_coordinate(), device_mesh.mesh.flatten().tolist()
+    if coordinate is None:
+        raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
+    groups = [device_mesh.get_group(axis) for axis in range(len(shape))]
+    if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)) or members != sorted(members):
+        raise UsageError("the ranks of the DeviceMesh must be in ascending order")
+    place = Place(shape, tuple(coordinate), tuple(group.group_name for group in groups))
+    return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
+
+
+# Groups hold sockets and are never freed, so models on one mesh share them. They end with the default group.
+
+
+@functools.cache
+def _device_mesh(_everyone: dist.ProcessGroup, device_type: str, shape: Mesh) -> DeviceMesh:
+    return init_device_mesh(device_type, shape)
+
+
+@functools.cache
+def _control_group(everyone: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    is_partial = len(ranks) < everyone.size()
+    timeout = _torch.timeout_of(everyone)
+    return dist.new_group(list(ranks), timeout, "gloo", use_local_synchronization=is_partial)  # type: ignore[no-any-return]

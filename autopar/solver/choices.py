@@ -1,0 +1,66 @@
+"""The strategies that each node may choose from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+
+from autopar.analysis.strategies import boundary, split_call, store
+from autopar.errors import PlanError
+from autopar.ir.decisions import Split, Strategy
+from autopar.ir.graph import Node, Role
+from autopar.ir.layout import stored_dims
+from autopar.solver.digits import find_splits
+from autopar.solver.problem import Problem
+from autopar.solver.restrictions import Restrictions
+
+Choices = dict[Node, list[Strategy]]
+"""The simplest strategy comes first. A gradient's or an update's line up with its parameter's."""
+
+
+class Chooser:
+    def __init__(self, problem: Problem, restrictions: Restrictions) -> None:
+        self._problem = problem
+        self._restrictions = restrictions
+        self._splits = {size: find_splits(problem.blocks, size) for size in set(problem.mesh)}
+
+    def along(self, axes: Sequence[int], current: Mapping[Node, Strategy]) -> Choices:
+        """Every way to use `axes`, with the other axes as in `current`, or else unused."""
+        graph, mesh, twins = self._problem.graph, self._problem.mesh, self._problem.blocks
+        leaders: Choices = {}
+        for node in twins.count:
+            if node.role is Role.PARAMETER:
+                found = list(self._storages(node, axes, current.get(node)))
+            else:
+                found = list(self._strategies(node, axes, current.get(node))) if node.call else [boundary(node, mesh)]
+            broken = [self._restrictions.broken_by(node, strategy) for strategy in found]
+            leaders[node] = [strategy for strategy, count in zip(found, broken, strict=True) if count == min(broken)]
+        for node in twins.count:
+            if parameter := graph.parameter_of(node):
+                leaders[node] = [boundary(node, mesh, stored.results[0]) for stored in leaders[twins.node[parameter]]]
+        return {node: leaders[twin] for node, twin in twins.node.items()}
+
+    def _storages(self, node: Node, axes: Sequence[int], current: Strategy | None) -> Iterator[Strategy]:
+        mesh, shape = self._problem.mesh, node.results[0].type.shape
+        if (given := self._problem.storage.get(node.name)) is not None:
+            if (layout := store(shape, given, mesh)) is None:
+                raise PlanError(f"{node.name}, of shape {list(shape)}, cannot be sharded on dims {list(given)}")
+            yield boundary(node, mesh, layout)
+            return
+        fixed = stored_dims(current.results[0]) if current else (None,) * len(mesh)
+        for dims in product(*([None, *range(len(shape))] if axis in axes else [dim] for axis, dim in enumerate(fixed))):
+            if layout := store(shape, dims, mesh):
+                yield boundary(node, mesh, layout)
+
+    def _strategies(self, node: Node, axes: Sequence[int], current: Strategy | None) -> Iterator[Strategy]:
+        assert node.call is not None
+        mesh = self._problem.mesh
+        fixed = current.splits if current else (None,) * len(mesh)
+        candidates = [tuple(None if axis in axes else split for axis, split in enumerate(fixed))]
+        for axis in axes:
+            extended = []
+            for splits in candidates:
+                # Below a digit that another axis has taken lies another digit of the same factor.
+                nested = [Split(s.factor, s.outer * size) for s, size in zip(splits, mesh, strict=True) if s]
+                options = dict.fromkeys([None, *nested, *self._splits[mesh[axis]][node], fixed[axis]])
+                extended += [(*splits[:axis], option, *splits[axis + 1 :]) for option in options]
+            candidates = [splits for splits in extended if split_call(node.call, splits, mesh)]
+        return filter(None, (split_call(node.call, splits, mesh) for splits in candidates))

@@ -1,0 +1,76 @@
+"""Which digits of each factor are worth splitting.
+
+The leading digit always is. An inner one is only if some other node's leading digit arrives there through
+views: the sequence inside (batch seq), the heads inside (3 heads d).
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+
+from autopar.analysis.cost import is_heavy
+from autopar.analysis.rules import Factor, rule_of
+from autopar.analysis.strategies import across, read_through, split_call, splits_giving
+from autopar.ir.decisions import Split
+from autopar.ir.graph import Call, Node, Value
+from autopar.ir.layout import Placement, Shard
+from autopar.solver.problem import Twins
+
+MAX_DIGITS = 3
+"""For each factor."""
+
+
+def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
+    """For each leading node that computes, the splits to try on a mesh axis of this size."""
+    calls = {node: node.call for node in twins.count if node.call}
+    ends: dict[Value, dict[tuple[Node, int], None]] = defaultdict(dict)
+    values: dict[tuple[Node, int], dict[Value, None]] = defaultdict(dict)
+    for node, twin in twins.node.items():
+        for position, value in enumerate((*(use.value for use in node.uses), *node.results) if node.call else ()):
+            ends[twins.value[value]][twin, position] = values[twin, position][twins.value[value]] = None
+
+    leading = {
+        node: [factor for factor in rule_of(call).factors if size > 1 and factor.size % size == 0]
+        for node, call in calls.items()
+    }
+    found = {node: dict.fromkeys(Split(factor.name) for factor in factors) for node, factors in leading.items()}
+    digits = Counter((node, factor.name) for node, factors in leading.items() for factor in factors)
+    seen: set[tuple[Value, Shard]] = set()
+
+    def spread(node: Node, split: Split) -> Iterator[tuple[Node, Split]]:
+        strategy = split_call(calls[node], (split,), (size,))
+        for position, layout in enumerate((*strategy.operands, *strategy.results) if strategy else ()):
+            (shard,) = read_through(_views(node, position), layout, (size,)).root
+            for value in values[node, position] if isinstance(shard, Shard) else ():
+                if isinstance(shard, Shard) and (value, shard) not in seen:
+                    seen.add((value, shard))
+                    for other, place in ends[value]:
+                        if isinstance(there := _through(_views(other, place), shard, size), Shard):
+                            yield from ((other, s) for s in splits_giving(calls[other], place, there, size))
+
+    for heavy in (True, False):  # matmuls and attention choose first
+        seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
+        queue = deque((node, Split(f.name)) for node, f in seeds if heavy or _is_outer(calls[node], f))
+        while queue:
+            for node, split in spread(*queue.popleft()):
+                if split not in found[node] and digits[node, split.factor] < MAX_DIGITS:
+                    found[node][split] = None
+                    digits[node, split.factor] += 1
+                if split in found[node]:
+                    queue.append((node, split))
+    return {node: list(splits) for node, splits in found.items()}
+
+
+def _views(node: Node, position: int) -> tuple[Call, ...]:
+    return node.uses[position].views if position < len(node.uses) else ()
+
+
+def _through(views: tuple[Call, ...], placement: Placement | None, size: int) -> Placement | None:
+    for view in views:
+        placement = placement and across(view, placement, size, backwards=False)
+    return placement
+
+
+def _is_outer(call: Call, factor: Factor) -> bool:
+    """The last dim of an elementwise operator, such as one head's features, is not worth following."""
+    placement = factor.results[0] if factor.results else None
+    return isinstance(placement, Shard) and placement.dim < call.results[0].ndim - 1

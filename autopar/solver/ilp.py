@@ -1,0 +1,232 @@
+"""The integer program. Equal regions share its variables, and count as often as they occur.
+
+    Each node takes one strategy                                        _choose
+    A forward node may run again in backward, with that same strategy   _choose_recomputation
+    Each use of a value is a flow from the layout in which it is
+      made to the layout in which it is read                            _flow
+    A conversion is paid for once per stage, however many read it       _route
+    Backward may read a copy that forward converted and held            _route
+    What backward reads from forward is kept, unless it is recomputed   _keep
+    At every point of the step, live bytes are within the cap           liveness.py
+
+The objective is the step's time, in seconds.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from autopar.analysis.cost import local_bytes
+from autopar.analysis.strategies import read_through
+from autopar.ir.decisions import Copy, Decisions
+from autopar.ir.graph import Node, Use, Value
+from autopar.ir.layout import Layout
+from autopar.solver.choices import Choices
+from autopar.solver.linear import ONE, ZERO, Linear, Model, total
+from autopar.solver.problem import Problem, Twins
+from autopar.solver.restrictions import Restrictions
+
+Shares = dict[Layout, Linear]
+"""For each layout, 1 if a value has it."""
+Flow = dict[tuple[Layout, Layout], Linear]
+
+SIMPLER = 2e-4
+"""Near-ties go to the earlier strategy and to keeping less: a difference of this share of a node's time is no reason."""
+
+
+@dataclass
+class Route:
+    """How one region reads one value, given which node made it."""
+
+    copies: tuple[Linear, Linear] = (ZERO, ZERO)
+    """Bytes of the converted copies that forward makes, and that backward makes."""
+    held: Shares = field(default_factory=dict)
+    needs: list[Shares] = field(default_factory=list)
+    """For each read in backward, the layout in which it needs the value itself."""
+
+
+class Program:
+    def __init__(
+        self, problem: Problem, restrictions: Restrictions, twins: Twins, choices: Choices, recomputes: bool, exact: bool
+    ) -> None:
+        """Unless `exact`, a repeated region may recompute and hold in part, which stands for some of its repeats."""
+        self.problem, self.twins, self.choices = problem, twins, choices
+        self._restrictions, self._graph, self._costs = restrictions, problem.graph, problem.costs
+        self._recomputes, self._exact = recomputes, exact
+        self.model = Model()
+        self._times: list[Linear] = []
+        self._penalties: list[Linear] = []
+        self._ranks: list[Linear] = []
+        self._bytes: list[Linear] = []
+        self.least_time = 1e-9
+        """A lower bound, for scale."""
+
+        self.chosen: dict[Node, list[Linear]] = {}
+        self.redone: dict[Node, list[Linear]] = {}
+        self.routes: dict[tuple[int, Value, Value], Route] = {}
+        """By leading region, the value as it reads it, and the twin of the value that one of its repeats reads."""
+        self.kept: dict[Value, tuple[Linear, Linear]] = {}
+        """Bytes kept of a leading value for any region's backward, and for its own region's."""
+        for node in sorted(twins.count, key=lambda node: self._graph.parameter_of(node) is not None):
+            self._choose(node)
+        for region in twins.groups:
+            self._choose_recomputation(region)
+        for region in twins.groups:
+            self._route_region(region)
+        self._keep()
+
+        self.time = total(self._times)
+        self.penalty = total(self._penalties)
+        per_node, per_byte = self.least_time / len(twins.node), 1 / problem.hardware.memory_bandwidth
+        self.preference = (total(self._ranks) * per_node + total(self._bytes) * per_byte) * SIMPLER
+
+    def decisions(self, solution: Sequence[float]) -> Decisions:
+        def picked(options: Sequence[Linear]) -> int:
+            return max(range(len(options)), key=lambda i: options[i].at(solution))
+
+        strategies = {node: self.choices[node][picked(self.chosen[twin])] for node, twin in self.twins.node.items()}
+        again = {node for node, options in self.redone.items() if total(options).at(solution) > 0.5}
+        held = frozenset(
+            Copy(region, value, layout)
+            for region in range(len(self._graph.regions))
+            for value, route in self.routes_of(region).items()
+            for layout, share in route.held.items()
+            if share.at(solution) > 0.5
+        )
+        recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
+        return Decisions(self.problem.mesh, strategies, recompute, held)
+
+    def routes_of(self, region: int) -> dict[Value, Route]:
+        leader = self.twins.region[region]
+        pairs = zip(self._values_read(region), self._values_read(leader), strict=True)
+        return {value: self.routes[leader, slot, self.twins.value[value]] for value, slot in pairs}
+
+    def made(self, value: Value, again: bool = False) -> Shares:
+        node = self.twins.node[self._graph.producer[value]]
+        index = self._graph.producer[value].results.index(value)
+        options = self.redone.get(node, []) if again else self.chosen[node]
+        return _shares((s.results[index], option) for s, option in zip(self.choices[node], options, strict=False))
+
+    def size(self, value: Value | Use, shares: Shares) -> Linear:
+        return total(share * local_bytes(value.type, layout, self.problem.mesh) for layout, share in shares.items())
+
+    def stored(self, sink: Node) -> Linear:
+        """The bytes of what a sink returns."""
+        options = zip(self.choices[sink], self.chosen[self.twins.node[sink]], strict=True)
+        return self.size(sink.uses[0], _shares((strategy.operands[0], option) for strategy, option in options))
+
+    def _choose(self, node: Node) -> None:
+        strategies, count = self.choices[node], self.twins.count[node]
+        if parameter := self._graph.parameter_of(node):
+            self.chosen[node] = self.chosen[self.twins.node[parameter]]
+        else:
+            self.chosen[node] = [ONE] if len(strategies) == 1 else [self.model.variable(binary=True) for _ in strategies]
+            self.model.equal(total(self.chosen[node]), ONE)
+            self._ranks += [option * (rank * count) for rank, option in enumerate(self.chosen[node])]
+        times = [self._costs.compute(node, strategy) for strategy in strategies]
+        if node in self.problem.trained:
+            type = node.results[0].type
+            state = self.problem.options.optimizer_bytes(type.dtype.itemsize)
+            times = [self._costs.optimizer(type, strategy.results[0], state) for strategy in strategies]
+        self._times += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
+        self.least_time += min(times) * count
+
+    def _choose_recomputation(self, index: int) -> None:
+        region, forced = self._graph.regions[index], self._restrictions.recomputed(index)
+        wanted = {use.value for node in region.backward for use in node.uses}
+        for node in reversed(region.forward):
+            allowed = self._recomputes if forced is None else node in forced
+            if not (allowed and node.call and wanted.intersection(node.results)):
+                continue
+            wanted.update(use.value for use in node.uses)
+            self.redone[node] = self.chosen[node] if forced else [self._switch(index) for _ in self.chosen[node]]
+            for strategy, first, again in zip(self.choices[node], self.chosen[node], self.redone[node], strict=True):
+                self.model.at_most(again, first)
+                self._times.append(again * (self._costs.compute(node, strategy) * self.twins.count[node]))
+
+    def _route_region(self, index: int) -> None:
+        region = self._graph.regions[index]
+        reads: dict[Value, tuple[list[Shares], list[Shares]]] = defaultdict(lambda: ([], []))
+        runs = [(0, node, self.chosen[node]) for node in region.forward]
+        runs += [(1, node, self.chosen[node]) for node in region.backward]
+        runs += [(1, node, self.redone[node]) for node in region.forward if node in self.redone]
+        for direction, node, options in runs:
+            for position, use in enumerate(node.uses):
+                roots = [read_through(use.views, s.operands[position], self.problem.mesh).root for s in self.choices[node]]
+                reads[use.value][direction].append(_shares(zip(roots, options, strict=True)))
+        repeats = [self._values_read(repeat) for repeat in self.twins.groups[index]]
+        for slot, values in zip(self._values_read(index), zip(*repeats, strict=True), strict=True):
+            for source, count in Counter(self.twins.value[value] for value in values).items():
+                self.routes[index, slot, source] = self._route(index, slot, source, count, *reads[slot])
+
+    def _route(self, region: int, slot: Value, source: Value, count: int, early: list[Shares], late: list[Shares]) -> Route:
+        made, route = self.made(source), Route()
+        forward = [self._flow(made, wanted, {}) for wanted in early]
+        converted = _shares((b, share) for flow in forward for (a, b), share in flow.items() if a != b)
+        forced = self._restrictions.recomputed(region) or ()
+        for layout, share in converted.items() if self._graph.producer[slot] not in forced else ():
+            if any(layout in wanted for wanted in late):
+                route.held[layout] = self._switch(region)
+                self.model.at_most(route.held[layout], share)
+        backward = [self._flow(made, wanted, route.held) for wanted in late]
+        route.needs = [_shares((a, share) for (a, _), share in flow.items()) for flow in backward]
+        self._bytes.append(self.size(slot, route.held) * count)
+
+        def convert(flows: list[Flow]) -> Linear:
+            sizes = []
+            for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
+                shares = [flow[a, b] for flow in flows if (a, b) in flow]
+                done = shares[0] if len(shares) == 1 else self.model.largest(shares)
+                self._times.append(done * (self._costs.conversion(slot.type, a, b) * count))
+                self._penalties.append(done * self._restrictions.forbids(slot, a, b))
+                sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
+            return total(sizes)
+
+        route.copies = convert(forward), convert(backward)
+        return route
+
+    def _flow(self, made: Shares, wanted: Shares, held: Shares) -> Flow:
+        wanted = dict(wanted)
+        for layout in [layout for layout in wanted if layout in held]:
+            from_copy = self.model.variable()
+            self.model.at_most(from_copy, held[layout])
+            self.model.at_most(from_copy, wanted[layout])
+            wanted[layout] -= from_copy
+        if len(made) == 1:
+            return {(a, b): share for a in made for b, share in wanted.items()}
+        if len(wanted) == 1 and not total(wanted.values()) - ONE:
+            return {(a, b): share for a, share in made.items() for b in wanted}
+        flow = {(a, b): self.model.variable() for a in made for b in wanted}
+        for a, share in made.items():
+            self.model.at_most(total(flow[a, b] for b in wanted), share)
+        for b, share in wanted.items():
+            self.model.equal(total(flow[a, b] for a in made), share)
+        return flow
+
+    def _keep(self) -> None:
+        needs: dict[Value, tuple[list[Shares], list[Shares]]] = defaultdict(lambda: ([], []))
+        for (region, slot, source), route in self.routes.items():
+            producer = self._graph.producer[source]
+            if producer.call and self._graph.is_forward(producer):
+                needs[source][self._graph.region_of(self._graph.producer[slot]) == region].extend(route.needs)
+        for value, (others, own) in needs.items():
+            again, layouts = self.made(value, again=True), self.made(value)
+            for_own = {a: self.model.largest(n.get(a, ZERO) - again.get(a, ZERO) for n in own) for a in layouts}
+            for_any = {a: self.model.largest([for_own[a], *(n.get(a, ZERO) for n in others)]) for a in layouts}
+            self.kept[value] = self.size(value, for_any), self.size(value, for_own)
+            count = self.twins.count[self._graph.producer[value]]
+            self._times += [share * (self._costs.keeping(value, a) * count) for a, share in for_own.items()]
+            self._bytes.append(total(self.kept[value]) * count)
+
+    def _switch(self, region: int) -> Linear:
+        return self.model.variable(binary=self._exact or len(self.twins.groups[region]) == 1)
+
+    def _values_read(self, region: int) -> list[Value]:
+        return list(dict.fromkeys(use.value for node in self._graph.regions[region].nodes for use in node.uses))
+
+
+def _shares(pairs: Iterable[tuple[Layout, Linear]]) -> Shares:
+    parts: dict[Layout, list[Linear]] = defaultdict(list)
+    for layout, share in pairs:
+        parts[layout].append(share)
+    return {layout: total(shares) for layout, shares in parts.items()}

@@ -1,0 +1,161 @@
+"""The integer program's memory rows.
+
+Each tensor has a lifetime, and bytes that depend on the variables. A stage's peak is the state, plus what is alive
+when the stage begins, plus the highest that the running sum of its allocations and frees gets. The optimizer's
+step is one more stage. Simulating the emitted code has the last word, and corrects a row by a margin.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from autopar.analysis.memory import optimizer_scratch
+from autopar.ir.graph import Node, Role, Value
+from autopar.solver.ilp import Program
+from autopar.solver.linear import ONE, ZERO, Linear, total
+
+Point = tuple[int, int]
+"""A stage, and a position in it."""
+Lifetime = tuple[Linear, Point, Point]
+
+
+class Liveness:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._graph = graph = program.problem.graph
+        twins, count = program.twins, len(graph.stages)
+        self._leader = [twins.region[stage] for stage in range(count // 2)]
+        self._leader += [graph.mirror(leader) for leader in reversed(self._leader)]
+        self._sizes = {value: program.size(value, program.made(value)) for value in set(twins.value.values())}
+
+        entering: list[list[Linear]] = [[] for _ in range(count + 2)]
+        changes: dict[int, dict[int, list[Linear]]] = {leader: defaultdict(list) for leader in self._leader}
+        for size, (first, start), (last, end) in self._lifetimes():
+            if first < last:
+                entering[first + 1].append(size)
+                entering[last + 1].append(size * -1)
+            if first in changes:
+                changes[first][2 * start].append(size)
+            if last in changes:
+                changes[last][2 * end + 1].append(size * -1)
+        entering[0], entering[count] = [self._state()], [*entering[count], self._scratch()]
+        self._entering = [total(parts) for parts in entering[:-1]]
+        self._changes = {stage: list(_between_peaks(parts)) for stage, parts in changes.items()}
+        self._leader.append(count)
+        self._changes[count] = []
+
+    def limit(self, cap: Linear, margins: Sequence[float], unit: float) -> None:
+        """Hold every stage's peak, plus its margin, to `cap`, which counts in `unit` bytes."""
+        model, rises = self._program.model, {}
+        for stage, changes in self._changes.items():
+            headroom = rises[stage] = model.variable()
+            for change in changes:
+                headroom, before = model.variable(), headroom
+                model.equal(headroom, before - change * (1 / unit))
+        level = ZERO
+        for entering, leader, margin in zip(self._entering, self._leader, margins, strict=True):
+            level, before = model.variable(), level
+            model.equal(level, before + entering * (1 / unit))
+            model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
+
+    def peaks(self, solution: Sequence[float]) -> list[float]:
+        rises = {s: max(accumulate((c.at(solution) for c in changes), initial=0.0)) for s, changes in self._changes.items()}
+        levels = accumulate(entering.at(solution) for entering in self._entering)
+        return [level + rises[leader] for level, leader in zip(levels, self._leader, strict=True)]
+
+    def _size(self, value: Value) -> Linear:
+        return self._sizes[self._program.twins.value[value]]
+
+    def _state(self) -> Linear:
+        problem, parts = self._program.problem, []
+        for node in self._graph.nodes:
+            if node.role in (Role.PARAMETER, Role.INPUT):
+                itemsize = node.results[0].type.dtype.itemsize
+                state = problem.options.optimizer_bytes(itemsize) if node in problem.trained else 0
+                parts.append(self._size(node.results[0]) * (1 + state / itemsize))
+        return total(parts)
+
+    def _scratch(self) -> Linear:
+        """Linear in the sizes wherever the largest parameter stays the largest."""
+        problem = self._program.problem
+        values = [node.results[0] for node in self._graph.parameters.values() if node in problem.trained]
+        sizes = [value.type.nbytes for value in values]
+        weights = optimizer_scratch(sizes, problem.options, problem.hardware.device)
+        return total(self._size(value) * weight for value, weight in zip(values, weights, strict=True))
+
+    def _lifetimes(self) -> Iterator[Lifetime]:
+        graph, program = self._graph, self._program
+        orders = [self._order(stage) for stage in range(len(graph.stages))]
+        reads: dict[Value, dict[int, list[Point]]] = defaultdict(lambda: defaultdict(list))
+        for stage, order in enumerate(orders):
+            for node, position in order.items():
+                for use in node.uses:
+                    reads[use.value][stage].append((stage, position))
+
+        for region in range(len(graph.regions)):
+            for value, route in program.routes_of(region).items():
+                early, late = reads[value].get(region), reads[value].get(graph.mirror(region))
+                for size, points in zip(route.copies, (early, late), strict=True):
+                    yield from [(size, points[0], points[-1])] if size and points else []
+                if route.held and early and late:
+                    yield program.size(value, route.held), _after(early[-1]), late[-1]
+
+        for node, stage in graph.stage.items():
+            start = stage, orders[stage][node]
+            if node.role in (Role.OUTPUT, Role.GRADIENT):
+                yield program.stored(node), _after(start), (len(orders), 0)
+            for value in node.results if node.role in (Role.COMPUTE, Role.TANGENT) else ():
+                yield from self._lifetimes_of(value, start, reads[value], orders[graph.mirror(stage)].get(node))
+
+    def _lifetimes_of(
+        self, value: Value, start: Point, reads: dict[int, list[Point]], redone_at: int | None
+    ) -> Iterator[Lifetime]:
+        program, middle, own = self._program, len(self._graph.regions), self._graph.mirror(start[0])
+        is_fused = value in program.problem.costs.fused
+        ends = [points[-1] for stage, points in reads.items() if (stage < middle) == (start[0] < middle)]
+        end = max([start, *ends])
+        if not is_fused:
+            yield self._size(value), start, end
+        if (kept := program.kept.get(program.twins.value[value])) is None:
+            return
+        others = [points[-1] for stage, points in reads.items() if stage >= middle and stage != own]
+        if others:
+            yield kept[0], _after(end), (end := max(others))
+        if own in reads:
+            yield kept[1], _after(end), reads[own][-1]
+            if redone_at is not None and not is_fused:
+                yield program.size(value, program.made(value, again=True)), (own, redone_at), reads[own][-1]
+
+    def _order(self, stage: int) -> dict[Node, int]:
+        """A stage's nodes by position, with each node that may be recomputed where it would be if all were."""
+        graph, program = self._graph, self._program
+        mirrored = graph.stages[graph.mirror(stage)] if stage >= len(graph.regions) else ()
+        again = {node for node in mirrored if program.twins.node[node] in program.redone}
+        order: dict[Node, int] = {}
+        for node in graph.stages[stage]:
+            stack = [node]
+            while stack:
+                producers = (graph.producer[use.value] for use in stack[-1].uses)
+                if first := next((p for p in producers if p in again and p not in order), None):
+                    stack.append(first)
+                else:
+                    order[stack.pop()] = len(order)
+        return order
+
+
+def _after(point: Point) -> Point:
+    return point[0], point[1] + 1
+
+
+def _between_peaks(changes: dict[int, list[Linear]]) -> Iterator[Linear]:
+    """Even keys allocate and odd ones free. The running sum can peak only just before a free."""
+    pending: list[Linear] = []
+    rising = False
+    for key in sorted(changes):
+        if key % 2 and rising:
+            yield total(pending)
+            pending = []
+        pending += changes[key]
+        rising = key % 2 == 0
+    if rising:
+        yield total(pending)

@@ -1,0 +1,55 @@
+"""What is to be solved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from autopar.analysis.cost import Costs
+from autopar.analysis.regions import repeats
+from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.hardware import Hardware
+from autopar.ir.mesh import Mesh
+from autopar.ir.options import Options
+
+Storage = dict[str, tuple[int | None, ...]]
+"""Parameters whose layout is given: for each axis, the dim that it shards."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    mesh: Mesh
+    hardware: Hardware
+    options: Options
+    storage: Storage
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.graph, self.mesh, self.hardware, self.options.backend == "inductor")
+
+    @cached_property
+    def blocks(self) -> "Twins":
+        """Regions that do the same work are split in the same way."""
+        given = {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
+        return Twins(self.graph, repeats(self.graph, given))
+
+    @cached_property
+    def trained(self) -> frozenset[Node]:
+        gradients = (self.graph.parameter_of(node) for node in self.graph.nodes if node.role is Role.GRADIENT)
+        return frozenset(parameter for parameter in gradients if parameter)
+
+
+class Twins:
+    """Groups of equal regions. Each group is stood for by its middle region, which is the least likely to be special."""
+
+    def __init__(self, graph: Graph, groups: Sequence[Sequence[int]]) -> None:
+        self.groups = {group[len(group) // 2]: group for group in groups}
+        self.region = {index: leader for leader, group in self.groups.items() for index in group}
+        self.node: dict[Node, Node] = {}
+        for index, leader in sorted(self.region.items()):
+            self.node.update(zip(graph.regions[index].nodes, graph.regions[leader].nodes, strict=True))
+        self.value: dict[Value, Value] = {}
+        for node, twin in self.node.items():
+            self.value.update(zip(node.results, twin.results, strict=True))
+        self.count = {node: len(group) for leader, group in self.groups.items() for node in graph.regions[leader].nodes}
+        """How many nodes each leading node stands for."""

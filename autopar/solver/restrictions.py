@@ -1,0 +1,99 @@
+"""What the `strategy`, `recompute` and `precision` options rule out.
+
+A restriction that a node cannot meet, such as sharding a scalar, is met as far as it can be.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from autopar import ops
+from autopar.analysis.conversions import Move, convert
+from autopar.analysis.cost import is_heavy
+from autopar.analysis.strategies import read_through
+from autopar.ir.decisions import Strategy
+from autopar.ir.graph import Node, Role, Value
+from autopar.ir.layout import Layout, R, Shard
+from autopar.solver.problem import Problem
+
+aten = torch.ops.aten
+
+
+class Restrictions:
+    def __init__(self, problem: Problem) -> None:
+        self._graph, self._mesh, self._options = problem.graph, problem.mesh, problem.options
+        self._weights = {node.results[0]: node for node in self._graph.parameters.values()}
+        """Parameters and their casts."""
+        for node in self._graph.nodes:
+            if _is_cast(node) and node.uses[0].value in self._weights:
+                self._weights[node.results[0]] = self._weights[node.uses[0].value]
+        self._matrices = {
+            parameter
+            for value, parameter in self._weights.items()
+            if parameter.results[0].type.ndim > 1 and any(map(_multiplies, self._graph.consumers[value]))
+        }
+        self._narrow_gradients = frozenset(self._find_narrow_gradients() if self._options.precision else ())
+
+    def broken_by(self, node: Node, strategy: Strategy) -> int:
+        """How many times `strategy` goes against the `strategy` option."""
+        if self._options.strategy == "auto" or node.role not in (Role.PARAMETER, Role.COMPUTE):
+            return 0
+        if node.role is Role.PARAMETER:
+            return self._misplaced(node, strategy.results[0], stored=True)
+        return sum(
+            self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, _is_cast(node))
+            for use, layout in zip(node.uses, strategy.operands, strict=True)
+            if use.value in self._weights
+        )
+
+    def forbids(self, value: Value, source: Layout, target: Layout) -> bool:
+        """Whether a conversion gathers a tensor-parallel weight, or reduces a gradient in 16 bits."""
+        is_matrix = self._options.strategy == "tp" and self._weights.get(value) in self._matrices
+        if not is_matrix and value not in self._narrow_gradients:
+            return False
+        steps = convert(value.type.shape, source, target, self._mesh)
+        if is_matrix:
+            return any(step.move is Move.ALL_GATHER and step.axis == len(self._mesh) - 1 for step in steps)
+        return any(step.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER) for step in steps)
+
+    def recomputed(self, region: int) -> frozenset[Node] | None:
+        """The nodes of a region whose results must not be kept; None if the solver is to choose."""
+        regions, policy = self._graph.regions, self._options.recompute
+        if policy == "auto":
+            return None
+        if policy == "none" or (not regions[region].is_block and any(other.is_block for other in regions)):
+            return frozenset()
+        nodes = [node for node in regions[region].forward if node.call]
+        attention = [node for node in nodes if node.call and node.call.op is ops.attention]
+        matmuls = [node for node in nodes if is_heavy(node) and node not in attention]
+        return frozenset(nodes).difference([*attention, *matmuls[::2]] if policy == "selective" else [])
+
+    def _misplaced(self, parameter: Node, layout: Layout, stored: bool) -> int:
+        style, count = self._options.strategy, 0
+        for axis, placement in enumerate(layout):
+            if style == "tp" and axis == len(layout) - 1:
+                count += parameter in self._matrices and not isinstance(placement, Shard)
+            else:
+                count += not isinstance(placement, Shard) if stored and style != "ddp" else placement != R
+        return count
+
+    def _find_narrow_gradients(self) -> Iterator[Value]:
+        """The 16-bit values that become parameters' gradients by casts and sums alone."""
+        stack = [n.uses[0].value for n in self._graph.nodes if n.role is Role.GRADIENT and self._graph.parameter_of(n)]
+        seen = set()
+        while stack:
+            value = stack.pop()
+            producer = self._graph.producer[value]
+            if value not in seen and (_is_cast(producer) or (producer.call and producer.call.op == aten.add.Tensor)):
+                for use in producer.uses:
+                    stack.append(use.value)
+                    yield from [use.value] if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize else []
+            seen.add(value)
+
+
+def _is_cast(node: Node) -> bool:
+    return node.call is not None and node.call.op == aten._to_copy.default
+
+
+def _multiplies(node: Node) -> bool:
+    return is_heavy(node) or (node.call is not None and node.call.op == aten.embedding.default)
