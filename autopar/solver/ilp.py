@@ -22,7 +22,7 @@ from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
 from autopar.ir.layout import Layout
 from autopar.solver.choices import Choices
-from autopar.solver.linear import ONE, ZERO, Linear, Model, total
+from autopar.solver.linear import ZERO, Linear, Model, total
 from autopar.solver.problem import Problem, Twins
 from autopar.solver.restrictions import Restrictions
 
@@ -49,7 +49,7 @@ class Program:
     def __init__(
         self, problem: Problem, restrictions: Restrictions, twins: Twins, choices: Choices, recomputes: bool, exact: bool
     ) -> None:
-        """Unless `exact`, a repeated region may recompute and hold in part, which stands for some of its repeats."""
+        """Unless `exact`, a region may recompute and hold in part: that stands for some of its repeats, or is rounded later."""
         self.problem, self.twins, self.choices = problem, twins, choices
         self._restrictions, self._graph, self._costs = restrictions, problem.graph, problem.costs
         self._recomputes, self._exact = recomputes, exact
@@ -120,8 +120,7 @@ class Program:
         if parameter := self._graph.parameter_of(node):
             self.chosen[node] = self.chosen[self.twins.node[parameter]]
         else:
-            self.chosen[node] = [ONE] if len(strategies) == 1 else [self.model.variable(binary=True) for _ in strategies]
-            self.model.equal(total(self.chosen[node]), ONE)
+            self.chosen[node] = self.model.one_of(len(strategies))
             self._ranks += [option * (rank * count) for rank, option in enumerate(self.chosen[node])]
         times = [self._costs.compute(node, strategy) for strategy in strategies]
         if node in self.problem.trained:
@@ -194,11 +193,12 @@ class Program:
             wanted[layout] -= from_copy
         if len(made) == 1:
             return {(a, b): share for a in made for b, share in wanted.items()}
-        if len(wanted) == 1 and not total(wanted.values()) - ONE:
+        if len(wanted) == 1 and self.model.is_one(total(wanted.values())):
             return {(a, b): share for a, share in made.items() for b in wanted}
         flow = {(a, b): self.model.variable() for a in made for b in wanted}
+        limit = self.model.equal if self.model.is_one(total(wanted.values())) else self.model.at_most
         for a, share in made.items():
-            self.model.at_most(total(flow[a, b] for b in wanted), share)
+            limit(total(flow[a, b] for b in wanted), share)
         for b, share in wanted.items():
             self.model.equal(total(flow[a, b] for a in made), share)
         return flow
@@ -219,7 +219,7 @@ class Program:
             self._bytes.append(total(self.kept[value]) * count)
 
     def _switch(self, region: int) -> Linear:
-        return self.model.variable(binary=self._exact or len(self.twins.groups[region]) == 1)
+        return self.model.variable(binary=self._exact or (len(self.twins.groups[region]) == 1 and self.problem.is_small))
 
     def _values_read(self, region: int) -> list[Value]:
         return list(dict.fromkeys(use.value for node in self._graph.regions[region].nodes for use in node.uses))

@@ -47,6 +47,7 @@ class Liveness:
     def limit(self, cap: Linear, margins: Sequence[float], unit: float) -> None:
         """Hold every stage's peak, plus its margin, to `cap`, which counts in `unit` bytes."""
         model, rises = self._program.model, {}
+        model.begin_coupling()
         for stage, changes in self._changes.items():
             headroom = rises[stage] = model.variable()
             for change in changes:

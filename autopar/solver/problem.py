@@ -33,6 +33,11 @@ class Problem:
         given = {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
         return Twins(self.graph, repeats(self.graph, given))
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it can be solved without shortcuts."""
+        return len(self.blocks.count) <= 50
+
     @cached_property
     def trained(self) -> frozenset[Node]:
         gradients = (self.graph.parameter_of(node) for node in self.graph.nodes if node.role is Role.GRADIENT)

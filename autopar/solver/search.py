@@ -120,7 +120,7 @@ class Search:
     def shard(self, goal: Goal) -> Solution:
         mesh = self._problem.mesh
         axes = [axis for axis, size in enumerate(mesh) if size > 1]
-        if len(axes) < 2 or len(self._problem.blocks.count) < WHOLE_SPACE / 8:
+        if len(axes) < 2 or self._problem.is_small:
             choices = self._chooser.along(axes, {})
             if len(axes) < 2 or sum(len(choices[node]) for node in self._problem.blocks.count) <= WHOLE_SPACE:
                 return self._solve(self._problem.blocks, choices, goal, exact=False)
@@ -153,7 +153,9 @@ class Search:
             graph = self._problem.graph
             unit = (goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self._problem.mesh)) / 1e3
             liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins or [0] * (len(graph.stages) + 1), unit)
-            objective, gap = (objective + excess, CAPPED_GAP) if goal.cap else (objective * 1e-3 + excess, SMALLEST_GAP)
+            # The cap is soft, so that there is always a solution. The first stage's may be a little over.
+            steepness = 1 if exact or self._problem.is_small else 0.1
+            objective, gap = (objective + excess * steepness, CAPPED_GAP) if goal.cap else (objective * 1e-2 + excess, SMALLEST_GAP)
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         peaks = tuple(liveness.peaks(values)) if liveness else ()
         return Solution(program.decisions(values), program.time.at(values), gap, peaks)

@@ -1,0 +1,134 @@
+"""Stating a model in PuLP and solving it with HiGHS.
+
+Without its memory rows, a sharding problem has an integral relaxation that solves in a fraction of a second. With
+them, even the relaxation can take minutes. So a large model is narrowed down first:
+
+1. `_sift` collects the choices that are best at some prices for memory, taking the prices from the relaxation of
+   what it has collected so far. That also bounds the whole model from below.
+2. `_dive` fixes those that this relaxation leans to the most.
+3. Branch and bound searches the rest.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import highspy
+import numpy as np
+import pulp
+
+CONSTANT = -1
+Row = tuple[Mapping[int, float], bool]
+"""Weights by variable, whose sum is zero if the flag is set, and else at most zero."""
+
+# Counts stop each search, not the clock, so that the same problem gives the same plan.
+SMALL = 150
+"""A model with no more choices than this is searched whole."""
+MAX_PRICINGS = 8
+MAX_NODES = 30
+
+
+@dataclass
+class Statement:
+    binary: list[bool] = field(default_factory=list)
+    """For each variable."""
+    choices: list[int] = field(default_factory=list)
+    """The variables that pick strategies. Whatever they pick, the model has a solution."""
+    rows: list[Row] = field(default_factory=list)
+    coupling: int | None = None
+    """From this row on, the rows tie the whole step together."""
+
+
+def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -> tuple[list[float], float]:
+    """The variables' values, and the relative gap that was left."""
+    highs, bound = _state(statement, objective), None
+    if len(statement.choices) > SMALL:
+        highs.setOptionValue("solve_relaxation", True)
+        highs.setOptionValue("simplex_dual_edge_weight_strategy", 1)  # Devex, a third faster here
+        bound = _run(highs) if statement.coupling is None else _sift(highs, statement, gap)
+        _dive(highs, statement.choices)
+        highs.clearSolver()
+        highs.setOptionValue("solve_relaxation", False)
+        highs.setOptionValue("mip_pscost_minreliable", 0)
+        highs.setOptionValue("mip_allow_restart", False)
+    highs.setOptionValue("mip_rel_gap", gap)
+    for nodes in (MAX_NODES * (100 if 0 < len(statement.choices) <= SMALL else 1), 2**31 - 1):
+        highs.setOptionValue("mip_max_nodes", nodes)
+        found = _run(highs)
+        if (info := highs.getInfo()).primal_solution_status == highspy.kSolutionStatusFeasible:
+            bound = bound if bound is not None else info.mip_dual_bound if any(statement.binary) else found
+            return list(highs.getSolution().col_value), max(0.0, found - bound) / max(found, 1e-9)
+    raise AssertionError(f"HiGHS ended with {highs.getModelStatus()}")
+
+
+def _sift(master: Any, statement: Statement, gap: float) -> float:
+    assert statement.coupling is not None
+    coupling, count = statement.rows[statement.coupling :], len(statement.binary)
+    priced = highspy.Highs()
+    priced.passOptions(master.getOptions())
+    priced.passModel(master.getLp())
+    priced.deleteRows(len(coupling), np.arange(statement.coupling, len(statement.rows), dtype=np.int32))
+    entries = [(row, i, weight) for row, (terms, _) in enumerate(coupling) for i, weight in terms.items()]
+    row_of, variable_of, weights = map(np.array, zip(*entries, strict=True))
+    costs, choices = np.array(master.getLp().col_cost_), np.array(statement.choices)
+    uncoupled = np.zeros(count, dtype=bool)
+    uncoupled[[i for terms, _ in statement.rows[: statement.coupling] for i in terms if i != CONSTANT]] = True
+
+    collected, prices = np.zeros(len(choices), dtype=bool), np.zeros(len(coupling))
+    bound, relaxed = 0.0, np.inf
+    for _ in range(MAX_PRICINGS):
+        charges = np.bincount(variable_of % (count + 1), weights * prices[row_of], count + 1)
+        charged = costs + charges[:-1]
+        priced.changeColsCost(count, np.arange(count, dtype=np.int32), np.where(uncoupled, charged, charged.clip(0)))
+        priced.clearSolver()
+        bound = max(bound, _run(priced) + charges[-1])
+        new = (np.array(priced.getSolution().col_value)[choices] > 1e-6) & ~collected
+        if not new.any() or relaxed - bound <= gap * bound:
+            break
+        collected |= new
+        _bound(master, choices, 0, collected)
+        master.clearSolver()
+        relaxed = _run(master)
+        prices = -np.array(master.getSolution().row_dual)[statement.coupling :]
+    return bound
+
+
+def _dive(highs: Any, choices: Sequence[int]) -> None:
+    while True:
+        values = list(highs.getSolution().col_value)
+        doubtful = sorted((i for i in choices if 1e-6 < values[i] < 1 - 1e-6), key=lambda i: -values[i])
+        if len(doubtful) <= SMALL // 2:
+            break
+        _bound(highs, [doubtful[0], *(i for i in doubtful[1 : len(doubtful) // 8] if values[i] > 0.5 + 1e-6)], 1, 1)
+        _run(highs)
+    _bound(highs, [i for i in choices if values[i] <= 1e-6], 0, 0)
+
+
+def _run(highs: Any) -> float:
+    highs.run()
+    return float(highs.getInfo().objective_function_value)
+
+
+def _bound(highs: Any, variables: Any, lower: Any, upper: Any) -> None:
+    zeros = np.zeros(len(variables))
+    highs.changeColsBounds(len(variables), np.array(variables, dtype=np.int32), zeros + lower, zeros + upper)
+
+
+def _state(statement: Statement, objective: Mapping[int, float]) -> Any:
+    problem = pulp.LpProblem("autopar", pulp.LpMinimize)
+    variables = [
+        problem.add_variable(f"x{i:07}", 0, 1 if binary else None, pulp.LpInteger if binary else pulp.LpContinuous)
+        for i, binary in enumerate(statement.binary)
+    ]
+    expression = getattr(pulp.LpAffineExpression, "from_list", pulp.LpAffineExpression)  # PuLP 4, or 3
+    # Every variable is in the objective, so that columns and variables line up.
+    problem += expression([(variable, objective.get(i) or 1e-9) for i, variable in enumerate(variables)])
+    for terms, is_equality in statement.rows:
+        left = expression([(variables[i], weight) for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9])
+        right = -terms.get(CONSTANT, 0.0)
+        problem += left == right if is_equality else left <= right
+    solver = pulp.HiGHS(msg=False, threads=1)
+    solver.createAndConfigureSolver(problem)
+    solver.buildSolverModel(problem)
+    problem.solverModel.changeObjectiveOffset(objective.get(CONSTANT, 0.0))
+    return problem.solverModel
