@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.analysis import entries
+from autopar.analysis.cost import Costs
 from autopar.analysis.lift import lift
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import cut
@@ -59,27 +60,39 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
 def make_plan(
     traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, storage: Storage | None = None, resident: int = 0
 ) -> Plan:
-    """`storage` fixes parameters' layouts. `resident` is optimizer state that is there although this call trains nothing."""
-    graph, emitter = traced.graph, Emitter(traced.graph, Place.first(mesh))
+    """`storage` fixes parameters' layouts. `resident` is optimizer state that is there though this call trains nothing."""
+    predictor = Predictor(traced, mesh, hardware, options, resident)
+    solution = solve(Problem(traced.graph, mesh, hardware, options, storage or {}), predictor.cap, predictor.footprint)
+    return predictor.describe(solution.decisions, solution.gap)
 
-    def footprint(decisions: Decisions) -> Footprint:
+
+class Predictor:
+    """What follows from decisions, whoever made them."""
+
+    def __init__(self, traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, resident: int = 0) -> None:
+        self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
+        self._resident = resident
+        self._emitter = Emitter(traced.graph, Place.first(mesh))
+        self.cap = options.memory or hardware.memory - hardware.reserve
+
+    def footprint(self, decisions: Decisions) -> Footprint:
+        steps = schedule(self._traced.graph, decisions)
+        stages = self._emitter.emit(steps)
+        return simulate(self._traced.graph, steps, stages, self._mesh, self._options, self._hardware.device, self._resident)
+
+    def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
+        traced, graph = self._traced, self._traced.graph
         steps = schedule(graph, decisions)
-        return simulate(graph, steps, emitter.emit(steps), mesh, options, hardware.device, resident)
-
-    cap = options.memory or hardware.memory - hardware.reserve
-    problem = Problem(graph, mesh, hardware, options, storage or {})
-    solution = solve(problem, cap, footprint)
-    decisions = solution.decisions
-    steps = schedule(graph, decisions)
-    return Plan(
-        MeshEntry(mesh),
-        traced.model,
-        traced.inputs,
-        options,
-        hardware,
-        entries.predict(graph, steps, problem.costs, options, footprint(decisions), cap, solution.gap),
-        traced.decomposed,
-        dict(Counter(node.call.name for node in graph.nodes if node.call and node.results and not find_rule(node.call))),
-        entries.parameter_entries(graph, decisions),
-        tuple(entries.region_entries(graph, decisions, steps)),
-    )
+        costs = Costs(graph, self._mesh, self._hardware, self._options.backend == "inductor")
+        return Plan(
+            MeshEntry(self._mesh),
+            traced.model,
+            traced.inputs,
+            self._options,
+            self._hardware,
+            entries.predict(graph, steps, costs, self._options, self.footprint(decisions), self.cap, gap),
+            traced.decomposed,
+            dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
+            entries.parameter_entries(graph, decisions),
+            tuple(entries.region_entries(graph, decisions, steps)),
+        )

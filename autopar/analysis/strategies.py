@@ -4,17 +4,21 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from autopar.analysis.rules import rule_of
+from autopar.analysis.rules import Rule, rule_of
 from autopar.ir.decisions import Split, Splits, Strategy
 from autopar.ir.graph import Call, Node, Role
 from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_valid, local_shape, replicated, stored
 from autopar.ir.mesh import Mesh
 
 
-@functools.lru_cache(maxsize=2**16)
 def split_call(call: Call, splits: Splits, mesh: Mesh) -> Strategy | None:
     """None if the axes do not divide these factors, or get in each other's way."""
-    factors = rule_of(call).by_name
+    return _split(call, rule_of(call), splits, mesh)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | None:
+    factors = rule.by_name
     columns: list[Sequence[Placement]] = []
     for split, size in zip(splits, mesh, strict=True):
         factor = split and factors.get(split.factor)

@@ -1,5 +1,6 @@
 """`as_strided`, which addresses memory, in terms of indices, which survive a change of layout."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,11 @@ def without_strides(traced: Tensor, x: Tensor, *args: Any) -> Any:
     order = _memory_order(traced.stride())
     offset = 0 if offset is None else offset - traced.storage_offset()
     last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    if not traced.permute(order).is_contiguous() or offset < 0 or last >= x.numel():
+    if not _is_dense(traced.shape, traced.stride()) or offset < 0 or last >= x.numel():
         return NotImplemented
     flat = x.permute(order).reshape(-1)
     wanted = _memory_order(stride)
-    if not source and torch.empty_strided(size, stride, device="meta").permute(wanted).is_contiguous():
+    if not source and _is_dense(size, stride):
         return flat[offset : last + 1].view([size[dim] for dim in wanted]).permute(_inverse(wanted))
     index = torch.full((), offset, device=x.device)
     for length, step in zip(size, stride, strict=True):
@@ -29,6 +30,11 @@ def without_strides(traced: Tensor, x: Tensor, *args: Any) -> Any:
     if not source:
         return flat[index]
     return flat.index_put([index], source[0]).view([x.size(dim) for dim in order]).permute(_inverse(order))
+
+
+def _is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
+    order = [dim for dim in _memory_order(stride) if size[dim] > 1]
+    return all(stride[dim] == math.prod(size[d] for d in order[place + 1 :]) for place, dim in enumerate(order))
 
 
 def _memory_order(strides: Sequence[int]) -> list[int]:

@@ -64,7 +64,6 @@ def gather(call: Call, x: TensorType, dim: int, index: TensorType, **_: Any) -> 
 
 @register_rule(
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two),
-    *(aten.scatter.reduce, aten.scatter.value_reduce),
 )
 def scatter(call: Call, x: TensorType, dim: int, index: TensorType, source: Any, *_: Any, **__: Any) -> str | None:
     if {type.ndim for type in call.operands} != {x.ndim} or not x.ndim:

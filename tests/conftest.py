@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+import autopar
+from tests.parity import rules_restored
+from tests.ranks import Ranks
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _pool(size):
+    ranks = Ranks(size)
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def two():
+    yield from _pool(2)
+
+
+@pytest.fixture(scope="session")
+def four():
+    yield from _pool(4)
+
+
+@pytest.fixture
+def replace_rule():
+    with rules_restored():
+        yield lambda op, maker: autopar.register_rule(op)(maker)

@@ -1,0 +1,108 @@
+"""Small random models, and random valid plans for them."""
+
+import random
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import autopar
+from autopar.analysis.strategies import boundary, read_through
+from autopar.frontend.capture import Mode
+from autopar.frontend.structure import Arguments
+from autopar.ir.decisions import Copy, Decisions
+from autopar.ir.options import Options
+from autopar.planning import Predictor, trace
+from autopar.solver.choices import Chooser
+from autopar.solver.problem import Problem
+from autopar.solver.restrictions import Restrictions
+from tests.parity import SLOW_CHIPS, assert_same_step, rules_restored
+
+WIDTH = 12
+
+
+def attend(qkv, heads):
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+# Each layer maps (batch, length, WIDTH) to the same: its submodules, and a function of them, x, and an earlier value.
+LAYERS = {
+    "linear": (lambda: [nn.Linear(WIDTH, WIDTH)], lambda m, x, y: m[0](x)),
+    "odd mlp": (lambda: [nn.Linear(WIDTH, 7), nn.Linear(7, WIDTH)], lambda m, x, y: m[1](m[0](x).tanh())),
+    "attention": (lambda: [nn.Linear(WIDTH, 3 * WIDTH)], lambda m, x, y: attend(m[0](x), 4)),
+    "scores": (list, lambda m, x, y: (x @ y.mT / 4).softmax(-1) @ x),
+    "layer norm": (lambda: [nn.LayerNorm(WIDTH)], lambda m, x, y: m[0](x)),
+    "batch norm": (lambda: [nn.BatchNorm1d(WIDTH)], lambda m, x, y: m[0](x.mT).mT),
+    "convolution": (lambda: [nn.Conv1d(WIDTH, WIDTH, 3, padding=1, groups=2)], lambda m, x, y: m[0](x.mT).mT),
+    "embedding": (lambda: [nn.Embedding(WIDTH, WIDTH)], lambda m, x, y: x + m[0](torch.arange(x.size(1)) * 5 % WIDTH)),
+    "residual": (list, lambda m, x, y: x + y),
+    "gate": (list, lambda m, x, y: x * y.sigmoid()),
+    "centre": (list, lambda m, x, y: x - y.mean((0, 1)) + x.amax(-1, keepdim=True) / 2),
+    "rotate": (list, lambda m, x, y: torch.cat([-x[..., WIDTH // 2 :], y[..., : WIDTH // 2]], -1)),
+    "shift": (list, lambda m, x, y: F.pad(x[:, 1:], (0, 0, 0, 1)) + x[:1]),
+    "shuffle": (list, lambda m, x, y: x.transpose(0, 1).reshape(x.shape).sin()),
+}
+
+
+class Layer(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.parts = kind, nn.ModuleList(LAYERS[kind][0]())
+
+    def forward(self, x, y):
+        return LAYERS[self.kind][1](self.parts, x, y)
+
+
+class RandomModel(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(kind) for kind, _ in layers)
+        self.skips = [skip for _, skip in layers]
+        self.head = nn.Linear(WIDTH, 8)
+
+    def forward(self, x, labels):
+        values = [x]
+        for layer, skip in zip(self.layers, self.skips, strict=True):
+            values.append(layer(values[-1], values[skip % len(values)]))
+        return F.cross_entropy(self.head(values[-1]).mT, labels), values[len(values) // 2].sum(1)
+
+
+def random_plan(model, inputs, mesh, seed):
+    """Any strategy for each node, any nodes recomputed, any copies held."""
+    rng, options = random.Random(seed), Options(backend="eager")
+    traced, _ = trace(model, model.forward, Arguments.of((), (), inputs), Mode(grad=True))
+    graph = traced.graph
+    problem = Problem(graph, mesh, SLOW_CHIPS, options, {})
+    choices = Chooser(problem, Restrictions(problem)).along(range(len(mesh)), {})
+    strategies = {node: rng.choice(choices[node]) for node in graph.nodes}
+    for node in graph.nodes:
+        if parameter := graph.parameter_of(node):
+            strategies[node] = boundary(node, mesh, strategies[parameter].results[0])
+    share = rng.random()
+    again = frozenset(node for node in graph.nodes if node.call and graph.is_forward(node) and rng.random() < share)
+    held = frozenset(
+        Copy(graph.region_of(node), use.value, read_through(use.views, layout, mesh).root)
+        for node in graph.nodes
+        for use, layout in zip(node.uses, strategies[node].operands, strict=True)
+        if rng.random() < 0.3
+    )
+    return Predictor(traced, mesh, SLOW_CHIPS, options).describe(Decisions(mesh, strategies, again, held))
+
+
+def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=None):
+    """Runs on every rank."""
+    torch.manual_seed(seed)
+    plain, twin = RandomModel(layers).double(), RandomModel(layers).double()
+    twin.load_state_dict(plain.state_dict())
+    inputs = {"x": torch.randn(*shape, WIDTH, dtype=torch.float64), "labels": torch.randint(8, shape)}
+    inputs["labels"][0, 1:] = -100
+    with rules_restored():
+        if wrong_rule:
+            autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: wrong_rule)
+        compiled = autopar.compile(twin, mesh, plan=random_plan(twin, inputs, mesh, seed), backend=backend)
+        try:
+            assert_same_step(compiled, plain, **inputs)
+        finally:
+            dist.barrier()

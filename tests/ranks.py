@@ -1,0 +1,73 @@
+"""A pool of gloo ranks on 127.0.0.1 that tests share, since starting one takes seconds."""
+
+import datetime
+import multiprocessing
+import os
+import time
+import traceback
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 240
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        self._workers = []
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return each rank's result."""
+        if not self._workers:
+            self._start()
+        for _, pipe in self._workers:
+            pipe.send((function, args, kwargs))
+        answers, deadline = {}, time.monotonic() + TIMEOUT
+        while len(answers) < self.size and time.monotonic() < deadline:
+            pipes = [pipe for _, pipe in self._workers if pipe not in answers]
+            for pipe in multiprocessing.connection.wait(pipes, timeout=1):
+                answers[pipe] = pipe.recv()
+                if answers[pipe][0]:  # the others may be waiting for this one
+                    deadline = min(deadline, time.monotonic() + 3)
+        errors = [error for error, _ in answers.values() if error]
+        if len(answers) < self.size or len(set(errors)) > 1 or 0 < len(errors) < self.size:
+            self.close()
+            raise AssertionError(errors[0] if errors else "a rank did not answer")
+        if errors:
+            raise AssertionError(errors[0])
+        return [answers[pipe][1] for _, pipe in self._workers]
+
+    def close(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, self._store.port, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+
+def _serve(rank, size, port, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHINDUCTOR_COMPILE_THREADS="1")
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=TIMEOUT)
+    store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    while True:
+        try:
+            function, args, kwargs = pipe.recv()
+        except EOFError:
+            return
+        torch.manual_seed(0)
+        try:
+            pipe.send((None, function(*args, **kwargs)))
+        except BaseException:  # pytest's own failures are no Exceptions
+            pipe.send((traceback.format_exc(), None))
