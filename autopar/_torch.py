@@ -112,7 +112,8 @@ def checkpointing_ignored() -> Iterator[None]:
         yield
 
     names = vars(torch.utils.checkpoint)
-    plain = {"CheckpointFunction": Reentrant, "_checkpoint_without_reentrant_generator": non_reentrant}
+    plain: dict[str, Any] = {name: non_reentrant for name in names if "without_reentrant_generator" in name}
+    plain["CheckpointFunction"] = Reentrant
     originals = {name: names[name] for name in plain}
     names.update(plain)
     try:
@@ -192,10 +193,17 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
 
 # Inductor
 
+_INDUCTOR_SETTINGS = {
+    # The plan's memory is that of the emitted order.
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
+}
+
 
 def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
     """Compile for these inputs' strides, as one graph. The result empties the list that it is called with."""
     from torch._guards import TracingContext, tracing
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
@@ -208,5 +216,7 @@ def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callab
             lowered = trace(module, fakes, select_decomp_table())
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
-        with V.set_fake_mode(mode), tracing(TracingContext(mode)):
+        output = lowered.graph.output_node()  # the next stage is compiled for the strides that these were traced with
+        output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+        with V.set_fake_mode(mode), tracing(TracingContext(mode)), config.patch(_INDUCTOR_SETTINGS):
             return compile_fx_inner(lowered, fakes)

@@ -49,7 +49,9 @@ def compile(
 
     def configure() -> tuple[Options, Hardware, Plan | None]:
         if _is_meta(model):
-            raise UsageError("the model has tensors on the meta device. Load its weights first; autopar.plan needs none.")
+            raise UsageError(
+                "the model has tensors on the meta device. Load its weights first; autopar.plan needs none."
+            )
         given, settings = _settle(model, world.mesh, plan, options)
         _examples(example_args, example_kwargs)
         return settings, this_machine(world.device) if hardware is None else load_hardware(hardware), given
@@ -111,7 +113,9 @@ def _examples(args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]
     return (args,) if isinstance(args, Tensor) else args or (), kwargs or {}
 
 
-def _settle(model: nn.Module, mesh: Mesh, plan: Plan | Path | None, options: dict[str, Any]) -> tuple[Plan | None, Options]:
+def _settle(
+    model: nn.Module, mesh: Mesh, plan: Plan | Path | None, options: dict[str, Any]
+) -> tuple[Plan | None, Options]:
     """A given plan must be for this model and mesh. It supplies the options that are left out."""
     if plan is None:
         return None, Options.parse(options)
@@ -142,6 +146,8 @@ def _check_ranks_agree(world: World, model: nn.Module, options: Options, given: 
         for name in dict.fromkeys([*first, *facts]):
             if first.get(name) != facts.get(name):
                 here, there = facts.get(name, "missing"), first.get(name, "missing")
-                raise UsageError(f"the ranks must compile the same thing, but {name} is {there} on rank 0 and {here} on another")
+                raise UsageError(
+                    f"the ranks must compile the same thing, but {name} is {there} on rank 0 and {here} on another"
+                )
 
     world.together(compare)

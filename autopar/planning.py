@@ -51,16 +51,18 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
     lifted = lift(captured)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     graph = cut(lifted.nodes)
-    autocast = mode.autocast.dtype and str(mode.autocast.dtype).removeprefix("torch.")
+    autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
     entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast)
-    inputs = {n: entries.tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)}
+    inputs = {
+        n: entries.tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)
+    }
     return Traced(captured, graph, lifted.constants, entry, inputs, dict(+lifted.decomposed)), state
 
 
 def make_plan(
     traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, storage: Storage | None = None, resident: int = 0
 ) -> Plan:
-    """`storage` fixes parameters' layouts. `resident` is optimizer state that is there though this call trains nothing."""
+    """`storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing."""
     predictor = Predictor(traced, mesh, hardware, options, resident)
     solution = solve(Problem(traced.graph, mesh, hardware, options, storage or {}), predictor.cap, predictor.footprint)
     return predictor.describe(solution.decisions, solution.gap)
@@ -73,24 +75,30 @@ class Predictor:
         self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
         self._resident = resident
         self._emitter = Emitter(traced.graph, Place.first(mesh))
+        self._costs = Costs(traced.graph, mesh, hardware, options.backend == "inductor")
         self.cap = options.memory or hardware.memory - hardware.reserve
 
     def footprint(self, decisions: Decisions) -> Footprint:
         steps = schedule(self._traced.graph, decisions)
         stages = self._emitter.emit(steps)
-        return simulate(self._traced.graph, steps, stages, self._mesh, self._options, self._hardware.device, self._resident)
+        return simulate(
+            self._traced.graph, steps, stages, self._mesh, self._options, self._hardware.device, self._resident
+        )
+
+    def time(self, decisions: Decisions) -> float:
+        graph = self._traced.graph
+        return sum(entries.time_spent(graph, schedule(graph, decisions), self._costs, self._options)[0].values())
 
     def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
         traced, graph = self._traced, self._traced.graph
         steps = schedule(graph, decisions)
-        costs = Costs(graph, self._mesh, self._hardware, self._options.backend == "inductor")
         return Plan(
             MeshEntry(self._mesh),
             traced.model,
             traced.inputs,
             self._options,
             self._hardware,
-            entries.predict(graph, steps, costs, self._options, self.footprint(decisions), self.cap, gap),
+            entries.predict(graph, steps, self._costs, self._options, self.footprint(decisions), self.cap, gap),
             traced.decomposed,
             dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
             entries.parameter_entries(graph, decisions),

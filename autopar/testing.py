@@ -20,7 +20,7 @@ from autopar.ir.layout import Layout, Partial, R
 from autopar.ir.mesh import Mesh
 from autopar.planning import trace
 
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def check_rules(
@@ -82,11 +82,15 @@ def _check_call(call: Call, operands: Sequence[Tensor], results: Sequence[Tensor
             found = {at: piece[index] for at, piece in pieces.items()}
             for at in coordinates:
                 op = next((placement.op for placement in layout if isinstance(placement, Partial)), "sum")
-                peers = [p for p in coordinates if all(isinstance(x, Partial) or p[a] == at[a] for a, x in enumerate(layout))]
+                peers = [
+                    p for p in coordinates if all(isinstance(x, Partial) or p[a] == at[a] for a, x in enumerate(layout))
+                ]
                 combined = functools.reduce(_COMBINE[op], (found[peer] for peer in peers))
                 expected = _part(result, layout, mesh, at)
                 if result.is_floating_point():  # no more exact than the narrowest operand
-                    narrowest = min((t.dtype for t in (result, *operands) if t.is_floating_point()), key=lambda d: d.itemsize)
+                    narrowest = min(
+                        (t.dtype for t in (result, *operands) if t.is_floating_point()), key=lambda d: d.itemsize
+                    )
                     combined, expected = combined.to(narrowest), expected.to(narrowest)
                 _compare(combined, expected, f"{call.op} as {strategy} on {mesh}")
         yield from (chosen.factor for chosen in strategy.splits if chosen)
@@ -105,7 +109,11 @@ def _deal(whole: Tensor, layout: Layout, mesh: Mesh) -> dict[Mesh, Tensor]:
         noise = [torch.randint(-3, 4, whole.shape).to(whole.dtype) for _ in range(size - 1)]
         for at, term in list(terms.items()):
             is_first = not any(index for index, p in zip(at, layout, strict=False) if isinstance(p, Partial))
-            shares = [term - sum(noise) * is_first, *(n * is_first for n in noise)] if isinstance(placement, Partial) else [term] * size
+            shares = (
+                [term - sum(noise) * is_first, *(n * is_first for n in noise)]
+                if isinstance(placement, Partial)
+                else [term] * size
+            )
             terms.update(((*at, index), share) for index, share in enumerate(shares))
             del terms[at]
     return {at: _part(term, layout, mesh, at) for at, term in terms.items()}

@@ -1,6 +1,6 @@
 """Train a small transformer to continue arithmetic sequences, inside a memory cap that DDP would not fit.
 
-    torchrun --nproc-per-node 2 examples/demo.py
+torchrun --nproc-per-node 2 examples/demo.py
 """
 
 import os

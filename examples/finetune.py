@@ -1,7 +1,7 @@
 """Fine-tune a pretrained language model on a text file. One line differs from the single-device script.
 
-    torchrun --nproc-per-node 2 examples/finetune.py HuggingFaceTB/SmolLM2-135M
-    python examples/finetune.py HuggingFaceTB/SmolLM2-135M --plain      # the same without autopar
+torchrun --nproc-per-node 2 examples/finetune.py HuggingFaceTB/SmolLM2-135M
+python examples/finetune.py HuggingFaceTB/SmolLM2-135M --plain      # the same without autopar
 """
 
 import argparse
@@ -32,7 +32,9 @@ def main() -> None:
     rows = tokens.unfold(0, args.seq, args.seq)
 
     config = AutoConfig.from_pretrained(args.model)
-    config.update({name: 0.0 for name in config.to_dict() if name.endswith(("pdrop", "dropout"))})  # so that runs compare
+    config.update(
+        {name: 0.0 for name in config.to_dict() if name.endswith(("pdrop", "dropout"))}
+    )  # so that runs compare
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=torch.float32).to(device).train()
     if not args.plain:

@@ -56,7 +56,9 @@ def convert(shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> tuple[S
         for after in (with_placement(before, axis, placement) for placement in options[axis]):
             if after != before and after in routes and (step := _step(shape, before, after, axis, mesh)):
                 outer_axes_are_slower = 4 ** (len(mesh) - 1 - axis)
-                routes.add_edge(before, after, step=step, weight=1 + step.elements_sent(shape, mesh) * outer_axes_are_slower)
+                routes.add_edge(
+                    before, after, step=step, weight=1 + step.elements_sent(shape, mesh) * outer_axes_are_slower
+                )
     return tuple(routes.edges[edge]["step"] for edge in pairwise(nx.dijkstra_path(routes, source, target)))
 
 

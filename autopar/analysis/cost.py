@@ -34,7 +34,11 @@ def flops(call: Call) -> int:
         return 0
     args, kwargs = call.bind([_meta(type) for type in call.operands])
     returns = dict(zip(call.returned, map(_meta, call.results), strict=True))
-    value = returns[0] if len(returns) == 1 and call.op != aten.convolution_backward.default else [*map(returns.get, range(3))]
+    value = (
+        returns[0]
+        if len(returns) == 1 and call.op != aten.convolution_backward.default
+        else [*map(returns.get, range(3))]
+    )
     return int(flop_registry[call.op.overloadpacket](*args, **kwargs, out_val=value))
 
 
@@ -76,7 +80,9 @@ class Costs:
             return seconds
         values = [*(use.value for use in node.uses), *node.results]
         sizes = [self._read_bytes(use, layout) for use, layout in zip(node.uses, strategy.operands, strict=True)]
-        sizes += [local_bytes(v.type, layout, self.mesh) for v, layout in zip(node.results, strategy.results, strict=True)]
+        sizes += [
+            local_bytes(v.type, layout, self.mesh) for v, layout in zip(node.results, strategy.results, strict=True)
+        ]
         if node.call.op in (aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default):
             sizes[0] = min(sizes[0], sizes[-1])
         moved = sum(size * (FUSED_SHARE / 2 if v in self.fused else 1) for v, size in zip(values, sizes, strict=True))
@@ -87,7 +93,9 @@ class Costs:
     def conversion(self, type: TensorType, source: Layout, target: Layout) -> float:
         key = (type, source, target)
         if key not in self._conversions:
-            self._conversions[key] = sum(self.step(type, step) for step in convert(type.shape, source, target, self.mesh))
+            self._conversions[key] = sum(
+                self.step(type, step) for step in convert(type.shape, source, target, self.mesh)
+            )
         return self._conversions[key]
 
     def step(self, type: TensorType, step: Step) -> float:

@@ -14,7 +14,16 @@ from autopar.ir.decisions import Copy, Decisions, Split, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import parse_layout, show_layout, stored_dims
 from autopar.ir.options import Options
-from autopar.ir.plan import CollectiveEntry, HeldEntry, NodeEntry, ParameterEntry, Plan, Prediction, RegionEntry, TensorEntry
+from autopar.ir.plan import (
+    CollectiveEntry,
+    HeldEntry,
+    NodeEntry,
+    ParameterEntry,
+    Plan,
+    Prediction,
+    RegionEntry,
+    TensorEntry,
+)
 
 
 def tensor_entry(type: TensorType) -> TensorEntry:
@@ -49,12 +58,27 @@ def region_entries(graph: Graph, decisions: Decisions, steps: Schedule) -> Itera
 
 def _node_entry(node: Node, strategy: Strategy) -> NodeEntry:
     assert node.call is not None
-    splits = tuple(split and str(split) for split in strategy.splits)
+    splits = tuple(str(split) if split else None for split in strategy.splits)
     moved = sum(type.nbytes for type in (*node.call.operands, *node.call.results))
-    return NodeEntry(node.name, splits, str(strategy), tuple(map(repr, node.call.results)), flops(node.call), moved, node.line)
+    return NodeEntry(
+        node.name, splits, str(strategy), tuple(map(repr, node.call.results)), flops(node.call), moved, node.line
+    )
 
 
-def predict(graph: Graph, steps: Schedule, costs: Costs, options: Options, footprint: Footprint, cap: int, gap: float) -> Prediction:
+def predict(
+    graph: Graph, steps: Schedule, costs: Costs, options: Options, footprint: Footprint, cap: int, gap: float
+) -> Prediction:
+    time, collectives = time_spent(graph, steps, costs, options)
+    times = {kind: _rounded(seconds) for kind, seconds in time.items()}
+    return Prediction(
+        _rounded(sum(time.values())), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4)
+    )
+
+
+def time_spent(
+    graph: Graph, steps: Schedule, costs: Costs, options: Options
+) -> tuple[dict[str, float], tuple[CollectiveEntry, ...]]:
+    """Seconds by kind, and the collectives."""
     time: dict[str, float] = dict.fromkeys(("compute", "recomputation", "communication", "optimizer"), 0.0)
     collectives: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
     for stage, instructions in enumerate(steps):
@@ -64,22 +88,34 @@ def predict(graph: Graph, steps: Schedule, costs: Costs, options: Options, footp
                 time["compute" if graph.stage[node] == stage else "recomputation"] += costs.compute(node, strategy)
                 if node.role is Role.GRADIENT and graph.parameter_of(node):
                     type = node.uses[0].type
-                    time["optimizer"] += costs.optimizer(type, strategy.operands[0], options.optimizer_bytes(type.dtype.itemsize))
+                    time["optimizer"] += costs.optimizer(
+                        type, strategy.operands[0], options.optimizer_bytes(type.dtype.itemsize)
+                    )
+            if not isinstance(instruction, Convert):
                 continue
-            type, source, target = instruction.inputs[0].value.type, instruction.inputs[0].layout, instruction.outputs[0].layout
+            type, source, target = (
+                instruction.inputs[0].value.type,
+                instruction.inputs[0].layout,
+                instruction.outputs[0].layout,
+            )
             for step in convert(type.shape, source, target, costs.mesh):
                 time["communication" if step.move.is_collective else "compute"] += (seconds := costs.step(type, step))
                 if step.move.is_collective:
                     sent = step.elements_sent(type.shape, costs.mesh) * type.dtype.itemsize
                     collectives[step.move.value, step.axis].append((sent, seconds))
-    computed = {local for stage in steps for instruction in stage if isinstance(instruction, Run) for local in instruction.outputs}
+    computed = {
+        local
+        for stage in steps
+        for instruction in stage
+        if isinstance(instruction, Run)
+        for local in instruction.outputs
+    }
     time["compute"] += sum(costs.keeping(local.value, local.layout) for local in kept(steps) if local in computed)
     entries = tuple(
         CollectiveEntry(kind, axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls)))
         for (kind, axis), calls in sorted(collectives.items())
     )
-    times = {kind: _rounded(seconds) for kind, seconds in time.items()}
-    return Prediction(_rounded(sum(time.values())), footprint.peak, cap, times, footprint.kinds, entries, round(gap, 4))
+    return time, entries
 
 
 def _rounded(seconds: float) -> float:
@@ -100,7 +136,9 @@ def check_parameters(plan: Plan, types: Mapping[str, TensorType]) -> None:
 def bind(plan: Plan, graph: Graph) -> Decisions:
     """Every strategy is derived anew from its rule, so no edit to a plan can change what the model computes."""
     if plan.model.fingerprint != graph.fingerprint:
-        raise PlanError(f"the plan is for another model, or other versions of its libraries: {_difference(plan, graph)}")
+        raise PlanError(
+            f"the plan is for another model, or other versions of its libraries: {_difference(plan, graph)}"
+        )
     mesh = plan.mesh.shape
     entries = {node.name: node for region in plan.regions for node in region.nodes}
     strategies: dict[Node, Strategy] = {}
@@ -123,13 +161,17 @@ def bind(plan: Plan, graph: Graph) -> Decisions:
     if unknown := [entry.value for _, entry in held if entry.value not in values]:
         raise PlanError(f"the plan is damaged: it holds {unknown[0]}, which the model does not compute")
     copies = frozenset(Copy(index, values[entry.value], parse_layout(entry.layout)) for index, entry in held)
-    return Decisions(mesh, strategies, frozenset(node for node in graph.nodes if node.call and node.name in again), copies)
+    return Decisions(
+        mesh, strategies, frozenset(node for node in graph.nodes if node.call and node.name in again), copies
+    )
 
 
 def _strategy(node: Node, entry: NodeEntry | None, plan: Plan) -> Strategy | None:
     if entry is None or node.call is None or len(entry.splits) != len(plan.mesh.shape):
         return None
-    strategy = split_call(node.call, tuple(None if text is None else Split.parse(text) for text in entry.splits), plan.mesh.shape)
+    strategy = split_call(
+        node.call, tuple(None if text is None else Split.parse(text) for text in entry.splits), plan.mesh.shape
+    )
     return strategy if str(strategy) == entry.strategy else None
 
 

@@ -80,14 +80,13 @@ class _Lifter:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
             if module is self.capture.module and "origin" in node.meta:
                 self.origin = origin(node)
-            if node.op == "output":
-                return args[0]
             if node.op == "get_attr":
                 found[node] = self.constant(getattr(module, str(node.target)))
             elif node.target is operator.getitem:
                 found[node] = args[0][args[1]]
             elif node.op == "call_function":
                 found[node] = self.operator(node, args, kwargs)
+        return fx.node.map_arg(module.graph.output_node().args[0], found.__getitem__)
 
     def operator(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op: Any = node.target

@@ -54,14 +54,19 @@ def cut(origins: Mapping[Node, Origin]) -> Graph:
             index = bisect.bisect_left(positions, origins[node].position)
             after, before = (bisect.bisect(firsts, max(i, 0)) - 1 for i in (index, index - 1))
             inside = (span := heads[after][1]) is None or any(c.path == span.path for c in origins[node].calls)
-            within_before = (span := heads[before][1]) is not None and any(c.path == span.path for c in origins[node].calls)
+            within_before = (span := heads[before][1]) is not None and any(
+                c.path == span.path for c in origins[node].calls
+            )
             region = min(region, after if inside and not within_before else before)
             stages[-1 - region].append(node)
 
     stages = _place_sinks(_place_sources(stages, origins), origins)
     names = [span.path if span else _describe(stages[i], i, len(heads)) for i, (_, span) in enumerate(heads)]
     return Graph(
-        tuple(Region(names[i], tuple(stages[i]), tuple(stages[-1 - i]), span is not None) for i, (_, span) in enumerate(heads))
+        tuple(
+            Region(names[i], tuple(stages[i]), tuple(stages[-1 - i]), span is not None)
+            for i, (_, span) in enumerate(heads)
+        )
     )
 
 
@@ -78,7 +83,7 @@ def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[
             results = tuple((value.type, own.issuperset(graph.consumers[value])) for value in node.results)
             parameter = graph.parameter_of(node)
             tied = parameter and (number[parameter.results[0]] if parameter in own else parameter)
-            key.append((node.role, node.call, uses, results, tied, extra and extra.get(node)))
+            key.append((node.role, node.call, uses, results, tied, (extra or {}).get(node)))
         groups[tuple(key)].append(index)
     return list(groups.values())
 
@@ -157,7 +162,10 @@ def _place_sinks(stages: list[list[Node]], origins: Mapping[Node, Origin]) -> li
             closing[-1].append(node)
         else:
             following[producer].append(node)
-    return [[n for node in nodes for n in (node, *following[node])] + last for nodes, last in zip(stages, closing, strict=True)]
+    return [
+        [n for node in nodes for n in (node, *following[node])] + last
+        for nodes, last in zip(stages, closing, strict=True)
+    ]
 
 
 def _describe(nodes: Sequence[Node], index: int, count: int) -> str:

@@ -125,17 +125,17 @@ REWRITES[aten.max.default] = lambda x: x.amax()
 REWRITES[aten.min.default] = lambda x: x.amin()
 
 
-def _count(x: Tensor, dims: Sequence[int] | None) -> int:
+def _count(x: Tensor, dims: list[int] | None) -> int:
     return math.prod(x.size(dim) for dim in dims) if dims and x.ndim else x.numel()
 
 
 @_rewrites(aten.mean.default, aten.mean.dim)
-def _mean(x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dims: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return (_wide(x.to(dtype or x.dtype)).sum(dims, keepdim) / _count(x, dims)).to(dtype or x.dtype)
 
 
 @_rewrites(aten.var_mean.correction)
-def _var_mean(x: Tensor, dims: Sequence[int] | None, correction: float | None, keepdim: bool) -> Any:
+def _var_mean(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> Any:
     if x.is_complex():
         return NotImplemented
     mean = _mean(_wide(x), dims, True)

@@ -21,7 +21,7 @@ def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | Non
     factors = rule.by_name
     columns: list[Sequence[Placement]] = []
     for split, size in zip(splits, mesh, strict=True):
-        factor = split and factors.get(split.factor)
+        factor = factors.get(split.factor) if split else None
         if split is None:
             columns.append([R] * (len(call.operands) + len(call.results)))
         elif factor is None or size == 1 or factor.size % (split.outer * size) or (split.outer > 1 and not factor.size):
@@ -71,10 +71,10 @@ def read_through(views: tuple[Call, ...], wanted: Layout, mesh: Mesh) -> Reading
     for placement, size in zip(wanted, mesh, strict=True):
         column = [placement]
         for view in reversed(views):
-            column += [before] if (before := across(view, column[-1], size, backwards=True)) else []
-            if before is None:
+            if (before := across(view, column[-1], size, backwards=True)) is None:
                 column = [R] * (len(views) + 1)
                 break
+            column.append(before)
         columns.append(column[::-1])
     return Reading(tuple(zip(*columns, strict=True)))
 
@@ -98,9 +98,10 @@ def splits_giving(call: Call, position: int, shard: Shard, size: int) -> Iterato
     """The splits under which a tensor of `call` has `shard`. `position` counts operands, then results."""
     for factor in rule_of(call).factors:
         near = (*factor.operands, *factor.results)[position]
-        if isinstance(near, Shard) and near.dim == shard.dim and shard.outer % near.outer == 0:
-            if factor.size % (shard.outer // near.outer * size) == 0:
-                yield Split(factor.name, shard.outer // near.outer)
+        if isinstance(near, Shard) and near.dim == shard.dim:
+            outer, remainder = divmod(shard.outer, near.outer)
+            if not remainder and factor.size % (outer * size) == 0:
+                yield Split(factor.name, outer)
 
 
 def _within(placement: Placement, outer: int) -> Placement:

@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("--devices", type=_positive, metavar="N", help="the number of devices")
     plan.add_argument("--hardware", help=f"{', '.join(PRESETS)} or a JSON file (default: this machine's CPU)")
     plan.add_argument("--batch", type=_positive, metavar="N", help="the global batch (default: one row per device)")
-    plan.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)")
+    plan.add_argument(
+        "--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)"
+    )
     plan.add_argument("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
     plan.add_argument("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
     for name in ("precision", "strategy", "recompute", "backend"):
@@ -70,7 +72,9 @@ def _plan(args: argparse.Namespace) -> None:
     Options.parse(options)
     hardware = None if args.hardware is None else load_hardware(args.hardware)
     if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
-        raise UsageError(f"cannot write {args.output}: " + ("it is a folder" if args.output.is_dir() else "no such folder"))
+        raise UsageError(
+            f"cannot write {args.output}: " + ("it is a folder" if args.output.is_dir() else "no such folder")
+        )
     with _progress():
         example = load_model(args.model, args.batch, args.seq, mesh, args.inference)
         plan = autopar.plan(

@@ -105,7 +105,9 @@ def _from_transformers(name: str, batch: int, seq: int | None, inference: bool) 
             pixels = torch.empty(batch, config.num_channels, *((size, size) if isinstance(size, int) else size))
             inputs = {"pixel_values": pixels, "labels": torch.empty(batch, dtype=torch.int64)}
         else:
-            ids = torch.empty(batch, seq or min(getattr(config, "max_position_embeddings", 512), 2048), dtype=torch.int64)
+            ids = torch.empty(
+                batch, seq or min(getattr(config, "max_position_embeddings", 512), 2048), dtype=torch.int64
+            )
             inputs = {"input_ids": ids, "labels": ids}
     if inference:
         labels = inputs.pop("labels")

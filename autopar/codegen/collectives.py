@@ -34,6 +34,8 @@ def converted(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Pl
         if x.is_complex():
             pairs = _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
             x = torch.view_as_complex(pairs.contiguous())
+        elif x.dtype == torch.bool and step.move.is_collective:  # Inductor would promote it to int64
+            x = _Axis(step, shape, place).move(x.to(torch.uint8)).to(torch.bool)
         else:
             x = _Axis(step, shape, place).move(x)
     return x
@@ -81,7 +83,7 @@ class _Axis:
         """Each device's share along a new first dim. The sharded dim becomes two: before and after the digit."""
         dim, outer = self.digit(shard)
         x = _padded(x, dim, -(-x.size(dim) // self.size) * self.size)
-        return x.unflatten(dim, (outer, self.size, x.size(dim) // (outer * self.size))).movedim(dim + 1, 0)
+        return torch.unflatten(x, dim, (outer, self.size, x.size(dim) // (outer * self.size))).movedim(dim + 1, 0)
 
     def trimmed(self, share: Tensor, shard: Placement) -> Tensor:
         dim, _ = self.digit(shard)
@@ -108,7 +110,11 @@ class _Axis:
         (outgoing, sent), (incoming, received) = ordered(old, new), ordered(new, old)
         blocks = x.unflatten(dim, (count // self.size, self.whole[dim] // count)).movedim(dim, 0)
         blocks = _wait(c10d.all_to_all_single(_reordered(blocks, outgoing).contiguous(), received, sent, self.group))
-        return _reordered(blocks, sorted(range(len(incoming)), key=incoming.__getitem__)).movedim(0, dim).flatten(dim, dim + 1)
+        return (
+            _reordered(blocks, sorted(range(len(incoming)), key=incoming.__getitem__))
+            .movedim(0, dim)
+            .flatten(dim, dim + 1)
+        )
 
 
 def _wait(x: Tensor) -> Tensor:

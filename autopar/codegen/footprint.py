@@ -27,7 +27,8 @@ def simulate(
     ledger = Ledger(
         {
             "parameters": sum(size[local] for local, node in node_of.items() if node.role is Role.PARAMETER),
-            "optimizer": resident + int(sum(size[x] // i * options.optimizer_bytes(i) for x, i in zip(parameters, itemsizes, strict=True))),
+            "optimizer": resident
+            + int(sum(size[x] // i * options.optimizer_bytes(i) for x, i in zip(parameters, itemsizes, strict=True))),
             "gradients": 0,
             "activations": 0,
             "inputs and buffers": sum(size[local] for local, node in node_of.items() if node.role is Role.INPUT),
@@ -35,7 +36,11 @@ def simulate(
     )
     last_read = {local: index for index, stage in enumerate(stages) for local in stage.inputs}
     for local, node in node_of.items():
-        if node.role in (Role.PARAMETER, Role.INPUT) and node.port in updated and last_read.get(local, 0) >= len(graph.regions):
+        if (
+            node.role in (Role.PARAMETER, Role.INPUT)
+            and node.port in updated
+            and last_read.get(local, 0) >= len(graph.regions)
+        ):
             ledger.add(local, "activations", size[local])  # backward reads a copy from before the update
     for index, stage in enumerate(stages):
         if index == len(graph.regions):
@@ -44,7 +49,9 @@ def simulate(
                 ledger.add(("tangent", local), "outputs", size[local])  # autograd holds it to the end
         ledger.run(stage.code.memory, [local if last_read[local] == index else None for local in stage.inputs])
         for local, held in zip(stage.outputs, stage.code.memory.outputs, strict=True):
-            ledger.add(local, _RETURNED.get(node_of[local].role, "activations") if local in node_of else "activations", held)
+            ledger.add(
+                local, _RETURNED.get(node_of[local].role, "activations") if local in node_of else "activations", held
+            )
     ledger.free(("tangent", local) for local in node_of)
     sizes = [size[local] for local in parameters]
     scratch = sum(n * copies for n, copies in zip(sizes, optimizer_scratch(sizes, options, device), strict=True))

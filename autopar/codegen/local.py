@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autopar import _torch
 from autopar.analysis.rules import Part, Piece, find_rule
 from autopar.analysis.strategies import read_through
 from autopar.codegen.collectives import Place, converted
@@ -22,16 +21,21 @@ def read(x: Tensor, use: Use, layout: Layout, place: Place) -> Tensor:
     return converted(x, use.type.shape, layouts[-1], layout, place)
 
 
-def run(call: Call, operands: Sequence[Tensor], given: Sequence[Layout], wanted: Sequence[Layout], place: Place) -> list[Tensor]:
+def run(
+    call: Call, operands: Sequence[Tensor], given: Sequence[Layout], wanted: Sequence[Layout], place: Place
+) -> list[Tensor]:
     rule = find_rule(call)
     piece = Piece(
-        tuple(Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.operands, given, strict=True)),
-        tuple(Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.results, wanted, strict=True)),
+        tuple(
+            Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.operands, given, strict=True)
+        ),
+        tuple(
+            Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.results, wanted, strict=True)
+        ),
     )
     if rule is None or call.op.namespace not in ("aten", "autopar"):
         # Nothing is known of the strides that the operator can take, or of whether its result is a view.
-        is_view = any(result.alias_info for result in _torch.schema(call.op).returns)
-        operands = [x.clone(memory_format=torch.contiguous_format) if is_view else x.contiguous() for x in operands]
+        operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
     args, kwargs = call.bind(operands)
     value = rule.local(piece, *args, **kwargs) if rule and rule.local else call.op(*args, **kwargs)
     results = [(value if isinstance(value, list | tuple) else [value])[position] for position in call.returned]

@@ -14,23 +14,26 @@ from torch import Tensor, fx, nn
 from autopar import _torch
 from autopar.analysis.schedule import Local
 from autopar.codegen.stages import Code, Stage
-
-aten = torch.ops.aten
+from autopar.ir.graph import TensorType
 
 
 class Compiled(nn.Module):
     """A stage that Inductor compiles on first use, for the strides that its inputs turn out to have."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, types: list[TensorType]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._types = module, types
         self._compiled: dict[Any, Callable[[list[Tensor]], Sequence[Tensor]]] = {}
 
     def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         key = tuple(map(Tensor.stride, inputs))
-        if key not in self._compiled:
-            self._compiled[key] = _torch.compile_boxed(self.module, inputs)
-        return self._compiled[key](inputs)
+        if key in self._compiled:
+            return self._compiled[key](inputs)
+        compiled = _torch.compile_boxed(self.module, inputs)
+        outputs = compiled(inputs)
+        assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed the type of a result"
+        self._compiled[key] = compiled
+        return outputs
 
 
 class Linker:
@@ -39,7 +42,9 @@ class Linker:
         self._backend = backend
         self.stages: dict[Code, nn.Module] = {}
 
-    def link(self, name: str, stages: Sequence[Stage], inputs: Sequence[Local], outputs: Sequence[Local]) -> fx.GraphModule:
+    def link(
+        self, name: str, stages: Sequence[Stage], inputs: Sequence[Local], outputs: Sequence[Local]
+    ) -> fx.GraphModule:
         root, graph = nn.Module(), fx.Graph()
         names: dict[Code, str] = {}
         found = dict(zip(inputs, _unbox(graph, [local.value.name for local in inputs]), strict=True))
@@ -61,28 +66,29 @@ class Linker:
         if code not in self.stages:
             boxed = self._backend == "eager"
             module = _for_device(code, self._device, boxed)
-            self.stages[code] = module if boxed else Compiled(module)
+            self.stages[code] = module if boxed else Compiled(module, [TensorType.of(value) for value in code.outputs])
         return self.stages[code]
 
 
 def _for_device(code: Code, device: torch.device, boxed: bool) -> fx.GraphModule:
-    """A copy that runs on `device`, whatever strides its kernels give, with names that a person can follow."""
+    """A copy that runs on `device`, with names that a person can follow."""
     graph = fx.Graph()
     labels = [node.meta.get("label", node.name) for node in code.module.graph.nodes]
     prefix = code.name.rpartition(" ")[0]
     names = dict(zip(code.module.graph.nodes, (label.removeprefix(prefix) for label in labels), strict=True))
     inputs = code.module.graph.find_nodes(op="placeholder")
     wanted = [names[node] for node in inputs]
-    made = _unbox(graph, wanted) if boxed else [graph.placeholder(f"{_identifier(n)}_{i}") for i, n in enumerate(wanted)]
+    made = (
+        _unbox(graph, wanted) if boxed else [graph.placeholder(f"{_identifier(n)}_{i}") for i, n in enumerate(wanted)]
+    )
     found = dict(zip(inputs, made, strict=True))
     for node in code.module.graph.nodes:
         if node in found or (node.target is operator.getitem and not node.users):
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
-        target = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
-        if kwargs.get("device") is not None or node.target is aten.arange.default:
+        if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": device}
-        found[node] = graph.create_node(node.op, target, args, kwargs, _identifier(names[node]))
+        found[node] = graph.create_node(node.op, node.target, args, kwargs, _identifier(names[node]))
     return fx.GraphModule(code.module, graph, _identifier(code.name))
 
 

@@ -1,5 +1,7 @@
 """One device's program for a graph and a plan."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -27,8 +29,12 @@ class Program:
         self._emitter, self._linker = Emitter(graph, place), Linker(device, backend)
         self._middle = len(graph.regions)
         self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
-        for step in (step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call):
-            self._ends[Role.INPUT if step.node.role is Role.PARAMETER else step.node.role][step.node.port] = step.outputs[0]
+        for step in (
+            step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call
+        ):
+            self._ends[Role.INPUT if step.node.role is Role.PARAMETER else step.node.role][step.node.port] = (
+                step.outputs[0]
+            )
 
         stages = self._emitter.emit(self._schedule)
         early, late = stages[: self._middle], stages[self._middle :]
@@ -55,7 +61,9 @@ class Program:
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
-        stages = [stage.module if isinstance(stage, Compiled) else stage for stage in self._linker.stages.values()]
+        stages: list[Any] = [
+            stage.module if isinstance(stage, Compiled) else stage for stage in self._linker.stages.values()
+        ]
         return [self.forward, *(self._backwards.values() if self.gradients else ()), *stages]
 
     def _link_backward(self, stages: list[Stage], absent: frozenset[int]) -> fx.GraphModule:

@@ -13,6 +13,7 @@ from autopar.analysis.memory import Profile, profile
 from autopar.analysis.schedule import Convert, Instruction, Local, Run, Schedule, Zeros, is_sink, is_source
 from autopar.codegen.collectives import Place, converted
 from autopar.codegen.local import read, run
+from autopar.codegen.reshapes import merge_reshapes
 from autopar.ir.graph import Graph
 from autopar.ir.layout import Shape, local_shape
 
@@ -25,8 +26,10 @@ class Code:
 
     name: str
     module: fx.GraphModule
-    strides: tuple[Strides, ...]
-    """Of its outputs."""
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        return [node.meta["val"] for node in self.module.graph.output_node().args[0]]  # type: ignore[union-attr]
 
     @cached_property
     def memory(self) -> Profile:
@@ -59,7 +62,9 @@ class Emitter:
             inputs = tuple(local for local in here if local not in made)
             outputs = tuple(local for local, maker in made.items() if is_sink(maker) or readers[local] > here[local])
             # What a sink returns is the caller's to change, so nothing else may share its memory.
-            shared = {local for i in steps if is_sink(i) for local in i.inputs if readers[local] > 1 or local not in made}
+            shared = {
+                local for i in steps if is_sink(i) for local in i.inputs if readers[local] > 1 or local not in made
+            }
             number = {local: i for i, local in enumerate((*inputs, *made))}
             key = (
                 tuple((local.value.type, local.layout, strides.get(local)) for local in inputs),
@@ -69,8 +74,10 @@ class Emitter:
             )
             if key not in self._traced:
                 fakes = self._fakes(inputs, strides)
-                self._traced[key] = self._trace(self._name(index), steps, dict(zip(inputs, fakes, strict=True)), outputs, shared)
-            strides.update(zip(outputs, self._traced[key].strides, strict=True))
+                self._traced[key] = self._trace(
+                    self._name(index), steps, dict(zip(inputs, fakes, strict=True)), outputs, shared
+                )
+            strides.update(zip(outputs, map(Tensor.stride, self._traced[key].outputs), strict=True))
             stages.append(Stage(self._traced[key], inputs, outputs))
         return stages
 
@@ -91,28 +98,37 @@ class Emitter:
         return fakes
 
     def _trace(
-        self, name: str, steps: Sequence[Instruction], fakes: dict[Local, Tensor], outputs: Sequence[Local], shared: set[Local]
+        self,
+        name: str,
+        steps: Sequence[Instruction],
+        fakes: dict[Local, Tensor],
+        outputs: Sequence[Local],
+        shared: set[Local],
     ) -> Code:
         labels: dict[fx.Node, str] = {}
 
         def stage(*tensors: Tensor) -> list[Tensor]:
             found = dict(zip(fakes, tensors, strict=True))
             for step in steps:
-                results = self._execute(step, [found[local] for local in step.inputs], not shared.isdisjoint(step.inputs))
+                results = self._execute(
+                    step, [found[local] for local in step.inputs], not shared.isdisjoint(step.inputs)
+                )
                 found.update(zip(step.outputs, results, strict=True))
             labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
             return [found[local] for local in outputs]
 
         with _torch.clean_slate():
             module = _torch.trace(stage, list(fakes.values()))
-        module.graph.eliminate_dead_code()
         for node, label in labels.items():
             node.meta["label"] = label
-        return Code(name, module, tuple(node.meta["val"].stride() for node in module.graph.output_node().args[0]))
+        merge_reshapes(module.graph)
+        return Code(name, module)
 
     def _execute(self, step: Instruction, tensors: list[Tensor], is_shared: bool) -> list[Tensor]:
         if isinstance(step, Zeros):
-            return [torch.zeros(self._shape(local), dtype=local.value.type.dtype, device="cpu") for local in step.outputs]
+            return [
+                torch.zeros(self._shape(local), dtype=local.value.type.dtype, device="cpu") for local in step.outputs
+            ]
         if isinstance(step, Convert):
             (source,), (target,) = step.inputs, step.outputs
             return [converted(tensors[0], source.value.type.shape, source.layout, target.layout, self._place)]

@@ -66,7 +66,9 @@ def attention(
     wide = torch.promote_types(q.dtype, torch.float32)
     logits = scores(q, k, additive(mask, q.dtype), is_causal, scale).to(wide)
     weights = torch.ops.aten._safe_softmax(logits, -1).to(q.dtype)
-    return torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
+    return (
+        torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
+    )
 
 
 class _RowLosses(torch.autograd.Function):

@@ -14,7 +14,7 @@ import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -54,7 +54,7 @@ class State:
         self.names: list[str] = []
         self.dicts: dict[str, dict[Any, Any]] = {}
         """Every dict that was walked, modules' attribute tables included, by path."""
-        self.facts: dict[str, Hashable] = {}
+        self.facts: dict[str, object] = {}
         self._index: dict[int, int] = {}
         self._homes: list[tuple[Any, Any, int]] = []
         self._sequences: list[Any] = []
@@ -170,7 +170,7 @@ class State:
             self._paths[id(item)] = path
             self.facts[path] = self._walk_inside(item, path, depth)
 
-    def _walk_inside(self, item: Any, path: str, depth: int) -> Hashable:
+    def _walk_inside(self, item: Any, path: str, depth: int) -> object:
         if isinstance(item, dict) and len(item) <= MAX_ITEMS:
             self._walk_dict(item, path, depth)
             return tuple(item)

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import inspect
 import io
+import operator
 import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -130,5 +131,5 @@ def scalars_only(output: Any) -> tuple[Any, list[str]]:
         return output._replace(**blank), list(blank)  # type: ignore[attr-defined]
     result = copy.copy(output)
     for name in blank:
-        (type(result).__setitem__ if isinstance(result, Mapping) else object.__setattr__)(result, name, None)
+        (operator.setitem if isinstance(result, Mapping) else object.__setattr__)(result, name, None)
     return result, list(blank)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import psutil
@@ -113,8 +113,7 @@ def this_machine(device: torch.device) -> Hardware:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         like = PRESETS["h100" if card.major >= 9 else "a100"]
-        memory = {"memory": card.total_memory, "reserve": _gpu_reserve(card.total_memory)}
-        return Hardware(**vars(like) | memory | {"name": card.name})
+        return replace(like, memory=card.total_memory, reserve=_gpu_reserve(card.total_memory), name=card.name)
     threads = torch.get_num_threads()
     memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Hardware(

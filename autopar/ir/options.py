@@ -45,8 +45,8 @@ class Options:
         for name in sorted(given.keys() - set(known)):
             similar = difflib.get_close_matches(name, [*known, "hardware", "plan", "example_args", "example_kwargs"], 1)
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
-        memory = given.get("memory")
-        return Options(**given | {"memory": None if memory is None else parse_bytes(memory)})
+        sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}
+        return Options(**given | sized)
 
     def optimizer_bytes(self, itemsize: int) -> float:
         """Optimizer state for one parameter element of `itemsize` bytes."""

@@ -111,7 +111,11 @@ class Plan:
         for index, region in enumerate(self.regions):
             layouts += [held.layout for held in region.held]
             known = {node.name for node in region.nodes}
-            if region.like > index or not known.issuperset(region.recompute) or set(region.parameters) - self.parameters.keys():
+            if (
+                region.like > index
+                or not known.issuperset(region.recompute)
+                or set(region.parameters) - self.parameters.keys()
+            ):
                 raise ValueError(f"regions[{index}] names something that is not in the plan")
         for layout in set(layouts):
             if len(parse_layout(layout)) != axes:
@@ -142,7 +146,9 @@ class Plan:
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format_version")
             if version > FORMAT_VERSION:
-                raise PlanError(f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it.")
+                raise PlanError(
+                    f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it."
+                )
             return records.decode(Plan, data)  # type: ignore[no-any-return]
         except (ValueError, RecursionError) as error:
             raise PlanError(f"{source} is damaged or is not a plan: {error}") from None

@@ -7,7 +7,7 @@ import types
 import typing
 from typing import Any
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 def encode(item: Any) -> Any:

@@ -31,7 +31,9 @@ def report_modules(plan: Plan, pattern: str) -> str:
     def matches(name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern + rest) for rest in ("", ".*", ":*"))
 
-    rows = [[name, str(entry), "", "", entry.layout, ""] for name, entry in sorted(plan.parameters.items()) if matches(name)]
+    rows = [
+        [name, str(entry), "", "", entry.layout, ""] for name, entry in sorted(plan.parameters.items()) if matches(name)
+    ]
     for region in plan.regions:
         for node in filter(lambda node: matches(node.name), region.nodes):
             sizes = [f"{node.flops:.2e}" if node.flops else "", show_bytes(node.bytes)]
@@ -50,7 +52,8 @@ def _totals(plan: Plan) -> Iterator[str]:
     yield ""
     yield f"Predicted step time    {show_seconds(predicted.step_time)}"
     yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in _largest_first(predicted.time))
-    yield f"Predicted peak memory  {show_bytes(predicted.peak_memory)} per device, cap {show_bytes(predicted.memory_cap)}"
+    peak, cap = show_bytes(predicted.peak_memory), show_bytes(predicted.memory_cap)
+    yield f"Predicted peak memory  {peak} per device, cap {cap}"
     yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in _largest_first(predicted.memory))
 
 
@@ -89,7 +92,15 @@ def _block(plan: Plan, region: RegionEntry) -> Iterator[str]:
         module = node.name.partition(":")[0]
         weight = plan.parameters.get(f"{module}.weight")
         splits = (_splits(other) for other in heavy if other.name.startswith(f"{module}:grad."))
-        rows.append([_short(node.name, region), weight.layout if weight else "", _splits(node), node.strategy, "; ".join(splits)])
+        rows.append(
+            [
+                _short(node.name, region),
+                weight.layout if weight else "",
+                _splits(node),
+                node.strategy,
+                "; ".join(splits),
+            ]
+        )
     if rows:
         yield from _table([region.name, "weight", "split by", "strategy", "backward by"], rows)
     layouts = Counter(entry.layout for entry in plan.parameters.values())

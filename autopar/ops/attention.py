@@ -36,7 +36,9 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
     bias = additive(mask, q.dtype)
     match _kernel(q, k, v, mask, causal):
         case "cpu":
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+                q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+            )
         case "flash":
             out, lse = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
         case "efficient":
@@ -50,7 +52,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None, causal: bool, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
 ) -> Gradients:
     q, k, v = map(_dense_rows, (q, k, v))
     grad, out, lse = _token_major(grad), _token_major(out), lse.contiguous()
@@ -85,7 +95,9 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) 
     if mask is None and q.size(3) % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         return "flash"
     like_k = k[:, :1].expand(-1, q.size(1), -1, -1)
-    return "efficient" if can_use_efficient_attention(SDPAParams(q, like_k, like_k, None, 0.0, causal, False)) else "plain"
+    return (
+        "efficient" if can_use_efficient_attention(SDPAParams(q, like_k, like_k, None, 0.0, causal, False)) else "plain"
+    )
 
 
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -105,7 +117,9 @@ def scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float
     return result
 
 
-def plain_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def plain_forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     """For the dtypes and head sizes that no fused kernel takes."""
     wide = torch.promote_types(q.dtype, torch.float32)
     logits = scores(q.to(wide), _per_head(k, q).to(wide), bias, causal, scale)
@@ -115,7 +129,15 @@ def plain_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: 
 
 
 def plain_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, causal: bool, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
 ) -> Gradients:
     """Gradients of k and v are for each query head."""
     dtype = q.dtype

@@ -27,7 +27,7 @@ class Agreement:
         self._world.raise_first(error)
 
     def reach(self, traced: Traced, arguments: Sequence[Tensor], draws: bool) -> int:
-        """Returns the first rank's seed. It comes from torch's generator, which is left alone unless the graph `draws`."""
+        """Returns the first rank's seed. Torch's generator is left alone unless the graph `draws`."""
         with _torch.without_dispatch_modes():
             seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
             if self._world.control is None:
@@ -70,5 +70,9 @@ def _sample(tensor: Tensor) -> Tensor:
 
 def _describe(traced: Traced) -> str:
     inputs = ", ".join(f"{name} {entry}" for name, entry in traced.inputs.items())
-    modes = ["train" if traced.model.training else "eval", "grad" if traced.model.grad else "no_grad", traced.model.autocast]
+    modes = [
+        "train" if traced.model.training else "eval",
+        "grad" if traced.model.grad else "no_grad",
+        traced.model.autocast,
+    ]
     return f"({inputs}; {', '.join(filter(None, modes))})"

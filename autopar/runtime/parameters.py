@@ -31,7 +31,9 @@ def distribute(state: State, world: World, buffers: bool) -> bool:
             _broadcast(buffer.detach(), world)
         for index in plain:
             old = state.tensors[index]
-            new[index] = nn.Parameter(_replicate(_broadcast(old.detach().to(world.device), world), world), old.requires_grad)
+            new[index] = nn.Parameter(
+                _replicate(_broadcast(old.detach().to(world.device), world), world), old.requires_grad
+            )
             new[index].grad = None if old.grad is None else _replicate(old.grad.to(world.device), world)
             _torch.move_attributes(old, new[index])
         state.replace(new)
@@ -58,7 +60,9 @@ def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: Worl
             companions = [item for optimizer in optimizers for item in optimizer.state.get(parameter, {}).values()]
             for tensor in (parameter, parameter.grad, *companions):
                 if isinstance(tensor, DTensor) and tensor.shape == parameter.shape:
-                    local = converted(_torch.local_of(tensor), tuple(tensor.shape), layout_of(tensor, world), layout, world.place)
+                    local = converted(
+                        _torch.local_of(tensor), tuple(tensor.shape), layout_of(tensor, world), layout, world.place
+                    )
                     _torch.replace_shard(tensor, local.detach().contiguous(), _spec(tensor, layout, world))
 
 
@@ -89,7 +93,9 @@ def _repoint_optimizers(replaced: Mapping[Tensor, Tensor], world: World) -> None
             group["params"][:] = [replaced.get(parameter, parameter) for parameter in group["params"]]
         for old in [parameter for parameter in optimizer.state if parameter in replaced]:
             optimizer.state[replaced[old]] = {
-                name: _replicate(item, world) if isinstance(item, Tensor) and item.shape == old.shape and name != "step" else item
+                name: _replicate(item, world)
+                if isinstance(item, Tensor) and item.shape == old.shape and name != "step"
+                else item
                 for name, item in optimizer.state.pop(old).items()
             }
 

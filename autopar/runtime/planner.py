@@ -34,14 +34,20 @@ class Planner:
             return self.given
         if self.given and self.given.model.grad == traced.model.grad and self._world.is_first:
             inputs = ", ".join(f"{name} {entry}" for name, entry in traced.inputs.items())
-            log.warning("the given plan is for other inputs or modes than (%s): solving, with its parameter layouts", inputs)
+            log.warning(
+                "the given plan is for other inputs or modes than (%s): solving, with its parameter layouts", inputs
+            )
         plan = Plan.from_json(self._world.from_first(lambda: self._solve(traced, state, for_training).to_json()))
         self._storage = _storage_of(plan)
         return plan
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
         """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""
-        same_call = (plan.inputs, plan.model.training, plan.model.grad) == (traced.inputs, traced.model.training, traced.model.grad)
+        same_call = (plan.inputs, plan.model.training, plan.model.grad) == (
+            traced.inputs,
+            traced.model.training,
+            traced.model.grad,
+        )
         return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
 
     def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
@@ -64,7 +70,9 @@ class Planner:
         mesh, total = self._world.mesh, 0.0
         for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
             shape = local_shape(tuple(parameter.shape), stored(storage.get(name, (None,) * len(mesh)), mesh), mesh)
-            total += parameter.requires_grad * math.prod(shape) * self._options.optimizer_bytes(parameter.dtype.itemsize)
+            total += (
+                parameter.requires_grad * math.prod(shape) * self._options.optimizer_bytes(parameter.dtype.itemsize)
+            )
         return int(total)
 
 

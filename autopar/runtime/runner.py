@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
+
+T = TypeVar("T")
 
 MAX_VARIANTS = 64
 """Beyond this many, the variant that has gone unused the longest is dropped."""
@@ -65,7 +67,9 @@ class Runner:
             self._state.dicts[path][key] = output
         return traced.capture.result.fill(outputs)
 
-    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool) -> tuple[Arguments, Traced, Program, int]:
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
+    ) -> tuple[Arguments, Traced, Program, int]:
         """Find or build the program for a call, and lay the parameters out for it."""
         mode = current_mode(self.options, self.world.device.type, grad)
         try:
@@ -75,14 +79,20 @@ class Runner:
             self._agreement.fail(error)
             raise
         traced = variant.traced
-        seed = self._agreement.reach(traced, [t for t in arguments.tensors if not isinstance(t, DTensor)], variant.draws)
-        if (self._laid_out or [None])[0] is not self._state and parameters.distribute(self._state, self.world, buffers=False):
+        seed = self._agreement.reach(
+            traced, [t for t in arguments.tensors if not isinstance(t, DTensor)], variant.draws
+        )
+        if (self._laid_out or [None])[0] is not self._state and parameters.distribute(
+            self._state, self.world, buffers=False
+        ):
             self._state = State(self.model)
 
         program = self._programs.pop(traced.model.fingerprint, None)
         if program is None:
             training = replace(mode, grad=True)
-            plan = self.planner.plan(traced, self._state, lambda: trace(self.model, self._forward, arguments, training)[0])
+            plan = self.planner.plan(
+                traced, self._state, lambda: trace(self.model, self._forward, arguments, training)[0]
+            )
             world, backend = self.world, self.options.backend
             program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend))
         self.program = _remember(self._programs, traced.model.fingerprint, program)
@@ -102,12 +112,17 @@ class Runner:
             variant = Variant(traced, any(node.role is Role.SEED for node in traced.graph.nodes))
             if (blanked := set(traced.capture.blanked) - self._reported) and self.world.is_first:
                 self._reported |= blanked
-                log.warning("autopar: while training, %s will be None. Pass outputs='all' to get them.", ", ".join(sorted(blanked)))
+                log.warning(
+                    "autopar: while training, %s will be None. Pass outputs='all' to get them.",
+                    ", ".join(sorted(blanked)),
+                )
         return _remember(self._variants, (self._state.key, call), variant)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        return tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
+        return (
+            tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
+        )
 
     def _seeds(self, seed: int, count: int) -> Sequence[Tensor]:
         if not count:
@@ -117,7 +132,7 @@ class Runner:
         return seeds.to(self.world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
 
 
-def _remember(cache: dict[Any, Any], key: Hashable, item: Any) -> Any:
+def _remember(cache: dict[Any, T], key: Hashable, item: T) -> T:
     cache[key] = item
     if len(cache) > MAX_VARIANTS:
         del cache[next(iter(cache))]
@@ -132,7 +147,9 @@ def _refuse_shared_updates(updates: Sequence[int], inputs: Sequence[Tensor], nam
     furthest, changed = (0, -1), set(updates)
     for start, end, port in sorted((start, end, port) for port, (start, end) in enumerate(spans) if start < end):
         if start < furthest[0] and not changed.isdisjoint((port, furthest[1])):
-            raise UsageError(f"{names[port]} and {names[furthest[1]]} share memory, and the model changes one. Clone one.")
+            raise UsageError(
+                f"{names[port]} and {names[furthest[1]]} share memory, and the model changes one. Clone one."
+            )
         furthest = max(furthest, (end, port))
 
 

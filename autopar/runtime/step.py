@@ -31,11 +31,14 @@ class Step:
         """The outputs, and what backward needs."""
         program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
         with torch.no_grad(), _torch.without_autocast():
-            results = program.forward([*(inputs[port] for port in program.reads), *(self.seeds[i] for i in program.seeds)])
+            results = program.forward(
+                [*(inputs[port].contiguous() for port in program.reads), *(self.seeds[i] for i in program.seeds)]
+            )
             saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
             outputs, ends = len(program.outputs), len(program.outputs) + len(program.updates)
             for port, new in zip(program.updates, results[outputs:ends], strict=True):
                 inputs[port].copy_(new)
+        saved = [tensor.contiguous() for tensor in saved]  # as they were traced
         saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
         return [output.detach() for output in results[:outputs]], saved
 
@@ -60,12 +63,17 @@ class _Function(torch.autograd.Function):
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
         program: Program = ctx.program
-        box = [*ctx.kept, *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None)]
+        box = [
+            *ctx.kept,
+            *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None),
+        ]
         if not _torch.backward_retains_graph():
             ctx.kept = None
         with _torch.without_autocast():
             gradients = program.backward(frozenset(port for port in program.tangents if tangents[port] is None))(box)
-        reached = frozenset().union(*(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None))
+        reached = frozenset().union(
+            *(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None)
+        )
         return None, *(
             None if port not in reached else gradient if spec is None else _torch.as_dtensor(gradient, spec)
             for port, gradient, spec in zip(program.gradients, gradients, ctx.specs, strict=True)

@@ -111,17 +111,24 @@ def join(mesh: MeshLike, device_type: str) -> World:
         return World(device, Place.first(shape))
     if not dist.is_initialized():
         dist.init_process_group("gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl", timeout=TIMEOUT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
     everyone = dist.group.WORLD
     device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
     coordinate, members = device_mesh.get_coordinate(), device_mesh.mesh.flatten().tolist()
     if coordinate is None:
         raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
     groups = [device_mesh.get_group(axis) for axis in range(len(shape))]
-    if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)) or members != sorted(members):
+    if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)) or members != sorted(
+        members
+    ):
         raise UsageError("the ranks of the DeviceMesh must be in ascending order")
     place = Place(shape, tuple(coordinate), tuple(group.group_name for group in groups))
     return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 # Groups hold sockets and are never freed, so models on one mesh share them. They end with the default group.
@@ -136,4 +143,4 @@ def _device_mesh(_everyone: dist.ProcessGroup, device_type: str, shape: Mesh) ->
 def _control_group(everyone: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
     is_partial = len(ranks) < everyone.size()
     timeout = _torch.timeout_of(everyone)
-    return dist.new_group(list(ranks), timeout, "gloo", use_local_synchronization=is_partial)  # type: ignore[no-any-return]
+    return dist.new_group(list(ranks), timeout, "gloo", use_local_synchronization=is_partial)  # type: ignore[return-value, no-any-return]

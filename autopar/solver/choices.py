@@ -59,8 +59,8 @@ class Chooser:
             extended = []
             for splits in candidates:
                 # Below a digit that another axis has taken lies another digit of the same factor.
-                nested = [Split(s.factor, s.outer * size) for s, size in zip(splits, mesh, strict=True) if s]
-                options = dict.fromkeys([None, *nested, *self._splits[mesh[axis]][node], fixed[axis]])
+                nested = [s and Split(s.factor, s.outer * size) for s, size in zip(splits, mesh, strict=True)]
+                options = dict.fromkeys([None, *nested[:axis], *self._splits[mesh[axis]][node], fixed[axis], *nested])
                 extended += [(*splits[:axis], option, *splits[axis + 1 :]) for option in options]
             candidates = [splits for splits in extended if split_call(node.call, splits, mesh)]
         return filter(None, (split_call(node.call, splits, mesh) for splits in candidates))

@@ -124,11 +124,15 @@ def _state(statement: Statement, objective: Mapping[int, float]) -> Any:
     # Every variable is in the objective, so that columns and variables line up.
     problem += expression([(variable, objective.get(i) or 1e-9) for i, variable in enumerate(variables)])
     for terms, is_equality in statement.rows:
-        left = expression([(variables[i], weight) for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9])
+        left = expression(
+            [(variables[i], weight) for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9]
+        )
         right = -terms.get(CONSTANT, 0.0)
         problem += left == right if is_equality else left <= right
     solver = pulp.HiGHS(msg=False, threads=1)
-    solver.createAndConfigureSolver(problem)
+    if hasattr(solver, "createAndConfigureSolver"):  # PuLP 3
+        solver.createAndConfigureSolver(problem)
     solver.buildSolverModel(problem)
+    assert (problem.solverModel.getNumCol(), problem.solverModel.getNumRow()) == (len(variables), len(statement.rows))
     problem.solverModel.changeObjectiveOffset(objective.get(CONSTANT, 0.0))
     return problem.solverModel

@@ -31,7 +31,7 @@ Shares = dict[Layout, Linear]
 Flow = dict[tuple[Layout, Layout], Linear]
 
 SIMPLER = 2e-4
-"""Near-ties go to the earlier strategy and to keeping less: a difference of this share of a node's time is no reason."""
+"""Near-ties go to the earlier strategy and to keeping less. This share of a node's time is a near-tie."""
 
 
 @dataclass
@@ -47,9 +47,15 @@ class Route:
 
 class Program:
     def __init__(
-        self, problem: Problem, restrictions: Restrictions, twins: Twins, choices: Choices, recomputes: bool, exact: bool
+        self,
+        problem: Problem,
+        restrictions: Restrictions,
+        twins: Twins,
+        choices: Choices,
+        recomputes: bool,
+        exact: bool,
     ) -> None:
-        """Unless `exact`, a region may recompute and hold in part: that stands for some of its repeats, or is rounded later."""
+        """Unless `exact`, a region may recompute and hold in part, as if some of its repeats did."""
         self.problem, self.twins, self.choices = problem, twins, choices
         self._restrictions, self._graph, self._costs = restrictions, problem.graph, problem.costs
         self._recomputes, self._exact = recomputes, exact
@@ -151,14 +157,18 @@ class Program:
         runs += [(1, node, self.redone[node]) for node in region.forward if node in self.redone]
         for direction, node, options in runs:
             for position, use in enumerate(node.uses):
-                roots = [read_through(use.views, s.operands[position], self.problem.mesh).root for s in self.choices[node]]
+                roots = [
+                    read_through(use.views, s.operands[position], self.problem.mesh).root for s in self.choices[node]
+                ]
                 reads[use.value][direction].append(_shares(zip(roots, options, strict=True)))
         repeats = [self._values_read(repeat) for repeat in self.twins.groups[index]]
         for slot, values in zip(self._values_read(index), zip(*repeats, strict=True), strict=True):
             for source, count in Counter(self.twins.value[value] for value in values).items():
                 self.routes[index, slot, source] = self._route(index, slot, source, count, *reads[slot])
 
-    def _route(self, region: int, slot: Value, source: Value, count: int, early: list[Shares], late: list[Shares]) -> Route:
+    def _route(
+        self, region: int, slot: Value, source: Value, count: int, early: list[Shares], late: list[Shares]
+    ) -> Route:
         made, route = self.made(source), Route()
         forward = [self._flow(made, wanted, {}) for wanted in early]
         converted = _shares((b, share) for flow in forward for (a, b), share in flow.items() if a != b)
@@ -219,7 +229,9 @@ class Program:
             self._bytes.append(total(self.kept[value]) * count)
 
     def _switch(self, region: int) -> Linear:
-        return self.model.variable(binary=self._exact or (len(self.twins.groups[region]) == 1 and self.problem.is_small))
+        return self.model.variable(
+            binary=self._exact or (len(self.twins.groups[region]) == 1 and self.problem.is_small)
+        )
 
     def _values_read(self, region: int) -> list[Value]:
         return list(dict.fromkeys(use.value for node in self._graph.regions[region].nodes for use in node.uses))

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from autopar.solver.highs import CONSTANT, Statement, optimize
 
 
-
 class Linear:
     __slots__ = ("terms",)
 

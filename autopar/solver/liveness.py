@@ -60,7 +60,9 @@ class Liveness:
             model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
 
     def peaks(self, solution: Sequence[float]) -> list[float]:
-        rises = {s: max(accumulate((c.at(solution) for c in changes), initial=0.0)) for s, changes in self._changes.items()}
+        rises = {
+            s: max(accumulate((c.at(solution) for c in changes), initial=0.0)) for s, changes in self._changes.items()
+        }
         levels = accumulate(entering.at(solution) for entering in self._entering)
         return [level + rises[leader] for level, leader in zip(levels, self._leader, strict=True)]
 

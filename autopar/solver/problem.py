@@ -45,7 +45,7 @@ class Problem:
 
 
 class Twins:
-    """Groups of equal regions. Each group is stood for by its middle region, which is the least likely to be special."""
+    """Groups of equal regions. The middle one leads its group, as it is the least likely to be special."""
 
     def __init__(self, graph: Graph, groups: Sequence[Sequence[int]]) -> None:
         self.groups = {group[len(group) // 2]: group for group in groups}

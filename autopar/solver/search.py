@@ -151,11 +151,15 @@ class Search:
         if goal.cap is not None:
             liveness, excess = Liveness(program), program.model.variable()
             graph = self._problem.graph
-            unit = (goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self._problem.mesh)) / 1e3
+            unit = (
+                goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self._problem.mesh)
+            ) / 1e3
             liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins or [0] * (len(graph.stages) + 1), unit)
             # The cap is soft, so that there is always a solution. The first stage's may be a little over.
             steepness = 1 if exact or self._problem.is_small else 0.1
-            objective, gap = (objective + excess * steepness, CAPPED_GAP) if goal.cap else (objective * 1e-2 + excess, SMALLEST_GAP)
+            objective, gap = (
+                (objective + excess * steepness, CAPPED_GAP) if goal.cap else (objective * 1e-2 + excess, SMALLEST_GAP)
+            )
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         peaks = tuple(liveness.peaks(values)) if liveness else ()
         return Solution(program.decisions(values), program.time.at(values), gap, peaks)

@@ -58,7 +58,12 @@ CASES = {
     "biased": (attend, r(2, 4, 4, 2), r(2, 4, 6, 2), r(2, 4, 6, 2), r(4, 1, 6).detach()),
     "learned bias": (attend, r(2, 4, 4, 2), r(2, 4, 6, 2), r(2, 4, 6, 2), r(4, 4, 6)),
     "grouped": (functools.partial(attend, enable_gqa=True), r(2, 12, 4, 2), r(2, 2, 4, 2), r(2, 2, 4, 2)),
-    "one kv head": (functools.partial(attend, enable_gqa=True, is_causal=True), r(1, 4, 4, 2), r(1, 1, 4, 2), r(1, 1, 4, 2)),
+    "one kv head": (
+        functools.partial(attend, enable_gqa=True, is_causal=True),
+        r(1, 4, 4, 2),
+        r(1, 1, 4, 2),
+        r(1, 1, 4, 2),
+    ),
     "convolution": (lambda *a: F.conv2d(*a, stride=2, padding=1), r(4, 6, 5, 5), r(12, 6, 3, 3), r(12)),
     "grouped convolution": (lambda *a: F.conv1d(*a, groups=6), r(4, 12, 5), r(18, 2, 3), r(18)),
     "transposed": (F.conv_transpose2d, r(2, 4, 3, 3), r(4, 6, 2, 2), r(6)),
@@ -100,8 +105,17 @@ CASES = {
     "extremes": (lambda x: (x.amax(0), x.amin((0, 1)), x.max(), x.max(1), x.min(0, True), x.median(1)), r(4, 6)),
     "positions": (lambda x: (x.argmax(1), x.argmin(0), x.argmax(), (x > 0).any(1), (x > 0).all(0)), r(4, 6)),
     "sorting": (lambda x: (x.topk(2), x.sort(0), x.sort(stable=True, dim=1), x.flip(0), x.roll(2, 1)), r(4, 6)),
-    "scans": (lambda x, y: (x.cumsum(0), x.logcumsumexp(1), x.cummax(0), x.cummin(1), y.cumprod(0), y.prod(1)), r(4, 6), r(4, 6).detach()),
-    "broadcasting": (lambda x, y, s: (x + y, x - x * y, -x * s, torch.where(x > y, x, y), x.float()), r(4, 1, 6), r(12, 1), r()),
+    "scans": (
+        lambda x, y: (x.cumsum(0), x.logcumsumexp(1), x.cummax(0), x.cummin(1), y.cumprod(0), y.prod(1)),
+        r(4, 6),
+        r(4, 6).detach(),
+    ),
+    "broadcasting": (
+        lambda x, y, s: (x + y, x - x * y, -x * s, torch.where(x > y, x, y), x.float()),
+        r(4, 1, 6),
+        r(12, 1),
+        r(),
+    ),
     "integers": (lambda x, s: (x.masked_fill(x > 0, s), x.long() // x.long().abs().add(1)), r(4, 6), r()),
     "activations": (lambda x: [f(x) for f in ACTIVATIONS], r(4, 6)),
     "complex": (
@@ -119,7 +133,12 @@ CASES = {
     "windows": (lambda x: (x.unfold(1, 2, 2) * 2, x.diagonal() * 2, x.tril(), F.unfold(x[None, None], 2)), r(4, 6)),
     "gather": (lambda x, n: (x.gather(1, n), x.gather(1, n[:2])), r(4, 12), i(12, 4, 6)),
     "scatter": (
-        lambda x, n, s: (x.scatter(1, n, s), x.scatter(1, n, 2.0), x.scatter_add(1, n, s), x.scatter_reduce(1, n, s, "amax")),
+        lambda x, n, s: (
+            x.scatter(1, n, s),
+            x.scatter(1, n, 2.0),
+            x.scatter_add(1, n, s),
+            x.scatter_reduce(1, n, s, "amax"),
+        ),
         *(r(4, 12), torch.rand(4, 12).argsort()[:, :6], r(4, 6)),
     ),
     "index": (lambda x, a, b: (x[a], x[:, a, b], x[a, :, b], x.index_select(1, b)), r(4, 6, 4), i(4, 6, 1), i(4, 4)),
@@ -128,7 +147,13 @@ CASES = {
         *(r(12, 4), torch.randperm(12)[:6], r(6, 4)),
     ),
     "constructors": (
-        lambda x: (x + torch.arange(12), torch.arange(3, 15) * x, torch.arange(1, 7, 0.5), torch.zeros_like(x), x.new_ones(6)),
+        lambda x: (
+            x + torch.arange(12),
+            torch.arange(3, 15) * x,
+            torch.arange(1, 7, 0.5),
+            torch.zeros_like(x),
+            x.new_ones(6),
+        ),
         r(4, 12),
     ),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),
@@ -170,7 +195,11 @@ WRONG_RULES = {
     "a bias on every device": (aten.addmm.default, "linear", lambda *_, **__: "n, m k, k n -> m n"),
     "softmax in pieces": (aten._softmax.default, "softmax", lambda *_: "... -> ..."),
     "a maximum that is summed": (aten.amax.default, "extremes", lambda *_: "a b -> b"),
-    "local indices": (aten.embedding.default, "embedding", lambda c, *_: replace(signature(c, "v d, ... -> ... d"), local=lambda _, w, n, *a: w[n % len(w)])),
+    "local indices": (
+        aten.embedding.default,
+        "embedding",
+        lambda c, *_: replace(signature(c, "v d, ... -> ... d"), local=lambda _, w, n, *a: w[n % len(w)]),
+    ),
 }
 
 

@@ -75,7 +75,9 @@ MODELS = {
     "in place": lambda: Lambda(in_place, a=nn.Linear(8, 8)),
     "checkpointed": lambda: checkpointed(False),
     "checkpointed reentrantly": lambda: checkpointed(True),
-    "constants": lambda: Lambda(lambda m, x: m.a(x) * torch.tensor([1.0, 2.0]) + m.c, a=nn.Linear(8, 2), c=torch.ones(2)),
+    "constants": lambda: Lambda(
+        lambda m, x: m.a(x) * torch.tensor([1.0, 2.0]) + m.c, a=nn.Linear(8, 2), c=torch.ones(2)
+    ),
     "returns a parameter": lambda: Lambda(lambda m, x: (m.a.bias, x, m.a(x), m.a(x)), a=nn.Linear(8, 2)),
     "scalar parameter": lambda: Lambda(lambda m, x: x * m.s, s=nn.Parameter(torch.tensor(2.0))),
     "spectral norm": lambda: Lambda(lambda m, x: m.a(x), a=nn.utils.parametrizations.spectral_norm(nn.Linear(8, 4))),

@@ -47,7 +47,9 @@ def _with_blocks(rule: Rule, call: Call, dim: int, *edges: int) -> Rule:
     size = math.gcd(*edges, *(type.shape[dim] for type in (*call.operands, *call.results)))
     if size < 2 or not all(type.shape[dim] for type in (*call.operands, *call.results)):
         return rule
-    operands, results = (tuple(Shard(dim, t.shape[dim] // size) for t in side) for side in (call.operands, call.results))
+    operands, results = (
+        tuple(Shard(dim, t.shape[dim] // size) for t in side) for side in (call.operands, call.results)
+    )
     return replace(rule, factors=(*rule.factors, Factor(f"block{dim}", size, operands, results)))
 
 

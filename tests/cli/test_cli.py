@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autopar.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+DEMO = f"{ROOT}/examples/demo.py:build"
+
+
+@pytest.fixture
+def config(tmp_path):
+    small = json.loads((ROOT / "examples/llama3-8b.json").read_text()) | {"num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(json.dumps(small))
+    return tmp_path
+
+
+def test_plan_then_show(config, capsys):
+    saved = str(config / "plan.json")
+    assert (
+        main(["plan", str(config), *"--mesh 8 --hardware h100 --batch 8 --seq 4096 --precision bf16 -o".split(), saved])
+        == 0
+    )
+    planned = capsys.readouterr()
+    assert "solving" in planned.err
+    assert len(planned.out.splitlines()) <= 40
+    for part in ("Predicted step time", "Predicted peak memory", "model.layers.0  x3", "all-gather", "mlp.up_proj"):
+        assert part in planned.out
+    assert main(["show", saved]) == 0
+    assert capsys.readouterr().out == planned.out
+    assert main(["show", saved, "--module", "*.layers.1.mlp"]) == 0
+    listed = capsys.readouterr().out
+    assert "model.layers.1.mlp.up_proj:grad.mm" in listed
+    assert "self_attn" not in listed
+    assert main(["show", saved, "--module", "nothing"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        ([DEMO, "--devices", "2", "--batch", "6", "--seq", "8"], "ids int64[6, 8]"),
+        (["timm:test_vit", "--mesh", "2", "--inference"], "inference"),
+    ],
+)
+def test_other_kinds_of_model(arguments, wanted, capsys):
+    assert main(["plan", *arguments]) == 0
+    assert wanted in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["plan", "missing.json", "--mesh", "2"], "no file or folder"),
+        (["plan", "timm:nothing", "--mesh", "2"], "Unknown model"),
+        (["plan", DEMO + "x", "--mesh", "2"], "no function"),
+        (["plan", DEMO, "--mesh", "2y2"], "as a mesh"),
+        (["plan", DEMO, "--mesh", "1", "--memory", "1MB"], "The smallest needs"),
+        (["plan", DEMO, "--mesh", "2", "-o", "/no/such/plan.json"], "no such folder"),
+        (["show", "missing.json"], "No such file"),
+        (["show", __file__], "not a plan"),
+    ],
+)
+def test_a_mistake_gives_a_short_message(arguments, message, capsys):
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_demo_learns_under_torchrun():
+    launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/demo.py"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, *launch.split()], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines()]
+    assert losses[-1] < losses[0] / 4
