@@ -1,0 +1,85 @@
+"""Step time of autopar beside DDP, FSDP2 and tensor parallelism, each with and without torch.compile.
+
+    torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 benchmarks/step_time.py [WORKLOAD ...]
+
+The set-ups take turns, and each figure is the median over the rounds of its time divided by autopar's in that round.
+"""
+
+import argparse
+import datetime
+import statistics
+import time
+from collections.abc import Callable
+
+import hand_tuned
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from workloads import Workload, gpt2, llama, trainer, vit
+
+import autopar
+
+WORKLOADS = {
+    "llama-wide": llama(hidden=1024, layers=4, vocab=4096, batch=2, seq=128),
+    "llama-long": llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024),
+    "gpt2": gpt2(hidden=512, layers=4, vocab=8192, batch=4, seq=256),
+    "vit": vit(hidden=384, layers=4, batch=8),
+}
+BASELINES = {"DDP": hand_tuned.ddp, "FSDP2": hand_tuned.fsdp, "TP": hand_tuned.tensor_parallel}
+
+
+def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
+    torch.manual_seed(0)
+    model, batch = workload.build().train(), workload.draw()
+    kind, _, compiled = name.partition("+")
+    if kind in ("DDP", "FSDP2"):
+        batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
+    parallel = autopar.compile(model) if kind == "autopar" else BASELINES[kind](model, bool(compiled))
+    return trainer(parallel, model, batch)
+
+
+def measure(workload: Workload, names: list[str], rounds: int) -> dict[str, list[float]]:
+    torch.compiler.reset()
+    steps, losses = {}, {}
+    for name in names:
+        steps[name] = set_up(name, workload)
+        loss = [steps[name]() for _ in range(3)][-1]
+        dist.all_reduce(loss)
+        losses[name] = loss.item() / dist.get_world_size()
+        assert abs(losses[name] / losses["autopar"] - 1) < 1e-3, f"the set-ups train differently: {losses}"
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            dist.barrier()
+            start = time.perf_counter()
+            step()
+            dist.barrier()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=20))
+    others = args.against.split(",")
+
+    def row(*cells: str) -> None:
+        if dist.get_rank() == 0:
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+    row("workload", "autopar", *others)
+    row(*["---"] * (len(others) + 2))
+    for name in args.workloads:
+        times = measure(WORKLOADS[name], ["autopar", *others], args.rounds)
+        ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
+        row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

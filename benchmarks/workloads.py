@@ -1,0 +1,76 @@
+"""Stock models with a batch each. All are float32, without dropout, and trained with AdamW."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    draw: Callable[[], Batch]
+
+
+class Classifier(nn.Module):
+    """An image model together with its loss, called as a Hugging Face model is."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": F.cross_entropy(self.model(images), labels)}
+
+
+def tokens(vocab: int, batch: int, seq: int) -> Callable[[], Batch]:
+    return lambda: dict.fromkeys(("input_ids", "labels"), torch.randint(vocab, (batch, seq)))
+
+
+def images(batch: int, size: int) -> Callable[[], Batch]:
+    return lambda: {"images": torch.randn(batch, 3, size, size), "labels": torch.randint(1000, (batch,))}
+
+
+def llama(hidden: int, layers: int, vocab: int, batch: int, seq: int, heads: int = 8) -> Workload:
+    config = transformers.LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=hidden * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 2,
+        vocab_size=vocab,
+        max_position_embeddings=seq,
+    )
+    return Workload(lambda: transformers.LlamaForCausalLM(config), tokens(vocab, batch, seq))
+
+
+def gpt2(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    sizes = {"n_embd": hidden, "n_layer": layers, "n_head": 8, "vocab_size": vocab, "n_positions": seq}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    return Workload(lambda: transformers.GPT2LMHeadModel(config), tokens(vocab, batch, seq))
+
+
+def vit(hidden: int, layers: int, batch: int, size: int = 224) -> Workload:
+    import timm
+
+    sizes = {"embed_dim": hidden, "depth": layers, "num_heads": hidden // 64, "img_size": size}
+    return Workload(lambda: Classifier(timm.create_model("vit_small_patch16_224", **sizes)), images(batch, size))
+
+
+def trainer(model: Callable[..., dict[str, Tensor]], parameters: nn.Module, batch: Batch) -> Callable[[], Tensor]:
+    """One whole training step."""
+    optimizer = torch.optim.AdamW(parameters.parameters(), lr=1e-4)
+
+    def step() -> Tensor:
+        loss = model(**batch)["loss"]
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
