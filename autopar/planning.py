@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from autopar.analysis import entries
 from autopar.analysis.cost import Costs
 from autopar.analysis.lift import lift
-from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import cut
 from autopar.analysis.rules import find_rule
-from autopar.analysis.schedule import schedule
-from autopar.codegen.collectives import Place
-from autopar.codegen.footprint import simulate
-from autopar.codegen.stages import Emitter
+from autopar.analysis.timing import Timing, time_step
+from autopar.codegen.footprint import Simulator
 from autopar.frontend.capture import Capture, Mode, capture
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
@@ -73,34 +70,24 @@ class Predictor:
 
     def __init__(self, traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, resident: int = 0) -> None:
         self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
-        self._resident = resident
-        self._emitter = Emitter(traced.graph, Place.first(mesh))
         self._costs = Costs(traced.graph, mesh, hardware, options.backend == "inductor")
+        self.footprint = Simulator(traced.graph, mesh, options, hardware.device, resident)
         self.cap = options.memory or hardware.memory - hardware.reserve
 
-    def footprint(self, decisions: Decisions) -> Footprint:
-        steps = schedule(self._traced.graph, decisions)
-        stages = self._emitter.emit(steps)
-        return simulate(
-            self._traced.graph, steps, stages, self._mesh, self._options, self._hardware.device, self._resident
-        )
-
-    def time(self, decisions: Decisions) -> float:
-        graph = self._traced.graph
-        return sum(entries.time_spent(graph, schedule(graph, decisions), self._costs, self._options)[0].values())
+    def timing(self, decisions: Decisions) -> Timing:
+        return time_step(self._traced.graph, decisions, self._costs, self._options)
 
     def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
         traced, graph = self._traced, self._traced.graph
-        steps = schedule(graph, decisions)
         return Plan(
             MeshEntry(self._mesh),
             traced.model,
             traced.inputs,
             self._options,
             self._hardware,
-            entries.predict(graph, steps, self._costs, self._options, self.footprint(decisions), self.cap, gap),
+            entries.predict(self.timing(decisions), self.footprint(decisions), self.cap, gap),
             traced.decomposed,
             dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
             entries.parameter_entries(graph, decisions),
-            tuple(entries.region_entries(graph, decisions, steps)),
+            tuple(entries.region_entries(graph, decisions)),
         )

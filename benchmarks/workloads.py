@@ -62,6 +62,18 @@ def vit(hidden: int, layers: int, batch: int, size: int = 224) -> Workload:
     return Workload(lambda: Classifier(timm.create_model("vit_small_patch16_224", **sizes)), images(batch, size))
 
 
+def t5(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    sizes = {"d_model": hidden, "d_kv": hidden // 8, "d_ff": 4 * hidden, "num_layers": layers, "vocab_size": vocab}
+    config = transformers.T5Config(**sizes, num_heads=8, dropout_rate=0, decoder_start_token_id=0)
+    return Workload(lambda: transformers.T5ForConditionalGeneration(config), tokens(vocab, batch, seq))
+
+
+def resnet(batch: int, size: int) -> Workload:
+    import torchvision
+
+    return Workload(lambda: Classifier(torchvision.models.resnet18()), images(batch, size))
+
+
 def trainer(model: Callable[..., dict[str, Tensor]], parameters: nn.Module, batch: Batch) -> Callable[[], Tensor]:
     """One whole training step."""
     optimizer = torch.optim.AdamW(parameters.parameters(), lr=1e-4)

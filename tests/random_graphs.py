@@ -1,6 +1,7 @@
 """Small random models, and random valid plans for them."""
 
 import random
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -8,13 +9,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.analysis.loops import Wiring
+from autopar.analysis.schedule import schedule
 from autopar.analysis.strategies import boundary, read_through
 from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments
-from autopar.ir.decisions import Copy, Decisions
+from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
 from autopar.planning import Predictor, trace
 from autopar.solver.choices import Chooser
+from autopar.solver.growth import loops_around
 from autopar.solver.problem import Problem
 from autopar.solver.restrictions import Restrictions
 from tests.parity import SLOW_CHIPS, assert_same_step, rules_restored
@@ -70,13 +74,14 @@ class RandomModel(nn.Module):
 
 
 def random_plan(model, inputs, mesh, seed):
-    """Any strategy for each node, any nodes recomputed, any copies held."""
+    """Any strategy for each node, any nodes recomputed, any copies held, any loops."""
     rng, options = random.Random(seed), Options(backend="eager")
     traced, _ = trace(model, model.forward, Arguments.of((), (), inputs), Mode(grad=True))
     graph = traced.graph
     problem = Problem(graph, mesh, SLOW_CHIPS, options, {})
     choices = Chooser(problem, Restrictions(problem)).along(range(len(mesh)), {})
-    strategies = {node: rng.choice(choices[node]) for node in graph.nodes}
+    calm = rng.choice([0, 0.8])  # nodes that are not split leave more for loops to cut
+    strategies = {node: rng.choice(choices[node][: 1 if rng.random() < calm else None]) for node in graph.nodes}
     for node in graph.nodes:
         if parameter := graph.parameter_of(node):
             strategies[node] = boundary(node, mesh, strategies[parameter].results[0])
@@ -88,7 +93,21 @@ def random_plan(model, inputs, mesh, seed):
         for use, layout in zip(node.uses, strategies[node].operands, strict=True)
         if rng.random() < 0.3
     )
-    return Predictor(traced, mesh, SLOW_CHIPS, options).describe(Decisions(mesh, strategies, again, held))
+    decisions = Decisions(mesh, strategies, again, held)
+    decisions = replace(decisions, chunkings=tuple(random_loops(graph, decisions, rng)))
+    return Predictor(traced, mesh, SLOW_CHIPS, options).describe(decisions)
+
+
+def random_loops(graph, decisions, rng):
+    for stage, steps in enumerate(schedule(graph, decisions)):
+        for _ in range(rng.randrange(3)):
+            wiring = Wiring(steps, decisions.mesh)
+            anchors = rng.sample(list(wiring.origin), min(3, len(wiring.origin)))
+            if loops := [loop for anchor in anchors for loop in loops_around(wiring, anchor, decisions.mesh)]:
+                size, members = rng.choice(loops)
+                splits = {steps[index].node: strategy.splits[-1] for index, strategy in members.items()}
+                yield (chunking := Chunking(stage, size, rng.randrange(1, size), splits))
+                steps = wiring.enclose(chunking)
 
 
 def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=None):
@@ -105,4 +124,5 @@ def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=Non
         try:
             assert_same_step(compiled, plain, **inputs)
         finally:
-            dist.barrier()
+            if dist.is_initialized():
+                dist.barrier()

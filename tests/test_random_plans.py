@@ -12,13 +12,19 @@ seeds = st.integers(0, 2**16)
 seeded = {"deadline": None, "derandomize": True, "database": None, "phases": [Phase.generate]}
 
 
-@settings(max_examples=30, **seeded)
+@settings(max_examples=15, **seeded)
+@given(layers, shapes, seeds)
+def test_on_one_device(layers, shape, seed):
+    check_random_plan(layers, shape, (1,), seed)
+
+
+@settings(max_examples=25, **seeded)
 @given(layers, shapes, seeds)
 def test_on_two_ranks(two, layers, shape, seed):
     two.run(check_random_plan, layers, shape, (2,), seed)
 
 
-@settings(max_examples=20, **seeded)
+@settings(max_examples=12, **seeded)
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)

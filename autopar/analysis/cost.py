@@ -99,13 +99,18 @@ class Costs:
         return self._conversions[key]
 
     def step(self, type: TensorType, step: Step) -> float:
-        touched = local_bytes(type, step.after, self.mesh) * 2
-        seconds = self.hardware.kernel_latency + touched / self.hardware.memory_bandwidth
-        if not step.move.is_collective:
-            return seconds
-        bandwidth, latency = self.hardware.link(self.mesh, step.axis)
-        hops = (self.mesh[step.axis] - 1) * (2 if step.move is Move.ALL_REDUCE else 1)
-        return seconds + hops * latency + step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize / bandwidth
+        copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
+        sending = step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
+        return self.latency(step) + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
+
+    def latency(self, step: Step) -> float:
+        hops = (self.mesh[step.axis] - 1) * (2 if step.move is Move.ALL_REDUCE else step.move.is_collective)
+        return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, step.axis)[1]
+
+    def masking(self, call: Call, strategy: Strategy, looped: Strategy) -> float:
+        """What causal attention loses if a loop splits its queries."""
+        lost = _unskipped(call, looped) / _unskipped(call, strategy) - 1
+        return lost and lost * self._local_flops(call, strategy) / self.hardware.matmul_rate(call.operands[0].dtype)
 
     def keeping(self, value: Value, layout: Layout) -> float:
         """A value that would have been fused away has to be written and read back."""
@@ -127,10 +132,13 @@ class Costs:
     def _local_flops(self, call: Call, strategy: Strategy) -> float:
         layouts: Sequence[Layout] = (*strategy.operands, *strategy.results)
         sharing = [size for axis, size in enumerate(self.mesh) if any(isinstance(x[axis], Shard) for x in layouts)]
-        # Split queries get an explicit mask, so the kernel no longer skips the half that is hidden.
-        splits_queries = any(split and split.factor == "query" for split in strategy.splits)
-        unskipped = 2 if call.op in _ATTENTION_MATMULS and call.args[-2] and splits_queries else 1
-        return flops(call) * unskipped / math.prod(sharing)
+        return flops(call) * _unskipped(call, strategy) / math.prod(sharing)
+
+
+def _unskipped(call: Call, strategy: Strategy) -> int:
+    """Split queries get an explicit mask, so that causal attention no longer skips the half that is hidden."""
+    splits_queries = any(split and split.factor == "query" for split in strategy.splits)
+    return 2 if call.op in _ATTENTION_MATMULS and call.args[-2] and splits_queries else 1
 
 
 def _meta(type: TensorType) -> torch.Tensor:

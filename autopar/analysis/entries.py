@@ -1,20 +1,19 @@
 """Decisions, which are bound to a graph's nodes, to and from a plan's entries, which go by name."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from autopar.analysis.conversions import convert
-from autopar.analysis.cost import Costs, flops
+from autopar.analysis.cost import flops
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import repeats
-from autopar.analysis.schedule import Convert, Run, Schedule, kept
+from autopar.analysis.schedule import Convert, Run, schedule
 from autopar.analysis.strategies import boundary, split_call, store
+from autopar.analysis.timing import Timing
 from autopar.errors import PlanError
-from autopar.ir.decisions import Copy, Decisions, Split, Strategy
+from autopar.ir.decisions import Chunking, Copy, Decisions, Split, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import parse_layout, show_layout, stored_dims
-from autopar.ir.options import Options
 from autopar.ir.plan import (
+    ChunkEntry,
     CollectiveEntry,
     HeldEntry,
     NodeEntry,
@@ -38,8 +37,9 @@ def parameter_entries(graph: Graph, decisions: Decisions) -> dict[str, Parameter
     return entries
 
 
-def region_entries(graph: Graph, decisions: Decisions, steps: Schedule) -> Iterator[RegionEntry]:
+def region_entries(graph: Graph, decisions: Decisions) -> Iterator[RegionEntry]:
     """Only what the schedule really recomputes and holds is listed."""
+    steps = schedule(graph, decisions)
     like = {index: group[0] for group in repeats(graph, decisions.strategies) for index in group}
     for index, region in enumerate(graph.regions):
         early, late = steps[index], steps[graph.mirror(index)]
@@ -53,6 +53,13 @@ def region_entries(graph: Graph, decisions: Decisions, steps: Schedule) -> Itera
             tuple(_node_entry(node, decisions.strategies[node]) for node in region.nodes if node.call),
             tuple(node.name for node in region.forward if node in again),
             tuple(HeldEntry(local.value.name, show_layout(local.layout)) for local in held),
+            tuple(
+                ChunkEntry(
+                    c.stage != index, c.size, c.width, {node.name: str(split) for node, split in c.splits.items()}
+                )
+                for c in decisions.chunkings
+                if c.stage in (index, graph.mirror(index))
+            ),
         )
 
 
@@ -65,57 +72,13 @@ def _node_entry(node: Node, strategy: Strategy) -> NodeEntry:
     )
 
 
-def predict(
-    graph: Graph, steps: Schedule, costs: Costs, options: Options, footprint: Footprint, cap: int, gap: float
-) -> Prediction:
-    time, collectives = time_spent(graph, steps, costs, options)
-    times = {kind: _rounded(seconds) for kind, seconds in time.items()}
-    return Prediction(
-        _rounded(sum(time.values())), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4)
-    )
-
-
-def time_spent(
-    graph: Graph, steps: Schedule, costs: Costs, options: Options
-) -> tuple[dict[str, float], tuple[CollectiveEntry, ...]]:
-    """Seconds by kind, and the collectives."""
-    time: dict[str, float] = dict.fromkeys(("compute", "recomputation", "communication", "optimizer"), 0.0)
-    collectives: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
-    for stage, instructions in enumerate(steps):
-        for instruction in instructions:
-            if isinstance(instruction, Run):
-                node, strategy = instruction.node, instruction.strategy
-                time["compute" if graph.stage[node] == stage else "recomputation"] += costs.compute(node, strategy)
-                if node.role is Role.GRADIENT and graph.parameter_of(node):
-                    type = node.uses[0].type
-                    time["optimizer"] += costs.optimizer(
-                        type, strategy.operands[0], options.optimizer_bytes(type.dtype.itemsize)
-                    )
-            if not isinstance(instruction, Convert):
-                continue
-            type, source, target = (
-                instruction.inputs[0].value.type,
-                instruction.inputs[0].layout,
-                instruction.outputs[0].layout,
-            )
-            for step in convert(type.shape, source, target, costs.mesh):
-                time["communication" if step.move.is_collective else "compute"] += (seconds := costs.step(type, step))
-                if step.move.is_collective:
-                    sent = step.elements_sent(type.shape, costs.mesh) * type.dtype.itemsize
-                    collectives[step.move.value, step.axis].append((sent, seconds))
-    computed = {
-        local
-        for stage in steps
-        for instruction in stage
-        if isinstance(instruction, Run)
-        for local in instruction.outputs
-    }
-    time["compute"] += sum(costs.keeping(local.value, local.layout) for local in kept(steps) if local in computed)
-    entries = tuple(
+def predict(timing: Timing, footprint: Footprint, cap: int, gap: float) -> Prediction:
+    collectives = tuple(
         CollectiveEntry(kind, axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls)))
-        for (kind, axis), calls in sorted(collectives.items())
+        for (kind, axis), calls in sorted(timing.collectives.items())
     )
-    return time, entries
+    times, total = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}, sum(timing.kinds.values())
+    return Prediction(_rounded(total), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4))
 
 
 def _rounded(seconds: float) -> float:
@@ -161,9 +124,15 @@ def bind(plan: Plan, graph: Graph) -> Decisions:
     if unknown := [entry.value for _, entry in held if entry.value not in values]:
         raise PlanError(f"the plan is damaged: it holds {unknown[0]}, which the model does not compute")
     copies = frozenset(Copy(index, values[entry.value], parse_layout(entry.layout)) for index, entry in held)
-    return Decisions(
-        mesh, strategies, frozenset(node for node in graph.nodes if node.call and node.name in again), copies
-    )
+    recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
+    return Decisions(mesh, strategies, recompute, copies, tuple(_chunkings(plan, graph)))
+
+
+def _chunkings(plan: Plan, graph: Graph) -> Iterator[Chunking]:
+    for index, (entry, region) in enumerate(zip(plan.regions, graph.regions, strict=False)):
+        for chunk in entry.chunks:
+            splits = {node: Split.parse(chunk.splits[node.name]) for node in region.nodes if node.name in chunk.splits}
+            yield Chunking(graph.mirror(index) if chunk.backward else index, chunk.size, chunk.width, splits)
 
 
 def _strategy(node: Node, entry: NodeEntry | None, plan: Plan) -> Strategy | None:

@@ -1,6 +1,6 @@
 """The order in which one device does things, given the decisions. Codegen emits it and the report sums it up."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from autopar.analysis.strategies import read_through
@@ -118,11 +118,22 @@ def kept(steps: Schedule) -> list[Local]:
     return [local for instruction in computed for local in instruction.outputs if local in read]
 
 
-def is_source(instruction: Instruction) -> bool:
+def structure(steps: Sequence[Instruction]) -> Hashable:
+    """Equal for runs of instructions that do the same to tensors of the same types."""
+    number: dict[Local, int] = {}
+    described = []
+    for step in steps:
+        wires = tuple(number.setdefault(local, len(number)) for local in (*step.inputs, *step.outputs))
+        views = tuple(use.views for use in step.node.uses) if isinstance(step, Run) else ()
+        described.append((wires, views, (step.node.call, step.strategy) if isinstance(step, Run) else type(step)))
+    return *described, *((local.value.type, local.layout) for local in number)
+
+
+def is_source(instruction: object) -> bool:
     return isinstance(instruction, Run) and instruction.node.call is None and not instruction.inputs
 
 
-def is_sink(instruction: Instruction) -> bool:
+def is_sink(instruction: object) -> bool:
     if isinstance(instruction, Zeros):
         return instruction.is_sink
     return isinstance(instruction, Run) and instruction.node.call is None and bool(instruction.inputs)

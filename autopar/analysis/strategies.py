@@ -94,6 +94,13 @@ def across(view: Call, placement: Placement, size: int, *, backwards: bool) -> P
     return None
 
 
+def through(views: Sequence[Call], placement: Placement | None, size: int) -> Placement | None:
+    """A value's placement as it is after these views, if there is such a thing."""
+    for view in views:
+        placement = placement and across(view, placement, size, backwards=False)
+    return placement
+
+
 def splits_giving(call: Call, position: int, shard: Shard, size: int) -> Iterator[Split]:
     """The splits under which a tensor of `call` has `shard`. `position` counts operands, then results."""
     for factor in rule_of(call).factors:

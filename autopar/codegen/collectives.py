@@ -8,7 +8,18 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.analysis.conversions import Move, Step, convert
-from autopar.ir.layout import Layout, Partial, Placement, R, Shape, Shard, local_outer, local_shape, with_placement
+from autopar.ir.layout import (
+    Layout,
+    Partial,
+    Placement,
+    R,
+    Shape,
+    Shard,
+    Window,
+    local_outer,
+    local_shape,
+    with_placement,
+)
 from autopar.ir.mesh import Mesh
 
 c10d = _torch.collectives
@@ -22,6 +33,7 @@ class Place:
     coordinate: Mesh
     groups: tuple[str, ...]
     """The name of its process group along each axis."""
+    window: Window | None = None
 
     @staticmethod
     def first(mesh: Mesh) -> "Place":
@@ -30,6 +42,8 @@ class Place:
 
 def converted(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Tensor:
     """`x` is this device's part of a tensor of `shape`. Unless the layouts are equal, the result is a new tensor."""
+    if place.window:
+        return _converted_chunk(x, shape, source, target, place, place.window)
     for step in convert(shape, source, target, place.mesh):
         if x.is_complex():
             pairs = _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
@@ -39,6 +53,30 @@ def converted(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Pl
         else:
             x = _Axis(step, shape, place).move(x)
     return x
+
+
+def _converted_chunk(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place, window: Window) -> Tensor:
+    """A chunk converts as a smaller tensor would. Along the loop, the only change is from whole to cut."""
+    size, cut = place.mesh[-1], target[-1]
+    devices = Place(place.mesh[:-1], place.coordinate[:-1], place.groups)
+    if not isinstance(cut, Shard):
+        return converted(x, shape, source[:-1], target[:-1], devices)
+    if source[-1] != cut:
+        x = converted(x, shape, source[:-1], target[:-1], devices)
+        outer = local_outer(cut, target[:-1], devices.mesh)
+        x = torch.unflatten(x, cut.dim, (outer, size, x.size(cut.dim) // (outer * size)))
+        rows = torch.arange(window.width, device=x.device) + window.start
+        return x.index_select(cut.dim + 1, rows).flatten(cut.dim, cut.dim + 2)
+
+    def shrunk(layout: Layout) -> Layout:
+        is_below = [isinstance(p, Shard) and p.dim == cut.dim and p.outer > cut.outer for p in layout[:-1]]
+        return tuple(
+            Shard(p.dim, p.outer // size * window.width) if below and isinstance(p, Shard) else p
+            for p, below in zip(layout, is_below, strict=False)
+        )
+
+    smaller = (*shape[: cut.dim], shape[cut.dim] // size * window.width, *shape[cut.dim + 1 :])
+    return converted(x, smaller, shrunk(source), shrunk(target), devices)
 
 
 class _Axis:

@@ -1,59 +1,105 @@
-"""Simulating the memory of a whole step: the state, the emitted stages in turn, and the optimizer."""
+"""Simulating the memory of a whole step: the state, the emitted code in turn, and the optimizer."""
 
-from collections.abc import Sequence
+import functools
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from autopar.analysis.cost import local_bytes
-from autopar.analysis.memory import Footprint, Ledger, Profile, optimizer_scratch
-from autopar.analysis.schedule import Run, Schedule
-from autopar.codegen.stages import Stage
-from autopar.ir.graph import Graph, Role
+from autopar.analysis.loops import with_loops
+from autopar.analysis.memory import Footprint, optimizer_scratch
+from autopar.analysis.schedule import Local, Run, schedule
+from autopar.codegen.collectives import Place
+from autopar.codegen.stages import Emitter
+from autopar.codegen.storages import Profile, profile
+from autopar.ir.decisions import Decisions
+from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 
 _RETURNED = {Role.OUTPUT: "outputs", Role.GRADIENT: "gradients"}
 
 
-def simulate(
-    graph: Graph, schedule: Schedule, stages: Sequence[Stage], mesh: Mesh, options: Options, device: str, resident: int
-) -> Footprint:
+class Simulator:
     """Gradients are taken to be freed before the step, as `zero_grad` does, and outputs to live to its end."""
-    runs = [step for steps in schedule for step in steps if isinstance(step, Run) and step.node.call is None]
-    node_of = {run.outputs[0]: run.node for run in runs}
-    size = {local: local_bytes(local.value.type, local.layout, mesh) for local in node_of}
-    trained = {graph.parameter_of(node) for node in node_of.values() if node.role is Role.GRADIENT}
-    parameters = sorted((local for local, node in node_of.items() if node in trained), key=lambda x: node_of[x].port)
-    itemsizes = [local.value.type.dtype.itemsize for local in parameters]
-    updated = {node.port for node in node_of.values() if node.role is Role.UPDATE}
-    ledger = Ledger(
-        {
-            "parameters": sum(size[local] for local, node in node_of.items() if node.role is Role.PARAMETER),
-            "optimizer": resident
-            + int(sum(size[x] // i * options.optimizer_bytes(i) for x, i in zip(parameters, itemsizes, strict=True))),
-            "gradients": 0,
-            "activations": 0,
-            "inputs and buffers": sum(size[local] for local, node in node_of.items() if node.role is Role.INPUT),
-        }
-    )
-    last_read = {local: index for index, stage in enumerate(stages) for local in stage.inputs}
-    for local, node in node_of.items():
-        if (
-            node.role in (Role.PARAMETER, Role.INPUT)
-            and node.port in updated
-            and last_read.get(local, 0) >= len(graph.regions)
-        ):
-            ledger.add(local, "activations", size[local])  # backward reads a copy from before the update
-    for index, stage in enumerate(stages):
-        if index == len(graph.regions):
-            ledger.free(local for local, node in node_of.items() if node.role is Role.UPDATE)
-            for local in (local for local, node in node_of.items() if node.role is Role.TANGENT):
-                ledger.add(("tangent", local), "outputs", size[local])  # autograd holds it to the end
-        ledger.run(stage.code.memory, [local if last_read[local] == index else None for local in stage.inputs])
-        for local, held in zip(stage.outputs, stage.code.memory.outputs, strict=True):
-            ledger.add(
-                local, _RETURNED.get(node_of[local].role, "activations") if local in node_of else "activations", held
-            )
-    ledger.free(("tangent", local) for local in node_of)
-    sizes = [size[local] for local in parameters]
-    scratch = sum(n * copies for n, copies in zip(sizes, optimizer_scratch(sizes, options, device), strict=True))
-    ledger.run(Profile(((scratch, ()),), ()), [])
-    return ledger.footprint()
+
+    def __init__(self, graph: Graph, mesh: Mesh, options: Options, device: str, resident: int) -> None:
+        self._graph, self._mesh, self._options, self._device, self._resident = graph, mesh, options, device, resident
+        self._emitter = Emitter(graph, Place.first(mesh))
+        self._profile = functools.cache(functools.partial(profile, device=device))
+
+    def __call__(self, decisions: Decisions) -> Footprint:
+        graph, middle = self._graph, len(self._graph.regions)
+        steps = schedule(graph, decisions)
+        segments = self._emitter.emit(with_loops(steps, decisions))
+        ends = {s.outputs[0]: s.node for stage in steps for s in stage if isinstance(s, Run) and s.node.call is None}
+        having = {role: [local for local, node in ends.items() if node.role is role] for role in Role}
+        trained = self._trained(ends)
+        ledger = _Ledger(len(graph.stages) + 1)
+        ledger.add("parameters", "parameters", sum(map(self._size, having[Role.PARAMETER])))
+        ledger.add("optimizer", "optimizer", self._resident + sum(map(self._optimizer_state, trained)))
+        ledger.add("inputs", "inputs and buffers", sum(map(self._size, having[Role.INPUT])))
+
+        last_read = {local: segment for segment in segments for local in segment.inputs}
+        updated = {ends[local].port for local in having[Role.UPDATE]}
+        for local in having[Role.PARAMETER] + having[Role.INPUT]:
+            if ends[local].port in updated and local in last_read and last_read[local].stage >= middle:
+                ledger.add(local, "activations", self._size(local))  # backward reads a copy from before the update
+        for stage in range(len(graph.stages)):
+            if stage == middle:
+                ledger.free(having[Role.UPDATE])
+                ledger.add("tangents", "outputs", sum(map(self._size, having[Role.TANGENT])))  # autograd holds them
+            ledger.run(stage, Profile((), ()), [])
+            for segment in (segment for segment in segments if segment.stage == stage):
+                memory = self._profile(segment.code)
+                ledger.run(stage, memory, [local if last_read[local] is segment else None for local in segment.inputs])
+                for local, size in zip(segment.outputs, memory.outputs, strict=True):
+                    ledger.add(
+                        local, _RETURNED.get(ends[local].role if local in ends else Role.COMPUTE, "activations"), size
+                    )
+
+        ledger.free(["tangents"])
+        sizes = list(map(self._size, trained))
+        copies = optimizer_scratch(sizes, self._options, self._device)
+        ledger.run(-1, Profile(((sum(size * n for size, n in zip(sizes, copies, strict=True)), ()),), ()), [])
+        return Footprint(tuple(ledger.peaks), ledger.kinds)
+
+    def _trained(self, ends: dict[Local, Node]) -> list[Local]:
+        """In the order in which an optimizer takes them."""
+        trained = {self._graph.parameter_of(node) for node in ends.values() if node.role is Role.GRADIENT}
+        return sorted((local for local, node in ends.items() if node in trained), key=lambda local: ends[local].port)
+
+    def _size(self, local: Local) -> int:
+        return local_bytes(local.value.type, local.layout, self._mesh)
+
+    def _optimizer_state(self, local: Local) -> int:
+        itemsize = local.value.type.dtype.itemsize
+        return int(self._size(local) // itemsize * self._options.optimizer_bytes(itemsize))
+
+
+class _Ledger:
+    """The tensors that are alive between calls."""
+
+    def __init__(self, stages: int) -> None:
+        self.peaks = [0] * stages
+        self.kinds: dict[str, int] = {}
+        """At the highest peak."""
+        self._live: dict[Hashable, tuple[str, int]] = {}
+        self._totals: Counter[str] = Counter()
+
+    def add(self, key: Hashable, kind: str, size: int) -> None:
+        self._live[key] = kind, size
+        self._totals[kind] += size
+
+    def free(self, keys: Sequence[Hashable]) -> None:
+        for kind, size in (self._live.pop(key) for key in keys if key in self._live):
+            self._totals[kind] -= size
+
+    def run(self, stage: int, memory: Profile, dying: Sequence[Hashable]) -> None:
+        """`dying` has the key of each input that nothing reads afterwards, and None for the others."""
+        for allocated, freed in ((0, ()), *memory.levels):
+            level = self._totals.total() + allocated
+            if level > sum(self.kinds.values()):
+                self.kinds = {**self._totals, "temporaries": allocated}
+            self.peaks[stage] = max(self.peaks[stage], level)
+            self.free([dying[index] for index in freed])
+        self.free(dying)

@@ -9,7 +9,7 @@ from autopar.analysis.rules import Part, Piece, find_rule
 from autopar.analysis.strategies import read_through
 from autopar.codegen.collectives import Place, converted
 from autopar.errors import UsageError
-from autopar.ir.graph import Call, Use
+from autopar.ir.graph import Call, TensorType, Use
 from autopar.ir.layout import Layout
 
 
@@ -25,14 +25,7 @@ def run(
     call: Call, operands: Sequence[Tensor], given: Sequence[Layout], wanted: Sequence[Layout], place: Place
 ) -> list[Tensor]:
     rule = find_rule(call)
-    piece = Piece(
-        tuple(
-            Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.operands, given, strict=True)
-        ),
-        tuple(
-            Part(t.shape, layout, place.mesh, place.coordinate) for t, layout in zip(call.results, wanted, strict=True)
-        ),
-    )
+    piece = Piece(_parts(call.operands, given, place), _parts(call.results, wanted, place))
     if rule is None or call.op.namespace not in ("aten", "autopar"):
         # Nothing is known of the strides that the operator can take, or of whether its result is a view.
         operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
@@ -46,3 +39,8 @@ def run(
                 f" operator gives {list(result.shape)}"
             )
     return [x if x.dtype == type.dtype else x.to(type.dtype) for x, type in zip(results, call.results, strict=True)]
+
+
+def _parts(types: Sequence[TensorType], layouts: Sequence[Layout], place: Place) -> tuple[Part, ...]:
+    pairs = zip(types, layouts, strict=True)
+    return tuple(Part(type.shape, layout, place.mesh, place.coordinate, place.window) for type, layout in pairs)

@@ -13,7 +13,9 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.analysis.schedule import Local
-from autopar.codegen.stages import Code, Stage
+from autopar.codegen.chunks import ChunkLoop, LoopCode
+from autopar.codegen.stages import Segment
+from autopar.codegen.tracing import Code
 from autopar.ir.graph import TensorType
 
 
@@ -40,34 +42,38 @@ class Linker:
     def __init__(self, device: torch.device, backend: str) -> None:
         self._device = device
         self._backend = backend
-        self.stages: dict[Code, nn.Module] = {}
+        self._modules: dict[Code | LoopCode, nn.Module] = {}
+        self.graphs: list[fx.GraphModule] = []
+        """Each distinct piece of straight-line code."""
 
     def link(
-        self, name: str, stages: Sequence[Stage], inputs: Sequence[Local], outputs: Sequence[Local]
+        self, name: str, segments: Sequence[Segment], inputs: Sequence[Local], outputs: Sequence[Local]
     ) -> fx.GraphModule:
         root, graph = nn.Module(), fx.Graph()
-        names: dict[Code, str] = {}
+        names: dict[Code | LoopCode, str] = {}
         found = dict(zip(inputs, _unbox(graph, [local.value.name for local in inputs]), strict=True))
-        for stage in stages:
-            if not stage.inputs and not stage.outputs:
-                continue
-            if stage.code not in names:
-                stem = _identifier(stage.code.name)
-                names[stage.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
-                root.add_module(names[stage.code], self._stage(stage.code))
-            box = graph.create_node("call_function", list, (tuple(found[local] for local in stage.inputs),), name="box")
-            results = graph.call_module(names[stage.code], (box,))
-            for index, local in enumerate(stage.outputs):
+        for segment in segments:
+            if segment.code not in names:
+                stem = _identifier(segment.code.name)
+                names[segment.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
+                root.add_module(names[segment.code], self._module(segment.code))
+            box = graph.create_node("call_function", list, (tuple(map(found.__getitem__, segment.inputs)),), name="box")
+            results = graph.call_module(names[segment.code], (box,))
+            for index, local in enumerate(segment.outputs):
                 found[local] = _item(graph, results, index, local.value.name)
         graph.output([found[local] for local in outputs])
         return fx.GraphModule(root, graph, name)
 
-    def _stage(self, code: Code) -> nn.Module:
-        if code not in self.stages:
-            boxed = self._backend == "eager"
-            module = _for_device(code, self._device, boxed)
-            self.stages[code] = module if boxed else Compiled(module, [TensorType.of(value) for value in code.outputs])
-        return self.stages[code]
+    def _module(self, code: Code | LoopCode) -> nn.Module:
+        if code in self._modules:
+            return self._modules[code]
+        if isinstance(code, LoopCode):
+            bodies = {width: self._module(body) for width, body in code.bodies.items()}
+            return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))
+        boxed = self._backend == "eager"
+        self.graphs.append(module := _for_device(code, self._device, boxed))
+        types = [TensorType.of(output) for output in code.outputs]
+        return self._modules.setdefault(code, module if boxed else Compiled(module, types))
 
 
 def _for_device(code: Code, device: torch.device, boxed: bool) -> fx.GraphModule:

@@ -1,15 +1,14 @@
 """One device's program for a graph and a plan."""
 
-from typing import Any
-
 import torch
 from torch import fx
 
 from autopar.analysis.entries import bind
-from autopar.analysis.schedule import Local, Run, kept, schedule, without_tangents
+from autopar.analysis.loops import with_loops
+from autopar.analysis.schedule import Local, Run, Schedule, kept, schedule, without_tangents
 from autopar.codegen.collectives import Place
-from autopar.codegen.modules import Compiled, Linker
-from autopar.codegen.stages import Emitter, Stage
+from autopar.codegen.modules import Linker
+from autopar.codegen.stages import Emitter, Segment
 from autopar.ir.graph import Graph, Role
 from autopar.ir.plan import Plan
 
@@ -23,7 +22,7 @@ class Program:
 
     def __init__(self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str) -> None:
         self.plan = plan
-        decisions = bind(plan, graph)
+        self._decisions = decisions = bind(plan, graph)
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
         self._emitter, self._linker = Emitter(graph, place), Linker(device, backend)
@@ -36,8 +35,7 @@ class Program:
                 step.outputs[0]
             )
 
-        stages = self._emitter.emit(self._schedule)
-        early, late = stages[: self._middle], stages[self._middle :]
+        early, late = self._emit(self._schedule)
         self.reads, self.seeds = self._ports(Role.INPUT, early), self._ports(Role.SEED, early)
         self.rereads, self.reseeds = self._ports(Role.INPUT, late), self._ports(Role.SEED, late)
         self.seed_count = max(self._ends[Role.SEED], default=-1) + 1
@@ -56,23 +54,24 @@ class Program:
         """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
         if absent not in self._backwards:
             steps = without_tangents(self._schedule, absent)
-            self._backwards[absent] = self._link_backward(self._emitter.emit(steps)[self._middle :], absent)
+            self._backwards[absent] = self._link_backward(self._emit(steps)[1], absent)
         return self._backwards[absent]
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
-        stages: list[Any] = [
-            stage.module if isinstance(stage, Compiled) else stage for stage in self._linker.stages.values()
-        ]
-        return [self.forward, *(self._backwards.values() if self.gradients else ()), *stages]
+        return [self.forward, *(self._backwards.values() if self.gradients else ()), *self._linker.graphs]
 
-    def _link_backward(self, stages: list[Stage], absent: frozenset[int]) -> fx.GraphModule:
+    def _emit(self, steps: Schedule) -> tuple[list[Segment], list[Segment]]:
+        segments = self._emitter.emit(with_loops(steps, self._decisions))
+        return [s for s in segments if s.stage < self._middle], [s for s in segments if s.stage >= self._middle]
+
+    def _link_backward(self, segments: list[Segment], absent: frozenset[int]) -> fx.GraphModule:
         inputs = self._locals(Role.INPUT, self.rereads) + self._locals(Role.SEED, self.reseeds) + self._kept
         inputs += self._locals(Role.TANGENT, [port for port in self.tangents if port not in absent])
-        return self._linker.link("Backward", stages, inputs, self._locals(Role.GRADIENT, self.gradients))
+        return self._linker.link("Backward", segments, inputs, self._locals(Role.GRADIENT, self.gradients))
 
-    def _ports(self, role: Role, stages: list[Stage]) -> list[int]:
-        read = {local for stage in stages for local in stage.inputs}
+    def _ports(self, role: Role, segments: list[Segment]) -> list[int]:
+        read = {local for segment in segments for local in segment.inputs}
         return sorted(port for port, local in self._ends[role].items() if local in read)
 
     def _locals(self, role: Role, ports: list[int]) -> list[Local]:

@@ -1,44 +1,30 @@
-"""Each stage of a schedule as a GraphModule. Equal stages share one."""
+"""A schedule as a row of calls to traced code. Equal stages share theirs."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import groupby
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from autopar import _torch
-from autopar.analysis.memory import Profile, profile
-from autopar.analysis.schedule import Convert, Instruction, Local, Run, Schedule, Zeros, is_sink, is_source
+from autopar.analysis.loops import Loop, Looped
+from autopar.analysis.schedule import Convert, Instruction, Local, Zeros, is_sink, is_source, structure
+from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import Place, converted
 from autopar.codegen.local import read, run
-from autopar.codegen.reshapes import merge_reshapes
+from autopar.codegen.tracing import Code, Spec, fakes, trace
 from autopar.ir.graph import Graph
 from autopar.ir.layout import Shape, local_shape
 
-Strides = tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Code:
-    """A stage, traced on fake CPU tensors."""
-
-    name: str
-    module: fx.GraphModule
-
-    @cached_property
-    def outputs(self) -> list[Tensor]:
-        return [node.meta["val"] for node in self.module.graph.output_node().args[0]]  # type: ignore[union-attr]
-
-    @cached_property
-    def memory(self) -> Profile:
-        return profile(self.module)
-
 
 @dataclass(frozen=True)
-class Stage:
-    code: Code
+class Segment:
+    """A loop, or what a stage does before, between or after its loops."""
+
+    stage: int
+    code: Code | LoopCode
     inputs: tuple[Local, ...]
     outputs: tuple[Local, ...]
 
@@ -49,37 +35,26 @@ class Emitter:
     def __init__(self, graph: Graph, place: Place) -> None:
         self._graph = graph
         self._place = place
-        self._traced: dict[Hashable, Code] = {}
+        self._traced: dict[Hashable, tuple[Code | LoopCode, list[tuple[int, ...]]]] = {}
 
-    def emit(self, schedule: Schedule) -> list[Stage]:
-        readers = Counter(local for stage in schedule for instruction in stage for local in instruction.inputs)
-        strides: dict[Local, Strides] = {}
-        stages = []
-        for index, everything in enumerate(schedule):
-            steps = [instruction for instruction in everything if not is_source(instruction)]
-            made = {local: instruction for instruction in steps for local in instruction.outputs}
-            here = Counter(local for instruction in steps for local in instruction.inputs)
-            inputs = tuple(local for local in here if local not in made)
-            outputs = tuple(local for local, maker in made.items() if is_sink(maker) or readers[local] > here[local])
+    def emit(self, stages: Sequence[Looped]) -> list[Segment]:
+        readers = Counter(local for stage in stages for step in stage for local in step.inputs)
+        strides: dict[Local, tuple[int, ...]] = {}
+        segments = []
+        for index, steps in _divided(stages):
+            made = {local: step for step in steps for local in step.outputs}
+            here = Counter(local for step in steps for local in step.inputs)
+            inputs = {x: (self._shape(x), strides.get(x), x.value.type.dtype) for x in here if x not in made}
+            outputs = tuple(x for x, maker in made.items() if is_sink(maker) or readers[x] > here[x])
             # What a sink returns is the caller's to change, so nothing else may share its memory.
-            shared = {
-                local for i in steps if is_sink(i) for local in i.inputs if readers[local] > 1 or local not in made
-            }
-            number = {local: i for i, local in enumerate((*inputs, *made))}
-            key = (
-                tuple((local.value.type, local.layout, strides.get(local)) for local in inputs),
-                tuple((_action(i), *(number[local] for local in i.inputs)) for i in steps),
-                tuple(number[local] for local in outputs),
-                frozenset(number[local] for local in shared),
-            )
+            shared = {x for step in steps if is_sink(step) for x in step.inputs if readers[x] > 1 or x not in made}
+            key = (_structure(steps), *inputs.values(), *((x in outputs, x in shared) for x in (*inputs, *made)))
             if key not in self._traced:
-                fakes = self._fakes(inputs, strides)
-                self._traced[key] = self._trace(
-                    self._name(index), steps, dict(zip(inputs, fakes, strict=True)), outputs, shared
-                )
-            strides.update(zip(outputs, map(Tensor.stride, self._traced[key].outputs), strict=True))
-            stages.append(Stage(self._traced[key], inputs, outputs))
-        return stages
+                code = self._trace(self._name(index), steps, inputs, outputs, shared)
+                self._traced[key] = code, [output.stride() for output in code.outputs]
+            strides.update(zip(outputs, self._traced[key][1], strict=True))
+            segments.append(Segment(index, self._traced[key][0], tuple(inputs), outputs))
+        return segments
 
     def _name(self, stage: int) -> str:
         region = self._graph.regions[min(stage, self._graph.mirror(stage))]
@@ -88,47 +63,24 @@ class Emitter:
     def _shape(self, local: Local) -> Shape:
         return local_shape(local.value.type.shape, local.layout, self._place.mesh, self._place.coordinate)
 
-    def _fakes(self, inputs: Sequence[Local], strides: dict[Local, Strides]) -> list[Tensor]:
-        fakes = []
-        with _torch.clean_slate(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
-            for local in inputs:
-                shape = self._shape(local)
-                stride = strides.get(local) or torch.empty(shape, device="cpu").stride()
-                fakes.append(torch.empty_strided(shape, stride, dtype=local.value.type.dtype, device="cpu"))
-        return fakes
-
     def _trace(
-        self,
-        name: str,
-        steps: Sequence[Instruction],
-        fakes: dict[Local, Tensor],
-        outputs: Sequence[Local],
-        shared: set[Local],
-    ) -> Code:
-        labels: dict[fx.Node, str] = {}
+        self, name: str, steps: Sequence[Any], inputs: dict[Local, Spec], outputs: Sequence[Local], shared: set[Local]
+    ) -> Code | LoopCode:
+        if isinstance(steps[0], Loop):
+            return trace_loop(f"{name}-loop", steps[0], inputs, outputs, self._place)
 
-        def stage(*tensors: Tensor) -> list[Tensor]:
-            found = dict(zip(fakes, tensors, strict=True))
+        def segment(*tensors: Tensor) -> dict[Local, Tensor]:
+            found = dict(zip(inputs, tensors, strict=True))
             for step in steps:
-                results = self._execute(
-                    step, [found[local] for local in step.inputs], not shared.isdisjoint(step.inputs)
-                )
+                results = self._execute(step, [found[x] for x in step.inputs], not shared.isdisjoint(step.inputs))
                 found.update(zip(step.outputs, results, strict=True))
-            labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
-            return [found[local] for local in outputs]
+            return found
 
-        with _torch.clean_slate():
-            module = _torch.trace(stage, list(fakes.values()))
-        for node, label in labels.items():
-            node.meta["label"] = label
-        merge_reshapes(module.graph)
-        return Code(name, module)
+        return trace(name, segment, fakes(list(inputs.values())), outputs)
 
     def _execute(self, step: Instruction, tensors: list[Tensor], is_shared: bool) -> list[Tensor]:
         if isinstance(step, Zeros):
-            return [
-                torch.zeros(self._shape(local), dtype=local.value.type.dtype, device="cpu") for local in step.outputs
-            ]
+            return [torch.zeros(self._shape(x), dtype=x.value.type.dtype, device="cpu") for x in step.outputs]
         if isinstance(step, Convert):
             (source,), (target,) = step.inputs, step.outputs
             return [converted(tensors[0], source.value.type.shape, source.layout, target.layout, self._place)]
@@ -140,7 +92,14 @@ class Emitter:
         return [x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()]
 
 
-def _action(step: Instruction) -> Hashable:
-    if isinstance(step, Run):
-        return step.node.call, tuple(use.views for use in step.node.uses), step.strategy
-    return tuple((local.value.type, local.layout) for local in step.outputs)
+def _divided(stages: Sequence[Looped]) -> Iterator[tuple[int, Looped]]:
+    for index, stage in enumerate(stages):
+        steps = (step for step in stage if not is_source(step))
+        for _, run_of_steps in groupby(steps, key=lambda step: step if isinstance(step, Loop) else None):
+            yield index, list(run_of_steps)
+
+
+def _structure(steps: Sequence[Any]) -> Hashable:
+    if isinstance(loop := steps[0], Loop):
+        return loop.size, loop.width, structure(loop.body), *loop.strategies.values()
+    return structure(steps)

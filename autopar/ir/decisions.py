@@ -51,6 +51,16 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Chunking:
+    """A loop over `size` indices, `width` at a time, in which each of these nodes of a stage splits a factor."""
+
+    stage: int
+    size: int
+    width: int
+    splits: Mapping[Node, Split]
+
+
+@dataclass(frozen=True)
 class Decisions:
     """Whatever backward needs from forward is kept as it was produced, except as `recompute` and `held` say."""
 
@@ -59,3 +69,4 @@ class Decisions:
     recompute: frozenset[Node] = frozenset()
     held: frozenset[Copy] = frozenset()
     """Converted copies that are kept for backward, such as gathered weights."""
+    chunkings: tuple[Chunking, ...] = ()

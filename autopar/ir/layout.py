@@ -13,6 +13,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
+from torch import Tensor
+
 from autopar.ir.mesh import Mesh
 
 Shape = tuple[int, ...]
@@ -43,6 +45,14 @@ class Partial:
 
     def __str__(self) -> str:
         return "P" if self.op == "sum" else f"P{self.op}"
+
+
+@dataclass(frozen=True)
+class Window:
+    """In a chunk loop, whose turns are the last mesh axis: the run of coordinates that one turn covers."""
+
+    start: Tensor | int
+    width: int
 
 
 Placement = Replicate | Shard | Partial

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
+from itertools import chain
 
 from autopar.errors import PlanError
 from autopar.ir import records
@@ -14,6 +15,7 @@ from autopar.ir.mesh import parse_mesh
 from autopar.ir.options import Options
 
 FORMAT_VERSION = 1
+MAX_CHUNKS = 2**16
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,22 @@ class HeldEntry:
 
 
 @dataclass(frozen=True)
+class ChunkEntry:
+    backward: bool
+    size: int
+    width: int
+    splits: dict[str, str]
+
+    def __post_init__(self) -> None:
+        if not 0 < self.width <= self.size or self.count > MAX_CHUNKS:
+            raise ValueError(f"a loop cannot take {self.size} in chunks of {self.width}")
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.width)
+
+
+@dataclass(frozen=True)
 class RegionEntry:
     name: str
     like: int
@@ -70,6 +88,7 @@ class RegionEntry:
     nodes: tuple[NodeEntry, ...]
     recompute: tuple[str, ...]
     held: tuple[HeldEntry, ...]
+    chunks: tuple[ChunkEntry, ...]
 
 
 @dataclass(frozen=True)
@@ -113,7 +132,7 @@ class Plan:
             known = {node.name for node in region.nodes}
             if (
                 region.like > index
-                or not known.issuperset(region.recompute)
+                or not known.issuperset(chain(region.recompute, *(chunk.splits for chunk in region.chunks)))
                 or set(region.parameters) - self.parameters.keys()
             ):
                 raise ValueError(f"regions[{index}] names something that is not in the plan")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autopar.errors import UsageError
 from autopar.ir.mesh import show_mesh
-from autopar.ir.plan import NodeEntry, Plan, RegionEntry
+from autopar.ir.plan import ChunkEntry, NodeEntry, Plan, RegionEntry
 from autopar.ir.units import show_bytes, show_seconds
 
 _LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
@@ -72,7 +72,9 @@ def _regions(groups: Sequence[Sequence[RegionEntry]]) -> Iterator[str]:
         for index, (way, count) in enumerate(ways.items()):
             start = ["", ""] if index else [group[0].name, f"x{len(group)}"]
             rows.append([*start, f"in {count}: {way}" if len(ways) > 1 else way])
-    return _table(["Region", "", "recomputed"], rows)
+        loops = Counter(_loop(chunk, region) for region in group for chunk in region.chunks)
+        rows += [["", "", f"in {count}: {loop}" if len(group) > 1 else loop] for loop, count in loops.items()]
+    return _table(["Region", "", "recomputed, and chunked"], rows)
 
 
 def _recomputed(region: RegionEntry) -> str:
@@ -82,6 +84,13 @@ def _recomputed(region: RegionEntry) -> str:
         heavy = [f"{len(heavy)} of {sum(node.flops > 0 and ':grad.' not in node.name for node in region.nodes)} heavy"]
     light = sum(not node.flops for node in again)
     return ", ".join(heavy + [f"{light} light operators"] * bool(light)) or "nothing"
+
+
+def _loop(chunk: ChunkEntry, region: RegionEntry) -> str:
+    nodes = [node for node in region.nodes if node.name in chunk.splits]
+    main = max(nodes, key=lambda node: (node.flops, node.bytes), default=None)
+    around = f" around {_short(main.name, region)}, by {chunk.splits[main.name]}" if main else ""
+    return f"{'backward' if chunk.backward else 'forward'} runs {len(nodes)} operators in {chunk.count} chunks{around}"
 
 
 def _block(plan: Plan, region: RegionEntry) -> Iterator[str]:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.rules import Factor, rule_of
-from autopar.analysis.strategies import across, read_through, split_call, splits_giving
+from autopar.analysis.strategies import read_through, split_call, splits_giving, through
 from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Node, Value
-from autopar.ir.layout import Placement, Shard
+from autopar.ir.layout import Shard
 from autopar.solver.problem import Twins
 
 MAX_DIGITS = 3
@@ -44,7 +44,7 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
                 if isinstance(shard, Shard) and (value, shard) not in seen:
                     seen.add((value, shard))
                     for other, place in ends[value]:
-                        if isinstance(there := _through(_views(other, place), shard, size), Shard):
+                        if isinstance(there := through(_views(other, place), shard, size), Shard):
                             yield from ((other, s) for s in splits_giving(calls[other], place, there, size))
 
     for heavy in (True, False):  # matmuls and attention choose first
@@ -62,12 +62,6 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
 
 def _views(node: Node, position: int) -> tuple[Call, ...]:
     return node.uses[position].views if position < len(node.uses) else ()
-
-
-def _through(views: tuple[Call, ...], placement: Placement | None, size: int) -> Placement | None:
-    for view in views:
-        placement = placement and across(view, placement, size, backwards=False)
-    return placement
 
 
 def _is_outer(call: Call, factor: Factor) -> bool:

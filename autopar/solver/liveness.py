@@ -6,7 +6,7 @@ step is one more stage. Simulating the emitted code has the last word, and corre
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from autopar.analysis.memory import optimizer_scratch
@@ -20,8 +20,9 @@ Lifetime = tuple[Linear, Point, Point]
 
 
 class Liveness:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, shares: Mapping[tuple[Value, bool], float]) -> None:
+        """`shares` has the part of a value that is alive at once, in forward or backward, if a loop can make it."""
+        self._program, self._shares = program, shares
         self._graph = graph = program.problem.graph
         twins, count = program.twins, len(graph.stages)
         self._leader = [twins.region[stage] for stage in range(count // 2)]
@@ -69,6 +70,9 @@ class Liveness:
     def _size(self, value: Value) -> Linear:
         return self._sizes[self._program.twins.value[value]]
 
+    def _share(self, value: Value, stage: int) -> float:
+        return self._shares.get((self._program.problem.blocks.value[value], stage >= len(self._graph.regions)), 1.0)
+
     def _state(self) -> Linear:
         problem, parts = self._program.problem, []
         for node in self._graph.nodes:
@@ -99,7 +103,8 @@ class Liveness:
             for value, route in program.routes_of(region).items():
                 early, late = reads[value].get(region), reads[value].get(graph.mirror(region))
                 for size, points in zip(route.copies, (early, late), strict=True):
-                    yield from [(size, points[0], points[-1])] if size and points else []
+                    if size and points:
+                        yield size * self._share(value, points[0][0]), points[0], points[-1]
                 if route.held and early and late:
                     yield program.size(value, route.held), _after(early[-1]), late[-1]
 
@@ -118,7 +123,7 @@ class Liveness:
         ends = [points[-1] for stage, points in reads.items() if (stage < middle) == (start[0] < middle)]
         end = max([start, *ends])
         if not is_fused:
-            yield self._size(value), start, end
+            yield self._size(value) * self._share(value, start[0]), start, end
         if (kept := program.kept.get(program.twins.value[value])) is None:
             return
         others = [points[-1] for stage, points in reads.items() if stage >= middle and stage != own]
@@ -127,7 +132,8 @@ class Liveness:
         if own in reads:
             yield kept[1], _after(end), reads[own][-1]
             if redone_at is not None and not is_fused:
-                yield program.size(value, program.made(value, again=True)), (own, redone_at), reads[own][-1]
+                size = program.size(value, program.made(value, again=True))
+                yield size * self._share(value, own), (own, redone_at), reads[own][-1]
 
     def _order(self, stage: int) -> dict[Node, int]:
         """A stage's nodes by position, with each node that may be recomputed where it would be if all were."""

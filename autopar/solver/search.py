@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autopar.analysis.memory import Footprint
+from autopar.analysis.timing import time_step
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
-from autopar.ir.graph import Node
+from autopar.ir.graph import Node, Value
 from autopar.ir.hardware import PRESETS
 from autopar.ir.units import show_bytes
 from autopar.solver.choices import Choices, Chooser
+from autopar.solver.chunks import Chunker, Shrinkable
 from autopar.solver.ilp import Program
 from autopar.solver.linear import ONE
 from autopar.solver.liveness import Liveness
@@ -28,6 +30,7 @@ WHOLE_SPACE = 400
 """Up to this many strategies in all, every axis is solved at once."""
 GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 1e-2
 CORRECTIONS = 4
+CHUNKS = 12
 
 Simulate = Callable[[Decisions], Footprint]
 
@@ -36,6 +39,8 @@ Simulate = Callable[[Decisions], Footprint]
 class Goal:
     cap: float | None = None
     """None: the least time, whatever the memory. 0: the least memory."""
+    chunks: int = 1
+    """How many chunks the program counts on, wherever a loop is possible. The loops themselves come afterwards."""
     margins: tuple[float, ...] = ()
     """For each stage, the bytes that the simulation found beyond the program's row."""
 
@@ -71,7 +76,7 @@ def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
             f" (memory={footprint.peak}): {footprint}.",
             footprint.peak,
         )
-    return search.fit(smallest, Goal(cap))[0] or smallest
+    return search.fit(smallest, Goal(cap, search.chunks))[0] or smallest
 
 
 class Search:
@@ -80,42 +85,79 @@ class Search:
         self._simulate = simulate
         self._restrictions = Restrictions(problem)
         self._chooser = Chooser(problem, self._restrictions)
+        self._chunker = Chunker(problem)
+        self._shrinkable: dict[tuple[Strategy, ...], Shrinkable] = {}
+        self.chunks = CHUNKS if problem.options.recompute == "auto" else 1
 
     def within(self, cap: int) -> Solution | None:
-        goal = Goal(cap)
-        for _ in range(2):
+        """Chunks are usually the cheapest way to save. Where they turn out not to be, plans without get a try."""
+        found = self._attempt(Goal(cap, self.chunks))
+        if found and found.decisions.chunkings and self._chunking_time(found) > 0.03 * found.time:
+            return min(filter(None, (found, self._attempt(Goal(cap), tries=1))), key=lambda solution: solution.time)
+        return found
+
+    def _attempt(self, goal: Goal, tries: int = 2) -> Solution | None:
+        for _ in range(tries):
             found, goal = self.fit(self.shard(goal), goal)
             if found:
                 return found
         return None
 
+    def _chunking_time(self, solution: Solution) -> float:
+        problem = self._problem
+        return time_step(problem.graph, solution.decisions, problem.costs, problem.options).kinds["chunking"]
+
     def smallest(self) -> tuple[Solution, Footprint]:
-        goal, found = Goal(0), []
+        goal, found = Goal(0, self.chunks**2), []
         sharded = self.shard(goal)
         for _ in range(2):
             solution = self.recompute(sharded, goal)
-            found.append((solution, self._simulate(solution.decisions)))
-            goal = Goal(0, _margins(*found[-1]))
+            found.append(self._chunk(solution, goal, self._floor(solution) * 1.005 if goal.chunks > 1 else 0))
+            goal = replace(goal, margins=_margins(*found[-1]))
         return min(found, key=lambda pair: pair[1].peak)
 
+    def _floor(self, solution: Solution) -> float:
+        """The peak that the finest chunks would leave."""
+        peaks = self._simulate(solution.decisions).stages
+        savings = self._chunker.savings(
+            solution.decisions, [i for i, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
+        )
+        return max(peak - savings.get(stage, 0) for stage, peak in enumerate(peaks))
+
     def fit(self, sharded: Solution, goal: Goal) -> tuple[Solution | None, Goal]:
-        """The fastest recomputation with these strategies that the simulation accepts, and the goal as corrected."""
-        assert goal.cap
+        """The fastest plan with these strategies that the simulation accepts, and the goal as corrected."""
+        cap = goal.cap
+        assert cap
         fitting: list[Solution] = []
         for attempt in range(CORRECTIONS):
-            solution = self.recompute(sharded, goal)
-            footprint = self._simulate(solution.decisions)
+            solution, footprint = self._chunk(self.recompute(sharded, goal), goal, cap)
             margins = _margins(solution, footprint)
-            if footprint.peak <= goal.cap:
+            if footprint.peak <= cap:
                 fitting.append(solution)
-                if attempt or footprint.peak > 0.97 * goal.cap:
+                if attempt or footprint.peak > 0.97 * cap or solution.decisions.chunkings:
                     break
             elif attempt:  # from here on margins only grow, so the attempts cannot go round in a circle
                 margins = tuple(max(pair) for pair in zip(margins, goal.margins, strict=True))
-                if max(map(sum, zip(solution.peaks, goal.margins, strict=True))) > 1.001 * goal.cap:
+                if max(map(sum, zip(solution.peaks, goal.margins, strict=True))) > 1.001 * cap:
                     break
-            goal = Goal(goal.cap, margins)
+            goal = replace(goal, margins=margins)
         return min(fitting, key=lambda solution: solution.time, default=None), goal
+
+    def _chunk(self, solution: Solution, goal: Goal, cap: float) -> tuple[Solution, Footprint]:
+        """Add the loops that bring each stage within `cap`, as far as that goes."""
+        best = solution, self._simulate(solution.decisions)
+        excess, footprint = [0.0] * len(best[1].stages), best[1]
+        for _ in range(3 if goal.chunks > 1 else 0):
+            if max(footprint.stages[:-1]) <= cap:
+                break
+            excess = [old + max(0, peak - cap) for old, peak in zip(excess, footprint.stages, strict=True)]
+            decisions, seconds = self._chunker.lower(solution.decisions, excess)
+            before, footprint = footprint, self._simulate(decisions)
+            if footprint.peak <= best[1].peak:
+                best = replace(solution, decisions=decisions, time=solution.time + seconds), footprint
+            if footprint == before:
+                break
+        return best
 
     def shard(self, goal: Goal) -> Solution:
         mesh = self._problem.mesh
@@ -143,13 +185,23 @@ class Search:
         solution = self._solve(twins, choices, goal, exact=True)
         return replace(solution, gap=max(solution.gap, sharded.gap))
 
+    def _shares(self, choices: Choices, goal: Goal) -> dict[tuple[Value, bool], float]:
+        """Loops are looked for under each node's simplest strategy, which in the second stage is its only one."""
+        if goal.chunks == 1:
+            return {}
+        key = tuple(choices[node][0] for node in self._problem.blocks.count)
+        if key not in self._shrinkable:
+            simplest = Decisions(self._problem.mesh, {node: strategies[0] for node, strategies in choices.items()})
+            self._shrinkable[key] = self._chunker.shrinkable(simplest)
+        return {value: 1 / min(most, goal.chunks) for value, most in self._shrinkable[key].items()}
+
     def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool) -> Solution:
         recomputes = goal.cap is not None or (exact and bool(self._problem.costs.fused))
         program = Program(self._problem, self._restrictions, twins, choices, recomputes, exact)
         objective = (program.time + program.preference) * (1 / program.least_time)
         liveness, gap = None, GAP
         if goal.cap is not None:
-            liveness, excess = Liveness(program), program.model.variable()
+            liveness, excess = Liveness(program, self._shares(choices, goal)), program.model.variable()
             graph = self._problem.graph
             unit = (
                 goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self._problem.mesh)

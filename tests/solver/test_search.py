@@ -172,6 +172,9 @@ def test_the_solver_matches_exhaustive_search(name, rows, inner, columns):
         model, x = Lambda(SMALL_MODELS[name], w=nn.Parameter(torch.empty(inner, columns))), torch.empty(rows, inner)
     traced, _ = trace(model, model.forward, Arguments.of(["x"], [x], {}), Mode(grad=True))
     hardware, options = replace(GPU, flops=1e12), Options(backend="eager")
-    times = [predictor.time(decisions) for predictor, decisions in every_plan(traced, (2,), hardware, options)]
+    times = [
+        sum(predictor.timing(decisions).kinds.values())
+        for predictor, decisions in every_plan(traced, (2,), hardware, options)
+    ]
     assert max(times) > 1.2 * min(times)
     assert make_plan(traced, (2,), hardware, options).step_time == pytest.approx(min(times), rel=1e-3)

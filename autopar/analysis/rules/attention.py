@@ -22,7 +22,7 @@ def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Ru
     if q.shape[1] == k.shape[1]:
         return rule
     by_head = signature(call, text.replace("Q", "batch head").replace("K", "batch"))
-    return replace(rule, factors=(*rule.factors, by_head.by_name["head"]))
+    return replace(rule, factors=(*rule.factors, replace(by_head.by_name["head"], loops=False)))
 
 
 @register_rule(ops.attention)
@@ -55,7 +55,8 @@ def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:
     group = q.whole[1] // k.whole[1]
     if q.shape[1] == k.shape[1] * group:
         return None
-    wanted = [int(q.to_global(1, head)) // group for head in range(q.shape[1])]
+    first_turn = replace(q, window=q.window and replace(q.window, start=0))
+    wanted = [int(first_turn.to_global(1, head)) // group for head in range(q.shape[1])]
     run = math.gcd(len(wanted), *(i for i in range(1, len(wanted)) if wanted[i] != wanted[i - 1]))
     return k.locate(1, q.positions(1, device)[::run] // group)[0]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autopar.ir.layout import Layout, Shape, digits, local_shape
+from autopar.ir.layout import Layout, Shape, Shard, Window, digits, local_shape
 from autopar.ir.mesh import Mesh
 
 
@@ -17,10 +17,14 @@ class Part:
     layout: Layout
     mesh: Mesh
     coordinate: Mesh
+    window: Window | None = None
 
     @property
     def shape(self) -> Shape:
-        return local_shape(self.whole, self.layout, self.mesh, self.coordinate)
+        shape = list(local_shape(self.whole, self.layout, self.mesh, self.coordinate))
+        if self.window and isinstance(self.layout[-1], Shard):
+            shape[self.layout[-1].dim] *= self.window.width
+        return tuple(shape)
 
     def is_split(self, dim: int) -> bool:
         return bool(self._digits(dim))
@@ -36,8 +40,8 @@ class Part:
     def to_global(self, dim: int, index: Tensor | int) -> Tensor | int:
         for stride, size, own in reversed(self._digits(dim)):
             if stride * size < self.whole[dim]:
-                index = index // stride * (stride * size) + index % stride
-            index = index + own * stride
+                index = index // (stride * own.width) * (stride * size) + index % (stride * own.width)
+            index = index + own.start * stride
         return index
 
     def locate(self, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,14 +49,17 @@ class Part:
         valid = (index >= 0) & (index < self.whole[dim])
         mine = valid
         for stride, size, own in self._digits(dim):
-            mine = mine & (index // stride % size == own)
-            index = index // (stride * size) * stride + index % stride
+            digit = index // stride % size - own.start
+            mine = mine & (digit >= 0) & (digit < own.width)
+            index = (index // (stride * size) * own.width + digit % own.width) * stride + index % stride
         return torch.where(valid, index, self.shape[dim]), mine
 
-    def _digits(self, dim: int) -> list[tuple[int, int, int]]:
-        """The stride, the size and this device's value of each sharded digit, most significant first."""
+    def _digits(self, dim: int) -> list[tuple[int, int, Window]]:
+        """The stride, the size and this device's values of each sharded digit, most significant first."""
+        own = [Window(index, 1) for index in self.coordinate]
+        own[-1] = self.window or own[-1]
         found = digits(self.layout, self.mesh, dim % len(self.whole))
-        return [(self.whole[dim] // (outer * size), size, self.coordinate[axis]) for outer, size, axis in found]
+        return [(self.whole[dim] // (outer * size), size, own[axis]) for outer, size, axis in found]
 
 
 @dataclass(frozen=True)

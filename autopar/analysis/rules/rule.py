@@ -18,6 +18,8 @@ class Factor:
     """0 if there is no loop: the operator is linear, and partial sums pass through it."""
     operands: tuple[Placement, ...]
     results: tuple[Placement, ...]
+    loops: bool = True
+    """False if its pieces are not all computed by the same code, so that a chunk loop cannot take it."""
 
 
 class Fusion(Enum):

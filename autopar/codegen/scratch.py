@@ -1,0 +1,83 @@
+"""What an operator allocates and frees inside itself.
+
+The CPU's figures were measured with torch 2.14. CUDA's are read off PyTorch's kernels; cuDNN's workspace is not among
+them, and is left to the reserve.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import _torch, ops
+
+aten, c10d = torch.ops.aten, _torch.collectives
+
+_WANT_CONTIGUOUS = ("softmax", "layer_norm", "group_norm")
+_GLOO_RING_BUFFERS = 2 * 2**20
+
+
+def scratch(node: fx.Node, device: str) -> int:
+    op = node.target
+    if not isinstance(op, _torch.OpOverload):
+        return 0
+    args: Any = fx.node.map_arg(node.args, lambda other: other.meta.get("val"))
+    tensors, result = [arg for arg in args if isinstance(arg, Tensor)], node.meta.get("val")
+    if op in (ops.attention, ops.attention_backward):
+        return _attention(args, op is ops.attention_backward, device)
+    if op in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+        return sum(_dense(x) for x in tensors[-2:] if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
+    if any(name in op.name() for name in _WANT_CONTIGUOUS):
+        hidden_rows = tensors[0].numel() if op is aten._safe_softmax.default else 0
+        return hidden_rows + sum(_dense(x) for x in tensors if not x.is_contiguous())
+    if device != "cpu" or not tensors:
+        return 0
+    if op is aten.convolution.default:
+        return _convolution(args[0], args[1], result, args[3], backward=False)
+    if op is aten.convolution_backward.default:
+        return _convolution(args[1], args[2], args[0], args[4], backward=True)
+    if op is c10d.all_gather_into_tensor.default:
+        return _dense(result)
+    if op is c10d.reduce_scatter_tensor.default:
+        return _dense(tensors[0])
+    if op is c10d.all_reduce.default:
+        return min(_dense(result), _GLOO_RING_BUFFERS)
+    if isinstance(result, Tensor) and (torch.Tag.pointwise in op.tags or op is aten.sum.dim_IntList):
+        return _promotions(op, tensors, result)
+    return 0
+
+
+def _dense(x: Any) -> int:
+    return int(x.numel() * x.element_size())
+
+
+def _attention(args: Sequence[Any], backward: bool, device: str) -> int:
+    q, mask = args[backward], args[-3]
+    bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
+    reordering = 0 if args[0].stride(2) >= args[0].stride(1) else _dense(q)
+    if device == "cpu" or not backward:
+        return int(bias + reordering)
+    k = args[2]
+    per_query_head = 2 * _dense(k) * (q.size(1) // k.size(1)) if q.size(1) > k.size(1) else 0
+    return int(bias + reordering + q.numel() * 4 + per_query_head)  # dq accumulates in float32
+
+
+def _convolution(x: Tensor, weight: Tensor, y: Any, stride: Sequence[int], backward: bool) -> int:
+    """oneDNN copies tensors to and from blocked layouts, except an input of few channels. float64 unfolds the input."""
+    if x.dtype == torch.float64:
+        return _dense(y) // y.size(1) * math.prod(weight.shape[1:])
+    blocked = _dense(x) if x.size(1) > 3 else 0
+    if not backward:
+        return max(blocked + _dense(weight), _dense(y))
+    return blocked + _dense(weight) + max(_dense(y), blocked if max(stride) > 1 else 0)
+
+
+def _promotions(op: Any, tensors: Sequence[Tensor], result: Tensor) -> int:
+    """The CPU's elementwise kernels cast each operand to the common dtype first."""
+    if op.overloadpacket in (aten.where, aten.masked_fill, aten.clone, aten._to_copy):
+        return 0
+    common = functools.reduce(torch.promote_types, (x.dtype for x in (*tensors, result) if x.ndim), result.dtype)
+    return sum(x.numel() * common.itemsize for x in tensors if x.dtype != common)

@@ -1,0 +1,55 @@
+"""Turning a function of local tensors into a GraphModule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from autopar import _torch
+from autopar.analysis.schedule import Local
+from autopar.codegen.reshapes import merge_reshapes
+from autopar.ir.layout import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Straight-line code, traced on fake CPU tensors."""
+
+    name: str
+    module: fx.GraphModule
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [node.meta["val"] for node in self.module.graph.output_node().args[0]]  # type: ignore[union-attr]
+
+
+Spec = tuple[Shape, tuple[int, ...] | None, torch.dtype]
+"""A shape, strides unless it is contiguous, and a dtype."""
+
+
+def fakes(specs: Sequence[Spec]) -> list[Tensor]:
+    with _torch.clean_slate(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
+        return [
+            torch.empty_strided(shape, strides or torch.empty(shape).stride(), dtype=dtype, device="cpu")
+            for shape, strides, dtype in specs
+        ]
+
+
+def trace(
+    name: str, function: Callable[..., dict[Local, Tensor]], inputs: Sequence[Tensor], outputs: Sequence[Local]
+) -> Code:
+    """`function` returns every value that it knows, so that the nodes can be named after them."""
+    labels: dict[fx.Node, str] = {}
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        found = function(*tensors)
+        labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
+        return [found[local] for local in outputs]
+
+    with _torch.clean_slate():
+        module = _torch.trace(run, inputs)
+    for node, label in labels.items():
+        node.meta["label"] = label
+    merge_reshapes(module.graph)
+    return Code(name, module)

@@ -1,0 +1,35 @@
+"""Peak memory, measured from outside the model."""
+
+import ctypes
+import gc
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]], device: str = "cpu") -> int:
+    """On a GPU, the allocator's peak. On a CPU, the bytes of `state` plus the rise of the resident high-water mark."""
+    for _ in range(2):
+        step()
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated()
+    if os.environ.get("MALLOC_MMAP_THRESHOLD_") != "65536":
+        raise SystemExit("set MALLOC_MMAP_THRESHOLD_=65536, so that freed tensors leave the resident set")
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    step()
+    rise = _status("VmHWM") - before
+    return rise + sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in state())
+
+
+def _status(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,0 +1,70 @@
+"""Is the cap kept? Measured beside predicted peak memory, at caps from `min_memory` up to what no cap needs.
+
+    MALLOC_MMAP_THRESHOLD_=65536 python benchmarks/memory.py [WORKLOAD ...] [--backend eager]
+
+Also runs under torchrun, where it shows the worst rank. The exit status is non-zero if a cap is passed.
+"""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from measure import peak_bytes
+from workloads import Workload, llama, resnet, t5, trainer, vit
+
+import autopar
+
+WORKLOADS = {
+    "llama": llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024),
+    "t5": t5(hidden=512, layers=2, vocab=16384, batch=4, seq=256),
+    "vit": vit(hidden=512, layers=6, batch=16),
+    "resnet": resnet(batch=32, size=160),
+}
+
+
+def caps(workload: Workload, count: int, backend: str) -> list[int]:
+    with torch.device("meta"):
+        model, batch = workload.build().train(), workload.draw()
+    high = autopar.plan(model, example_kwargs=batch, backend=backend).peak_memory
+    try:
+        autopar.plan(model, example_kwargs=batch, backend=backend, memory=1)
+    except autopar.InfeasibleError as error:
+        return [round(error.min_memory * (high / error.min_memory) ** (i / max(1, count - 1))) for i in range(count)]
+    raise AssertionError("a cap of one byte was accepted")
+
+
+def measure(workload: Workload, **options: Any) -> tuple[int, int]:
+    """The predicted and the measured peak."""
+    torch.manual_seed(0)
+    model, batch = autopar.compile(workload.build().train(), **options), workload.draw()
+    # AdamW's two moments are each as large as the parameter.
+    peak = torch.tensor(peak_bytes(trainer(model, model, batch), lambda: [*model.parameters()] * 3))
+    if dist.is_initialized():
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return model.plan.peak_memory, int(peak)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--caps", type=int, default=5)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    say = print if os.environ.get("RANK", "0") == "0" else lambda *_, **__: None
+    say("| workload | cap, MB | predicted | measured | predicted / measured |\n|---|---|---|---|---|")
+    passed = False
+    for name in args.workloads:
+        for cap in caps(WORKLOADS[name], args.caps, args.backend):
+            predicted, measured = measure(WORKLOADS[name], memory=cap, backend=args.backend)
+            passed |= measured > cap
+            sizes = " | ".join(f"{size / 1e6:.0f}" for size in (cap, predicted, measured))
+            say(f"| {name} | {sizes} | {predicted / measured:.3f}{' OVER THE CAP' * (measured > cap)} |", flush=True)
+    sys.exit(passed)
+
+
+if __name__ == "__main__":
+    main()
