@@ -24,7 +24,7 @@ Row = tuple[Mapping[int, float], bool]
 # Counts stop each search, not the clock, so that the same problem gives the same plan.
 SMALL = 150
 """A model with no more choices than this is searched whole."""
-MAX_PRICINGS = 8
+MAX_PRICINGS = 7
 MAX_NODES = 30
 
 

@@ -28,7 +28,7 @@ log = logging.getLogger("autopar")
 
 WHOLE_SPACE = 400
 """Up to this many strategies in all, every axis is solved at once."""
-GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 1e-2
+GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 2e-2
 CORRECTIONS = 4
 CHUNKS = 12
 
@@ -56,6 +56,7 @@ class Solution:
 
 def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
     search = Search(problem, simulate)
+    goal = Goal(cap, search.chunks)
     least = sum(node.results[0].type.nbytes for node in problem.graph.parameters.values()) / math.prod(problem.mesh)
     if cap >= least:
         log.info("solving")
@@ -63,8 +64,9 @@ def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
         if simulate(fastest.decisions).peak <= cap:
             return fastest
         log.info("solving under the cap of %s", show_bytes(cap))
-        if found := search.within(cap):
-            return found
+        found, goal = search.fit(search.shard(goal), goal)
+        if found:
+            return search.or_without_loops(found, cap)
 
     log.info("looking for the smallest plan")
     # With fixed rates, the smallest plan is the same on every machine.
@@ -76,7 +78,10 @@ def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
             f" (memory={footprint.peak}): {footprint}.",
             footprint.peak,
         )
-    return search.fit(smallest, Goal(cap, search.chunks))[0] or smallest
+    if cap < 1.01 * footprint.peak:
+        return smallest
+    log.info("solving again, with the margins that the simulation found")
+    return search.fit(search.shard(goal), goal)[0] or search.fit(smallest, Goal(cap, search.chunks))[0] or smallest
 
 
 class Search:
@@ -89,23 +94,16 @@ class Search:
         self._shrinkable: dict[tuple[Strategy, ...], Shrinkable] = {}
         self.chunks = CHUNKS if problem.options.recompute == "auto" else 1
 
-    def within(self, cap: int) -> Solution | None:
-        """Chunks are usually the cheapest way to save. Where they turn out not to be, plans without get a try."""
-        found = self._attempt(Goal(cap, self.chunks))
-        if found and found.decisions.chunkings and self._chunking_time(found) > 0.03 * found.time:
-            return min(filter(None, (found, self._attempt(Goal(cap), tries=1))), key=lambda solution: solution.time)
-        return found
-
-    def _attempt(self, goal: Goal, tries: int = 2) -> Solution | None:
-        for _ in range(tries):
-            found, goal = self.fit(self.shard(goal), goal)
-            if found:
-                return found
-        return None
-
-    def _chunking_time(self, solution: Solution) -> float:
+    def or_without_loops(self, found: Solution, cap: int) -> Solution:
+        """The program takes loops to be free. Where they turn out not to be, plans without them get a try."""
         problem = self._problem
-        return time_step(problem.graph, solution.decisions, problem.costs, problem.options).kinds["chunking"]
+        if (
+            time_step(problem.graph, found.decisions, problem.costs, problem.options).kinds["chunking"]
+            < 0.05 * found.time
+        ):
+            return found
+        other = self.fit(self.shard(Goal(cap)), Goal(cap))[0]
+        return other if other and other.time < found.time else found
 
     def smallest(self) -> tuple[Solution, Footprint]:
         goal, found = Goal(0, self.chunks**2), []
@@ -167,7 +165,7 @@ class Search:
             if len(axes) < 2 or sum(len(choices[node]) for node in self._problem.blocks.count) <= WHOLE_SPACE:
                 return self._solve(self._problem.blocks, choices, goal, exact=False)
         current: Mapping[Node, Strategy] = {}
-        for turn, axis in enumerate(axes * 2):
+        for turn, axis in enumerate([*axes, *axes[:-1]]):
             # The axes that have yet to get a turn can be counted on to divide the memory.
             later = math.prod(mesh[other] for other in axes[turn + 1 :])
             relaxed = replace(goal, cap=goal.cap and goal.cap * later)
