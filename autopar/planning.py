@@ -37,6 +37,10 @@ class Traced:
     capture: Capture
     graph: Graph
     constants: list[Tensor]
+    used: list[int]
+    """For each of the graph's input ports, its place among the capture's inputs and the constants."""
+    reach: list[frozenset[int]]
+    """For each output, the ports that get a gradient through it."""
     model: ModelEntry
     inputs: dict[str, TensorEntry]
     decomposed: dict[str, int]
@@ -53,7 +57,8 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
     inputs = {
         n: entries.tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)
     }
-    return Traced(captured, graph, lifted.constants, entry, inputs, dict(+lifted.decomposed)), state
+    reach = [frozenset(port for port, i in enumerate(lifted.used) if i in ends) for ends in captured.reach]
+    return Traced(captured, graph, lifted.constants, lifted.used, reach, entry, inputs, dict(+lifted.decomposed)), state
 
 
 def make_plan(

@@ -35,7 +35,8 @@ def check_rules(
     traced, state = trace(model, function, Arguments.of((), inputs, {}), Mode(grad=True, all_outputs=True))
     outputs = split(function(*inputs))[1]
     tangents = [torch.randn_like(output) if output.requires_grad else output for output in outputs]
-    ports = [*state.tensors, *inputs, *traced.constants]
+    everything = [*state.tensors, *inputs, *traced.constants]
+    ports = [everything[index] for index in traced.used]
     values: dict[Value, Tensor] = {}
     sinks: dict[tuple[Role, int], Tensor] = {}
     checked: dict[Call, set[tuple[Any, str]]] = {}

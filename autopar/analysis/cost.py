@@ -101,6 +101,8 @@ class Costs:
     def step(self, type: TensorType, step: Step) -> float:
         copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
         sending = step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
+        if step.move in (Move.ALL_GATHER, Move.REDUCE_SCATTER):
+            sending *= self.hardware.gather_slowdown
         return self.latency(step) + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
 
     def latency(self, step: Step) -> float:

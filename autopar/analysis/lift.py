@@ -37,7 +37,9 @@ class Lifted:
     nodes: dict[Node, Origin] = field(default_factory=dict)
     """In the order in which they run. Sources and sinks have yet to be placed."""
     constants: list[Tensor] = field(default_factory=list)
-    """Further inputs, whose ports follow the capture's."""
+    """Further inputs, after the capture's."""
+    used: list[int] = field(default_factory=list)
+    """The input at each port. Those that go unused have none, so that calls which differ only in them share a graph."""
     decomposed: Counter[str] = field(default_factory=Counter)
 
 
@@ -72,7 +74,12 @@ class _Lifter:
         for port, use in enumerate(gradients):
             if use is not None:
                 self.sink(f"{capture.names[port]}.grad", Role.GRADIENT, use, port)
-        return replace(self.lifted, nodes=_without_dead(self.lifted.nodes))
+        nodes = _without_dead(self.lifted.nodes)
+        by_input = [node for node in nodes if node.role in (Role.PARAMETER, Role.INPUT, Role.UPDATE, Role.GRADIENT)]
+        used = sorted({node.port for node in by_input})
+        number = {port: index for index, port in enumerate(used)}
+        renumbered = {node: replace(node, port=number[node.port]) for node in by_input}
+        return replace(self.lifted, nodes={renumbered.get(node, node): nodes[node] for node in nodes}, used=used)
 
     def inline(self, module: fx.GraphModule, inputs: Sequence[Use]) -> Any:
         found: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

@@ -121,7 +121,9 @@ class Wiring:
             raise PlanError(f"the plan is damaged: {next(iter(chunking.splits)).name} cannot be in such a loop")
 
         read = {local for index in valid for local in self.steps[index].inputs}
-        body, strategies, placements, cuts = [], {}, {}, {}
+        body, strategies = [], {}
+        placements: dict[Local, Placement] = {}
+        cuts: dict[tuple[Local, Placement], None] = {}
         for index, step in enumerate(self.steps):
             if isinstance(step, Convert) and step.inputs[0] in placements and step.outputs[0] in read:
                 placements[step.outputs[0]] = placements[step.inputs[0]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Copy, Decisions, Strategy
@@ -121,7 +122,7 @@ def kept(steps: Schedule) -> list[Local]:
 def structure(steps: Sequence[Instruction]) -> Hashable:
     """Equal for runs of instructions that do the same to tensors of the same types."""
     number: dict[Local, int] = {}
-    described = []
+    described: list[Any] = []
     for step in steps:
         wires = tuple(number.setdefault(local, len(number)) for local in (*step.inputs, *step.outputs))
         views = tuple(use.views for use in step.node.uses) if isinstance(step, Run) else ()

@@ -5,11 +5,12 @@ Every call is *boxed*: it passes a list that the callee empties, so that each te
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import _torch
 from autopar.analysis.schedule import Local
@@ -25,17 +26,32 @@ class Compiled(nn.Module):
     def __init__(self, module: fx.GraphModule, types: list[TensorType]) -> None:
         super().__init__()
         self.module, self._types = module, types
-        self._compiled: dict[Any, Callable[[list[Tensor]], Sequence[Tensor]]] = {}
+        self._compiled: dict[Any, tuple[Callable[[list[Tensor]], Sequence[Tensor]], set[int]]] = {}
 
     def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         key = tuple(map(Tensor.stride, inputs))
         if key in self._compiled:
-            return self._compiled[key](inputs)
-        compiled = _torch.compile_boxed(self.module, inputs)
-        outputs = compiled(inputs)
-        assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed the type of a result"
-        self._compiled[key] = compiled
-        return outputs
+            compiled, aliases = self._compiled[key]
+            outputs = compiled(inputs)
+        else:
+            compiled, storages = _torch.compile_boxed(self.module, inputs), set(map(_weak_storage, inputs))
+            outputs = compiled(inputs)
+            assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed a result's type"
+            aliases = set(_aliases(outputs, storages))
+            self._compiled[key] = compiled, aliases
+        return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
+
+
+def _weak_storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _aliases(outputs: Sequence[Tensor], taken: set[StorageWeakRef]) -> Iterator[int]:
+    """Inductor drops copies, and may then return one buffer twice. Clipping would scale such a gradient twice."""
+    for index, storage in enumerate(map(_weak_storage, outputs)):
+        if storage in taken:
+            yield index
+        taken.add(storage)
 
 
 class Linker:

@@ -68,7 +68,7 @@ def _attention(args: Sequence[Any], backward: bool, device: str) -> int:
 def _convolution(x: Tensor, weight: Tensor, y: Any, stride: Sequence[int], backward: bool) -> int:
     """oneDNN copies tensors to and from blocked layouts, except an input of few channels. float64 unfolds the input."""
     if x.dtype == torch.float64:
-        return _dense(y) // y.size(1) * math.prod(weight.shape[1:])
+        return _dense(y) // int(y.size(1)) * math.prod(weight.shape[1:])
     blocked = _dense(x) if x.size(1) > 3 else 0
     if not backward:
         return max(blocked + _dense(weight), _dense(y))

@@ -203,5 +203,5 @@ class Graph:
         for node in self.nodes:
             uses = [(use.value.name, [view.text for view in use.views]) for use in node.uses]
             types = [value.type for value in node.results]
-            digest.update(f"{node.name}{node.role}{node.call and node.call.text}{uses}{types}".encode())
+            digest.update(f"{node.name}{node.role}{node.port}{node.call and node.call.text}{uses}{types}".encode())
         return digest.hexdigest()[:32]

@@ -36,6 +36,8 @@ class Hardware:
     """Bytes/s, one way, between nodes; `link_bandwidth` if None."""
     network_latency: float | None = None
     """Seconds for each hop between nodes; `link_latency` if None."""
+    gather_slowdown: float = 1.0
+    """How many times longer than the links allow an all-gather or a reduce-scatter takes."""
     kernel_latency: float = 0.0
     """Seconds that even the smallest kernel takes."""
     reserve: int = 0
@@ -122,6 +124,7 @@ def this_machine(device: torch.device) -> Hardware:
         memory_bandwidth=1.2e10 * math.sqrt(threads),
         link_bandwidth=8e8,
         link_latency=1.5e-4,
+        gather_slowdown=2.2,  # on gloo, each of the two is slower than a whole all-reduce
         kernel_latency=5e-6,
         reserve=memory_per_rank // 10,
         name="cpu",

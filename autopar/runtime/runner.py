@@ -55,10 +55,13 @@ class Runner:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, traced, program, seed = self.prepare(args, kwargs, torch.is_grad_enabled())
-        given = [*self._state.tensors, *arguments.tensors, *traced.constants]
-        inputs = given[: self._state.parameters] + [self._on_device(t) for t in given[self._state.parameters :]]
-        _refuse_shared_updates(program.updates, inputs, traced.capture.names)
-        outputs = Step(program, traced.capture.reach, inputs, self._seeds(seed, program.seed_count)).run()
+        everything = [*self._state.tensors, *arguments.tensors, *traced.constants]
+        given, count = [everything[index] for index in traced.used], self._state.parameters
+        inputs = given[:count] + [self._on_device(tensor) for tensor in given[count:]]
+        if shared := _find_shared(program.updates, inputs):
+            first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
+            raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
+        outputs = Step(program, traced.reach, inputs, self._seeds(seed, program.seed_count)).run()
         for port in program.updates:
             if inputs[port] is not given[port]:
                 given[port].detach().copy_(inputs[port])
@@ -139,18 +142,15 @@ def _remember(cache: dict[Any, T], key: Hashable, item: T) -> T:
     return item
 
 
-def _refuse_shared_updates(updates: Sequence[int], inputs: Sequence[Tensor], names: Sequence[str]) -> None:
-    """The graph takes its inputs to be separate, so a change to one would not show in the other."""
-    if not updates:
-        return
-    spans = [_span(_torch.local_of(tensor)) for tensor in inputs[: len(names)]]
+def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, int] | None:
+    """The graph takes its inputs to be separate, so a change to one would not show in another that overlaps it."""
+    spans = [_span(_torch.local_of(tensor)) for tensor in inputs] if updates else []
     furthest, changed = (0, -1), set(updates)
     for start, end, port in sorted((start, end, port) for port, (start, end) in enumerate(spans) if start < end):
         if start < furthest[0] and not changed.isdisjoint((port, furthest[1])):
-            raise UsageError(
-                f"{names[port]} and {names[furthest[1]]} share memory, and the model changes one. Clone one."
-            )
+            return furthest[1], port
         furthest = max(furthest, (end, port))
+    return None
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

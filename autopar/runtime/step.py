@@ -19,7 +19,7 @@ class Step:
     reach: Sequence[frozenset[int]]
     """For each output, the inputs that get a gradient through it."""
     inputs: Sequence[Tensor]
-    """By port: the model's state, the call's arguments, then the graph's constants."""
+    """By port."""
     seeds: Sequence[Tensor]
 
     def run(self) -> Sequence[Tensor]:

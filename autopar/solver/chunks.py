@@ -24,7 +24,7 @@ ANCHORS = 3
 """How many of the largest values at a peak are tried."""
 
 Shrinkable = dict[tuple[Value, bool], int]
-"""For a value in forward (False) or backward (True): the most chunks that it can be made in, without ever being whole."""
+"""For a value in forward (False) or backward (True): the most chunks that it can be made in."""
 
 
 @dataclass(frozen=True)

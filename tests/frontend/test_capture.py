@@ -190,6 +190,13 @@ def test_an_unused_output_gives_no_gradient_and_no_nan(two):
     two.run(unused_output)
 
 
+def test_an_unused_argument_does_not_shift_the_others():
+    model = autopar.compile(Lambda(lambda m, b, c, a=None: b - c * torch.tensor([2.0])), backend="eager")
+    a, b, c = torch.randn(3, 4)
+    torch.testing.assert_close(model(b=b, c=c), b - 2 * c)
+    torch.testing.assert_close(model(a=a, b=b, c=c), b - 2 * c)
+
+
 def test_a_changed_input_is_changed_for_the_caller():
     model = autopar.compile(Lambda(lambda m, x, y: m.a(x.mul_(2) + y), a=nn.Linear(2, 2)), backend="eager")
     x = torch.ones(3, 2)

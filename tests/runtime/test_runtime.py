@@ -187,6 +187,16 @@ def test_saved_tensors_are_freed_during_backward(backend):
     assert _alive == [5, 4, 3, 2, 1, 0]
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_equal_gradients_do_not_share_memory(backend):
+    biases = {name: nn.Parameter(torch.ones(4)) for name in "ab"}
+    model = autopar.compile(Lambda(lambda m, x: (x + (m.a + m.b)).sin(), **biases), backend=backend)
+    for _ in range(2):
+        first, second = torch.autograd.grad(model(torch.ones(3, 4)).sum(), [model.a, model.b])
+        assert torch.equal(first, second)
+        assert first.data_ptr() != second.data_ptr()
+
+
 def no_dtensor_dispatch():
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

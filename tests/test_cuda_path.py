@@ -1,0 +1,69 @@
+"""The CUDA path, as far as fake tensors go: every call is well formed, and nothing stays on the CPU."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from autopar.codegen.collectives import Place
+from autopar.codegen.program import Program
+from autopar.frontend.capture import current_mode
+from autopar.frontend.structure import Arguments
+from autopar.ir.graph import Role
+from autopar.ir.hardware import PRESETS
+from autopar.ir.layout import local_shape
+from autopar.ir.options import Options
+from autopar.planning import make_plan, trace
+from tests.models import gpt2, text
+
+attention = importlib.import_module("autopar.ops.attention")
+
+
+def test_emitted_graphs_run_on_the_target_device():
+    model, options = gpt2(resid_pdrop=0.1), Options(strategy="tp", recompute="full", precision="bf16", backend="eager")
+    traced, _ = trace(model, model.forward, Arguments.of((), (), text()), current_mode(options, "cuda", grad=True))
+    plan = make_plan(traced, (2,), PRESETS["h100"], options)
+    program = Program(traced.graph, plan, Place((2,), (1,), ("group",)), torch.device("cuda", 0), "eager")
+    types = {
+        node.port: node.results[0].type for node in traced.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)
+    }
+
+    def source(port):
+        layout = program.layouts[port] if port < len(program.layouts) else ()
+        shape = local_shape(types[port].shape, layout, (2,), (1,))
+        return torch.empty(shape, dtype=types[port].dtype, device="cuda:0")
+
+    with FakeTensorMode(), torch.no_grad():
+        seed = torch.empty((), dtype=torch.int64, device="cuda:0")
+        loss, *kept = program.forward([*map(source, program.reads), *[seed] * len(program.seeds)])
+        gradients = program.backward(frozenset())(
+            [*map(source, program.rereads), *[seed] * len(program.reseeds), *kept, loss]
+        )
+        wanted = [source(port) for port in program.gradients]
+    assert [(g.shape, g.dtype, g.device) for g in gradients] == [(p.shape, p.dtype, p.device) for p in wanted]
+    assert all(tensor.is_cuda for tensor in (loss, *kept))
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "plain"])
+def test_each_attention_kernel_is_called_as_its_schema_says(kernel):
+    with mock.patch.object(attention, "_kernel", return_value=kernel):
+        q, k = (torch.empty(2, heads, 40, 16, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+        mask = None if kernel == "flash" else torch.empty(2, 1, 40, 40, dtype=torch.bool, device="meta")
+        out, lse = attention._forward(q, k, k, mask, True, 0.25)
+        gradients = attention._backward(out, q, k, k, out, lse, mask, True, 0.25)
+    assert [tensor.shape for tensor in (out, lse, *gradients)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+
+
+def test_the_plain_attention_kernel_matches_the_cpus():
+    q, grad, k, v = (torch.randn(2, heads, 6, 4, dtype=torch.float64) for heads in (4, 4, 2, 2))
+    mask = (torch.rand(2, 1, 6, 6) < 0.7) | torch.eye(6, dtype=torch.bool)
+
+    def run():
+        out, lse = attention._forward(q, k, v, mask, True, 0.5)
+        return out, lse, attention._backward(grad, q, k, v, out, lse, mask, True, 0.5)
+
+    with mock.patch.object(attention, "_kernel", return_value="plain"):
+        plain = run()
+    torch.testing.assert_close(plain, run())
