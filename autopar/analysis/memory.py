@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from autopar.ir.options import Options
 from autopar.ir.units import show_bytes
 
+SLACK = 0.015
+"""The share that is added to every peak, for the allocator's rounding and for small buffers that nothing counts."""
+
 
 @dataclass(frozen=True)
 class Footprint:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.loops import with_loops
-from autopar.analysis.memory import Footprint, optimizer_scratch
+from autopar.analysis.memory import SLACK, Footprint, optimizer_scratch
 from autopar.analysis.schedule import Local, Run, schedule
 from autopar.codegen.collectives import Place
 from autopar.codegen.stages import Emitter
@@ -61,7 +61,8 @@ class Simulator:
         sizes = list(map(self._size, trained))
         copies = optimizer_scratch(sizes, self._options, self._device)
         ledger.run(-1, Profile(((sum(size * n for size, n in zip(sizes, copies, strict=True)), ()),), ()), [])
-        return Footprint(tuple(ledger.peaks), ledger.kinds)
+        peaks = tuple(peak + int(peak * SLACK) for peak in ledger.peaks)
+        return Footprint(peaks, ledger.kinds | {"slack": max(peaks) - max(ledger.peaks)})
 
     def _trained(self, ends: dict[Local, Node]) -> list[Local]:
         """In the order in which an optimizer takes them."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from autopar.analysis.memory import optimizer_scratch
+from autopar.analysis.memory import SLACK, optimizer_scratch
 from autopar.ir.graph import Node, Role, Value
 from autopar.solver.ilp import Program
 from autopar.solver.linear import ONE, ZERO, Linear, total
@@ -40,8 +40,10 @@ class Liveness:
             if last in changes:
                 changes[last][2 * end + 1].append(size * -1)
         entering[0], entering[count] = [self._state()], [*entering[count], self._scratch()]
-        self._entering = [total(parts) for parts in entering[:-1]]
-        self._changes = {stage: list(_between_peaks(parts)) for stage, parts in changes.items()}
+        self._entering = [total(parts) * (1 + SLACK) for parts in entering[:-1]]
+        self._changes = {
+            stage: [rise * (1 + SLACK) for rise in _between_peaks(parts)] for stage, parts in changes.items()
+        }
         self._leader.append(count)
         self._changes[count] = []
 
