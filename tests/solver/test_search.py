@@ -152,7 +152,7 @@ SMALL_MODELS = {
 
 
 def every_plan(traced, mesh, hardware, options):
-    """Every strategy for each node, with every set of recomputed nodes."""
+    """Every choice of a strategy for each node."""
     graph = traced.graph
     problem, predictor = Problem(graph, mesh, hardware, options, {}), Predictor(traced, mesh, hardware, options)
     choices = Chooser(problem, Restrictions(problem)).along(range(len(mesh)), {})
