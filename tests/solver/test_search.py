@@ -67,9 +67,8 @@ def test_large_optimizer_state_gets_zero():
 
 
 def test_a_cap_turns_zero_into_fsdp():
-    slow_chips = replace(GPU, flops=1e13, memory_bandwidth=2e10)  # gathering again is the cheapest way to save
-    roomy = plan_stack([2**15], 2048, depth=8, hardware=slow_chips, recompute="none")
-    plan = plan_stack([2**15], 2048, depth=8, hardware=slow_chips, memory=roomy.peak_memory - 2**29)
+    roomy = plan_stack([2**15], 2048, depth=8, recompute="none")
+    plan = plan_stack([2**15], 2048, depth=8, recompute="none", memory=roomy.peak_memory - 2**29)
     assert node(plan, "stack.blocks.1.up:addmm").splits == ("m",)
     assert "R" not in matrices(plan)
     assert calls(plan)["all-gather"] > calls(roomy)["all-gather"]
@@ -96,15 +95,11 @@ def test_a_large_vocabulary_is_split_and_its_logits_never_gathered():
     assert sum(entry.bytes for entry in plan.predicted.collectives) < 2**20
 
 
-def test_slow_links_between_nodes_get_data_parallelism_outside_and_tensor_parallelism_inside():
-    cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10, link_bandwidth=1e12, flops=1e13)
-    plan = plan_stack([2**15], 2048, mesh=(2, 4), hardware=cluster, strategy="auto", memory="2.4GiB", recompute="none")
-    outer, inner = node(plan, "stack.blocks.1.up:addmm").splits
-    assert outer == "m"
-    assert inner is not None
-    assert plan.parameters["stack.blocks.1.up.weight"].layout.count("S") >= 1
-    mixed = plan_stack([2**14], 8192, mesh=(2, 4), hardware=replace(cluster, network_bandwidth=5e10))
-    assert node(mixed, "stack.blocks.1.up:addmm").splits == ("m", "n")
+def test_two_axes_mix_data_and_tensor_parallelism():
+    """With 4 to 8 times as many rows as features, the weights are less to send than all rows, and more than half."""
+    cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10)
+    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster)
+    assert [node(plan, f"stack.blocks.1.{name}:addmm").splits for name in ("up", "down")] == [("m", "n"), ("m", "k")]
 
 
 def test_one_long_row_splits_attention_by_head():
