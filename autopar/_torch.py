@@ -148,6 +148,21 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()  # type: ignore[return-value]
 
 
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Record gradients inside an operator, where the dispatcher has switched autograd off."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, fake ones included."""
     return int(tensor.untyped_storage()._cdata)
@@ -193,17 +208,14 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
 
 # Inductor
 
-_INDUCTOR_SETTINGS = {
-    # The plan's memory is that of the emitted order.
-    "reorder_for_peak_memory": False,
-    "reorder_for_locality": False,
-}
+
+def recompilations(limit: int) -> contextlib.AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
 
 
 def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
     """Compile for these inputs' strides, as one graph. The result empties the list that it is called with."""
     from torch._guards import TracingContext, tracing
-    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
@@ -218,5 +230,5 @@ def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callab
         lowered.recompile()
         output = lowered.graph.output_node()  # the next stage is compiled for the strides that these were traced with
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
-        with V.set_fake_mode(mode), tracing(TracingContext(mode)), config.patch(_INDUCTOR_SETTINGS):
+        with V.set_fake_mode(mode), tracing(TracingContext(mode)):
             return compile_fx_inner(lowered, fakes)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.analysis import entries
-from autopar.analysis.cost import Costs
+from autopar.analysis.fused_loss import fuse_loss
 from autopar.analysis.lift import lift
 from autopar.analysis.regions import cut
 from autopar.analysis.rules import find_rule
@@ -51,7 +51,7 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
     captured, state = capture(model, forward, arguments, mode)
     lifted = lift(captured)
     del captured.module  # its fake tensors are many, and nothing needs them any more
-    graph = cut(lifted.nodes)
+    graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes)
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
     entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast)
     inputs = {
@@ -65,22 +65,30 @@ def make_plan(
     traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, storage: Storage | None = None, resident: int = 0
 ) -> Plan:
     """`storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing."""
-    predictor = Predictor(traced, mesh, hardware, options, resident)
-    solution = solve(Problem(traced.graph, mesh, hardware, options, storage or {}), predictor.cap, predictor.footprint)
+    predictor = Predictor(traced, mesh, hardware, options, storage, resident)
+    solution = solve(predictor.problem, predictor.cap, predictor.footprint)
     return predictor.describe(solution.decisions, solution.gap)
 
 
 class Predictor:
     """What follows from decisions, whoever made them."""
 
-    def __init__(self, traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, resident: int = 0) -> None:
+    def __init__(
+        self,
+        traced: Traced,
+        mesh: Mesh,
+        hardware: Hardware,
+        options: Options,
+        storage: Storage | None = None,
+        resident: int = 0,
+    ) -> None:
         self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
-        self._costs = Costs(traced.graph, mesh, hardware, options.backend == "inductor")
+        self.problem = Problem(traced.graph, mesh, hardware, options, storage or {})
         self.footprint = Simulator(traced.graph, mesh, options, hardware.device, resident)
         self.cap = options.memory or hardware.memory - hardware.reserve
 
     def timing(self, decisions: Decisions) -> Timing:
-        return time_step(self._traced.graph, decisions, self._costs, self._options)
+        return time_step(self._traced.graph, decisions, self.problem.costs, self._options)
 
     def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
         traced, graph = self._traced, self._traced.graph
@@ -95,4 +103,5 @@ class Predictor:
             dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
             entries.parameter_entries(graph, decisions),
             tuple(entries.region_entries(graph, decisions)),
+            decisions.overlap,
         )

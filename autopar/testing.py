@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from autopar.analysis.rules import Part, rule_of
 from autopar.analysis.strategies import split_call
-from autopar.codegen.collectives import Place
 from autopar.codegen.local import run
+from autopar.codegen.transport import Place
 from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments, split
 from autopar.ir.decisions import Split, Strategy

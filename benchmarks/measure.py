@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor
 
 def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]], device: str = "cpu") -> int:
     """On a GPU, the allocator's peak. On a CPU, the bytes of `state` plus the rise of the resident high-water mark."""
-    for _ in range(2):
-        step()
+    step()
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -17,11 +17,13 @@ from workloads import Workload, llama, resnet, t5, trainer, vit
 
 import autopar
 
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+# Sized so that each rank needs at least 300 MB.
 WORKLOADS = {
-    "llama": llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024),
-    "t5": t5(hidden=512, layers=2, vocab=16384, batch=4, seq=256),
-    "vit": vit(hidden=512, layers=6, batch=16),
-    "resnet": resnet(batch=32, size=160),
+    "llama": llama(hidden=256, layers=4, vocab=32768 * RANKS, batch=4, seq=512),
+    "t5": t5(hidden=256, layers=2, vocab=49152 * RANKS, batch=4, seq=256),
+    "vit": vit(hidden=384, layers=4, batch=40 * RANKS),
+    "resnet": resnet(batch=32 * RANKS, size=160),
 }
 
 

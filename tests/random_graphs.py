@@ -74,7 +74,7 @@ class RandomModel(nn.Module):
 
 
 def random_plan(model, inputs, mesh, seed):
-    """Any strategy for each node, any nodes recomputed, any copies held, any loops."""
+    """Any strategy for each node, any nodes recomputed, any copies held, any loops, and overlap or nested regions."""
     rng, options = random.Random(seed), Options(backend="eager")
     traced, _ = trace(model, model.forward, Arguments.of((), (), inputs), Mode(grad=True))
     graph = traced.graph
@@ -93,7 +93,9 @@ def random_plan(model, inputs, mesh, seed):
         for use, layout in zip(node.uses, strategies[node].operands, strict=True)
         if rng.random() < 0.3
     )
-    decisions = Decisions(mesh, strategies, again, held)
+    edges = sorted(rng.choices(range(len(graph.regions)), k=rng.choice([0, 0, 2, 4])))
+    replays = tuple(filter(None, map(range, edges[::2], edges[1::2])))
+    decisions = Decisions(mesh, strategies, again, held, overlap=not replays and rng.random() < 0.8, replays=replays)
     decisions = replace(decisions, chunkings=tuple(random_loops(graph, decisions, rng)))
     return Predictor(traced, mesh, SLOW_CHIPS, options).describe(decisions)
 

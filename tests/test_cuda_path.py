@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from autopar.codegen.collectives import Place
 from autopar.codegen.program import Program
+from autopar.codegen.transport import Place
 from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments
 from autopar.ir.graph import Role
@@ -18,14 +18,14 @@ from autopar.ir.options import Options
 from autopar.planning import make_plan, trace
 from tests.models import gpt2, text
 
-attention = importlib.import_module("autopar.ops.attention")
+attention = importlib.import_module("autopar.ops.sdpa")
 
 
 def test_emitted_graphs_run_on_the_target_device():
     model, options = gpt2(resid_pdrop=0.1), Options(strategy="tp", recompute="full", precision="bf16", backend="eager")
     traced, _ = trace(model, model.forward, Arguments.of((), (), text()), current_mode(options, "cuda", grad=True))
     plan = make_plan(traced, (2,), PRESETS["h100"], options)
-    program = Program(traced.graph, plan, Place((2,), (1,), ("group",)), torch.device("cuda", 0), "eager")
+    program = Program(traced.graph, plan, Place((2,), (1,), ("group",), "cuda"), torch.device("cuda", 0), "eager")
     types = {
         node.port: node.results[0].type for node in traced.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)
     }
@@ -51,8 +51,8 @@ def test_each_attention_kernel_is_called_as_its_schema_says(kernel):
     with mock.patch.object(attention, "_kernel", return_value=kernel):
         q, k = (torch.empty(2, heads, 40, 16, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
         mask = None if kernel == "flash" else torch.empty(2, 1, 40, 40, dtype=torch.bool, device="meta")
-        out, lse = attention._forward(q, k, k, mask, True, 0.25)
-        gradients = attention._backward(out, q, k, k, out, lse, mask, True, 0.25)
+        out, lse = attention.forward(q, k, k, mask, True, 0.25)
+        gradients = attention.backward(out, q, k, k, out, lse, mask, True, 0.25)
     assert [tensor.shape for tensor in (out, lse, *gradients)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
 
 
@@ -61,8 +61,8 @@ def test_the_plain_attention_kernel_matches_the_cpus():
     mask = (torch.rand(2, 1, 6, 6) < 0.7) | torch.eye(6, dtype=torch.bool)
 
     def run():
-        out, lse = attention._forward(q, k, v, mask, True, 0.5)
-        return out, lse, attention._backward(grad, q, k, v, out, lse, mask, True, 0.5)
+        out, lse = attention.forward(q, k, v, mask, True, 0.5)
+        return out, lse, attention.backward(grad, q, k, v, out, lse, mask, True, 0.5)
 
     with mock.patch.object(attention, "_kernel", return_value="plain"):
         plain = run()

@@ -21,6 +21,8 @@ aten = torch.ops.aten
 
 FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
+BUCKETED_BYTES = 2**20
+"""Parameters and gradients up to this size travel together."""
 _ATTENTION_MATMULS = {ops.attention: 2, ops.attention_backward: 5}
 
 
@@ -72,7 +74,7 @@ class Costs:
         self.mesh = mesh
         self.hardware = hardware
         self.fused = fused_values(graph) if fuses else frozenset()
-        self._conversions: dict[tuple[TensorType, Layout, Layout], float] = {}
+        self._conversions: dict[tuple[TensorType, Layout, Layout, bool], float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:
         seconds = sum(self._finishing(use, layout) for use, layout in zip(node.uses, strategy.operands, strict=True))
@@ -90,20 +92,22 @@ class Costs:
         launch = 0 if self.fused.issuperset(node.results) else self.hardware.kernel_latency
         return seconds + launch + max(math_time, moved / self.hardware.memory_bandwidth)
 
-    def conversion(self, type: TensorType, source: Layout, target: Layout) -> float:
-        key = (type, source, target)
+    def conversion(self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False) -> float:
+        key = (type, source, target, exchanged)
         if key not in self._conversions:
             self._conversions[key] = sum(
-                self.step(type, step) for step in convert(type.shape, source, target, self.mesh)
+                self.step(type, step, exchanged) for step in convert(type.shape, source, target, self.mesh)
             )
         return self._conversions[key]
 
-    def step(self, type: TensorType, step: Step) -> float:
+    def step(self, type: TensorType, step: Step, exchanged: bool = False) -> float:
+        """If `exchanged`, a small tensor shares a bucket, and so its latency, with a few others."""
+        sharing = 4 if exchanged and type.nbytes <= BUCKETED_BYTES else 1
         copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
         sending = step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
         if step.move in (Move.ALL_GATHER, Move.REDUCE_SCATTER):
             sending *= self.hardware.gather_slowdown
-        return self.latency(step) + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
+        return self.latency(step) / sharing + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
 
     def latency(self, step: Step) -> float:
         hops = (self.mesh[step.axis] - 1) * (2 if step.move is Move.ALL_REDUCE else step.move.is_collective)

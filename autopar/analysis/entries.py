@@ -60,6 +60,7 @@ def region_entries(graph: Graph, decisions: Decisions) -> Iterator[RegionEntry]:
                 for c in decisions.chunkings
                 if c.stage in (index, graph.mirror(index))
             ),
+            max((len(span) for span in decisions.replays if span.start == index), default=0),
         )
 
 
@@ -77,8 +78,8 @@ def predict(timing: Timing, footprint: Footprint, cap: int, gap: float) -> Predi
         CollectiveEntry(kind, axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls)))
         for (kind, axis), calls in sorted(timing.collectives.items())
     )
-    times, total = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}, sum(timing.kinds.values())
-    return Prediction(_rounded(total), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4))
+    times = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}
+    return Prediction(_rounded(timing.total), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4))
 
 
 def _rounded(seconds: float) -> float:
@@ -125,7 +126,8 @@ def bind(plan: Plan, graph: Graph) -> Decisions:
         raise PlanError(f"the plan is damaged: it holds {unknown[0]}, which the model does not compute")
     copies = frozenset(Copy(index, values[entry.value], parse_layout(entry.layout)) for index, entry in held)
     recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
-    return Decisions(mesh, strategies, recompute, copies, tuple(_chunkings(plan, graph)))
+    replays = tuple(range(i, i + region.replay) for i, region in enumerate(plan.regions) if region.replay)
+    return Decisions(mesh, strategies, recompute, copies, tuple(_chunkings(plan, graph)), plan.overlap, replays)
 
 
 def _chunkings(plan: Plan, graph: Graph) -> Iterator[Chunking]:

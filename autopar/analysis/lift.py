@@ -7,7 +7,7 @@ it has a rule; PyTorch decomposes it; it runs replicated.
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar.analysis.masks import MaskReader, stack_marks
 from autopar.analysis.rewrites import REWRITES
 from autopar.analysis.rules import find_rule
 from autopar.analysis.strided import STRIDED, without_strides
@@ -59,6 +60,9 @@ class _Lifter:
         self.expansions: dict[tuple[Call, Any], fx.GraphModule | None] = {}
         self.expanding: list[Call] = []
         self.seeds = 0
+        self.producer: dict[Value, Node] = {}
+        self.masks = MaskReader(self.producer)
+        self.marks: dict[Hashable, list[Use]] = {}
 
     def run(self) -> Lifted:
         capture, inputs = self.capture, []
@@ -108,6 +112,8 @@ class _Lifter:
         if op is ops.uniform:
             self.seeds += 1
             args = [self.source(self.name("seed"), Role.SEED, TensorType((), torch.int64), self.seeds - 1), args[1]]
+        if op in (ops.attention, ops.attention_backward) and args[-3] is not None:
+            args = self.with_marks(args, backward=op is ops.attention_backward)
         value = node.meta.get("val")
         returns = list(value) if isinstance(value, list | tuple) else [value]
         args, kwargs = _with_defaults(op, args, kwargs)
@@ -116,6 +122,19 @@ class _Lifter:
         by_position = dict(zip(call.returned, results, strict=True))
         everything = [by_position.get(position) for position in range(len(returns))]
         return everything if isinstance(value, list | tuple) else everything[0]
+
+    def with_marks(self, args: Sequence[Any], backward: bool) -> Sequence[Any]:
+        """Attention's arguments, with its mask as marks if it can be read so."""
+        *tensors, _, _, mask, causal, scale = args
+        queries, keys = (use.type.shape[2] for use in tensors[backward : backward + 2])
+        if (found := self.masks.read(mask, queries, keys)) is None:
+            return args
+        bounds, key = found[0], (mask, tensors[backward])
+        if bounds and key not in self.marks:  # each call has its own, so that blocks stay alike
+            vectors = [side for bound in bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
+            stack = functools.partial(stack_marks, bounds, queries, keys)
+            self.marks[key] = self.inline(_trace_on(stack, [use.type for use in vectors]), vectors)
+        return [*tensors, *self.marks.get(key, (None, None)), None, causal or found[1], scale]
 
     def fill(self, call: Call) -> list[Use] | None:
         name = call.name.removeprefix("new_").removesuffix("_like")
@@ -160,13 +179,17 @@ class _Lifter:
         if _torch.schema(call.op).is_mutable or call.op.namespace in ("c10d", "_c10d_functional"):
             raise self.refusal(f"{call.op} has side effects. Call it outside the compiled module")
         # Equal work is shared within one module call. Further afield, sharing would tie blocks together.
-        key = (call, tuple(uses), self.origin.backward, self.origin.calls)
+        calls = self.origin.calls
+        if call.op is aten._to_copy.default and len(calls) > 1 and not self.origin.module[-1:].isdigit():
+            calls = calls[:-1]  # under autocast, sibling layers cast the same input
+        key = (call, tuple(uses), self.origin.backward, calls)
         if key not in self.known:
             name = self.name(call.name)
             several = len(call.results) > 1
             values = tuple(Value(f"{name}[{i}]" if several else name, type) for i, type in enumerate(call.results))
             node = Node(name, Role.COMPUTE, tuple(uses), values, call, -1, self.origin.module, self.origin.line)
             self.lifted.nodes[node] = self.origin
+            self.producer.update(dict.fromkeys(values, node))
             self.known[key] = [Use(value) for value in values]
         return self.known[key]
 
@@ -195,6 +218,7 @@ class _Lifter:
         name += "'" * (self.names[name] - 1)  # an argument may be named as a parameter is
         node = Node(name, role, results=(Value(name, type),), port=port, module=name.rpartition(".")[0])
         self.lifted.nodes[node] = self.origin
+        self.producer[node.results[0]] = node
         return Use(node.results[0])
 
     def sink(self, name: str, role: Role, use: Use, port: int) -> None:
@@ -256,13 +280,18 @@ def _trace(function: Callable[..., Any], call: Call) -> fx.GraphModule | None:
         returns = value if isinstance(value, list | tuple) else [value]
         return [returns[i].to(type.dtype) for i, type in zip(call.returned, call.results, strict=True)]
 
+    module = _trace_on(run, call.operands)
+    if declined or any(getattr(node.target, "namespace", "") == "prims" for node in module.graph.nodes):
+        return None
+    with _torch.clean_slate():
+        return functionalize(module)
+
+
+def _trace_on(function: Callable[..., Any], types: Sequence[TensorType]) -> fx.GraphModule:
     with _torch.clean_slate():
         with _torch.FakeTensorMode(allow_non_fake_inputs=True):
-            fakes = [torch.empty(type.shape, dtype=type.dtype, device="cpu") for type in call.operands]
-        module = _torch.trace(run, fakes)
-        if declined or any(getattr(node.target, "namespace", "") == "prims" for node in module.graph.nodes):
-            return None
-        return functionalize(module)
+            fakes = [torch.empty(type.shape, dtype=type.dtype, device="cpu") for type in types]
+        return _torch.trace(function, fakes)
 
 
 def _without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:

@@ -54,7 +54,7 @@ def schedule(graph: Graph, decisions: Decisions) -> Schedule:
     held: dict[Copy, Local] = {}
 
     def run_stage(stage: int) -> Iterator[Instruction]:
-        region, backward = min(stage, graph.mirror(stage)), stage >= len(graph.regions)
+        region, backward = graph.region_at(stage), stage >= len(graph.regions)
         redo = decisions.recompute.intersection(graph.regions[region].forward) if backward else frozenset()
         redone: dict[Value, Local] = {}
         copies: dict[Copy, Local] = {}

@@ -1,79 +1,138 @@
 """The predicted time of a whole step."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
-from autopar.analysis.conversions import convert
+import torch
+
+from autopar.analysis.conversions import Step, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.analysis.loops import Loop, with_loops
-from autopar.analysis.schedule import Convert, Local, Run, kept, schedule
+from autopar.analysis.overlap import Exchange, Phase, with_overlap
+from autopar.analysis.schedule import Convert, Instruction, Local, Run, kept, schedule
 from autopar.ir.decisions import Decisions
-from autopar.ir.graph import Graph, Role
+from autopar.ir.graph import Graph, Role, TensorType
 from autopar.ir.layout import Partial, Shard
 from autopar.ir.options import Options
 
 TURN = 3e-5
 """Seconds of Python in each turn of a loop."""
+KINDS = ("compute", "recomputation", "communication", "chunking", "optimizer")
 
 
 @dataclass
 class Timing:
-    kinds: dict[str, float]
+    kinds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(KINDS, 0.0))
+    """Communication counts only as far as compute does not hide it."""
     collectives: dict[tuple[str, int], list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     """By kind and axis: the bytes sent and the seconds of each call."""
 
+    @property
+    def total(self) -> float:
+        return sum(self.kinds.values())
+
 
 def time_step(graph: Graph, decisions: Decisions, costs: Costs, options: Options) -> Timing:
-    timing = Timing(dict.fromkeys(("compute", "recomputation", "communication", "chunking", "optimizer"), 0.0))
     steps = schedule(graph, decisions)
-    saved = set(kept(steps))
-    for stage, step in ((stage, step) for stage, instructions in enumerate(steps) for step in instructions):
-        if isinstance(step, Convert):
-            _add_conversion(timing, step, costs)
-        elif isinstance(step, Run):
-            kind = "compute" if graph.stage[step.node] == stage else "recomputation"
-            timing.kinds[kind] += costs.compute(step.node, step.strategy)
-            timing.kinds[kind] += sum(costs.keeping(x.value, x.layout) for x in step.outputs if x in saved)
-            if step.node.role is Role.GRADIENT and graph.parameter_of(step.node):
-                type = step.node.uses[0].type
-                state = options.optimizer_bytes(type.dtype.itemsize)
-                timing.kinds["optimizer"] += costs.optimizer(type, step.strategy.operands[0], state)
-    looped = [step for stage in with_loops(steps, decisions) for step in stage]
-    whole = {local for step in looped for local in step.inputs}
-    timing.kinds["chunking"] = sum(loop_overhead(step, whole, costs) for step in looped if isinstance(step, Loop))
-    return timing
+    looped, clock = with_loops(steps, decisions), _Clock(graph, costs, options, set(kept(steps)))
+    whole = {local for stage in looped for step in stage for local in step.inputs}
+    stages = with_overlap(looped, graph, decisions.mesh) if decisions.overlap else looped
+    replayed = [stage for span in decisions.replays for stage in span]
+    for turn, index in enumerate([*range(len(stages)), *replayed]):
+        stage = index if turn < len(stages) else -1
+        for step in stages[index]:
+            if isinstance(step, Phase):
+                clock.exchange(step)
+            elif isinstance(step, Loop):
+                clock.run(step.body, stage)
+                clock.work("chunking", loop_overhead(step, whole, costs))
+            else:
+                clock.run([step], stage)
+    return clock.timing
 
 
-def _add_conversion(timing: Timing, conversion: Convert, costs: Costs) -> None:
+class _Clock:
+    """Exchanges that are under way progress while the device computes, the oldest first on each axis."""
+
+    def __init__(self, graph: Graph, costs: Costs, options: Options, saved: Set[Local]) -> None:
+        self.timing = Timing()
+        self._graph, self._costs, self._options, self._saved = graph, costs, options, saved
+        self._left: list[dict[Exchange, float]] = [{} for _ in costs.mesh]
+
+    def work(self, kind: str, seconds: float) -> None:
+        self.timing.kinds[kind] += seconds
+        for queue in self._left:
+            spare = seconds
+            for exchange, left in queue.items():
+                queue[exchange], spare = max(0.0, left - spare), max(0.0, spare - left)
+
+    def run(self, steps: Sequence[Instruction], stage: int) -> None:
+        for step in steps:
+            if isinstance(step, Convert):
+                for type, move in _moves(step, self._costs):
+                    self.timing.kinds["communication" if move.move.is_collective else "compute"] += self._move(
+                        type, move
+                    )
+            elif isinstance(step, Run):
+                self._node(step, "compute" if self._graph.stage[step.node] == stage else "recomputation")
+
+    def exchange(self, phase: Phase) -> None:
+        exchange, share = phase.exchange, self._costs.hardware.overlap
+        self.timing.kinds["communication"] += sum(queue.pop(exchange, 0.0) for queue in self._left)
+        for step in exchange.steps:
+            if not isinstance(step, Convert):
+                self.run([] if phase.index else [step], self._graph.stage[step.node])
+                continue
+            moves = list(_moves(step, self._costs))
+            for type, move in [pair for pair in moves if pair[1].move.is_collective][phase.index : phase.index + 1]:
+                seconds, queue = self._move(type, move, exchanged=True), self._left[move.axis]
+                self.timing.kinds["communication"] += seconds * (1 - share)
+                queue[exchange] = queue.get(exchange, 0.0) + seconds * share
+            for type, move in () if phase.index else moves:
+                self.timing.kinds["compute"] += 0 if move.move.is_collective else self._move(type, move)
+
+    def _node(self, step: Run, kind: str) -> None:
+        costs = self._costs
+        keeping = sum(costs.keeping(x.value, x.layout) for x in step.outputs if x in self._saved)
+        self.work(kind, costs.compute(step.node, step.strategy) + keeping)
+        if step.node.role is Role.GRADIENT and self._graph.parameter_of(step.node):
+            type = step.node.uses[0].type
+            state = self._options.optimizer_bytes(type.dtype.itemsize)
+            self.timing.kinds["optimizer"] += costs.optimizer(type, step.strategy.operands[0], state)
+
+    def _move(self, type: TensorType, step: Step, exchanged: bool = False) -> float:
+        seconds = self._costs.step(type, step, exchanged)
+        if step.move.is_collective:
+            sent = step.elements_sent(type.shape, self._costs.mesh) * type.dtype.itemsize
+            self.timing.collectives[step.move.value, step.axis].append((sent, seconds))
+        return seconds
+
+
+def _moves(conversion: Convert, costs: Costs) -> Iterator[tuple[TensorType, Step]]:
     (source,), (target,) = conversion.inputs, conversion.outputs
     type = source.value.type
-    for step in convert(type.shape, source.layout, target.layout, costs.mesh):
-        seconds = costs.step(type, step)
-        timing.kinds["communication" if step.move.is_collective else "compute"] += seconds
-        if step.move.is_collective:
-            sent = step.elements_sent(type.shape, costs.mesh) * type.dtype.itemsize
-            timing.collectives[step.move.value, step.axis].append((sent, seconds))
+    return ((type, step) for step in convert(type.shape, source.layout, target.layout, costs.mesh))
 
 
 def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
     """What a loop adds: each turn launches its kernels, reads what is not cut, and adds to the partial results."""
 
-    def size(local: Local) -> int:
-        return local_bytes(local.value.type, local.layout, costs.mesh)
+    def moving(local: Local) -> float:
+        return local_bytes(local.value.type, local.layout, costs.mesh) / costs.hardware.memory_bandwidth
 
-    hardware, once = costs.hardware, 0.0
-    turn = TURN + sum(size(local) for local, cut in loop.cuts if not isinstance(cut, Shard)) / hardware.memory_bandwidth
-    for local, placement in loop.placements.items():
-        if isinstance(placement, Partial):
-            turn += 4 * size(local) / hardware.memory_bandwidth
-        elif local in whole:
-            once += 2 * size(local) / hardware.memory_bandwidth
+    once, turn = 0.0, TURN + sum(moving(local) for local, cut in loop.cuts if not isinstance(cut, Shard))
     for step in loop.body:
+        call = step.node.call if isinstance(step, Run) else None
+        for local in step.outputs:
+            if isinstance(loop.placements[local], Partial):
+                adds_itself = call and call.op is torch.ops.aten.mm.default and local.value.type.dtype.itemsize >= 4
+                turn += (1 if adds_itself else 4) * moving(local)
+            elif local in whole:
+                once += 2 * moving(local)
         if isinstance(step, Convert):
-            moves = convert(step.inputs[0].value.type.shape, step.inputs[0].layout, step.outputs[0].layout, costs.mesh)
-            turn += sum(map(costs.latency, moves))
-        elif step.node.call:
-            turn += 0 if costs.fused.issuperset(step.node.results) else hardware.kernel_latency
-            once += costs.masking(step.node.call, step.strategy, loop.strategies[step.node])
+            turn += sum(costs.latency(move) for _, move in _moves(step, costs))
+        elif call:
+            turn += 0 if costs.fused.issuperset(step.node.results) else costs.hardware.kernel_latency
+            once += costs.masking(call, step.strategy, loop.strategies[step.node])
     return once + (loop.count - 1) * turn

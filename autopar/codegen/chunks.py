@@ -1,7 +1,8 @@
 """Chunk loops as code. The body is traced once, and once more for a last short chunk, however many turns there are."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,11 @@ from autopar import _torch
 from autopar.analysis.loops import Loop
 from autopar.analysis.schedule import Convert, Local
 from autopar.analysis.strategies import read_through
-from autopar.codegen.collectives import Place, converted
+from autopar.codegen.collectives import converted
 from autopar.codegen.local import read, run
 from autopar.codegen.tracing import Code, Spec, fakes, trace
+from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
-
-_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class LoopCode:
     size: int
     width: int
     bodies: Mapping[int, Code]
-    """By width. Each takes the window's start, then the chunks."""
+    """By width. Each takes the window's start, the chunks that it reads, and the chunks of the results to fill."""
     cuts: tuple[tuple[int, Placement], ...]
     """For each chunk that a body takes, the input that it is cut from."""
     joins: tuple[tuple[Placement, Shape, torch.dtype], ...]
@@ -41,24 +41,35 @@ def accumulator_dtype(placement: Placement, dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if is_sum else dtype
 
 
-def trace_loop(name: str, loop: Loop, inputs: Mapping[Local, Spec], outputs: Sequence[Local], place: Place) -> LoopCode:
+def trace_loop(
+    name: str, loop: Loop, inputs: Mapping[Local, Spec], outputs: Sequence[Local], place: Place, fuses: bool
+) -> LoopCode:
     def on_device(local: Local, placement: Placement) -> Placement:
         if not isinstance(placement, Shard):
             return placement
         return Shard(placement.dim, local_outer(placement, local.layout, place.mesh))
 
     def body(width: int) -> Code:
-        def turn(start: Tensor, *chunks: Tensor) -> dict[Local, Tensor]:
-            within = Place((*place.mesh, loop.size), (*place.coordinate, 0), place.groups, Window(start, width))
-            given = {key: _flat(chunk, key[1]) for key, chunk in zip(loop.cuts, chunks, strict=True)}
-            return {local: chunk for (local, _), chunk in zip(loop.cuts, chunks, strict=True)} | _turn(
-                loop, given, within
+        def turn(start: Tensor, *tensors: Tensor) -> dict[Local, Tensor]:
+            mesh, coordinate = (*place.mesh, loop.size), (*place.coordinate, 0)
+            within = replace(place, mesh=mesh, coordinate=coordinate, window=Window(start, width))
+            chunks, targets = tensors[: len(cuts)], tensors[len(cuts) :]
+            made = _turn(
+                loop, {key: _flat(chunk, key[1]) for key, chunk in zip(loop.cuts, chunks, strict=True)}, within
             )
+            for local, target in zip(outputs, targets, strict=True):
+                if isinstance(placement := loop.placements[local], Partial):
+                    combine_into(target, made[local], placement.op)
+                else:
+                    target.copy_(made[local].reshape(target.shape))
+            return {local: chunk for (local, _), chunk in zip(loop.cuts, chunks, strict=True)} | made
 
-        start, *whole = fakes([((), None, torch.int64), *(inputs[local] for local, _ in loop.cuts)])
+        results = [(shape, None, accumulator_dtype(placement, dtype)) for placement, shape, dtype in joins]
+        start, *whole = fakes([((), None, torch.int64), *(inputs[local] for local, _ in loop.cuts), *results])
+        placements = [*(cut for _, cut in cuts), *(placement for placement, _, _ in joins)]
         with _torch.clean_slate():
-            chunks = [_window(x, cut, loop.size, 0, width) for x, (_, cut) in zip(whole, cuts, strict=True)]
-        return trace(name, turn, [start, *chunks], outputs)
+            chunks = [_window(x, cut, loop.size, 0, width) for x, cut in zip(whole, placements, strict=True)]
+        return trace(name, turn, [start, *chunks], (), place.device, fuses)
 
     cuts = tuple((list(inputs).index(local), on_device(local, placement)) for local, placement in loop.cuts)
     shapes = [local_shape(local.value.type.shape, local.layout, place.mesh, place.coordinate) for local in outputs]
@@ -98,26 +109,28 @@ class ChunkLoop(nn.Module):
         self._starts = {start: torch.tensor(start, device=device) for start in range(0, code.size, code.width)}
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        results: dict[int, Tensor] = {}
+        results = [_accumulator(*join, self._starts[0].device) for join in self.joins]
+        whole = [(inputs[index], cut) for index, cut in self.cuts]
+        whole += [(result, join[0]) for result, join in zip(results, self.joins, strict=True)]
         for start, position in self._starts.items():
             width = min(self.width, self.size - start)
-            chunks = [position, *(_window(inputs[index], cut, self.size, start, width) for index, cut in self.cuts)]
-            self._collect(results, self.bodies[str(width)](chunks), start, width)
+            self.bodies[str(width)]([position, *(_window(x, cut, self.size, start, width) for x, cut in whole)])
         inputs.clear()
-        return [results.pop(index).to(dtype) for index, (_, _, dtype) in enumerate(self.joins)]
-
-    def _collect(self, results: dict[int, Tensor], pieces: Sequence[Tensor], start: int, width: int) -> None:
-        for index, (piece, (placement, shape, dtype)) in enumerate(zip(pieces, self.joins, strict=True)):
-            if not start:
-                results[index] = piece.new_empty(shape, dtype=accumulator_dtype(placement, dtype))
-            if start and isinstance(placement, Partial):
-                _COMBINE[placement.op](results[index], piece, out=results[index])
-            else:
-                target = _window(results[index], placement, self.size, start, width)
-                target.copy_(piece.reshape(target.shape))
+        whole.clear()
+        return [results.pop(0).to(dtype) for _, _, dtype in self.joins]
 
     def extra_repr(self) -> str:
         return f"{self.size} in chunks of {self.width}"
+
+
+def _accumulator(placement: Placement, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    result = torch.empty(shape, dtype=accumulator_dtype(placement, dtype), device=device)
+    if not isinstance(placement, Partial):
+        return result
+    if placement.op == "sum":
+        return result.zero_()
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return result.fill_(low if placement.op == "max" else high)
 
 
 def _window(x: Tensor, placement: Placement, size: int, start: int, width: int) -> Tensor:

@@ -1,13 +1,14 @@
 """The steps of a layout conversion, as functional collectives on local tensors."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from autopar import _torch
 from autopar.analysis.conversions import Move, Step, convert
+from autopar.codegen.transport import Place, Request, communicate
 from autopar.ir.layout import (
     Layout,
     Partial,
@@ -20,45 +21,48 @@ from autopar.ir.layout import (
     local_shape,
     with_placement,
 )
-from autopar.ir.mesh import Mesh
 
-c10d = _torch.collectives
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a device is on the mesh."""
-
-    mesh: Mesh
-    coordinate: Mesh
-    groups: tuple[str, ...]
-    """The name of its process group along each axis."""
-    window: Window | None = None
-
-    @staticmethod
-    def first(mesh: Mesh) -> "Place":
-        return Place(mesh, (0,) * len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))))
+Conversion = Generator[Request, Tensor, Tensor]
+"""Yields each collective that it needs, and is sent the result."""
 
 
 def converted(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Tensor:
     """`x` is this device's part of a tensor of `shape`. Unless the layouts are equal, the result is a new tensor."""
     if place.window:
         return _converted_chunk(x, shape, source, target, place, place.window)
+    return converted_together([(x, shape, source, target)], place)[0]
+
+
+def converted_together(wanted: Sequence[tuple[Tensor, Shape, Layout, Layout]], place: Place) -> list[Tensor]:
+    """In rounds of one collective each, so that small ones can share a bucket."""
+    conversions = [_conversion(*item, place) for item in wanted]
+    answers: dict[Conversion, Tensor | None] = dict.fromkeys(conversions)
+    results = {}
+    while answers:
+        requests = {}
+        for conversion, answer in answers.items():
+            try:
+                requests[conversion] = conversion.send(answer)  # type: ignore[arg-type]
+            except StopIteration as end:
+                results[conversion] = end.value
+        answers = dict(zip(requests, communicate(list(requests.values()), place), strict=True))
+    return [results[conversion] for conversion in conversions]
+
+
+def _conversion(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Conversion:
     for step in convert(shape, source, target, place.mesh):
         if x.is_complex():
-            pairs = _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
+            pairs = yield from _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
             x = torch.view_as_complex(pairs.contiguous())
-        elif x.dtype == torch.bool and step.move.is_collective:  # Inductor would promote it to int64
-            x = _Axis(step, shape, place).move(x.to(torch.uint8)).to(torch.bool)
         else:
-            x = _Axis(step, shape, place).move(x)
+            x = yield from _Axis(step, shape, place).move(x)
     return x
 
 
 def _converted_chunk(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place, window: Window) -> Tensor:
     """A chunk converts as a smaller tensor would. Along the loop, the only change is from whole to cut."""
     size, cut = place.mesh[-1], target[-1]
-    devices = Place(place.mesh[:-1], place.coordinate[:-1], place.groups)
+    devices = replace(place, mesh=place.mesh[:-1], coordinate=place.coordinate[:-1], window=None)
     if not isinstance(cut, Shard):
         return converted(x, shape, source[:-1], target[:-1], devices)
     if source[-1] != cut:
@@ -82,34 +86,32 @@ def _converted_chunk(x: Tensor, shape: Shape, source: Layout, target: Layout, pl
 class _Axis:
     def __init__(self, step: Step, shape: Shape, place: Place) -> None:
         self.step, self.mesh = step, place.mesh
-        self.size, self.own, self.group = place.mesh[step.axis], place.coordinate[step.axis], place.groups[step.axis]
+        self.size, self.own = place.mesh[step.axis], place.coordinate[step.axis]
         self.others = with_placement(step.before, step.axis, R)
         self.whole = local_shape(shape, self.others, place.mesh, place.coordinate)
         """What the devices along the axis hold between them."""
         self.result = local_shape(shape, step.after, place.mesh, place.coordinate)
 
-    def move(self, x: Tensor) -> Tensor:
+    def move(self, x: Tensor) -> Conversion:
         old, new = self.step.before[self.step.axis], self.step.after[self.step.axis]
         op = old.op if isinstance(old, Partial) else ""
-        match self.step.move:
+        axis = self.step.axis
+        match move := self.step.move:
             case Move.ZERO:
                 return x.clone() if self.own == 0 else torch.zeros_like(x)
             case Move.SLICE:
                 return self.trimmed(self.dealt(x, new)[self.own], new).clone(memory_format=torch.contiguous_format)
             case Move.ALL_REDUCE:
-                return _wait(c10d.all_reduce(x.contiguous(), op, self.group))
+                return (yield Request(move, axis, x, op))
             case Move.REDUCE_SCATTER:
-                shares = self.dealt(x, new).contiguous()
-                return self.trimmed(_wait(c10d.reduce_scatter_tensor(shares, op, self.size, self.group)), new)
+                return self.trimmed((yield Request(move, axis, self.dealt(x, new), op)), new)
             case Move.ALL_GATHER:
                 dim, _ = self.digit(old)
-                x = _padded(x, dim, -(-self.whole[dim] // self.size)).contiguous()
-                return self.joined(_wait(c10d.all_gather_into_tensor(x[None], self.size, self.group)), old)
+                return self.joined((yield Request(move, axis, _padded(x, dim, -(-self.whole[dim] // self.size)))), old)
             case Move.ALL_TO_ALL if self.digit(old)[0] == self.digit(new)[0]:
-                return self.exchanged(x, *self.digit(old), self.digit(new)[1])
+                return (yield from self.exchanged(x, *self.digit(old), self.digit(new)[1]))
             case Move.ALL_TO_ALL:
-                ones = [1] * self.size
-                shares = _wait(c10d.all_to_all_single(self.dealt(x, new).contiguous(), ones, ones, self.group))
+                shares = yield Request(move, axis, self.dealt(x, new))
                 dim, _ = self.digit(new)
                 return self.joined(shares.flatten(dim + 1, dim + 2), old)
 
@@ -133,7 +135,7 @@ class _Axis:
         x = shares.unflatten(dim + 1, (outer, shares.size(dim + 1) // outer)).movedim(0, dim + 1).flatten(dim, dim + 2)
         return _cut(x, dim, self.result[dim])
 
-    def exchanged(self, x: Tensor, dim: int, old: int, new: int) -> Tensor:
+    def exchanged(self, x: Tensor, dim: int, old: int, new: int) -> Conversion:
         """From one digit of a dim to another, by sending each block of the dim to its next owner."""
         count = math.lcm(old, new) * self.size
 
@@ -147,16 +149,12 @@ class _Axis:
 
         (outgoing, sent), (incoming, received) = ordered(old, new), ordered(new, old)
         blocks = x.unflatten(dim, (count // self.size, self.whole[dim] // count)).movedim(dim, 0)
-        blocks = _wait(c10d.all_to_all_single(_reordered(blocks, outgoing).contiguous(), received, sent, self.group))
+        blocks = yield Request(Move.ALL_TO_ALL, self.step.axis, _reordered(blocks, outgoing), counts=(received, sent))
         return (
             _reordered(blocks, sorted(range(len(incoming)), key=incoming.__getitem__))
             .movedim(0, dim)
             .flatten(dim, dim + 1)
         )
-
-
-def _wait(x: Tensor) -> Tensor:
-    return c10d.wait_tensor(x)  # type: ignore[no-any-return]
 
 
 def _padded(x: Tensor, dim: int, length: int) -> Tensor:

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from autopar.analysis.cost import local_bytes
-from autopar.analysis.loops import with_loops
 from autopar.analysis.memory import SLACK, Footprint, optimizer_scratch
 from autopar.analysis.schedule import Local, Run, schedule
-from autopar.codegen.collectives import Place
-from autopar.codegen.stages import Emitter
+from autopar.codegen.stages import Emitter, Segment, needed_before
 from autopar.codegen.storages import Profile, profile
+from autopar.codegen.transport import Place
 from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.mesh import Mesh
@@ -24,13 +23,13 @@ class Simulator:
 
     def __init__(self, graph: Graph, mesh: Mesh, options: Options, device: str, resident: int) -> None:
         self._graph, self._mesh, self._options, self._device, self._resident = graph, mesh, options, device, resident
-        self._emitter = Emitter(graph, Place.first(mesh))
+        self._emitter = Emitter(graph, Place.first(mesh, device), options.backend)
         self._profile = functools.cache(functools.partial(profile, device=device))
 
     def __call__(self, decisions: Decisions) -> Footprint:
-        graph, middle = self._graph, len(self._graph.regions)
+        graph = self._graph
         steps = schedule(graph, decisions)
-        segments = self._emitter.emit(with_loops(steps, decisions))
+        early, late = self._emitter.emit(steps, decisions)
         ends = {s.outputs[0]: s.node for stage in steps for s in stage if isinstance(s, Run) and s.node.call is None}
         having = {role: [local for local, node in ends.items() if node.role is role] for role in Role}
         trained = self._trained(ends)
@@ -39,23 +38,16 @@ class Simulator:
         ledger.add("optimizer", "optimizer", self._resident + sum(map(self._optimizer_state, trained)))
         ledger.add("inputs", "inputs and buffers", sum(map(self._size, having[Role.INPUT])))
 
-        last_read = {local: segment for segment in segments for local in segment.inputs}
-        updated = {ends[local].port for local in having[Role.UPDATE]}
+        kinds = {local: _RETURNED[node.role] for local, node in ends.items() if node.role in _RETURNED}
+        returned, updated = list(kinds), {ends[local].port for local in having[Role.UPDATE]}
+        kept = needed_before(late, returned)[0]
         for local in having[Role.PARAMETER] + having[Role.INPUT]:
-            if ends[local].port in updated and local in last_read and last_read[local].stage >= middle:
+            if ends[local].port in updated and local in kept:
                 ledger.add(local, "activations", self._size(local))  # backward reads a copy from before the update
-        for stage in range(len(graph.stages)):
-            if stage == middle:
-                ledger.free(having[Role.UPDATE])
-                ledger.add("tangents", "outputs", sum(map(self._size, having[Role.TANGENT])))  # autograd holds them
-            ledger.run(stage, Profile((), ()), [])
-            for segment in (segment for segment in segments if segment.stage == stage):
-                memory = self._profile(segment.code)
-                ledger.run(stage, memory, [local if last_read[local] is segment else None for local in segment.inputs])
-                for local, size in zip(segment.outputs, memory.outputs, strict=True):
-                    ledger.add(
-                        local, _RETURNED.get(ends[local].role if local in ends else Role.COMPUTE, "activations"), size
-                    )
+        self._follow(early, [*kept, *having[Role.UPDATE]], kinds, ledger)
+        ledger.free(having[Role.UPDATE])
+        ledger.add("tangents", "outputs", sum(map(self._size, having[Role.TANGENT])))  # autograd holds them
+        self._follow(late, returned, kinds, ledger)
 
         ledger.free(["tangents"])
         sizes = list(map(self._size, trained))
@@ -63,6 +55,18 @@ class Simulator:
         ledger.run(-1, Profile(((sum(size * n for size, n in zip(sizes, copies, strict=True)), ()),), ()), [])
         peaks = tuple(peak + int(peak * SLACK) for peak in ledger.peaks)
         return Footprint(peaks, ledger.kinds | {"slack": max(peaks) - max(ledger.peaks)})
+
+    def _follow(
+        self, segments: Sequence[Segment], results: Sequence[Local], kinds: dict[Local, str], ledger: "_Ledger"
+    ) -> None:
+        for segment, alive in zip(segments, needed_before(segments, results)[1:], strict=True):
+            memory = self._profile(segment.code)
+            dying = [None if local in alive else local for local in segment.inputs]
+            sizes = dict(enumerate(memory.outputs)) | {out: ledger.size(dying[given]) for out, given in memory.passed}
+            ledger.run(segment.stage, memory, dying)
+            for index, local in enumerate(segment.outputs):
+                if local in alive:
+                    ledger.add(local, kinds.get(local, "activations"), sizes[index])
 
     def _trained(self, ends: dict[Local, Node]) -> list[Local]:
         """In the order in which an optimizer takes them."""
@@ -90,6 +94,9 @@ class _Ledger:
     def add(self, key: Hashable, kind: str, size: int) -> None:
         self._live[key] = kind, size
         self._totals[kind] += size
+
+    def size(self, key: Hashable) -> int:
+        return self._live[key][1] if key in self._live else 0
 
     def free(self, keys: Sequence[Hashable]) -> None:
         for kind, size in (self._live.pop(key) for key in keys if key in self._live):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from autopar.analysis.rules import Part, Piece, find_rule
 from autopar.analysis.strategies import read_through
-from autopar.codegen.collectives import Place, converted
+from autopar.codegen.collectives import converted
+from autopar.codegen.transport import Place
 from autopar.errors import UsageError
 from autopar.ir.graph import Call, TensorType, Use
 from autopar.ir.layout import Layout

@@ -5,7 +5,7 @@ Every call is *boxed*: it passes a list that the callee empties, so that each te
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from autopar.ir.graph import TensorType
 
 
 class Compiled(nn.Module):
-    """A stage that Inductor compiles on first use, for the strides that its inputs turn out to have."""
+    """A group of operators that Inductor compiles on first use, for the strides that its inputs turn out to have."""
 
     def __init__(self, module: fx.GraphModule, types: list[TensorType]) -> None:
         super().__init__()
@@ -55,12 +55,12 @@ def _aliases(outputs: Sequence[Tensor], taken: set[StorageWeakRef]) -> Iterator[
 
 
 class Linker:
-    def __init__(self, device: torch.device, backend: str) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._backend = backend
         self._modules: dict[Code | LoopCode, nn.Module] = {}
+        self._groups: dict[Hashable, Compiled] = {}
         self.graphs: list[fx.GraphModule] = []
-        """Each distinct piece of straight-line code."""
+        """Each distinct piece of straight-line code, and each distinct fused group."""
 
     def link(
         self, name: str, segments: Sequence[Segment], inputs: Sequence[Local], outputs: Sequence[Local]
@@ -73,7 +73,7 @@ class Linker:
                 stem = _identifier(segment.code.name)
                 names[segment.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
                 root.add_module(names[segment.code], self._module(segment.code))
-            box = graph.create_node("call_function", list, (tuple(map(found.__getitem__, segment.inputs)),), name="box")
+            box = _box(graph, map(found.__getitem__, segment.inputs))
             results = graph.call_module(names[segment.code], (box,))
             for index, local in enumerate(segment.outputs):
                 found[local] = _item(graph, results, index, local.value.name)
@@ -86,32 +86,50 @@ class Linker:
         if isinstance(code, LoopCode):
             bodies = {width: self._module(body) for width, body in code.bodies.items()}
             return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))
-        boxed = self._backend == "eager"
-        self.graphs.append(module := _for_device(code, self._device, boxed))
-        types = [TensorType.of(output) for output in code.outputs]
-        return self._modules.setdefault(code, module if boxed else Compiled(module, types))
+        prefix = code.name.rpartition(" ")[0]
+        graph = _boxed(code.module.graph, prefix)
+        self.graphs.append(
+            module := fx.GraphModule(code.module, _for_device(graph, self._device), _identifier(code.name))
+        )
+        for name, group in code.module.named_children():
+            module.add_module(name, self._group(group))
+        return self._modules.setdefault(code, module)
+
+    def _group(self, group: Any) -> Compiled:
+        inputs = [TensorType.of(node.meta["val"]) for node in group.graph.find_nodes(op="placeholder")]
+        if (key := (group.code, *inputs)) not in self._groups:
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(group.graph, {}))
+            self.graphs.append(module := fx.GraphModule({}, _for_device(graph, self._device), "Fused"))
+            types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
+            self._groups[key] = Compiled(module, types)
+        return self._groups[key]
 
 
-def _for_device(code: Code, device: torch.device, boxed: bool) -> fx.GraphModule:
-    """A copy that runs on `device`, with names that a person can follow."""
+def _for_device(graph: fx.Graph, device: torch.device) -> fx.Graph:
+    for node in graph.nodes:
+        if node.kwargs.get("device") is not None:
+            node.update_kwarg("device", device)
+    return graph
+
+
+def _boxed(traced: fx.Graph, prefix: str) -> fx.Graph:
+    """A copy that takes one list, with names that a person can follow."""
     graph = fx.Graph()
-    labels = [node.meta.get("label", node.name) for node in code.module.graph.nodes]
-    prefix = code.name.rpartition(" ")[0]
-    names = dict(zip(code.module.graph.nodes, (label.removeprefix(prefix) for label in labels), strict=True))
-    inputs = code.module.graph.find_nodes(op="placeholder")
-    wanted = [names[node] for node in inputs]
-    made = (
-        _unbox(graph, wanted) if boxed else [graph.placeholder(f"{_identifier(n)}_{i}") for i, n in enumerate(wanted)]
-    )
-    found = dict(zip(inputs, made, strict=True))
-    for node in code.module.graph.nodes:
+    names = {node: node.meta.get("label", node.name).removeprefix(prefix) for node in traced.nodes}
+    inputs = traced.find_nodes(op="placeholder")
+    found = dict(zip(inputs, _unbox(graph, [names[node] for node in inputs]), strict=True))
+    for node in traced.nodes:
         if node in found or (node.target is operator.getitem and not node.users):
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
-        if kwargs.get("device") is not None:
-            kwargs = {**kwargs, "device": device}
+        args = (_box(graph, args[0]),) if node.op == "call_module" else args
         found[node] = graph.create_node(node.op, node.target, args, kwargs, _identifier(names[node]))
-    return fx.GraphModule(code.module, graph, _identifier(code.name))
+    return graph
+
+
+def _box(graph: fx.Graph, items: Iterable[fx.Node]) -> fx.Node:
+    return graph.create_node("call_function", list, (tuple(items),), name="box")
 
 
 def _unbox(graph: fx.Graph, names: Sequence[str]) -> list[fx.Node]:

@@ -4,11 +4,10 @@ import torch
 from torch import fx
 
 from autopar.analysis.entries import bind
-from autopar.analysis.loops import with_loops
-from autopar.analysis.schedule import Local, Run, Schedule, kept, schedule, without_tangents
-from autopar.codegen.collectives import Place
+from autopar.analysis.schedule import Local, Run, schedule, without_tangents
 from autopar.codegen.modules import Linker
-from autopar.codegen.stages import Emitter, Segment
+from autopar.codegen.stages import Emitter, Segment, needed_before
+from autopar.codegen.transport import Place
 from autopar.ir.graph import Graph, Role
 from autopar.ir.plan import Plan
 
@@ -25,8 +24,7 @@ class Program:
         self._decisions = decisions = bind(plan, graph)
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
-        self._emitter, self._linker = Emitter(graph, place), Linker(device, backend)
-        self._middle = len(graph.regions)
+        self._emitter, self._linker = Emitter(graph, place, backend), Linker(device)
         self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
         for step in (
             step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call
@@ -35,13 +33,14 @@ class Program:
                 step.outputs[0]
             )
 
-        early, late = self._emit(self._schedule)
+        early, late = self._emitter.emit(self._schedule, decisions)
         self.reads, self.seeds = self._ports(Role.INPUT, early), self._ports(Role.SEED, early)
         self.rereads, self.reseeds = self._ports(Role.INPUT, late), self._ports(Role.SEED, late)
         self.seed_count = max(self._ends[Role.SEED], default=-1) + 1
         self.outputs, self.updates = sorted(self._ends[Role.OUTPUT]), sorted(self._ends[Role.UPDATE])
         self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
-        self._kept = kept(self._schedule)
+        needed = needed_before(late)[0]
+        self._kept = [local for segment in early for local in segment.outputs if local in needed]
         self.forward = self._linker.link(
             "Forward",
             early,
@@ -54,16 +53,12 @@ class Program:
         """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
         if absent not in self._backwards:
             steps = without_tangents(self._schedule, absent)
-            self._backwards[absent] = self._link_backward(self._emit(steps)[1], absent)
+            self._backwards[absent] = self._link_backward(self._emitter.emit(steps, self._decisions)[1], absent)
         return self._backwards[absent]
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
         return [self.forward, *(self._backwards.values() if self.gradients else ()), *self._linker.graphs]
-
-    def _emit(self, steps: Schedule) -> tuple[list[Segment], list[Segment]]:
-        segments = self._emitter.emit(with_loops(steps, self._decisions))
-        return [s for s in segments if s.stage < self._middle], [s for s in segments if s.stage >= self._middle]
 
     def _link_backward(self, segments: list[Segment], absent: frozenset[int]) -> fx.GraphModule:
         inputs = self._locals(Role.INPUT, self.rereads) + self._locals(Role.SEED, self.reseeds) + self._kept

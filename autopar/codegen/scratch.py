@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar.ops.attention import BLOCK
 
 aten, c10d = torch.ops.aten, _torch.collectives
 
@@ -22,13 +23,15 @@ _GLOO_RING_BUFFERS = 2 * 2**20
 
 def scratch(node: fx.Node, device: str) -> int:
     op = node.target
+    if node.op == "call_module":
+        return _fused(node.graph.owning_module.get_submodule(str(op)).graph, device)  # type: ignore[union-attr]
     if not isinstance(op, _torch.OpOverload):
         return 0
     args: Any = fx.node.map_arg(node.args, lambda other: other.meta.get("val"))
     tensors, result = [arg for arg in args if isinstance(arg, Tensor)], node.meta.get("val")
     if op in (ops.attention, ops.attention_backward):
         return _attention(args, op is ops.attention_backward, device)
-    if op in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+    if op in (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default):
         return sum(_dense(x) for x in tensors[-2:] if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
     if any(name in op.name() for name in _WANT_CONTIGUOUS):
         hidden_rows = tensors[0].numel() if op is aten._safe_softmax.default else 0
@@ -39,11 +42,7 @@ def scratch(node: fx.Node, device: str) -> int:
         return _convolution(args[0], args[1], result, args[3], backward=False)
     if op is aten.convolution_backward.default:
         return _convolution(args[1], args[2], args[0], args[4], backward=True)
-    if op is c10d.all_gather_into_tensor.default:
-        return _dense(result)
-    if op is c10d.reduce_scatter_tensor.default:
-        return _dense(tensors[0])
-    if op is c10d.all_reduce.default:
+    if op is c10d.all_reduce_.default:
         return min(_dense(result), _GLOO_RING_BUFFERS)
     if isinstance(result, Tensor) and (torch.Tag.pointwise in op.tags or op is aten.sum.dim_IntList):
         return _promotions(op, tensors, result)
@@ -54,8 +53,14 @@ def _dense(x: Any) -> int:
     return int(x.numel() * x.element_size())
 
 
+def _fused(graph: fx.Graph, device: str) -> int:
+    return 0
+
+
 def _attention(args: Sequence[Any], backward: bool, device: str) -> int:
     q, mask = args[backward], args[-3]
+    if args[-5] is not None:
+        return _attention_by_blocks(q, args[backward + 1], args[-5], args[-4], mask, backward, device)
     bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
     reordering = 0 if args[0].stride(2) >= args[0].stride(1) else _dense(q)
     if device == "cpu" or not backward:
@@ -63,6 +68,17 @@ def _attention(args: Sequence[Any], backward: bool, device: str) -> int:
     k = args[2]
     per_query_head = 2 * _dense(k) * (q.size(1) // k.size(1)) if q.size(1) > k.size(1) else 0
     return int(bias + reordering + q.numel() * 4 + per_query_head)  # dq accumulates in float32
+
+
+def _attention_by_blocks(
+    q: Tensor, k: Tensor, query_marks: Tensor, key_marks: Tensor, mask: Tensor | None, backward: bool, device: str
+) -> int:
+    if device != "cpu" and mask is None:  # FlexAttention, whose backward runs its forward again
+        return 2 * _dense(q) * backward
+    rows = min(BLOCK, q.size(2))
+    tiles = max(len(query_marks), len(key_marks)) if mask is None else len(q) * mask.size(1)
+    block = tiles * rows * k.size(2) * (2 + q.element_size()) + (1 + backward) * _dense(q) * rows // q.size(2)
+    return int(block + backward * 2 * (_dense(k) + (k.numel() * 4 if k.element_size() < 4 else 0)))
 
 
 def _convolution(x: Tensor, weight: Tensor, y: Any, stride: Sequence[int], backward: bool) -> int:

@@ -3,12 +3,9 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor, fx
-
-from autopar import _torch
 from autopar.codegen.chunks import LoopCode, accumulator_dtype
+from autopar.codegen.nodes import last_reads, storages
 from autopar.codegen.scratch import scratch
 from autopar.codegen.tracing import Code
 
@@ -19,25 +16,28 @@ class Profile:
     """At each operator: the bytes that the code has allocated and not freed, and the inputs last read there."""
     outputs: tuple[int, ...]
     """The bytes that each output holds on to."""
+    passed: tuple[tuple[int, int], ...] = ()
+    """Each output that lies in an input's memory, with that input."""
 
 
 def profile(code: Code | LoopCode, device: str) -> Profile:
     if isinstance(code, LoopCode):
         return _profile_loop(code, device)
-    nodes = list(code.module.graph.nodes)
-    storages = {node: _storages(node) for node in nodes}
-    inputs = {key: i for i, node in enumerate(code.module.graph.find_nodes(op="placeholder")) for key in storages[node]}
-    last: dict[Hashable, int] = dict.fromkeys(inputs, 0)
-    for position, node in enumerate(nodes):
-        last.update((key, position) for other in (*node.all_input_nodes, node) for key in storages[other])
+    graph = code.module.graph
+    nodes, last = list(graph.nodes), last_reads(graph)
+    inputs = {key: i for i, node in enumerate(graph.find_nodes(op="placeholder")) for key in storages(node)}
     live: dict[Hashable, int] = {}
     levels = []
     for position, node in enumerate(nodes[:-1]):
-        live.update((key, size) for key, size in storages[node].items() if key not in inputs)
+        live.update((key, size) for key, size in storages(node).items() if key not in inputs)
         freed = tuple(index for key, index in inputs.items() if last[key] == position)
         levels.append((sum(live.values()) + scratch(node, device), freed))
         live = {key: size for key, size in live.items() if last[key] > position}
-    return Profile(tuple(levels), tuple(sum(storages[node].values()) for node in nodes[-1].args[0]))
+    outputs = {key: i for i, node in enumerate(nodes[-1].args[0]) for key in storages(node)}
+    sizes = [
+        sum(live.get(key, 0) for key in storages(node) if outputs[key] == i) for i, node in enumerate(nodes[-1].args[0])
+    ]
+    return Profile(tuple(levels), tuple(sizes), tuple((i, inputs[key]) for key, i in outputs.items() if key in inputs))
 
 
 def _profile_loop(code: LoopCode, device: str) -> Profile:
@@ -47,14 +47,3 @@ def _profile_loop(code: LoopCode, device: str) -> Profile:
     narrowing = max((size for size, held in zip(outputs, wide, strict=True) if size != held), default=0)
     every_input = tuple({index for index, _ in code.cuts})
     return Profile(((sum(wide) + turn, every_input), (sum(wide) + narrowing, ())), tuple(outputs))
-
-
-def _tensors(item: Any) -> list[Tensor]:
-    value = item.meta.get("val") if isinstance(item, fx.Node) else None
-    return [leaf for leaf in (value if isinstance(value, list | tuple) else [value]) if isinstance(leaf, Tensor)]
-
-
-def _storages(node: fx.Node) -> dict[Hashable, int]:
-    if node.target is _torch.collectives.wait_tensor.default:
-        return _storages(node.all_input_nodes[0])
-    return {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in _tensors(node)}

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from autopar import _torch
+from autopar import _torch, ops
 from autopar.analysis.schedule import Local
+from autopar.codegen.fusion import fuse
+from autopar.codegen.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.reshapes import merge_reshapes
 from autopar.ir.layout import Shape
 
@@ -37,9 +39,18 @@ def fakes(specs: Sequence[Spec]) -> list[Tensor]:
 
 
 def trace(
-    name: str, function: Callable[..., dict[Local, Tensor]], inputs: Sequence[Tensor], outputs: Sequence[Local]
+    name: str,
+    function: Callable[..., dict[Local, Tensor]],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Local],
+    device: str,
+    fuses: bool,
+    donated: Sequence[int] = (),
 ) -> Code:
-    """`function` returns every value that it knows, so that the nodes can be named after them."""
+    """`function` returns every value that it knows, so that the nodes can be named after them.
+
+    The code may write over the inputs at the `donated` positions.
+    """
     labels: dict[fx.Node, str] = {}
 
     def run(*tensors: Tensor) -> list[Tensor]:
@@ -48,8 +59,11 @@ def trace(
         return [found[local] for local in outputs]
 
     with _torch.clean_slate():
-        module = _torch.trace(run, inputs)
+        module = _torch.trace(run, inputs, ops.DEFINITIONS)
     for node, label in labels.items():
         node.meta["label"] = label
     merge_reshapes(module.graph)
-    return Code(name, module)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    drop_copies(module.graph, [placeholders[index] for index in donated])
+    accumulate_matmuls(module.graph)
+    return Code(name, fuse(module) if fuses else module)

@@ -17,6 +17,7 @@ from autopar.frontend.functional import batch_norm
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.origin import Recorder, is_users
+from autopar.frontend.patterns import GradientsInspected
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.ir.options import Options
@@ -29,6 +30,7 @@ class Mode:
     grad: bool
     autocast: Autocast = field(default_factory=Autocast)
     all_outputs: bool = False
+    fuses_loss: bool = True
 
 
 def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
@@ -37,7 +39,7 @@ def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
         autocast = Autocast(torch.bfloat16, cuda_policy=True)
     elif torch.is_autocast_enabled(device_type):
         autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
-    return Mode(grad and not options.inference, autocast, options.outputs == "all")
+    return Mode(grad and not options.inference, autocast, options.outputs == "all", options.recompute == "auto")
 
 
 @dataclass
@@ -76,7 +78,12 @@ def capture(model: nn.Module, forward: Callable[..., Any], arguments: Arguments,
 
 
 def _trace(
-    model: nn.Module, forward: Callable[..., Any], state: State, arguments: Arguments, mode: Mode
+    model: nn.Module,
+    forward: Callable[..., Any],
+    state: State,
+    arguments: Arguments,
+    mode: Mode,
+    recognizes: bool = True,
 ) -> tuple[Capture, list[str]]:
     """Returns the capture and the paths of the Python state that the model changed."""
     captured = Capture([*state.names, *arguments.names], state.parameters)
@@ -89,7 +96,7 @@ def _trace(
         with state.substituted(inputs):
             before = State(model)
             with recorder.forward():
-                with mode.autocast.entered(), Interceptor(fakes, mode.autocast):
+                with mode.autocast.entered(), Interceptor(fakes, mode.autocast, recognizes):
                     result = _run_model(forward, arguments, inputs[len(state.tensors) :])
                 if not mode.all_outputs:
                     result, captured.blanked = scalars_only(result)
@@ -113,6 +120,8 @@ def _trace(
             fakes = _make_fakes(real, captured.names)
             module = _torch.trace(step, fakes, {torch.ops.aten.native_batch_norm.default: batch_norm})
             captured.module = functionalize(module)
+    except GradientsInspected:
+        return _trace(model, forward, state, arguments, mode, recognizes=False)
     except AutoparError:
         raise
     except Exception as error:

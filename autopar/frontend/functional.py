@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar import ops
-from autopar.ops.attention import additive, scores
+from autopar.ops.sdpa import additive, scores
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -23,7 +23,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
-        out, lse = ops.attention(q, k, v, mask, causal, scale)
+        out, lse = ops.attention(q, k, v, None, None, mask, causal, scale)
         ctx.save_for_backward(q, k, v, out, lse, mask)
         ctx.constants = causal, scale
         return out
@@ -31,7 +31,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *ops.attention_backward(grad, *ctx.saved_tensors, *ctx.constants), None, None, None
+        *tensors, mask = ctx.saved_tensors
+        return *ops.attention_backward(grad, *tensors, None, None, mask, *ctx.constants), None, None, None
 
 
 def attention(
@@ -79,8 +80,8 @@ class _RowLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, label: Tensor, spread: Tensor | None) -> Tensor:
-        top = logits.amax(-1, keepdim=True)
-        total = (logits - top).exp().sum(-1, keepdim=True)
+        top = ops.top_logit(logits)
+        total = ops.sum_exp(logits, top)
         losses = label * (top - logits.gather(-1, target) + total.log())
         if spread is not None:
             losses = losses + (spread * (top - logits)).sum(-1, keepdim=True) + spread.sum() * total.log()
@@ -92,8 +93,7 @@ class _RowLosses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         logits, target, label, spread, top, total = ctx.saved_tensors
         mass = label if spread is None else label + spread.sum()
-        is_target = torch.arange(logits.size(-1), device=logits.device) == target
-        result = (logits - top).exp() * (grad * mass / total) - torch.where(is_target, grad * label, 0)
+        result = ops.logits_gradient(logits, top, grad * mass / total, target, grad * label)
         return result if spread is None else result - grad * spread, None, None, None
 
 

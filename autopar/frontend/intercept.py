@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.frontend import functional
+from autopar.frontend import functional, patterns
 from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
 
 
@@ -38,20 +38,28 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward)
 }
+_INSPECTIONS = (Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.grad, torch.autograd.backward)
 _CPU = torch.device("cpu")
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, fakes: Mapping[int, Tensor], autocast: Autocast) -> None:
+    def __init__(self, fakes: Mapping[int, Tensor], autocast: Autocast, recognizes: bool) -> None:
         """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__()
         self._fakes = fakes
         self._autocast = autocast
+        self._patterns = patterns.Patterns() if recognizes else None
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(tensor), tensor))
+        if self._patterns and func in _INSPECTIONS:
+            raise patterns.GradientsInspected
+        if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:
+            k, v = map(self._patterns.ungrouped, args[1:3])
+            if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
+                args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
         if func in _COMPOSITES:
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
@@ -69,8 +77,12 @@ class Interceptor(TorchFunctionMode):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
             result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else NotImplemented
+            if result is NotImplemented and self._patterns and func is F.rms_norm:
+                result = patterns.rms_norm(*args, **kwargs)
             if result is NotImplemented:
                 result = func(*args, **kwargs)
+            if self._patterns:
+                result = self._patterns.see(func, args, kwargs, result)
         self._note_certainties(func, args, result)
         return result
 

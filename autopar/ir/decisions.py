@@ -70,3 +70,7 @@ class Decisions:
     held: frozenset[Copy] = frozenset()
     """Converted copies that are kept for backward, such as gathered weights."""
     chunkings: tuple[Chunking, ...] = ()
+    overlap: bool = False
+    """Whether parameters are gathered a stage early, and gradients reduced during the next one."""
+    replays: tuple[range, ...] = ()
+    """Runs of regions that keep nothing at first. Their forward runs again before the next region's backward."""

@@ -170,8 +170,11 @@ class Graph:
     def nodes(self) -> Iterator[Node]:
         return iter(self.stage)
 
+    def region_at(self, stage: int) -> int:
+        return min(stage, self.mirror(stage))
+
     def region_of(self, node: Node) -> int:
-        return min(self.stage[node], self.mirror(self.stage[node]))
+        return self.region_at(self.stage[node])
 
     def is_forward(self, node: Node) -> bool:
         return self.stage[node] < len(self.regions)

@@ -38,6 +38,8 @@ class Hardware:
     """Seconds for each hop between nodes; `link_latency` if None."""
     gather_slowdown: float = 1.0
     """How many times longer than the links allow an all-gather or a reduce-scatter takes."""
+    overlap: float = 0.8
+    """The share of a collective's time that compute can hide. The rest slows that compute down."""
     kernel_latency: float = 0.0
     """Seconds that even the smallest kernel takes."""
     reserve: int = 0
@@ -52,11 +54,11 @@ class Hardware:
             if field.type is str:
                 valid = isinstance(value, str)
             elif isinstance(value, int | float) and not isinstance(value, bool):
-                may_be_zero = field.name.endswith("latency") or field.name == "reserve"
+                may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap")
                 valid = math.isfinite(value) and (value > 0 or (value == 0 and may_be_zero))
             else:
                 valid = value is None and field.default is None
-            if not valid:
+            if not valid or (field.name == "overlap" and value > 1):
                 raise UsageError(f"Hardware.{field.name} cannot be {value!r}")
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
@@ -122,9 +124,9 @@ def this_machine(device: torch.device) -> Hardware:
         flops=9e10 * threads,
         memory=memory_per_rank,
         memory_bandwidth=1.2e10 * math.sqrt(threads),
-        link_bandwidth=8e8,
+        link_bandwidth=1.1e9,
         link_latency=1.5e-4,
-        gather_slowdown=2.2,  # on gloo, each of the two is slower than a whole all-reduce
+        overlap=0.2,  # gloo needs the same cores
         kernel_latency=5e-6,
         reserve=memory_per_rank // 10,
         name="cpu",

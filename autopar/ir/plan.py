@@ -89,6 +89,8 @@ class RegionEntry:
     recompute: tuple[str, ...]
     held: tuple[HeldEntry, ...]
     chunks: tuple[ChunkEntry, ...]
+    replay: int = 0
+    """How many regions, from this one on, keep nothing at first and run their forward again."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class Plan:
     replicated: dict[str, int]
     parameters: dict[str, ParameterEntry]
     regions: tuple[RegionEntry, ...]
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         axes = len(parse_mesh(self.mesh.shape))
@@ -136,6 +139,8 @@ class Plan:
                 or set(region.parameters) - self.parameters.keys()
             ):
                 raise ValueError(f"regions[{index}] names something that is not in the plan")
+            if region.replay and (self.overlap or index + region.replay >= len(self.regions)):
+                raise ValueError(f"regions[{index}] cannot replay {region.replay} regions")
         for layout in set(layouts):
             if len(parse_layout(layout)) != axes:
                 raise ValueError(f"the layout {layout!r} is not for a mesh of {axes} axes")

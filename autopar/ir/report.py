@@ -118,6 +118,10 @@ def _block(plan: Plan, region: RegionEntry) -> Iterator[str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
+    if nests := [f"{region.replay + 1} from {region.name}" for region in plan.regions if region.replay]:
+        yield "Nested runs of regions, which keep only their first input: " + ", ".join(nests)
+    if plan.overlap and plan.predicted.collectives:
+        yield "Gathers of parameters and reductions of gradients overlap with compute."
     for title, counts in (("Decomposed", plan.decomposed), ("Replicated for want of a rule", plan.replicated)):
         if counts:
             yield f"{title}: " + ", ".join(f"{name} x{count}" for name, count in sorted(counts.items()))

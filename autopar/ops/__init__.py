@@ -4,6 +4,35 @@ They stand in for what PyTorch would lower differently on each device, so that o
 """
 
 from autopar.ops.attention import attention, attention_backward
+from autopar.ops.gather import gather_by_broadcasts
+from autopar.ops.layers import (
+    DEFINITIONS,
+    gated,
+    gated_backward,
+    logits_gradient,
+    rms_norm,
+    rms_norm_backward,
+    rotary,
+    rotary_backward,
+    sum_exp,
+    top_logit,
+)
 from autopar.ops.markers import tangent, uniform
 
-__all__ = ["attention", "attention_backward", "tangent", "uniform"]
+__all__ = [
+    "DEFINITIONS",
+    "attention",
+    "attention_backward",
+    "gated",
+    "gated_backward",
+    "gather_by_broadcasts",
+    "logits_gradient",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotary",
+    "rotary_backward",
+    "sum_exp",
+    "tangent",
+    "top_logit",
+    "uniform",
+]

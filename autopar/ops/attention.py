@@ -1,190 +1,123 @@
 """Scaled dot-product attention as one node, which picks the device's fused kernel when it runs.
 
 q is (batch, heads, queries, d). k and v are (batch, kv_heads, keys, d), where kv_heads divides heads.
-`mask` has four dims that broadcast to the scores; it is boolean (True: attend) or added to them.
 Results lie in memory as (batch, tokens, heads, d), which makes the usual transpose and reshape free.
+
+A query sees a key if all three of these allow it:
+
+    marks   integers of shape (batch or 1, queries, n) and (batch or 1, keys, n): each of the query's n is at least
+            the key's. Padding, sliding windows and packed documents are all of this form.
+    mask    four dims that broadcast to the scores; boolean (True: attend), or added to them
+    causal  the key's index is at most the query's
 """
 
-import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
-from torch.nn.functional import pad
 
-aten = torch.ops.aten
+from autopar.ops import flex, sdpa
+from autopar.ops.sdpa import Gradients, token_major
 
+BLOCK = 256
+"""Where no kernel takes marks, this many queries at a time get their rows of the mask."""
+
+_VISIBILITY = "Tensor? query_marks, Tensor? key_marks, Tensor? mask, bool causal, float scale"
 _library = torch.library.Library("autopar", "FRAGMENT")
+_library.define(f"attention(Tensor q, Tensor k, Tensor v, {_VISIBILITY}) -> (Tensor, Tensor)")
 _library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> (Tensor, Tensor)",
-    tags=(torch.Tag.flexible_layout,),
-)
-_library.define(
-    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? mask,"
-    " bool causal, float scale) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.flexible_layout,),
+    f"attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_VISIBILITY})"
+    " -> (Tensor, Tensor, Tensor)"
 )
 attention = torch.ops.autopar.attention.default
 attention_backward = torch.ops.autopar.attention_backward.default
 
-Gradients = tuple[Tensor, Tensor, Tensor]
+Marks = tuple[Tensor, Tensor]
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def with_mark(marks: Marks | None, query: Tensor, key: Tensor) -> Marks:
+    """One more condition. `query` and `key` are (batch or 1, tokens)."""
+    if marks is None:
+        return query[..., None], key[..., None]
+    old_queries, old_keys = (old.unbind(-1) for old in marks)
+    return _stacked(*old_queries, query), _stacked(*old_keys, key)
+
+
+def _stacked(*marks: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*marks), -1)
+
+
+def _marks(query_marks: Tensor, key_marks: Tensor, causal: bool) -> Marks:
+    if not causal:
+        return query_marks, key_marks
+    query, key = (torch.arange(marks.size(1), device=marks.device)[None] for marks in (query_marks, key_marks))
+    return with_mark((query_marks, key_marks), query, key)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp of each query's scores."""
-    q, k, v = map(_dense_rows, (q, k, v))
-    bias = additive(mask, q.dtype)
-    match _kernel(q, k, v, mask, causal):
-        case "cpu":
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-                q, k, v, 0.0, causal, attn_mask=bias, scale=scale
-            )
-        case "flash":
-            out, lse = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
-        case "efficient":
-            out, lse = aten._scaled_dot_product_efficient_attention(
-                q, _per_head(k, q), _per_head(v, q), _aligned(bias, q, k), True, 0.0, causal, scale=scale
-            )[:2]
-            lse = lse[..., : q.size(2)]
-        case _:
-            out, lse = plain_forward(q, k, v, bias, causal, scale)
-    return _token_major(out), lse.contiguous()
+    query_marks, key_marks, mask, causal, scale = visibility
+    if query_marks is None:
+        return sdpa.forward(q, k, v, mask, causal, scale)
+    marks = _marks(query_marks, key_marks, causal)
+    if mask is None and flex.takes(q):
+        out, lse = flex.forward(q, k, v, *marks, scale)
+        return token_major(out), lse.contiguous()
+    out, lse = _results(q)
+    for rows, keys, visible in _blocks(*marks, mask):
+        out[rows], lse[rows] = sdpa.forward(q[rows], k[keys], v[keys], visible, False, scale)
+    return out, lse
 
 
-def _backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> Gradients:
-    q, k, v = map(_dense_rows, (q, k, v))
-    grad, out, lse = _token_major(grad), _token_major(out), lse.contiguous()
-    bias = additive(mask, q.dtype)
-    unused_seed = torch.zeros((), dtype=torch.int64, device="cpu")
-    match _kernel(q, k, v, mask, causal):
-        case "cpu":
-            lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
-            dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
-            )
-        case "flash":
-            state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only for dropout
-            dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
-                grad, q, k, v, out, lse, None, None, q.size(2), k.size(2), 0.0, causal, state, state[0], scale=scale
-            )
-        case "efficient":
-            lse = pad(lse, (0, -q.size(2) % 32), value=math.inf)
-            dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-                *(grad, q, _per_head(k, q), _per_head(v, q), _aligned(bias, q, k), out, lse),
-                *(unused_seed, unused_seed, 0.0, [True, True, True, False], causal),
-                scale=scale,
-            )
-        case _:
-            dq, dk, dv = plain_backward(grad, q, k, v, out, lse, bias, causal, scale)
-    return _token_major(dq), _token_major(_per_kv_head(dk, k)), _token_major(_per_kv_head(dv, v))
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *visibility: Any) -> Gradients:
+    query_marks, key_marks, mask, causal, scale = visibility
+    if query_marks is None:
+        return sdpa.backward(grad, q, k, v, out, lse, mask, causal, scale)
+    marks = _marks(query_marks, key_marks, causal)
+    if mask is None and flex.takes(q):
+        dq, dk, dv = map(token_major, flex.backward(grad, q, k, v, *marks, scale))
+        return dq, dk, dv
+    dq, dk, dv = _empty(q, q.dtype), _empty(k, lse.dtype).zero_(), _empty(v, lse.dtype).zero_()
+    for rows, keys, visible in _blocks(*marks, mask):
+        parts = sdpa.backward(grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], visible, False, scale)
+        dq[rows] = parts[0]
+        dk[keys].add_(parts[1])
+        dv[keys].add_(parts[2])
+        del parts
+    return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 
-def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
-    if q.device.type == "cpu":
-        return "cpu"
-    if mask is None and q.size(3) % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
-        return "flash"
-    like_k = k[:, :1].expand(-1, q.size(1), -1, -1)
-    return (
-        "efficient" if can_use_efficient_attention(SDPAParams(q, like_k, like_k, None, 0.0, causal, False)) else "plain"
-    )
+def _blocks(query_marks: Tensor, key_marks: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
+    """Indices of a block of queries and of the keys that they may see, and the mask between them."""
+    for start in range(0, query_marks.size(1), BLOCK):
+        rows, keys = slice(start, start + BLOCK), slice(None)
+        if key_marks.is_cpu:  # elsewhere the host would have to wait for the answer
+            seen = (key_marks <= query_marks[:, rows].amax(1, keepdim=True)).all(-1).any(0).nonzero()
+            keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
+        pairs = zip(query_marks[:, None, rows, None].unbind(-1), key_marks[:, None, None, keys].unbind(-1), strict=True)
+        visible = torch.ones((), dtype=torch.bool, device=key_marks.device)
+        for query, key in pairs:
+            visible = visible & (query >= key)
+        if mask is not None:
+            given = mask.expand(-1, -1, query_marks.size(1), key_marks.size(1))[:, :, rows, keys]
+            visible = given & visible if mask.dtype == torch.bool else torch.where(visible, given, -torch.inf)
+        yield (slice(None), slice(None), rows), (slice(None), slice(None), keys), visible
 
 
-def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """A mask as a term of the scores."""
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.where(mask, torch.zeros((), dtype=dtype, device=mask.device), -math.inf)
+def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
 
 
-def scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
-    result = (q * scale) @ k.transpose(-2, -1)
-    if bias is not None:
-        result = result + bias
-    if causal:
-        rows, columns = (torch.arange(size, device=q.device) for size in result.shape[-2:])
-        result = result.masked_fill(rows[:, None] < columns, -math.inf)
-    return result
+def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _empty(q, q.dtype), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def plain_forward(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """For the dtypes and head sizes that no fused kernel takes."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    logits = scores(q.to(wide), _per_head(k, q).to(wide), bias, causal, scale)
-    lse = logits.logsumexp(-1)
-    lse = lse.masked_fill(lse == -math.inf, 0)  # a query that sees no key gives zeros
-    return ((logits - lse[..., None]).exp() @ _per_head(v, q).to(wide)).to(q.dtype), lse
-
-
-def plain_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    bias: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> Gradients:
-    """Gradients of k and v are for each query head."""
-    dtype = q.dtype
-    grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, _per_head(k, q), _per_head(v, q), out))
-    weights = (scores(q, k, bias, causal, scale) - lse[..., None]).exp()
-    dscores = scale * weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
-    return (dscores @ k).to(dtype), (dscores.mT @ q).to(dtype), (weights.mT @ grad).to(dtype)
-
-
-def _aligned(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    """The memory-efficient kernel wants a bias of the scores' shape whose rows start at multiples of 16."""
-    if bias is None:
-        return None
-    keys = k.size(2)
-    rows = pad(bias.to(q.dtype).expand(-1, -1, -1, keys), (0, -keys % 16)).contiguous()
-    return rows[..., :keys].expand(*q.shape[:3], keys)
-
-
-def _per_head(kv: Tensor, q: Tensor) -> Tensor:
-    return kv if kv.size(1) == q.size(1) else kv.repeat_interleave(q.size(1) // kv.size(1), dim=1)
-
-
-def _per_kv_head(grad: Tensor, kv: Tensor) -> Tensor:
-    return grad if grad.size(1) == kv.size(1) else grad.unflatten(1, (kv.size(1), -1)).sum(2)
-
-
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
-
-
-def _token_major(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def _empty_token_major(x: Tensor) -> Tensor:
-    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+def _gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Gradients:
+    return _empty(q, q.dtype), _empty(k, k.dtype), _empty(v, v.dtype)
 
 
 _library.impl(attention, _forward, "CompositeExplicitAutograd")
 _library.impl(attention_backward, _backward, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake(attention, lib=_library)
-def _(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return _empty_token_major(q), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-
-
-@torch.library.register_fake(attention_backward, lib=_library)
-def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Gradients:
-    return _empty_token_major(q), _empty_token_major(k), _empty_token_major(v)
+torch.library.register_fake(attention, _results, lib=_library)
+torch.library.register_fake(attention_backward, _gradients, lib=_library)

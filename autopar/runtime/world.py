@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autopar import _torch
-from autopar.codegen.collectives import Place
+from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh
 
@@ -108,7 +108,7 @@ def join(mesh: MeshLike, device_type: str) -> World:
                 f" Launch with `torchrun --nproc-per-node {math.prod(shape)}`, or pass mesh=None."
             )
     if math.prod(shape) == 1:
-        return World(device, Place.first(shape))
+        return World(device, Place.first(shape, device_type))
     if not dist.is_initialized():
         dist.init_process_group("gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl", timeout=TIMEOUT)
         atexit.register(_leave)
@@ -122,7 +122,7 @@ def join(mesh: MeshLike, device_type: str) -> World:
         members
     ):
         raise UsageError("the ranks of the DeviceMesh must be in ascending order")
-    place = Place(shape, tuple(coordinate), tuple(group.group_name for group in groups))
+    place = Place(shape, tuple(coordinate), tuple(group.group_name for group in groups), device_type)
     return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
 
 

@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
+from autopar import ops
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.loops import Loop, Looped, Wiring
 from autopar.analysis.schedule import Local, Run, Schedule, is_sink, is_source, schedule, structure
 from autopar.analysis.timing import loop_overhead
-from autopar.ir.decisions import Chunking, Decisions, Strategy
+from autopar.ir.decisions import Chunking, Decisions, Split, Strategy
 from autopar.ir.graph import Node, Value
 from autopar.ir.layout import Shard
-from autopar.solver.growth import loops_around
+from autopar.solver.growth import Members, loops_around
 from autopar.solver.problem import Problem
 
 COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -22,6 +24,8 @@ MAX_LOOPS = 4
 """In one stage."""
 ANCHORS = 3
 """How many of the largest values at a peak are tried."""
+LOSS_OVERHEAD = 0.04
+"""Whatever the cap, a fused loss runs in as many chunks as this share of its time pays for."""
 
 Shrinkable = dict[tuple[Value, bool], int]
 """For a value in forward (False) or backward (True): the most chunks that it can be made in."""
@@ -33,26 +37,34 @@ class _Stage:
     lasting: frozenset[Local]
     """What is still alive afterwards."""
 
+    @cached_property
+    def whole(self) -> frozenset[Local]:
+        """What is read outside the loop that makes it."""
+        return self.lasting.union(*(step.inputs for step in self.steps))
+
+    def with_step(self, index: int, loop: Loop) -> "_Stage":
+        return _Stage([*self.steps[:index], loop, *self.steps[index + 1 :]], self.lasting)
+
 
 class Chunker:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._mesh, self._fused = problem, problem.mesh, problem.costs.fused
 
-    def lower(self, decisions: Decisions, excess: Sequence[float]) -> tuple[Decisions, float]:
-        """Loops that take `excess` bytes off each stage's peak, as far as they can, and the seconds that they cost."""
-        steps, chunkings, seconds = schedule(self._problem.graph, decisions), [], 0.0
+    def lower(self, decisions: Decisions, excess: Sequence[float]) -> Decisions:
+        """With loops that take `excess` bytes off each stage's peak, if they can, and one around a fused loss."""
+        graph, chunkings = self._problem.graph, []
+        steps = schedule(graph, decisions)
+        losses = {index for index, region in enumerate(graph.regions) if any(map(_is_loss, region.forward))}
         # Equal stages that need a loop get the same one, so that it is compiled once.
-        for stage, indices in self._distinct(steps, [index for index in range(len(steps)) if excess[index] > 0]):
+        for stage, indices in self._distinct(steps, [i for i in range(len(steps)) if excess[i] > 0 or i in losses]):
             looped = self._lowered(stage, self._levels(stage)[0] - max(excess[index] for index in indices))
+            looped = self._over_logits(looped) if indices[0] in losses else looped
             for loop, index in ((loop, index) for loop in looped.steps if isinstance(loop, Loop) for index in indices):
                 pairs = zip(steps[indices[0]], steps[index], strict=True)
                 twin = {a.node: b.node for a, b in pairs if isinstance(a, Run) and isinstance(b, Run)}
-                splits = {twin[node]: split for node, split in _chunking(loop.size, loop.strategies).splits.items()}
+                splits = {twin[node]: split for node, split in _splits(loop.strategies).items()}
                 chunkings.append(Chunking(index, loop.size, loop.width, splits))
-                seconds += loop_overhead(
-                    loop, looped.lasting.union(*(s.inputs for s in looped.steps)), self._problem.costs
-                )
-        return replace(decisions, chunkings=tuple(sorted(chunkings, key=lambda chunking: chunking.stage))), seconds
+        return replace(decisions, chunkings=tuple(sorted(chunkings, key=lambda chunking: chunking.stage)))
 
     def savings(self, decisions: Decisions, wanted: Sequence[int]) -> dict[int, float]:
         """The most bytes that loops can take off each of the `wanted` stages."""
@@ -69,25 +81,45 @@ class Chunker:
             graph, Decisions(self._mesh, decisions.strategies, frozenset(n for n in graph.nodes if n.call))
         )
         found: Shrinkable = {}
-        for index in (stage for leader in twins.groups for stage in (leader, graph.mirror(leader))):
-            ((stage, _),) = self._distinct(steps, [index])
-            looped = self._lowered(stage, -math.inf).steps
-            whole = {local.value for local in stage.lasting.union(*(step.inputs for step in looped))}
-            for loop in (step for step in looped if isinstance(step, Loop)):
+        for index, stage in _stages(steps, [i for leader in twins.groups for i in (leader, graph.mirror(leader))]):
+            looped = self._lowered(stage, -math.inf)
+            whole = {local.value for local in looped.whole}
+            for loop in (step for step in looped.steps if isinstance(step, Loop)):
                 inner = (x.value for x, at in loop.placements.items() if isinstance(at, Shard) and x.value not in whole)
                 found.update(((value, index >= len(graph.regions)), loop.size) for value in inner)
         return found
 
     def _distinct(self, steps: Schedule, wanted: Sequence[int]) -> Iterator[tuple[_Stage, list[int]]]:
-        last = {local: index for index, stage in enumerate(steps) for step in stage for local in step.inputs}
-        last |= {x: len(steps) for stage in steps for s in stage if is_source(s) or is_sink(s) for x in s.outputs}
         groups: dict[Hashable, tuple[_Stage, list[int]]] = {}
-        for index in wanted:
-            touched = dict.fromkeys(local for step in steps[index] for local in (*step.inputs, *step.outputs))
-            lasting = [last.get(local, index) > index for local in touched]
-            stage = _Stage(steps[index], frozenset(x for x, lasts in zip(touched, lasting, strict=True) if lasts))
+        for index, stage in _stages(steps, wanted):
+            lasting = (local in stage.lasting for step in stage.steps for local in (*step.inputs, *step.outputs))
             groups.setdefault((structure(steps[index]), *lasting), (stage, []))[1].append(index)
         return iter(groups.values())
+
+    def _over_logits(self, stage: _Stage) -> _Stage:
+        for step in (step for step in stage.steps if isinstance(step, Run) and _is_loss(step.node)):
+            wiring = Wiring(stage.steps, self._mesh)
+            loops = [self._enclosed(stage, wiring, *loop) for loop in loops_around(wiring, step.outputs[0], self._mesh)]
+            loops = [
+                (looped, at) for looped, at, _ in loops if looped.whole.isdisjoint((*step.inputs[:1], *step.outputs))
+            ]
+            if loops:
+                stage = max(loops, key=lambda pair: pair[0].steps[pair[1]].size)[0]  # type: ignore[union-attr]
+                break
+        for at, loop in enumerate(stage.steps):
+            if isinstance(loop, Loop) and any(map(_is_loss, loop.strategies)):
+                costs, runs = self._problem.costs, (step for step in loop.body if isinstance(step, Run))
+                budget = LOSS_OVERHEAD * sum(costs.compute(step.node, step.strategy) for step in runs)
+                cheap = [each for each in _widths(loop) if loop_overhead(each, stage.whole, costs) <= budget]
+                stage = stage.with_step(at, min(loop, *cheap[-1:], _widths(loop)[0], key=lambda each: each.width))
+        return stage
+
+    def _enclosed(self, stage: _Stage, wiring: Wiring, size: int, members: Members) -> tuple[_Stage, int, Loop]:
+        """The stage with a new loop of one turn, and where that is."""
+        nodes = {s.node: members[i] for i, s in enumerate(stage.steps) if i in members and isinstance(s, Run)}
+        steps = wiring.enclose(Chunking(0, size, size, _splits(nodes)))
+        at, loop = next((i, s) for i, s in enumerate(steps) if isinstance(s, Loop) and s not in stage.steps)
+        return _Stage(steps, stage.lasting), at, loop
 
     def _lowered(self, stage: _Stage, target: float) -> _Stage:
         for _ in range(MAX_LOOPS):
@@ -109,25 +141,20 @@ class Chunker:
                 if len(members) < 2 or members in seen:
                     continue
                 seen.append(members)
-                nodes = {s.node: members[i] for i, s in enumerate(stage.steps) if i in members and isinstance(s, Run)}
-                steps = list(wiring.enclose(_chunking(size, nodes)))
-                at, loop = next((i, s) for i, s in enumerate(steps) if isinstance(s, Loop) and s not in stage.steps)
-                whole = stage.lasting.union(*(step.inputs for step in steps))
-                base = self._levels(_Stage(steps, stage.lasting))[2][at] - self._inside(loop, whole)
-                loops = [replace(loop, width=width) for width in dict.fromkeys(-(-size // count) for count in COUNTS)]
-                levels = [base + self._inside(candidate, whole) for candidate in loops]
+                looped, at, loop = self._enclosed(stage, wiring, size, members)
+                base, loops = self._levels(looped)[2][at] - self._inside(loop, looped.whole), _widths(loop)
+                levels = [base + self._inside(candidate, looped.whole) for candidate in loops]
                 enough = max(target, levels[-1] + 0.01 * (peak - levels[-1]))  # finer chunks would gain next to nothing
                 if levels[-1] < peak - 0.1 * alive[anchor]:
-                    level, steps[at] = next(pair for pair in zip(levels, loops, strict=True) if pair[0] <= enough)
-                    lowered = _Stage(steps, stage.lasting)
-                    if (highest := self._levels(lowered)[0]) <= peak:
-                        seconds = loop_overhead(steps[at], whole, self._problem.costs)  # type: ignore[arg-type]
+                    level, loop = next(pair for pair in zip(levels, loops, strict=True) if pair[0] <= enough)
+                    if (highest := self._levels(lowered := looped.with_step(at, loop))[0]) <= peak:
+                        seconds = loop_overhead(loop, looped.whole, self._problem.costs)
                         yield (max(target, highest), max(target, level), seconds), lowered
 
     def _levels(self, stage: _Stage) -> tuple[float, dict[Local, int], list[float]]:
         """Bytes above the stage's start: the peak, what is alive there, and the level at each instruction."""
         left = Counter(local for step in stage.steps for local in step.inputs)
-        whole = stage.lasting.union(left)
+        whole = stage.whole
         real = stage.lasting.union(*(step.inputs for step in stage.steps if isinstance(step, Loop)))
         live: dict[Local, int] = {}
         level, peak, at_peak, levels = 0, 0.0, {}, []
@@ -164,7 +191,21 @@ class Chunker:
         return local_bytes(local.value.type, local.layout, self._mesh)
 
 
-def _chunking(size: int, strategies: Mapping[Node, Strategy]) -> Chunking:
-    return Chunking(
-        0, size, 1, {node: split for node, strategy in strategies.items() if (split := strategy.splits[-1])}
-    )
+def _stages(steps: Schedule, wanted: Sequence[int]) -> Iterator[tuple[int, _Stage]]:
+    last = {local: index for index, stage in enumerate(steps) for step in stage for local in step.inputs}
+    last |= {x: len(steps) for stage in steps for s in stage if is_source(s) or is_sink(s) for x in s.outputs}
+    for index in wanted:
+        touched = (local for step in steps[index] for local in (*step.inputs, *step.outputs))
+        yield index, _Stage(steps[index], frozenset(local for local in touched if last.get(local, index) > index))
+
+
+def _widths(loop: Loop) -> list[Loop]:
+    return [replace(loop, width=width) for width in dict.fromkeys(-(-loop.size // count) for count in COUNTS)]
+
+
+def _splits(strategies: Mapping[Node, Strategy]) -> dict[Node, Split]:
+    return {node: split for node, strategy in strategies.items() if (split := strategy.splits[-1])}
+
+
+def _is_loss(node: Node) -> bool:
+    return node.call is not None and node.call.op is ops.logits_gradient

@@ -7,6 +7,7 @@
     A conversion is paid for once per stage, however many read it       _route
     Backward may read a copy that forward converted and held            _route
     What backward reads from forward is kept, unless it is recomputed   _keep
+    Gathers and gradient reductions hide behind their stage's compute  _hide
     At every point of the step, live bytes are within the cap           liveness.py
 
 The objective is the step's time, in seconds.
@@ -15,6 +16,7 @@ The objective is the step's time, in seconds.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.strategies import read_through
@@ -54,6 +56,7 @@ class Program:
         choices: Choices,
         recomputes: bool,
         exact: bool,
+        overlap: bool,
     ) -> None:
         """Unless `exact`, a region may recompute and hold in part, as if some of its repeats did."""
         self.problem, self.twins, self.choices = problem, twins, choices
@@ -61,6 +64,10 @@ class Program:
         self._recomputes, self._exact = recomputes, exact
         self.model = Model()
         self._times: list[Linear] = []
+        self._overlap, self._exchanged = overlap, problem.exchanged if overlap else frozenset()
+        self._computing: dict[int, list[Linear]] = defaultdict(list)
+        self._exchanging: dict[int, list[Linear]] = defaultdict(list)
+        """Parts of the time, by stage."""
         self._penalties: list[Linear] = []
         self._ranks: list[Linear] = []
         self._bytes: list[Linear] = []
@@ -81,7 +88,7 @@ class Program:
             self._route_region(region)
         self._keep()
 
-        self.time = total(self._times)
+        self.time = total(chain(self._times, *self._computing.values(), *self._exchanging.values())) - self._hide()
         self.penalty = total(self._penalties)
         per_node, per_byte = self.least_time / len(twins.node), 1 / problem.hardware.memory_bandwidth
         self.preference = (total(self._ranks) * per_node + total(self._bytes) * per_byte) * SIMPLER
@@ -100,7 +107,7 @@ class Program:
             if share.at(solution) > 0.5
         )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
-        return Decisions(self.problem.mesh, strategies, recompute, held)
+        return Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap)
 
     def routes_of(self, region: int) -> dict[Value, Route]:
         leader = self.twins.region[region]
@@ -133,7 +140,8 @@ class Program:
             type = node.results[0].type
             state = self.problem.options.optimizer_bytes(type.dtype.itemsize)
             times = [self._costs.optimizer(type, strategy.results[0], state) for strategy in strategies]
-        self._times += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
+        parts = self._times if node in self.problem.trained else self._computing[self._graph.stage[node]]
+        parts += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
         self.least_time += min(times) * count
 
     def _choose_recomputation(self, index: int) -> None:
@@ -147,7 +155,8 @@ class Program:
             self.redone[node] = self.chosen[node] if forced else [self._switch(index) for _ in self.chosen[node]]
             for strategy, first, again in zip(self.choices[node], self.chosen[node], self.redone[node], strict=True):
                 self.model.at_most(again, first)
-                self._times.append(again * (self._costs.compute(node, strategy) * self.twins.count[node]))
+                seconds = self._costs.compute(node, strategy) * self.twins.count[node]
+                self._computing[self._graph.mirror(index)].append(again * seconds)
 
     def _route_region(self, index: int) -> None:
         region = self._graph.regions[index]
@@ -181,17 +190,18 @@ class Program:
         route.needs = [_shares((a, share) for (a, _), share in flow.items()) for flow in backward]
         self._bytes.append(self.size(slot, route.held) * count)
 
-        def convert(flows: list[Flow]) -> Linear:
-            sizes = []
+        def convert(flows: list[Flow], stage: int) -> Linear:
+            sizes, is_exchanged = [], slot in self._exchanged
+            times = self._exchanging[stage] if is_exchanged else self._times
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
-                self._times.append(done * (self._costs.conversion(slot.type, a, b) * count))
+                times.append(done * (self._costs.conversion(slot.type, a, b, is_exchanged) * count))
                 self._penalties.append(done * self._restrictions.forbids(slot, a, b))
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
             return total(sizes)
 
-        route.copies = convert(forward), convert(backward)
+        route.copies = convert(forward, region), convert(backward, self._graph.mirror(region))
         return route
 
     def _flow(self, made: Shares, wanted: Shares, held: Shares) -> Flow:
@@ -227,6 +237,16 @@ class Program:
             count = self.twins.count[self._graph.producer[value]]
             self._times += [share * (self._costs.keeping(value, a) * count) for a, share in for_own.items()]
             self._bytes.append(total(self.kept[value]) * count)
+
+    def _hide(self) -> Linear:
+        """Really it is the neighbouring stage's compute, which among repeated blocks is the same."""
+        hidden, unit = [], self.least_time / 100
+        for stage, parts in self._exchanging.items():
+            if self._graph.region_at(stage) and (hideable := total(parts) * self.problem.hardware.overlap):
+                hidden.append(self.model.variable())
+                self.model.at_most(hidden[-1], hideable * (1 / unit))
+                self.model.at_most(hidden[-1], total(self._computing[stage]) * (1 / unit))
+        return total(hidden) * unit
 
     def _switch(self, region: int) -> Linear:
         return self.model.variable(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autopar.analysis.cost import Costs
+from autopar.analysis.overlap import exchanged
 from autopar.analysis.regions import repeats
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
@@ -37,6 +38,10 @@ class Problem:
     def is_small(self) -> bool:
         """Whether it can be solved without shortcuts."""
         return len(self.blocks.count) <= 50
+
+    @cached_property
+    def exchanged(self) -> frozenset[Value]:
+        return exchanged(self.graph)
 
     @cached_property
     def trained(self) -> frozenset[Node]:

@@ -10,6 +10,7 @@ import torch
 from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.overlap import is_cast, weights
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
@@ -22,11 +23,7 @@ aten = torch.ops.aten
 class Restrictions:
     def __init__(self, problem: Problem) -> None:
         self._graph, self._mesh, self._options = problem.graph, problem.mesh, problem.options
-        self._weights = {node.results[0]: node for node in self._graph.parameters.values()}
-        """Parameters and their casts."""
-        for node in self._graph.nodes:
-            if _is_cast(node) and node.uses[0].value in self._weights:
-                self._weights[node.results[0]] = self._weights[node.uses[0].value]
+        self._weights = weights(self._graph)
         self._matrices = {
             parameter
             for value, parameter in self._weights.items()
@@ -41,7 +38,7 @@ class Restrictions:
         if node.role is Role.PARAMETER:
             return self._misplaced(node, strategy.results[0], stored=True)
         return sum(
-            self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, _is_cast(node))
+            self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, is_cast(node))
             for use, layout in zip(node.uses, strategy.operands, strict=True)
             if use.value in self._weights
         )
@@ -84,15 +81,11 @@ class Restrictions:
         while stack:
             value = stack.pop()
             producer = self._graph.producer[value]
-            if value not in seen and (_is_cast(producer) or (producer.call and producer.call.op == aten.add.Tensor)):
+            if value not in seen and (is_cast(producer) or (producer.call and producer.call.op == aten.add.Tensor)):
                 for use in producer.uses:
                     stack.append(use.value)
                     yield from [use.value] if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize else []
             seen.add(value)
-
-
-def _is_cast(node: Node) -> bool:
-    return node.call is not None and node.call.op == aten._to_copy.default
 
 
 def _multiplies(node: Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autopar.analysis.memory import Footprint
-from autopar.analysis.timing import time_step
+from autopar.analysis.timing import Timing, time_step
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Node, Value
@@ -31,6 +31,8 @@ WHOLE_SPACE = 400
 GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 2e-2
 CORRECTIONS = 4
 CHUNKS = 12
+WORTH_NESTING = 0.97
+"""Nesting runs the forward pass once more, so it must leave at most this share of the peak."""
 
 Simulate = Callable[[Decisions], Footprint]
 
@@ -43,45 +45,59 @@ class Goal:
     """How many chunks the program counts on, wherever a loop is possible. The loops themselves come afterwards."""
     margins: tuple[float, ...] = ()
     """For each stage, the bytes that the simulation found beyond the program's row."""
+    overlap: bool = False
 
 
 @dataclass(frozen=True)
 class Solution:
     decisions: Decisions
-    time: float
     gap: float
     peaks: tuple[float, ...] = ()
     """Of each stage, as the program counts them."""
 
 
+@dataclass(frozen=True)
+class Checked:
+    """A solution with its loops, timed and simulated."""
+
+    solution: Solution
+    timing: Timing
+    footprint: Footprint
+
+
 def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
     search = Search(problem, simulate)
-    goal = Goal(cap, search.chunks)
+    goal = Goal(cap, search.chunks, overlap=math.prod(problem.mesh) > 1)
     least = sum(node.results[0].type.nbytes for node in problem.graph.parameters.values()) / math.prod(problem.mesh)
     if cap >= least:
         log.info("solving")
-        fastest = search.recompute(search.shard(Goal()), Goal())
-        if simulate(fastest.decisions).peak <= cap:
-            return fastest
+        free = Goal(overlap=goal.overlap)
+        fastest = search.chunk(search.recompute(search.shard(free), free), search.chunks, math.inf)
+        if fastest.footprint.peak <= cap:
+            return fastest.solution
         log.info("solving under the cap of %s", show_bytes(cap))
-        found, goal = search.fit(search.shard(goal), goal)
+        found, goal = search.best_fit(goal, fastest.timing.total)
         if found:
-            return search.or_without_loops(found, cap)
+            return found.solution
 
     log.info("looking for the smallest plan")
     # With fixed rates, the smallest plan is the same on every machine.
     anywhere = replace(problem, hardware=replace(PRESETS["h100"], device=problem.hardware.device))
-    smallest, footprint = Search(anywhere, simulate).smallest()
-    if footprint.peak > cap:
+    flat, nested = Search(anywhere, simulate).smallest()
+    if (footprint := (nested or flat).footprint).peak > cap:
         raise InfeasibleError(
             f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
             f" (memory={footprint.peak}): {footprint}.",
             footprint.peak,
         )
-    if cap < 1.01 * footprint.peak:
-        return smallest
+    if nested and flat.footprint.peak > cap:
+        return search.least_nested(nested.solution, cap)
+    if cap < 1.01 * flat.footprint.peak:
+        return flat.solution
     log.info("solving again, with the margins that the simulation found")
-    return search.fit(search.shard(goal), goal)[0] or search.fit(smallest, Goal(cap, search.chunks))[0] or smallest
+    goal = replace(goal, overlap=False)
+    found = search.fit(search.shard(goal), goal)[0] or search.fit(flat.solution, Goal(cap, search.chunks))[0]
+    return (found or flat).solution
 
 
 class Search:
@@ -94,68 +110,89 @@ class Search:
         self._shrinkable: dict[tuple[Strategy, ...], Shrinkable] = {}
         self.chunks = CHUNKS if problem.options.recompute == "auto" else 1
 
-    def or_without_loops(self, found: Solution, cap: int) -> Solution:
-        """The program takes loops to be free. Where they turn out not to be, plans without them get a try."""
-        problem = self._problem
-        if (
-            time_step(problem.graph, found.decisions, problem.costs, problem.options).kinds["chunking"]
-            < 0.05 * found.time
-        ):
-            return found
-        other = self.fit(self.shard(Goal(cap)), Goal(cap))[0]
-        return other if other and other.time < found.time else found
+    def best_fit(self, goal: Goal, fastest: float) -> tuple[Checked | None, Goal]:
+        """The program takes loops to be free, and overlap to need no memory. If that shows, plans without get a try."""
+        sharded = self.shard(goal)
+        found, corrected = self.fit(sharded, goal)
+        if goal.overlap and (not found or found.timing.total - fastest > self._gain_from_overlap(found)):
+            other, corrected = self.fit(sharded, goal := replace(goal, overlap=False))
+            found = _fastest(found, other)
+        if found and goal.chunks > 1 and found.timing.kinds["chunking"] > 0.05 * found.timing.total:
+            found = _fastest(found, self.fit(self.shard(goal := replace(goal, chunks=1)), goal)[0])
+        return found, corrected
 
-    def smallest(self) -> tuple[Solution, Footprint]:
+    def smallest(self) -> tuple[Checked, Checked | None]:
+        """Without nested regions, and with them if that is worthwhile."""
         goal, found = Goal(0, self.chunks**2), []
         sharded = self.shard(goal)
         for _ in range(2):
-            solution = self.recompute(sharded, goal)
-            found.append(self._chunk(solution, goal, self._floor(solution) * 1.005 if goal.chunks > 1 else 0))
-            goal = replace(goal, margins=_margins(*found[-1]))
-        return min(found, key=lambda pair: pair[1].peak)
+            found.append(self._finest(self.recompute(sharded, goal)))
+            goal = replace(goal, margins=_margins(found[-1]))
+        flat = min(found, key=lambda checked: checked.footprint.peak)
+        replays = _nests(len(self._problem.graph.regions)) if self.chunks > 1 else ()
+        if not replays or flat.footprint.stages[-1] > WORTH_NESTING * flat.footprint.peak:
+            return flat, None
+        decisions = replace(flat.solution.decisions, chunkings=(), replays=replays)
+        nested = self._finest(replace(flat.solution, decisions=decisions))
+        return flat, nested if nested.footprint.peak <= WORTH_NESTING * flat.footprint.peak else None
 
-    def _floor(self, solution: Solution) -> float:
-        """The peak that the finest chunks would leave."""
-        peaks = self._simulate(solution.decisions).stages
-        savings = self._chunker.savings(
-            solution.decisions, [i for i, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
-        )
-        return max(peak - savings.get(stage, 0) for stage, peak in enumerate(peaks))
+    def least_nested(self, solution: Solution, cap: int) -> Solution:
+        decisions = solution.decisions
+        fewer = (replace(decisions, replays=decisions.replays[:count]) for count in range(1, len(decisions.replays)))
+        return replace(solution, decisions=next((d for d in fewer if self._simulate(d).peak <= cap), decisions))
 
-    def fit(self, sharded: Solution, goal: Goal) -> tuple[Solution | None, Goal]:
+    def fit(self, sharded: Solution, goal: Goal) -> tuple[Checked | None, Goal]:
         """The fastest plan with these strategies that the simulation accepts, and the goal as corrected."""
         cap = goal.cap
         assert cap
-        fitting: list[Solution] = []
+        fitting: list[Checked] = []
         for attempt in range(CORRECTIONS):
-            solution, footprint = self._chunk(self.recompute(sharded, goal), goal, cap)
-            margins = _margins(solution, footprint)
-            if footprint.peak <= cap:
-                fitting.append(solution)
-                if attempt or footprint.peak > 0.97 * cap or solution.decisions.chunkings:
+            checked = self.chunk(self.recompute(sharded, goal), goal.chunks, cap)
+            margins, peak = _margins(checked), checked.footprint.peak
+            if peak <= cap:
+                fitting.append(checked)
+                if attempt or peak > 0.97 * cap:
                     break
             elif attempt:  # from here on margins only grow, so the attempts cannot go round in a circle
                 margins = tuple(max(pair) for pair in zip(margins, goal.margins, strict=True))
-                if max(map(sum, zip(solution.peaks, goal.margins, strict=True))) > 1.001 * cap:
+                if max(map(sum, zip(checked.solution.peaks, goal.margins, strict=True))) > 1.001 * cap:
                     break
             goal = replace(goal, margins=margins)
-        return min(fitting, key=lambda solution: solution.time, default=None), goal
+        return _fastest(*fitting), goal
 
-    def _chunk(self, solution: Solution, goal: Goal, cap: float) -> tuple[Solution, Footprint]:
+    def chunk(self, solution: Solution, chunks: int, cap: float) -> Checked:
         """Add the loops that bring each stage within `cap`, as far as that goes."""
-        best = solution, self._simulate(solution.decisions)
-        excess, footprint = [0.0] * len(best[1].stages), best[1]
-        for _ in range(3 if goal.chunks > 1 else 0):
+        excess = [0.0] * (len(self._problem.graph.stages) + 1)
+        footprint = self._simulate(decisions := self._chunker.lower(solution.decisions, excess))
+        best = decisions, footprint
+        for attempt in range(4 if chunks > 1 else 0):
             if max(footprint.stages[:-1]) <= cap:
                 break
-            excess = [old + max(0, peak - cap) for old, peak in zip(excess, footprint.stages, strict=True)]
-            decisions, seconds = self._chunker.lower(solution.decisions, excess)
-            before, footprint = footprint, self._simulate(decisions)
+            # The chunker starts from no loops at all.
+            over = self._simulate(solution.decisions) if not attempt and decisions.chunkings else footprint
+            pairs = zip(footprint.stages, over.stages, strict=True)
+            excess = [old + (total - cap) * (peak > cap) for old, (peak, total) in zip(excess, pairs, strict=True)]
+            before, footprint = footprint, self._simulate(decisions := self._chunker.lower(solution.decisions, excess))
             if footprint.peak <= best[1].peak:
-                best = replace(solution, decisions=decisions, time=solution.time + seconds), footprint
+                best = decisions, footprint
             if footprint == before:
                 break
-        return best
+        return Checked(replace(solution, decisions=best[0]), self._time(best[0]), best[1])
+
+    def _finest(self, solution: Solution) -> Checked:
+        """With loops down to the peak that the finest chunks would leave."""
+        if self.chunks == 1:
+            return self.chunk(solution, 1, 0)
+        peaks = self._simulate(solution.decisions).stages
+        high = [stage for stage, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
+        savings = self._chunker.savings(solution.decisions, high)
+        return self.chunk(solution, self.chunks, 1.005 * max(peak - savings.get(i, 0) for i, peak in enumerate(peaks)))
+
+    def _time(self, decisions: Decisions) -> Timing:
+        return time_step(self._problem.graph, decisions, self._problem.costs, self._problem.options)
+
+    def _gain_from_overlap(self, checked: Checked) -> float:
+        return self._time(replace(checked.solution.decisions, overlap=False)).total - checked.timing.total
 
     def shard(self, goal: Goal) -> Solution:
         mesh = self._problem.mesh
@@ -195,7 +232,7 @@ class Search:
 
     def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool) -> Solution:
         recomputes = goal.cap is not None or (exact and bool(self._problem.costs.fused))
-        program = Program(self._problem, self._restrictions, twins, choices, recomputes, exact)
+        program = Program(self._problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
         objective = (program.time + program.preference) * (1 / program.least_time)
         liveness, gap = None, GAP
         if goal.cap is not None:
@@ -212,11 +249,24 @@ class Search:
             )
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         peaks = tuple(liveness.peaks(values)) if liveness else ()
-        return Solution(program.decisions(values), program.time.at(values), gap, peaks)
+        return Solution(program.decisions(values), gap, peaks)
 
 
-def _margins(solution: Solution, footprint: Footprint) -> tuple[float, ...]:
-    return tuple(real - counted for real, counted in zip(footprint.stages, solution.peaks, strict=True))
+def _fastest(*candidates: Checked | None) -> Checked | None:
+    return min(filter(None, candidates), key=lambda checked: checked.timing.total, default=None)
+
+
+def _margins(checked: Checked) -> tuple[float, ...]:
+    return tuple(real - counted for real, counted in zip(checked.footprint.stages, checked.solution.peaks, strict=True))
+
+
+def _nests(regions: int) -> tuple[range, ...]:
+    """Runs that shorten towards the end, as each earlier one leaves an input behind. The last run needs no replay."""
+    spans, start, length = [], 1, math.isqrt(2 * regions)
+    while length > 1 and start + length < regions - 1:
+        spans.append(range(start, start + length - 1))
+        start, length = start + length, length - 1
+    return tuple(spans)
 
 
 def _halves(group: Sequence[int]) -> Iterator[Sequence[int]]:

@@ -1,6 +1,6 @@
 """The table of operator rules. Importing a module of rules fills it."""
 
-from autopar.analysis.rules import attention, constructors, indexing, layers, pointwise, reductions, shapes
+from autopar.analysis.rules import attention, constructors, fused, indexing, layers, pointwise, reductions, shapes
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Factor, Fusion, Rule
 from autopar.analysis.rules.signature import signature
@@ -15,6 +15,7 @@ __all__ = [
     "attention",
     "constructors",
     "find_rule",
+    "fused",
     "indexing",
     "layers",
     "pointwise",

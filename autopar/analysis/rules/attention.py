@@ -13,6 +13,7 @@ from autopar.analysis.rules.rule import Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
+from autopar.ops.attention import with_mark
 
 
 def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Rule:
@@ -27,27 +28,26 @@ def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Ru
 
 @register_rule(ops.attention)
 def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
-    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
+    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> Any:
         heads = _key_heads(piece.operands[0], piece.operands[1], q.device)
         if heads is not None:
             k, v = k.index_select(1, heads), v.index_select(1, heads)
-        return ops.attention(q, k, v, *_masking(piece.operands[0], k, mask, causal), scale)
+        return ops.attention(q, k, v, *_visibility(piece.operands[0], k, *visibility))
 
-    return _rule(call, "Q, K, K, Q -> Q, Q", q, k, local)
+    return _rule(call, "Q, K, K, batch query, batch, Q -> Q, Q", q, k, local)
 
 
 @register_rule(ops.attention_backward)
 def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any) -> Rule:
     def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        out, lse, mask, causal, scale = rest
-        rest = (out, lse, *_masking(piece.operands[1], k, mask, causal), scale)
+        rest = (*rest[:2], *_visibility(piece.operands[1], k, *rest[2:]))
         heads = _key_heads(piece.operands[1], piece.operands[2], q.device)
         if heads is None:
             return ops.attention_backward(grad, q, k, v, *rest)
         dq, dk, dv = ops.attention_backward(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
         return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv)
 
-    return _rule(call, "Q, Q, K, K, Q, Q, Q -> Q, K, K", q, k, local)
+    return _rule(call, "Q, Q, K, K, Q, Q, batch query, batch, Q -> Q, K, K", q, k, local)
 
 
 def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:
@@ -61,11 +61,11 @@ def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:
     return k.locate(1, q.positions(1, device)[::run] // group)[0]
 
 
-def _masking(q: Part, k: Tensor, mask: Tensor | None, causal: bool) -> tuple[Tensor | None, bool]:
-    """The kernels' causal flag counts queries from zero, so split queries get their rows of the mask instead."""
+def _visibility(q: Part, k: Tensor, *visibility: Any) -> tuple[Any, ...]:
+    """The kernels' causal flag counts queries from zero, so split queries get their positions as marks instead."""
+    query_marks, key_marks, mask, causal, scale = visibility
     if not (causal and q.is_split(2)):
-        return mask, causal
-    visible = (q.positions(2, k.device)[:, None] >= torch.arange(k.size(2), device=k.device))[None, None]
-    if mask is None:
-        return visible, False
-    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -math.inf), False
+        return visibility
+    marks = None if query_marks is None else (query_marks, key_marks)
+    positions = q.positions(2, k.device)[None], torch.arange(k.size(2), device=k.device)[None]
+    return *with_mark(marks, *positions), mask, False, scale

@@ -1,0 +1,182 @@
+"""Reading an attention mask as comparisons between a vector for the queries and a vector for the keys.
+
+Attention can then take the vectors as *marks* (see ops/attention.py), and the mask itself is never built. Every step
+here is an identity on the graph, so a mask is either read exactly or left alone.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.analysis.views import permute, reshape
+from autopar.ir.graph import Node, Use, Value
+
+aten = torch.ops.aten
+
+BATCH, HEAD, QUERY, KEY = range(4)
+MAX_CONSTANT_BYTES = 2**28
+
+_CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default, aten.mul.Tensor)
+# For `a op b`, each (sign, gap) says: sign * a >= sign * b + gap.
+_COMPARISONS = {
+    aten.ge.Tensor: [(1, 0)],
+    aten.gt.Tensor: [(1, 1)],
+    aten.le.Tensor: [(-1, 0)],
+    aten.lt.Tensor: [(-1, 1)],
+    aten.eq.Tensor: [(1, 0), (-1, 0)],
+}
+
+Dims = tuple[int | None, ...]
+"""For each dim of a tensor, the dim of the mask that it runs along; None if its size is 1."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    """sign * query >= sign * key + gap. A side is (batch or 1, tokens), a range of indices, or None for zero."""
+
+    query: Use | range | None
+    key: Use | range | None
+    sign: int = 1
+    gap: int = 0
+
+
+class _Opaque(Exception):
+    pass
+
+
+class MaskReader:
+    def __init__(self, producer: Mapping[Value, Node]) -> None:
+        self._producer = producer
+        self._constants: dict[Value, Tensor | None] = {}
+
+    def read(self, mask: Use, queries: int, keys: int) -> tuple[list[Bound], bool] | None:
+        """The bounds that make up the mask, and whether it is causal besides."""
+        if mask.type.dtype != torch.bool or min(queries, keys) == 1:
+            return None
+        try:
+            bounds = self._bounds(mask, tuple(d if size > 1 else None for d, size in enumerate(mask.type.shape)))
+        except _Opaque:
+            return None
+        kinds = [self._kind(bound, queries, keys) for bound in bounds]
+        return [bound for bound, kind in zip(bounds, kinds, strict=True) if not kind], "causal" in kinds
+
+    def _bounds(self, use: Use, dims: Dims) -> list[Bound]:
+        if HEAD not in dims and (QUERY not in dims or KEY not in dims):
+            vector = _vector(use, dims)
+            return [Bound(None, vector, -1, 1) if KEY in dims else Bound(vector, None, 1, 1)]  # it is above zero
+        if use.views:
+            return self._bounds(*_before_view(use, dims))
+        node = self._producer[use.value]
+        op = node.call.op if node.call else None
+        if op in (aten.tril.default, aten.triu.default) and node.call and dims[-2:] == (QUERY, KEY):
+            sign, (rows, columns) = 1 if op is aten.tril.default else -1, map(range, use.type.shape[-2:])
+            return [*self._bounds(node.uses[0], dims), Bound(rows, columns, sign, -sign * node.call.args[1])]
+        if op is aten.full.default and node.call and node.call.args[1]:
+            return []
+        operands = [(x, _broadcast(x, dims)) for x in node.uses]
+        if op in _CONJUNCTIONS and len(operands) == 2 and all(x.type.dtype == torch.bool for x in node.uses):
+            return [bound for operand in operands for bound in self._bounds(*operand)]
+        if op in _COMPARISONS and len(operands) == 2 and all(_is_index(x) for x in node.uses):
+            sides = [_without_expansion(*operand) for operand in operands]
+            for flip in (1, -1):
+                (query, along_queries), (key, along_keys) = sides[::flip]
+                if {HEAD, KEY}.isdisjoint(along_queries) and {HEAD, QUERY}.isdisjoint(along_keys):
+                    vectors = _vector(query, along_queries), _vector(key, along_keys)
+                    return [Bound(*vectors, sign * flip, gap) for sign, gap in _COMPARISONS[op]]
+        raise _Opaque
+
+    def _kind(self, bound: Bound, queries: int, keys: int) -> str | None:
+        """Whether, for every input, the bound holds "always" or is "causal"."""
+        with _torch.clean_slate():
+            sides = [self._constant(side) if isinstance(side, Use) else side for side in (bound.query, bound.key)]
+            if any(
+                known is None and side is not None for known, side in zip(sides, (bound.query, bound.key), strict=True)
+            ):
+                return None
+            query, key = marks_of(bound, *sides, queries, keys)
+            if (query.amin(1) >= key.amax(1)).all():
+                return "always"
+            shifts = query - torch.arange(queries, device="cpu"), key - torch.arange(keys, device="cpu")
+            return "causal" if all((shift == shifts[0][:, :1]).all() for shift in shifts) else None
+
+    def _constant(self, use: Use, depth: int = 0) -> Tensor | None:
+        """The value, if it depends on no input."""
+        if use.value not in self._constants:
+            node, results = self._producer[use.value], None
+            if node.call and depth < 100 and all(value.type.nbytes <= MAX_CONSTANT_BYTES for value in node.results):
+                operands = [self._constant(operand, depth + 1) for operand in node.uses]
+                if node.call.op.namespace == "aten" and all(operand is not None for operand in operands):
+                    args, kwargs = node.call.bind(operands)
+                    with torch.device("cpu"):
+                        found = node.call.op(*args, **kwargs)
+                    results = [(found if isinstance(found, list | tuple) else [found])[i] for i in node.call.returned]
+            for index, value in enumerate(node.results):
+                self._constants[value] = results and results[index].to(value.type.dtype)
+        x = self._constants[use.value]
+        return x if x is None else functools.reduce(lambda x, view: view.op(*view.bind([x])[0]), use.views, x)
+
+
+def marks_of(
+    bound: Bound, query: Tensor | range | None, key: Tensor | range | None, queries: int, keys: int
+) -> tuple[Tensor, Tensor]:
+    """A bound's two marks, each (batch or 1, tokens), given the values of its sides."""
+
+    def side(x: Tensor | range | None, length: int) -> Tensor:
+        if x is None:
+            return torch.zeros(1, length, dtype=torch.int64, device="cpu")
+        return (torch.arange(length, device="cpu")[None] if isinstance(x, range) else x.long()).expand(-1, length)
+
+    first, second = side(query, queries), side(key, keys)
+    if bound.sign > 0:
+        return first, second + bound.gap if bound.gap else second
+    return ~first, ~second + bound.gap if bound.gap else ~second  # ~x is -x - 1, and cannot overflow
+
+
+def stack_marks(bounds: Sequence[Bound], queries: int, keys: int, *vectors: Tensor) -> list[Tensor]:
+    """`vectors` are the values of the bounds' sides that are uses, in order."""
+    rest = iter(vectors)
+    pairs = [
+        marks_of(bound, *(next(rest) if isinstance(x, Use) else x for x in (bound.query, bound.key)), queries, keys)
+        for bound in bounds
+    ]
+    return [torch.stack(torch.broadcast_tensors(*marks), -1) for marks in zip(*pairs, strict=True)]
+
+
+def _is_index(use: Use) -> bool:
+    return not (use.type.dtype.is_floating_point or use.type.dtype.is_complex)
+
+
+def _broadcast(operand: Use, dims: Dims) -> Dims:
+    own = dims[len(dims) - operand.type.ndim :]
+    return tuple(dim if size > 1 else None for dim, size in zip(own, operand.type.shape, strict=True))
+
+
+def _before_view(use: Use, dims: Dims) -> tuple[Use, Dims]:
+    view, source = use.views[-1], Use(use.value, use.views[:-1])
+    if view.op is aten.expand.default:
+        return source, _broadcast(source, dims)
+    if view.op is aten.permute.default:
+        return source, tuple(dims[view.args[1].index(dim)] for dim in range(len(dims)))
+    if view.op is aten.reshape.default and [n for n in source.type.shape if n > 1] == [
+        n for n in use.type.shape if n > 1
+    ]:
+        rest = (dim for dim in dims if dim is not None)
+        return source, tuple(next(rest) if size > 1 else None for size in source.type.shape)
+    raise _Opaque
+
+
+def _without_expansion(use: Use, dims: Dims) -> tuple[Use, Dims]:
+    while use.views and (HEAD in dims or {QUERY, KEY} <= set(dims)):
+        use, dims = _before_view(use, dims)
+    return use, dims
+
+
+def _vector(use: Use, dims: Dims) -> Use:
+    """As (batch or 1, tokens or 1)."""
+    sizes = dict(zip(dims, use.type.shape, strict=True))
+    order = sorted(range(len(dims)), key=lambda dim: dims[dim] or 0)
+    return reshape(permute(use, order), (sizes.get(BATCH, 1), sizes.get(QUERY, 1) * sizes.get(KEY, 1)))

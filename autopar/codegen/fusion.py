@@ -1,0 +1,160 @@
+"""Gathering the operators between matmuls, attention and collectives into groups, which Inductor compiles one by one.
+
+Inductor never sees more than a group. So it cannot merge a recomputation with its original, move work, or hold on to a
+buffer, and the memory of the code is that of its outline: each group allocates its results, and nothing else of size.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+
+import networkx as nx
+import torch
+from torch import fx
+
+from autopar import _torch
+from autopar.codegen.nodes import base, is_mutation, is_view, last_reads, storages, tensors
+
+aten = torch.ops.aten
+
+_INLINED = frozenset(
+    getattr(aten, name)
+    for name in """_to_copy arange clone constant_pad_nd elu_backward floor_divide full hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward leaky_relu_backward masked_fill mish_backward scalar_tensor softplus_backward
+    zeros zeros_like""".split()
+)
+_FUSED = frozenset(
+    getattr(aten, name)
+    for name in """_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data amax amin cat
+    embedding gather index index_select native_layer_norm native_layer_norm_backward stack sum""".split()
+)
+
+
+def fuse(module: fx.GraphModule) -> fx.GraphModule:
+    """The outline of `module`, in which each group is a call of a submodule."""
+    _repeat_cheap_work(module.graph)
+    graph = fx.Graph()
+    found: dict[fx.Node, fx.Node] = {}
+
+    def copied(node: fx.Node) -> fx.Node:
+        if node not in found:  # a view is made where it is first needed
+            found[node] = graph.node_copy(node, copied)
+        return found[node]
+
+    for group in _groups(module.graph):
+        if sum(node.target is not operator.getitem for node in group) <= 1:
+            for node in group:
+                copied(node)
+            continue
+        inner, inputs, outputs = _extract(group)
+        name = f"fused_{len(list(module.children()))}"
+        module.add_module(name, inner)
+        call = graph.call_module(name, ([copied(node) for node in inputs],))
+        call.meta["val"] = [node.meta["val"] for node in outputs]
+        for index, node in enumerate(outputs):
+            found[node] = graph.call_function(operator.getitem, (call, index))
+            found[node].meta = node.meta
+    return fx.GraphModule(module, graph)
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_fusible(node.all_input_nodes[0])
+    if not isinstance(op := node.target, _torch.OpOverload) or is_mutation(node):
+        return False
+    values = [tensor for other in (node, *node.all_input_nodes) for tensor in tensors(other)]
+    if any(tensor.is_complex() or not tensor.numel() for tensor in values):
+        return False
+    if op is aten.index.Tensor and any(index.dtype in (torch.bool, torch.uint8) for index in values[2:]):
+        return False
+    return op.namespace == "aten" and (_is_inlined(node) or op.overloadpacket in _FUSED)
+
+
+def _is_inlined(node: fx.Node) -> bool:
+    """Whether its readers can compute it, element by element, as they go."""
+    op = node.target
+    return isinstance(op, _torch.OpOverload) and (torch.Tag.pointwise in op.tags or op.overloadpacket in _INLINED)
+
+
+def _runs(graph: fx.Graph) -> Iterator[tuple[bool, list[fx.Node]]]:
+    nodes = (node for node in graph.nodes if not is_view(node))
+    return ((is_fusible, list(run)) for is_fusible, run in groupby(nodes, _is_fusible))
+
+
+def _groups(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    """Every node but the views, in order. Within a run, nodes that share no tensor gain nothing by being together."""
+    for is_fusible, run in _runs(graph):
+        links = nx.Graph()
+        links.add_nodes_from(run)
+        links.add_edges_from((node, base(other)) for node in run if is_fusible for other in node.all_input_nodes)
+        label = {node: index for index, part in enumerate(nx.connected_components(links)) for node in part}
+        parts = defaultdict(list)
+        for node in run:
+            parts[label[node]].append(node)
+        yield from parts.values()
+
+
+def _repeat_cheap_work(graph: fx.Graph) -> None:
+    """Compute a value again in each run that reads it, unless that keeps more memory alive than it saves."""
+    last, position = last_reads(graph), {node: index for index, node in enumerate(graph.nodes)}
+    runs = [run for is_fusible, run in _runs(graph) if is_fusible]
+    run_of = {node: index for index, run in enumerate(runs) for node in run}
+    written = {
+        base(other)
+        for node in graph.nodes
+        if node not in run_of and not is_view(node)
+        for other in node.all_input_nodes
+    }
+    changed = {key for node in graph.nodes if is_mutation(node) for key in storages(node)}
+    cheap = {node for node in run_of if _is_inlined(node) and node not in written}
+
+    def sources(node: fx.Node, seen: set[fx.Node]) -> dict[Hashable, int]:
+        if (node := base(node)) not in cheap:
+            return storages(node)
+        unseen = [other for other in node.all_input_nodes if other not in seen]
+        seen.update(unseen)
+        return {key: size for other in unseen for key, size in sources(other, seen).items()}
+
+    def repeated(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        if base(node) in cheap and node not in copies:
+            copies[node] = graph.node_copy(node, lambda other: repeated(other, copies))
+        return copies.get(node, node)
+
+    for index, run in enumerate(runs):
+        copies: dict[fx.Node, fx.Node] = {}
+        for node, other in [(reader, other) for reader in run for other in reader.all_input_nodes]:
+            if (value := base(other)) not in cheap or run_of[value] == index:
+                continue
+            needed = sources(value, set())
+            revived = sum(size for key, size in needed.items() if last[key] < position[run[0]])
+            if changed.isdisjoint(needed) and revived <= 1.1 * sum(storages(value).values()):
+                with graph.inserting_before(run[0]):
+                    node.replace_input_with(other, repeated(other, copies))
+            else:
+                cheap.remove(value)
+    graph.eliminate_dead_code()
+
+
+def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """A module with plain names, so that equal groups have equal code, and the nodes that it reads and makes."""
+    members, graph = set(group), fx.Graph()
+    inputs = list(dict.fromkeys(base(o) for node in group for o in node.all_input_nodes if base(o) not in members))
+    found = {node: graph.placeholder(f"x{index}") for index, node in enumerate(inputs)}
+    for node in inputs:
+        found[node].meta["val"] = node.meta["val"]
+
+    def copied(node: fx.Node) -> fx.Node:
+        if node not in found:
+            found[node] = graph.create_node(node.op, node.target, *fx.node.map_arg((node.args, node.kwargs), copied))
+            found[node].meta["val"] = node.meta["val"]
+        return found[node]
+
+    def is_read_outside(node: fx.Node) -> bool:
+        return any(is_read_outside(user) if is_view(user) else user not in members for user in node.users)
+
+    for node in group:
+        copied(node)
+    outputs = list(filter(is_read_outside, group))
+    graph.output([found[node] for node in outputs])
+    return fx.GraphModule({}, graph), inputs, outputs

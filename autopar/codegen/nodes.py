@@ -1,0 +1,51 @@
+"""What the passes over emitted code need to know about an FX node."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, fx
+
+from autopar import _torch
+
+
+def tensors(item: Any) -> list[Tensor]:
+    value = item.meta.get("val") if isinstance(item, fx.Node) else None
+    return [leaf for leaf in (value if isinstance(value, list | tuple) else [value]) if isinstance(leaf, Tensor)]
+
+
+def storages(node: fx.Node) -> dict[Hashable, int]:
+    """The memory that a node's results lie in, with its bytes."""
+    if node.target is _torch.collectives.wait_tensor.default or is_mutation(node):
+        return storages(node.all_input_nodes[0])
+    return {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors(node)}
+
+
+def is_mutation(node: fx.Node) -> bool:
+    return isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    if not isinstance(node.target, _torch.OpOverload) or node.target.namespace != "aten" or is_mutation(node):
+        return False
+    return len(node.all_input_nodes) == 1 and storages(node).keys() == storages(node.all_input_nodes[0]).keys()
+
+
+def base(node: fx.Node) -> fx.Node:
+    """The node that a chain of views starts from."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def last_reads(graph: fx.Graph) -> dict[Hashable, int]:
+    """For each storage, the position of the last node that touches it."""
+    found = {node: storages(node) for node in graph.nodes}
+    return {
+        key: position
+        for position, node in enumerate(graph.nodes)
+        for other in (*([] if node.target is operator.getitem else node.all_input_nodes), node)
+        for key in found[other]
+    }

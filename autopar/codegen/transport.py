@@ -1,0 +1,113 @@
+"""The four collectives, one at a time or several small ones in a bucket. Each result is a new tensor."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from autopar import _torch, ops
+from autopar.analysis.conversions import Move
+from autopar.analysis.cost import BUCKETED_BYTES
+from autopar.ir.layout import Window
+from autopar.ir.mesh import Mesh
+
+c10d = _torch.collectives
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a device is on the mesh."""
+
+    mesh: Mesh
+    coordinate: Mesh
+    groups: tuple[str, ...]
+    """The name of its process group along each axis."""
+    device: str = "cpu"
+    window: Window | None = None
+
+    @staticmethod
+    def first(mesh: Mesh, device: str = "cpu") -> "Place":
+        return Place(mesh, (0,) * len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))), device)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reduce-scatter or an all-to-all takes, and what an all-gather gives, has the devices as its first dim."""
+
+    move: Move
+    axis: int
+    tensor: Tensor
+    op: str = ""
+    counts: tuple[list[int], list[int]] | None = None
+    """For an all-to-all of unequal shares, how many rows come from and go to each device."""
+
+
+def communicate(requests: Sequence[Request], place: Place) -> list[Tensor]:
+    """The devices along an axis hold tensors of one size, so they agree on the buckets."""
+    buckets: dict[Hashable, list[int]] = defaultdict(list)
+    for index, request in enumerate(requests):
+        whole = request.tensor.nbytes * (place.mesh[request.axis] if request.move is Move.ALL_GATHER else 1)
+        is_small = 0 < whole <= BUCKETED_BYTES and request.move is not Move.ALL_TO_ALL
+        buckets[(request.move, request.axis, request.op, request.tensor.dtype) if is_small else index].append(index)
+    results: dict[int, Tensor] = {}
+    for indices in buckets.values():
+        results.update(zip(indices, _bucketed([requests[index] for index in indices], place), strict=True))
+    return [results[index] for index in range(len(requests))]
+
+
+def _bucketed(requests: Sequence[Request], place: Place) -> list[Tensor]:
+    first = requests[0]
+    if len(requests) == 1:
+        return [_send(first, place)]
+    start = int(first.move is Move.REDUCE_SCATTER)
+    flat = [request.tensor.reshape(*request.tensor.shape[:start], -1) for request in requests]
+    parts = _send(replace(first, tensor=torch.cat(flat, -1)), place).split([x.size(-1) for x in flat], -1)
+    return [
+        part.clone(memory_format=torch.contiguous_format).view((*part.shape[:-1], *request.tensor.shape[start:]))
+        for part, request in zip(parts, requests, strict=True)
+    ]
+
+
+def _send(request: Request, place: Place) -> Tensor:
+    """gloo's own gather and reduce-scatter go through copies of the whole tensor, and take several times as long."""
+    x, size, own, group = (
+        request.tensor,
+        place.mesh[request.axis],
+        place.coordinate[request.axis],
+        place.groups[request.axis],
+    )
+    match request.move, place.device:
+        case Move.ALL_REDUCE, _:
+            return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), request.op, group))
+        case Move.ALL_GATHER, "cpu":
+            return _wait(ops.gather_by_broadcasts(x, size, own, group))
+        case Move.ALL_GATHER, _:
+            return _wait(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
+        case Move.REDUCE_SCATTER, "cpu":
+            return _reduce_by_exchanges(x, request.op, own, group)
+        case Move.REDUCE_SCATTER, _:
+            return _wait(c10d.reduce_scatter_tensor(x.contiguous(), request.op, size, group))[0]
+    received, sent = request.counts or ([1] * size, [1] * size)
+    return _wait(c10d.all_to_all_single(x.contiguous(), received, sent, group))
+
+
+def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tensor:
+    size, arriving = len(shares), []
+    for shift in range(1, size):
+        source, target = (own - shift) % size, (own + shift) % size
+        counts = ([int(device == peer) for device in range(size)] for peer in (source, target))
+        arriving.append(c10d.all_to_all_single(shares[target : target + 1].contiguous(), *counts, group))
+    total, *others = (_wait(share)[0] for share in arriving)
+    for share in (*others, shares[own]):
+        combine_into(total, share, op)
+    return total
+
+
+def combine_into(total: Tensor, piece: Tensor, op: str) -> Tensor:
+    return {"sum": total.add_, "max": total.clamp_min_, "min": total.clamp_max_}[op](piece)
+
+
+def _wait(x: Tensor) -> Tensor:
+    return c10d.wait_tensor(x)  # type: ignore[no-any-return]

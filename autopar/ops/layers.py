@@ -1,0 +1,93 @@
+"""Steps of common layers as single operators, each defined by the plain code that it stands for.
+
+One node is quicker to plan than ten, and a GPU can run it as one kernel. Elsewhere codegen inlines the definition.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+DEFINITIONS: dict[Any, Callable[..., Any]] = {}
+
+_library = torch.library.Library("autopar", "FRAGMENT")
+
+
+def _operator(definition: Callable[..., Any]) -> Any:
+    name = definition.__name__
+    _library.define(name + torch.library.infer_schema(definition, mutates_args=()))
+    op = getattr(torch.ops.autopar, name).default
+    _library.impl(op, definition, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, definition, lib=_library)
+    DEFINITIONS[op] = definition
+    return op
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_operator
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Also returns the reciprocal of each row's root mean square."""
+    wide = widened(x)
+    scale = ((wide * wide).sum(-1, keepdim=True) / x.size(-1) + eps).rsqrt()
+    return weight * (wide * scale).to(x.dtype), scale
+
+
+@_operator
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    normalized, weighted = x * scale, widened(grad) * weight
+    along = (weighted * normalized).sum(-1, keepdim=True) / x.size(-1)
+    dweight = (grad * normalized).sum(list(range(x.ndim - 1)))
+    return ((weighted - normalized * along) * scale).to(x.dtype), dweight.to(weight.dtype)
+
+
+@_operator
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+@_operator
+def rotary_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = (grad * sin).chunk(2, -1)
+    return grad * cos + torch.cat([second, -first], -1)
+
+
+def _activation(gate: Tensor, kind: str) -> Tensor:
+    return F.silu(gate) if kind == "silu" else F.gelu(gate, approximate=kind)
+
+
+@_operator
+def gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
+    """SwiGLU if `kind` is "silu". Otherwise GeGLU, with `kind` as GELU's approximation."""
+    return _activation(gate, kind) * up
+
+
+@_operator
+def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    inner = grad * up
+    dgate = aten.silu_backward(inner, gate) if kind == "silu" else aten.gelu_backward(inner, gate, approximate=kind)
+    return dgate, grad * _activation(gate, kind)
+
+
+@_operator
+def top_logit(logits: Tensor) -> Tensor:
+    return logits.amax(-1, keepdim=True)
+
+
+@_operator
+def sum_exp(logits: Tensor, top: Tensor) -> Tensor:
+    return (logits - top).exp().sum(-1, keepdim=True)
+
+
+@_operator
+def logits_gradient(logits: Tensor, top: Tensor, scale: Tensor, target: Tensor, label: Tensor) -> Tensor:
+    """Of cross entropy: `scale` times each exponential, less `label` at the target, if that is in range."""
+    is_target = torch.arange(logits.size(-1), device=logits.device) == target
+    return (logits - top).exp() * scale - torch.where(is_target, label, 0)
