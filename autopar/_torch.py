@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -211,6 +212,14 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
 
 def recompilations(limit: int) -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
+
+
+def bytes_allocated_by(compiled: Any) -> int:
+    """By one call of what `compile_boxed` returned, results included."""
+    buffers = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)", compiled.source_code)
+    return sum(
+        math.prod(map(int, re.findall(r"\d+", sizes))) * getattr(torch, dtype).itemsize for sizes, dtype in buffers
+    )
 
 
 def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:

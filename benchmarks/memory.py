@@ -22,7 +22,7 @@ RANKS = int(os.environ.get("WORLD_SIZE", 1))
 WORKLOADS = {
     "llama": llama(hidden=256, layers=4, vocab=32768 * RANKS, batch=4, seq=512),
     "t5": t5(hidden=256, layers=2, vocab=49152 * RANKS, batch=4, seq=256),
-    "vit": vit(hidden=384, layers=4, batch=40 * RANKS),
+    "vit": vit(hidden=384, layers=3, batch=72 * RANKS),
     "resnet": resnet(batch=32 * RANKS, size=160),
 }
 
@@ -42,8 +42,9 @@ def measure(workload: Workload, **options: Any) -> tuple[int, int]:
     """The predicted and the measured peak."""
     torch.manual_seed(0)
     model, batch = autopar.compile(workload.build().train(), **options), workload.draw()
-    # AdamW's two moments are each as large as the parameter.
-    peak = torch.tensor(peak_bytes(trainer(model, model, batch), lambda: [*model.parameters()] * 3))
+    # Each step gets a new batch, as from a loader. AdamW's two moments are each as large as the parameter.
+    step = trainer(lambda: model(**{name: tensor.clone() for name, tensor in batch.items()}), model, {})
+    peak = torch.tensor(peak_bytes(step, lambda: [*model.parameters()] * 3))
     if dist.is_initialized():
         dist.all_reduce(peak, dist.ReduceOp.MAX)
     return model.plan.peak_memory, int(peak)

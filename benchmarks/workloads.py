@@ -49,6 +49,18 @@ def llama(hidden: int, layers: int, vocab: int, batch: int, seq: int, heads: int
     return Workload(lambda: transformers.LlamaForCausalLM(config), tokens(vocab, batch, seq))
 
 
+def padded(workload: Workload) -> Workload:
+    """Every other row is half padding, as in fine-tuning."""
+
+    def draw() -> Batch:
+        ids = workload.draw()["input_ids"]
+        mask = torch.ones_like(ids)
+        mask[1::2, ids.size(1) // 2 :] = 0
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+    return Workload(workload.build, draw)
+
+
 def gpt2(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
     sizes = {"n_embd": hidden, "n_layer": layers, "n_head": 8, "vocab_size": vocab, "n_positions": seq}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)

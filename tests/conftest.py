@@ -7,7 +7,7 @@ import autopar
 from tests.parity import rules_restored
 from tests.ranks import Ranks
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(HF_HUB_OFFLINE="1", AUTOPAR_CACHE="")
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,11 @@ class Lambda(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+def rotate(x, cos, sin):
+    half = x.size(-1) // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin
+
+
 class Residual(nn.Module):
     def __init__(self, width, hidden, dropout=0.0):
         super().__init__()

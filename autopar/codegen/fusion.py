@@ -7,11 +7,11 @@ buffer, and the memory of the code is that of its outline: each group allocates 
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import networkx as nx
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.codegen.nodes import base, is_mutation, is_view, last_reads, storages, tensors
@@ -20,9 +20,9 @@ aten = torch.ops.aten
 
 _INLINED = frozenset(
     getattr(aten, name)
-    for name in """_to_copy arange clone constant_pad_nd elu_backward floor_divide full hardsigmoid_backward hardswish
-    hardswish_backward hardtanh_backward leaky_relu_backward masked_fill mish_backward scalar_tensor softplus_backward
-    zeros zeros_like""".split()
+    for name in """_to_copy arange clone constant_pad_nd elu_backward flip floor_divide full hardsigmoid_backward
+    hardswish hardswish_backward hardtanh_backward leaky_relu_backward masked_fill mish_backward scalar_tensor
+    softplus_backward zeros zeros_like""".split()
 )
 _FUSED = frozenset(
     getattr(aten, name)
@@ -33,6 +33,7 @@ _FUSED = frozenset(
 
 def fuse(module: fx.GraphModule) -> fx.GraphModule:
     """The outline of `module`, in which each group is a call of a submodule."""
+    _split_biases(module.graph)
     _repeat_cheap_work(module.graph)
     graph = fx.Graph()
     found: dict[fx.Node, fx.Node] = {}
@@ -56,6 +57,24 @@ def fuse(module: fx.GraphModule) -> fx.GraphModule:
             found[node] = graph.call_function(operator.getitem, (call, index))
             found[node].meta = node.meta
     return fx.GraphModule(module, graph)
+
+
+def hidden_bytes(group: fx.Graph, device: str) -> int:
+    """What Inductor allocates besides a group's results: reductions, values that are broadcast, and on a CPU, joins."""
+    results, total = set(group.output_node().all_input_nodes), 0
+    for node in group.nodes:
+        if (
+            node.op != "call_function"
+            or node in results
+            or is_view(node)
+            or not isinstance(x := node.meta["val"], Tensor)
+        ):
+            continue
+        is_join = node.target in (aten.cat.default, aten.stack.default)
+        is_reduction = node.target in (aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
+        is_broadcast = any(t.numel() > x.numel() for reader in _readers(node) for t in tensors(reader))
+        total += x.nbytes * (is_reduction or (is_join and device == "cpu") or is_broadcast)
+    return total
 
 
 def _is_fusible(node: fx.Node) -> bool:
@@ -93,6 +112,24 @@ def _groups(graph: fx.Graph) -> Iterator[list[fx.Node]]:
         for node in run:
             parts[label[node]].append(node)
         yield from parts.values()
+
+
+def _split_biases(graph: fx.Graph) -> None:
+    """Where only the next run reads a linear layer's result, that run adds the bias as it goes."""
+    for (_, before), (is_fusible, run) in list(pairwise(_runs(graph))):
+        node = before[-1]
+        if not is_fusible or node.target is not aten.addmm.default or set(node.kwargs.values()) - {1}:
+            continue
+        if all(reader in run for reader in _readers(node)):
+            with graph.inserting_before(node):
+                product = graph.call_function(aten.mm.default, node.args[1:])
+            with _torch.clean_slate():
+                product.meta["val"] = torch.empty_like(node.meta["val"])
+            node.target, node.args, node.kwargs = aten.add.Tensor, (product, node.args[0]), {}
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [reader for user in node.users for reader in (_readers(user) if is_view(user) else [user])]
 
 
 def _repeat_cheap_work(graph: fx.Graph) -> None:
@@ -150,11 +187,8 @@ def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], l
             found[node].meta["val"] = node.meta["val"]
         return found[node]
 
-    def is_read_outside(node: fx.Node) -> bool:
-        return any(is_read_outside(user) if is_view(user) else user not in members for user in node.users)
-
     for node in group:
         copied(node)
-    outputs = list(filter(is_read_outside, group))
+    outputs = [node for node in group if not members.issuperset(_readers(node))]
     graph.output([found[node] for node in outputs])
     return fx.GraphModule({}, graph), inputs, outputs

@@ -5,60 +5,29 @@ Every call is *boxed*: it passes a list that the callee empties, so that each te
 
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import fx, nn
 
-from autopar import _torch
 from autopar.analysis.schedule import Local
+from autopar.codegen import kernels, tuning
 from autopar.codegen.chunks import ChunkLoop, LoopCode
+from autopar.codegen.compiled import Compiled
+from autopar.codegen.fusion import hidden_bytes
 from autopar.codegen.stages import Segment
-from autopar.codegen.tracing import Code
+from autopar.codegen.tracing import Code, for_device
 from autopar.ir.graph import TensorType
 
 
-class Compiled(nn.Module):
-    """A group of operators that Inductor compiles on first use, for the strides that its inputs turn out to have."""
-
-    def __init__(self, module: fx.GraphModule, types: list[TensorType]) -> None:
-        super().__init__()
-        self.module, self._types = module, types
-        self._compiled: dict[Any, tuple[Callable[[list[Tensor]], Sequence[Tensor]], set[int]]] = {}
-
-    def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        key = tuple(map(Tensor.stride, inputs))
-        if key in self._compiled:
-            compiled, aliases = self._compiled[key]
-            outputs = compiled(inputs)
-        else:
-            compiled, storages = _torch.compile_boxed(self.module, inputs), set(map(_weak_storage, inputs))
-            outputs = compiled(inputs)
-            assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed a result's type"
-            aliases = set(_aliases(outputs, storages))
-            self._compiled[key] = compiled, aliases
-        return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
-
-
-def _weak_storage(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def _aliases(outputs: Sequence[Tensor], taken: set[StorageWeakRef]) -> Iterator[int]:
-    """Inductor drops copies, and may then return one buffer twice. Clipping would scale such a gradient twice."""
-    for index, storage in enumerate(map(_weak_storage, outputs)):
-        if storage in taken:
-            yield index
-        taken.add(storage)
-
-
 class Linker:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, spare: int) -> None:
+        """`spare` is the bytes between the simulated peak and the cap."""
+        self._device, self._spare = device, spare
         self._modules: dict[Code | LoopCode, nn.Module] = {}
         self._groups: dict[Hashable, Compiled] = {}
+        self._accepted: Container[str] | None = None
         self.graphs: list[fx.GraphModule] = []
         """Each distinct piece of straight-line code, and each distinct fused group."""
 
@@ -80,6 +49,33 @@ class Linker:
         graph.output([found[local] for local in outputs])
         return fx.GraphModule(root, graph, name)
 
+    def kernel_calls(self) -> dict[str, fx.Node]:
+        """One of each kind, by its description."""
+        codes = (code for code in self._modules if isinstance(code, Code))
+        return {tuning.describe(call): call for code in codes for call in kernels.calls(code.module.graph)}
+
+    def keep_kernels(self, accepted: Container[str]) -> None:
+        """From now on, Inductor's code stands in for every other call of a Triton kernel."""
+        self._accepted = accepted
+        for code, module in self._modules.items():
+            if isinstance(code, Code):
+                self._replace_kernels(code, module)
+
+    def _replace_kernels(self, code: Code, module: Any) -> None:
+        graph = module.graph
+        for traced, call in zip(kernels.calls(code.module.graph), kernels.calls(graph), strict=True):
+            if (key := tuning.describe(traced)) in (self._accepted or ()):
+                continue
+            if key not in self._groups:
+                self._groups[key] = tuning.through_inductor(traced, self._device, self._spare)
+            module.add_module(name := f"inductor_{call.name}", self._groups[key])
+            with graph.inserting_before(call):
+                results = graph.call_module(name, (_box(graph, call.all_input_nodes),))
+                is_single = isinstance(traced.meta["val"], torch.Tensor)
+                call.replace_all_uses_with(_item(graph, results, 0, call.name) if is_single else results)
+            graph.erase_node(call)
+        module.recompile()
+
     def _module(self, code: Code | LoopCode) -> nn.Module:
         if code in self._modules:
             return self._modules[code]
@@ -89,10 +85,12 @@ class Linker:
         prefix = code.name.rpartition(" ")[0]
         graph = _boxed(code.module.graph, prefix)
         self.graphs.append(
-            module := fx.GraphModule(code.module, _for_device(graph, self._device), _identifier(code.name))
+            module := fx.GraphModule(code.module, for_device(graph, self._device), _identifier(code.name))
         )
         for name, group in code.module.named_children():
             module.add_module(name, self._group(group))
+        if self._accepted is not None:
+            self._replace_kernels(code, module)
         return self._modules.setdefault(code, module)
 
     def _group(self, group: Any) -> Compiled:
@@ -100,17 +98,11 @@ class Linker:
         if (key := (group.code, *inputs)) not in self._groups:
             graph = fx.Graph()
             graph.output(graph.graph_copy(group.graph, {}))
-            self.graphs.append(module := fx.GraphModule({}, _for_device(graph, self._device), "Fused"))
+            self.graphs.append(module := fx.GraphModule({}, for_device(graph, self._device), "Fused"))
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
-            self._groups[key] = Compiled(module, types)
+            planned = sum(type.nbytes for type in types) + hidden_bytes(group.graph, self._device.type)
+            self._groups[key] = Compiled(module, types, planned + self._spare)
         return self._groups[key]
-
-
-def _for_device(graph: fx.Graph, device: torch.device) -> fx.Graph:
-    for node in graph.nodes:
-        if node.kwargs.get("device") is not None:
-            node.update_kwarg("device", device)
-    return graph
 
 
 def _boxed(traced: fx.Graph, prefix: str) -> fx.Graph:

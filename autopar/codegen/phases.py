@@ -22,8 +22,7 @@ def cut_at_waits(code: Code, rounds: int) -> Iterator[Code]:
         written.update(dict.fromkeys(storages(node), phase[node]) if is_mutation(node) else {})
     needed = {node: max((phase[user] for user in node.users), default=0) for node in phase}
     for wait in (node for node in phase if node.target is _WAIT):
-        if (start := wait.all_input_nodes[0]).target.namespace != "autopar":  # type: ignore[union-attr]
-            needed.update((sent, max(needed[sent], phase[wait])) for sent in start.all_input_nodes)
+        needed.update((sent, max(needed[sent], phase[wait])) for sent in wait.all_input_nodes[0].all_input_nodes)
 
     passed = code.module.graph.find_nodes(op="placeholder")
     for index in range(rounds + 1):

@@ -24,7 +24,8 @@ class Program:
         self._decisions = decisions = bind(plan, graph)
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
-        self._emitter, self._linker = Emitter(graph, place, backend), Linker(device)
+        spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
+        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare))
         self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
         for step in (
             step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call
@@ -41,7 +42,7 @@ class Program:
         self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
         needed = needed_before(late)[0]
         self._kept = [local for segment in early for local in segment.outputs if local in needed]
-        self.forward = self._linker.link(
+        self.forward = self.linker.link(
             "Forward",
             early,
             self._locals(Role.INPUT, self.reads) + self._locals(Role.SEED, self.seeds),
@@ -58,12 +59,12 @@ class Program:
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
-        return [self.forward, *(self._backwards.values() if self.gradients else ()), *self._linker.graphs]
+        return [self.forward, *(self._backwards.values() if self.gradients else ()), *self.linker.graphs]
 
     def _link_backward(self, segments: list[Segment], absent: frozenset[int]) -> fx.GraphModule:
         inputs = self._locals(Role.INPUT, self.rereads) + self._locals(Role.SEED, self.reseeds) + self._kept
         inputs += self._locals(Role.TANGENT, [port for port in self.tangents if port not in absent])
-        return self._linker.link("Backward", segments, inputs, self._locals(Role.GRADIENT, self.gradients))
+        return self.linker.link("Backward", segments, inputs, self._locals(Role.GRADIENT, self.gradients))
 
     def _ports(self, role: Role, segments: list[Segment]) -> list[int]:
         read = {local for segment in segments for local in segment.inputs}

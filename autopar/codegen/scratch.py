@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+import autopar_kernels as kernels
 from autopar import _torch, ops
+from autopar.codegen.fusion import hidden_bytes
 from autopar.ops.attention import BLOCK
 
 aten, c10d = torch.ops.aten, _torch.collectives
@@ -24,13 +26,15 @@ _GLOO_RING_BUFFERS = 2 * 2**20
 def scratch(node: fx.Node, device: str) -> int:
     op = node.target
     if node.op == "call_module":
-        return _fused(node.graph.owning_module.get_submodule(str(op)).graph, device)  # type: ignore[union-attr]
+        return hidden_bytes(node.graph.owning_module.get_submodule(str(op)).graph, device)  # type: ignore[union-attr]
     if not isinstance(op, _torch.OpOverload):
         return 0
     args: Any = fx.node.map_arg(node.args, lambda other: other.meta.get("val"))
     tensors, result = [arg for arg in args if isinstance(arg, Tensor)], node.meta.get("val")
     if op in (ops.attention, ops.attention_backward):
         return _attention(args, op is ops.attention_backward, device)
+    if op is kernels.norm_backward:  # each program's share of the weight's and the bias's gradients
+        return 8 * args[1].size(-1) * min(512, args[1].numel() // args[1].size(-1))  # type: ignore[no-any-return]
     if op in (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default):
         return sum(_dense(x) for x in tensors[-2:] if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
     if any(name in op.name() for name in _WANT_CONTIGUOUS):
@@ -42,6 +46,8 @@ def scratch(node: fx.Node, device: str) -> int:
         return _convolution(args[0], args[1], result, args[3], backward=False)
     if op is aten.convolution_backward.default:
         return _convolution(args[1], args[2], args[0], args[4], backward=True)
+    if op in (c10d.all_gather_into_tensor.default, c10d.reduce_scatter_tensor.default):
+        return max(_dense(result), _dense(tensors[0]))
     if op is c10d.all_reduce_.default:
         return min(_dense(result), _GLOO_RING_BUFFERS)
     if isinstance(result, Tensor) and (torch.Tag.pointwise in op.tags or op is aten.sum.dim_IntList):
@@ -51,10 +57,6 @@ def scratch(node: fx.Node, device: str) -> int:
 
 def _dense(x: Any) -> int:
     return int(x.numel() * x.element_size())
-
-
-def _fused(graph: fx.Graph, device: str) -> int:
-    return 0
 
 
 def _attention(args: Sequence[Any], backward: bool, device: str) -> int:

@@ -10,6 +10,7 @@ from autopar import _torch, ops
 from autopar.analysis.schedule import Local
 from autopar.codegen.fusion import fuse
 from autopar.codegen.inplace import accumulate_matmuls, drop_copies
+from autopar.codegen.kernels import SUBSTITUTES, absorb_neighbours
 from autopar.codegen.reshapes import merge_reshapes
 from autopar.ir.layout import Shape
 
@@ -38,6 +39,14 @@ def fakes(specs: Sequence[Spec]) -> list[Tensor]:
         ]
 
 
+def for_device(graph: fx.Graph, device: torch.device) -> fx.Graph:
+    """In place."""
+    for node in graph.nodes:
+        if node.kwargs.get("device") is not None:
+            node.update_kwarg("device", device)
+    return graph
+
+
 def trace(
     name: str,
     function: Callable[..., dict[Local, Tensor]],
@@ -59,10 +68,11 @@ def trace(
         return [found[local] for local in outputs]
 
     with _torch.clean_slate():
-        module = _torch.trace(run, inputs, ops.DEFINITIONS)
+        module = _torch.trace(run, inputs, SUBSTITUTES if fuses and device == "cuda" else ops.DEFINITIONS)
     for node, label in labels.items():
         node.meta["label"] = label
     merge_reshapes(module.graph)
+    absorb_neighbours(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     drop_copies(module.graph, [placeholders[index] for index in donated])
     accumulate_matmuls(module.graph)

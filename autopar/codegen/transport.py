@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from autopar import _torch, ops
+from autopar import _torch
 from autopar.analysis.conversions import Move
 from autopar.analysis.cost import BUCKETED_BYTES
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
 
 c10d = _torch.collectives
+
+FEW = 8
+"""gloo's gather and reduce-scatter go through copies of the whole tensor, and take up to five times as long as sending
+each share directly. So that is done instead, between up to this many CPUs."""
 
 
 @dataclass(frozen=True)
@@ -71,26 +75,33 @@ def _bucketed(requests: Sequence[Request], place: Place) -> list[Tensor]:
 
 
 def _send(request: Request, place: Place) -> Tensor:
-    """gloo's own gather and reduce-scatter go through copies of the whole tensor, and take several times as long."""
     x, size, own, group = (
         request.tensor,
         place.mesh[request.axis],
         place.coordinate[request.axis],
         place.groups[request.axis],
     )
-    match request.move, place.device:
+    match request.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
             return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), request.op, group))
-        case Move.ALL_GATHER, "cpu":
-            return _wait(ops.gather_by_broadcasts(x, size, own, group))
+        case Move.ALL_GATHER, True:
+            return _gather_by_broadcasts(x, size, own, group)
         case Move.ALL_GATHER, _:
             return _wait(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
-        case Move.REDUCE_SCATTER, "cpu":
+        case Move.REDUCE_SCATTER, True:
             return _reduce_by_exchanges(x, request.op, own, group)
         case Move.REDUCE_SCATTER, _:
             return _wait(c10d.reduce_scatter_tensor(x.contiguous(), request.op, size, group))[0]
     received, sent = request.counts or ([1] * size, [1] * size)
     return _wait(c10d.all_to_all_single(x.contiguous(), received, sent, group))
+
+
+def _gather_by_broadcasts(x: Tensor, size: int, own: int, group: str) -> Tensor:
+    result = torch.empty(size, *x.shape, dtype=x.dtype, device=x.device)
+    result[own].copy_(x)
+    for source in range(size if x.numel() else 0):
+        c10d.broadcast_(result[source], source, group)
+    return _wait(result)
 
 
 def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tensor:

@@ -4,7 +4,6 @@ They stand in for what PyTorch would lower differently on each device, so that o
 """
 
 from autopar.ops.attention import attention, attention_backward
-from autopar.ops.gather import gather_by_broadcasts
 from autopar.ops.layers import (
     DEFINITIONS,
     gated,
@@ -25,7 +24,6 @@ __all__ = [
     "attention_backward",
     "gated",
     "gated_backward",
-    "gather_by_broadcasts",
     "logits_gradient",
     "rms_norm",
     "rms_norm_backward",

@@ -47,16 +47,25 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) ->
     return ((weighted - normalized * along) * scale).to(x.dtype), dweight.to(weight.dtype)
 
 
+def _halves(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (2, -1))
+
+
+def _signs(like: Tensor) -> Tensor:
+    return (torch.arange(2, dtype=like.dtype, device=like.device) * 2 - 1)[:, None]
+
+
 @_operator
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+    """x * cos + cat(-second half, first half) * sin. A flip, unlike a concatenation, fuses on a CPU."""
+    x, cos, sin = map(_halves, (x, cos, sin))
+    return (x * cos + x.flip(-2) * (sin * _signs(sin))).flatten(-2)
 
 
 @_operator
 def rotary_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = (grad * sin).chunk(2, -1)
-    return grad * cos + torch.cat([second, -first], -1)
+    grad, cos, sin = map(_halves, (grad, cos, sin))
+    return (grad * cos + grad.flip(-2) * (sin * _signs(sin)).flip(-2)).flatten(-2)
 
 
 def _activation(gate: Tensor, kind: str) -> Tensor:

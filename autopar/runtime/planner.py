@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from autopar.analysis.rules import rule_of
 from autopar.errors import CaptureError, InfeasibleError
 from autopar.frontend.state import State
+from autopar.ir.cache import cached
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
 from autopar.ir.options import Options
@@ -51,20 +53,26 @@ class Planner:
         return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
 
     def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
-        mesh, options, storage, resident = self._world.mesh, self._options, self._storage, 0
+        options, storage, resident = self._options, self._storage, 0
         if not traced.model.grad and not options.inference:
             if not storage and self._world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
                     storage = _storage_of(self._smallest_if_need_be(for_training()))
             resident = self._optimizer_bytes(state, storage)
-        return make_plan(traced, mesh, self._hardware, options, storage, resident)
+        return self._make(traced, options, storage, resident)
+
+    def _make(self, traced: Traced, options: Options, storage: Storage, resident: int = 0) -> Plan:
+        given = (self._world.mesh, self._hardware, options, storage, resident)
+        rules = [rule_of(call).factors for call in dict.fromkeys(node.call for node in traced.graph.nodes) if call]
+        key = (traced.model, traced.inputs, rules, given)
+        return cached("plans", key, lambda: make_plan(traced, *given).to_json(), Plan.from_json)
 
     def _smallest_if_need_be(self, traced: Traced) -> Plan:
         """An evaluation batch may be larger than any that will be trained on."""
         try:
-            return make_plan(traced, self._world.mesh, self._hardware, self._options)
+            return self._make(traced, self._options, {})
         except InfeasibleError as error:
-            return make_plan(traced, self._world.mesh, self._hardware, replace(self._options, memory=error.min_memory))
+            return self._make(traced, replace(self._options, memory=error.min_memory), {})
 
     def _optimizer_bytes(self, state: State, storage: Storage) -> int:
         mesh, total = self._world.mesh, 0.0

@@ -20,6 +20,7 @@ from autopar.ir.options import Options
 from autopar.planning import Traced, trace
 from autopar.runtime import parameters
 from autopar.runtime.agreement import Agreement
+from autopar.runtime.kernels import choose_kernels
 from autopar.runtime.planner import Planner
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
@@ -98,6 +99,8 @@ class Runner:
             )
             world, backend = self.world, self.options.backend
             program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend))
+            if world.device.type == "cuda":
+                choose_kernels(program, world)
         self.program = _remember(self._programs, traced.model.fingerprint, program)
         if self._laid_out != (self._state, program):
             parameters.lay_out(self._state.tensors[: self._state.parameters], program.layouts, self.world)

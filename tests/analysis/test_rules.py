@@ -11,7 +11,7 @@ import autopar
 from autopar.analysis.rules import Part, signature, table
 from autopar.ir.layout import Shard
 from autopar.testing import check_rules
-from tests.models import Lambda
+from tests.models import Lambda, rotate
 
 aten = torch.ops.aten
 
@@ -156,6 +156,13 @@ CASES = {
         ),
         r(4, 12),
     ),
+    "rms norm": (lambda x, w: F.rms_norm(x, [6], w, 1e-5), r(4, 2, 6), r(6)),
+    "rotary": (rotate, r(2, 4, 6, 4), r(2, 1, 6, 4).detach(), r(6, 4).detach()),
+    "gated": (lambda x, y: (F.silu(x) * y, y * F.gelu(x, approximate="tanh")), r(4, 6), r(4, 6)),
+    "marks": (
+        lambda q, k, v, ids: attend(q, k, v, (ids[:, None, :, None] == ids[:, None, None]) & torch.ones(8, 8).bool().tril()),
+        *(r(2, 2, 8, 4), r(2, 2, 8, 4), r(2, 2, 8, 4), i(2, 2, 8)),
+    ),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),
     "no rule": (lambda x: torch.linalg.matrix_exp(x), r(2, 3, 3)),
 }
@@ -182,7 +189,7 @@ def test_every_rule_has_a_case():
     [
         ("grouped", {"batch", "kv", "head", "query"}),
         ("embedding", {"vocab"}),
-        ("cross entropy", {"source"}),
+        ("cross entropy", {"source", "class"}),
         ("fused projections", {"block1"}),
         ("grouped convolution", {"g"}),
     ],

@@ -208,7 +208,7 @@ def no_dtensor_dispatch():
     with Spy():
         model(torch.ones(4, 8)).sum().backward()
     assert seen <= {"detach"}  # by which autograd stores a gradient
-    assert {"addmm", "all_gather_into_tensor", "reduce_scatter_tensor"} <= plain
+    assert {"addmm", "broadcast_", "all_to_all_single"} <= plain
 
 
 def test_the_step_runs_on_local_tensors(two):
@@ -223,11 +223,11 @@ def bf16():
     compiled(x).square().mean().backward()
     plain(x).square().mean().backward()
     assert_same_state(compiled, plain, tolerance=0.05)
-    dtypes = {"all_gather_into_tensor": set(), "reduce_scatter_tensor": set()}
+    dtypes = {"broadcast_": set(), "all_to_all_single": set()}  # how CPUs gather, and how they reduce
 
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func.overloadpacket.__name__ in dtypes and args[0].numel() in (256, 512):  # weights, not activations
+            if func.overloadpacket.__name__ in dtypes and 256 <= args[0].numel() < 1024:  # weights, not activations
                 dtypes[func.overloadpacket.__name__].add(args[0].dtype)
             return func(*args, **kwargs or {})
 

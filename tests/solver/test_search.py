@@ -21,7 +21,7 @@ from autopar.solver.restrictions import Restrictions
 from tests.models import Lambda, Stack, llama
 
 GPU = autopar.Hardware(
-    flops=1e14, memory=2**40, memory_bandwidth=2e12, link_bandwidth=2e11, link_latency=1e-6, kernel_latency=4e-6
+    flops=1e14, memory=2**40, memory_bandwidth=2e12, link_bandwidth=2e11, link_latency=1e-6, kernel_latency=4e-6, overlap=0
 )
 
 
@@ -100,6 +100,27 @@ def test_two_axes_mix_data_and_tensor_parallelism():
     cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10)
     plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster)
     assert [node(plan, f"stack.blocks.1.{name}:addmm").splits for name in ("up", "down")] == [("m", "n"), ("m", "k")]
+
+
+def test_overlap_makes_sharded_data_parallelism_the_best():
+    cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10, overlap=0.8)
+    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster)
+    assert node(plan, "stack.blocks.1.up:addmm").splits == ("m", "m/2")
+    assert plan.predicted.time["communication"] < 0.6 * sum(entry.seconds for entry in plan.predicted.collectives)
+
+
+def test_regions_nest_when_the_blocks_inputs_alone_are_too_much():
+    def plan(**options):
+        return plan_stack([4096], 64, mesh=1, depth=24, optimizer="sgd", **options)
+
+    with pytest.raises(autopar.InfeasibleError) as caught:
+        plan(memory=1)
+    inputs, least = 24 * 4096 * 64 * 4, caught.value.min_memory
+    assert least < 0.6 * inputs
+    tight, roomier = plan(memory=least), plan(memory=inputs * 9 // 10)
+    assert sum(r.replay for r in tight.regions) > sum(r.replay for r in roomier.regions) > 0
+    assert tight.step_time > roomier.step_time
+    assert "Nested runs" in str(tight)
 
 
 def test_one_long_row_splits_attention_by_head():

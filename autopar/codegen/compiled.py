@@ -1,0 +1,52 @@
+"""A group of operators as Inductor's code."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from autopar import _torch
+from autopar.ir.graph import TensorType
+
+log = logging.getLogger("autopar")
+
+
+class Compiled(nn.Module):
+    """A group of operators that Inductor compiles on first use, for the strides that its inputs turn out to have."""
+
+    def __init__(self, module: fx.GraphModule, types: list[TensorType], allowance: int) -> None:
+        """`allowance` is the most that a call can allocate without passing the cap."""
+        super().__init__()
+        self.module, self._types, self._allowance = module, types, allowance
+        self._compiled: dict[Any, tuple[Callable[[list[Tensor]], Sequence[Tensor]], set[int]]] = {}
+
+    def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        key = tuple(map(Tensor.stride, inputs))
+        if key in self._compiled:
+            compiled, aliases = self._compiled[key]
+            outputs = compiled(inputs)
+        else:
+            compiled, storages = _torch.compile_boxed(self.module, inputs), set(map(_weak_storage, inputs))
+            if (excess := _torch.bytes_allocated_by(compiled) - self._allowance) > 0:
+                log.warning(
+                    "autopar: Inductor needs more memory than planned, and may pass the cap by %d bytes", excess
+                )
+            outputs = compiled(inputs)
+            assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed a result's type"
+            aliases = set(_aliases(outputs, storages))
+            self._compiled[key] = compiled, aliases
+        return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
+
+
+def _weak_storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _aliases(outputs: Sequence[Tensor], taken: set[StorageWeakRef]) -> Iterator[int]:
+    """Inductor drops copies, and may then return one buffer twice. Clipping would scale such a gradient twice."""
+    for index, storage in enumerate(map(_weak_storage, outputs)):
+        if storage in taken:
+            yield index
+        taken.add(storage)
