@@ -1,13 +1,19 @@
 """The CUDA path, as far as fake tensors go: every call is well formed, and nothing stays on the CPU."""
 
 import importlib
+import math
 from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import autopar_kernels as kernels
+from autopar.analysis.entries import bind
+from autopar.analysis.schedule import schedule
+from autopar.codegen.nodes import tensors
 from autopar.codegen.program import Program
+from autopar.codegen.stages import Emitter
 from autopar.codegen.transport import Place
 from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments
@@ -16,7 +22,7 @@ from autopar.ir.hardware import PRESETS
 from autopar.ir.layout import local_shape
 from autopar.ir.options import Options
 from autopar.planning import make_plan, trace
-from tests.models import gpt2, text
+from tests.models import gpt2, llama, text
 
 attention = importlib.import_module("autopar.ops.sdpa")
 
@@ -67,3 +73,24 @@ def test_the_plain_attention_kernel_matches_the_cpus():
     with mock.patch.object(attention, "_kernel", return_value="plain"):
         plain = run()
     torch.testing.assert_close(plain, run())
+
+
+def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole_logits():
+    with torch.device("meta"):
+        model = llama(vocab_size=1000, hidden_size=64, intermediate_size=96)
+        batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(2, 300, dtype=torch.int64))
+    options = Options(precision="bf16")
+    traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
+    plan = make_plan(traced, (1,), PRESETS["h100"], options)
+    steps, decisions = schedule(traced.graph, bind(plan, traced.graph)), bind(plan, traced.graph)
+    early, late = Emitter(traced.graph, Place.first((1,), "cuda"), "inductor").emit(steps, decisions)
+    codes = [
+        code for s in (*early, *late) for code in (s.code.bodies.values() if hasattr(s.code, "bodies") else [s.code])
+    ]
+    nodes = [node for code in codes for module in code.module.modules() for node in module.graph.nodes]
+    assert {node.target for node in nodes} >= {*kernels.REFERENCES, torch.ops.autopar.attention.default}
+    shapes = {tuple(tensor.shape) for node in nodes for tensor in tensors(node)}
+    assert not [shape for shape in shapes if shape.count(300) > 1 or math.prod(shape) >= 2 * 300 * 1000]
+    norms = [node for node in nodes if node.target is kernels.norm]
+    assert any(node.args[1] is not None for node in norms)  # with the residual add
+    assert {node.args[-1] for node in norms} == {torch.bfloat16}  # and with the cast for the matmuls

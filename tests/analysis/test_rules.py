@@ -156,11 +156,13 @@ CASES = {
         ),
         r(4, 12),
     ),
-    "rms norm": (lambda x, w: F.rms_norm(x, [6], w, 1e-5), r(4, 2, 6), r(6)),
+    "rms norm with a weight": (lambda x, w: F.rms_norm(x, [6], w, 1e-5), r(4, 2, 6), r(6)),
     "rotary": (rotate, r(2, 4, 6, 4), r(2, 1, 6, 4).detach(), r(6, 4).detach()),
     "gated": (lambda x, y: (F.silu(x) * y, y * F.gelu(x, approximate="tanh")), r(4, 6), r(4, 6)),
     "marks": (
-        lambda q, k, v, ids: attend(q, k, v, (ids[:, None, :, None] == ids[:, None, None]) & torch.ones(8, 8).bool().tril()),
+        lambda q, k, v, ids: attend(
+            q, k, v, (ids[:, None, :, None] == ids[:, None, None]) & torch.ones(8, 8).bool().tril()
+        ),
         *(r(2, 2, 8, 4), r(2, 2, 8, 4), r(2, 2, 8, 4), i(2, 2, 8)),
     ),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),

@@ -21,7 +21,13 @@ from autopar.solver.restrictions import Restrictions
 from tests.models import Lambda, Stack, llama
 
 GPU = autopar.Hardware(
-    flops=1e14, memory=2**40, memory_bandwidth=2e12, link_bandwidth=2e11, link_latency=1e-6, kernel_latency=4e-6, overlap=0
+    flops=1e14,
+    memory=2**40,
+    memory_bandwidth=2e12,
+    link_bandwidth=2e11,
+    link_latency=1e-6,
+    kernel_latency=4e-6,
+    overlap=0,
 )
 
 

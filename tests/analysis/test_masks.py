@@ -1,0 +1,126 @@
+"""Masks that compare positions and per-token inputs are never built, and all masks give plain PyTorch's numbers."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from autopar.ops import flex
+from tests.models import VOCAB, Lambda, text
+from tests.parity import assert_same_step, pair
+
+attention = importlib.import_module("autopar.ops.attention")
+
+S = 14
+
+
+def rows():
+    return torch.arange(S)[:, None]
+
+
+def columns():
+    return torch.arange(S)
+
+
+MASKS = {
+    "causal": (lambda ids: rows() >= columns(), True),
+    "strictly causal": (lambda ids: columns() < rows(), True),
+    "a band": (lambda ids: torch.ones(S, S, dtype=torch.bool).tril(1).triu(-3), True),
+    "a window": (lambda ids: (rows() >= columns()) & (columns() > rows() - 4), True),
+    "padding": (lambda ids: (ids > 0)[:, None, None].expand(-1, 1, S, -1), True),
+    "causal, padded on the left": (lambda ids: (ids > 0)[:, None, None] & (rows() >= columns()), True),
+    "padded queries": (lambda ids: (ids > 0)[:, None, :, None] * (ids > 0)[:, None, None], True),
+    "documents": (lambda ids: (ids[:, :, None] == ids[:, None])[:, None] & (columns() <= rows()), True),
+    "transposed": (lambda ids: (ids[:, :, None] > ids[:, None]).mT[:, None], True),
+    "a prefix or causal": (lambda ids: (rows() >= columns()) | (ids == 0)[:, None, None], False),
+    "a stride": (lambda ids: (rows() - columns()) % 3 == 0, False),
+    "for each head": (lambda ids: rows() + torch.arange(2)[:, None, None] >= columns(), False),
+    "additive": (lambda ids: torch.where(rows() >= columns(), 0, -5.0).double(), False),
+}
+
+
+def square_tensors(compiled):
+    results = (result for region in compiled.plan.regions for node in region.nodes for result in node.results)
+    return [result for result in results if f"{S}, {S}" in result]
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(name):
+    mask, is_read = MASKS[name]
+
+    def forward(m, x, ids):
+        return F.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1), mask(ids))
+
+    compiled, plain = pair(Lambda(forward, qkv=nn.Linear(4, 12)).double())
+    ids = torch.tensor([[0] * 5 + [1] * 6 + [2] * 3, [1] * 2 + [3] * 12])
+    with mock.patch.object(attention, "BLOCK", 4):
+        assert_same_step(compiled, plain, torch.randn(2, 2, S, 4, dtype=torch.float64), ids)
+    assert bool(square_tensors(compiled)) != is_read
+
+
+def mistral(inputs, **options):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(vocab_size=VOCAB, num_hidden_layers=1, sliding_window=5, **sizes)
+    compiled, plain = pair(transformers.MistralForCausalLM(config), **options)
+    assert_same_step(compiled, plain, **inputs, use_cache=False)
+    assert not square_tensors(compiled)
+    (backward,) = (node for r in compiled.plan.regions for node in r.nodes if "attention_backward" in node.name)
+    assert [result.split(", ")[1] for result in backward.results] == ["4", "2", "2"]  # the heads are not repeated
+
+
+def test_a_stock_model_with_a_window_and_padding(two):
+    two.run(mistral, text(2, S))
+
+
+def test_a_stock_model_with_packed_documents():
+    ids, positions = torch.randint(VOCAB, (1, S)), torch.cat([torch.arange(6), torch.arange(S - 6)])[None]
+    mistral({"input_ids": ids, "labels": ids, "position_ids": positions})
+
+
+def marks(length):
+    documents = torch.arange(length)[None] // torch.tensor([[170], [300]])
+    found = torch.stack(torch.broadcast_tensors(documents, -documents, torch.arange(length)), -1)
+    return found, found
+
+
+def test_the_tiles_for_flex_attention_are_those_that_torch_would_list():
+    ours = flex.block_mask(*marks(512), 2)
+    theirs = create_block_mask(ours.mask_mod, 2, 1, 512, 512, "cpu")
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert ours.full_kv_num_blocks.any() and not ours.to_dense().all()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_agrees_with_the_blocks():
+    """On a CPU it runs unfused, and only forward."""
+    q, k, v = (torch.randn(2, heads, 200, 16) for heads in (4, 2, 2))
+    wanted, _ = attention.attention(q, k, v, *marks(200), None, False, 0.3)
+    with (
+        mock.patch.object(flex, "takes", return_value=True),
+        mock.patch.object(flex, "_compiled", lambda: flex_attention),
+    ):
+        torch.testing.assert_close(attention.attention(q, k, v, *marks(200), None, False, 0.3)[0], wanted)
+
+
+def test_gradients_can_be_taken_inside_the_operator():
+    """As they are for FlexAttention's backward."""
+    q, k, v, grad = torch.randn(4, 1, 2, 6, 16)
+    visibility = (*[torch.arange(6).view(1, 6, 1)] * 2, None, False, 0.3)
+    results = attention.attention(q, k, v, *visibility)
+    wanted = attention.attention_backward(grad, q, k, v, *results, *visibility)
+
+    def attend(q, k, v, **_):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
+
+    with (
+        mock.patch.object(flex, "takes", return_value=True),
+        mock.patch.object(flex, "_compiled", lambda: attend),
+        torch.no_grad(),
+    ):
+        torch.testing.assert_close(attention.attention_backward(grad, q, k, v, *results, *visibility), wanted)
