@@ -1,9 +1,11 @@
 """The compiler's front half: a model's call becomes a graph, and a graph becomes a plan."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from autopar.analysis.regions import cut
 from autopar.analysis.rules import find_rule
 from autopar.analysis.timing import Timing, time_step
 from autopar.codegen.footprint import Simulator
+from autopar.errors import UsageError
 from autopar.frontend.capture import Capture, Mode, capture
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
@@ -23,11 +26,18 @@ from autopar.ir.graph import Graph, TensorType
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
+from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry, ModelEntry, Plan, TensorEntry
-from autopar.solver.problem import Problem, Storage
-from autopar.solver.search import solve
+from autopar.solver.alternatives import alternatives
+from autopar.solver.baselines import baselines
+from autopar.solver.meshes import promising
+from autopar.solver.problem import Problem
+from autopar.solver.search import Solution, fixed_rates, solve
 
 log = logging.getLogger("autopar")
+
+NEARLY_IDEAL = 0.97
+"""Once a plan spends this share of its time on work that any plan must do, no other mesh is tried."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,11 @@ class Traced:
     model: ModelEntry
     inputs: dict[str, TensorEntry]
     decomposed: dict[str, int]
+
+    def ports(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The graph's inputs, given the state's tensors and then the arguments'."""
+        everything = [*tensors, *self.constants]
+        return [everything[index] for index in self.used]
 
 
 def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Traced, State]:
@@ -62,12 +77,49 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
 
 
 def make_plan(
-    traced: Traced, mesh: Mesh, hardware: Hardware, options: Options, storage: Storage | None = None, resident: int = 0
+    traced: Traced,
+    mesh: Mesh | int,
+    hardware: Hardware,
+    options: Options,
+    storage: Storage | None = None,
+    resident: int = 0,
+    compares: bool = False,
 ) -> Plan:
-    """`storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing."""
-    predictor = Predictor(traced, mesh, hardware, options, storage, resident)
-    solution = solve(predictor.problem, predictor.cap, predictor.footprint)
-    return predictor.describe(solution.decisions, solution.gap)
+    """For a number of devices, the mesh's shape is chosen too.
+
+    `storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing.
+    """
+
+    def solved(shape: Mesh, tries_hard: bool) -> tuple[Predictor, Solution] | None:
+        predictor = Predictor(traced, shape, hardware, options, storage, resident)
+        solution = solve(predictor.problem, predictor.cap, predictor.footprint, tries_hard)
+        return solution and (predictor, solution)
+
+    shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
+    best, least = None, math.inf
+    for shape in shapes if shapes != [fallback] else ():
+        if (found := solved(shape, tries_hard=False)) and (timing := found[0].timing(found[1].decisions)).total < least:
+            best, least = found, timing.total
+            if timing.kinds["compute"] + timing.kinds["optimizer"] > NEARLY_IDEAL * least:
+                break
+    predictor, solution = best or solved(fallback, tries_hard=True)  # type: ignore[misc]
+    plan = predictor.describe(solution.decisions, solution.gap)
+    if compares and math.prod(plan.mesh.shape) > 1 and options.strategy == options.recompute == "auto":
+        log.info("comparing with hand-written layouts")
+        return replace(plan, baselines=tuple(baselines(predictor.problem, predictor.cap, predictor.footprint)))
+    return plan
+
+
+def _shapes(graph: Graph, mesh: Mesh | int, hardware: Hardware, storage: Storage) -> tuple[list[Mesh], Mesh]:
+    """Those to try, and the one for a cap that none of them meets, which does not depend on the hardware's speed."""
+    axes = next(map(len, storage.values()), None)
+    if isinstance(mesh, int):
+        shapes, fixed = (promising(graph, mesh, rates, axes) for rates in (hardware, fixed_rates(hardware)))
+    else:
+        shapes = fixed = [mesh] * (axes in (None, len(mesh)))
+    if not shapes:
+        raise UsageError(f"the pins have placements for {axes} axes, and the mesh {mesh} cannot have that many")
+    return shapes, fixed[0]
 
 
 class Predictor:
@@ -102,6 +154,10 @@ class Predictor:
             traced.decomposed,
             dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
             entries.parameter_entries(graph, decisions),
-            tuple(entries.region_entries(graph, decisions)),
+            tuple(
+                entries.region_entries(
+                    graph, decisions, self.problem.costs, partial(alternatives, self.problem, decisions)
+                )
+            ),
             decisions.overlap,
         )

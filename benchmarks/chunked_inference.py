@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 
 import torch
-from measure import peak_bytes
 from torch import Tensor, nn
 
 import autopar
+from autopar.cli.measure import peak_bytes
 
 
 class Attention(nn.Module):

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measure import peak_bytes
 from workloads import Workload, llama, resnet, t5, trainer, vit
 
 import autopar
+from autopar.cli.measure import peak_bytes
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 # Sized so that each rank needs at least 300 MB.

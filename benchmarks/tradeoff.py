@@ -20,11 +20,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from chains import Chain, Schedule, Stage, chen, rotor
-from measure import peak_bytes
 from torch import nn
 from workloads import llama, trainer
 
 import autopar
+from autopar.cli.measure import peak_bytes
 
 WORKLOAD = llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024)
 CHECKPOINTING = "gradient checkpointing", ""

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from autopar import ops
+from autopar import _torch, ops
 from autopar.analysis.conversions import Move, Step, convert
 from autopar.analysis.rules import Fusion, rule_of
 from autopar.analysis.strategies import read_through
@@ -73,6 +74,7 @@ class Costs:
     def __init__(self, graph: Graph, mesh: Mesh, hardware: Hardware, fuses: bool) -> None:
         self.mesh = mesh
         self.hardware = hardware
+        self._fuses = fuses
         self.fused = fused_values(graph) if fuses else frozenset()
         self._conversions: dict[tuple[TensorType, Layout, Layout, bool], float] = {}
 
@@ -88,9 +90,13 @@ class Costs:
         if node.call.op in (aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default):
             sizes[0] = min(sizes[0], sizes[-1])
         moved = sum(size * (FUSED_SHARE / 2 if v in self.fused else 1) for v, size in zip(values, sizes, strict=True))
-        math_time = self._local_flops(node.call, strategy) / self.hardware.matmul_rate(values[0].type.dtype)
-        launch = 0 if self.fused.issuperset(node.results) else self.hardware.kernel_latency
-        return seconds + launch + max(math_time, moved / self.hardware.memory_bandwidth)
+        passes, kernels = _unfused(node.call) if node.call.op in ops.DEFINITIONS and not self._fuses else (1, 1)
+        rate = self.hardware.matmul_rate(values[0].type.dtype)
+        rate *= self.hardware.attention_share if node.call.op in _ATTENTION_MATMULS else 1
+        times = self._local_flops(node.call, strategy) / rate, passes * moved / self.hardware.memory_bandwidth
+        launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
+        # A CPU packs a matmul's operands before it multiplies them.
+        return seconds + launch + (sum(times) if self.hardware.device == "cpu" else max(times))
 
     def conversion(self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False) -> float:
         key = (type, source, target, exchanged)
@@ -103,20 +109,17 @@ class Costs:
     def step(self, type: TensorType, step: Step, exchanged: bool = False) -> float:
         """If `exchanged`, a small tensor shares a bucket, and so its latency, with a few others."""
         sharing = 4 if exchanged and type.nbytes <= BUCKETED_BYTES else 1
-        copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
         sending = step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
-        if step.move in (Move.ALL_GATHER, Move.REDUCE_SCATTER):
-            sending *= self.hardware.gather_slowdown
+        if link := self.hardware.measured(step.move, self.mesh, step.axis):
+            return link.latency / sharing + sending / link.bandwidth
+        copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
         return self.latency(step) / sharing + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
 
     def latency(self, step: Step) -> float:
+        if link := self.hardware.measured(step.move, self.mesh, step.axis):
+            return link.latency
         hops = (self.mesh[step.axis] - 1) * (2 if step.move is Move.ALL_REDUCE else step.move.is_collective)
         return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, step.axis)[1]
-
-    def masking(self, call: Call, strategy: Strategy, looped: Strategy) -> float:
-        """What causal attention loses if a loop splits its queries."""
-        lost = _unskipped(call, looped) / _unskipped(call, strategy) - 1
-        return lost and lost * self._local_flops(call, strategy) / self.hardware.matmul_rate(call.operands[0].dtype)
 
     def keeping(self, value: Value, layout: Layout) -> float:
         """A value that would have been fused away has to be written and read back."""
@@ -124,9 +127,9 @@ class Costs:
         return moved / self.hardware.memory_bandwidth
 
     def optimizer(self, type: TensorType, layout: Layout, state_bytes: float) -> float:
-        """An update reads the gradient, and reads and writes the parameter and its state."""
+        """SGD passes over three tensors. AdamW, unless it is fused, takes twenty passes, or ten over its state."""
         elements = math.prod(local_shape(type.shape, layout, self.mesh))
-        return elements * (3 * type.dtype.itemsize + 2 * state_bytes) / self.hardware.memory_bandwidth
+        return elements * max(3 * type.dtype.itemsize, 10 * state_bytes) / self.hardware.memory_bandwidth
 
     def _read_bytes(self, use: Use, layout: Layout) -> int:
         root = read_through(use.views, layout, self.mesh).root
@@ -138,13 +141,33 @@ class Costs:
     def _local_flops(self, call: Call, strategy: Strategy) -> float:
         layouts: Sequence[Layout] = (*strategy.operands, *strategy.results)
         sharing = [size for axis, size in enumerate(self.mesh) if any(isinstance(x[axis], Shard) for x in layouts)]
-        return flops(call) * _unskipped(call, strategy) / math.prod(sharing)
+        return flops(call) * _imbalance(call, strategy, self.mesh) / math.prod(sharing)
 
 
-def _unskipped(call: Call, strategy: Strategy) -> int:
-    """Split queries get an explicit mask, so that causal attention no longer skips the half that is hidden."""
-    splits_queries = any(split and split.factor == "query" for split in strategy.splits)
-    return 2 if call.op in _ATTENTION_MATMULS and call.args[-2] and splits_queries else 1
+def _imbalance(call: Call, strategy: Strategy, mesh: Mesh) -> float:
+    """If causal, the device with the last queries does this many times the mean work. Stripes even it out."""
+    if call.op not in _ATTENTION_MATMULS or not call.args[-2]:
+        return 1
+    pairs = zip(strategy.splits, mesh, strict=True)
+    return 1 + sum((size - 1) / (size * split.outer) for split, size in pairs if split and split.factor == "query")
+
+
+@functools.lru_cache(maxsize=2**12)
+def _unfused(call: Call) -> tuple[float, int]:
+    """If an operator's definition runs op by op: how many times its own bytes that moves, and in how many kernels."""
+    moved = []
+
+    class Count(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **kwargs or {})
+            if not op.is_view:
+                moved.append(sum(x.nbytes for x in (*args, result) if isinstance(x, torch.Tensor)))
+            return result
+
+    operands = call.bind([_meta(type) for type in call.operands])[0]
+    with _torch.clean_slate(), Count():
+        ops.DEFINITIONS[call.op](*operands)
+    return sum(moved) / max(1, sum(type.nbytes for type in (*call.operands, *call.results))), len(moved)
 
 
 def _meta(type: TensorType) -> torch.Tensor:

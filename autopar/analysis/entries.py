@@ -1,8 +1,8 @@
 """Decisions, which are bound to a graph's nodes, to and from a plan's entries, which go by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from autopar.analysis.cost import flops
+from autopar.analysis.cost import Costs, flops
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import repeats
 from autopar.analysis.schedule import Convert, Run, schedule
@@ -13,6 +13,7 @@ from autopar.ir.decisions import Chunking, Copy, Decisions, Split, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import parse_layout, show_layout, stored_dims
 from autopar.ir.plan import (
+    AlternativeEntry,
     ChunkEntry,
     CollectiveEntry,
     HeldEntry,
@@ -23,6 +24,9 @@ from autopar.ir.plan import (
     RegionEntry,
     TensorEntry,
 )
+
+Pricing = Callable[[Sequence[Node]], Mapping[Node, Sequence[tuple[Strategy, float]]]]
+"""Gives the alternatives of nodes."""
 
 
 def tensor_entry(type: TensorType) -> TensorEntry:
@@ -37,10 +41,11 @@ def parameter_entries(graph: Graph, decisions: Decisions) -> dict[str, Parameter
     return entries
 
 
-def region_entries(graph: Graph, decisions: Decisions) -> Iterator[RegionEntry]:
+def region_entries(graph: Graph, decisions: Decisions, costs: Costs, priced: Pricing) -> Iterator[RegionEntry]:
     """Only what the schedule really recomputes and holds is listed."""
     steps = schedule(graph, decisions)
     like = {index: group[0] for group in repeats(graph, decisions.strategies) for index in group}
+    others = priced([node for index in sorted(set(like.values())) for node in graph.regions[index].nodes if node.call])
     for index, region in enumerate(graph.regions):
         early, late = steps[index], steps[graph.mirror(index)]
         again = {step.node for step in late if isinstance(step, Run)}
@@ -50,7 +55,11 @@ def region_entries(graph: Graph, decisions: Decisions) -> Iterator[RegionEntry]:
             region.name,
             like[index],
             tuple(node.name for node in region.forward if node.role is Role.PARAMETER),
-            tuple(_node_entry(node, decisions.strategies[node]) for node in region.nodes if node.call),
+            tuple(
+                _node_entry(node, decisions.strategies[node], costs, others.get(node, ()))
+                for node in region.nodes
+                if node.call
+            ),
             tuple(node.name for node in region.forward if node in again),
             tuple(HeldEntry(local.value.name, show_layout(local.layout)) for local in held),
             tuple(
@@ -64,12 +73,20 @@ def region_entries(graph: Graph, decisions: Decisions) -> Iterator[RegionEntry]:
         )
 
 
-def _node_entry(node: Node, strategy: Strategy) -> NodeEntry:
+def _node_entry(node: Node, strategy: Strategy, costs: Costs, others: Sequence[tuple[Strategy, float]]) -> NodeEntry:
     assert node.call is not None
     splits = tuple(str(split) if split else None for split in strategy.splits)
     moved = sum(type.nbytes for type in (*node.call.operands, *node.call.results))
     return NodeEntry(
-        node.name, splits, str(strategy), tuple(map(repr, node.call.results)), flops(node.call), moved, node.line
+        node.name,
+        splits,
+        str(strategy),
+        tuple(map(repr, node.call.results)),
+        flops(node.call),
+        moved,
+        node.line,
+        _rounded(costs.compute(node, strategy)),
+        tuple(AlternativeEntry(str(other), _rounded(seconds)) for other, seconds in others if len(others) > 1),
     )
 
 
@@ -79,7 +96,16 @@ def predict(timing: Timing, footprint: Footprint, cap: int, gap: float) -> Predi
         for (kind, axis), calls in sorted(timing.collectives.items())
     )
     times = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}
-    return Prediction(_rounded(timing.total), footprint.peak, cap, times, footprint.kinds, collectives, round(gap, 4))
+    return Prediction(
+        _rounded(timing.total),
+        footprint.peak,
+        cap,
+        times,
+        footprint.kinds,
+        collectives,
+        round(gap, 4),
+        footprint.stages,
+    )
 
 
 def _rounded(seconds: float) -> float:

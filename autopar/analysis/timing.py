@@ -134,5 +134,4 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
             turn += sum(costs.latency(move) for _, move in _moves(step, costs))
         elif call:
             turn += 0 if costs.fused.issuperset(step.node.results) else costs.hardware.kernel_latency
-            once += costs.masking(call, step.strategy, loop.strategies[step.node])
     return once + (loop.count - 1) * turn

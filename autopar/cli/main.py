@@ -7,15 +7,28 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 import autopar
+from autopar.api import traced_plan
+from autopar.cli.bench import bench
 from autopar.cli.models import load_model
+from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
-from autopar.ir.hardware import PRESETS, load_hardware
-from autopar.ir.mesh import parse_mesh
+from autopar.ir.files import write_atomically
+from autopar.ir.hardware import PRESETS, Hardware, load_hardware
+from autopar.ir.mesh import Mesh, parse_mesh
 from autopar.ir.options import CHOICES, Options
-from autopar.ir.report import report_modules
+from autopar.ir.page import page
+from autopar.ir.plan import Plan
+from autopar.ir.report import heading, printable, report_modules
+from autopar.planning import Traced
+from autopar.runtime.profile import profile, quick_profile
+from autopar.runtime.world import World, join, wanted_mesh
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (AutoparError, OSError) as error:
-        print(f"autopar: {error}", file=sys.stderr)
+        print(*map(printable, f"autopar: {error}".split("\n")), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -40,54 +53,116 @@ def _parser() -> argparse.ArgumentParser:
 
     plan = commands.add_parser("plan", help="plan a model for a mesh; needs no GPU and no weights")
     plan.set_defaults(command=_plan)
-    plan.add_argument("model", help="a Hugging Face name, folder or config.json; timm:NAME; or file.py:function")
-    where = plan.add_mutually_exclusive_group(required=True)
-    where.add_argument("--mesh", help="its shape, outermost axis first, such as 8 or 4x8")
-    where.add_argument("--devices", type=_positive, metavar="N", help="the number of devices")
-    plan.add_argument("--hardware", help=f"{', '.join(PRESETS)} or a JSON file (default: this machine's CPU)")
-    plan.add_argument("--batch", type=_positive, metavar="N", help="the global batch (default: one row per device)")
-    plan.add_argument(
-        "--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)"
-    )
-    plan.add_argument("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
-    plan.add_argument("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
-    for name in ("precision", "strategy", "recompute", "backend"):
-        default = getattr(Options, name) or "the model's"
-        plan.add_argument(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
-    plan.add_argument("--inference", action="store_true", help="no training will follow")
+    _add_planning_arguments(plan, needs_mesh=True)
     plan.add_argument("-o", "--output", type=Path, metavar="PLAN.json", help="save the plan")
 
     show = commands.add_parser("show", help="print a saved plan")
     show.set_defaults(command=_show)
     show.add_argument("plan", metavar="PLAN.json")
     show.add_argument("--module", metavar="PATTERN", help="list the nodes of these modules, such as '*.layers.0.mlp'")
+    for command in (plan, show):
+        command.add_argument("--html", type=Path, metavar="PLAN.html", help="write the plan as a page")
+
+    profile = commands.add_parser("profile", help="measure the hardware; run it under torchrun, on all ranks")
+    profile.set_defaults(command=_profile)
+    profile.add_argument("-o", "--output", type=Path, metavar="HARDWARE.json", help="(default: print it)")
+
+    bench = commands.add_parser("bench", help="run a plan, and print predicted beside measured time and memory")
+    bench.set_defaults(command=_bench)
+    _add_planning_arguments(bench, needs_mesh=False)
+    bench.add_argument("--plan", metavar="PLAN.json", help="run this plan, and do not solve")
+    bench.add_argument("--one-rank", action="store_true", help="run one rank's share here, with pretended collectives")
+    bench.add_argument("--steps", type=_positive, default=5, metavar="N", help="how many steps to time (default: 5)")
+    for command in (profile, bench):
+        command.add_argument("--device", choices=["cpu", "cuda"], help="(default: cuda if there is one)")
     return parser
 
 
+def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -> None:
+    add = parser.add_argument
+    add("model", help="a Hugging Face name, folder or config.json; timm:NAME; or file.py:function")
+    where = parser.add_mutually_exclusive_group(required=needs_mesh)
+    where.add_argument("--mesh", help="its shape, outermost axis first, such as 8 or 4x8")
+    where.add_argument("--devices", type=_positive, metavar="N", help="the number of devices; the shape is chosen")
+    add("--hardware", help=f"{', '.join(PRESETS)} or a JSON file (default: this machine)")
+    add("--batch", type=_positive, metavar="N", help="the global batch (default: one row per device)")
+    add("--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)")
+    add("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
+    add("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
+    for name in ("precision", "strategy", "recompute", "backend"):
+        default = getattr(Options, name) or "the model's"
+        add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
+    add("--inference", action="store_true", default=None, help="no training will follow")
+
+
 def _plan(args: argparse.Namespace) -> None:
-    mesh = parse_mesh(args.devices or args.mesh)
+    _check_writable(args.output, args.html)
+    with _progress():
+        plan = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)[0]
+    if args.output:
+        plan.save(args.output)
+    if args.html:
+        write_atomically(args.html, page(plan))
+    print(plan)
+
+
+def _planned(
+    args: argparse.Namespace, mesh: Mesh | int, hardware: Hardware | str | None, given: Plan | None
+) -> tuple[Plan, Traced, list[Tensor]]:
     names = ("memory", "optimizer", "precision", "strategy", "recompute", "backend", "inference")
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     # Mistakes that are quick to find come before the slow work.
     Options.parse(options)
-    hardware = None if args.hardware is None else load_hardware(args.hardware)
-    if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
-        raise UsageError(
-            f"cannot write {args.output}: " + ("it is a folder" if args.output.is_dir() else "no such folder")
-        )
-    with _progress():
-        example = load_model(args.model, args.batch, args.seq, mesh, args.inference)
-        plan = autopar.plan(
-            example.model, mesh, example_args=example.args, example_kwargs=example.kwargs, hardware=hardware, **options
-        )
-    if args.output:
-        plan.save(args.output)
-    print(plan)
+    shape, hardware = parse_mesh(mesh), None if hardware is None else load_hardware(hardware)
+    inference = args.inference or bool(given and given.options.inference)
+    example = load_model(args.model, args.batch, args.seq, shape, inference)
+    return traced_plan(example.model, mesh, example.args, example.kwargs, hardware, given, None, options)
 
 
 def _show(args: argparse.Namespace) -> None:
-    plan = autopar.Plan.load(args.plan)
+    _check_writable(args.html)
+    plan = Plan.load(args.plan)
+    if args.html:
+        write_atomically(args.html, page(plan))
     print(plan if args.module is None else report_modules(plan, args.module))
+
+
+def _profile(args: argparse.Namespace) -> None:
+    world = join(None, _device_type(args))
+    world.from_first(lambda: _check_writable(args.output))
+    text = profile(world.device.type).to_json()
+    if world.is_first:
+        write_atomically(args.output, text) if args.output else print(text, end="")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    given = Plan.load(args.plan) if args.plan else None
+    mesh = args.devices or (parse_mesh(args.mesh) if args.mesh else given.mesh.shape if given else wanted_mesh(None))
+    world = join(1 if args.one_rank else mesh, _device_type(args))
+    hardware = args.hardware or (given.hardware if given else quick_profile(world))
+    with _progress() if world.is_first else contextlib.nullcontext():
+        if world.control is not None and given is None:
+            given = Plan.from_json(world.from_first(lambda: _planned(args, mesh, hardware, None)[0].to_json()))
+        plan, traced, inputs = world.together(lambda: _planned(args, mesh, hardware, given))
+        if args.one_rank:
+            world = World(world.device, replace(Place.first(plan.mesh.shape, world.device.type), groups=()))
+        table = bench(
+            traced, plan, inputs, world if args.one_rank else join(plan.mesh.shape, world.device.type), args.steps
+        )
+    if world.is_first:
+        print(*map(printable, heading(plan)), table, sep="\n")
+
+
+def _device_type(args: argparse.Namespace) -> str:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("there is no CUDA device")
+    return args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _check_writable(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ class Place:
     mesh: Mesh
     coordinate: Mesh
     groups: tuple[str, ...]
-    """The name of its process group along each axis."""
+    """The name of its process group along each axis. With none, the device runs alone and collectives are pretended."""
     device: str = "cpu"
     window: Window | None = None
 
@@ -75,6 +75,8 @@ def _bucketed(requests: Sequence[Request], place: Place) -> list[Tensor]:
 
 
 def _send(request: Request, place: Place) -> Tensor:
+    if not place.groups:
+        return _pretend(request, place.mesh[request.axis])
     x, size, own, group = (
         request.tensor,
         place.mesh[request.axis],
@@ -94,6 +96,19 @@ def _send(request: Request, place: Place) -> Tensor:
             return _wait(c10d.reduce_scatter_tensor(x.contiguous(), request.op, size, group))[0]
     received, sent = request.counts or ([1] * size, [1] * size)
     return _wait(c10d.all_to_all_single(x.contiguous(), received, sent, group))
+
+
+def _pretend(request: Request, size: int) -> Tensor:
+    """A result of the right size, as if every device had sent the same."""
+    x = request.tensor
+    x = (
+        x.expand(size, *x.shape)
+        if request.move is Move.ALL_GATHER
+        else x[0]
+        if request.move is Move.REDUCE_SCATTER
+        else x
+    )
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _gather_by_broadcasts(x: Tensor, size: int, own: int, group: str) -> Tensor:

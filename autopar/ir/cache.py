@@ -24,17 +24,30 @@ def folder() -> Path | None:
 
 
 def cached(kind: str, key: object, make: Callable[[], str], parse: Callable[[str], T]) -> T:
-    """`parse(make())`, once for each `repr(key)` and each version of the code. A damaged file is made again."""
-    if (root := folder()) is None:
-        return parse(make())
-    path = root / kind / f"{hashlib.sha256(f'{_version()}{key!r}'.encode()).hexdigest()[:32]}.json"
-    with contextlib.suppress(OSError, ValueError, AutoparError):
-        return parse(read_text(path))
-    text = make()
-    with contextlib.suppress(OSError):  # a full or read-only disk only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text)
+    """`parse(make())`, once for each `repr(key)` and each version of the code."""
+    if (found := load(kind, key, parse)) is not None:
+        return found
+    store(kind, key, text := make())
     return parse(text)
+
+
+def load(kind: str, key: object, parse: Callable[[str], T]) -> T | None:
+    """A damaged file counts as none."""
+    with contextlib.suppress(OSError, ValueError, AutoparError):
+        return None if (path := _path(kind, key)) is None else parse(read_text(path))
+    return None
+
+
+def store(kind: str, key: object, text: str) -> None:
+    if path := _path(kind, key):
+        with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+
+
+def _path(kind: str, key: object) -> Path | None:
+    root = folder()
+    return root and root / kind / f"{hashlib.sha256(f'{_version()}{key!r}'.encode()).hexdigest()[:32]}.json"
 
 
 @functools.cache

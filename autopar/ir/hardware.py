@@ -3,15 +3,35 @@
 import json
 import math
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 
 import psutil
 import torch
 
 from autopar.errors import UsageError
+from autopar.ir import records
 from autopar.ir.files import read_text
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import Mesh, stride_of
+
+PROFILE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Link:
+    """One collective, as measured on groups of `size` ranks that lie `stride` apart."""
+
+    kind: str
+    size: int
+    stride: int
+    latency: float
+    """Seconds for the whole call."""
+    bandwidth: float
+    """Bytes that one device sends, per second."""
+
+    def __post_init__(self) -> None:
+        if not self.bandwidth > 0:
+            raise UsageError(f"a link's bandwidth cannot be {self.bandwidth!r}")
 
 
 @dataclass(frozen=True)
@@ -30,14 +50,18 @@ class Hardware:
     """Seconds for each hop of a collective."""
     float32_flops: float | None = None
     """FLOP/s of 32-bit matmuls; `flops` if None. 64-bit matmuls get half of it."""
+    attention_share: float = 0.6
+    """The share of the matmul rate that fused attention reaches."""
+    peak_flops: float | None = None
+    """The data sheet's 16-bit FLOP/s, which MFU is a share of; `flops` if None."""
     devices_per_node: int | None = None
     """None if all devices share a node."""
     network_bandwidth: float | None = None
     """Bytes/s, one way, between nodes; `link_bandwidth` if None."""
     network_latency: float | None = None
     """Seconds for each hop between nodes; `link_latency` if None."""
-    gather_slowdown: float = 1.0
-    """How many times longer than the links allow an all-gather or a reduce-scatter takes."""
+    links: tuple[Link, ...] = ()
+    """Measurements, which go before the figures above."""
     overlap: float = 0.8
     """The share of a collective's time that compute can hide. The rest slows that compute down."""
     kernel_latency: float = 0.0
@@ -52,21 +76,46 @@ class Hardware:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is str:
-                valid = isinstance(value, str)
+                valid = isinstance(value, str) and (field.name != "device" or value in ("cpu", "cuda"))
+            elif field.name == "links":
+                valid = isinstance(value, tuple) and all(isinstance(link, Link) for link in value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
                 may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap")
-                valid = math.isfinite(value) and (value > 0 or (value == 0 and may_be_zero))
+                is_whole = field.type in (int, int | None)
+                valid = value < (2**63 if is_whole else 1e300) and (value >= 1 if is_whole else value > 1e-300)
+                if valid := valid or (value == 0 and may_be_zero):
+                    object.__setattr__(self, field.name, int(value) if is_whole else float(value))
             else:
                 valid = value is None and field.default is None
             if not valid or (field.name == "overlap" and value > 1):
                 raise UsageError(f"Hardware.{field.name} cannot be {value!r}")
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": PROFILE_VERSION, **records.encode(self)}, indent=1) + "\n"
+
+    @staticmethod
+    def from_json(text: str) -> "Hardware":
+        """Raises ValueError. A file that was written by hand needs no version."""
+        data = json.loads(text)
+        if not isinstance(data, dict):
+            raise ValueError("it is no JSON object")
+        if (version := data.pop("format_version", PROFILE_VERSION)) != PROFILE_VERSION:
+            raise ValueError(f"it has format {version!r}, and this autopar reads format {PROFILE_VERSION}")
+        known = {field.name: field.default is MISSING for field in fields(Hardware)}
+        for name in [*(data.keys() - known.keys()), *(n for n, needed in known.items() if needed and n not in data)]:
+            raise ValueError(f"the field {name[:40]!r} is {'unknown' if name in data else 'missing'}")
+        return Hardware(**data | {"links": records.decode(tuple[Link, ...], data.get("links", []), "links")})
+
+    def measured(self, kind: str, mesh: Mesh, axis: int) -> Link | None:
+        wanted = kind, mesh[axis], stride_of(mesh, axis)
+        return next((link for link in self.links if (link.kind, link.size, link.stride) == wanted), None)
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
         return self.flops if dtype.itemsize <= 2 else (self.float32_flops or self.flops) * 4 / dtype.itemsize
 
     def link(self, mesh: Mesh, axis: int) -> tuple[float, float]:
         """Bandwidth and latency of a ring along `axis`. Consecutive ranks share a node."""
-        stride = math.prod(mesh[axis + 1 :])
+        stride = stride_of(mesh, axis)
         node = self.devices_per_node
         if node is None or math.prod(mesh) <= node or node % (stride * mesh[axis]) == 0:
             return self.link_bandwidth, self.link_latency
@@ -81,6 +130,7 @@ def _gpu(name: str, tflops: float, tflops32: float, gib: float, tbps: float, nvl
     """From NVIDIA's data sheet figures, scaled by the share of each that large operations are assumed to reach."""
     return Hardware(
         flops=0.65 * tflops * 1e12,
+        peak_flops=tflops * 1e12,
         float32_flops=0.75 * tflops32 * 1e12,
         memory=int(gib * 2**30),
         memory_bandwidth=0.8 * tbps * 1e12,
@@ -144,6 +194,6 @@ def load_hardware(source: "Hardware | str | os.PathLike[str]") -> Hardware:
     if not Path(source).is_file():
         raise UsageError(f"hardware {str(source)!r} is neither a file nor a preset ({', '.join(PRESETS)})")
     try:
-        return Hardware(**json.loads(read_text(source)))
+        return Hardware.from_json(read_text(source))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{source} does not describe hardware: {error}") from None

@@ -30,5 +30,10 @@ def parse_mesh(mesh: int | str | Sequence[int]) -> Mesh:
     return shape
 
 
+def stride_of(mesh: Mesh, axis: int) -> int:
+    """How far apart in rank the neighbours along `axis` are."""
+    return math.prod(mesh[axis + 1 :])
+
+
 def show_mesh(mesh: Mesh) -> str:
     return "x".join(map(str, mesh))

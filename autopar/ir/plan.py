@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from autopar.errors import PlanError
@@ -47,6 +47,13 @@ class ParameterEntry(TensorEntry):
 
 
 @dataclass(frozen=True)
+class AlternativeEntry:
+    strategy: str
+    seconds: float
+    """Of the node and the conversions around it, if all other nodes stay as they are."""
+
+
+@dataclass(frozen=True)
 class NodeEntry:
     name: str
     splits: tuple[str | None, ...]
@@ -55,6 +62,9 @@ class NodeEntry:
     flops: int
     bytes: int
     line: str
+    seconds: float = 0.0
+    alternatives: tuple[AlternativeEntry, ...] = ()
+    """The chosen strategy first. Of regions that are alike, only the first lists them."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,18 @@ class Prediction:
     memory: dict[str, int]
     collectives: tuple[CollectiveEntry, ...]
     solver_gap: float
+    stage_peaks: tuple[int, ...] = ()
+    """Of each region's forward, each one's backward in reverse, and the optimizer's step."""
+
+
+@dataclass(frozen=True)
+class BaselineEntry:
+    name: str
+    mesh: tuple[int, ...]
+    recompute: str
+    step_time: float | None
+    """None if it does not fit."""
+    peak_memory: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,6 +148,7 @@ class Plan:
     parameters: dict[str, ParameterEntry]
     regions: tuple[RegionEntry, ...]
     overlap: bool = False
+    baselines: tuple[BaselineEntry, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         axes = len(parse_mesh(self.mesh.shape))
@@ -200,7 +223,10 @@ class Plan:
 def _dump(item: object, indent: str = "") -> str:
     """JSON with one line for each node or parameter, so that plans diff well."""
     children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
-    if not any(isinstance(c, dict) or (isinstance(c, list) and any(isinstance(x, dict) for x in c)) for c in children):
+    is_node = isinstance(item, dict) and "alternatives" in item
+    if is_node or not any(
+        isinstance(c, dict) or (isinstance(c, list) and any(isinstance(x, dict) for x in c)) for c in children
+    ):
         return json.dumps(item)
     inner = indent + " "
     if isinstance(item, dict):

@@ -1,16 +1,16 @@
 """A plan as text."""
 
-import fnmatch
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from autopar.errors import UsageError
 from autopar.ir.mesh import show_mesh
-from autopar.ir.plan import ChunkEntry, NodeEntry, Plan, RegionEntry
+from autopar.ir.pins import matches
+from autopar.ir.plan import BaselineEntry, ChunkEntry, NodeEntry, Plan, RegionEntry
 from autopar.ir.units import show_bytes, show_seconds
 
-_LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
+LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
 
 
 def report(plan: Plan) -> str:
@@ -18,43 +18,93 @@ def report(plan: Plan) -> str:
     groups: dict[int, list[RegionEntry]] = defaultdict(list)
     for region in plan.regions:
         groups[region.like].append(region)
-    sections = [_totals(plan), _collectives(plan), _regions(list(groups.values()))]
+    sections = [
+        _totals(plan),
+        _table(*comparison(plan)) if plan.baselines else (),
+        _collectives(plan),
+        _regions(list(groups.values())),
+    ]
     if groups:
         main = max(groups.values(), key=lambda group: (len(group) > 1, len(group) * _flops(group[0].nodes)))
         sections += [_block(plan, main[0]), _notes(plan)]
-    return _printable("\n\n".join(filter(None, map("\n".join, sections))))
+    return "\n\n".join(filter(None, ("\n".join(map(printable, section)) for section in sections)))
 
 
 def report_modules(plan: Plan, pattern: str) -> str:
     """Every parameter and node whose name, or whose module's path, matches a shell-style pattern."""
-
-    def matches(name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern + rest) for rest in ("", ".*", ":*"))
-
     rows = [
-        [name, str(entry), "", "", entry.layout, ""] for name, entry in sorted(plan.parameters.items()) if matches(name)
+        [name, str(entry), "", "", "", entry.layout, ""]
+        for name, entry in sorted(plan.parameters.items())
+        if matches(name, pattern)
     ]
     for region in plan.regions:
-        for node in filter(lambda node: matches(node.name), region.nodes):
-            sizes = [f"{node.flops:.2e}" if node.flops else "", show_bytes(node.bytes)]
+        for node, like in zip(region.nodes, plan.regions[region.like].nodes, strict=False):
+            if not matches(node.name, pattern):
+                continue
+            sizes = [f"{node.flops:.2e}" if node.flops else "", show_bytes(node.bytes), show_seconds(node.seconds)]
             note = " ".join(filter(None, (node.line, "recomputed" if node.name in region.recompute else "")))
             rows.append([node.name, " ".join(node.results), *sizes, node.strategy, note])
+            for other in like.alternatives[1:]:
+                change = other.seconds - like.alternatives[0].seconds
+                rows.append(
+                    ["  alternative", "", "", "", f"{'-+'[change >= 0]}{show_seconds(abs(change))}", other.strategy, ""]
+                )
     if not rows:
-        raise UsageError(f"no module of {plan.model.name} matches {pattern!r}")
-    return _printable("\n".join([*_table(["name", "result", "FLOPs", "bytes", "strategy", ""], rows), "", _LEGEND]))
+        raise UsageError(printable(f"no module of {plan.model.name} matches {pattern!r}"))
+    table = _table(["name", "result", "FLOPs", "bytes", "time", "strategy", ""], rows)
+    how = "An alternative's time is the change in the node's and its conversions', if all other nodes stay as they are."
+    return "\n".join(map(printable, [*table, "", how, LEGEND]))
+
+
+def comparison(plan: Plan) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a table of the plan beside its baselines."""
+    devices, tokens = math.prod(plan.mesh.shape), _tokens(plan)
+    # Attention's backward computes its scores again, which is no work of the model's.
+    flops = sum(n.flops * (0.8 if "grad.attention" in n.name else 1) for region in plan.regions for n in region.nodes)
+    peak = plan.hardware.peak_flops or plan.hardware.flops
+
+    def row(entry: BaselineEntry) -> list[str]:
+        start, seconds = [entry.name, show_mesh(entry.mesh), entry.recompute], entry.step_time
+        if seconds is None:
+            return [*start, "does not fit", "", "", f"over {show_bytes(entry.peak_memory)}"]
+        seconds = max(seconds, 1e-12)
+        rates = [f"{tokens / seconds:,.0f}" if tokens else "-", f"{flops / (seconds * devices * peak):.1%}"]
+        return [*start, show_seconds(seconds), *rates, show_bytes(entry.peak_memory)]
+
+    ours = BaselineEntry("this plan", plan.mesh.shape, plan.options.recompute, plan.step_time, plan.peak_memory)
+    return ["Predicted", "mesh", "recompute", "time", "tokens/s", "MFU", "memory"], list(
+        map(row, (ours, *plan.baselines))
+    )
+
+
+def _tokens(plan: Plan) -> int:
+    """The size of the largest matrix of integers among the inputs."""
+    matrices = (entry.shape for entry in plan.inputs.values() if len(entry.shape) == 2 and "int" in entry.dtype)
+    return max(map(math.prod, matrices), default=0)
+
+
+def gap(plan: Plan) -> str:
+    return f"Solver gap {plan.predicted.solver_gap:.1%}."
+
+
+def heading(plan: Plan) -> tuple[str, str]:
+    count = sum(math.prod(entry.shape) for entry in plan.parameters.values())
+    task = ", ".join(filter(None, ("training" if plan.model.grad else "inference", plan.model.autocast)))
+    return (
+        f"{plan.model.name}, {count:,} parameters, on {show_mesh(plan.mesh.shape)} x {plan.hardware.name}: {task}",
+        "Inputs: " + (", ".join(f"{name} {entry}" for name, entry in sorted(plan.inputs.items())) or "none"),
+    )
 
 
 def _totals(plan: Plan) -> Iterator[str]:
-    predicted, count = plan.predicted, sum(math.prod(entry.shape) for entry in plan.parameters.values())
-    task = ", ".join(filter(None, ("training" if plan.model.grad else "inference", plan.model.autocast)))
-    yield f"{plan.model.name}, {count:,} parameters, on {show_mesh(plan.mesh.shape)} x {plan.hardware.name}: {task}"
-    yield "Inputs: " + (", ".join(f"{name} {entry}" for name, entry in sorted(plan.inputs.items())) or "none")
+    predicted = plan.predicted
+    yield from heading(plan)
     yield ""
-    yield f"Predicted step time    {show_seconds(predicted.step_time)}"
-    yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in _largest_first(predicted.time))
+    yield f"Predicted step time    {show_seconds(predicted.step_time)}. {gap(plan)}"
+    yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in largest_first(predicted.time))
     peak, cap = show_bytes(predicted.peak_memory), show_bytes(predicted.memory_cap)
     yield f"Predicted peak memory  {peak} per device, cap {cap}"
-    yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in _largest_first(predicted.memory))
+    yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in largest_first(predicted.memory))
 
 
 def _collectives(plan: Plan) -> Iterator[str]:
@@ -113,8 +163,8 @@ def _block(plan: Plan, region: RegionEntry) -> Iterator[str]:
     if rows:
         yield from _table([region.name, "weight", "split by", "strategy", "backward by"], rows)
     layouts = Counter(entry.layout for entry in plan.parameters.values())
-    yield "Parameters: " + (", ".join(f"{count} as {layout}" for layout, count in _largest_first(layouts)) or "none")
-    yield _LEGEND
+    yield "Parameters: " + (", ".join(f"{count} as {layout}" for layout, count in largest_first(layouts)) or "none")
+    yield LEGEND
 
 
 def _notes(plan: Plan) -> Iterator[str]:
@@ -139,7 +189,7 @@ def _short(name: str, region: RegionEntry) -> str:
     return name.removeprefix(region.name).lstrip(".:")
 
 
-def _largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
+def largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
     return sorted(((kind, amount) for kind, amount in amounts.items() if amount), key=lambda pair: (-pair[1], pair[0]))
 
 
@@ -150,6 +200,6 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str
         yield "  ".join(cells).rstrip()
 
 
-def _printable(text: str) -> str:
-    """Names come from the model, and must not be able to steer a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+def printable(line: str) -> str:
+    """Names come from the model, and must not be able to steer a terminal or forge a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

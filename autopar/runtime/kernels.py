@@ -14,6 +14,8 @@ from autopar.runtime.world import World
 
 def choose_kernels(program: Program, world: World) -> None:
     device = world.device
+    if world.place.device != "cuda":
+        return
 
     def verdict(description: str, call: fx.Node) -> bool:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no card"

@@ -51,19 +51,28 @@ def layout_of(parameter: Tensor, world: World) -> Layout:
     return stored(tuple(p.dim if isinstance(p, dtensor.Shard) else None for p in parameter.placements), world.mesh)
 
 
-def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: World) -> None:
-    """In place, together with each parameter's gradient and optimizer state."""
-    moving = [(p, layout) for p, layout in zip(parameters, layouts, strict=True) if layout_of(p, world) != layout]
+def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: World, earlier: World) -> None:
+    """In place, together with each parameter's gradient and optimizer state. They may be on the `earlier` mesh."""
+
+    def is_behind(tensor: Tensor) -> bool:
+        return earlier is not world and isinstance(tensor, DTensor) and tensor.device_mesh == earlier.device_mesh
+
+    pairs = zip(parameters, layouts, strict=True)
+    moving = [(p, layout) for p, layout in pairs if is_behind(p) or layout_of(p, world) != layout]
     optimizers = _optimizers() if moving else []
     with _torch.clean_slate():
         for parameter, layout in moving:
             companions = [item for optimizer in optimizers for item in optimizer.state.get(parameter, {}).values()]
             for tensor in (parameter, parameter.grad, *companions):
-                if isinstance(tensor, DTensor) and tensor.shape == parameter.shape:
-                    local = converted(
-                        _torch.local_of(tensor), tuple(tensor.shape), layout_of(tensor, world), layout, world.place
-                    )
-                    _torch.replace_shard(tensor, local.detach().contiguous(), _spec(tensor, layout, world))
+                if not isinstance(tensor, DTensor) or tensor.shape != parameter.shape:
+                    continue
+                local, shape, source = _torch.local_of(tensor), tuple(tensor.shape), replicated(world.mesh)
+                if is_behind(tensor):
+                    local = converted(local, shape, layout_of(tensor, earlier), replicated(earlier.mesh), earlier.place)
+                else:
+                    source = layout_of(tensor, world)
+                local = converted(local, shape, source, layout, world.place)
+                _torch.replace_shard(tensor, local.detach().contiguous(), _spec(tensor, layout, world))
 
 
 def _spec(like: Tensor, layout: Layout, world: World) -> _torch.DTensorSpec:

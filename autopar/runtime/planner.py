@@ -12,11 +12,12 @@ from autopar.frontend.state import State
 from autopar.ir.cache import cached
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
+from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
+from autopar.ir.pins import Storage
 from autopar.ir.plan import Plan
 from autopar.planning import Traced, make_plan
 from autopar.runtime.world import World
-from autopar.solver.problem import Storage
 
 log = logging.getLogger("autopar")
 
@@ -24,10 +25,13 @@ log = logging.getLogger("autopar")
 class Planner:
     """The first plan lays the parameters out, and the later ones keep to that."""
 
-    def __init__(self, world: World, hardware: Hardware, options: Options, given: Plan | None) -> None:
-        self._world, self._hardware, self._options, self.given = world, hardware, options, given
-        self._storage = _storage_of(given) if given else {}
-        self._has_run = False
+    def __init__(
+        self, world: World, mesh: Mesh | int, hardware: Hardware, options: Options, given: Plan | None, pins: Storage
+    ) -> None:
+        self._world, self._mesh, self._hardware, self._options, self.given = world, mesh, hardware, options, given
+        self._storage, self._is_settled, self._has_run = pins, False, False
+        if given:
+            self._settle(given)
 
     def plan(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
         """`for_training` traces the same call with gradients."""
@@ -40,8 +44,11 @@ class Planner:
                 "the given plan is for other inputs or modes than (%s): solving, with its parameter layouts", inputs
             )
         plan = Plan.from_json(self._world.from_first(lambda: self._solve(traced, state, for_training).to_json()))
-        self._storage = _storage_of(plan)
+        self._settle(plan)
         return plan
+
+    def _settle(self, plan: Plan) -> None:
+        self._mesh, self._storage, self._is_settled = plan.mesh.shape, _storage_of(plan), True
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
         """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""
@@ -53,16 +60,16 @@ class Planner:
         return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
 
     def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
-        options, storage, resident = self._options, self._storage, 0
+        options, resident = self._options, 0
         if not traced.model.grad and not options.inference:
-            if not storage and self._world.control is not None:
+            if not self._is_settled and self._world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
-                    storage = _storage_of(self._smallest_if_need_be(for_training()))
-            resident = self._optimizer_bytes(state, storage)
-        return self._make(traced, options, storage, resident)
+                    self._settle(self._smallest_if_need_be(for_training()))
+            resident = self._optimizer_bytes(state)
+        return self._make(traced, options, resident)
 
-    def _make(self, traced: Traced, options: Options, storage: Storage, resident: int = 0) -> Plan:
-        given = (self._world.mesh, self._hardware, options, storage, resident)
+    def _make(self, traced: Traced, options: Options, resident: int = 0) -> Plan:
+        given = (self._mesh, self._hardware, options, self._storage, resident)
         rules = [rule_of(call).factors for call in dict.fromkeys(node.call for node in traced.graph.nodes) if call]
         key = (traced.model, traced.inputs, rules, given)
         return cached("plans", key, lambda: make_plan(traced, *given).to_json(), Plan.from_json)
@@ -70,14 +77,15 @@ class Planner:
     def _smallest_if_need_be(self, traced: Traced) -> Plan:
         """An evaluation batch may be larger than any that will be trained on."""
         try:
-            return self._make(traced, self._options, {})
+            return self._make(traced, self._options)
         except InfeasibleError as error:
-            return self._make(traced, replace(self._options, memory=error.min_memory), {})
+            return self._make(traced, replace(self._options, memory=error.min_memory))
 
-    def _optimizer_bytes(self, state: State, storage: Storage) -> int:
-        mesh, total = self._world.mesh, 0.0
+    def _optimizer_bytes(self, state: State) -> int:
+        storage, total = self._storage, 0.0
+        mesh = self._mesh if isinstance(self._mesh, tuple) else (self._mesh,)
         for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
-            shape = local_shape(tuple(parameter.shape), stored(storage.get(name, (None,) * len(mesh)), mesh), mesh)
+            shape = local_shape(tuple(parameter.shape), stored(storage.get(name, ())[: len(mesh)], mesh), mesh)
             total += (
                 parameter.requires_grad * math.prod(shape) * self._options.optimizer_bytes(parameter.dtype.itemsize)
             )

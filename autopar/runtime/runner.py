@@ -23,7 +23,7 @@ from autopar.runtime.agreement import Agreement
 from autopar.runtime.kernels import choose_kernels
 from autopar.runtime.planner import Planner
 from autopar.runtime.step import Step
-from autopar.runtime.world import World
+from autopar.runtime.world import World, join
 
 log = logging.getLogger("autopar")
 
@@ -44,6 +44,8 @@ class Runner:
         self.model, self.world, self.options, self.planner = model, world, options, planner
         self.program: Program | None = None
         """The one that ran last."""
+        self._earlier = world
+        """The world that the parameters were in until the first plan gave the mesh its shape."""
         self._forward: Callable[..., Any] = model.forward
         self._names = positional_names(model.forward)
         self._agreement = Agreement(world)
@@ -56,8 +58,7 @@ class Runner:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, traced, program, seed = self.prepare(args, kwargs, torch.is_grad_enabled())
-        everything = [*self._state.tensors, *arguments.tensors, *traced.constants]
-        given, count = [everything[index] for index in traced.used], self._state.parameters
+        given, count = traced.ports([*self._state.tensors, *arguments.tensors]), self._state.parameters
         inputs = given[:count] + [self._on_device(tensor) for tensor in given[count:]]
         if shared := _find_shared(program.updates, inputs):
             first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
@@ -97,13 +98,16 @@ class Runner:
             plan = self.planner.plan(
                 traced, self._state, lambda: trace(self.model, self._forward, arguments, training)[0]
             )
+            if plan.mesh.shape != self.world.mesh:
+                self._earlier, self.world = self.world, join(plan.mesh.shape, self.world.device.type)
             world, backend = self.world, self.options.backend
             program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend))
-            if world.device.type == "cuda":
-                choose_kernels(program, world)
+            choose_kernels(program, world)
         self.program = _remember(self._programs, traced.model.fingerprint, program)
         if self._laid_out != (self._state, program):
-            parameters.lay_out(self._state.tensors[: self._state.parameters], program.layouts, self.world)
+            parameters.lay_out(
+                self._state.tensors[: self._state.parameters], program.layouts, self.world, self._earlier
+            )
             self._laid_out = self._state, program
         return arguments, traced, program, seed
 

@@ -91,6 +91,12 @@ def mesh_shape(mesh: MeshLike) -> Mesh:
     return parse_mesh(mesh)
 
 
+def wanted_mesh(mesh: MeshLike) -> Mesh | int:
+    """A shape, or just a number of devices if the shape is left to the planner."""
+    shape = mesh_shape(mesh)
+    return shape[0] if mesh is None or isinstance(mesh, int) else shape
+
+
 def join(mesh: MeshLike, device_type: str) -> World:
     """`device_type` is that of the model, which a DeviceMesh overrides."""
     shape, device_type = mesh_shape(mesh), mesh.device_type if isinstance(mesh, DeviceMesh) else device_type

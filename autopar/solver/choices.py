@@ -1,5 +1,6 @@
 """The strategies that each node may choose from."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
@@ -20,7 +21,7 @@ class Chooser:
     def __init__(self, problem: Problem, restrictions: Restrictions) -> None:
         self._problem = problem
         self._restrictions = restrictions
-        self._splits = {size: find_splits(problem.blocks, size) for size in set(problem.mesh)}
+        self._splits = functools.cache(lambda size: find_splits(problem.blocks, size))
 
     def along(self, axes: Sequence[int], current: Mapping[Node, Strategy]) -> Choices:
         """Every way to use `axes`, with the other axes as in `current`, or else unused."""
@@ -60,7 +61,7 @@ class Chooser:
             for splits in candidates:
                 # Below a digit that another axis has taken lies another digit of the same factor.
                 nested = [s and Split(s.factor, s.outer * size) for s, size in zip(splits, mesh, strict=True)]
-                options = dict.fromkeys([None, *nested[:axis], *self._splits[mesh[axis]][node], fixed[axis], *nested])
+                options = dict.fromkeys([None, *nested[:axis], *self._splits(mesh[axis])[node], fixed[axis], *nested])
                 extended += [(*splits[:axis], option, *splits[axis + 1 :]) for option in options]
             candidates = [splits for splits in extended if split_call(node.call, splits, mesh)]
         return filter(None, (split_call(node.call, splits, mesh) for splits in candidates))

@@ -7,6 +7,7 @@ views: the sequence inside (batch seq), the heads inside (3 heads d).
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
+from autopar import ops
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.rules import Factor, rule_of
 from autopar.analysis.strategies import read_through, split_call, splits_giving, through
@@ -17,6 +18,8 @@ from autopar.solver.problem import Twins
 
 MAX_DIGITS = 3
 """For each factor."""
+STRIPES = 8
+"""How many runs of a long causal sequence a device may get, so that all have early and late queries alike."""
 
 
 def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
@@ -50,6 +53,9 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
     for heavy in (True, False):  # matmuls and attention choose first
         seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
         queue = deque((node, Split(f.name)) for node, f in seeds if heavy or _is_outer(calls[node], f))
+        for node in filter(lambda node: heavy and _is_long_and_causal(calls[node], size), calls):
+            found[node][Split("query", STRIPES)] = None
+            queue.append((node, Split("query", STRIPES)))
         while queue:
             for node, split in spread(*queue.popleft()):
                 if split not in found[node] and digits[node, split.factor] < MAX_DIGITS:
@@ -62,6 +68,13 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
 
 def _views(node: Node, position: int) -> tuple[Call, ...]:
     return node.uses[position].views if position < len(node.uses) else ()
+
+
+def _is_long_and_causal(call: Call, size: int) -> bool:
+    if call.op is not ops.attention or not call.args[-2] or size == 1:
+        return False
+    _, heads, queries, width = call.operands[0].shape
+    return queries >= 4 * heads * width and queries % (STRIPES * size) == 0
 
 
 def _is_outer(call: Call, factor: Factor) -> bool:

@@ -1,7 +1,8 @@
 """What is to be solved."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autopar.analysis.cost import Costs
@@ -11,9 +12,7 @@ from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
-
-Storage = dict[str, tuple[int | None, ...]]
-"""Parameters whose layout is given: for each axis, the dim that it shards."""
+from autopar.ir.pins import Storage
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Problem:
     options: Options
     storage: Storage
 
+    def with_options(self, options: Options) -> "Problem":
+        """For options that only restrict the search. What has been worked out so far still holds."""
+        other = replace(self, options=options)
+        vars(other).update(costs=self.costs, blocks=self.blocks, exchanged=self.exchanged, trained=self.trained)
+        return other
+
     @cached_property
     def costs(self) -> Costs:
         return Costs(self.graph, self.mesh, self.hardware, self.options.backend == "inductor")
@@ -33,6 +38,16 @@ class Problem:
         """Regions that do the same work are split in the same way."""
         given = {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
         return Twins(self.graph, repeats(self.graph, given))
+
+    @property
+    def least_state(self) -> float:
+        """Bytes of parameters, gradients and optimizer state on a device, if they are spread as far as they may be."""
+        total = 0.0
+        for node in self.graph.parameters.values():
+            type = node.results[0].type
+            copies = 2 + self.options.optimizer_bytes(type.dtype.itemsize) / type.dtype.itemsize
+            total += type.nbytes * (copies if node in self.trained else 1)
+        return total / (1 if self.options.strategy == "ddp" else math.prod(self.mesh))
 
     @property
     def is_small(self) -> bool:

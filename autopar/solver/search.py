@@ -14,7 +14,8 @@ from autopar.analysis.timing import Timing, time_step
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Node, Value
-from autopar.ir.hardware import PRESETS
+from autopar.ir.hardware import PRESETS, Hardware
+from autopar.ir.mesh import show_mesh
 from autopar.ir.units import show_bytes
 from autopar.solver.choices import Choices, Chooser
 from autopar.solver.chunks import Chunker, Shrinkable
@@ -65,12 +66,12 @@ class Checked:
     footprint: Footprint
 
 
-def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
+def solve(problem: Problem, cap: int, simulate: Simulate, tries_hard: bool = True) -> Solution | None:
+    """If the first search finds no plan, it gives None, or `tries_hard` and finds one or raises."""
     search = Search(problem, simulate)
     goal = Goal(cap, search.chunks, overlap=math.prod(problem.mesh) > 1)
-    least = sum(node.results[0].type.nbytes for node in problem.graph.parameters.values()) / math.prod(problem.mesh)
-    if cap >= least:
-        log.info("solving")
+    if cap >= problem.least_state:
+        log.info("solving for the mesh %s", show_mesh(problem.mesh))
         free = Goal(overlap=goal.overlap)
         fastest = search.chunk(search.recompute(search.shard(free), free), search.chunks, math.inf)
         if fastest.footprint.peak <= cap:
@@ -79,15 +80,17 @@ def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
         found, goal = search.best_fit(goal, fastest.timing.total)
         if found:
             return found.solution
+    if not tries_hard:
+        return None
 
     log.info("looking for the smallest plan")
     # With fixed rates, the smallest plan is the same on every machine.
-    anywhere = replace(problem, hardware=replace(PRESETS["h100"], device=problem.hardware.device))
+    anywhere = replace(problem, hardware=fixed_rates(problem.hardware))
     flat, nested = Search(anywhere, simulate).smallest()
     if (footprint := (nested or flat).footprint).peak > cap:
         raise InfeasibleError(
             f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
-            f" (memory={footprint.peak}): {footprint}.",
+            f" (memory={footprint.peak}): {footprint}.{_advice(problem, footprint, cap)}",
             footprint.peak,
         )
     if nested and flat.footprint.peak > cap:
@@ -98,6 +101,20 @@ def solve(problem: Problem, cap: int, simulate: Simulate) -> Solution:
     goal = replace(goal, overlap=False)
     found = search.fit(search.shard(goal), goal)[0] or search.fit(flat.solution, Goal(cap, search.chunks))[0]
     return (found or flat).solution
+
+
+def fixed_rates(hardware: Hardware) -> Hardware:
+    return replace(PRESETS["h100"], device=hardware.device)
+
+
+def _advice(problem: Problem, footprint: Footprint, cap: int) -> str:
+    """All but the inputs can be divided among more devices."""
+    whole = footprint.kinds.get("inputs and buffers", 0)
+    if 2 * whole > cap:
+        return ""
+    devices = math.prod(problem.mesh)
+    factor = 2 ** math.ceil(math.log2((footprint.peak - whole) / (cap - whole)))
+    return f" Or, by an estimate, at least {devices * factor:,} devices."
 
 
 class Search:
@@ -212,9 +229,9 @@ class Search:
             current = solution.decisions.strategies
         return solution
 
-    def recompute(self, sharded: Solution, goal: Goal) -> Solution:
+    def recompute(self, sharded: Solution, goal: Goal, blocks_differ: bool = True) -> Solution:
         twins = self._problem.blocks
-        if goal.cap:
+        if goal.cap and blocks_differ:
             twins = Twins(self._problem.graph, [part for group in twins.groups.values() for part in _halves(group)])
         choices = {node: [strategy] for node, strategy in sharded.decisions.strategies.items()}
         solution = self._solve(twins, choices, goal, exact=True)

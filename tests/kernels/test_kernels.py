@@ -11,7 +11,6 @@ import autopar
 import autopar_kernels as kernels
 from autopar.codegen import tuning
 from autopar.codegen.transport import Place
-from autopar.runtime.kernels import choose_kernels
 from autopar.runtime.world import World
 from tests.kernels.cases import cases, check
 from tests.models import gpt2, llama, text
@@ -101,7 +100,6 @@ def as_on_a_gpu(build, verdict, precision=None):
     ):
         batch = text(4, 12)
         compiled, plain = pair(build(), backend="inductor", example_kwargs=batch, precision=precision)
-        choose_kernels(compiled._autopar_runner.program, world)
         for model in (compiled, plain):
             model(**batch).loss.backward()
     assert_same_state(compiled, plain, tolerance=0.05 if precision else None)

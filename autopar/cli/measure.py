@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import platform
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+_M_MMAP_THRESHOLD = -3
 
 
 def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]], device: str = "cpu") -> int:
@@ -20,8 +23,10 @@ def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]]
         torch.cuda.reset_peak_memory_stats()
         step()
         return torch.cuda.max_memory_allocated()
-    if os.environ.get("MALLOC_MMAP_THRESHOLD_") != "65536":
-        raise SystemExit("set MALLOC_MMAP_THRESHOLD_=65536, so that freed tensors leave the resident set")
+    if platform.libc_ver()[0] != "glibc":
+        raise NotImplementedError("a CPU's peak memory can be measured only on Linux with glibc")
+    if os.environ.get("MALLOC_MMAP_THRESHOLD_") != "65536":  # without that, freed tensors stay in the resident set
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")

@@ -1,0 +1,90 @@
+"""Running a plan on made-up weights and inputs, to set what it takes beside what was predicted."""
+
+import contextlib
+import logging
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autopar.cli.measure import peak_bytes
+from autopar.codegen.program import Program
+from autopar.ir.layout import local_shape
+from autopar.ir.plan import Plan
+from autopar.ir.units import show_bytes, show_seconds
+from autopar.planning import Traced
+from autopar.runtime.kernels import choose_kernels
+from autopar.runtime.step import Step
+from autopar.runtime.world import World
+
+log = logging.getLogger("autopar")
+
+
+def bench(traced: Traced, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
+    """`given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up."""
+    is_alone = not world.place.groups
+    program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, plan.options.backend))
+    choose_kernels(program, world)
+    inputs, step = _prepared(traced, program, given, world)
+    state = [tensor for tensor in inputs if tensor.requires_grad]
+    optimizer = (
+        (torch.optim.AdamW if plan.options.optimizer_bytes(4) else torch.optim.SGD)(state, lr=0) if state else None
+    )
+
+    def whole_step() -> None:
+        step()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    log.info("compiling and running")
+    synchronize, times = torch.get_device_module(world.device).synchronize, []
+    for _ in range(steps + 2):
+        world.gather_numbers([0])
+        start = time.perf_counter()
+        whole_step()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    moments = [x for entry in (optimizer.state.values() if optimizer else ()) for x in entry.values()]
+    peak = 0
+    with contextlib.suppress(NotImplementedError):
+        peak = peak_bytes(whole_step, lambda: [*inputs, *moments], world.device.type)
+    seconds, peak = map(max, zip(*world.gather((statistics.median(times[2:]), peak)), strict=True))
+    predicted = plan.step_time - is_alone * plan.predicted.time["communication"]
+    rows = [
+        ("", "predicted", "measured", "ratio"),
+        ("time without collectives" if is_alone else "step time", *_compared(predicted, seconds, show_seconds)),
+        ("peak memory", *_compared(plan.peak_memory, peak, show_bytes)),
+    ]
+    return "\n".join(f"{name:26}{first:>12}{second:>14}{ratio:>8}" for name, first, second, ratio in rows)
+
+
+def _compared(predicted: float, measured: float, show: Callable[[float], str]) -> tuple[str, str, str]:
+    return (show(predicted), show(measured), f"{predicted / measured:.2f}") if measured else (show(predicted), "-", "-")
+
+
+def _prepared(
+    traced: Traced, program: Program, given: list[Tensor], world: World
+) -> tuple[list[Tensor], Callable[[], None]]:
+    inputs = []
+    for port, like in enumerate(given):
+        is_parameter = port < len(program.layouts)
+        shape = local_shape(
+            tuple(like.shape), program.layouts[port] if is_parameter else (), world.mesh, world.place.coordinate
+        )
+        if is_parameter or like.is_meta:
+            tensor = torch.ones(shape, dtype=like.dtype, device=world.device)
+            tensor = tensor.uniform_(0, 0.02) if like.is_floating_point() else tensor
+        else:
+            tensor = like.detach().to(world.device)
+        inputs.append(tensor.requires_grad_(port in program.gradients and is_parameter))
+    seeds = torch.randint(2**62, (program.seed_count, 2), device=world.device)[:, 0].unbind()
+
+    def step() -> None:
+        outputs = [output for output in Step(program, traced.reach, inputs, seeds).run() if output.requires_grad]
+        if outputs:
+            torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+
+    return inputs, step

@@ -1,0 +1,127 @@
+"""Measuring the hardware. Every rank takes part at once, as in a step, and all get the same result."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from autopar import _torch, ops
+from autopar.analysis.conversions import Move
+from autopar.codegen.transport import Request, communicate
+from autopar.ir import cache
+from autopar.ir.hardware import Hardware, Link, this_machine
+from autopar.ir.mesh import stride_of
+from autopar.runtime.world import World, join
+
+_COLLECTIVES = [move for move in Move if move.is_collective]
+
+
+def profile(device_type: str) -> Hardware:
+    """Each collective is timed on each group of ranks that an axis of a mesh could be."""
+    world = join(None, device_type)
+    (ranks,), links = world.mesh, []
+    for size, stride in ((a, b) for a in range(2, ranks + 1) for b in range(1, ranks) if ranks % (a * b) == 0):
+        outer = [ranks // (size * stride)] if ranks > size * stride else []
+        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats=15)
+    return _assembled(world, links, repeats=15)
+
+
+def quick_profile(world: World) -> Hardware:
+    """Of this mesh's axes, from a few repeats. It is kept on disk, so that plans repeat."""
+    if world not in _MEASURED:
+        estimate = this_machine(world.device)
+        key = (estimate, world.mesh, world.gather(socket.gethostname()))
+        known = world.from_first(lambda: cache.load("hardware", key, Hardware.from_json))
+        if known is None:
+            axes = (axis for axis, size in enumerate(world.mesh) if size > 1)
+            known = _assembled(world, [link for axis in axes for link in _links(world, axis, repeats=5)], repeats=5)
+            world.from_first(lambda: cache.store("hardware", key, known.to_json()))
+        _MEASURED[world] = known
+    return _MEASURED[world]
+
+
+_MEASURED: dict[World, Hardware] = {}
+
+
+def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
+    estimate, hosts = this_machine(world.device), world.gather(socket.gethostname())
+    together = hosts.count(hosts[0])
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(together)]:
+        together = 1  # the machines differ in their ranks, so no axis can be counted on to stay within one
+    found = replace(
+        estimate,
+        **_rates(world, repeats),
+        devices_per_node=together if together < len(hosts) else None,
+        links=tuple(links),
+    )
+    # Groups that were not measured go by the largest that were.
+    for link in sorted(
+        (link for link in links if link.kind == Move.ALL_GATHER), key=lambda link: (-link.stride, link.size)
+    ):
+        hop = link.latency / (link.size - 1)
+        if together % (link.size * link.stride) == 0:
+            found = replace(found, link_bandwidth=link.bandwidth, link_latency=hop)
+        else:
+            pooled = max(1, min(link.size, together // link.stride))
+            found = replace(found, network_bandwidth=link.bandwidth / pooled, network_latency=hop * pooled)
+    return world.gather(found)[0]
+
+
+def _rates(world: World, repeats: int) -> dict[str, float]:
+    is_gpu = world.device.type == "cuda"
+    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (768, 512, 2**22)
+
+    def rate(work: float, run: Callable[..., object], shape: tuple[int, ...], dtype: torch.dtype) -> float:
+        x = torch.rand(shape, device=world.device, generator=torch.Generator(world.device)).to(dtype)
+        y = x.clone()
+        return work / _seconds(world, lambda: run(x, y), repeats)
+
+    def attend(q: torch.Tensor, k: torch.Tensor) -> None:
+        visibility = (None, None, None, True, 0.1)
+        ops.attention_backward(q, q, k, k, *ops.attention(q, k, k, *visibility), *visibility)
+
+    with _torch.clean_slate():
+        wide = rate(2 * side**3, torch.mm, (side, side), torch.float32)
+        small = side if is_gpu else 256  # some CPUs only emulate 16 bits
+        narrow = rate(2 * small**3, torch.mm, (small, small), torch.bfloat16)
+        heads = (1, 16 if is_gpu else 4, tokens, 128 if is_gpu else 64)
+        attention = rate(
+            7 * heads[1] * tokens**2 * heads[3], attend, heads, torch.bfloat16 if is_gpu else torch.float32
+        )
+        return {
+            "flops": narrow,
+            "float32_flops": wide,
+            "attention_share": min(1.0, attention / (narrow if is_gpu else wide)),
+            "memory_bandwidth": rate(12 * count, torch.Tensor.add_, (count,), torch.float32),
+            "kernel_latency": 1 / rate(100, lambda x, y: [x + y for _ in range(100)], (1,), torch.float32),
+        }
+
+
+def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
+    size = world.mesh[axis]
+    for move in _COLLECTIVES:
+        seconds, sent = [], []
+        for share in (256, (2**24 if world.device.type == "cuda" else 2**21) // size):
+            with _torch.clean_slate():
+                shape = (share,) if move is Move.ALL_GATHER else (size, share)
+                request = Request(move, axis, torch.zeros(shape, device=world.device), "sum")
+                seconds.append(_seconds(world, lambda: communicate([request], world.place), repeats))  # noqa: B023
+            sent.append(4 * share * (size - 1) * (2 if move is Move.ALL_REDUCE else 1))
+        bandwidth = sent[1] / max(seconds[1] - seconds[0], seconds[1] / 2)
+        yield Link(move.value, size, stride_of(world.mesh, axis), seconds[0], bandwidth)
+
+
+def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:
+    """The median, on the slowest rank."""
+    synchronize, times = torch.get_device_module(world.device).synchronize, []
+    for _ in range(repeats + 1):
+        synchronize()
+        world.gather_numbers([0])
+        start = time.perf_counter_ns()
+        run()
+        synchronize()
+        times.append(time.perf_counter_ns() - start)
+    return max(median for (median,) in world.gather_numbers([int(statistics.median(times[1:]))])) / 1e9

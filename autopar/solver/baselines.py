@@ -1,0 +1,39 @@
+"""What people write by hand, predicted by the same models: DDP, FSDP, and FSDP with tensor parallelism."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autopar.analysis.timing import time_step
+from autopar.ir.plan import BaselineEntry
+from autopar.solver.problem import Problem
+from autopar.solver.search import Goal, Search, Simulate
+
+NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP"}
+
+
+def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[BaselineEntry]:
+    """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
+    devices = math.prod(problem.mesh)
+    together = math.gcd(devices, problem.hardware.devices_per_node or 8)
+    nested = (devices // together, together) if 1 < together < devices else (devices,)
+    for strategy, name in NAMES.items():
+        mesh = (devices,) if strategy != "tp" else problem.mesh if len(problem.mesh) == 2 else nested
+        options = replace(problem.options, strategy=strategy)
+        yield _baseline(name, replace(problem, mesh=mesh, options=options, storage={}), cap, simulate)
+
+
+def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> BaselineEntry:
+    mesh = problem.mesh
+    if (peak := problem.least_state) > cap:
+        return BaselineEntry(name, mesh, "full", None, int(peak))
+    sharded = None
+    for policy in ("none", "selective", "full"):
+        restricted = problem.with_options(replace(problem.options, recompute=policy))
+        search = Search(restricted, simulate)
+        sharded = sharded or search.shard(Goal(overlap=True))
+        solution = search.recompute(sharded, Goal(cap, overlap=True), blocks_differ=False)
+        if (peak := max(solution.peaks)) <= cap * 1.001:
+            seconds = time_step(problem.graph, solution.decisions, problem.costs, problem.options).total
+            return BaselineEntry(name, mesh, policy, float(f"{seconds:.9g}"), int(peak))
+    return BaselineEntry(name, mesh, "full", None, int(peak))

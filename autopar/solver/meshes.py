@@ -1,0 +1,75 @@
+"""Which shapes to try for a number of devices. A quick estimate ranks them, and only the best few are solved."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
+
+from autopar.analysis.cost import flops
+from autopar.analysis.overlap import weights as weights_of
+from autopar.analysis.rules import Factor, rule_of
+from autopar.ir.graph import Call, Graph
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import Shard
+from autopar.ir.mesh import MAX_AXES, Mesh
+
+MAX_SOLVED = 3
+HOPELESS = 1.15
+"""A shape whose estimate is this many times the best one is not solved."""
+FURTHER_AXIS = 1.02
+"""What the estimate charges for each axis, as the solver takes them one at a time and may miss the best plan."""
+
+Work = Counter[tuple[Call, tuple[bool, ...]]]
+"""Matmuls, convolutions and attention, with which of their tensors are weights or weights' gradients."""
+
+
+def shapes(devices: int, axes: int = MAX_AXES) -> Iterator[Mesh]:
+    yield (devices,)
+    for inner in range(2, devices // 2 + 1) if axes > 1 else ():
+        if devices % inner == 0:
+            yield from ((*outer, inner) for outer in shapes(devices // inner, axes - 1))
+
+
+def promising(graph: Graph, devices: int, hardware: Hardware, axes: int | None = None) -> list[Mesh]:
+    """The best first. `axes` fixes how many it has."""
+    weights = weights_of(graph)
+    sizes = {tuple(sorted(node.results[0].type.shape)) for node in graph.parameters.values()}
+    work: Work = Counter()
+    for node in graph.nodes:
+        if node.call and flops(node.call):
+            gradients = (":grad." in node.name and tuple(sorted(type.shape)) in sizes for type in node.call.results)
+            work[node.call, (*(use.value in weights for use in node.uses), *gradients)] += 1
+    candidates = (shape for shape in shapes(devices) if axes in (None, len(shape)))
+    ranked = sorted((_estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape), shape) for shape in candidates)
+    return [shape for estimate, shape in ranked[:MAX_SOLVED] if estimate <= HOPELESS * ranked[0][0]]
+
+
+def _estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:
+    """Each node takes its own best strategy, and pays for sending each tensor that an axis does not shard."""
+    total = 0.0
+    for (call, are_weights), count in work.items():
+        factors = [None, *(factor for factor in rule_of(call).factors if factor.size)]
+        options = (splits for splits in product(factors, repeat=len(mesh)) if _divides(splits, mesh))
+        total += count * min(_seconds(call, are_weights, splits, mesh, hardware) for splits in options)
+    return total
+
+
+def _divides(splits: tuple[Factor | None, ...], mesh: Mesh) -> bool:
+    return all(f.size % math.prod(n for g, n in zip(splits, mesh, strict=True) if g is f) == 0 for f in splits if f)
+
+
+def _seconds(
+    call: Call, are_weights: tuple[bool, ...], splits: tuple[Factor | None, ...], mesh: Mesh, hardware: Hardware
+) -> float:
+    active = [(axis, factor) for axis, factor in enumerate(splits) if factor]
+    compute = flops(call) / hardware.matmul_rate(call.operands[0].dtype) / math.prod(mesh[axis] for axis, _ in active)
+    exposed = hideable = 0.0
+    for position, type in enumerate((*call.operands, *call.results)):
+        whole = [axis for axis, f in active if not isinstance((*f.operands, *f.results)[position], Shard)]
+        size = type.nbytes / math.prod(mesh[axis] for axis, _ in active if axis not in whole)
+        for axis in reversed(whole):
+            bandwidth, latency = hardware.link(mesh, axis)
+            seconds, size = (mesh[axis] - 1) * (size / mesh[axis] / bandwidth + latency), size / mesh[axis]
+            hideable += seconds * are_weights[position] * hardware.overlap
+            exposed += seconds * (1 - are_weights[position] * hardware.overlap)
+    return max(compute, hideable) + exposed
