@@ -48,7 +48,11 @@ def measure(workload: Workload, names: list[str], rounds: int) -> dict[str, list
         dist.all_reduce(loss)
         losses[name] = loss.item() / dist.get_world_size()
         assert abs(losses[name] / losses["autopar"] - 1) < 1e-3, f"the set-ups train differently: {losses}"
-    times: dict[str, list[float]] = {name: [] for name in names}
+    return take_turns(steps, rounds)
+
+
+def take_turns(steps: dict[str, Callable[[], Tensor]], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
             dist.barrier()
@@ -75,10 +79,14 @@ def main() -> None:
 
     row("workload", "autopar", *others)
     row(*["---"] * (len(others) + 2))
+    least = []
     for name in args.workloads:
         times = measure(WORKLOADS[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
+        least.append(min(ratios))
+    if dist.get_rank() == 0:
+        print(f"Against the best of each row, in the geometric mean: {statistics.geometric_mean(least):.2f}x")
     dist.destroy_process_group()
 
 

@@ -23,11 +23,11 @@ MAX_CONSTANT_BYTES = 2**28
 _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default, aten.mul.Tensor)
 # For `a op b`, each (sign, gap) says: sign * a >= sign * b + gap.
 _COMPARISONS = {
-    aten.ge.Tensor: [(1, 0)],
-    aten.gt.Tensor: [(1, 1)],
-    aten.le.Tensor: [(-1, 0)],
-    aten.lt.Tensor: [(-1, 1)],
-    aten.eq.Tensor: [(1, 0), (-1, 0)],
+    aten.ge: [(1, 0)],
+    aten.gt: [(1, 1)],
+    aten.le: [(-1, 0)],
+    aten.lt: [(-1, 1)],
+    aten.eq: [(1, 0), (-1, 0)],
 }
 
 Dims = tuple[int | None, ...]
@@ -36,10 +36,10 @@ Dims = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Bound:
-    """sign * query >= sign * key + gap. A side is (batch or 1, tokens), a range of indices, or None for zero."""
+    """sign * query >= sign * key + gap. A side is (batch or 1, tokens), or None for zero."""
 
-    query: Use | range | None
-    key: Use | range | None
+    query: Use | None
+    key: Use | None
     sign: int = 1
     gap: int = 0
 
@@ -71,28 +71,39 @@ class MaskReader:
         if use.views:
             return self._bounds(*_before_view(use, dims))
         node = self._producer[use.value]
-        op = node.call.op if node.call else None
-        if op in (aten.tril.default, aten.triu.default) and node.call and dims[-2:] == (QUERY, KEY):
-            sign, (rows, columns) = 1 if op is aten.tril.default else -1, map(range, use.type.shape[-2:])
-            return [*self._bounds(node.uses[0], dims), Bound(rows, columns, sign, -sign * node.call.args[1])]
-        if op is aten.full.default and node.call and node.call.args[1]:
+        if node.call is None:
+            raise _Opaque
+        op, operands = node.call.op, [(x, _broadcast(x, dims)) for x in node.uses]
+        if op is aten.full.default and node.call.args[1]:
             return []
-        operands = [(x, _broadcast(x, dims)) for x in node.uses]
         if op in _CONJUNCTIONS and len(operands) == 2 and all(x.type.dtype == torch.bool for x in node.uses):
             return [bound for operand in operands for bound in self._bounds(*operand)]
-        if op in _COMPARISONS and len(operands) == 2 and all(_is_index(x) for x in node.uses):
-            sides = [_without_expansion(*operand) for operand in operands]
-            for flip in (1, -1):
-                (query, along_queries), (key, along_keys) = sides[::flip]
-                if {HEAD, KEY}.isdisjoint(along_queries) and {HEAD, QUERY}.isdisjoint(along_keys):
-                    vectors = _vector(query, along_queries), _vector(key, along_keys)
-                    return [Bound(*vectors, sign * flip, gap) for sign, gap in _COMPARISONS[op]]
+        if op.overloadpacket not in _COMPARISONS or not all(map(_is_index, node.uses)):
+            raise _Opaque
+        offset = 0 if len(operands) == 2 else node.call.args[1]
+        sides = [_without_expansion(*x) for x in (operands if len(operands) == 2 else self._difference(*operands[0]))]
+        for flip in (1, -1) if type(offset) is int else ():
+            (query, along_queries), (key, along_keys) = sides[::flip]
+            if {HEAD, KEY}.isdisjoint(along_queries) and {HEAD, QUERY}.isdisjoint(along_keys):
+                vectors = _vector(query, along_queries), _vector(key, along_keys)
+                return [
+                    Bound(*vectors, sign * flip, gap + sign * offset) for sign, gap in _COMPARISONS[op.overloadpacket]
+                ]
         raise _Opaque
+
+    def _difference(self, use: Use, dims: Dims) -> list[tuple[Use, Dims]]:
+        """`a - b < n` compares a with b + n."""
+        use, dims = _without_expansion(use, dims)
+        node = self._producer[use.value]
+        is_difference = node.call and node.call.op is aten.sub.Tensor and node.call.kwargs.get("alpha", 1) == 1
+        if use.views or not is_difference or len(node.uses) != 2 or use.type.dtype != torch.int64:
+            raise _Opaque
+        return [(x, _broadcast(x, dims)) for x in node.uses]
 
     def _kind(self, bound: Bound, queries: int, keys: int) -> str | None:
         """Whether, for every input, the bound holds "always" or is "causal"."""
         with _torch.clean_slate():
-            sides = [self._constant(side) if isinstance(side, Use) else side for side in (bound.query, bound.key)]
+            sides = [side and self._constant(side) for side in (bound.query, bound.key)]
             if any(
                 known is None and side is not None for known, side in zip(sides, (bound.query, bound.key), strict=True)
             ):
@@ -120,15 +131,13 @@ class MaskReader:
         return x if x is None else functools.reduce(lambda x, view: view.op(*view.bind([x])[0]), use.views, x)
 
 
-def marks_of(
-    bound: Bound, query: Tensor | range | None, key: Tensor | range | None, queries: int, keys: int
-) -> tuple[Tensor, Tensor]:
+def marks_of(bound: Bound, query: Tensor | None, key: Tensor | None, queries: int, keys: int) -> tuple[Tensor, Tensor]:
     """A bound's two marks, each (batch or 1, tokens), given the values of its sides."""
 
-    def side(x: Tensor | range | None, length: int) -> Tensor:
+    def side(x: Tensor | None, length: int) -> Tensor:
         if x is None:
             return torch.zeros(1, length, dtype=torch.int64, device="cpu")
-        return (torch.arange(length, device="cpu")[None] if isinstance(x, range) else x.long()).expand(-1, length)
+        return x.long().expand(-1, length)
 
     first, second = side(query, queries), side(key, keys)
     if bound.sign > 0:
@@ -137,12 +146,9 @@ def marks_of(
 
 
 def stack_marks(bounds: Sequence[Bound], queries: int, keys: int, *vectors: Tensor) -> list[Tensor]:
-    """`vectors` are the values of the bounds' sides that are uses, in order."""
+    """`vectors` are the values of the bounds' sides that are not None, in order."""
     rest = iter(vectors)
-    pairs = [
-        marks_of(bound, *(next(rest) if isinstance(x, Use) else x for x in (bound.query, bound.key)), queries, keys)
-        for bound in bounds
-    ]
+    pairs = [marks_of(bound, *(x and next(rest) for x in (bound.query, bound.key)), queries, keys) for bound in bounds]
     return [torch.stack(torch.broadcast_tensors(*marks), -1) for marks in zip(*pairs, strict=True)]
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch
-from autopar.codegen.nodes import base, is_mutation, is_view, last_reads, storages, tensors
+from autopar.codegen.nodes import base, is_mutation, is_view, last_reads, readers, storages, tensors
 
 aten = torch.ops.aten
 
@@ -72,7 +72,7 @@ def hidden_bytes(group: fx.Graph, device: str) -> int:
             continue
         is_join = node.target in (aten.cat.default, aten.stack.default)
         is_reduction = node.target in (aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
-        is_broadcast = any(t.numel() > x.numel() for reader in _readers(node) for t in tensors(reader))
+        is_broadcast = any(t.numel() > x.numel() for reader in readers(node) for t in tensors(reader))
         total += x.nbytes * (is_reduction or (is_join and device == "cpu") or is_broadcast)
     return total
 
@@ -120,16 +120,12 @@ def _split_biases(graph: fx.Graph) -> None:
         node = before[-1]
         if not is_fusible or node.target is not aten.addmm.default or set(node.kwargs.values()) - {1}:
             continue
-        if all(reader in run for reader in _readers(node)):
+        if all(reader in run for reader in readers(node)):
             with graph.inserting_before(node):
                 product = graph.call_function(aten.mm.default, node.args[1:])
             with _torch.clean_slate():
                 product.meta["val"] = torch.empty_like(node.meta["val"])
             node.target, node.args, node.kwargs = aten.add.Tensor, (product, node.args[0]), {}
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    return [reader for user in node.users for reader in (_readers(user) if is_view(user) else [user])]
 
 
 def _repeat_cheap_work(graph: fx.Graph) -> None:
@@ -189,6 +185,6 @@ def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], l
 
     for node in group:
         copied(node)
-    outputs = [node for node in group if not members.issuperset(_readers(node))]
+    outputs = [node for node in group if not members.issuperset(readers(node))]
     graph.output([found[node] for node in outputs])
     return fx.GraphModule({}, graph), inputs, outputs

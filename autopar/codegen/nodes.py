@@ -40,6 +40,11 @@ def base(node: fx.Node) -> fx.Node:
     return node
 
 
+def readers(node: fx.Node) -> list[fx.Node]:
+    """Those that read it, directly or through views."""
+    return [reader for user in node.users for reader in (readers(user) if is_view(user) else [user])]
+
+
 def last_reads(graph: fx.Graph) -> dict[Hashable, int]:
     """For each storage, the position of the last node that touches it."""
     found = {node: storages(node) for node in graph.nodes}

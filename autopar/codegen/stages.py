@@ -45,21 +45,23 @@ class Emitter:
         looped, middle = with_loops(steps, decisions), len(self._graph.regions)
         readers = Counter(local for stage in looped for step in stage for local in step.inputs)
         stages = with_overlap(looped, self._graph, decisions.mesh) if decisions.overlap else looped
-        segments = list(self._segments(stages, readers))
+        segments = list(self._segments(stages, readers, decisions.overlap))
         early, late = [s for s in segments if s.stage < middle], [s for s in segments if s.stage >= middle]
         for span in decisions.replays:
             late = _replayed(late, [s for s in early if s.stage in span], self._graph.mirror(span.stop))
         return early, late
 
-    def _segments(self, stages: Sequence[Overlapped], readers: Counter[Local]) -> Iterator[Segment]:
+    def _segments(self, stages: Sequence[Overlapped], readers: Counter[Local], overlap: bool) -> Iterator[Segment]:
         strides: dict[Local, tuple[int, ...]] = {}
         unfinished: dict[Exchange, list[tuple[Any, ...]]] = {}
         for index, steps in _divided(stages):
             if not isinstance(phase := steps[0], Phase):
-                yield Segment(index, *self._parts(index, steps, readers, strides)[0])
+                yield Segment(index, *self._parts(index, steps, readers, strides, overlap)[0])
                 continue
             if not phase.index:
-                unfinished[phase.exchange] = self._parts(index, phase.exchange.steps, readers, strides, phase.exchange)
+                unfinished[phase.exchange] = self._parts(
+                    index, phase.exchange.steps, readers, strides, overlap, phase.exchange
+                )
             yield Segment(index, *unfinished[phase.exchange][phase.index])
 
     def _parts(
@@ -68,6 +70,7 @@ class Emitter:
         steps: Sequence[Any],
         readers: Counter[Local],
         strides: dict[Local, tuple[int, ...]],
+        overlap: bool,
         exchange: Exchange | None = None,
     ) -> list[tuple[Any, ...]]:
         """The code, inputs and outputs of each phase of an exchange, or else of the whole."""
@@ -79,16 +82,18 @@ class Emitter:
         shared = {x for step in steps if is_sink(step) for x in step.inputs if readers[x] > 1 or x not in made}
         donated = {x for x in inputs if exchange and readers[x] == 1 and self._is_gradient(x)}
         roles = ((x in outputs, x in shared, x in donated) for x in (*inputs, *made))
-        key = (_structure(steps), exchange is None, *inputs.values(), *roles)
+        fills = overlap and any(isinstance(step, Convert) for step in steps)
+        key = (_structure(steps), exchange is None, fills, *inputs.values(), *roles)
         if key not in self._traced:
             name = self._name(stage)
             if isinstance(steps[0], Loop):
                 codes: list[Any] = [trace_loop(f"{name}-loop", steps[0], inputs, outputs, self._place, self._fuses)]
             elif exchange:
                 code = self._trace_exchange(name, exchange, inputs, outputs, shared, donated)
-                codes = list(cut_at_waits(code, exchange.rounds))
+                parts = cut_at_waits(code.module.graph, exchange.rounds)
+                codes = [Code(f"{code.name}-{phase}", part) for phase, part in enumerate(parts)]
             else:
-                codes = [self._trace(name, steps, inputs, outputs, shared)]
+                codes = [self._trace(name, steps, inputs, outputs, shared, fills)]
             self._traced[key] = codes, [output.stride() for output in codes[-1].outputs]
         codes, output_strides = self._traced[key]
         strides.update(zip(outputs, output_strides, strict=True))
@@ -109,12 +114,18 @@ class Emitter:
         return local_shape(local.value.type.shape, local.layout, self._place.mesh, self._place.coordinate)
 
     def _trace(
-        self, name: str, steps: Sequence[Any], inputs: dict[Local, Spec], outputs: Sequence[Local], shared: set[Local]
+        self,
+        name: str,
+        steps: Sequence[Any],
+        inputs: dict[Local, Spec],
+        outputs: Sequence[Local],
+        shared: set[Local],
+        fills: bool,
     ) -> Code:
         def segment(*tensors: Tensor) -> dict[Local, Tensor]:
             return self._execute(steps, dict(zip(inputs, tensors, strict=True)), shared)
 
-        return trace(name, segment, fakes(list(inputs.values())), outputs, self._place.device, self._fuses)
+        return trace(name, segment, fakes(list(inputs.values())), outputs, self._place.device, self._fuses, fills=fills)
 
     def _trace_exchange(
         self,

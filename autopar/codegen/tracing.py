@@ -11,6 +11,7 @@ from autopar.analysis.schedule import Local
 from autopar.codegen.fusion import fuse
 from autopar.codegen.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.kernels import SUBSTITUTES, absorb_neighbours
+from autopar.codegen.phases import fill_waits
 from autopar.codegen.reshapes import merge_reshapes
 from autopar.ir.layout import Shape
 
@@ -55,10 +56,11 @@ def trace(
     device: str,
     fuses: bool,
     donated: Sequence[int] = (),
+    fills: bool = False,
 ) -> Code:
     """`function` returns every value that it knows, so that the nodes can be named after them.
 
-    The code may write over the inputs at the `donated` positions.
+    The code may write over the inputs at the `donated` positions. If it `fills` waits with work, it needs more memory.
     """
     labels: dict[fx.Node, str] = {}
 
@@ -76,4 +78,6 @@ def trace(
     placeholders = module.graph.find_nodes(op="placeholder")
     drop_copies(module.graph, [placeholders[index] for index in donated])
     accumulate_matmuls(module.graph)
+    if fills:
+        fill_waits(module.graph)
     return Code(name, fuse(module) if fuses else module)

@@ -102,6 +102,8 @@ def _rates(world: World, repeats: int) -> dict[str, float]:
 
 def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
     size = world.mesh[axis]
+    if world.device.type == "cpu":  # from then on malloc reuses smaller blocks, as it does in a training loop
+        torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
     for move in _COLLECTIVES:
         seconds, sent = [], []
         for share in (256, (2**24 if world.device.type == "cuda" else 2**21) // size):

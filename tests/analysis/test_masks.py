@@ -32,6 +32,7 @@ MASKS = {
     "strictly causal": (lambda ids: columns() < rows(), True),
     "a band": (lambda ids: torch.ones(S, S, dtype=torch.bool).tril(1).triu(-3), True),
     "a window": (lambda ids: (rows() >= columns()) & (columns() > rows() - 4), True),
+    "a distance": (lambda ids: (rows() - columns() < 3) & (columns() - rows() <= 1), True),
     "padding": (lambda ids: (ids > 0)[:, None, None].expand(-1, 1, S, -1), True),
     "causal, padded on the left": (lambda ids: (ids > 0)[:, None, None] & (rows() >= columns()), True),
     "padded queries": (lambda ids: (ids > 0)[:, None, :, None] * (ids > 0)[:, None, None], True),

@@ -97,7 +97,7 @@ LOSSES = {
     "weights for each token": (lambda z, y: (F.cross_entropy(z, y, reduction="none") * y.cos()).sum(), True),
     "smoothed": (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1), True),
     "a clipped gradient": (lambda z, y: F.cross_entropy(Clipped.apply(z), y), False),
-    "with a z-loss": (lambda z, y: F.cross_entropy(z, y) + z.logsumexp(-1).square().mean(), False),
+    "with a z-loss": (lambda z, y: F.cross_entropy(z, y) + z.logsumexp(-1).square().mean(), True),
 }
 
 
