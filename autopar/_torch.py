@@ -213,7 +213,9 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
 
 
 def recompilations(limit: int) -> contextlib.AbstractContextManager[None]:
-    return torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
 
 
 def bytes_allocated_by(compiled: Any) -> int:

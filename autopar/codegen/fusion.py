@@ -4,6 +4,7 @@ Inductor never sees more than a group. So it cannot merge a recomputation with i
 buffer, and the memory of the code is that of its outline: each group allocates its results, and nothing else of size.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,11 +25,14 @@ _INLINED = frozenset(
     hardswish hardswish_backward hardtanh_backward leaky_relu_backward masked_fill mish_backward scalar_tensor
     softplus_backward zeros zeros_like""".split()
 )
-_FUSED = frozenset(
+_BY_ROW = frozenset(
     getattr(aten, name)
-    for name in """_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data amax amin cat
-    embedding gather index index_select native_layer_norm native_layer_norm_backward stack sum""".split()
+    for name in """_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data
+    native_layer_norm native_layer_norm_backward""".split()
 )
+_FUSED = _BY_ROW | {
+    getattr(aten, name) for name in "amax amin cat embedding gather index index_select stack sum".split()
+}
 
 
 def fuse(module: fx.GraphModule) -> fx.GraphModule:
@@ -63,6 +67,8 @@ def hidden_bytes(group: fx.Graph, device: str) -> int:
     """What Inductor allocates besides a group's results: reductions, values that are broadcast, and on a CPU, joins."""
     results, total = set(group.output_node().all_input_nodes), 0
     for node in group.nodes:
+        if getattr(node.target, "overloadpacket", None) in _BY_ROW:
+            total += 12 * math.prod(node.all_input_nodes[0].meta["val"].shape[:-1])  # up to three statistics a row
         if (
             node.op != "call_function"
             or node in results

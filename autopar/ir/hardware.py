@@ -126,18 +126,30 @@ class Hardware:
         return bandwidth, (hop + (together - 1) * self.link_latency) / together
 
 
-def _gpu(name: str, tflops: float, tflops32: float, gib: float, tbps: float, nvlink: float, gbit: float) -> Hardware:
-    """From NVIDIA's data sheet figures, scaled by the share of each that large operations are assumed to reach."""
+_AMPERE, _HOPPER = (0.76, 0.75), (0.65, 0.6)
+"""The share of the peak that matmuls reach, and the share of that which flash attention does. See docs/clusters.md."""
+
+
+def _gpu(
+    name: str,
+    shares: tuple[float, float],
+    tflops: tuple[float, float],
+    gib: float,
+    tbps: float,
+    links: tuple[float, float],
+) -> Hardware:
+    """From NVIDIA's data sheets: 16-bit and 32-bit TFLOP/s, memory, its TB/s, NVLink's GB/s and the network's Gb/s."""
     return Hardware(
-        flops=0.65 * tflops * 1e12,
-        peak_flops=tflops * 1e12,
-        float32_flops=0.75 * tflops32 * 1e12,
+        flops=shares[0] * tflops[0] * 1e12,
+        peak_flops=tflops[0] * 1e12,
+        float32_flops=0.75 * tflops[1] * 1e12,
+        attention_share=shares[1],
         memory=int(gib * 2**30),
-        memory_bandwidth=0.8 * tbps * 1e12,
-        link_bandwidth=0.8 * nvlink * 1e9,
+        memory_bandwidth=0.85 * tbps * 1e12,
+        link_bandwidth=0.8 * links[0] * 1e9,
         link_latency=2e-6,
         devices_per_node=8,
-        network_bandwidth=0.85 * gbit * 1e9 / 8,
+        network_bandwidth=0.85 * links[1] * 1e9 / 8,
         network_latency=8e-6,
         kernel_latency=4e-6,
         reserve=_gpu_reserve(int(gib * 2**30)),
@@ -154,10 +166,12 @@ def _gpu_reserve(memory: int) -> int:
 PRESETS = {
     preset.name: preset
     for preset in (
-        _gpu("a100", 312, 19.5, 79.2, 2.039, nvlink=300, gbit=200),
-        _gpu("h100", 989, 67, 79.2, 3.35, nvlink=450, gbit=400),
-        _gpu("h100-96gb", 800, 54, 95.0, 2.4, nvlink=450, gbit=400),
-        _gpu("h200", 989, 67, 139.8, 4.8, nvlink=450, gbit=400),
+        _gpu("a100", _AMPERE, (312, 19.5), 79.2, 2.039, (300, 200)),
+        _gpu("h100", _HOPPER, (989, 67), 79.2, 3.35, (450, 400)),
+        _gpu(
+            "h100-96gb", _HOPPER, (800, 54), 95.0, 2.4, (450, 400)
+        ),  # held to 500 W, at about four fifths of the clock
+        _gpu("h200", _HOPPER, (989, 67), 139.8, 4.8, (450, 400)),
     )
 }
 
@@ -171,9 +185,10 @@ def this_machine(device: torch.device) -> Hardware:
     threads = torch.get_num_threads()
     memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Hardware(
-        flops=9e10 * threads,
+        flops=1.2e11 * threads,
         memory=memory_per_rank,
-        memory_bandwidth=1.2e10 * math.sqrt(threads),
+        attention_share=0.4,
+        memory_bandwidth=1.5e10 * math.sqrt(threads),
         link_bandwidth=1.1e9,
         link_latency=1.5e-4,
         overlap=0.2,  # gloo needs the same cores

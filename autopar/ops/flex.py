@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from autopar import _torch
@@ -33,8 +32,10 @@ def backward(
         return torch.autograd.grad(_attend(q, k, v, query_marks, key_marks, scale), leaves, grad)
 
 
-def block_mask(query_marks: Tensor, key_marks: Tensor, batch: int) -> BlockMask:
+def block_mask(query_marks: Tensor, key_marks: Tensor, batch: int) -> Any:
     """Built from each tile's least and greatest marks."""
+    from torch.nn.attention.flex_attention import BlockMask  # which imports all of Dynamo
+
     lengths = query_marks.size(1), key_marks.size(1)
     # What fills the last tile sees nothing and is not seen.
     queries, keys = (
@@ -65,4 +66,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Ten
 
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
     return torch.compile(flex_attention, fullgraph=True, dynamic=False)  # type: ignore[return-value]

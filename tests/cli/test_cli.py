@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -5,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from autopar.cli.main import main
 
@@ -27,15 +30,19 @@ def test_plan_then_show(config, capsys):
     )
     planned = capsys.readouterr()
     assert "solving" in planned.err
-    assert len(planned.out.splitlines()) <= 40
+    assert len(planned.out.splitlines()) <= 48
     for part in ("Predicted step time", "Predicted peak memory", "model.layers.0  x3", "all-gather", "mlp.up_proj"):
         assert part in planned.out
-    assert main(["show", saved]) == 0
+    for part in ("DDP", "FSDP+TP", "tokens/s", "MFU", "Solver gap"):
+        assert part in planned.out
+    assert main(["show", saved, "--html", str(config / "plan.html")]) == 0
+    assert "Memory over the step" in (config / "plan.html").read_text()
     assert capsys.readouterr().out == planned.out
     assert main(["show", saved, "--module", "*.layers.1.mlp"]) == 0
     listed = capsys.readouterr().out
     assert "model.layers.1.mlp.up_proj:grad.mm" in listed
     assert "self_attn" not in listed
+    assert "alternative " in listed
     assert main(["show", saved, "--module", "nothing"]) == 1
 
 
@@ -67,6 +74,31 @@ def test_other_kinds_of_model(arguments, wanted, capsys):
 def test_a_mistake_gives_a_short_message(arguments, message, capsys):
     assert main(arguments) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_one_rank_of_a_large_plan_runs_alone(capsys):
+    assert main(["bench", DEMO, *"--mesh 4x2 --hardware h100 --strategy tp --backend eager --one-rank".split()]) == 0
+    time, memory = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (time[0], memory[:2]) == ("time", ["peak", "memory"])
+    assert float(time[-3]) > 0 and float(memory[-3]) > 0
+
+
+def profile_then_bench(folder):
+    path = f"{folder}/hardware.json"
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["profile", "-o", path]) == 0
+        torch.distributed.barrier()
+        assert (
+            main(["bench", DEMO, "--hardware", path, "--backend", "eager", "--strategy", "fsdp", "--steps", "1"]) == 0
+        )
+    return output.getvalue()
+
+
+def test_profile_then_bench(two, tmp_path):
+    first, second = two.run(profile_then_bench, tmp_path)
+    assert "step time" in first and not second
+    links = json.loads((tmp_path / "hardware.json").read_text())["links"]
+    assert {link["kind"] for link in links} == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
 
 
 def test_the_demo_learns_under_torchrun():

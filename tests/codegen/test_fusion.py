@@ -49,7 +49,7 @@ def test_inductor_allocates_what_was_simulated_and_repeats_are_compiled_once(gro
     assert 0 < len(groups) <= 4
     for module, result in groups:
         planned = sum(node.meta["val"].nbytes for node in module.graph.output_node().args[0])
-        assert planned <= _torch.bytes_allocated_by(result) <= 1.02 * (planned + hidden_bytes(module.graph, "cpu"))
+        assert planned <= _torch.bytes_allocated_by(result) <= planned + hidden_bytes(module.graph, "cpu")
     # No group holds a matmul, so a recomputed one cannot be merged with its original, or moved.
     assert not any("mm" in module.code for module, _ in groups)
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+from dataclasses import replace
+from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +11,9 @@ import pytest
 import torch
 
 import autopar
+from autopar.ir.hardware import PROFILE_VERSION, load_hardware
 from autopar.ir.mesh import parse_mesh
+from autopar.ir.page import page
 from autopar.ir.plan import FORMAT_VERSION
 from autopar.ir.units import parse_bytes
 from tests.models import Lambda, Stack
@@ -108,6 +112,51 @@ def test_names_cannot_steer_the_terminal():
     model = Lambda(lambda m, x: next(m.children())(x))
     model.add_module("\x1b[2J", torch.nn.Linear(8, 8))
     assert "\\x1b[2J" in str(make(model))
+
+
+def test_the_page_keeps_names_as_text():
+    model = Lambda(lambda m, x: next(m.children())(x))
+    model.add_module('</summary><script>alert("x")</script>', torch.nn.Linear(8, 8))
+    tags, text = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        text.append,
+    )
+    parser.feed(page(plan := make(model)))
+    assert '</summary><script>alert("x")</script>' in text
+    assert not [tag for tag, attributes in tags if tag in ("script", "link") or {"src", "href"} & attributes.keys()]
+    assert sum(tag == "rect" for tag, _ in tags) == 2 * len(plan.regions) + 1
+
+
+def test_a_hardware_profile_of_each_format_loads(tmp_path):
+    for version in range(1, PROFILE_VERSION + 1):
+        text = (SAMPLES / f"hardware-v{version}.json").read_text()
+        (tmp_path / "saved.json").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+        hardware = load_hardware(tmp_path / "saved.json")
+        assert hardware.measured("all-reduce", (2,), 0).bandwidth == json.loads(text)["links"][1]["bandwidth"]
+        assert autopar.Hardware.from_json(hardware.to_json()) == hardware
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format 2"),
+        ('"flops"', '"flop"', "'flop' is unknown"),
+        ('"overlap": 0.2', '"overlap": NaN', "overlap cannot be nan"),
+        ('"size": 2', '"size": "2"', r"links\[0\].size"),
+        ("\n}", "", "does not describe hardware"),
+    ],
+)
+def test_a_damaged_profile_is_refused(tmp_path, old, new, message):
+    (tmp_path / "hardware.json").write_text((SAMPLES / "hardware-v1.json").read_text().replace(old, new))
+    with pytest.raises(autopar.UsageError, match=message):
+        load_hardware(tmp_path / "hardware.json")
+
+
+def test_hardware_may_give_bytes_as_a_float():
+    plan = autopar.plan(Stack(), 1, example_args=X, hardware=replace(SLOW_CHIPS, memory=80e9))
+    assert autopar.Plan.from_json(plan.to_json()) == plan
 
 
 def test_sizes_and_meshes_as_people_type_them():

@@ -122,8 +122,8 @@ def test_regions_nest_when_the_blocks_inputs_alone_are_too_much():
     with pytest.raises(autopar.InfeasibleError) as caught:
         plan(memory=1)
     inputs, least = 24 * 4096 * 64 * 4, caught.value.min_memory
-    assert least < 0.6 * inputs
     tight, roomier = plan(memory=least), plan(memory=inputs * 9 // 10)
+    assert tight.predicted.memory["activations"] < 0.4 * inputs
     assert sum(r.replay for r in tight.regions) > sum(r.replay for r in roomier.regions) > 0
     assert tight.step_time > roomier.step_time
     assert "Nested runs" in str(tight)

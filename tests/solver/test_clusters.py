@@ -1,0 +1,151 @@
+"""Choosing the mesh, pins, context parallelism, and meshes of other sizes."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+import autopar
+from autopar.api import traced_plan
+from autopar.codegen.program import Program
+from autopar.codegen.transport import Place
+from autopar.runtime.profile import profile
+from autopar.solver import restrictions
+from autopar.solver.meshes import shapes
+from tests.models import VOCAB, Stack, llama, text
+from tests.parity import SLOW_CHIPS, assert_same_step, assert_trains_alike, pair
+from tests.ranks import Ranks
+from tests.solver.test_search import GPU, plan_stack
+
+CLUSTER = replace(GPU, devices_per_node=4, network_bandwidth=1e10)
+
+
+def test_every_shape_of_up_to_three_axes_is_a_candidate():
+    assert set(shapes(12)) == {(12,), (6, 2), (4, 3), (3, 4), (2, 6), (3, 2, 2), (2, 3, 2), (2, 2, 3)}
+    assert list(shapes(7)) == [(7,)]
+
+
+def test_the_mesh_follows_the_nodes():
+    chosen, flat = (plan_stack([6 * 8192], 8192, mesh=mesh, hardware=CLUSTER) for mesh in (8, (8,)))
+    assert chosen.mesh.shape == (2, 4)
+    assert chosen.step_time < 0.9 * flat.step_time
+    assert all(chosen.step_time <= entry.step_time for entry in chosen.baselines)
+
+
+def test_six_devices_are_all_used_when_nothing_divides_by_six():
+    plan = plan_stack([3 * 1021], 2048, mesh=6, depth=2, hardware=replace(GPU, flops=1e12))
+    assert sorted(plan.mesh.shape) == [2, 3]
+
+
+def test_an_infeasible_cap_names_a_number_of_devices():
+    with pytest.raises(autopar.InfeasibleError, match=r"at least (8|16) devices"):
+        plan_stack([64], 2048, mesh=(2,), memory="400MB")
+
+
+def trains_on_a_chosen_mesh():
+    pin = {"*.up.weight": [Replicate(), Shard(0)], "blocks.1.down.weight": "S0,S1"}
+    compiled, plain = pair(Stack(), pin=pin)
+    assert_trains_alike(compiled, plain, lambda: {"x": torch.randn(4, 8)})
+    assert len({parameter.device_mesh for parameter in compiled.parameters()}) == 1
+    return compiled.plan.mesh.shape, compiled.blocks[0].up.weight.placements, compiled.blocks[1].down.weight.placements
+
+
+def test_pins_hold_and_the_parameters_move_to_the_chosen_mesh(four):
+    assert four.run(trains_on_a_chosen_mesh)[0] == ((2, 2), (Replicate(), Shard(0)), (Shard(0), Shard(1)))
+
+
+@pytest.mark.parametrize(
+    ("pin", "message"),
+    [
+        ({"*.missing": "R"}, "matches no parameter"),
+        ({"*.up.bias": "S1"}, "has 1 dims"),
+        ({"*.up": "R", "*.0.up.weight": "S0"}, "two different layouts"),
+        ({"*.up": "P"}, "cannot place"),
+        ({"*.up": "R,R"}, "2 axes"),
+    ],
+)
+def test_a_bad_pin_is_refused(pin, message):
+    with pytest.raises(autopar.UsageError, match=message):
+        autopar.plan(Stack(), 2, example_args=torch.ones(4, 8), pin=pin)
+
+
+def context_parallel(factor, heads):
+    """One long row. Everything but attention is split by token."""
+
+    def broken_by(self, node, strategy):
+        (split,) = strategy.splits
+        if node.call and "attention" in node.call.name:
+            return split is None or split.factor != factor
+        return node.name.endswith(":mm") and (split is None or split.factor != "m")
+
+    ids = torch.randint(VOCAB, (1, 64))
+    model = llama(hidden_size=16, num_hidden_layers=1, num_attention_heads=heads, num_key_value_heads=heads)
+    with mock.patch.object(restrictions.Restrictions, "broken_by", broken_by):
+        compiled, plain = pair(model, (torch.distributed.get_world_size(),))
+        assert_same_step(compiled, plain, input_ids=ids, labels=ids)
+    splits = {node.splits[0] for region in compiled.plan.regions for node in region.nodes if ":attention" in node.name}
+    return splits, {entry.kind for entry in compiled.plan.predicted.collectives}
+
+
+@pytest.mark.parametrize("ranks", ["two", "four"])
+def test_context_parallelism(ranks, request):
+    ranks = request.getfixturevalue(ranks)
+    splits, collectives = ranks.run(context_parallel, "kv", 4)[0]
+    assert splits == {"kv"} and "all-to-all" in collectives
+    splits, collectives = ranks.run(context_parallel, "query", 1)[0]
+    assert splits == {"query/8"} and "all-gather" in collectives  # in stripes, which balance the causal work
+
+
+def trains(mesh):
+    compiled, plain = pair(llama(hidden_size=24, num_hidden_layers=1, num_attention_heads=6), mesh)
+    assert_same_step(compiled, plain, **text(6, 12))
+    return {entry.axis for entry in compiled.plan.predicted.collectives}
+
+
+@pytest.mark.parametrize("mesh", [(3,), (2, 2, 2)], ids=str)
+def test_parity_on_other_meshes(mesh):
+    ranks = Ranks(torch.Size(mesh).numel())
+    try:
+        assert ranks.run(trains, mesh)[0] == set(range(len(mesh)))
+    finally:
+        ranks.close()
+
+
+def test_every_rank_of_64_issues_the_same_collectives():
+    with torch.device("meta"):
+        model = llama(hidden_size=64, intermediate_size=64, num_attention_heads=8, num_hidden_layers=1)
+        inputs = dict.fromkeys(("input_ids", "labels"), torch.empty(8, 16, dtype=torch.int64))
+    options = {"strategy": "tp", "backend": "eager"}
+    plan, traced, _ = traced_plan(model, (8, 8), None, inputs, replace(SLOW_CHIPS, device="cuda"), None, None, options)
+
+    def collectives(module):
+        for node in module.graph.nodes:
+            if node.op == "call_module":
+                called = module.get_submodule(node.target)
+                for body in called.bodies.values() if hasattr(called, "bodies") else [called]:
+                    yield from collectives(body)
+            elif getattr(node.target, "namespace", "") == "_c10d_functional":
+                yield node.target, node.args[1:]
+
+    def sequence(rank):
+        place = Place((8, 8), divmod(rank, 8), ("outer", "inner"), "cuda")
+        program = Program(traced.graph, plan, place, torch.device("cuda"), "eager")
+        return [*collectives(program.forward), *collectives(program.backward(frozenset()))]
+
+    first = sequence(0)
+    assert {"outer", "inner"} <= {args[-1] for _, args in first if args}
+    assert all(sequence(rank) == first for rank in range(1, 64))
+
+
+def two_machines():
+    with mock.patch("socket.gethostname", return_value=f"machine{torch.distributed.get_rank() // 2}"):
+        return profile("cpu")
+
+
+def test_a_profile_finds_the_topology(four):
+    first, *others = four.run(two_machines)
+    assert others == [first] * 3
+    assert first.devices_per_node == 2 and first.network_bandwidth
+    assert {(link.size, link.stride) for link in first.links} == {(2, 1), (2, 2), (4, 1)}
