@@ -2,6 +2,7 @@
 
 from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
+from autopar.checkpoint.run import load, save
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
 from autopar.ir.plan import Plan
@@ -17,6 +18,8 @@ __all__ = [
     "PlanError",
     "UsageError",
     "compile",
+    "load",
     "plan",
     "register_rule",
+    "save",
 ]

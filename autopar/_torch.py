@@ -143,6 +143,11 @@ def view_replay() -> contextlib.AbstractContextManager[None]:
     return torch.autograd._force_original_view_tracking(True)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call `callback` once it has stored all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def backward_retains_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
 

@@ -23,10 +23,13 @@ from autopar.ir.pins import Storage, resolve
 from autopar.ir.plan import Plan
 from autopar.ir.units import show_bytes
 from autopar.planning import Traced, make_plan, trace
+from autopar.runtime.loading import materialize
 from autopar.runtime.module import CompiledModule, original, wrap
 from autopar.runtime.planner import Planner
 from autopar.runtime.profile import quick_profile
+from autopar.runtime.rows import as_if_joined
 from autopar.runtime.runner import Runner
+from autopar.runtime.weights import Weights
 from autopar.runtime.world import MeshLike, World, join, wanted_mesh
 
 Path = str | os.PathLike[str]
@@ -42,6 +45,7 @@ def compile(
     hardware: Hardware | Path | None = None,
     plan: Plan | Path | None = None,
     pin: Mapping[str, Any] | None = None,
+    weights: Path | None = None,
     **options: Any,
 ) -> nn.Module:
     """Spread `model` over `mesh`. The result computes what `model` does on one device, given the whole batch.
@@ -51,25 +55,27 @@ def compile(
     _check_model(model)
     if any(isinstance(module, CompiledModule) for module in model.modules()):
         raise UsageError("the model, or a part of it, is already compiled")
-    world = join(mesh, _device_of(model).type if not _is_meta(model) else "cpu")
+    is_meta = _is_meta(model)
+    world = join(mesh, "cuda" if is_meta and torch.cuda.is_available() else _device_of(model).type)
 
-    def configure() -> tuple[_Settings, Hardware | None, Examples | None]:
-        if _is_meta(model):
-            raise UsageError(
-                "the model has tensors on the meta device. Load its weights first; autopar.plan needs none."
-            )
+    def configure() -> tuple[_Settings, Hardware | None, Examples | None, Weights | None]:
+        if weights is not None and not (is_meta and isinstance(weights, str | os.PathLike)):
+            raise UsageError("weights= takes a path or a hub name, for a model built under `torch.device('meta')`")
         settings = _settle(model, wanted_mesh(mesh), plan, pin, options)
-        return settings, None if hardware is None else load_hardware(hardware), _examples(example_args, example_kwargs)
+        machine = None if hardware is None else load_hardware(hardware)
+        return settings, machine, _examples(example_args, example_kwargs), None if weights is None else Weights(weights)
 
-    settings, machine, examples = world.together(configure)
+    settings, machine, examples, files = world.together(configure)
     _check_ranks_agree(world, model, settings, machine is None)
     planner = Planner(
         world, settings.mesh, machine or quick_profile(world), settings.options, settings.given, settings.pins
     )
+    if is_meta:
+        materialize(model, world, files)
     runner = Runner(model.to(world.device), world, settings.options, planner)
     if examples:
         with torch.random.fork_rng(devices=[]):
-            runner.prepare(*examples, grad=True)
+            runner.prepare(runner.arguments(*examples)[0], grad=True)
     return wrap(runner)
 
 
@@ -107,6 +113,9 @@ def traced_plan(
     device = _device_of(model)
     machine = this_machine(device) if hardware is None else load_hardware(hardware)
     arguments = Arguments.of(positional_names(model.forward), *examples)
+    if settings.options.batch == "local":
+        devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
+        arguments = as_if_joined(arguments, settings.options.unbatched, devices)
     traced, state = trace(model, model.forward, arguments, current_mode(settings.options, device.type, grad=True))
     if settings.given:
         bind(settings.given, traced.graph)
@@ -161,7 +170,7 @@ def _settle(
         raise PlanError(f"the plan is for the mesh {show_mesh(given.mesh.shape)}, not {asked}")
     check_parameters(given, {name: TensorType.of(parameter) for name, parameter in model.named_parameters()})
     settings = Options.parse(asdict(given.options) | options)
-    for name in ("precision", "inference"):
+    for name in ("precision", "inference", "accumulate"):
         if getattr(settings, name) != getattr(given.options, name):
             raise PlanError(f"the plan is for {name}={getattr(given.options, name)!r}, not {getattr(settings, name)!r}")
     if settings.memory and given.peak_memory > settings.memory:
@@ -176,7 +185,7 @@ def _settle(
 def _check_ranks_agree(world: World, model: nn.Module, settings: _Settings, measures: bool) -> None:
     """Broadcasting tensors that differ in shape, or following different plans, would hang."""
     tensors = chain(model.named_parameters(), model.named_buffers())
-    facts = {name: repr(TensorType.of(tensor)) for name, tensor in tensors}
+    facts = {name: repr(TensorType.of(tensor)) + " on meta" * tensor.is_meta for name, tensor in tensors}
     facts |= {f"the option {name}": repr(value) for name, value in asdict(settings.options).items()}
     facts["the plan"] = settings.given.digest if settings.given else "missing"
     facts |= {

@@ -1,7 +1,7 @@
-"""Check parity on one GPU, and measure a training step beside eager PyTorch and torch.compile.
+"""Check parity on one GPU, and time each kernel and a whole step of a 1B Llama beside Inductor and Liger-Kernel.
 
-    python benchmarks/gpu.py          # one GPU
-    python benchmarks/gpu.py --cpu    # the same code on tiny sizes, to keep it working
+    python benchmarks/gpu.py [parity] [kernels] [step]    # one GPU; `pip install liger-kernel` adds its column
+    TRITON_INTERPRET=1 python benchmarks/gpu.py --cpu     # the same code on tiny sizes, to keep it working
 
 Sharded plans are checked by two gloo ranks that share the card. The exit status is non-zero if any check fails.
 """
@@ -10,15 +10,17 @@ import argparse
 import copy
 import datetime
 import gc
+import importlib.util
 import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import gpu_kernels
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from workloads import Workload, gpt2, llama, trainer
 
@@ -63,62 +65,83 @@ def check_sharded(rank: int, port: int, device: str) -> None:
     dist.destroy_process_group()
 
 
-def set_up(name: str, workload: Workload, device: str) -> tuple[Callable[[], Tensor], nn.Module]:
+def set_up(name: str, workload: Workload, device: str) -> tuple[Callable[[], Tensor], Any]:
+    """The weights are bf16."""
     torch.manual_seed(0)
     with torch.device(device):
-        model, batch = workload.build().train(), workload.draw()
+        model, batch = workload.build().bfloat16().train(), workload.draw()
+    model.config.use_cache = False
     if name == "autopar":
-        model = autopar.compile(model, precision="bf16")
-        return trainer(model, model, batch), model
-    forward = torch.compile(model, dynamic=False) if name == "torch.compile" else model
-    return trainer(torch.autocast(device, torch.bfloat16)(forward), model, batch), model
+        model = autopar.compile(model, backend="inductor" if device == "cuda" else "eager")
+    if name == "Liger":  # this also changes the classes, so it comes last
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
+    forward = torch.compile(model, dynamic=False, disable=device == "cpu") if name == "torch.compile" else model
+    return trainer(forward, model, batch), model
 
 
 def measure(workload: Workload, device: str, rounds: int) -> None:
-    is_cuda = device == "cuda"
-    synchronize = torch.cuda.synchronize if is_cuda else lambda: None
-    steps, peaks, models = {}, {}, {}
-    for name in ("eager", "torch.compile", "autopar"):
-        gc.collect()
-        others = torch.cuda.memory_allocated() if is_cuda else 0
-        steps[name], models[name] = set_up(name, workload, device)
+    """Activation memory is what is allocated when backward begins, beyond the weights and the optimizer's state."""
+    is_cuda, tokens = device == "cuda", workload.draw()["input_ids"].numel()
+    allocated = torch.cuda.memory_allocated if is_cuda else lambda: 0
+    names = ["autopar", "torch.compile", *["Liger"] * bool(is_cuda and importlib.util.find_spec("liger_kernel"))]
+    for name in names:
+        step, model = set_up(name, workload, device)
         for _ in range(3):
-            if is_cuda:
-                torch.cuda.reset_peak_memory_stats()
-            steps[name]()
-        peaks[name] = f"{(torch.cuda.max_memory_allocated() - others) / 2**30:.2f} GiB" if is_cuda else "not measured"
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            synchronize()
-            start = time.perf_counter()
             step()
-            synchronize()
-            times[name].append(time.perf_counter() - start)
-    for name in steps:
-        print(f"  {name:14} {statistics.median(times[name]) * 1e3:8.1f} ms   peak memory {peaks[name]}")
-    plan: Any = models["autopar"].plan
-    print(f"  {'(predicted)':14} {plan.step_time * 1e3:8.1f} ms   peak memory {plan.peak_memory / 2**30:.2f} GiB")
+        gc.collect()
+        marks = [allocated()]
+        hook = model.register_forward_hook(lambda *_: marks.append(allocated()))  # noqa: B023
+        if is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        step()
+        hook.remove()
+        peak, times = torch.cuda.max_memory_allocated() if is_cuda else 0, []
+        for _ in range(rounds):
+            start = time.perf_counter()
+            step().item()
+            times.append(time.perf_counter() - start)
+        memory = f"peak {peak / 2**30:.2f} GiB, activations {(marks[-1] - marks[0]) / 2**30:.2f} GiB"
+        print(
+            f"  {name:14} {tokens / statistics.median(times):10,.0f} tokens/s   {memory if is_cuda else ''}", flush=True
+        )
+        if name == "autopar":
+            plan = model.plan
+            print(
+                f"  {'(predicted)':14} {tokens / plan.step_time:10,.0f} tokens/s   peak {plan.peak_memory / 2**30:.2f} GiB"
+            )
+        del step, model
+        gc.collect()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cpu", action="store_true")
-    device = "cpu" if parser.parse_args().cpu else "cuda"
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; --cpu runs without one")
-    print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, torch {torch.__version__}\nParity")
-    small = llama(hidden=128, layers=1, vocab=101, batch=2, seq=32)
+def parity(device: str) -> None:
+    small = llama(hidden=128, layers=1, vocab=101, batch=2, seq=160 if device == "cuda" else 32)
     check_parity("Llama, float32, padded", small, device, padded=True, backend="eager")
     if device == "cuda":
         check_parity("Llama, bf16, Inductor", small, device, precision="bf16")
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     torch.multiprocessing.spawn(check_sharded, (store.port, device), nprocs=2)
-    print("A training step of a Llama in bf16", flush=True)
-    if device == "cuda":
-        measure(llama(hidden=2048, layers=8, vocab=32000, batch=4, seq=2048, heads=16), device, rounds=10)
-    else:
-        measure(llama(hidden=32, layers=1, vocab=32, batch=1, seq=8), device, rounds=2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["parity", "kernels", "step"])
+    parser.add_argument("--cpu", action="store_true")
+    args = parser.parse_args()
+    device = "cpu" if args.cpu else "cuda"
+    if args.cpu and not os.environ.get("TRITON_INTERPRET"):
+        parser.error("--cpu needs TRITON_INTERPRET=1")
+    elif not args.cpu and not torch.cuda.is_available():
+        parser.error("there is no GPU; --cpu runs without one")
+    print(f"{'CPU' if args.cpu else torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if "parity" in args.parts:
+        print("Parity")
+        parity(device)
+    if "kernels" in args.parts:
+        print("Kernels, forward and backward")
+        gpu_kernels.report(*((4, 64, 128) if args.cpu else (16384, 2048, 128256)), device)
+    if "step" in args.parts:
+        print("A training step of a Llama in bf16", flush=True)
+        measure(llama(32, 1, 32, 1, 8) if args.cpu else llama(2048, 16, 32000, 4, 4096, heads=32), device, rounds=10)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ RANKS = int(os.environ.get("WORLD_SIZE", 1))
 WORKLOADS = {
     "llama": llama(hidden=256, layers=4, vocab=32768 * RANKS, batch=4, seq=512),
     "t5": t5(hidden=256, layers=2, vocab=49152 * RANKS, batch=4, seq=256),
-    "vit": vit(hidden=384, layers=3, batch=72 * RANKS),
+    "vit": vit(hidden=384, layers=3, batch=96 * RANKS),
     "resnet": resnet(batch=32 * RANKS, size=160),
 }
 

@@ -27,6 +27,11 @@ def two():
 
 
 @pytest.fixture(scope="session")
+def three():
+    yield from _pool(3)
+
+
+@pytest.fixture(scope="session")
 def four():
     yield from _pool(4)
 

@@ -6,14 +6,16 @@ axis that it crosses. Its phases lie a stage apart: each waits for one round and
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from autopar.analysis.conversions import convert
 from autopar.analysis.loops import Loop, Looped
 from autopar.analysis.schedule import Convert, Instruction, Local, Run
+from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.layout import Layout, P, R
 from autopar.ir.mesh import Mesh
 
 
@@ -48,10 +50,26 @@ def weights(graph: Graph) -> dict[Value, Node]:
 
 def exchanged(graph: Graph) -> frozenset[Value]:
     """The values whose conversions an exchange can take."""
-    gradients = (
-        v for v, readers in graph.consumers.items() if readers and all(r.role is Role.GRADIENT for r in readers)
-    )
-    return frozenset((*weights(graph), *gradients))
+    return frozenset((*weights(graph), *(value for value in graph.consumers if is_gradient(graph, value))))
+
+
+def is_gradient(graph: Graph, value: Value) -> bool:
+    return {reader.role for reader in graph.consumers[value]} == {Role.GRADIENT}
+
+
+def unreduced(made: Layout, wanted: Layout) -> Layout:
+    """`wanted`, but still partial on each axis where that saves an all-reduce."""
+    return tuple(P if (old, new) == (P, R) else new for old, new in zip(made, wanted, strict=True))
+
+
+def without_all_reduces(graph: Graph, decisions: Decisions) -> Decisions:
+    """For gradient accumulation, which reduces once at the end."""
+    strategies = dict(decisions.strategies)
+    for node in (node for node in graph.nodes if node.role is Role.GRADIENT and graph.parameter_of(node)):
+        maker = graph.producer[value := node.uses[0].value]
+        made, (wanted,) = strategies[maker].results[maker.results.index(value)], strategies[node].operands
+        strategies[node] = replace(strategies[node], operands=(unreduced(made, wanted),))
+    return replace(decisions, strategies=strategies)
 
 
 def with_overlap(stages: Sequence[Looped], graph: Graph, mesh: Mesh) -> list[Overlapped]:

@@ -15,6 +15,7 @@ from autopar.ir.layout import local_shape
 from autopar.ir.plan import Plan
 from autopar.ir.units import show_bytes, show_seconds
 from autopar.planning import Traced
+from autopar.runtime.accumulation import Accumulation
 from autopar.runtime.kernels import choose_kernels
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
@@ -83,7 +84,11 @@ def _prepared(
     seeds = torch.randint(2**62, (program.seed_count, 2), device=world.device)[:, 0].unbind()
 
     def step() -> None:
-        outputs = [output for output in Step(program, traced.reach, inputs, seeds).run() if output.requires_grad]
+        outputs = [
+            output
+            for output in Step(program, traced.reach, inputs, seeds, world, Accumulation(1)).run()
+            if output.requires_grad
+        ]
         if outputs:
             torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
 

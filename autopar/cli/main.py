@@ -15,7 +15,9 @@ from torch import Tensor
 
 import autopar
 from autopar.api import traced_plan
+from autopar.checkpoint.export import export
 from autopar.cli.bench import bench
+from autopar.cli.check import compare, installation
 from autopar.cli.models import load_model
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
@@ -73,7 +75,23 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--plan", metavar="PLAN.json", help="run this plan, and do not solve")
     bench.add_argument("--one-rank", action="store_true", help="run one rank's share here, with pretended collectives")
     bench.add_argument("--steps", type=_positive, default=5, metavar="N", help="how many steps to time (default: 5)")
-    for command in (profile, bench):
+
+    check = commands.add_parser(
+        "check", help="report versions, devices and collectives; compare a step with plain PyTorch"
+    )
+    check.set_defaults(command=_check)
+    check.add_argument("model", nargs="?", help="as for plan; it is run whole on each rank too, with random weights")
+    check.add_argument("--mesh", help="its shape (default: the planner's choice)")
+    check.add_argument("--batch", type=_positive, metavar="N", help="the global batch (default: one row per rank)")
+    check.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row")
+    for name in ("strategy", "recompute", "backend"):
+        check.add_argument(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
+
+    exporting = commands.add_parser("export", help="write a checkpoint's model as safetensors, for from_pretrained")
+    exporting.set_defaults(command=lambda args: export(args.checkpoint, args.folder))
+    exporting.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
+    exporting.add_argument("folder", type=Path, metavar="FOLDER")
+    for command in (profile, bench, check):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: cuda if there is one)")
     return parser
 
@@ -151,6 +169,18 @@ def _bench(args: argparse.Namespace) -> None:
         )
     if world.is_first:
         print(*map(printable, heading(plan)), table, sep="\n")
+
+
+def _check(args: argparse.Namespace) -> None:
+    world = join(None, _device_type(args))
+    say = print if world.is_first else lambda _: None
+    for line in installation(world):
+        say(line)
+    if args.model:
+        torch.manual_seed(0)
+        example = world.together(lambda: load_model(args.model, args.batch, args.seq, world.mesh, False))
+        options = {name: getattr(args, name) for name in ("strategy", "recompute", "backend")}
+        say(compare(example, world, args.mesh, options))
 
 
 def _device_type(args: argparse.Namespace) -> str:

@@ -23,6 +23,11 @@ def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]]
         torch.cuda.reset_peak_memory_stats()
         step()
         return torch.cuda.max_memory_allocated()
+    rise = rise_in_memory(step)
+    return rise + sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in state())
+
+
+def rise_in_memory(work: Callable[[], object]) -> int:
     if platform.libc_ver()[0] != "glibc":
         raise NotImplementedError("a CPU's peak memory can be measured only on Linux with glibc")
     if os.environ.get("MALLOC_MMAP_THRESHOLD_") != "65536":  # without that, freed tensors stay in the resident set
@@ -30,9 +35,8 @@ def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]]
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
-    step()
-    rise = _status("VmHWM") - before
-    return rise + sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in state())
+    work()
+    return _status("VmHWM") - before
 
 
 def _status(field: str) -> int:

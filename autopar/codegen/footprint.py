@@ -44,12 +44,14 @@ class Simulator:
         for local in having[Role.PARAMETER] + having[Role.INPUT]:
             if ends[local].port in updated and local in kept:
                 ledger.add(local, "activations", self._size(local))  # backward reads a copy from before the update
+        if self._options.accumulate > 1:
+            ledger.add("accumulated", "gradients", sum(map(self._size, trained)))
         self._follow(early, [*kept, *having[Role.UPDATE]], kinds, ledger)
         ledger.free(having[Role.UPDATE])
         ledger.add("tangents", "outputs", sum(map(self._size, having[Role.TANGENT])))  # autograd holds them
         self._follow(late, returned, kinds, ledger)
 
-        ledger.free(["tangents"])
+        ledger.free(["tangents", "accumulated"])
         sizes = list(map(self._size, trained))
         copies = optimizer_scratch(sizes, self._options, self._device)
         ledger.run(-1, Profile(((sum(size * n for size, n in zip(sizes, copies, strict=True)), ()),), ()), [])

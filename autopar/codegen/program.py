@@ -4,11 +4,13 @@ import torch
 from torch import fx
 
 from autopar.analysis.entries import bind
+from autopar.analysis.overlap import without_all_reduces
 from autopar.analysis.schedule import Local, Run, schedule, without_tangents
 from autopar.codegen.modules import Linker
 from autopar.codegen.stages import Emitter, Segment, needed_before
 from autopar.codegen.transport import Place
 from autopar.ir.graph import Graph, Role
+from autopar.ir.layout import P
 from autopar.ir.plan import Plan
 
 
@@ -21,7 +23,10 @@ class Program:
 
     def __init__(self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str) -> None:
         self.plan = plan
-        self._decisions = decisions = bind(plan, graph)
+        decisions = bind(plan, graph)
+        self._decisions = decisions = (
+            without_all_reduces(graph, decisions) if plan.options.accumulate > 1 else decisions
+        )
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
         spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
@@ -40,6 +45,8 @@ class Program:
         self.seed_count = max(self._ends[Role.SEED], default=-1) + 1
         self.outputs, self.updates = sorted(self._ends[Role.OUTPUT]), sorted(self._ends[Role.UPDATE])
         self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
+        self.deferred = {port: x.layout for port, x in self._ends[Role.GRADIENT].items() if P in x.layout}
+        """The gradients that are returned as partial sums, with their layouts."""
         needed = needed_before(late)[0]
         self._kept = [local for segment in early for local in segment.outputs if local in needed]
         self.forward = self.linker.link(

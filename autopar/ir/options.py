@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "precision": (None, "bf16"),
     "backend": ("inductor", "eager"),
     "inference": (False, True),
+    "batch": ("global", "local"),
 }
 
 
@@ -30,11 +31,20 @@ class Options:
     precision: str | None = None
     backend: str = "inductor"
     inference: bool = False
+    batch: str = "global"
+    unbatched: tuple[str, ...] = ()
+    accumulate: int = 1
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}")
+        if type(self.accumulate) is not int or self.accumulate < 1:
+            raise UsageError(f"accumulate must be a whole number from 1 up, not {self.accumulate!r}")
+        names = [self.unbatched] if isinstance(self.unbatched, str) else self.unbatched
+        if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
+            raise UsageError(f"unbatched must be a list of the names of inputs, not {self.unbatched!r}")
+        object.__setattr__(self, "unbatched", tuple(sorted(names)))
         sized = isinstance(self.optimizer, int | float) and 0 <= self.optimizer < math.inf
         if not sized and self.optimizer not in ("adamw", "sgd"):
             raise UsageError(f"optimizer must be 'adamw', 'sgd' or bytes per parameter, not {self.optimizer!r}")
@@ -43,7 +53,9 @@ class Options:
     def parse(given: dict[str, Any]) -> "Options":
         known = [field.name for field in fields(Options)]
         for name in sorted(given.keys() - set(known)):
-            similar = difflib.get_close_matches(name, [*known, "hardware", "plan", "example_args", "example_kwargs"], 1)
+            similar = difflib.get_close_matches(
+                name, [*known, "pin", "weights", "hardware", "plan", "example_args", "example_kwargs"], 1
+            )
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
         sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}
         return Options(**given | sized)

@@ -1,7 +1,8 @@
 """What the ranks check at every call: that they run the same graph on the same batch. They also share a seed."""
 
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,10 +22,22 @@ class Agreement:
         self._world = world
         self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
 
-    def fail(self, error: Exception) -> None:
-        """Tell the other ranks, which are in `reach`, that this one cannot go on."""
-        self._world.gather_numbers([_FAILED, 0, 0])
-        self._world.raise_first(error)
+    @contextlib.contextmanager
+    def or_fail(self) -> Iterator[None]:
+        """If the work raises, tell the other ranks, which are in `exchange` by then."""
+        try:
+            yield
+        except Exception as error:
+            self._world.gather_numbers([_FAILED, 0, 0])
+            self._world.raise_first(error)
+            raise
+
+    def exchange(self, *numbers: int) -> list[tuple[int, ...]]:
+        """For each of three numbers, what every rank has. The first is not negative. Raises if a rank has failed."""
+        columns = list(zip(*self._world.gather_numbers(numbers), strict=True))
+        if _FAILED in columns[0]:
+            self._world.raise_first(None)
+        return columns
 
     def reach(self, traced: Traced, arguments: Sequence[Tensor], draws: bool) -> int:
         """Returns the first rank's seed. Torch's generator is left alone unless the graph `draws`."""
@@ -33,21 +46,22 @@ class Agreement:
             if self._world.control is None:
                 return seed
             mine = [int(traced.model.fingerprint[:15], 16), self._checksum(arguments), seed]
-        graphs, batches, seeds = zip(*self._world.gather_numbers(mine), strict=True)
-        if _FAILED in graphs:
-            self._world.raise_first(None)
+        graphs, batches, seeds = self.exchange(*mine)
         if len(set(graphs)) > 1:
             calls = self._world.gather(_describe(traced))
             other = next(rank for rank, graph in enumerate(graphs) if graph != graphs[0])
             how = f"rank 0 has {calls[0]}, rank {other} has {calls[other]}"
             how = how if calls[0] != calls[other] else f"ranks 0 and {other} differ in an attribute or argument"
-            raise UsageError(f"every rank must make the same call to the same model, but {how}")
-        if len(set(batches)) > 1:
-            raise UsageError(
-                "the ranks passed different batches. Each must pass the whole batch, as the single-device script does:"
-                " seed the data loader alike on all ranks, and use no DistributedSampler."
-            )
+            hint = ". For each rank to pass its own rows, compile with batch='local'."
+            raise UsageError(f"every rank must make the same call to the same model, but {how}{hint}")
+        _check_batches(batches)
         return int(seeds[0])
+
+    def check_same(self, tensors: Sequence[Tensor], rest: str) -> None:
+        """For a call that has no graph."""
+        with _torch.without_dispatch_modes():
+            data = b"".join(_sample(tensor.detach()).cpu().view(torch.uint8).numpy().tobytes() for tensor in tensors)
+        _check_batches(self.exchange(0, zlib.crc32(data + rest.encode()), 0)[1])
 
     def _checksum(self, arguments: Sequence[Tensor]) -> int:
         """Inputs on a GPU are compared one call late, after the first, so that the host never waits for them."""
@@ -60,6 +74,15 @@ class Agreement:
             done.synchronize()
             ready += earlier
         return zlib.crc32(b"".join(sample.view(torch.uint8).numpy().tobytes() for sample in ready))
+
+
+def _check_batches(checksums: Sequence[int]) -> None:
+    if len(set(checksums)) > 1:
+        raise UsageError(
+            "the ranks passed different batches. Each must pass the whole batch, as the single-device script does. For"
+            " each to pass its own rows, as from a DistributedSampler, compile with batch='local'. Even then, scalars,"
+            " `unbatched` inputs and the arguments of generate() must be the same on all ranks."
+        )
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -53,10 +53,20 @@ def wrap(runner: Runner) -> nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return runner(*args, **kwargs)
 
-    attributes = {"_autopar_runner": runner, "_autopar_forward": [forward], "__module__": type(model).__module__}
+    attributes: dict[str, Any] = {
+        "_autopar_runner": runner,
+        "_autopar_forward": [forward],
+        "__module__": type(model).__module__,
+    }
+    if callable(generate := getattr(model, "generate", None)):
+        attributes["generate"] = staticmethod(functools.wraps(generate)(functools.partial(runner.gathered, generate)))
     compiled: nn.Module = object.__new__(type(type(model).__name__, (CompiledModule, type(model)), attributes))
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled
+
+
+def runner_of(model: object) -> Runner | None:
+    return model._autopar_runner if isinstance(model, CompiledModule) else None
 
 
 def original(model: nn.Module) -> nn.Module:

@@ -10,10 +10,11 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted
 from autopar.errors import UsageError
 from autopar.frontend.state import State
-from autopar.ir.layout import Layout, replicated, stored, stored_dims
+from autopar.ir.layout import Layout, P, Shard, replicated, stored
 from autopar.runtime.world import World
 
 
@@ -31,24 +32,48 @@ def distribute(state: State, world: World, buffers: bool) -> bool:
             _broadcast(buffer.detach(), world)
         for index in plain:
             old = state.tensors[index]
-            new[index] = nn.Parameter(
-                _replicate(_broadcast(old.detach().to(world.device), world), world), old.requires_grad
-            )
+            whole = _broadcast(old.detach().to(world.device), world).contiguous()
+            new[index] = from_shard(whole, old, replicated(world.mesh), world)
             new[index].grad = None if old.grad is None else _replicate(old.grad.to(world.device), world)
-            _torch.move_attributes(old, new[index])
-        state.replace(new)
-        _repoint_optimizers({state.tensors[index]: new[index] for index in plain}, world)
+        replace(state, new, world)
     return bool(plain)
+
+
+def from_shard(shard: Tensor, old: Tensor, layout: Layout, world: World) -> nn.Parameter:
+    """A parameter to take the place of `old`."""
+    data = shard if world.device_mesh is None else _torch.as_dtensor(shard, spec(old, layout, world))
+    new = nn.Parameter(data, old.requires_grad)
+    _torch.move_attributes(old, new)
+    return new
+
+
+def replace(state: State, tensors: Sequence[Tensor], world: World) -> None:
+    state.replace(tensors)
+    _repoint_optimizers({old: new for old, new in zip(state.tensors, tensors, strict=True) if old is not new}, world)
+
+
+def spread(parameter: Tensor, world: World) -> Layout:
+    """A layout to hold a parameter in until there is a plan: each axis takes the first dim that it can."""
+    dims: tuple[int | None, ...] = (None,) * len(world.mesh)
+    for axis in range(len(dims)):
+        options = ((*dims[:axis], dim, *dims[axis + 1 :]) for dim in range(parameter.ndim))
+        dims = next((option for option in options if store(tuple(parameter.shape), option, world.mesh)), dims)
+    return stored(dims, world.mesh)
+
+
+def is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
 
 
 def layout_of(parameter: Tensor, world: World) -> Layout:
     if not isinstance(parameter, DTensor):
         return replicated(world.mesh)
     if parameter.device_mesh != world.device_mesh or any(
-        type(placement) not in (dtensor.Shard, dtensor.Replicate) for placement in parameter.placements
+        type(placement) not in (dtensor.Shard, dtensor.Replicate, dtensor.Partial) for placement in parameter.placements
     ):
         raise UsageError("the model has parameters that something else has already sharded. Compile the plain model.")
-    return stored(tuple(p.dim if isinstance(p, dtensor.Shard) else None for p in parameter.placements), world.mesh)
+    layout = stored(tuple(p.dim if isinstance(p, dtensor.Shard) else None for p in parameter.placements), world.mesh)
+    return tuple(P if theirs.is_partial() else ours for ours, theirs in zip(layout, parameter.placements, strict=True))
 
 
 def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: World, earlier: World) -> None:
@@ -72,17 +97,20 @@ def lay_out(parameters: Sequence[Tensor], layouts: Sequence[Layout], world: Worl
                 else:
                     source = layout_of(tensor, world)
                 local = converted(local, shape, source, layout, world.place)
-                _torch.replace_shard(tensor, local.detach().contiguous(), _spec(tensor, layout, world))
+                _torch.replace_shard(tensor, local.detach().contiguous(), spec(tensor, layout, world))
 
 
-def _spec(like: Tensor, layout: Layout, world: World) -> _torch.DTensorSpec:
+def spec(like: Tensor, layout: Layout, world: World) -> _torch.DTensorSpec:
     assert world.device_mesh is not None
-    placements = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in stored_dims(layout)]
+    placements = [
+        dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Partial() if p == P else dtensor.Replicate()
+        for p in layout
+    ]
     return _torch.dtensor_spec(world.device_mesh, placements, like)
 
 
 def _replicate(tensor: Tensor, world: World) -> DTensor:
-    return _torch.as_dtensor(tensor.contiguous(), _spec(tensor, replicated(world.mesh), world))
+    return _torch.as_dtensor(tensor.contiguous(), spec(tensor, replicated(world.mesh), world))
 
 
 def _broadcast(tensor: Tensor, world: World) -> Tensor:
@@ -103,7 +131,7 @@ def _repoint_optimizers(replaced: Mapping[Tensor, Tensor], world: World) -> None
         for old in [parameter for parameter in optimizer.state if parameter in replaced]:
             optimizer.state[replaced[old]] = {
                 name: _replicate(item, world)
-                if isinstance(item, Tensor) and item.shape == old.shape and name != "step"
+                if world.device_mesh and isinstance(item, Tensor) and item.shape == old.shape and name != "step"
                 else item
                 for name, item in optimizer.state.pop(old).items()
             }

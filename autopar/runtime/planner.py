@@ -30,8 +30,17 @@ class Planner:
     ) -> None:
         self._world, self._mesh, self._hardware, self._options, self.given = world, mesh, hardware, options, given
         self._storage, self._is_settled, self._has_run = pins, False, False
+        self.first = given
+        """The plan that laid the parameters out, or once there is one, the first that trains."""
+        self._preferred: Plan | None = None
         if given:
             self._settle(given)
+
+    def prefer(self, plan: Plan | None) -> None:
+        """A resumed run goes on with its plan, and so bit for bit, if nothing that the plan depends on has changed."""
+        if plan and self._mesh in (plan.mesh.shape, math.prod(plan.mesh.shape)) and plan.options == self._options:
+            is_alike = (plan.hardware.name, plan.hardware.memory) == (self._hardware.name, self._hardware.memory)
+            self._preferred = plan if is_alike else None
 
     def plan(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
         """`for_training` traces the same call with gradients."""
@@ -45,6 +54,7 @@ class Planner:
             )
         plan = Plan.from_json(self._world.from_first(lambda: self._solve(traced, state, for_training).to_json()))
         self._settle(plan)
+        self.first = self.first if self.first and (self.first.model.grad or not plan.model.grad) else plan
         return plan
 
     def _settle(self, plan: Plan) -> None:
@@ -60,7 +70,9 @@ class Planner:
         return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
 
     def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
-        options, resident = self._options, 0
+        options, resident, preferred = self._options, 0, self._preferred
+        if preferred and preferred.model == traced.model and self._storage.items() <= _storage_of(preferred).items():
+            return preferred
         if not traced.model.grad and not options.inference:
             if not self._is_settled and self._world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated

@@ -12,16 +12,21 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
+from autopar.frontend.autocast import map_tensors
 from autopar.frontend.capture import Mode, current_mode
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.ir.graph import Role
+from autopar.ir.graph import Role, map_leaves
 from autopar.ir.options import Options
+from autopar.ir.plan import Plan
 from autopar.planning import Traced, trace
 from autopar.runtime import parameters
+from autopar.runtime.accumulation import Accumulation
 from autopar.runtime.agreement import Agreement
+from autopar.runtime.gathering import run_gathered
 from autopar.runtime.kernels import choose_kernels
 from autopar.runtime.planner import Planner
+from autopar.runtime.rows import Rows, join_rows
 from autopar.runtime.step import Step
 from autopar.runtime.world import World, join
 
@@ -49,6 +54,7 @@ class Runner:
         self._forward: Callable[..., Any] = model.forward
         self._names = positional_names(model.forward)
         self._agreement = Agreement(world)
+        self._accumulation, self._is_gathering = Accumulation(options.accumulate), False
         self._variants: dict[Hashable, Variant] = {}
         self._programs: dict[str, Program] = {}
         self._reported: set[str] = set()
@@ -57,32 +63,61 @@ class Runner:
         self._state = State(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, traced, program, seed = self.prepare(args, kwargs, torch.is_grad_enabled())
+        if self._is_gathering:
+            return self._forward(*args, **kwargs)
+        arguments, rows = self.arguments(args, kwargs)
+        traced, program, seed = self.prepare(arguments, torch.is_grad_enabled())
         given, count = traced.ports([*self._state.tensors, *arguments.tensors]), self._state.parameters
         inputs = given[:count] + [self._on_device(tensor) for tensor in given[count:]]
         if shared := _find_shared(program.updates, inputs):
             first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
             raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
-        outputs = Step(program, traced.reach, inputs, self._seeds(seed, program.seed_count)).run()
+        seeds = self._seeds(seed, program.seed_count)
+        outputs = Step(program, traced.reach, inputs, seeds, self.world, self._accumulation).run()
         for port in program.updates:
             if inputs[port] is not given[port]:
                 given[port].detach().copy_(inputs[port])
         stores = traced.capture.stores
         for (path, key), output in zip(stores, outputs[len(outputs) - len(stores) :], strict=True):
             self._state.dicts[path][key] = output
-        return traced.capture.result.fill(outputs)
+        returned = outputs[: len(outputs) - len(stores)]
+        return traced.capture.result.fill(rows.outputs(returned) if rows else returned)
 
-    def prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
-    ) -> tuple[Arguments, Traced, Program, int]:
+    def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
+        if self._is_gathering:
+            return method(*args, **kwargs)
+        if self.world.control is not None:
+            seen: list[Tensor] = []
+            leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
+            self._agreement.check_same(seen, repr(leaves))
+        args, kwargs = map_tensors((args, kwargs), self._on_device)
+        self._is_gathering = True
+        try:
+            return run_gathered(lambda: method(*args, **kwargs), self.world)
+        finally:
+            self._is_gathering = False
+
+    def resume(self, plan: Plan | None) -> None:
+        """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""
+        if self.program is None:
+            self.planner.prefer(plan)
+            own = State(self.model).tensors[: self._state.parameters]
+            parameters.lay_out(own, [parameters.spread(p, self.world) for p in own], self.world, self.world)
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, Rows | None]:
+        """Of the whole batch."""
+        with self._agreement.or_fail():
+            arguments = Arguments.of(self._names, args, kwargs)
+        if self.options.batch == "global" or self.world.control is None:
+            return arguments, None
+        return join_rows(arguments, self.options.unbatched, self.world, self._agreement)
+
+    def prepare(self, arguments: Arguments, grad: bool) -> tuple[Traced, Program, int]:
         """Find or build the program for a call, and lay the parameters out for it."""
         mode = current_mode(self.options, self.world.device.type, grad)
-        try:
-            arguments = Arguments.of(self._names, args, kwargs)
+        with self._agreement.or_fail():
             variant = self._variant(arguments, mode)
-        except Exception as error:
-            self._agreement.fail(error)
-            raise
         traced = variant.traced
         seed = self._agreement.reach(
             traced, [t for t in arguments.tensors if not isinstance(t, DTensor)], variant.draws
@@ -109,7 +144,7 @@ class Runner:
                 self._state.tensors[: self._state.parameters], program.layouts, self.world, self._earlier
             )
             self._laid_out = self._state, program
-        return arguments, traced, program, seed
+        return traced, program, seed
 
     def _variant(self, arguments: Arguments, mode: Mode) -> Variant:
         if not self._state.is_current():
@@ -140,6 +175,14 @@ class Runner:
         # The CPU generator keeps 32 bits of its seed, so the whole seed is mixed in again.
         seeds = torch.randint(2**62, (count, 2), generator=torch.Generator().manual_seed(seed), device="cpu") ^ seed
         return seeds.to(self.world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
+
+
+def _summary(item: Any, tensors: list[Tensor]) -> object:
+    """What can be compared between ranks."""
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return item.shape
+    return item if isinstance(item, int | float | str | None) else type(item).__name__
 
 
 def _remember(cache: dict[Any, T], key: Hashable, item: T) -> T:

@@ -11,6 +11,9 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
+from autopar.runtime.accumulation import Accumulation
+from autopar.runtime.parameters import spec
+from autopar.runtime.world import World
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Step:
     inputs: Sequence[Tensor]
     """By port."""
     seeds: Sequence[Tensor]
+    world: World
+    accumulation: Accumulation
 
     def run(self) -> Sequence[Tensor]:
         if not any(self.reach):
@@ -48,7 +53,16 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, step: Step, *differentiated: Tensor) -> tuple[Tensor, ...]:
         outputs, ctx.kept = step.forward()
         ctx.program, ctx.reach = program, reach = step.program, step.reach
-        ctx.specs = [_torch.spec_of(tensor) if isinstance(tensor, DTensor) else None for tensor in differentiated]
+        ctx.deferred = {step.inputs[port]: layout for port, layout in program.deferred.items()}
+        ctx.world, ctx.accumulation = step.world, step.accumulation
+        ctx.specs = [
+            None
+            if not isinstance(x, DTensor)
+            else spec(x, ctx.deferred[x], step.world)
+            if x in ctx.deferred
+            else _torch.spec_of(x)
+            for x in differentiated
+        ]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
         ctx.save_for_backward(*(step.inputs[port] for port in program.rereads if port not in program.updates))
         ctx.mark_non_differentiable(*(output for output, inputs in zip(outputs, reach, strict=True) if not inputs))
@@ -69,12 +83,14 @@ class _Function(torch.autograd.Function):
         ]
         if not _torch.backward_retains_graph():
             ctx.kept = None
+        if ctx.deferred:
+            ctx.accumulation.begin(ctx.deferred, ctx.world)
         with _torch.without_autocast():
             gradients = program.backward(frozenset(port for port in program.tangents if tangents[port] is None))(box)
         reached = frozenset().union(
             *(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None)
         )
         return None, *(
-            None if port not in reached else gradient if spec is None else _torch.as_dtensor(gradient, spec)
-            for port, gradient, spec in zip(program.gradients, gradients, ctx.specs, strict=True)
+            None if port not in reached else gradient if like is None else _torch.as_dtensor(gradient, like)
+            for port, gradient, like in zip(program.gradients, gradients, ctx.specs, strict=True)
         )

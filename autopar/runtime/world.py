@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from autopar import _torch
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
-from autopar.ir.mesh import Mesh, parse_mesh, show_mesh
+from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
 
 T = TypeVar("T")
 MeshLike = DeviceMesh | Sequence[int] | int | str | None
@@ -37,6 +37,14 @@ class World:
     @property
     def mesh(self) -> Mesh:
         return self.place.mesh
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh)
+
+    @property
+    def rank(self) -> int:
+        return sum(index * stride_of(self.mesh, axis) for axis, index in enumerate(self.place.coordinate))
 
     @property
     def is_first(self) -> bool:

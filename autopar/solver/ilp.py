@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from autopar.analysis.cost import local_bytes
+from autopar.analysis.overlap import is_gradient, unreduced
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
@@ -139,7 +140,8 @@ class Program:
         if node in self.problem.trained:
             type = node.results[0].type
             state = self.problem.options.optimizer_bytes(type.dtype.itemsize)
-            times = [self._costs.optimizer(type, strategy.results[0], state) for strategy in strategies]
+            passes = self.problem.options.accumulate
+            times = [self._costs.optimizer(type, strategy.results[0], state) / passes for strategy in strategies]
         parts = self._times if node in self.problem.trained else self._computing[self._graph.stage[node]]
         parts += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
         self.least_time += min(times) * count
@@ -196,7 +198,11 @@ class Program:
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
-                times.append(done * (self._costs.conversion(slot.type, a, b, is_exchanged) * count))
+                seconds = self._costs.conversion(slot.type, a, b, is_exchanged)
+                if (passes := self.problem.options.accumulate) > 1 and is_gradient(self._graph, slot):
+                    each_pass = self._costs.conversion(slot.type, a, unreduced(a, b), is_exchanged)
+                    seconds = each_pass + (seconds - each_pass) / passes
+                times.append(done * (seconds * count))
                 self._penalties.append(done * self._restrictions.forbids(slot, a, b))
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
             return total(sizes)

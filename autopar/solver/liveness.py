@@ -81,7 +81,8 @@ class Liveness:
             if node.role in (Role.PARAMETER, Role.INPUT):
                 itemsize = node.results[0].type.dtype.itemsize
                 state = problem.options.optimizer_bytes(itemsize) if node in problem.trained else 0
-                parts.append(self._size(node.results[0]) * (1 + state / itemsize))
+                is_accumulated = node in problem.trained and problem.options.accumulate > 1
+                parts.append(self._size(node.results[0]) * (1 + is_accumulated + state / itemsize))
         return total(parts)
 
     def _scratch(self) -> Linear:

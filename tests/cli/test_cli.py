@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+import autopar
 from autopar.cli.main import main
+from tests.parity import SLOW_CHIPS, rules_restored
 
 ROOT = Path(__file__).parents[2]
 DEMO = f"{ROOT}/examples/demo.py:build"
@@ -99,6 +102,22 @@ def test_profile_then_bench(two, tmp_path):
     assert "step time" in first and not second
     links = json.loads((tmp_path / "hardware.json").read_text())["links"]
     assert {link["kind"] for link in links} == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
+
+
+def checks(is_broken):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output), rules_restored():
+        if is_broken:  # every rank adds the bias
+            autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: "n, _ k, k n -> _ n")
+        with mock.patch("autopar.api.quick_profile", return_value=SLOW_CHIPS):
+            return main(["check", DEMO, "--backend", "eager", "--strategy", "tp"]), output.getvalue()
+
+
+def test_check_names_the_first_tensor_that_differs(two):
+    status, output = two.run(checks, False)[0]
+    assert status == 0
+    assert "rank 1: " in output and "all-to-all work" in output and "matches plain PyTorch" in output
+    for status, output in two.run(checks, True):
+        assert status == 1 and "the loss differs" in output
 
 
 def test_the_demo_learns_under_torchrun():

@@ -104,11 +104,14 @@ def trains(mesh):
     return {entry.axis for entry in compiled.plan.predicted.collectives}
 
 
-@pytest.mark.parametrize("mesh", [(3,), (2, 2, 2)], ids=str)
-def test_parity_on_other_meshes(mesh):
-    ranks = Ranks(torch.Size(mesh).numel())
+def test_parity_on_three_ranks(three):
+    assert three.run(trains, (3,))[0] == {0}
+
+
+def test_parity_on_three_axes():
+    ranks = Ranks(8)
     try:
-        assert ranks.run(trains, mesh)[0] == set(range(len(mesh)))
+        assert ranks.run(trains, (2, 2, 2))[0] == {0, 1, 2}
     finally:
         ranks.close()
 

@@ -1,0 +1,107 @@
+"""Does this installation work, and does it give one model's numbers?"""
+
+import copy
+import importlib.metadata
+import platform
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+import autopar
+from autopar.analysis.conversions import Move
+from autopar.cli.models import Example
+from autopar.codegen.transport import Place, Request, communicate
+from autopar.errors import AutoparError
+from autopar.frontend.autocast import map_tensors
+from autopar.frontend.structure import split
+from autopar.runtime.loading import materialize
+from autopar.runtime.world import World
+
+TOLERANCE = 1e-3
+_PACKAGES = ("torch", "triton", "pulp", "highspy", "safetensors", "transformers")
+
+
+def installation(world: World) -> Iterator[str]:
+    found = {
+        name: next((d.version for d in importlib.metadata.distributions(name=name)), "missing") for name in _PACKAGES
+    }
+    found = {"autopar": autopar.__version__, "Python": platform.python_version()} | found
+    yield from dict.fromkeys(world.gather(", ".join(f"{name} {version}" for name, version in found.items())))
+    card = (
+        torch.cuda.get_device_name(world.device)
+        if world.device.type == "cuda"
+        else f"{torch.get_num_threads()} threads"
+    )
+    yield from (
+        f"rank {rank}: {x}" for rank, x in enumerate(world.gather(f"{socket.gethostname()}, {world.device} ({card})"))
+    )
+    if world.control is None:
+        yield "collectives: none, in one process"
+        return
+    size, own = world.size, world.rank
+    sent = torch.arange(size * size, dtype=torch.float32, device=world.device).view(size, size)  # a row for each rank
+    wanted = {
+        Move.ALL_GATHER: sent,
+        Move.ALL_REDUCE: sent.sum(0),
+        Move.REDUCE_SCATTER: sent.sum(0)[own],
+        Move.ALL_TO_ALL: sent[:, own],
+    }
+    for move, result in wanted.items():
+        (got,) = communicate([Request(move, 0, sent[own], "sum")], world.place)
+        if not all(world.gather(torch.equal(got, result))):
+            raise AutoparError(f"{move} gives wrong results")
+    yield f"collectives: {', '.join(wanted)} work"
+
+
+def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) -> str:
+    """One step on random inputs. Raises at the first tensor that differs, in the order that a step makes them."""
+    torch.manual_seed(0)
+    plain = example.model
+    if any(tensor.is_meta for tensor in plain.parameters()):
+        materialize(plain, World(world.device, Place.first((1,), world.device.type)), None)
+    plain.to(world.device)
+    args, kwargs = map_tensors((list(example.args), dict(example.kwargs)), lambda x: _made_up(x, world.device))
+    compiled = autopar.compile(copy.deepcopy(plain), mesh, example_args=args, example_kwargs=kwargs, **options)
+    draws = any(node.name.endswith(":uniform") for region in compiled.plan.regions for node in region.nodes)  # type: ignore[union-attr]
+    ours, theirs = (_step(model.eval() if draws else model, args, kwargs) for model in (compiled, plain))
+    floor = 1e-3 * max((x.norm() for name, x in theirs.items() if name.startswith("the gradient")), default=0.0)
+
+    def judge() -> float:
+        errors = [0.0]
+        for name in ours | {name: None for name in theirs if name.startswith("the gradient")}:
+            if name not in ours or name not in theirs:
+                raise AutoparError(f"{name} is missing in {'plain PyTorch' if name in ours else 'the compiled model'}")
+            scale = max(theirs[name].norm(), floor if name.startswith("the gradient") else 0, 1e-30)
+            errors.append(float((ours[name] - theirs[name]).norm() / scale))
+            if not errors[-1] <= TOLERANCE:
+                raise AutoparError(f"{name} differs from plain PyTorch's by {errors[-1]:.1e} of its norm")
+        return max(errors)
+
+    mode = ", in eval mode as the model draws random numbers" * draws
+    return f"one step matches plain PyTorch{mode}: {len(ours)} tensors, the worst off by {world.together(judge):.1e}"
+
+
+def _made_up(like: Tensor, device: torch.device) -> Tensor:
+    if not like.is_meta:
+        return like.to(device)
+    return (torch.randn(like.shape) if like.is_floating_point() else torch.randint(2, like.shape)).to(
+        device, like.dtype
+    )
+
+
+def _step(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
+    result = model(*args, **kwargs)
+    loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
+    found = {"the loss": loss} if loss is not None else {f"output {i}": x for i, x in enumerate(split(result)[1])}
+    roots = [x for x in found.values() if x.requires_grad]
+    if roots:
+        torch.autograd.backward(roots, [torch.linspace(1, 2, x.numel()).to(x).view(x.shape) for x in roots])
+    found |= {f"the buffer {name}": buffer for name, buffer in model.named_buffers()}
+    found |= {
+        f"the gradient of {name}": p.grad for name, p in reversed([*model.named_parameters()]) if p.grad is not None
+    }
+    return {name: (x.full_tensor() if isinstance(x, DTensor) else x).detach().double() for name, x in found.items()}

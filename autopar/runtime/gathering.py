@@ -1,0 +1,36 @@
+"""Running the original model, uncompiled, on sharded parameters. Each is gathered when an operator reads it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.frontend.autocast import map_tensors
+from autopar.runtime.world import World
+
+
+class Gathering(_torch.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types and not _torch.schema(op).is_mutable:
+            args, kwargs = map_tensors((args, kwargs), _whole)
+        return op(*args, **kwargs or {})
+
+
+def _whole(x: Tensor) -> Tensor:
+    return x.detach().full_tensor() if isinstance(x, DTensor) else x
+
+
+def run_gathered(function: Callable[[], Any], world: World) -> Any:
+    """Every rank draws rank 0's random numbers. That one's generator moves on as it would alone."""
+    cards = [world.device] * (world.device.type == "cuda")
+    states = world.from_first(lambda: [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards)])
+    in_step = all(world.gather(torch.equal(states[0], torch.get_rng_state())))
+    with torch.random.fork_rng(cards, enabled=not (world.is_first or in_step)), torch.no_grad():
+        torch.set_rng_state(states[0])
+        for state, card in zip(states[1:], cards, strict=True):
+            torch.cuda.set_rng_state(state, card)
+        with Gathering():
+            return function()

@@ -1,0 +1,96 @@
+"""Running a model's own initialization while only a few of its tensors are whole.
+
+Every rank draws the same whole tensor and keeps its shard. A tensor's memory is given back once others have been
+touched since, and it is gathered again if the initialization comes back to it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.codegen.collectives import converted
+from autopar.ir.graph import map_leaves
+from autopar.ir.layout import Layout, replicated
+from autopar.runtime.world import World
+
+
+def initializers(
+    module: nn.Module, owner: Callable[[nn.Module], None] | None = None
+) -> Iterator[tuple[nn.Module, Any]]:
+    """Children first. Each module gets its `reset_parameters`, then the nearest `_init_weights(module)` above it."""
+    own = getattr(module, "_init_weights", None)
+    takes_module = callable(own) and bool(inspect.signature(own).parameters)
+    owner = own if takes_module else owner
+    for child in module.children():
+        yield from initializers(child, owner)
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    for function in (reset, None if takes_module else own, owner and partial(owner, module)):
+        if callable(function):
+            yield module, function
+
+
+@dataclass
+class _Entry:
+    tensor: Tensor
+    layout: Layout
+    shard: Tensor | None = None
+    is_written: bool = False
+
+
+class OneAtATime(_torch.TorchDispatchMode):
+    def __init__(self, like: Sequence[Tensor], layouts: Sequence[Layout], world: World) -> None:
+        super().__init__()
+        self._world, self._room = world, max((tensor.nbytes for tensor in like), default=0)
+        self.tensors: list[Tensor] = []
+        """To stand in the model. They have no memory until they are touched."""
+        self._entries: dict[int, _Entry] = {}
+        for old, layout in zip(like, layouts, strict=True):
+            tensor = torch.empty(old.shape, dtype=old.dtype, device=world.device)
+            self.tensors.append(nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor)
+            self._entries[_torch.storage_id(tensor)] = _Entry(tensor, layout)
+            tensor.untyped_storage().resize_(0)
+        self._whole: dict[int, _Entry] = {}
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        touched: dict[int, None] = {}
+        map_leaves((args, kwargs or {}), lambda x: isinstance(x, Tensor) and touched.setdefault(_torch.storage_id(x)))
+        needed = {key: self._entries[key] for key in touched if key in self._entries}
+        for key in [key for key in self._whole if needed and key not in needed]:
+            if sum(entry.tensor.nbytes for entry in (self._whole | needed).values()) > self._room:
+                self._put_away(self._whole.pop(key))
+        for key, entry in needed.items():
+            if key not in self._whole:
+                self._whole[key] = self._bring_back(entry)
+            entry.is_written |= _torch.schema(op).is_mutable
+        return op(*args, **kwargs or {})
+
+    def shard(self, tensor: Tensor, layout: Layout) -> Tensor | None:
+        """Afterwards: this rank's part of a tensor of the model. None if some of it was never given a value."""
+        entry = self._entries.get(key := _torch.storage_id(tensor)) or _Entry(tensor.detach(), layout, is_written=True)
+        if key in self._whole or key not in self._entries:
+            self._put_away(self._whole.pop(key, entry), is_ours=key in self._entries)
+        is_whole = entry.is_written and entry.shard is not None and not entry.shard.isnan().any()
+        return entry.shard if is_whole else None if tensor.numel() else tensor.detach()
+
+    def _put_away(self, entry: _Entry, is_ours: bool = True) -> None:
+        whole, world = entry.tensor.to(self._world.device), self._world
+        shard = converted(whole, tuple(whole.shape), replicated(world.mesh), entry.layout, world.place)
+        entry.shard = shard.clone() if shard is whole else shard
+        if is_ours:
+            whole.untyped_storage().resize_(0)
+
+    def _bring_back(self, entry: _Entry) -> _Entry:
+        tensor, world = entry.tensor, self._world
+        tensor.untyped_storage().resize_(tensor.nbytes)
+        if entry.shard is None:
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        else:
+            tensor.copy_(converted(entry.shard, tuple(tensor.shape), entry.layout, replicated(world.mesh), world.place))
+            entry.shard = None
+        return entry
