@@ -201,6 +201,20 @@ def replace_shard(tensor: DTensor, local: torch.Tensor, spec: DTensorSpec) -> No
     tensor._local_tensor, tensor._spec = local, spec
 
 
+@functools.cache
+def support_fused_sgd() -> None:
+    """DTensor has a rule for every other fused optimizer."""
+
+    def step(op: Any, args: Any, kwargs: Any) -> None:
+        pairs = zip(args[0], args[1], strict=True)
+        gradients = [g.redistribute(placements=p.placements) if isinstance(p, DTensor) else g for p, g in pairs]
+        named = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in kwargs.items()}
+        op(*([local_of(x) for x in tensors] for tensors in (args[0], gradients, args[2])), **named)
+
+    for op in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
+        DTensor._op_dispatcher._custom_op_handlers.setdefault(op, step)
+
+
 def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
     """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
     vars(new).update(vars(old))

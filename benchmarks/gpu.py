@@ -105,10 +105,8 @@ def measure(workload: Workload, device: str, rounds: int) -> None:
             f"  {name:14} {tokens / statistics.median(times):10,.0f} tokens/s   {memory if is_cuda else ''}", flush=True
         )
         if name == "autopar":
-            plan = model.plan
-            print(
-                f"  {'(predicted)':14} {tokens / plan.step_time:10,.0f} tokens/s   peak {plan.peak_memory / 2**30:.2f} GiB"
-            )
+            rate, size = tokens / model.plan.step_time, model.plan.peak_memory / 2**30
+            print(f"  {'(predicted)':14} {rate:10,.0f} tokens/s   peak {size:.2f} GiB")
         del step, model
         gc.collect()
 

@@ -4,6 +4,7 @@ import copy
 import json
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 FILE = "export.json"
@@ -11,15 +12,18 @@ FILE = "export.json"
 
 def describe(model: nn.Module) -> str:
     """JSON: the `stem` of the weights' file, the exported name of each tensor in `keys`, and other `files` by name."""
-    tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
-    first = {id(tensor): name for name, tensor in reversed(tensors.items())}  # of tensors that are tied
-    stem, exported, files = "model", {name: tensors[name] for name in tensors if first[id(tensors[name])] == name}, {}
+    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    first = {id(tensor): name for name, tensor in reversed(state.items())}  # of tensors that are tied
+    stem, keys, files = "model", {name: name for name, tensor in state.items() if first[id(tensor)] == name}, {}
     anything: Any = model
     if hasattr(model, "active_peft_config"):
         from peft import get_peft_model_state_dict
 
         stem, settings = "adapter_model", anything.active_peft_config.to_dict() | {"inference_mode": True}
-        exported = get_peft_model_state_dict(model, tensors, anything.active_adapter, save_embedding_layers=False)
+        # PEFT picks and renames. It gets each tensor's number, as it would gather the tensor, and one rank runs this.
+        names, numbers = list(state), {name: torch.tensor([[number]]) for number, name in enumerate(state)}
+        picked = get_peft_model_state_dict(model, numbers, anything.active_adapter, save_embedding_layers=False)
+        keys = {names[int(number)]: name for name, number in picked.items()}
         files["adapter_config.json"] = json.dumps(settings, indent=2, default=sorted)
     elif hasattr(getattr(model, "config", None), "to_json_string"):
         config = copy.deepcopy(anything.config)
@@ -27,5 +31,4 @@ def describe(model: nn.Module) -> str:
         files["config.json"] = config.to_json_string()
         if getattr(model, "generation_config", None):
             files["generation_config.json"] = anything.generation_config.to_json_string()
-    keys = {first[id(tensor)]: name for name, tensor in exported.items() if id(tensor) in first}
     return json.dumps({"stem": stem, "keys": keys, "files": files}, indent=1)

@@ -76,7 +76,7 @@ def _initialized(
     lacking = {id(state.tensors[index]) for index in wanted}
     is_partial = len(wanted) < len(layouts)
     calls = [call for module, call in initializers(model) if not is_partial or _owns(module, lacking)]
-    seed = world.from_first(lambda: int(torch.randint(2**62, (), device="cpu")))
+    seed = world.gather(int(torch.randint(2**62, (), device="cpu")))[0]  # all draw, so that generators stay in step
     every = {index: layouts.get(index, replicated(world.mesh)) for index in range(len(state.tensors))}
     mode = OneAtATime(state.tensors, list(every.values()), world)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]

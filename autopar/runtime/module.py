@@ -12,20 +12,24 @@ from autopar.ir.plan import Plan
 from autopar.runtime.runner import Runner
 
 
+class _Forward:
+    """Goes before the shared attribute table, so that a wrapper which is assigned to it never reaches the original."""
+
+    def __init__(self, unbound: Callable[..., Any], bound: Callable[..., Any]) -> None:
+        self._unbound, self._bound = unbound, bound
+
+    def __get__(self, instance: object, _owner: type) -> Callable[..., Any]:
+        return self._unbound if instance is None else self._bound  # libraries read the class's signature
+
+    def __set__(self, _instance: object, wrapper: Callable[..., Any]) -> None:
+        self._bound = wrapper
+
+
 class CompiledModule:
     """Mixed into a subclass of the model's class. The instance shares the model's attribute table, so names, hooks,
     modes and methods are the model's own, and the two cannot drift apart."""
 
     _autopar_runner: Runner
-    _autopar_forward: list[Callable[..., Any]]
-
-    @property
-    def forward(self) -> Callable[..., Any]:
-        return self._autopar_forward[0]
-
-    @forward.setter
-    def forward(self, wrapper: Callable[..., Any]) -> None:
-        self._autopar_forward[0] = wrapper
 
     @property
     def plan(self) -> Plan | None:
@@ -55,7 +59,7 @@ def wrap(runner: Runner) -> nn.Module:
 
     attributes: dict[str, Any] = {
         "_autopar_runner": runner,
-        "_autopar_forward": [forward],
+        "forward": _Forward(type(model).forward, forward),
         "__module__": type(model).__module__,
     }
     if callable(generate := getattr(model, "generate", None)):

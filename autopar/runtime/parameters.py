@@ -48,6 +48,7 @@ def from_shard(shard: Tensor, old: Tensor, layout: Layout, world: World) -> nn.P
 
 
 def replace(state: State, tensors: Sequence[Tensor], world: World) -> None:
+    _torch.support_fused_sgd()
     state.replace(tensors)
     _repoint_optimizers({old: new for old, new in zip(state.tensors, tensors, strict=True) if old is not new}, world)
 

@@ -172,7 +172,7 @@ def local_with_the_loss_outside():
     compiled, plain = pair(model.double(), batch="local", unbatched=["shift"])
     x, shift, labels = torch.randn(6, 8).double().requires_grad_(), torch.randn(8).double(), torch.randint(4, (6,))
     mine = x[own_rows(4)].detach().requires_grad_()
-    F.cross_entropy(compiled(mine, shift), labels[own_rows(4)]).backward()
+    F.cross_entropy(compiled(mine, shift=shift), labels[own_rows(4)]).backward()
     logits = plain(x, shift)
     ((F.cross_entropy(logits[:4], labels[:4]) + F.cross_entropy(logits[4:], labels[4:])) / 2).backward()
     assert_same_state(compiled, plain)

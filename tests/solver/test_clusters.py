@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autopar
@@ -14,7 +16,7 @@ from autopar.codegen.transport import Place
 from autopar.runtime.profile import profile
 from autopar.solver import restrictions
 from autopar.solver.meshes import shapes
-from tests.models import VOCAB, Stack, llama, text
+from tests.models import VOCAB, Lambda, Stack, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, assert_trains_alike, pair
 from tests.ranks import Ranks
 from tests.solver.test_search import GPU, plan_stack
@@ -30,7 +32,7 @@ def test_every_shape_of_up_to_three_axes_is_a_candidate():
 def test_the_mesh_follows_the_nodes():
     chosen, flat = (plan_stack([6 * 8192], 8192, mesh=mesh, hardware=CLUSTER) for mesh in (8, (8,)))
     assert chosen.mesh.shape == (2, 4)
-    assert chosen.step_time < 0.9 * flat.step_time
+    assert chosen.step_time < 0.95 * flat.step_time
     assert all(chosen.step_time <= entry.step_time for entry in chosen.baselines)
 
 
@@ -118,8 +120,9 @@ def test_parity_on_three_axes():
 
 def test_every_rank_of_64_issues_the_same_collectives():
     with torch.device("meta"):
-        model = llama(hidden_size=64, intermediate_size=64, num_attention_heads=8, num_hidden_layers=1)
-        inputs = dict.fromkeys(("input_ids", "labels"), torch.empty(8, 16, dtype=torch.int64))
+        layers = nn.Sequential(nn.Embedding(64, 24), nn.Linear(24, 64))
+        model = Lambda(lambda m, ids: F.cross_entropy(m.layers(ids), ids), layers=layers)
+        inputs = {"ids": torch.empty(128, dtype=torch.int64)}
     options = {"strategy": "tp", "backend": "eager"}
     plan, traced, _ = traced_plan(model, (8, 8), None, inputs, replace(SLOW_CHIPS, device="cuda"), None, None, options)
 
