@@ -17,7 +17,7 @@ from autopar.analysis.regions import cut
 from autopar.analysis.rules import find_rule
 from autopar.analysis.timing import Timing, time_step
 from autopar.codegen.footprint import Simulator
-from autopar.errors import UsageError
+from autopar.errors import PlanError, UsageError
 from autopar.frontend.capture import Capture, Mode, capture
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
@@ -32,10 +32,12 @@ from autopar.solver.alternatives import alternatives
 from autopar.solver.baselines import baselines
 from autopar.solver.meshes import promising
 from autopar.solver.problem import Problem
-from autopar.solver.search import Solution, fixed_rates, solve
+from autopar.solver.search import Search, Solution, fixed_rates, solve
 
 log = logging.getLogger("autopar")
 
+MAX_GROWTH = 4
+"""Inputs this many times larger than a plan was made for are worth a solve of their own."""
 NEARLY_IDEAL = 0.97
 """Once a plan spends this share of its time on work that any plan must do, no other mesh is tried."""
 
@@ -108,6 +110,25 @@ def make_plan(
         log.info("comparing with hand-written layouts")
         return replace(plan, baselines=tuple(baselines(predictor.problem, predictor.cap, predictor.footprint)))
     return plan
+
+
+def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:
+    """A plan for other sizes of the same graph, with new loops and no solving. None if that does not work or fit."""
+    old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
+    names = [[node.name for node in region.nodes if node.call] for region in traced.graph.regions]
+    is_alike = plan.is_in_mode_of(traced.model) and names == [[n.name for n in region.nodes] for region in plan.regions]
+    if not is_alike or new > MAX_GROWTH * old:
+        return None
+    try:
+        decisions = replace(entries.bind(replace(plan, model=traced.model), traced.graph), chunkings=())
+    except PlanError:
+        return None
+    predictor = Predictor(traced, plan.mesh.shape, hardware, options, None, resident)
+    search = Search(predictor.problem, predictor.footprint)
+    checked = search.chunk(Solution(decisions, 0), search.chunks, predictor.cap)
+    if checked.footprint.peak > predictor.cap:
+        return None
+    return predictor.describe(checked.solution.decisions, plan.predicted.solver_gap)
 
 
 def _shapes(graph: Graph, mesh: Mesh | int, hardware: Hardware, storage: Storage) -> tuple[list[Mesh], Mesh]:

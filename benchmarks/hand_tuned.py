@@ -12,6 +12,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
+def alone(model: nn.Module, compiled: bool) -> Any:
+    return torch.compile(model, dynamic=False) if compiled else model
+
+
 def ddp(model: nn.Module, compiled: bool) -> Any:
     model = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     return torch.compile(model, dynamic=False) if compiled else model

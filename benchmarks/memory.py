@@ -57,11 +57,17 @@ def main() -> None:
     parser.add_argument("--caps", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    say = print if os.environ.get("RANK", "0") == "0" else lambda *_, **__: None
+    if RANKS > 1:
+        dist.init_process_group("gloo")
+    is_first = os.environ.get("RANK", "0") == "0"
+    say = print if is_first else lambda *_, **__: None
     say("| workload | cap, MB | predicted | measured | predicted / measured |\n|---|---|---|---|---|")
     passed = False
     for name in args.workloads:
-        for cap in caps(WORKLOADS[name], args.caps, args.backend):
+        chosen = [caps(WORKLOADS[name], args.caps, args.backend) if is_first else []]
+        if dist.is_initialized():
+            dist.broadcast_object_list(chosen)
+        for cap in chosen[0]:
             predicted, measured = measure(WORKLOADS[name], memory=cap, backend=args.backend)
             passed |= measured > cap
             sizes = " | ".join(f"{size / 1e6:.0f}" for size in (cap, predicted, measured))

@@ -1,6 +1,7 @@
 """What a long run depends on. Each check starts ranks of its own on this machine, and exits non-zero if it fails.
 
 python benchmarks/robustness.py loading    # 1 GB of safetensors on 4 ranks: the rise in each rank's memory
+python benchmarks/robustness.py lengths    # 50 batches of different lengths: how many solve or compile
 python benchmarks/robustness.py saves      # 2 ranks are killed at 20 random moments while they save
 python benchmarks/robustness.py death      # one rank is killed in a step: how soon the other one ends
 python benchmarks/robustness.py leak       # memory over 1,000 steps
@@ -19,15 +20,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
+from workloads import llama
 
 import autopar
 from autopar.cli.measure import rise_in_memory
+from autopar.solver.search import solve
 
 OPTIONS = {"backend": "eager", "strategy": "fsdp", "hardware": autopar.Hardware(1e11, 2**34, 1e10, 1e9, 1e-4)}
 context = multiprocessing.get_context("forkserver")
@@ -132,6 +136,23 @@ def train(say: Any, steps: int) -> None:
             say((dist.get_rank(), psutil.Process().memory_info().rss, len(gc.get_objects())))
 
 
+def lengths(_folder: str) -> bool:
+    torch.manual_seed(0)
+    workload, builds, times = llama(hidden=64, layers=2, vocab=256, batch=4, seq=256), [], []
+    model, counters = autopar.compile(workload.build()), torch._dynamo.utils.counters["inductor"]
+    with mock.patch("autopar.planning.solve", wraps=solve) as solver:
+        for length in random.Random(0).sample(range(32, 256), 50):
+            start, ids = time.perf_counter(), torch.randint(256, (4, length))
+            model(input_ids=ids, labels=ids).loss.backward()
+            builds.append(counters["fxgraph_cache_miss"] + counters["fxgraph_cache_hit"])
+            times.append(time.perf_counter() - start)
+    compiling = sum(after > before for before, after in itertools.pairwise([0, *builds]))
+    print(
+        f"Of 50 lengths, {solver.call_count} solve and {compiling} compile. The median takes {sorted(times)[25]:.1f} s."
+    )
+    return compiling <= 3
+
+
 def death(_folder: str) -> bool:
     ranks = Ranks(2, train, 10**9)
     ranks.hear()
@@ -154,7 +175,7 @@ def leak(_folder: str) -> bool:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (loading, saves, death, leak)}
+    checks = {check.__name__: check for check in (loading, lengths, saves, death, leak)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=checks)
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,6 +2,8 @@
 
     torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 benchmarks/step_time.py [WORKLOAD ...]
 
+With one process, `--against plain+compile` sets it beside torch.compile.
+
 The set-ups take turns, and each figure is the median over the rounds of its time divided by autopar's in that round.
 """
 
@@ -26,7 +28,12 @@ WORKLOADS = {
     "gpt2": gpt2(hidden=512, layers=4, vocab=8192, batch=4, seq=256),
     "vit": vit(hidden=384, layers=4, batch=8),
 }
-BASELINES = {"DDP": hand_tuned.ddp, "FSDP2": hand_tuned.fsdp, "TP": hand_tuned.tensor_parallel}
+BASELINES = {
+    "DDP": hand_tuned.ddp,
+    "FSDP2": hand_tuned.fsdp,
+    "TP": hand_tuned.tensor_parallel,
+    "plain": hand_tuned.alone,
+}
 
 
 def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:

@@ -40,6 +40,11 @@ class Compiled(nn.Module):
         return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
 
 
+def unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    aliases = set(_aliases(outputs, set(map(_weak_storage, inputs))))
+    return [x.clone() if index in aliases else x for index, x in enumerate(outputs)]
+
+
 def _weak_storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 

@@ -15,18 +15,20 @@ from autopar.analysis.schedule import Local
 from autopar.codegen import kernels, tuning
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.compiled import Compiled
+from autopar.codegen.flexible import Library
 from autopar.codegen.fusion import hidden_bytes
+from autopar.codegen.nodes import tensors
 from autopar.codegen.stages import Segment
 from autopar.codegen.tracing import Code, for_device
 from autopar.ir.graph import TensorType
 
 
 class Linker:
-    def __init__(self, device: torch.device, spare: int) -> None:
-        """`spare` is the bytes between the simulated peak and the cap."""
-        self._device, self._spare = device, spare
+    def __init__(self, device: torch.device, spare: int, library: Library | None) -> None:
+        """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
+        self._device, self._spare, self._library = device, spare, library
         self._modules: dict[Code | LoopCode, nn.Module] = {}
-        self._groups: dict[Hashable, Compiled] = {}
+        self._groups: dict[Hashable, nn.Module] = {}
         self._accepted: Container[str] | None = None
         self.graphs: list[fx.GraphModule] = []
         """Each distinct piece of straight-line code, and each distinct fused group."""
@@ -54,6 +56,10 @@ class Linker:
         codes = (code for code in self._modules if isinstance(code, Code))
         return {tuning.describe(call): call for code in codes for call in kernels.calls(code.module.graph)}
 
+    @property
+    def kernels_used(self) -> set[Any]:
+        return {call.target for module in self.graphs for call in kernels.calls(module.graph)}
+
     def keep_kernels(self, accepted: Container[str]) -> None:
         """From now on, Inductor's code stands in for every other call of a Triton kernel."""
         self._accepted = accepted
@@ -67,7 +73,9 @@ class Linker:
             if (key := tuning.describe(traced)) in (self._accepted or ()):
                 continue
             if key not in self._groups:
-                self._groups[key] = tuning.through_inductor(traced, self._device, self._spare)
+                types = list(map(TensorType.of, tensors(traced)))
+                reference = tuning.reference(traced, self._device)
+                self._groups[key] = self._compiled(reference, types, sum(type.nbytes for type in types))
             module.add_module(name := f"inductor_{call.name}", self._groups[key])
             with graph.inserting_before(call):
                 results = graph.call_module(name, (_box(graph, call.all_input_nodes),))
@@ -93,7 +101,7 @@ class Linker:
             self._replace_kernels(code, module)
         return self._modules.setdefault(code, module)
 
-    def _group(self, group: Any) -> Compiled:
+    def _group(self, group: Any) -> nn.Module:
         inputs = [TensorType.of(node.meta["val"]) for node in group.graph.find_nodes(op="placeholder")]
         if (key := (group.code, *inputs)) not in self._groups:
             graph = fx.Graph()
@@ -101,8 +109,11 @@ class Linker:
             self.graphs.append(module := fx.GraphModule({}, for_device(graph, self._device), "Fused"))
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
             planned = sum(type.nbytes for type in types) + hidden_bytes(group.graph, self._device.type)
-            self._groups[key] = Compiled(module, types, planned + self._spare)
+            self._groups[key] = self._compiled(module, types, planned)
         return self._groups[key]
+
+    def _compiled(self, group: fx.GraphModule, types: list[TensorType], planned: int) -> nn.Module:
+        return self._library.module(group) if self._library else Compiled(group, types, planned + self._spare)
 
 
 def _boxed(traced: fx.Graph, prefix: str) -> fx.Graph:

@@ -6,6 +6,7 @@ from torch import fx
 from autopar.analysis.entries import bind
 from autopar.analysis.overlap import without_all_reduces
 from autopar.analysis.schedule import Local, Run, schedule, without_tangents
+from autopar.codegen.flexible import Library
 from autopar.codegen.modules import Linker
 from autopar.codegen.stages import Emitter, Segment, needed_before
 from autopar.codegen.transport import Place
@@ -21,7 +22,9 @@ class Program:
     backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
     """
 
-    def __init__(self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str, library: Library | None = None
+    ) -> None:
         self.plan = plan
         decisions = bind(plan, graph)
         self._decisions = decisions = (
@@ -30,7 +33,7 @@ class Program:
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
         spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare))
+        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare), library)
         self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
         for step in (
             step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call

@@ -75,9 +75,9 @@ def trace(
         node.meta["label"] = label
     merge_reshapes(module.graph)
     absorb_neighbours(module.graph)
+    if fills:
+        fill_waits(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     drop_copies(module.graph, [placeholders[index] for index in donated])
     accumulate_matmuls(module.graph)
-    if fills:
-        fill_waits(module.graph)
     return Code(name, fuse(module) if fuses else module)

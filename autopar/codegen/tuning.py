@@ -26,16 +26,16 @@ def describe(call: fx.Node) -> str:
     return f"{call.target}{args}"
 
 
-def through_inductor(call: fx.Node, device: torch.device, spare: int) -> Compiled:
-    """Takes the call's `all_input_nodes`, and returns a list."""
+def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
+    """In plain operators. It takes the call's `all_input_nodes`, and returns a list."""
     operands = [node.meta["val"] for node in call.all_input_nodes]
     with _torch.clean_slate():
-        reference = _bound(call, kernels.REFERENCES[call.target])
-        module = _torch.trace(reference, fakes([(x.shape, x.stride(), x.dtype) for x in operands]))
+        module = _torch.trace(
+            _bound(call, kernels.REFERENCES[call.target]), fakes([(x.shape, x.stride(), x.dtype) for x in operands])
+        )
     for_device(module.graph, device)
     module.recompile()
-    results = tensors(call)
-    return Compiled(module, list(map(TensorType.of, results)), sum(x.nbytes for x in results) + spare)
+    return module
 
 
 def is_better(call: fx.Node, device: torch.device) -> bool:
@@ -43,7 +43,10 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
     generator = torch.Generator(device).manual_seed(0)
     with _torch.clean_slate():
         inputs = [_sample(node.meta["val"], generator) for node in call.all_input_nodes]
-        theirs, ours = through_inductor(call, device, 2**62), _bound(call, call.target)  # type: ignore[arg-type]
+        theirs, ours = (
+            Compiled(reference(call, device), list(map(TensorType.of, tensors(call))), 2**62),
+            _bound(call, call.target),
+        )  # type: ignore[arg-type]
         wanted = theirs(list(inputs))
         try:
             is_right = all(map(_is_close, ours(*inputs), wanted))

@@ -8,16 +8,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import _torch, ops
 from autopar.ops.layers import widened
 
-_ALIASES = {"__mul__": "mul", "__rmul__": "mul", "__add__": "add", "__radd__": "add", "__pow__": "pow"}
-_ALIASES |= {"__neg__": "neg", "float": "to", "type_as": "to"}
-_RECORDED = frozenset(
-    "mul add pow square mean rsqrt to neg cat __getitem__ silu gelu expand reshape repeat_interleave".split()
-)
+_SPELLINGS = {
+    "mul": "mul __mul__ __rmul__",
+    "add": "add __add__ __radd__",
+    "pow": "pow __pow__",
+    "neg": "neg __neg__",
+    "to": "to float type_as",
+} | {name: name for name in "square mean rsqrt cat __getitem__ expand reshape repeat_interleave".split()}
+_RECORDED: dict[Any, str] = {F.silu: "silu", F.gelu: "gelu"} | {
+    getattr(owner, spelling): name
+    for name, spellings in _SPELLINGS.items()
+    for spelling in spellings.split()
+    for owner in (torch, Tensor)
+    if hasattr(owner, spelling)
+}
 
 
 class GradientsInspected(BaseException):
@@ -38,9 +48,8 @@ class Patterns:
 
     def see(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
         """Returns `result`, or an equal tensor that a single operator makes."""
-        name = getattr(function, "__name__", "")
-        name = _ALIASES.get(name, name)
-        if name not in _RECORDED or not isinstance(result, Tensor) or not args or result is args[0]:
+        name = _RECORDED.get(function)
+        if name is None or not isinstance(result, Tensor) or not args or result is args[0]:
             return result
         tensors = [x for x in (args[0] if name == "cat" else args) if isinstance(x, Tensor)]
         if result.requires_grad != any(x.requires_grad for x in tensors):  # as under no_grad
@@ -60,7 +69,10 @@ class Patterns:
                 return source
             case ("repeat_interleave", (Tensor() as source, int()), {"dim": 1 | -3}) if x.ndim == 4:
                 return source
-            case ("reshape", (Tensor() as wide, *_), _) if wide.ndim == 5 and x.shape == wide.flatten(1, 2).shape:
+            case ("reshape", (Tensor() as wide, *_), _) if wide.ndim == 5 and (len(x), *x.shape[2:]) == (
+                len(wide),
+                *wide.shape[3:],
+            ):
                 match self._call(wide):
                     case ("expand", (source, *_), _) if source.shape == (*wide.shape[:2], 1, *wide.shape[3:]):
                         return source.squeeze(2)  # type: ignore[no-any-return]

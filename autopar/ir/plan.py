@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from autopar.errors import PlanError
@@ -181,6 +181,9 @@ class Plan:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    def is_in_mode_of(self, model: ModelEntry) -> bool:
+        return replace(self.model, fingerprint=model.fingerprint) == model
 
     def to_json(self) -> str:
         return _dump({"format_version": FORMAT_VERSION, **records.encode(self)}) + "\n"

@@ -68,4 +68,4 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Ten
 def _compiled() -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, fullgraph=True, dynamic=False)  # type: ignore[return-value]
+    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]

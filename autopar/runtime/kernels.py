@@ -12,7 +12,8 @@ from autopar.ir.cache import cached
 from autopar.runtime.world import World
 
 
-def choose_kernels(program: Program, world: World) -> None:
+def choose_kernels(program: Program, world: World, earlier: Program | None = None) -> None:
+    """A program for another shape of the same call uses the kernels that the `earlier` one does."""
     device = world.device
     if world.place.device != "cuda":
         return
@@ -26,7 +27,8 @@ def choose_kernels(program: Program, world: World) -> None:
         )
 
     calls = program.linker.kernel_calls()
-    accepted = world.from_first(
-        lambda: {description for description, call in calls.items() if verdict(description, call)}
-    )
+    if earlier:
+        accepted = {description for description, call in calls.items() if call.target in earlier.linker.kernels_used}
+    else:
+        accepted = world.from_first(lambda: {key for key, call in calls.items() if verdict(key, call)})
     world.together(lambda: program.linker.keep_kernels(accepted))

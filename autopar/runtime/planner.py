@@ -16,7 +16,7 @@ from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import Plan
-from autopar.planning import Traced, make_plan
+from autopar.planning import Traced, adapt_plan, make_plan
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
@@ -33,6 +33,8 @@ class Planner:
         self.first = given
         """The plan that laid the parameters out, or once there is one, the first that trains."""
         self._preferred: Plan | None = None
+        self._solved = [given] if given else []
+        """On the first rank."""
         if given:
             self._settle(given)
 
@@ -50,7 +52,8 @@ class Planner:
         if self.given and self.given.model.grad == traced.model.grad and self._world.is_first:
             inputs = ", ".join(f"{name} {entry}" for name, entry in traced.inputs.items())
             log.warning(
-                "the given plan is for other inputs or modes than (%s): solving, with its parameter layouts", inputs
+                "the given plan is for other inputs or modes than (%s): planning again, with its parameter layouts",
+                inputs,
             )
         plan = Plan.from_json(self._world.from_first(lambda: self._solve(traced, state, for_training).to_json()))
         self._settle(plan)
@@ -72,13 +75,18 @@ class Planner:
     def _solve(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
         options, resident, preferred = self._options, 0, self._preferred
         if preferred and preferred.model == traced.model and self._storage.items() <= _storage_of(preferred).items():
+            self._solved.append(preferred)
             return preferred
         if not traced.model.grad and not options.inference:
             if not self._is_settled and self._world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
                     self._settle(self._smallest_if_need_be(for_training()))
             resident = self._optimizer_bytes(state)
-        return self._make(traced, options, resident)
+        for earlier in reversed(self._solved):
+            if plan := adapt_plan(earlier, traced, self._hardware, options, resident):
+                return plan
+        self._solved.append(self._make(traced, options, resident))
+        return self._solved[-1]
 
     def _make(self, traced: Traced, options: Options, resident: int = 0) -> Plan:
         given = (self._mesh, self._hardware, options, self._storage, resident)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar.codegen.flexible import Library
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.frontend.autocast import map_tensors
@@ -57,6 +58,7 @@ class Runner:
         self._accumulation, self._is_gathering = Accumulation(options.accumulate), False
         self._variants: dict[Hashable, Variant] = {}
         self._programs: dict[str, Program] = {}
+        self._library = Library()
         self._reported: set[str] = set()
         self._laid_out: tuple[State, Program] | None = None
         parameters.distribute(State(model), world, buffers=True)
@@ -129,15 +131,9 @@ class Runner:
 
         program = self._programs.pop(traced.model.fingerprint, None)
         if program is None:
-            training = replace(mode, grad=True)
-            plan = self.planner.plan(
-                traced, self._state, lambda: trace(self.model, self._forward, arguments, training)[0]
+            program = self._build(
+                traced, lambda: trace(self.model, self._forward, arguments, replace(mode, grad=True))[0]
             )
-            if plan.mesh.shape != self.world.mesh:
-                self._earlier, self.world = self.world, join(plan.mesh.shape, self.world.device.type)
-            world, backend = self.world, self.options.backend
-            program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend))
-            choose_kernels(program, world)
         self.program = _remember(self._programs, traced.model.fingerprint, program)
         if self._laid_out != (self._state, program):
             parameters.lay_out(
@@ -145,6 +141,17 @@ class Runner:
             )
             self._laid_out = self._state, program
         return traced, program, seed
+
+    def _build(self, traced: Traced, for_training: Callable[[], Traced]) -> Program:
+        plan = self.planner.plan(traced, self._state, for_training)
+        if plan.mesh.shape != self.world.mesh:
+            self._earlier, self.world = self.world, join(plan.mesh.shape, self.world.device.type)
+        world, backend = self.world, self.options.backend
+        alike = (each for each in self._programs.values() if each.plan.is_in_mode_of(traced.model))
+        library = self._library if (earlier := next(alike, None)) else None
+        program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend, library))
+        choose_kernels(program, world, earlier)
+        return program
 
     def _variant(self, arguments: Arguments, mode: Mode) -> Variant:
         if not self._state.is_current():

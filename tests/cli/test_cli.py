@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import autopar
+from autopar.analysis.rules import Rule
 from autopar.cli.main import main
 from tests.parity import SLOW_CHIPS, rules_restored
 
@@ -106,8 +107,9 @@ def test_profile_then_bench(two, tmp_path):
 
 def checks(is_broken):
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output), rules_restored():
-        if is_broken:  # every rank adds the bias
-            autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: "n, _ k, k n -> _ n")
+        if is_broken:
+            backwards = Rule(local=lambda _, table, index, *__: table.flip(0)[index])
+            autopar.register_rule(torch.ops.aten.embedding.default)(lambda *_: backwards)
         with mock.patch("autopar.api.quick_profile", return_value=SLOW_CHIPS):
             return main(["check", DEMO, "--backend", "eager", "--strategy", "tp"]), output.getvalue()
 

@@ -46,6 +46,14 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+@torch.library.custom_op("tests::silu", mutates_args=())
+def namesake(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+namesake.register_fake(torch.empty_like)
+namesake.register_autograd(lambda _, grad: grad * 2)
+
 TABLE = torch.linspace(-1, 2, 24, dtype=torch.float64).view(3, 8)
 CASES = {
     "rms norm": (lambda m, x: m.w * (x * scale(x)), "rms_norm"),
@@ -57,6 +65,7 @@ CASES = {
     "a scale without grad": (scale_without_grad, None),
     "swiglu": (lambda m, x: F.silu(x) * x.cos(), "gated"),
     "geglu of halves": (lambda m, x: x[..., :4] * F.gelu(x[..., 4:], approximate="tanh"), "gated"),
+    "another operator of that name": (lambda m, x: torch.ops.tests.silu(x) * x.cos(), None),
     "a broadcast gate": (lambda m, x: F.silu(x) * m.w, None),
     "changed in between": (changed_in_between, None),
     "a hook on the activation": (hooked_afterwards, None),
