@@ -212,7 +212,7 @@ def support_fused_sgd() -> None:
         op(*([local_of(x) for x in tensors] for tensors in (args[0], gradients, args[2])), **named)
 
     for op in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
-        DTensor._op_dispatcher._custom_op_handlers.setdefault(op, step)
+        DTensor._op_dispatcher._custom_op_handlers.setdefault(op, step)  # type: ignore[arg-type]
 
 
 def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:

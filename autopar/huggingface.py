@@ -18,6 +18,8 @@ _PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": 
 
 
 class Trainer(transformers.Trainer):
+    model: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         runner = runner_of(self.model)
@@ -83,7 +85,7 @@ class Trainer(transformers.Trainer):
             load(Path(checkpoint, _FOLDER), self.model, self._optimizer(), scheduler=self.lr_scheduler)
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
     def _optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)

@@ -95,7 +95,7 @@ def make_plan(
     def solved(shape: Mesh, tries_hard: bool) -> tuple[Predictor, Solution] | None:
         predictor = Predictor(traced, shape, hardware, options, storage, resident)
         solution = solve(predictor.problem, predictor.cap, predictor.footprint, tries_hard)
-        return solution and (predictor, solution)
+        return (predictor, solution) if solution else None
 
     shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
     best, least = None, math.inf

@@ -41,9 +41,16 @@ def caps(workload: Workload, count: int, backend: str) -> list[int]:
 def measure(workload: Workload, **options: Any) -> tuple[int, int]:
     """The predicted and the measured peak."""
     torch.manual_seed(0)
-    model, batch = autopar.compile(workload.build().train(), **options), workload.draw()
-    # Each step gets a new batch, as from a loader. AdamW's two moments are each as large as the parameter.
-    step = trainer(lambda: model(**{name: tensor.clone() for name, tensor in batch.items()}), model, {})
+    model, drawn = autopar.compile(workload.build().train(), **options), workload.draw()
+    train = trainer(model, model, batch := dict(drawn))
+
+    def step() -> None:
+        """With a new batch, as from a loader, which the loop holds to the step's end."""
+        batch.update({name: tensor.clone() for name, tensor in drawn.items()})
+        train()
+        batch.clear()
+
+    # AdamW's two moments are each as large as the parameter.
     peak = torch.tensor(peak_bytes(step, lambda: [*model.parameters()] * 3))
     if dist.is_initialized():
         dist.all_reduce(peak, dist.ReduceOp.MAX)

@@ -103,12 +103,12 @@ class MaskReader:
     def _kind(self, bound: Bound, queries: int, keys: int) -> str | None:
         """Whether, for every input, the bound holds "always" or is "causal"."""
         with _torch.clean_slate():
-            sides = [side and self._constant(side) for side in (bound.query, bound.key)]
+            sides = [self._constant(side) if side else None for side in (bound.query, bound.key)]
             if any(
                 known is None and side is not None for known, side in zip(sides, (bound.query, bound.key), strict=True)
             ):
                 return None
-            query, key = marks_of(bound, *sides, queries, keys)
+            query, key = _marks(bound, sides, queries, keys)
             if (query.amin(1) >= key.amax(1)).all():
                 return "always"
             shifts = query - torch.arange(queries, device="cpu"), key - torch.arange(keys, device="cpu")
@@ -126,12 +126,12 @@ class MaskReader:
                         found = node.call.op(*args, **kwargs)
                     results = [(found if isinstance(found, list | tuple) else [found])[i] for i in node.call.returned]
             for index, value in enumerate(node.results):
-                self._constants[value] = results and results[index].to(value.type.dtype)
+                self._constants[value] = results[index].to(value.type.dtype) if results else None
         x = self._constants[use.value]
         return x if x is None else functools.reduce(lambda x, view: view.op(*view.bind([x])[0]), use.views, x)
 
 
-def marks_of(bound: Bound, query: Tensor | None, key: Tensor | None, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+def _marks(bound: Bound, sides: Sequence[Tensor | None], queries: int, keys: int) -> tuple[Tensor, Tensor]:
     """A bound's two marks, each (batch or 1, tokens), given the values of its sides."""
 
     def side(x: Tensor | None, length: int) -> Tensor:
@@ -139,7 +139,7 @@ def marks_of(bound: Bound, query: Tensor | None, key: Tensor | None, queries: in
             return torch.zeros(1, length, dtype=torch.int64, device="cpu")
         return x.long().expand(-1, length)
 
-    first, second = side(query, queries), side(key, keys)
+    first, second = side(sides[0], queries), side(sides[1], keys)
     if bound.sign > 0:
         return first, second + bound.gap if bound.gap else second
     return ~first, ~second + bound.gap if bound.gap else ~second  # ~x is -x - 1, and cannot overflow
@@ -148,7 +148,9 @@ def marks_of(bound: Bound, query: Tensor | None, key: Tensor | None, queries: in
 def stack_marks(bounds: Sequence[Bound], queries: int, keys: int, *vectors: Tensor) -> list[Tensor]:
     """`vectors` are the values of the bounds' sides that are not None, in order."""
     rest = iter(vectors)
-    pairs = [marks_of(bound, *(x and next(rest) for x in (bound.query, bound.key)), queries, keys) for bound in bounds]
+    pairs = [
+        _marks(bound, [next(rest) if x else None for x in (bound.query, bound.key)], queries, keys) for bound in bounds
+    ]
     return [torch.stack(torch.broadcast_tensors(*marks), -1) for marks in zip(*pairs, strict=True)]
 
 

@@ -43,7 +43,8 @@ def export(checkpoint: Path, target: Path) -> None:
     draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent)) / "files"
     try:
         draft.mkdir()
-        groups, files = list(_groups({key: stored[key] for key in keys}, plan["stem"] == "model")), {}
+        groups = list(_groups({key: stored[key] for key in keys}, plan["stem"] == "model"))
+        files: dict[str, str] = {}
         for number, group in enumerate(groups, 1):
             name = plan["stem"] + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
             tensors = {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype) for key in group}  # type: ignore[union-attr]

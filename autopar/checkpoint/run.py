@@ -159,14 +159,15 @@ def _loadable(rest: dict[str, Any]) -> bytes:
 
 
 def _random_state() -> dict[str, Any]:
-    kind, keys, *others = np.random.get_state()
+    state: Any = np.random.get_state()
+    kind, keys, *others = state
     cards = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return {
         "python": random.getstate(),
         "numpy": (kind, keys.tolist(), *others),
         "torch": torch.get_rng_state(),
         "cuda": cards,
-    }  # type: ignore[attr-defined]
+    }
 
 
 def _set_random_state(state: dict[str, Any]) -> None:

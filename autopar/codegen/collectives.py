@@ -54,6 +54,8 @@ def _conversion(x: Tensor, shape: Shape, source: Layout, target: Layout, place: 
         if x.is_complex():
             pairs = yield from _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
             x = torch.view_as_complex(pairs.contiguous())
+        elif x.dtype == torch.int16 and step.move.is_collective:  # neither gloo nor NCCL has it
+            x = (yield from _Axis(step, shape, place).move(x.int())).short()
         else:
             x = yield from _Axis(step, shape, place).move(x)
     return x

@@ -26,7 +26,7 @@ _GLOO_RING_BUFFERS = 2 * 2**20
 def scratch(node: fx.Node, device: str) -> int:
     op = node.target
     if node.op == "call_module":
-        return hidden_bytes(node.graph.owning_module.get_submodule(str(op)).graph, device)  # type: ignore[union-attr]
+        return hidden_bytes(node.graph.owning_module.get_submodule(str(op)).graph, device)  # type: ignore[union-attr, arg-type]
     if not isinstance(op, _torch.OpOverload):
         return 0
     args: Any = fx.node.map_arg(node.args, lambda other: other.meta.get("val"))

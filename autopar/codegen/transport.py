@@ -132,7 +132,7 @@ def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tenso
 
 
 def combine_into(total: Tensor, piece: Tensor, op: str) -> Tensor:
-    return {"sum": total.add_, "max": total.clamp_min_, "min": total.clamp_max_}[op](piece)
+    return total.add_(piece) if op == "sum" else total.clamp_min_(piece) if op == "max" else total.clamp_max_(piece)
 
 
 def _wait(x: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import logging
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +23,7 @@ ROUNDS, CALLS = 5, 10
 
 def describe(call: fx.Node) -> str:
     """Equal for calls that share a verdict."""
-    args = fx.node.map_arg(call.args, lambda node: (TensorType.of(node.meta["val"]), node.meta["val"].stride()))
+    args = fx.node.map_arg(call.args, lambda node: f"{TensorType.of(node.meta['val'])}{node.meta['val'].stride()}")
     return f"{call.target}{args}"
 
 
@@ -46,7 +47,7 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
         theirs, ours = (
             Compiled(reference(call, device), list(map(TensorType.of, tensors(call))), 2**62),
             _bound(call, call.target),
-        )  # type: ignore[arg-type]
+        )
         wanted = theirs(list(inputs))
         try:
             is_right = all(map(_is_close, ours(*inputs), wanted))
@@ -64,7 +65,7 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
     return statistics.median(ratios) < 1
 
 
-def _bound(call: fx.Node, function: Callable[..., Tensor | Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
+def _bound(call: fx.Node, function: Any) -> Callable[..., list[Tensor]]:
     def run(*inputs: Tensor) -> list[Tensor]:
         found = dict(zip(call.all_input_nodes, inputs, strict=True))
         results = function(*fx.node.map_arg(call.args, found.__getitem__))

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from autopar import _torch, ops
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.autocast import Autocast
-from autopar.frontend.functional import batch_norm
+from autopar.frontend.functional import DECOMPOSITIONS
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.origin import Recorder, is_users
@@ -118,7 +118,7 @@ def _trace(
             Autocast().entered(),
         ):
             fakes = _make_fakes(real, captured.names)
-            module = _torch.trace(step, fakes, {torch.ops.aten.native_batch_norm.default: batch_norm})
+            module = _torch.trace(step, fakes, DECOMPOSITIONS)
             captured.module = functionalize(module)
     except GradientsInspected:
         return _trace(model, forward, state, arguments, mode, recognizes=False)

@@ -12,6 +12,8 @@ from torch import Tensor
 from autopar import ops
 from autopar.ops.sdpa import additive, scores
 
+aten = torch.ops.aten
+
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if not (training and 0 < p < 1):
@@ -79,7 +81,7 @@ class _RowLosses(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, label: Tensor, spread: Tensor | None) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, target: Tensor, label: Tensor, spread: Tensor | None) -> Any:
         top = ops.top_logit(logits)
         total = ops.sum_exp(logits, top)
         losses = label * (top - logits.gather(-1, target) + total.log())
@@ -133,6 +135,27 @@ def cross_entropy(
     return losses.to(input.dtype)
 
 
+def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    """`aten.native_layer_norm`, whose statistics are 16-bit on a CPU and float32 on a GPU."""
+    if x.dtype.itemsize > 2:
+        return NotImplemented
+    result, *statistics = aten.native_layer_norm(x.float(), shape, *map(_as_float32, (weight, bias)), eps)
+    return result.to(x.dtype), *statistics
+
+
+def layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    if x.dtype.itemsize > 2:
+        return NotImplemented
+    found = aten.native_layer_norm_backward(*map(_as_float32, (grad, x, *rest)))
+    return tuple(
+        None if g is None or like is None else g.to(like.dtype) for g, like in zip(found, (x, *rest[3:5]), strict=True)
+    )
+
+
+def _as_float32(item: Any) -> Any:
+    return item.float() if isinstance(item, Tensor) else item
+
+
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -163,3 +186,10 @@ def batch_norm(
     if bias is not None:
         out = out + bias.view(channels)
     return out.to(x.dtype).contiguous(), mean, rstd
+
+
+DECOMPOSITIONS = {
+    aten.native_batch_norm.default: batch_norm,
+    aten.native_layer_norm.default: layer_norm,
+    aten.native_layer_norm_backward.default: layer_norm_backward,
+}

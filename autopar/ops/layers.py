@@ -48,7 +48,7 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) ->
 
 
 def _halves(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (2, -1))
+    return torch.unflatten(x, -1, (2, -1))
 
 
 def _signs(like: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Gathering(_torch.TorchDispatchMode):
 
 
 def _whole(x: Tensor) -> Tensor:
-    return x.detach().full_tensor() if isinstance(x, DTensor) else x
+    return x.full_tensor().detach() if isinstance(x, DTensor) else x
 
 
 def run_gathered(function: Callable[[], Any], world: World) -> Any:

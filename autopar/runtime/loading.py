@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +22,14 @@ def materialize(model: nn.Module, world: World, weights: Weights | None) -> None
     """With `weights`, the model's own initialization runs only for what a checkpoint leaves out. If anything is
     missing, the model is left as it was."""
     state, names = State(model), _names(model)
-    empty = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta]
-    layouts = {
-        index: parameters.spread(state.tensors[index], world) if index < state.parameters else replicated(world.mesh)
-        for index in empty
-    }
-    saved = {index: names[state.tensors[index]] for index in empty if weights and state.tensors[index] in names}
+    saved = {index: names[tensor] for index, tensor in enumerate(state.tensors) if tensor in names}
     keys = world.together(lambda: _keys(model, state, saved, weights) if weights else {})
-    shards = _initialized(model, state, layouts, [index for index in empty if index not in keys], world)
+    layouts = [
+        parameters.spread(tensor, world) if index < state.parameters else replicated(world.mesh)
+        for index, tensor in enumerate(state.tensors)
+    ]
+    lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in keys]
+    shards = _initialized(model, state, layouts, lacking, bool(keys), world)
 
     def read() -> None:
         for index, key in keys.items() if weights else ():
@@ -57,7 +58,7 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
     for index, names in saved.items():
         key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
         if key is None:
-            faults.append(f"{names[0]} is missing")
+            faults += [f"{names[0]} is missing"] * state.tensors[index].is_meta
         elif weights.shape(key) != shape:
             faults.append(f"{key} is {list(weights.shape(key))} there, and {list(shape)} in the model")
         else:
@@ -68,19 +69,17 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
 
 
 def _initialized(
-    model: nn.Module, state: State, layouts: Mapping[int, Layout], wanted: Sequence[int], world: World
+    model: nn.Module, state: State, layouts: Sequence[Layout], wanted: Sequence[int], is_partial: bool, world: World
 ) -> dict[int, Tensor]:
-    """Tensors that have values already get stand-ins too, so that they keep them."""
+    """If it `is_partial`, only the modules that own what is wanted are initialized. Other tensors keep their values."""
     if not wanted:
         return {}
     lacking = {id(state.tensors[index]) for index in wanted}
-    is_partial = len(wanted) < len(layouts)
     calls = [call for module, call in initializers(model) if not is_partial or _owns(module, lacking)]
     seed = world.gather(int(torch.randint(2**62, (), device="cpu")))[0]  # all draw, so that generators stay in step
-    every = {index: layouts.get(index, replicated(world.mesh)) for index in range(len(state.tensors))}
-    mode = OneAtATime(state.tensors, list(every.values()), world)
+    mode = OneAtATime(state.tensors, layouts, world)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
-    homes = {id(tensor): (table, key) for table, key, tensor in places}
+    homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
 
     def run() -> dict[int, Tensor]:
         with torch.random.fork_rng([world.device] * (world.device.type == "cuda")), torch.no_grad(), mode:

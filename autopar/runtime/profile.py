@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -22,7 +23,8 @@ _COLLECTIVES = [move for move in Move if move.is_collective]
 def profile(device_type: str) -> Hardware:
     """Each collective is timed on each group of ranks that an axis of a mesh could be."""
     world = join(None, device_type)
-    (ranks,), links = world.mesh, []
+    ranks = world.size
+    links: list[Link] = []
     for size, stride in ((a, b) for a in range(2, ranks + 1) for b in range(1, ranks) if ranks % (a * b) == 0):
         outer = [ranks // (size * stride)] if ranks > size * stride else []
         links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats=15)
@@ -70,7 +72,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
     return world.gather(found)[0]
 
 
-def _rates(world: World, repeats: int) -> dict[str, float]:
+def _rates(world: World, repeats: int) -> dict[str, Any]:
     is_gpu = world.device.type == "cuda"
     side, tokens, count = (4096, 4096, 2**25) if is_gpu else (768, 512, 2**22)
 

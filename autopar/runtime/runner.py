@@ -55,7 +55,7 @@ class Runner:
         self._forward: Callable[..., Any] = model.forward
         self._names = positional_names(model.forward)
         self._agreement = Agreement(world)
-        self._accumulation, self._is_gathering = Accumulation(options.accumulate), False
+        self._accumulation = Accumulation(options.accumulate)
         self._variants: dict[Hashable, Variant] = {}
         self._programs: dict[str, Program] = {}
         self._library = Library()
@@ -65,8 +65,6 @@ class Runner:
         self._state = State(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_gathering:
-            return self._forward(*args, **kwargs)
         arguments, rows = self.arguments(args, kwargs)
         traced, program, seed = self.prepare(arguments, torch.is_grad_enabled())
         given, count = traced.ports([*self._state.tensors, *arguments.tensors]), self._state.parameters
@@ -87,18 +85,13 @@ class Runner:
 
     def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
-        if self._is_gathering:
-            return method(*args, **kwargs)
-        if self.world.control is not None:
-            seen: list[Tensor] = []
-            leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
-            self._agreement.check_same(seen, repr(leaves))
         args, kwargs = map_tensors((args, kwargs), self._on_device)
-        self._is_gathering = True
-        try:
-            return run_gathered(lambda: method(*args, **kwargs), self.world)
-        finally:
-            self._is_gathering = False
+        if self.world.control is None:
+            return method(*args, **kwargs)
+        seen: list[Tensor] = []
+        leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
+        self._agreement.check_same(seen, repr(leaves))
+        return run_gathered(lambda: method(*args, **kwargs), self.world)
 
     def resume(self, plan: Plan | None) -> None:
         """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""

@@ -99,12 +99,9 @@ class Chunker:
     def _over_logits(self, stage: _Stage) -> _Stage:
         for step in (step for step in stage.steps if isinstance(step, Run) and _is_loss(step.node)):
             wiring = Wiring(stage.steps, self._mesh)
-            loops = [self._enclosed(stage, wiring, *loop) for loop in loops_around(wiring, step.outputs[0], self._mesh)]
-            loops = [
-                (looped, at) for looped, at, _ in loops if looped.whole.isdisjoint((*step.inputs[:1], *step.outputs))
-            ]
-            if loops:
-                stage = max(loops, key=lambda pair: pair[0].steps[pair[1]].size)[0]  # type: ignore[union-attr]
+            found = (self._enclosed(stage, wiring, *loop) for loop in loops_around(wiring, step.outputs[0], self._mesh))
+            if loops := [each for each in found if each[0].whole.isdisjoint((step.inputs[0], *step.outputs))]:
+                stage = max(loops, key=lambda each: each[2].size)[0]
                 break
         for at, loop in enumerate(stage.steps):
             if isinstance(loop, Loop) and any(map(_is_loss, loop.strategies)):

@@ -119,7 +119,7 @@ def test_check_names_the_first_tensor_that_differs(two):
     assert status == 0
     assert "rank 1: " in output and "all-to-all work" in output and "matches plain PyTorch" in output
     for status, output in two.run(checks, True):
-        assert status == 1 and "the loss differs" in output
+        assert status == 1 and "output 0 differs" in output
 
 
 def test_the_demo_learns_under_torchrun():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.models import Lambda, rotate
-from tests.parity import assert_same_step, pair
+from tests.parity import assert_same_state, assert_same_step, pair
 
 
 def scale(x):
@@ -88,6 +88,16 @@ def test_layers(name):
     compiled, plain = pair(model.double())
     assert_same_step(compiled, plain, torch.randn(2, 2, 3, 8, dtype=torch.float64))
     assert operators(compiled) & {"rms_norm", "gated", "rotary"} == {wanted} - {None}
+
+
+def test_a_16_bit_layer_norm_keeps_its_statistics_in_float32():
+    compiled, plain = pair(nn.LayerNorm(8).bfloat16())
+    x = torch.randn(4, 8).bfloat16()
+    for model in (compiled, plain):
+        (model(x) * x).sum().backward()
+    assert_same_state(compiled, plain, tolerance=0.02)
+    (node,) = (node for node in compiled.plan.regions[0].nodes if node.name == ":native_layer_norm")
+    assert node.results[1:] == ("float32[4, 1]",) * 2
 
 
 class Clipped(torch.autograd.Function):

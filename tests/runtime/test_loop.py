@@ -216,6 +216,13 @@ def local_with_the_loss_outside():
     torch.testing.assert_close(mine.grad, 2 * x.grad[own_rows(4)])
 
 
+def local_in_every_dtype():
+    model = autopar.compile(Lambda(lambda _, x: x.flip(0)), batch="local", backend="eager")
+    for dtype in (torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.complex64):
+        x = (torch.arange(4) % 3).to(dtype)
+        assert torch.equal(model(x[own_rows(2)]), x.flip(0)[own_rows(2)])
+
+
 def local_mistakes():
     model = autopar.compile(Lambda(lambda m, x, y: x.sum(0) + y.sum()), batch="local", backend="eager")
     with pytest.raises(autopar.UsageError, match="Pad all ranks to one length"):
@@ -228,7 +235,9 @@ def local_mistakes():
         autopar.compile(Stack(), backend="eager")(torch.ones(4, 8) * dist.get_rank())
 
 
-@pytest.mark.parametrize("case", [local_with_the_loss_inside, local_with_the_loss_outside, local_mistakes])
+@pytest.mark.parametrize(
+    "case", [local_with_the_loss_inside, local_with_the_loss_outside, local_in_every_dtype, local_mistakes]
+)
 def test_each_rank_passes_its_own_rows(two, case):
     two.run(case)
 

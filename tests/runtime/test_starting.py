@@ -28,7 +28,11 @@ def held(model):
 
 def loads(build, folder, mesh=None):
     plain = type(build()).from_pretrained(folder).train()
-    compiled = autopar.compile(on_meta(build), mesh, weights=folder, **OPTIONS)
+    model = on_meta(build)
+    model.get_decoder().get_submodule("norm" if build is llama else "ln_f").to_empty(
+        device="cpu"
+    )  # a real one is read too
+    compiled = autopar.compile(model, mesh, weights=folder, **OPTIONS)
     assert held(compiled) < 1.1 / dist.get_world_size()
     assert_same_step(compiled, plain, **text())
 
