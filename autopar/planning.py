@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry, ModelEntry, Plan, TensorEntry
 from autopar.solver.alternatives import alternatives
 from autopar.solver.baselines import baselines
-from autopar.solver.meshes import promising
+from autopar.solver.meshes import by_node, promising
 from autopar.solver.problem import Problem
 from autopar.solver.search import Search, Solution, fixed_rates, solve
 
@@ -38,8 +38,8 @@ log = logging.getLogger("autopar")
 
 MAX_GROWTH = 4
 """Inputs this many times larger than a plan was made for are worth a solve of their own."""
-NEARLY_IDEAL = 0.97
-"""Once a plan spends this share of its time on work that any plan must do, no other mesh is tried."""
+WORTH_SOLVING = 0.95
+"""Once there is a plan, another mesh is solved only if its estimate is below this share of that plan's time."""
 
 
 @dataclass(frozen=True)
@@ -92,24 +92,38 @@ def make_plan(
     `storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing.
     """
 
-    def solved(shape: Mesh, tries_hard: bool) -> tuple[Predictor, Solution] | None:
-        predictor = Predictor(traced, shape, hardware, options, storage, resident)
-        solution = solve(predictor.problem, predictor.cap, predictor.footprint, tries_hard)
-        return (predictor, solution) if solution else None
+    predictor_for = cache(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
+
+    @cache
+    def search_for(shape: Mesh, strategy: str) -> Search:
+        predictor = predictor_for(shape)
+        return Search(predictor.problem.with_options(replace(options, strategy=strategy)), predictor.footprint)
 
     shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
-    best, least = None, math.inf
-    for shape in shapes if shapes != [fallback] else ():
-        if (found := solved(shape, tries_hard=False)) and (timing := found[0].timing(found[1].decisions)).total < least:
-            best, least = found, timing.total
-            if timing.kinds["compute"] + timing.kinds["optimizer"] > NEARLY_IDEAL * least:
-                break
-    predictor, solution = best or solved(fallback, tries_hard=True)  # type: ignore[misc]
+    attempts, cap = [(shape, options.strategy) for shape in shapes], predictor_for(shapes[0]).cap
+    # The search takes two axes one at a time, and can end behind what people write by hand. So that gets a try too.
+    usual = by_node(mesh, hardware) if isinstance(mesh, int) else mesh
+    if options.strategy == "auto" and len(usual) == 2 and math.prod(usual) > 4 and not storage:
+        attempts.append((usual, "tp"))
+    solution, least = None, math.inf
+    for search in _ranked([search_for(*attempt) for attempt in attempts], cap):
+        if solution and search.estimate(cap) >= WORTH_SOLVING * least:
+            break
+        found = solve(search, cap, tries_hard=attempts == [(fallback, options.strategy)])
+        if found and (seconds := predictor_for(search.problem.mesh).timing(found.decisions).total) < least:
+            solution, least = found, seconds
+    solution = solution or solve(search_for(fallback, options.strategy), cap)
+    assert solution is not None
+    predictor = predictor_for(solution.decisions.mesh)
     plan = predictor.describe(solution.decisions, solution.gap)
     if compares and math.prod(plan.mesh.shape) > 1 and options.strategy == options.recompute == "auto":
         log.info("comparing with hand-written layouts")
         return replace(plan, baselines=tuple(baselines(predictor.problem, predictor.cap, predictor.footprint)))
     return plan
+
+
+def _ranked(searches: list[Search], cap: int) -> list[Search]:
+    return sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches
 
 
 def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:

@@ -18,7 +18,7 @@ import autopar
 from autopar.cli.measure import peak_bytes
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
-# Sized so that each rank needs at least 300 MB.
+# Sized so that each rank needs about 300 MB or more.
 WORKLOADS = {
     "llama": llama(hidden=256, layers=4, vocab=32768 * RANKS, batch=4, seq=512),
     "t5": t5(hidden=256, layers=2, vocab=49152 * RANKS, batch=4, seq=256),
@@ -79,6 +79,8 @@ def main() -> None:
             passed |= measured > cap
             sizes = " | ".join(f"{size / 1e6:.0f}" for size in (cap, predicted, measured))
             say(f"| {name} | {sizes} | {predicted / measured:.3f}{' OVER THE CAP' * (measured > cap)} |", flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
     sys.exit(passed)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from autopar.analysis.timing import time_step
 from autopar.ir.plan import BaselineEntry
+from autopar.solver.meshes import by_node
 from autopar.solver.problem import Problem
 from autopar.solver.search import Goal, Search, Simulate
 
@@ -15,10 +16,14 @@ NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP"}
 def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[BaselineEntry]:
     """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
     devices = math.prod(problem.mesh)
-    together = math.gcd(devices, problem.hardware.devices_per_node or 8)
-    nested = (devices // together, together) if 1 < together < devices else (devices,)
     for strategy, name in NAMES.items():
-        mesh = (devices,) if strategy != "tp" else problem.mesh if len(problem.mesh) == 2 else nested
+        mesh = (
+            (devices,)
+            if strategy != "tp"
+            else problem.mesh
+            if len(problem.mesh) == 2
+            else by_node(devices, problem.hardware)
+        )
         options = replace(problem.options, strategy=strategy)
         yield _baseline(name, replace(problem, mesh=mesh, options=options, storage={}), cap, simulate)
 

@@ -13,10 +13,9 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Shard
 from autopar.ir.mesh import MAX_AXES, Mesh
 
-MAX_SOLVED = 3
-HOPELESS = 1.15
+HOPELESS = 1.3
 """A shape whose estimate is this many times the best one is not solved."""
-FURTHER_AXIS = 1.02
+FURTHER_AXIS = 1.03
 """What the estimate charges for each axis, as the solver takes them one at a time and may miss the best plan."""
 
 Work = Counter[tuple[Call, tuple[bool, ...]]]
@@ -30,8 +29,14 @@ def shapes(devices: int, axes: int = MAX_AXES) -> Iterator[Mesh]:
             yield from ((*outer, inner) for outer in shapes(devices // inner, axes - 1))
 
 
+def by_node(devices: int, hardware: Hardware) -> Mesh:
+    """The shape that people choose: nodes, and the devices of one."""
+    together = math.gcd(devices, hardware.devices_per_node or devices)
+    return (devices // together, together) if 1 < together < devices else (devices,)
+
+
 def promising(graph: Graph, devices: int, hardware: Hardware, axes: int | None = None) -> list[Mesh]:
-    """The best first. `axes` fixes how many it has."""
+    """The best by the estimate, then the two usual shapes unless they are hopeless. `axes` fixes how many it has."""
     weights = weights_of(graph)
     sizes = {tuple(sorted(node.results[0].type.shape)) for node in graph.parameters.values()}
     work: Work = Counter()
@@ -40,8 +45,10 @@ def promising(graph: Graph, devices: int, hardware: Hardware, axes: int | None =
             gradients = (":grad." in node.name and tuple(sorted(type.shape)) in sizes for type in node.call.results)
             work[node.call, (*(use.value in weights for use in node.uses), *gradients)] += 1
     candidates = (shape for shape in shapes(devices) if axes in (None, len(shape)))
-    ranked = sorted((_estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape), shape) for shape in candidates)
-    return [shape for estimate, shape in ranked[:MAX_SOLVED] if estimate <= HOPELESS * ranked[0][0]]
+    estimates = {shape: _estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
+    best = sorted(estimates, key=estimates.__getitem__)[:1]
+    usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
+    return list(dict.fromkeys([*best, *(s for s in usual if estimates[s] <= HOPELESS * estimates[best[0]])]))
 
 
 def _estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from autopar.analysis.memory import Footprint
 from autopar.analysis.timing import Timing, time_step
@@ -53,6 +54,8 @@ class Goal:
 class Solution:
     decisions: Decisions
     gap: float
+    seconds: float = 0.0
+    """As the program counts them, with its charge for passing the cap."""
     peaks: tuple[float, ...] = ()
     """Of each stage, as the program counts them."""
 
@@ -66,18 +69,14 @@ class Checked:
     footprint: Footprint
 
 
-def solve(problem: Problem, cap: int, simulate: Simulate, tries_hard: bool = True) -> Solution | None:
+def solve(search: "Search", cap: int, tries_hard: bool = True) -> Solution | None:
     """If the first search finds no plan, it gives None, or `tries_hard` and finds one or raises."""
-    search = Search(problem, simulate)
-    goal = Goal(cap, search.chunks, overlap=math.prod(problem.mesh) > 1)
+    problem, goal = search.problem, search.goal(cap)
     if cap >= problem.least_state:
-        log.info("solving for the mesh %s", show_mesh(problem.mesh))
-        free = Goal(overlap=goal.overlap)
-        fastest = search.chunk(search.recompute(search.shard(free), free), search.chunks, math.inf)
-        if fastest.footprint.peak <= cap:
-            return fastest.solution
-        log.info("solving under the cap of %s", show_bytes(cap))
-        found, goal = search.best_fit(goal, fastest.timing.total)
+        if search.fastest.footprint.peak <= cap:
+            return search.fastest.solution
+        log.info("fitting %s into %s", show_mesh(problem.mesh), show_bytes(cap))
+        found, goal = search.best_fit(goal)
         if found:
             return found.solution
     if not tries_hard:
@@ -86,7 +85,7 @@ def solve(problem: Problem, cap: int, simulate: Simulate, tries_hard: bool = Tru
     log.info("looking for the smallest plan")
     # With fixed rates, the smallest plan is the same on every machine.
     anywhere = replace(problem, hardware=fixed_rates(problem.hardware))
-    flat, nested = Search(anywhere, simulate).smallest()
+    flat, nested = Search(anywhere, search.simulate).smallest()
     if (footprint := (nested or flat).footprint).peak > cap:
         raise InfeasibleError(
             f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
@@ -119,19 +118,38 @@ def _advice(problem: Problem, footprint: Footprint, cap: int) -> str:
 
 class Search:
     def __init__(self, problem: Problem, simulate: Simulate) -> None:
-        self._problem = problem
-        self._simulate = simulate
+        self.problem = problem
+        self.simulate = simulate
         self._restrictions = Restrictions(problem)
         self._chooser = Chooser(problem, self._restrictions)
         self._chunker = Chunker(problem)
         self._shrinkable: dict[tuple[Strategy, ...], Shrinkable] = {}
+        self.shard = cache(self._shard)
         self.chunks = CHUNKS if problem.options.recompute == "auto" else 1
 
-    def best_fit(self, goal: Goal, fastest: float) -> tuple[Checked | None, Goal]:
+    def goal(self, cap: int) -> Goal:
+        return Goal(cap, self.chunks, overlap=math.prod(self.problem.mesh) > 1)
+
+    @cached_property
+    def fastest(self) -> Checked:
+        """Whatever the memory."""
+        log.info("solving for the mesh %s", show_mesh(self.problem.mesh))
+        free = Goal(overlap=math.prod(self.problem.mesh) > 1)
+        return self.chunk(self.recompute(self.shard(free), free), self.chunks, math.inf)
+
+    def estimate(self, cap: int) -> float:
+        """The step time that `solve` is likely to reach, for a fraction of its work."""
+        if cap < self.problem.least_state:
+            return math.inf
+        return self.fastest.timing.total if self.fastest.footprint.peak <= cap else self.shard(self.goal(cap)).seconds
+
+    def best_fit(self, goal: Goal) -> tuple[Checked | None, Goal]:
         """The program takes loops to be free, and overlap to need no memory. If that shows, plans without get a try."""
         sharded = self.shard(goal)
         found, corrected = self.fit(sharded, goal)
-        if goal.overlap and (not found or found.timing.total - fastest > self._gain_from_overlap(found)):
+        if goal.overlap and (
+            not found or found.timing.total - self.fastest.timing.total > self._gain_from_overlap(found)
+        ):
             other, corrected = self.fit(sharded, goal := replace(goal, overlap=False))
             found = _fastest(found, other)
         if found and goal.chunks > 1 and found.timing.kinds["chunking"] > 0.05 * found.timing.total:
@@ -146,7 +164,7 @@ class Search:
             found.append(self._finest(self.recompute(sharded, goal)))
             goal = replace(goal, margins=_margins(found[-1]))
         flat = min(found, key=lambda checked: checked.footprint.peak)
-        replays = _nests(len(self._problem.graph.regions)) if self.chunks > 1 else ()
+        replays = _nests(len(self.problem.graph.regions)) if self.chunks > 1 else ()
         if not replays or flat.footprint.stages[-1] > WORTH_NESTING * flat.footprint.peak:
             return flat, None
         decisions = replace(flat.solution.decisions, chunkings=(), replays=replays)
@@ -156,7 +174,7 @@ class Search:
     def least_nested(self, solution: Solution, cap: int) -> Solution:
         decisions = solution.decisions
         fewer = (replace(decisions, replays=decisions.replays[:count]) for count in range(1, len(decisions.replays)))
-        return replace(solution, decisions=next((d for d in fewer if self._simulate(d).peak <= cap), decisions))
+        return replace(solution, decisions=next((d for d in fewer if self.simulate(d).peak <= cap), decisions))
 
     def fit(self, sharded: Solution, goal: Goal) -> tuple[Checked | None, Goal]:
         """The fastest plan with these strategies that the simulation accepts, and the goal as corrected."""
@@ -179,17 +197,17 @@ class Search:
 
     def chunk(self, solution: Solution, chunks: int, cap: float) -> Checked:
         """Add the loops that bring each stage within `cap`, as far as that goes."""
-        excess = [0.0] * (len(self._problem.graph.stages) + 1)
-        footprint = self._simulate(decisions := self._chunker.lower(solution.decisions, excess))
+        excess = [0.0] * (len(self.problem.graph.stages) + 1)
+        footprint = self.simulate(decisions := self._chunker.lower(solution.decisions, excess))
         best = decisions, footprint
         for attempt in range(4 if chunks > 1 else 0):
             if max(footprint.stages[:-1]) <= cap:
                 break
             # The chunker starts from no loops at all.
-            over = self._simulate(solution.decisions) if not attempt and decisions.chunkings else footprint
+            over = self.simulate(solution.decisions) if not attempt and decisions.chunkings else footprint
             pairs = zip(footprint.stages, over.stages, strict=True)
             excess = [old + (total - cap) * (peak > cap) for old, (peak, total) in zip(excess, pairs, strict=True)]
-            before, footprint = footprint, self._simulate(decisions := self._chunker.lower(solution.decisions, excess))
+            before, footprint = footprint, self.simulate(decisions := self._chunker.lower(solution.decisions, excess))
             if footprint.peak <= best[1].peak:
                 best = decisions, footprint
             if footprint == before:
@@ -200,39 +218,39 @@ class Search:
         """With loops down to the peak that the finest chunks would leave."""
         if self.chunks == 1:
             return self.chunk(solution, 1, 0)
-        peaks = self._simulate(solution.decisions).stages
+        peaks = self.simulate(solution.decisions).stages
         high = [stage for stage, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
         savings = self._chunker.savings(solution.decisions, high)
         return self.chunk(solution, self.chunks, 1.005 * max(peak - savings.get(i, 0) for i, peak in enumerate(peaks)))
 
     def _time(self, decisions: Decisions) -> Timing:
-        return time_step(self._problem.graph, decisions, self._problem.costs, self._problem.options)
+        return time_step(self.problem.graph, decisions, self.problem.costs, self.problem.options)
 
     def _gain_from_overlap(self, checked: Checked) -> float:
         return self._time(replace(checked.solution.decisions, overlap=False)).total - checked.timing.total
 
-    def shard(self, goal: Goal) -> Solution:
-        mesh = self._problem.mesh
+    def _shard(self, goal: Goal) -> Solution:
+        mesh = self.problem.mesh
         axes = [axis for axis, size in enumerate(mesh) if size > 1]
-        if len(axes) < 2 or self._problem.is_small:
+        if len(axes) < 2 or self.problem.is_small:
             choices = self._chooser.along(axes, {})
-            if len(axes) < 2 or sum(len(choices[node]) for node in self._problem.blocks.count) <= WHOLE_SPACE:
-                return self._solve(self._problem.blocks, choices, goal, exact=False)
+            if len(axes) < 2 or sum(len(choices[node]) for node in self.problem.blocks.count) <= WHOLE_SPACE:
+                return self._solve(self.problem.blocks, choices, goal, exact=False)
         current: Mapping[Node, Strategy] = {}
         for turn, axis in enumerate([*axes, *axes[:-1]]):
             # The axes that have yet to get a turn can be counted on to divide the memory.
             later = math.prod(mesh[other] for other in axes[turn + 1 :])
             relaxed = replace(goal, cap=goal.cap and goal.cap * later)
-            solution = self._solve(self._problem.blocks, self._chooser.along([axis], current), relaxed, exact=False)
+            solution = self._solve(self.problem.blocks, self._chooser.along([axis], current), relaxed, exact=False)
             if solution.decisions.strategies == current and turn >= len(axes):
                 break
             current = solution.decisions.strategies
         return solution
 
     def recompute(self, sharded: Solution, goal: Goal, blocks_differ: bool = True) -> Solution:
-        twins = self._problem.blocks
+        twins = self.problem.blocks
         if goal.cap and blocks_differ:
-            twins = Twins(self._problem.graph, [part for group in twins.groups.values() for part in _halves(group)])
+            twins = Twins(self.problem.graph, [part for group in twins.groups.values() for part in _halves(group)])
         choices = {node: [strategy] for node, strategy in sharded.decisions.strategies.items()}
         solution = self._solve(twins, choices, goal, exact=True)
         return replace(solution, gap=max(solution.gap, sharded.gap))
@@ -241,32 +259,30 @@ class Search:
         """Loops are looked for under each node's simplest strategy, which in the second stage is its only one."""
         if goal.chunks == 1:
             return {}
-        key = tuple(choices[node][0] for node in self._problem.blocks.count)
+        key = tuple(choices[node][0] for node in self.problem.blocks.count)
         if key not in self._shrinkable:
-            simplest = Decisions(self._problem.mesh, {node: strategies[0] for node, strategies in choices.items()})
+            simplest = Decisions(self.problem.mesh, {node: strategies[0] for node, strategies in choices.items()})
             self._shrinkable[key] = self._chunker.shrinkable(simplest)
         return {value: 1 / min(most, goal.chunks) for value, most in self._shrinkable[key].items()}
 
     def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool) -> Solution:
-        recomputes = goal.cap is not None or (exact and bool(self._problem.costs.fused))
-        program = Program(self._problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
+        recomputes = goal.cap is not None or (exact and bool(self.problem.costs.fused))
+        program = Program(self.problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
         objective = (program.time + program.preference) * (1 / program.least_time)
         liveness, gap = None, GAP
         if goal.cap is not None:
             liveness, excess = Liveness(program, self._shares(choices, goal)), program.model.variable()
-            graph = self._problem.graph
-            unit = (
-                goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self._problem.mesh)
-            ) / 1e3
+            graph = self.problem.graph
+            unit = (goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self.problem.mesh)) / 1e3
             liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins or [0] * (len(graph.stages) + 1), unit)
             # The cap is soft, so that there is always a solution. The first stage's may be a little over.
-            steepness = 1 if exact or self._problem.is_small else 0.1
+            steepness = 1 if exact or self.problem.is_small else 0.1
             objective, gap = (
                 (objective + excess * steepness, CAPPED_GAP) if goal.cap else (objective * 1e-2 + excess, SMALLEST_GAP)
             )
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         peaks = tuple(liveness.peaks(values)) if liveness else ()
-        return Solution(program.decisions(values), gap, peaks)
+        return Solution(program.decisions(values), gap, objective.at(values) * program.least_time, peaks)
 
 
 def _fastest(*candidates: Checked | None) -> Checked | None:
