@@ -74,7 +74,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
 
 def _rates(world: World, repeats: int) -> dict[str, Any]:
     is_gpu = world.device.type == "cuda"
-    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (768, 512, 2**22)
+    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (768, 512, 2**24)  # the last is beyond a cache
 
     def rate(work: float, run: Callable[..., object], shape: tuple[int, ...], dtype: torch.dtype) -> float:
         x = torch.rand(shape, device=world.device, generator=torch.Generator(world.device)).to(dtype)
