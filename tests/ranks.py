@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 240
+multiprocessing.set_forkserver_preload(["autopar", "torch._dynamo", "transformers.models.llama.modeling_llama"])
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, start="forkserver"):
+        """Only with `start="spawn"` do the ranks import everything anew, under the current environment."""
+        self.size, self._context = size, multiprocessing.get_context(start)
         self._workers = []
 
     def run(self, function, *args, **kwargs):
@@ -45,7 +47,7 @@ class Ranks:
         self._workers = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = self._context
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -37,6 +37,7 @@ _FUSED = _BY_ROW | {
 
 def fuse(module: fx.GraphModule) -> fx.GraphModule:
     """The outline of `module`, in which each group is a call of a submodule."""
+    _straighten_broadcasts(module.graph)
     _split_biases(module.graph)
     _repeat_cheap_work(module.graph)
     graph = fx.Graph()
@@ -118,6 +119,18 @@ def _groups(graph: fx.Graph) -> Iterator[list[fx.Node]]:
         for node in run:
             parts[label[node]].append(node)
         yield from parts.values()
+
+
+def _straighten_broadcasts(graph: fx.Graph) -> None:
+    """A small operand that is read over and over across its strides, as a transposed bias is, would not vectorize."""
+    for node in [node for node in graph.nodes if _is_inlined(node) and _is_fusible(node)]:
+        for other in filter(is_view, node.all_input_nodes):
+            x = other.meta["val"]
+            if x.ndim and x.size(-1) > 1 and x.stride(-1) > 1 and 8 * x.numel() <= tensors(node)[0].numel():
+                with graph.inserting_before(node), _torch.clean_slate():
+                    copy = graph.call_function(aten.contiguous.default, (other,))
+                    copy.meta["val"] = x.contiguous()
+                node.replace_input_with(other, copy)
 
 
 def _split_biases(graph: fx.Graph) -> None:

@@ -135,9 +135,9 @@ class Chunker:
         anchors = [local for local in alive if local in wiring.origin and local not in stage.lasting]
         for anchor in sorted(anchors, key=lambda local: -alive[local])[:ANCHORS]:
             for size, members in loops_around(wiring, anchor, self._mesh):
-                if len(members) < 2 or members in seen:
+                if len(members) < 2 or (size, members) in seen:
                     continue
-                seen.append(members)
+                seen.append((size, members))
                 looped, at, loop = self._enclosed(stage, wiring, size, members)
                 base, loops = self._levels(looped)[2][at] - self._inside(loop, looped.whole), _widths(loop)
                 levels = [base + self._inside(candidate, looped.whole) for candidate in loops]
@@ -150,39 +150,49 @@ class Chunker:
 
     def _levels(self, stage: _Stage) -> tuple[float, dict[Local, int], list[float]]:
         """Bytes above the stage's start: the peak, what is alive there, and the level at each instruction."""
-        left = Counter(local for step in stage.steps for local in step.inputs)
         whole = stage.whole
         real = stage.lasting.union(*(step.inputs for step in stage.steps if isinstance(step, Loop)))
+        reads, unwritten = self._reads(stage.steps, real)
+        left = Counter(local for each in reads for local in each)
         live: dict[Local, int] = {}
         level, peak, at_peak, levels = 0, 0.0, {}, []
-        for step in stage.steps:
+        for step, inputs in zip(stage.steps, reads, strict=True):
             is_loop = isinstance(step, Loop)
-            for local in () if is_source(step) else step.outputs:  # type: ignore[arg-type]
+            for local in () if is_source(step) else step.outputs:
                 if local in whole or not is_loop:
-                    live[local] = (
-                        0 if local.value in self._fused and local not in real and not is_loop else self._bytes(local)
-                    )
+                    live[local] = 0 if local in unwritten else self._bytes(local)
                     level += live[local]
             levels.append(level + (self._inside(step, whole) if isinstance(step, Loop) else 0))
             if levels[-1] > peak:
                 peak, at_peak = levels[-1], {} if is_loop else dict(live)
-            left.subtract(step.inputs)
-            for local in dict.fromkeys((*step.inputs, *step.outputs)):
-                if left[local] <= 0 and local not in stage.lasting and (local in live or local in step.inputs):
+            left.subtract(inputs)
+            for local in dict.fromkeys((*inputs, *step.outputs)):
+                if left[local] <= 0 and local not in stage.lasting and (local in live or local in inputs):
                     level -= live.pop(local, self._bytes(local))
         return peak, at_peak, levels
 
     def _inside(self, loop: Loop, whole: frozenset[Local]) -> float:
         """The peak of one turn."""
-        last = {local: index for index, step in enumerate(loop.body) for local in (*step.outputs, *step.inputs)}
+        reads, unwritten = self._reads(loop.body, whole)
+        last = {local: index for index, step in enumerate(loop.body) for local in (*step.outputs, *reads[index])}
         changes = [0.0] * (len(loop.body) + 1)
         for index, step in enumerate(loop.body):
             for local in step.outputs:
                 share = loop.width / loop.size if isinstance(loop.placements[local], Shard) else 1
-                size = 0 if local.value in self._fused and local not in whole else self._bytes(local) * share
+                size = 0 if local in unwritten else self._bytes(local) * share
                 changes[index] += size
                 changes[-1 if local in whole else last[local] + 1] -= size
         return max(accumulate(changes))
+
+    def _reads(self, steps: Looped, written: frozenset[Local]) -> tuple[list[list[Local]], dict[Local, list[Local]]]:
+        """What each step reads, and the fused values. Those take no memory, but their readers read their sources."""
+        reads: list[list[Local]] = []
+        sources: dict[Local, list[Local]] = {}
+        for step in steps:
+            reads.append(list(dict.fromkeys(x for local in step.inputs for x in (local, *sources.get(local, ())))))
+            if isinstance(step, Run):
+                sources |= {x: reads[-1] for x in step.outputs if x.value in self._fused and x not in written}
+        return reads, sources
 
     def _bytes(self, local: Local) -> int:
         return local_bytes(local.value.type, local.layout, self._mesh)

@@ -56,11 +56,15 @@ class Liveness:
             for change in changes:
                 headroom, before = model.variable(), headroom
                 model.equal(headroom, before - change * (1 / unit))
-        level = ZERO
-        for entering, leader, margin in zip(self._entering, self._leader, margins, strict=True):
-            level, before = model.variable(), level
-            model.equal(level, before + entering * (1 / unit))
-            model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
+        level, pending, kinds = ZERO, [], list(zip(self._leader, margins, strict=True))
+        for stage, (leader, margin) in enumerate(kinds):
+            pending.append(self._entering[stage])
+            # Along a run of equal stages the level is linear, so only the ends can be highest.
+            if stage < 2 or kinds[stage - 2 : stage + 3] != [kinds[stage]] * 5:
+                level, before = model.variable(), level
+                model.equal(level, before + total(pending) * (1 / unit))
+                model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
+                pending = []
 
     def peaks(self, solution: Sequence[float]) -> list[float]:
         rises = {

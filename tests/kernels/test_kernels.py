@@ -23,7 +23,7 @@ triton = pytest.importorskip("triton", reason="Triton is built for Linux only")
 @pytest.fixture(scope="module")
 def interpreter():
     """Triton reads the variable when it is imported, so the kernels run in another process."""
-    process = Ranks(1)
+    process = Ranks(1, "spawn")
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         process.run(int)
     yield lambda *args: process.run(*args)[0]

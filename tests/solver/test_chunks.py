@@ -66,6 +66,14 @@ def test_a_higher_cap_gets_larger_chunks_and_the_highest_none():
     assert 0 == counts[0] < counts[1] <= 4 < counts[2]
 
 
+def test_attention_over_many_rows_is_chunked_by_row():
+    """By query, each turn would copy all the keys and values."""
+    model, x = Lambda(attend, qkv=nn.Linear(8, 24)), torch.empty(64, 64, 8)
+    cap = autopar.plan(model, 1, example_args=x, inference=True).peak_memory // 8
+    (loop,) = autopar.plan(model, 1, example_args=x, inference=True, memory=cap).regions[0].chunks
+    assert (loop.size, loop.splits[":bmm"]) == (64, "b")
+
+
 def test_batch_statistics_are_never_taken_from_a_chunk():
     layers = nn.Sequential(nn.Conv2d(2, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 2, 3))
     model, x = (
