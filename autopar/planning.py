@@ -1,9 +1,11 @@
 """The compiler's front half: a model's call becomes a graph, and a graph becomes a plan."""
 
+import contextlib
+import gc
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -63,6 +65,18 @@ class Traced:
         return [everything[index] for index in self.used]
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A graph is millions of objects that stay, and Python's collector would go over them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Traced, State]:
     log.info("tracing %s", type(model).__name__)
     captured, state = capture(model, forward, arguments, mode)
@@ -78,6 +92,7 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
     return Traced(captured, graph, lifted.constants, lifted.used, reach, entry, inputs, dict(+lifted.decomposed)), state
 
 
+@_collecting_seldom()
 def make_plan(
     traced: Traced,
     mesh: Mesh | int,

@@ -1,8 +1,11 @@
 """The order in which one device does things, given the decisions. Codegen emits it and the report sums it up."""
 
+import functools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Copy, Decisions, Strategy
@@ -47,9 +50,19 @@ Instruction = Run | Convert | Zeros
 Schedule = list[list[Instruction]]
 """The instructions of each of the graph's stages."""
 
+_LATEST: WeakKeyDictionary[Graph, tuple[tuple[object, ...], Schedule]] = WeakKeyDictionary()
+"""The search tries many sets of loops on one schedule."""
+
 
 def schedule(graph: Graph, decisions: Decisions) -> Schedule:
     """A value is converted once per stage and layout. Conversions and recomputation come as late as they can."""
+    given = decisions.mesh, decisions.strategies, decisions.recompute, decisions.held
+    if graph not in _LATEST or not all(map(operator.is_, _LATEST[graph][0], given)):
+        _LATEST[graph] = given, _schedule(graph, decisions)
+    return _LATEST[graph][1]
+
+
+def _schedule(graph: Graph, decisions: Decisions) -> Schedule:
     made: dict[Value, Local] = {}
     held: dict[Copy, Local] = {}
 
@@ -63,6 +76,7 @@ def schedule(graph: Graph, decisions: Decisions) -> Schedule:
             wanted = (copy.value for copy in reads(node) if copy not in held)
             return [graph.producer[v] for v in wanted if graph.producer[v] in redo and v not in redone]
 
+        @functools.cache
         def reads(node: Node) -> list[Copy]:
             pairs = zip(node.uses, decisions.strategies[node].operands, strict=True)
             return [Copy(region, use.value, read_through(use.views, at, decisions.mesh).root) for use, at in pairs]
