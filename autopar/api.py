@@ -185,7 +185,7 @@ def _settle(
 def _check_ranks_agree(world: World, model: nn.Module, settings: _Settings, measures: bool) -> None:
     """Broadcasting tensors that differ in shape, or following different plans, would hang."""
     tensors = chain(model.named_parameters(), model.named_buffers())
-    facts = {name: repr(TensorType.of(tensor)) + " on meta" * tensor.is_meta for name, tensor in tensors}
+    facts = {name: repr(TensorType.of(tensor)) + " on the meta device" * tensor.is_meta for name, tensor in tensors}
     facts |= {f"the option {name}": repr(value) for name, value in asdict(settings.options).items()}
     facts["the plan"] = settings.given.digest if settings.given else "missing"
     facts |= {

@@ -32,7 +32,7 @@ from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry, ModelEntry, Plan, TensorEntry
 from autopar.solver.alternatives import alternatives
 from autopar.solver.baselines import baselines
-from autopar.solver.meshes import by_node, promising
+from autopar.solver.meshes import promising
 from autopar.solver.problem import Problem
 from autopar.solver.search import Search, Solution, fixed_rates, solve
 
@@ -40,8 +40,8 @@ log = logging.getLogger("autopar")
 
 MAX_GROWTH = 4
 """Inputs this many times larger than a plan was made for are worth a solve of their own."""
-WORTH_SOLVING = 0.95
-"""Once there is a plan, another mesh is solved only if its estimate is below this share of that plan's time."""
+WORTH_SOLVING = 0.85
+"""Estimates are hopeful. Once there is a plan, another mesh is solved only if estimated below this share of it."""
 
 
 @dataclass(frozen=True)
@@ -108,33 +108,35 @@ def make_plan(
     """
 
     predictor_for = cache(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
-
-    @cache
-    def search_for(shape: Mesh, strategy: str) -> Search:
-        predictor = predictor_for(shape)
-        return Search(predictor.problem.with_options(replace(options, strategy=strategy)), predictor.footprint)
-
+    search_for = cache(lambda shape: Search(predictor_for(shape).problem, predictor_for(shape).footprint))
     shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
-    attempts, cap = [(shape, options.strategy) for shape in shapes], predictor_for(shapes[0]).cap
-    # The search takes two axes one at a time, and can end behind what people write by hand. So that gets a try too.
-    usual = by_node(mesh, hardware) if isinstance(mesh, int) else mesh
-    if options.strategy == "auto" and len(usual) == 2 and math.prod(usual) > 4 and not storage:
-        attempts.append((usual, "tp"))
-    solution, least = None, math.inf
-    for search in _ranked([search_for(*attempt) for attempt in attempts], cap):
-        if solution and search.estimate(cap) >= WORTH_SOLVING * least:
-            break
-        found = solve(search, cap, tries_hard=attempts == [(fallback, options.strategy)])
-        if found and (seconds := predictor_for(search.problem.mesh).timing(found.decisions).total) < least:
+    cap, solution, least = predictor_for(shapes[0]).cap, None, math.inf
+
+    def consider(found: Solution | None) -> None:
+        nonlocal solution, least
+        if found and (seconds := predictor_for(found.decisions.mesh).timing(found.decisions).total) < least:
             solution, least = found, seconds
-    solution = solution or solve(search_for(fallback, options.strategy), cap)
+
+    for search in _ranked(list(map(search_for, shapes)), cap):
+        if not solution or search.estimate(cap) < WORTH_SOLVING * least:
+            consider(solve(search, cap, tries_hard=shapes == [fallback]))
+    consider(None if solution else solve(search_for(fallback), cap))
     assert solution is not None
-    predictor = predictor_for(solution.decisions.mesh)
-    plan = predictor.describe(solution.decisions, solution.gap)
-    if compares and math.prod(plan.mesh.shape) > 1 and options.strategy == options.recompute == "auto":
-        log.info("comparing with hand-written layouts")
-        return replace(plan, baselines=tuple(baselines(predictor.problem, predictor.cap, predictor.footprint)))
-    return plan
+
+    # The search takes several axes one at a time, and can end behind what people write by hand.
+    search, devices = search_for(solution.decisions.mesh), math.prod(fallback)
+    may_adopt = devices > 4 and not storage
+    is_compared = options.strategy == options.recompute == "auto" and (may_adopt or (compares and devices > 1))
+    by_hand = list(baselines(search.problem, cap, search.simulate)) if is_compared else []
+    for entry, theirs in by_hand if may_adopt else ():
+        if theirs and (entry.step_time or 0) < least and mesh in (entry.mesh, devices):
+            other = search_for(entry.mesh)
+            if other.simulate(theirs.decisions).peak <= cap:
+                consider(theirs)
+            elif (checked := other.chunk(theirs, other.chunks, cap)).footprint.peak <= cap:
+                consider(checked.solution)
+    plan = predictor_for(solution.decisions.mesh).describe(solution.decisions, solution.gap)
+    return replace(plan, baselines=tuple(entry for entry, _ in by_hand if compares))
 
 
 def _ranked(searches: list[Search], cap: int) -> list[Search]:

@@ -24,8 +24,6 @@ FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
 BUCKETED_BYTES = 2**20
 """Parameters and gradients up to this size travel together."""
-DTENSOR_CALLS = 100
-"""On a CPU, AdamW's calls on one DTensor take as long as this many plain ones. A GPU's foreach form shares them."""
 _ATTENTION_MATMULS = {ops.attention: 2, ops.attention_backward: 5}
 
 
@@ -97,8 +95,7 @@ class Costs:
         rate *= self.hardware.attention_share if node.call.op in _ATTENTION_MATMULS else 1
         times = self._local_flops(node.call, strategy) / rate, passes * moved / self.hardware.memory_bandwidth
         launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
-        # A CPU packs a matmul's operands before it multiplies them.
-        return seconds + launch + (sum(times) if self.hardware.device == "cpu" else max(times))
+        return seconds + launch + max(times) + self.hardware.packing * min(times)
 
     def conversion(self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False) -> float:
         key = (type, source, target, exchanged)
@@ -131,11 +128,8 @@ class Costs:
     def optimizer(self, type: TensorType, layout: Layout, state_bytes: float) -> float:
         """SGD passes over three tensors. AdamW, unless it is fused, takes twenty passes, or ten over its state."""
         elements = math.prod(local_shape(type.shape, layout, self.mesh))
-        is_dispatched = self.hardware.device == "cpu" and math.prod(self.mesh) > 1 and state_bytes > 0
-        return (
-            is_dispatched * DTENSOR_CALLS * self.hardware.kernel_latency
-            + elements * max(3 * type.dtype.itemsize, 10 * state_bytes) / self.hardware.memory_bandwidth
-        )
+        calls = self.hardware.optimizer_latency if math.prod(self.mesh) > 1 and state_bytes else 0
+        return calls + elements * max(3 * type.dtype.itemsize, 10 * state_bytes) / self.hardware.memory_bandwidth
 
     def _read_bytes(self, use: Use, layout: Layout) -> int:
         root = read_through(use.views, layout, self.mesh).root

@@ -66,6 +66,10 @@ class Hardware:
     """The share of a collective's time that compute can hide. The rest slows that compute down."""
     kernel_latency: float = 0.0
     """Seconds that even the smallest kernel takes."""
+    optimizer_latency: float = 0.0
+    """Seconds that AdamW's calls on one DTensor take. A GPU's foreach form hides them."""
+    packing: float = 0.0
+    """How far a matmul's memory time adds to its arithmetic: 1 on a CPU, which packs the operands first."""
     reserve: int = 0
     """Bytes of `memory` that the default cap leaves to the driver, communication library and fragmentation."""
     device: str = "cpu"
@@ -80,7 +84,7 @@ class Hardware:
             elif field.name == "links":
                 valid = isinstance(value, tuple) and all(isinstance(link, Link) for link in value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
-                may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap")
+                may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap", "packing")
                 is_whole = field.type in (int, int | None)
                 valid = value < (2**63 if is_whole else 1e300) and (value >= 1 if is_whole else value > 1e-300)
                 if valid := valid or (value == 0 and may_be_zero):
@@ -193,6 +197,8 @@ def this_machine(device: torch.device) -> Hardware:
         link_latency=1.5e-4,
         overlap=0.2,  # gloo needs the same cores
         kernel_latency=5e-6,
+        optimizer_latency=2.2e-4,
+        packing=1,
         reserve=memory_per_rank // 10,
         name="cpu",
     )

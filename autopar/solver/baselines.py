@@ -8,12 +8,14 @@ from autopar.analysis.timing import time_step
 from autopar.ir.plan import BaselineEntry
 from autopar.solver.meshes import by_node
 from autopar.solver.problem import Problem
-from autopar.solver.search import Goal, Search, Simulate
+from autopar.solver.search import Goal, Search, Simulate, Solution
 
 NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP"}
 
+Baseline = tuple[BaselineEntry, Solution | None]
 
-def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[BaselineEntry]:
+
+def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[Baseline]:
     """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
     devices = math.prod(problem.mesh)
     for strategy, name in NAMES.items():
@@ -28,10 +30,10 @@ def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[Baseli
         yield _baseline(name, replace(problem, mesh=mesh, options=options, storage={}), cap, simulate)
 
 
-def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> BaselineEntry:
+def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> Baseline:
     mesh = problem.mesh
     if (peak := problem.least_state) > cap:
-        return BaselineEntry(name, mesh, "full", None, int(peak))
+        return BaselineEntry(name, mesh, "full", None, int(peak)), None
     sharded = None
     for policy in ("none", "selective", "full"):
         restricted = problem.with_options(replace(problem.options, recompute=policy))
@@ -40,5 +42,5 @@ def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> Base
         solution = search.recompute(sharded, Goal(cap, overlap=True), blocks_differ=False)
         if (peak := max(solution.peaks)) <= cap * 1.001:
             seconds = time_step(problem.graph, solution.decisions, problem.costs, problem.options).total
-            return BaselineEntry(name, mesh, policy, float(f"{seconds:.9g}"), int(peak))
-    return BaselineEntry(name, mesh, "full", None, int(peak))
+            return BaselineEntry(name, mesh, policy, float(f"{seconds:.9g}"), int(peak)), solution
+    return BaselineEntry(name, mesh, "full", None, int(peak)), None

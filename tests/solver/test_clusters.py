@@ -137,7 +137,7 @@ def test_every_rank_of_64_issues_the_same_collectives():
 
     def sequence(rank):
         place = Place((8, 8), divmod(rank, 8), ("outer", "inner"), "cuda")
-        program = Program(traced.graph, plan, place, torch.device("cuda"), "eager")
+        program = Program(traced.graph, plan, place, torch.device("meta"), "eager")
         return [*collectives(program.forward), *collectives(program.backward(frozenset()))]
 
     first = sequence(0)

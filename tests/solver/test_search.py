@@ -184,7 +184,7 @@ def every_plan(traced, mesh, hardware, options):
         for node in graph.nodes:
             if parameter := graph.parameter_of(node):
                 strategies[node] = boundary(node, mesh, strategies[parameter].results[0])
-        yield predictor, Decisions(mesh, strategies)
+        yield predictor, Decisions(mesh, strategies, overlap=True)
 
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
