@@ -130,7 +130,7 @@ def train(say: Any, steps: int) -> None:
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step in (100, steps):
+        if step in (500, steps):  # the first steps fill torch.distributed's log of recent collectives
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)
             say((dist.get_rank(), psutil.Process().memory_info().rss, len(gc.get_objects())))
@@ -167,7 +167,7 @@ def death(_folder: str) -> bool:
 
 
 def leak(_folder: str) -> bool:
-    ranks = Ranks(2, train, 1100)
+    ranks = Ranks(2, train, 1500)
     before, after = (report for report in [ranks.hear() for _ in range(4)] if report[0] == 0)
     print(f"Over 1,000 steps: {(after[1] - before[1]) / 1e3:+.0f} kB, and {after[2] - before[2]:+} Python objects.")
     ranks.kill()
