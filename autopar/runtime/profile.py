@@ -27,8 +27,8 @@ def profile(device_type: str) -> Hardware:
     links: list[Link] = []
     for size, stride in ((a, b) for a in range(2, ranks + 1) for b in range(1, ranks) if ranks % (a * b) == 0):
         outer = [ranks // (size * stride)] if ranks > size * stride else []
-        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats=15)
-    return _assembled(world, links, repeats=15)
+        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats=60)
+    return _assembled(world, links, repeats=60)
 
 
 def quick_profile(world: World) -> Hardware:
@@ -74,7 +74,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
 
 def _rates(world: World, repeats: int) -> dict[str, Any]:
     is_gpu = world.device.type == "cuda"
-    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (768, 512, 2**24)  # the last is beyond a cache
+    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (1024, 512, 2**24)  # the last is beyond a cache
 
     def rate(work: float, run: Callable[..., object], shape: tuple[int, ...], dtype: torch.dtype) -> float:
         x = torch.rand(shape, device=world.device, generator=torch.Generator(world.device)).to(dtype)
@@ -86,7 +86,8 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
         ops.attention_backward(q, q, k, k, *ops.attention(q, k, k, *visibility), *visibility)
 
     with _torch.clean_slate():
-        wide = rate(2 * side**3, torch.mm, (side, side), torch.float32)
+        rows = side if is_gpu else 256  # on a CPU, a layer's matmul: few rows, and a weight that is not in the cache
+        wide = rate(8 * rows * side**2, lambda x, y: y[:rows] @ x.T, (4 * side, side), torch.float32)
         small = side if is_gpu else 256  # some CPUs only emulate 16 bits
         narrow = rate(2 * small**3, torch.mm, (small, small), torch.bfloat16)
         heads = (1, 16 if is_gpu else 4, tokens, 128 if is_gpu else 64)
@@ -119,7 +120,7 @@ def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
 
 
 def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:
-    """The median, on the slowest rank."""
+    """A step waits for its slowest rank and pays for stalls, so this is the mean of the slowest, less the worst run."""
     synchronize, times = torch.get_device_module(world.device).synchronize, []
     for _ in range(repeats + 1):
         synchronize()
@@ -128,4 +129,5 @@ def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:
         run()
         synchronize()
         times.append(time.perf_counter_ns() - start)
-    return max(median for (median,) in world.gather_numbers([int(statistics.median(times[1:]))])) / 1e9
+    slowest = sorted(map(max, zip(*world.gather_numbers(times[1:]), strict=True)))
+    return statistics.fmean(slowest[:-1]) / 1e9
