@@ -1,10 +1,12 @@
 """Every private torch API that autopar uses, so that a new torch release breaks one file."""
 
 import contextlib
+import contextvars
 import datetime
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,18 +26,21 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_statically_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 __all__ = [
     "DTensorSpec",
+    "DynamicInt",
     "FakeTensor",
-    "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "is_statically_true",
     "without_dispatch_modes",
 ]
 
@@ -47,11 +52,74 @@ collectives = torch.ops._c10d_functional
 # Tracing
 
 
+class SizeEnvironment:
+    """While one is active, fake tensors and traces may have its symbols in their sizes."""
+
+    def __init__(self) -> None:
+        self.shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.symbols: dict[Any, torch.SymInt | torch.SymFloat] = {}
+        """By expression. Also each float that a trace has made of them, which a later one could not make again."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _ENVIRONMENT.set(self)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"Raw \w+ value")  # see `trace`
+                yield
+        finally:
+            _ENVIRONMENT.reset(token)
+
+    def new(self, hint: int) -> Any:
+        from torch._dynamo.source import ConstantSource
+
+        symbol = self.shapes.create_symbol(hint, ConstantSource(f"length{len(self.symbols)}"), DimDynamic.DYNAMIC)
+        self.symbols[symbol] = self.size(symbol, hint)
+        return symbol
+
+    def size(self, expression: Any, hint: int) -> Any:
+        return self.shapes.create_symintnode(expression, hint=hint)
+
+    @property
+    def guards(self) -> list[Any]:
+        """All but that each symbol is at least 2."""
+        ranges = self.shapes.var_to_range.items()
+        lower = [symbol >= limits.lower for symbol, limits in ranges if limits.lower > 2]
+        upper = [symbol <= limits.upper for symbol, limits in ranges if limits.upper < 2**62]
+        return [*(guard.expr for guard in self.shapes.guards), *lower, *upper]
+
+
+_ENVIRONMENT: contextvars.ContextVar[SizeEnvironment | None] = contextvars.ContextVar("environment", default=None)
+
+
+def fake_mode() -> FakeTensorMode:
+    shapes = environment.shapes if (environment := _ENVIRONMENT.get()) else None
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
+
+
 def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any = None) -> GraphModule:
-    tracer = make_fx(lambda *args: function(*args), decompositions, tracing_mode="real", _allow_non_fake_inputs=True)
-    mode = fakes[0].fake_mode if fakes else FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
-        return tracer(*fakes)
+    """Symbolic sizes are left in the graph as constants are, and not as nodes."""
+    symbols = list(environment.symbols.values()) if (environment := _ENVIRONMENT.get()) else []
+    tracer = make_fx(
+        lambda *args: function(*args[len(symbols) :]), decompositions, tracing_mode="real", _allow_non_fake_inputs=True
+    )
+    dispatcher = enable_python_dispatcher() if symbols else contextlib.nullcontext()
+    with fakes[0].fake_mode if fakes else fake_mode(), dispatcher:
+        module: GraphModule = tracer(*symbols, *fakes)
+    return _with_sizes_inline(module, len(symbols), environment) if environment else module
+
+
+def _with_sizes_inline(module: GraphModule, symbols: int, environment: SizeEnvironment) -> GraphModule:
+    graph, kinds = torch.fx.Graph(), torch.SymInt | torch.SymFloat | torch.SymBool | int | float
+    found: dict[torch.fx.Node, Any] = {}
+    for index, node in enumerate(module.graph.nodes):
+        value = node.meta.get("val")
+        if index < symbols or (node.op == "call_function" and isinstance(value, kinds)):
+            found[node] = bool(value) if isinstance(value, torch.SymBool) else value
+            environment.symbols.update({value.node.expr: value} if isinstance(value, torch.SymFloat) else {})
+        else:
+            found[node] = graph.node_copy(node, found.__getitem__)
+    return GraphModule(module, graph)
 
 
 @contextlib.contextmanager
@@ -235,6 +303,12 @@ def recompilations(limit: int) -> contextlib.AbstractContextManager[None]:
     from torch._dynamo import config
 
     return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
+
+
+def with_dynamic_dims(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    if dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dims)
+    return tensor
 
 
 def bytes_allocated_by(compiled: Any) -> int:

@@ -75,7 +75,7 @@ def compile(
     runner = Runner(model.to(world.device), world, settings.options, planner)
     if examples:
         with torch.random.fork_rng(devices=[]):
-            runner.prepare(runner.arguments(*examples)[0], grad=True)
+            runner.prepare(*runner.arguments(*examples), grad=True)
     return wrap(runner)
 
 

@@ -19,7 +19,7 @@ from autopar.analysis.regions import cut
 from autopar.analysis.rules import find_rule
 from autopar.analysis.timing import Timing, time_step
 from autopar.codegen.footprint import Simulator
-from autopar.errors import PlanError, UsageError
+from autopar.errors import InfeasibleError, PlanError, UsageError
 from autopar.frontend.capture import Capture, Mode, capture
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
@@ -30,6 +30,7 @@ from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry, ModelEntry, Plan, TensorEntry
+from autopar.ir.units import show_bytes
 from autopar.solver.alternatives import alternatives
 from autopar.solver.baselines import baselines
 from autopar.solver.meshes import promising
@@ -160,6 +161,19 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     if checked.footprint.peak > predictor.cap:
         return None
     return predictor.describe(checked.solution.decisions, plan.predicted.solver_gap)
+
+
+@_collecting_seldom()
+def complete_plan(traced: Traced, sharded: Decisions, hardware: Hardware, options: Options, resident: int) -> Plan:
+    """A plan with given strategies, and the recomputation and loops that they need."""
+    predictor = Predictor(traced, sharded.mesh, hardware, options, None, resident)
+    search = Search(predictor.problem, predictor.footprint)
+    goal = search.goal(predictor.cap)
+    for each in (goal, replace(goal, overlap=False)):
+        if found := search.fit(Solution(sharded, 0), each)[0]:
+            return predictor.describe(found.solution.decisions, found.solution.gap)
+    least = search.chunk(search.recompute(Solution(sharded, 0), replace(goal, overlap=False)), goal.chunks, 0).footprint
+    raise InfeasibleError(f"the activations then take the peak to {show_bytes(least.peak)}, past the cap", least.peak)
 
 
 def _shapes(graph: Graph, mesh: Mesh | int, hardware: Hardware, storage: Storage) -> tuple[list[Mesh], Mesh]:

@@ -148,7 +148,8 @@ def lengths(_folder: str) -> bool:
             times.append(time.perf_counter() - start)
     compiling = sum(after > before for before, after in itertools.pairwise([0, *builds]))
     print(
-        f"Of 50 lengths, {solver.call_count} solve and {compiling} compile. The median takes {sorted(times)[25]:.1f} s."
+        f"Of 50 lengths, {solver.call_count} solve and {compiling} compile. The first two take {times[0]:.0f} and"
+        f" {times[1]:.0f} s, and the median {sorted(times)[25]:.2f} s."
     )
     return compiling <= 3
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from autopar.frontend.structure import Arguments
 from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
 from autopar.planning import Predictor, trace
+from autopar.runtime.planner import Planner
 from autopar.solver.choices import Chooser
 from autopar.solver.growth import loops_around
 from autopar.solver.problem import Problem
@@ -73,10 +75,9 @@ class RandomModel(nn.Module):
         return F.cross_entropy(self.head(values[-1]).mT, labels), values[len(values) // 2].sum(1)
 
 
-def random_plan(model, inputs, mesh, seed):
+def random_plan(traced, mesh, seed):
     """Any strategy for each node, any nodes recomputed, any copies held, any loops, and overlap or nested regions."""
     rng, options = random.Random(seed), Options(backend="eager")
-    traced, _ = trace(model, model.forward, Arguments.of((), (), inputs), Mode(grad=True))
     graph = traced.graph
     problem = Problem(graph, mesh, SLOW_CHIPS, options, {})
     choices = Chooser(problem, Restrictions(problem)).along(range(len(mesh)), {})
@@ -112,19 +113,42 @@ def random_loops(graph, decisions, rng):
                 steps = wiring.enclose(chunking)
 
 
-def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=None):
-    """Runs on every rank."""
+def random_case(layers, seed):
     torch.manual_seed(seed)
     plain, twin = RandomModel(layers).double(), RandomModel(layers).double()
     twin.load_state_dict(plain.state_dict())
+    return plain, twin
+
+
+def random_inputs(*shape):
     inputs = {"x": torch.randn(*shape, WIDTH, dtype=torch.float64), "labels": torch.randint(8, shape)}
     inputs["labels"][0, 1:] = -100
+    return inputs
+
+
+def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=None):
+    """Runs on every rank."""
+    (plain, twin), inputs = random_case(layers, seed), random_inputs(*shape)
     with rules_restored():
         if wrong_rule:
             autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: wrong_rule)
-        compiled = autopar.compile(twin, mesh, plan=random_plan(twin, inputs, mesh, seed), backend=backend)
+        traced, _ = trace(twin, twin.forward, Arguments.of((), (), inputs), Mode(grad=True))
+        compiled = autopar.compile(twin, mesh, plan=random_plan(traced, mesh, seed), backend=backend)
         try:
             assert_same_step(compiled, plain, **inputs)
         finally:
             if dist.is_initialized():
                 dist.barrier()
+
+
+def check_random_lengths(layers, batch, lengths, mesh, seed):
+    """Every plan that is asked for is a random one. Returns how many programs the lengths take."""
+    plain, twin = random_case(layers, seed)
+    compiled, programs = autopar.compile(twin, mesh, backend="eager", hardware=SLOW_CHIPS), set()
+    with mock.patch.object(Planner, "_solve", lambda _, traced, *__: random_plan(traced, mesh, seed)):
+        for length in lengths:
+            for model in (compiled, plain):
+                model.zero_grad()
+            assert_same_step(compiled, plain, **random_inputs(batch, length))
+            programs.add(compiled.graphs[0])
+    return len(programs)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.random_graphs import LAYERS, check_random_plan
+from tests.random_graphs import LAYERS, check_random_lengths, check_random_plan
 
 layers = st.lists(st.tuples(st.sampled_from(sorted(LAYERS)), st.integers(0, 5)), min_size=1, max_size=5)
 shapes = st.tuples(st.integers(1, 4), st.sampled_from([3, 4, 8]))
@@ -28,6 +28,12 @@ def test_on_two_ranks(two, layers, shape, seed):
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)
+
+
+@settings(max_examples=5, **seeded)
+@given(layers, st.integers(2, 4), st.sampled_from([(9, 14, 5, 21, 12), (48, 32, 64, 80, 112)]), seeds)
+def test_at_other_lengths(two, layers, batch, lengths, seed):
+    assert two.run(check_random_lengths, layers[:3], batch, lengths, (2,), seed)[0] < len(lengths)
 
 
 def test_through_inductor(two):

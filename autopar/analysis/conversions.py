@@ -10,6 +10,7 @@ import networkx as nx
 
 from autopar.ir.layout import Layout, Partial, R, Shape, Shard, is_uneven, is_valid, local_shape, with_placement
 from autopar.ir.mesh import Mesh
+from autopar.ir.sizes import hint
 
 
 class Move(StrEnum):
@@ -57,7 +58,10 @@ def convert(shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> tuple[S
             if after != before and after in routes and (step := _step(shape, before, after, axis, mesh)):
                 outer_axes_are_slower = 4 ** (len(mesh) - 1 - axis)
                 routes.add_edge(
-                    before, after, step=step, weight=1 + step.elements_sent(shape, mesh) * outer_axes_are_slower
+                    before,
+                    after,
+                    step=step,
+                    weight=1 + step.elements_sent(tuple(map(hint, shape)), mesh) * outer_axes_are_slower,
                 )
     return tuple(routes.edges[edge]["step"] for edge in pairwise(nx.dijkstra_path(routes, source, target)))
 

@@ -17,6 +17,7 @@ from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh
+from autopar.ir.sizes import active
 
 aten = torch.ops.aten
 
@@ -30,6 +31,7 @@ _ATTENTION_MATMULS = {ops.attention: 2, ops.attention_backward: 5}
 @functools.lru_cache(maxsize=2**14)
 def flops(call: Call) -> int:
     """Of matmuls, convolutions and attention. Other operators are bound by memory."""
+    call = call.at(symbols.hints) if (symbols := active()) else call
     if call.op in _ATTENTION_MATMULS:
         q, k = call.operands[:2] if call.op is ops.attention else call.operands[1:3]
         return _ATTENTION_MATMULS[call.op] * math.prod(q.shape) * k.shape[2] * (1 if call.args[-2] else 2)

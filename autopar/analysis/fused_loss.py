@@ -14,6 +14,7 @@ from autopar import ops
 from autopar.analysis.cost import is_heavy
 from autopar.frontend.origin import Origin
 from autopar.ir.graph import Call, Node, Role, Slot, Use, Value
+from autopar.ir.sizes import hint
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ def fuse_loss(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
             return origins
         carried.update(node.results)
     left = {use.value for node in origins if node not in early for use in node.uses} & carried - {tangent}
-    is_worthwhile = any(map(is_heavy, head)) and all(value.type.nbytes < logits.nbytes for value in left)
+    is_worthwhile = any(map(is_heavy, head)) and all(hint(value.type.nbytes) < hint(logits.nbytes) for value in left)
     # float16 gradients need the caller's loss scale from the start, or they underflow.
     if not is_worthwhile or any(value.type.dtype == torch.float16 for value in carried):
         return origins

@@ -7,7 +7,7 @@ it has a rule; PyTorch decomposes it; it runs replicated.
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,12 +19,13 @@ from autopar.analysis.masks import MaskReader, stack_marks
 from autopar.analysis.rewrites import REWRITES
 from autopar.analysis.rules import find_rule
 from autopar.analysis.strided import STRIDED, without_strides
-from autopar.analysis.views import as_views
+from autopar.analysis.views import as_views, reshape
 from autopar.errors import CaptureError
 from autopar.frontend.capture import Capture
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.origin import Origin, origin
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value, map_leaves
+from autopar.ir.sizes import is_same, settled
 
 aten = torch.ops.aten
 
@@ -108,12 +109,14 @@ class _Lifter:
         if op is aten.copy_.default:
             return self.update(*args[:2])
         if op is ops.tangent:
-            return self.source(f"output{args[0]}.grad", Role.TANGENT, TensorType(tuple(args[1]), args[2]), args[0])
+            return self.source(f"output{args[0]}.grad", Role.TANGENT, TensorType.of(node.meta["val"]), args[0])
         if op is ops.uniform:
             self.seeds += 1
             args = [self.source(self.name("seed"), Role.SEED, TensorType((), torch.int64), self.seeds - 1), args[1]]
         if op in (ops.attention, ops.attention_backward) and args[-3] is not None:
             args = self.with_marks(args, backward=op is ops.attention_backward)
+        if op is aten.index.Tensor:
+            args = [args[0], _without_row_index(args[0], args[1], self.producer)]
         value = node.meta.get("val")
         returns = list(value) if isinstance(value, list | tuple) else [value]
         args, kwargs = _with_defaults(op, args, kwargs)
@@ -235,6 +238,18 @@ class _Lifter:
         return CaptureError(f"the model cannot be compiled{where}: {reason}.")
 
 
+def _without_row_index(x: Use, indices: Sequence[Use | None], producer: Mapping[Value, Node]) -> Sequence[Use | None]:
+    """`x[arange(len(x))[:, None], columns[None]]`, as masks are made, is `x[:, columns]`, which splits by row."""
+    match indices:
+        case [Use() as rows, Use() as columns] if call := producer[rows.value].call:
+            counts = call.op is aten.arange.default and all(view.op is aten.reshape.default for view in rows.views)
+            wanted = (x.type.shape[0], *[1] * (columns.type.ndim - 1))
+            is_outer = is_same(rows.type.shape, wanted) and is_same(columns.type.shape[:1], (1,))
+            if counts and is_outer and columns.type.ndim > 1 and columns.type.dtype == torch.int64:
+                return [None, reshape(columns, columns.type.shape[1:])]
+    return indices
+
+
 def _with_defaults(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Every argument, positional wherever the schema allows it."""
     positional, named = list(args), {}
@@ -254,7 +269,7 @@ def _describe(op: Any, args: list[Any], kwargs: dict[str, Any], returns: list[An
 
     def slot(leaf: Any) -> Any:
         if not isinstance(leaf, Use):
-            return leaf
+            return settled(leaf)
         uses.append(leaf)
         return Slot(len(uses) - 1)
 
@@ -289,7 +304,7 @@ def _trace(function: Callable[..., Any], call: Call) -> fx.GraphModule | None:
 
 def _trace_on(function: Callable[..., Any], types: Sequence[TensorType]) -> fx.GraphModule:
     with _torch.clean_slate():
-        with _torch.FakeTensorMode(allow_non_fake_inputs=True):
+        with _torch.fake_mode():
             fakes = [torch.empty(type.shape, dtype=type.dtype, device="cpu") for type in types]
         return _torch.trace(function, fakes)
 

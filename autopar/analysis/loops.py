@@ -31,6 +31,8 @@ class Loop:
     """Along the loop, of each value that the body makes."""
     cuts: tuple[tuple[Local, Placement], ...]
     """What the body reads from outside, and how."""
+    turns: int = 0
+    """As in `Chunking`."""
 
     @property
     def count(self) -> int:
@@ -136,7 +138,7 @@ class Wiring:
             else:
                 continue
             body.append(step)
-        loop = Loop(size, chunking.width, tuple(body), strategies, placements, tuple(cuts))
+        loop = Loop(size, chunking.width, tuple(body), strategies, placements, tuple(cuts), chunking.turns)
 
         inside, first = set(map(id, body)), min(valid)
         needed, before = set(loop.inputs), set(map(id, self.steps[:first]))

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.analysis.views import permute, reshape
-from autopar.ir.graph import Node, Use, Value
+from autopar.ir.graph import Call, Node, Use, Value
+from autopar.ir.sizes import Lengths, active
 
 aten = torch.ops.aten
 
@@ -51,11 +52,11 @@ class _Opaque(Exception):
 class MaskReader:
     def __init__(self, producer: Mapping[Value, Node]) -> None:
         self._producer = producer
-        self._constants: dict[Value, Tensor | None] = {}
+        self._kind = functools.cache(self._find_kind)
 
     def read(self, mask: Use, queries: int, keys: int) -> tuple[list[Bound], bool] | None:
         """The bounds that make up the mask, and whether it is causal besides."""
-        if mask.type.dtype != torch.bool or min(queries, keys) == 1:
+        if mask.type.dtype != torch.bool or 1 in (queries, keys):
             return None
         try:
             bounds = self._bounds(mask, tuple(d if size > 1 else None for d, size in enumerate(mask.type.shape)))
@@ -100,10 +101,28 @@ class MaskReader:
             raise _Opaque
         return [(x, _broadcast(x, dims)) for x in node.uses]
 
-    def _kind(self, bound: Bound, queries: int, keys: int) -> str | None:
+    def _find_kind(self, bound: Bound, queries: int, keys: int) -> str | None:
+        """It is found by computing the sides, so under symbolic lengths it is found again for each."""
+
+        def kind_at(lengths: Lengths | None) -> str | None:
+            return _Constants(self._producer, lengths).kind(bound, queries, keys)
+
+        symbols = active()
+        if (kind := kind_at(symbols.hints if symbols else None)) and symbols:
+            symbols.require(lambda lengths: kind_at(lengths) == kind)
+        return kind
+
+
+class _Constants:
+    def __init__(self, producer: Mapping[Value, Node], lengths: Lengths | None) -> None:
+        self._producer, self._lengths = producer, lengths
+        self._values: dict[Value, Tensor | None] = {}
+
+    def kind(self, bound: Bound, queries: int, keys: int) -> str | None:
         """Whether, for every input, the bound holds "always" or is "causal"."""
+        queries, keys = (queries, keys) if self._lengths is None else map(self._lengths, (queries, keys))
         with _torch.clean_slate():
-            sides = [self._constant(side) if side else None for side in (bound.query, bound.key)]
+            sides = [self.value(side) if side else None for side in (bound.query, bound.key)]
             if any(
                 known is None and side is not None for known, side in zip(sides, (bound.query, bound.key), strict=True)
             ):
@@ -114,21 +133,25 @@ class MaskReader:
             shifts = query - torch.arange(queries, device="cpu"), key - torch.arange(keys, device="cpu")
             return "causal" if all((shift == shifts[0][:, :1]).all() for shift in shifts) else None
 
-    def _constant(self, use: Use, depth: int = 0) -> Tensor | None:
-        """The value, if it depends on no input."""
-        if use.value not in self._constants:
+    def value(self, use: Use, depth: int = 0) -> Tensor | None:
+        """None if it depends on an input."""
+        if use.value not in self._values:
             node, results = self._producer[use.value], None
-            if node.call and depth < 100 and all(value.type.nbytes <= MAX_CONSTANT_BYTES for value in node.results):
-                operands = [self._constant(operand, depth + 1) for operand in node.uses]
-                if node.call.op.namespace == "aten" and all(operand is not None for operand in operands):
-                    args, kwargs = node.call.bind(operands)
+            call = node.call and self._concrete(node.call)
+            if call and depth < 100 and all(type.nbytes <= MAX_CONSTANT_BYTES for type in call.results):
+                operands = [self.value(operand, depth + 1) for operand in node.uses]
+                if call.op.namespace == "aten" and all(operand is not None for operand in operands):
+                    args, kwargs = call.bind(operands)
                     with torch.device("cpu"):
-                        found = node.call.op(*args, **kwargs)
-                    results = [(found if isinstance(found, list | tuple) else [found])[i] for i in node.call.returned]
+                        found = call.op(*args, **kwargs)
+                    results = [(found if isinstance(found, list | tuple) else [found])[i] for i in call.returned]
             for index, value in enumerate(node.results):
-                self._constants[value] = results[index].to(value.type.dtype) if results else None
-        x = self._constants[use.value]
-        return x if x is None else functools.reduce(lambda x, view: view.op(*view.bind([x])[0]), use.views, x)
+                self._values[value] = results[index].to(value.type.dtype) if results else None
+        x, views = self._values[use.value], map(self._concrete, use.views)
+        return x if x is None else functools.reduce(lambda x, view: view.op(*view.bind([x])[0]), views, x)
+
+    def _concrete(self, call: Call) -> Call:
+        return call if self._lengths is None else call.at(self._lengths)
 
 
 def _marks(bound: Bound, sides: Sequence[Tensor | None], queries: int, keys: int) -> tuple[Tensor, Tensor]:

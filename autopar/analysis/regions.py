@@ -10,6 +10,7 @@ from autopar.analysis.cost import is_heavy
 from autopar.errors import CaptureError
 from autopar.frontend.origin import ModuleCall, Origin
 from autopar.ir.graph import Graph, Node, Region, Role, Value
+from autopar.ir.sizes import hint
 
 MAX_HEAVY_NODES = 6
 """A stretch outside any block is cut until no part has more matmuls, convolutions and attentions than this."""
@@ -117,8 +118,8 @@ def _narrow_cuts(forward: Sequence[Node], start: int, end: int) -> Iterator[int]
     last = {use.value: i for i in range(start, end) for use in forward[i].uses if use.value in made}
     change = [0] * (end - start + 1)
     for value, index in last.items():
-        change[made[value] + 1 - start] += value.type.nbytes
-        change[index + 1 - start] -= value.type.nbytes
+        change[made[value] + 1 - start] += hint(value.type.nbytes)
+        change[index + 1 - start] -= hint(value.type.nbytes)
     crossing = list(accumulate(change))
     heavy = [i for i in range(start, end) if is_heavy(forward[i])]
     yield start

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar import ops
+from autopar.analysis.views import clamped
 
 aten = torch.ops.aten
 
@@ -61,9 +62,9 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 
 @_rewrites(aten.slice_backward.default)
-def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, _end: int, step: int) -> Any:
     dim %= grad.ndim
-    start, length = slice(start, end).indices(sizes[dim])[0], grad.size(dim)
+    start, length = clamped(start, sizes[dim]), grad.size(dim)
     if step > 1:
         gaps = [0, 0] * (grad.ndim - dim - 1) + [0, step - 1]
         grad, length = aten.constant_pad_nd(grad.unsqueeze(dim + 1), gaps).flatten(dim, dim + 1), length * step
@@ -73,13 +74,13 @@ def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, en
 
 @_rewrites(aten.select_backward.default)
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Any:
-    index %= sizes[dim]
+    index = clamped(index, sizes[dim])
     return _slice_backward(grad.unsqueeze(dim), sizes, dim, index, index + 1, 1)
 
 
 @_rewrites(aten.slice_scatter.default)
 def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Any:
-    start, end, _ = slice(start, end).indices(x.size(dim))
+    start, end = clamped(start or 0, x.size(dim)), x.size(dim) if end is None else clamped(end, x.size(dim))
     source = source.to(x.dtype)
     if step > 1:
         index = torch.arange(x.size(dim), device=x.device).view([-1] + [1] * (x.ndim - dim % x.ndim - 1))
@@ -90,7 +91,7 @@ def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: int | None, end: 
 
 @_rewrites(aten.select_scatter.default)
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Any:
-    index %= x.size(dim)
+    index = clamped(index, x.size(dim))
     return _slice_scatter(x, source.unsqueeze(dim), dim, index, index + 1, 1)
 
 

@@ -9,6 +9,7 @@ from autopar.ir.decisions import Split, Splits, Strategy
 from autopar.ir.graph import Call, Node, Role
 from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_valid, local_shape, replicated, stored
 from autopar.ir.mesh import Mesh
+from autopar.ir.sizes import divides, is_same
 
 
 def split_call(call: Call, splits: Splits, mesh: Mesh) -> Strategy | None:
@@ -24,7 +25,12 @@ def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | Non
         factor = factors.get(split.factor) if split else None
         if split is None:
             columns.append([R] * (len(call.operands) + len(call.results)))
-        elif factor is None or size == 1 or factor.size % (split.outer * size) or (split.outer > 1 and not factor.size):
+        elif (
+            factor is None
+            or size == 1
+            or not divides(split.outer * size, factor.size)
+            or (split.outer > 1 and not factor.size)
+        ):
             return None
         else:
             columns.append([_within(placement, split.outer) for placement in (*factor.operands, *factor.results)])
@@ -86,10 +92,12 @@ def across(view: Call, placement: Placement, size: int, *, backwards: bool) -> P
     here, there = (view.results[0], view.operands[0]) if backwards else (view.operands[0], view.results[0])
     for factor in rule_of(view).factors:
         near, far = (factor.results[0], factor.operands[0]) if backwards else (factor.operands[0], factor.results[0])
-        if isinstance(near, Shard) and near.dim == placement.dim and placement.outer % near.outer == 0:
+        if isinstance(near, Shard) and near.dim == placement.dim and divides(near.outer, placement.outer):
             outer = placement.outer // near.outer
-            same_dim = isinstance(far, Shard) and here.shape[near.dim] == factor.size == there.shape[far.dim]
-            if same_dim or factor.size % (outer * size) == 0:
+            same_dim = isinstance(far, Shard) and is_same(
+                (here.shape[near.dim], there.shape[far.dim]), [factor.size] * 2
+            )
+            if same_dim or divides(outer * size, factor.size):
                 return _within(far, outer)
     return None
 

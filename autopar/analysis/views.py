@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from autopar.ir.graph import Call, Slot, TensorType, Use
+from autopar.ir.graph import Call, Slot, TensorType, Use, map_leaves
 from autopar.ir.layout import Shape
+from autopar.ir.sizes import is_same, settled, surely
 
 aten = torch.ops.aten
 
@@ -43,9 +44,9 @@ def as_views(call: Call, args: Sequence[Any]) -> list[Use] | None:
             return [permute(x, [swap.get(dim, dim) for dim in range(ndim)])]
         case "slice":
             dim = args[1] % ndim
-            return [narrow(x, dim, slice(args[2], args[3]).indices(x.type.shape[dim])[0], shapes[0][dim], args[4])]
+            return [narrow(x, dim, clamped(args[2] or 0, x.type.shape[dim]), shapes[0][dim], args[4])]
         case "select":
-            return [reshape(narrow(x, args[1] % ndim, args[2] % x.type.shape[args[1]], 1), shapes[0])]
+            return [reshape(narrow(x, args[1] % ndim, clamped(args[2], x.type.shape[args[1]]), 1), shapes[0])]
         case "unbind":
             return [reshape(narrow(x, args[1] % ndim, index, 1), shape) for index, shape in enumerate(shapes)]
     return None
@@ -67,11 +68,20 @@ def permute(x: Use, order: Sequence[int]) -> Use:
 
 def narrow(x: Use, dim: int, start: int, length: int, step: int = 1) -> Use:
     shape = (*x.type.shape[:dim], length, *x.type.shape[dim + 1 :])
-    return _then(x, aten.slice.Tensor, shape, dim, start, min(start + length * step, x.type.shape[dim]), step)
+    end = start + length if step == 1 else min(start + length * step, x.type.shape[dim])
+    return _then(x, aten.slice.Tensor, shape, dim, start, end, step)
+
+
+def clamped(index: int, size: int) -> int:
+    """An end of a slice, as Python takes it."""
+    if surely(index >= 2**62):
+        return size
+    return max(index + size, 0) if index < 0 else min(index, size)
 
 
 def _then(x: Use, op: Any, shape: Shape, *args: Any) -> Use:
-    if shape == x.type.shape and op != aten.permute.default:
+    if is_same(shape, x.type.shape) and op != aten.permute.default:
         return x
-    view = Call(op, [Slot(0), *args], {}, (x.type,), (TensorType(shape, x.type.dtype),), (0,))
+    result = TensorType(tuple(map(settled, shape)), x.type.dtype)
+    view = Call(op, [Slot(0), *map_leaves(args, settled)], {}, (x.type,), (result,), (0,))
     return Use(x.value, (*x.views, view))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from autopar.codegen.local import read, run
 from autopar.codegen.tracing import Code, Spec, fakes, trace
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
+from autopar.ir.sizes import Lengths, active, is_symbolic
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +29,14 @@ class LoopCode:
     size: int
     width: int
     bodies: Mapping[int, Code]
-    """By width. Each takes the window's start, the chunks that it reads, and the chunks of the results to fill."""
+    """By width. Each takes the window's start, the chunks that it reads, and the chunks of the results to fill.
+
+    If the size is symbolic there is one body, under the width 0, for all widths.
+    """
     cuts: tuple[tuple[int, Placement], ...]
     """For each chunk that a body takes, the input that it is cut from."""
     joins: tuple[tuple[Placement, Shape, torch.dtype], ...]
+    turns: int
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -68,7 +75,7 @@ def trace_loop(
         start, *whole = fakes([((), None, torch.int64), *(inputs[local] for local, _ in loop.cuts), *results])
         placements = [*(cut for _, cut in cuts), *(placement for placement, _, _ in joins)]
         with _torch.clean_slate():
-            chunks = [_window(x, cut, loop.size, 0, width) for x, cut in zip(whole, placements, strict=True)]
+            chunks = [_like_window(x, cut, loop.size, width) for x, cut in zip(whole, placements, strict=True)]
         return trace(name, turn, [start, *chunks], (), place.device, fuses)
 
     cuts = tuple((list(inputs).index(local), on_device(local, placement)) for local, placement in loop.cuts)
@@ -77,8 +84,11 @@ def trace_loop(
         (on_device(local, loop.placements[local]), shape, local.value.type.dtype)
         for local, shape in zip(outputs, shapes, strict=True)
     )
-    bodies = {width: body(width) for width in (loop.width, loop.size % loop.width) if width}
-    return LoopCode(name, loop.size, loop.width, bodies, cuts, joins)
+    if (symbols := active()) and is_symbolic(loop.size):
+        bodies = {0: body(symbols.width)}
+    else:
+        bodies = {width: body(width) for width in (loop.width, loop.size % loop.width) if width}
+    return LoopCode(name, loop.size, loop.width, bodies, cuts, joins, loop.turns)
 
 
 def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place) -> dict[Local, Tensor]:
@@ -104,23 +114,42 @@ class ChunkLoop(nn.Module):
 
     def __init__(self, code: LoopCode, bodies: Mapping[int, nn.Module], device: torch.device) -> None:
         super().__init__()
-        self.size, self.width, self.cuts, self.joins = code.size, code.width, code.cuts, code.joins
+        self.size, self.width, self.turns, self.cuts, self.joins = (
+            code.size,
+            code.width,
+            code.turns,
+            code.cuts,
+            code.joins,
+        )
         self.bodies = nn.ModuleDict({str(width): body for width, body in bodies.items()})
-        self._starts = {start: torch.tensor(start, device=device) for start in range(0, code.size, code.width)}
+        self._device = device
 
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        results = [_accumulator(*join, self._starts[0].device) for join in self.joins]
+    def forward(self, inputs: list[Any]) -> list[Tensor]:
+        lengths = inputs.pop() if inputs and isinstance(inputs[-1], Lengths) else None
+        value = lengths or int
+        size = value(self.size)
+        results = [_accumulator(at, tuple(map(value, shape)), dtype, self._device) for at, shape, dtype in self.joins]
         whole = [(inputs[index], cut) for index, cut in self.cuts]
         whole += [(result, join[0]) for result, join in zip(results, self.joins, strict=True)]
-        for start, position in self._starts.items():
-            width = min(self.width, self.size - start)
-            self.bodies[str(width)]([position, *(_window(x, cut, self.size, start, width) for x, cut in whole)])
+        whole = [(x, Shard(cut.dim, value(cut.outer)) if isinstance(cut, Shard) else cut) for x, cut in whole]
+        for start, end in pairwise(self._edges(size)):
+            box: list[Any] = [torch.full((), start, device=self._device)]
+            box += [_window(x, cut, size, start, end - start) for x, cut in whole]
+            if lengths:
+                box.append(lengths.in_turn(end - start) if "0" in self.bodies else lengths)
+            self.bodies["0" if "0" in self.bodies else str(end - start)](box)
         inputs.clear()
         whole.clear()
         return [results.pop(0).to(dtype) for _, _, dtype in self.joins]
 
     def extra_repr(self) -> str:
         return f"{self.size} in chunks of {self.width}"
+
+    def _edges(self, size: int) -> list[int]:
+        if "0" not in self.bodies:
+            return [*range(0, size, self.width), size]
+        turns = min(self.turns, -(-size // self.width))
+        return [size * turn // turns for turn in range(turns + 1)]
 
 
 def _accumulator(placement: Placement, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -139,6 +168,14 @@ def _window(x: Tensor, placement: Placement, size: int, start: int, width: int) 
         return x
     dim, outer = placement.dim, placement.outer
     return torch.unflatten(x, dim, (outer, size, x.size(dim) // (outer * size))).narrow(dim + 1, start, width)
+
+
+def _like_window(fake: Tensor, placement: Placement, size: int, width: int) -> Tensor:
+    """Narrowing would compare a symbolic width with the size."""
+    if not isinstance(placement, Shard):
+        return fake
+    whole, dim = _window(fake, placement, size, 0, size), placement.dim + 1
+    return whole.as_strided((*whole.shape[:dim], width, *whole.shape[dim + 1 :]), whole.stride())
 
 
 def _flat(chunk: Tensor, placement: Placement) -> Tensor:

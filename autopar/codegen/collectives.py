@@ -21,6 +21,7 @@ from autopar.ir.layout import (
     local_shape,
     with_placement,
 )
+from autopar.ir.sizes import settled
 
 Conversion = Generator[Request, Tensor, Tensor]
 """Yields each collective that it needs, and is sent the result."""
@@ -81,7 +82,7 @@ def _converted_chunk(x: Tensor, shape: Shape, source: Layout, target: Layout, pl
             for p, below in zip(layout, is_below, strict=False)
         )
 
-    smaller = (*shape[: cut.dim], shape[cut.dim] // size * window.width, *shape[cut.dim + 1 :])
+    smaller = (*shape[: cut.dim], settled(shape[cut.dim] // size * window.width), *shape[cut.dim + 1 :])
     return converted(x, smaller, shrunk(source), shrunk(target), devices)
 
 

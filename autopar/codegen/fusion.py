@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch
-from autopar.codegen.nodes import base, is_mutation, is_view, last_reads, readers, storages, tensors
+from autopar.codegen.nodes import base, elements, is_mutation, is_view, last_reads, readers, storages, tensors
 
 aten = torch.ops.aten
 
@@ -126,7 +126,7 @@ def _straighten_broadcasts(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if _is_inlined(node) and _is_fusible(node)]:
         for other in filter(is_view, node.all_input_nodes):
             x = other.meta["val"]
-            if x.ndim and x.size(-1) > 1 and x.stride(-1) > 1 and 8 * x.numel() <= tensors(node)[0].numel():
+            if x.ndim and x.size(-1) > 1 and x.stride(-1) > 1 and 8 * elements(x) <= elements(tensors(node)[0]):
                 with graph.inserting_before(node), _torch.clean_slate():
                     copy = graph.call_function(aten.contiguous.default, (other,))
                     copy.meta["val"] = x.contiguous()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from autopar.codegen.nodes import base, is_mutation, last_reads, storages
+from autopar.codegen.nodes import base, elements, is_mutation, last_reads, storages
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ def drop_copies(graph: fx.Graph, donated: Collection[fx.Node]) -> None:
             is_ours
             and last[key] == position
             and source.meta["val"].is_contiguous()
-            and size == source.meta["val"].nbytes
+            and size == elements(source.meta["val"]) * source.meta["val"].itemsize
         ):
             node.replace_all_uses_with(source)
             graph.erase_node(node)

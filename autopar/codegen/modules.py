@@ -1,11 +1,13 @@
 """The forward and backward GraphModules, which call the stages.
 
 Every call is *boxed*: it passes a list that the callee empties, so that each tensor is freed at its last use.
+Where sizes are symbolic, the list ends with their values.
 """
 
+import functools
 import operator
 import re
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from autopar.codegen.nodes import tensors
 from autopar.codegen.stages import Segment
 from autopar.codegen.tracing import Code, for_device
 from autopar.ir.graph import TensorType
+from autopar.ir.sizes import active, is_symbolic, settled
 
 
 class Linker:
@@ -38,13 +41,14 @@ class Linker:
     ) -> fx.GraphModule:
         root, graph = nn.Module(), fx.Graph()
         names: dict[Code | LoopCode, str] = {}
-        found = dict(zip(inputs, _unbox(graph, [local.value.name for local in inputs]), strict=True))
+        given, lengths = _unbox(graph, [local.value.name for local in inputs])
+        found = dict(zip(inputs, given, strict=True))
         for segment in segments:
             if segment.code not in names:
                 stem = _identifier(segment.code.name)
                 names[segment.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
                 root.add_module(names[segment.code], self._module(segment.code))
-            box = _box(graph, map(found.__getitem__, segment.inputs))
+            box = _box(graph, [*map(found.__getitem__, segment.inputs), *lengths])
             results = graph.call_module(names[segment.code], (box,))
             for index, local in enumerate(segment.outputs):
                 found[local] = _item(graph, results, index, local.value.name)
@@ -69,16 +73,17 @@ class Linker:
 
     def _replace_kernels(self, code: Code, module: Any) -> None:
         graph = module.graph
+        lengths = [node for node in graph.nodes if node.meta.get("is_lengths")]
         for traced, call in zip(kernels.calls(code.module.graph), kernels.calls(graph), strict=True):
             if (key := tuning.describe(traced)) in (self._accepted or ()):
                 continue
             if key not in self._groups:
                 types = list(map(TensorType.of, tensors(traced)))
                 reference = tuning.reference(traced, self._device)
-                self._groups[key] = self._compiled(reference, types, sum(type.nbytes for type in types))
+                self._groups[key] = self._compiled(reference, types, lambda: 0)
             module.add_module(name := f"inductor_{call.name}", self._groups[key])
             with graph.inserting_before(call):
-                results = graph.call_module(name, (_box(graph, call.all_input_nodes),))
+                results = graph.call_module(name, (_box(graph, [*call.all_input_nodes, *lengths]),))
                 is_single = isinstance(traced.meta["val"], torch.Tensor)
                 call.replace_all_uses_with(_item(graph, results, 0, call.name) if is_single else results)
             graph.erase_node(call)
@@ -108,12 +113,13 @@ class Linker:
             graph.output(graph.graph_copy(group.graph, {}))
             self.graphs.append(module := fx.GraphModule({}, for_device(graph, self._device), "Fused"))
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
-            planned = sum(type.nbytes for type in types) + hidden_bytes(group.graph, self._device.type)
-            self._groups[key] = self._compiled(module, types, planned)
+            self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self._device.type))
         return self._groups[key]
 
-    def _compiled(self, group: fx.GraphModule, types: list[TensorType], planned: int) -> nn.Module:
-        return self._library.module(group) if self._library else Compiled(group, types, planned + self._spare)
+    def _compiled(self, group: fx.GraphModule, types: list[TensorType], hidden: Callable[[], int]) -> nn.Module:
+        if self._library:
+            return self._library.module(group)
+        return Compiled(group, types, sum(type.nbytes for type in types) + hidden() + self._spare)
 
 
 def _boxed(traced: fx.Graph, prefix: str) -> fx.Graph:
@@ -121,12 +127,26 @@ def _boxed(traced: fx.Graph, prefix: str) -> fx.Graph:
     graph = fx.Graph()
     names = {node: node.meta.get("label", node.name).removeprefix(prefix) for node in traced.nodes}
     inputs = traced.find_nodes(op="placeholder")
-    found = dict(zip(inputs, _unbox(graph, [names[node] for node in inputs]), strict=True))
+    given, lengths = _unbox(graph, [names[node] for node in inputs])
+    found = dict(zip(inputs, given, strict=True))
+    size = functools.cache(
+        lambda text: graph.create_node("call_function", operator.getitem, (*lengths, text), {}, "size")
+    )
+
+    def argument(item: Any) -> Any:
+        return (
+            found[item]
+            if isinstance(item, fx.Node)
+            else size(repr(item))
+            if is_symbolic(item := settled(item))
+            else item
+        )
+
     for node in traced.nodes:
         if node in found or (node.target is operator.getitem and not node.users):
             continue
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
-        args = (_box(graph, args[0]),) if node.op == "call_module" else args
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
+        args = (_box(graph, [*args[0], *lengths]),) if node.op == "call_module" else args
         found[node] = graph.create_node(node.op, node.target, args, kwargs, _identifier(names[node]))
     return graph
 
@@ -135,11 +155,15 @@ def _box(graph: fx.Graph, items: Iterable[fx.Node]) -> fx.Node:
     return graph.create_node("call_function", list, (tuple(items),), name="box")
 
 
-def _unbox(graph: fx.Graph, names: Sequence[str]) -> list[fx.Node]:
+def _unbox(graph: fx.Graph, names: Sequence[str]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The tensors, and the lengths if there are any."""
     box = graph.placeholder("inputs")
     items = [_item(graph, box, index, name) for index, name in enumerate(names)]
+    lengths = [_item(graph, box, -1, "lengths")] if active() else []
+    for node in lengths:
+        node.meta["is_lengths"] = True
     graph.call_method("clear", (box,))
-    return items
+    return items, lengths
 
 
 def _item(graph: fx.Graph, box: fx.Node, index: int, name: str) -> fx.Node:

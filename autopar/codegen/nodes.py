@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from autopar import _torch
+from autopar.ir.sizes import hint
 
 
 def tensors(item: Any) -> list[Tensor]:
@@ -14,11 +15,15 @@ def tensors(item: Any) -> list[Tensor]:
     return [leaf for leaf in (value if isinstance(value, list | tuple) else [value]) if isinstance(leaf, Tensor)]
 
 
+def elements(tensor: Tensor) -> int:
+    return hint(tensor.numel())  # type: ignore[no-any-return]
+
+
 def storages(node: fx.Node) -> dict[Hashable, int]:
     """The memory that a node's results lie in, with its bytes."""
     if node.target is _torch.collectives.wait_tensor.default or is_mutation(node):
         return storages(node.all_input_nodes[0])
-    return {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors(node)}
+    return {_torch.storage_id(tensor): hint(tensor.untyped_storage().nbytes()) for tensor in tensors(node)}
 
 
 def is_mutation(node: fx.Node) -> bool:

@@ -1,5 +1,7 @@
 """One device's program for a graph and a plan."""
 
+import contextlib
+
 import torch
 from torch import fx
 
@@ -10,9 +12,11 @@ from autopar.codegen.flexible import Library
 from autopar.codegen.modules import Linker
 from autopar.codegen.stages import Emitter, Segment, needed_before
 from autopar.codegen.transport import Place
+from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, Role
 from autopar.ir.layout import P
 from autopar.ir.plan import Plan
+from autopar.ir.sizes import active
 
 
 class Program:
@@ -20,13 +24,23 @@ class Program:
 
     forward:  `reads`, then `seeds`  ->  `outputs`, `updates`, then what it keeps
     backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
+
+    If it is made while symbols are active, both take the `Lengths` last.
     """
 
     def __init__(
-        self, graph: Graph, plan: Plan, place: Place, device: torch.device, backend: str, library: Library | None = None
+        self,
+        graph: Graph,
+        plan: Plan,
+        place: Place,
+        device: torch.device,
+        backend: str,
+        library: Library | None = None,
+        decisions: Decisions | None = None,
     ) -> None:
-        self.plan = plan
-        decisions = bind(plan, graph)
+        """A symbolic graph needs its `decisions`, as a plan is for one length."""
+        self.plan, self._symbols = plan, active()
+        decisions = decisions or bind(plan, graph)
         self._decisions = decisions = (
             without_all_reduces(graph, decisions) if plan.options.accumulate > 1 else decisions
         )
@@ -64,7 +78,8 @@ class Program:
         """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
         if absent not in self._backwards:
             steps = without_tangents(self._schedule, absent)
-            self._backwards[absent] = self._link_backward(self._emitter.emit(steps, self._decisions)[1], absent)
+            with self._symbols.active() if self._symbols else contextlib.nullcontext():
+                self._backwards[absent] = self._link_backward(self._emitter.emit(steps, self._decisions)[1], absent)
         return self._backwards[absent]
 
     @property

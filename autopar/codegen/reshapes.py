@@ -3,6 +3,8 @@
 import torch
 from torch import fx
 
+from autopar.ir.sizes import is_same
+
 aten = torch.ops.aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.reshape.default)
@@ -19,7 +21,7 @@ def merge_reshapes(graph: fx.Graph) -> None:
         (source,) = node.all_input_nodes
         source = source.all_input_nodes[0] if source.target is aten.reshape.default else source
         node.target, node.args = aten.reshape.default, (source, list(node.meta["val"].shape))
-        if source.meta["val"].shape == node.meta["val"].shape:
+        if is_same(source.meta["val"].shape, node.meta["val"].shape):
             node.replace_all_uses_with(source)
             if "label" in node.meta:
                 source.meta.setdefault("label", node.meta["label"])

@@ -21,6 +21,7 @@ from autopar.codegen.transport import Place
 from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, TensorType, Value
 from autopar.ir.layout import Shape, local_shape
+from autopar.ir.sizes import settled
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Emitter:
                 codes = [Code(f"{code.name}-{phase}", part) for phase, part in enumerate(parts)]
             else:
                 codes = [self._trace(name, steps, inputs, outputs, shared, fills)]
-            self._traced[key] = codes, [output.stride() for output in codes[-1].outputs]
+            self._traced[key] = codes, [tuple(map(settled, output.stride())) for output in codes[-1].outputs]
         codes, output_strides = self._traced[key]
         strides.update(zip(outputs, output_strides, strict=True))
         passed = (tuple(Local(Value("in flight", TensorType.of(x)), ()) for x in code.outputs) for code in codes[:-1])
@@ -202,5 +203,5 @@ def _divided(stages: Sequence[Overlapped]) -> Iterator[tuple[int, Overlapped]]:
 
 def _structure(steps: Sequence[Any]) -> Hashable:
     if isinstance(loop := steps[0], Loop):
-        return loop.size, loop.width, structure(loop.body), *loop.strategies.values()
+        return loop.size, loop.width, loop.turns, structure(loop.body), *loop.strategies.values()
     return structure(steps)

@@ -33,7 +33,7 @@ Spec = tuple[Shape, tuple[int, ...] | None, torch.dtype]
 
 
 def fakes(specs: Sequence[Spec]) -> list[Tensor]:
-    with _torch.clean_slate(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
+    with _torch.clean_slate(), _torch.fake_mode():
         return [
             torch.empty_strided(shape, strides or torch.empty(shape).stride(), dtype=dtype, device="cpu")
             for shape, strides, dtype in specs

@@ -10,8 +10,10 @@ from torch import Tensor
 from autopar import _torch
 from autopar.analysis.conversions import Move
 from autopar.analysis.cost import BUCKETED_BYTES
+from autopar.ir.graph import TensorType
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
+from autopar.ir.sizes import hint
 
 c10d = _torch.collectives
 
@@ -52,7 +54,9 @@ def communicate(requests: Sequence[Request], place: Place) -> list[Tensor]:
     """The devices along an axis hold tensors of one size, so they agree on the buckets."""
     buckets: dict[Hashable, list[int]] = defaultdict(list)
     for index, request in enumerate(requests):
-        whole = request.tensor.nbytes * (place.mesh[request.axis] if request.move is Move.ALL_GATHER else 1)
+        whole = hint(TensorType.of(request.tensor).nbytes) * (
+            place.mesh[request.axis] if request.move is Move.ALL_GATHER else 1
+        )
         is_small = 0 < whole <= BUCKETED_BYTES and request.move is not Move.ALL_TO_ALL
         buckets[(request.move, request.axis, request.op, request.tensor.dtype) if is_small else index].append(index)
     results: dict[int, Tensor] = {}

@@ -1,5 +1,6 @@
 """Tracing a model's forward pass together with its backward, on fake CPU tensors."""
 
+import copy
 import random
 import traceback
 from collections.abc import Callable, Sequence
@@ -57,6 +58,11 @@ class Capture:
     """The last outputs are tensors that the model stores: each under this key of this entry of `State.dicts`."""
     reach: list[frozenset[int]] = field(default_factory=list)
     """For each output, the inputs that get a gradient through it."""
+
+    def with_result(self, result: Template) -> "Capture":
+        other = copy.copy(self)
+        other.result = result
+        return other
 
 
 def capture(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Capture, State]:
@@ -136,7 +142,7 @@ def _trace(
 
 def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
     fakes = []
-    fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    fake_mode = _torch.fake_mode()
     for tensor, name in zip(tensors, names, strict=True):
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")

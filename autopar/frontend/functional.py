@@ -190,6 +190,12 @@ def batch_norm(
 
 DECOMPOSITIONS = {
     aten.native_batch_norm.default: batch_norm,
+    # What it has become by then, if sizes are symbolic.
+    aten._native_batch_norm_legit.default: batch_norm,
+    aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: batch_norm(x, w, b, None, None, *rest),
+    aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *rest: batch_norm(
+        x, w, b, mean, var, False, *rest
+    ),
     aten.native_layer_norm.default: layer_norm,
     aten.native_layer_norm_backward.default: layer_norm_backward,
 }

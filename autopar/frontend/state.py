@@ -226,7 +226,7 @@ def _holds_fake(item: Any, depth: int = 3) -> bool:
         item = list(item.values())
     if isinstance(item, list | tuple | deque):
         return depth > 0 and any(_holds_fake(child, depth - 1) for child in item)
-    return isinstance(item, _torch.FakeTensor)
+    return isinstance(item, _torch.FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _remove_fakes(container: Any, before: Any) -> None:

@@ -51,7 +51,7 @@ class _Splitter(pickle.Pickler):
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, Tensor):
             return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
-        if isinstance(item, _BY_REFERENCE):
+        if isinstance(item, (*_BY_REFERENCE, torch.SymInt, torch.SymFloat)):
             self.references.append(item)
             return -len(self.references)
         return None

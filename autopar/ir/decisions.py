@@ -58,6 +58,8 @@ class Chunking:
     size: int
     width: int
     splits: Mapping[Node, Split]
+    turns: int = 0
+    """If the size is symbolic, the chunks grow with it once there are this many."""
 
 
 @dataclass(frozen=True)

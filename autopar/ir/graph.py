@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from autopar.ir.layout import Shape
+from autopar.ir.sizes import Lengths, settled
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class TensorType:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "TensorType":
-        return TensorType(tuple(tensor.shape), tensor.dtype)
+        return TensorType(tuple(map(settled, tensor.shape)), tensor.dtype)
 
     @property
     def ndim(self) -> int:
@@ -33,6 +34,9 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def at(self, lengths: Lengths) -> "TensorType":
+        return TensorType(tuple(map(lengths, self.shape)), self.dtype)
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
@@ -82,6 +86,11 @@ class Call:
         """The call's arguments, with `operands` where the tensors go."""
         args, kwargs = map_leaves((self.args, self.kwargs), lambda x: operands[x.index] if isinstance(x, Slot) else x)
         return args, kwargs
+
+    def at(self, lengths: Lengths) -> "Call":
+        args, kwargs = map_leaves((self.args, self.kwargs), lengths)
+        operands, results = (tuple(type.at(lengths) for type in side) for side in (self.operands, self.results))
+        return Call(self.op, args, kwargs, operands, results, self.returned)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

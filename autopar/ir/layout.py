@@ -16,6 +16,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from autopar.ir.mesh import Mesh
+from autopar.ir.sizes import is_symbolic, settled
 
 Shape = tuple[int, ...]
 
@@ -32,6 +33,10 @@ class Replicate:
 class Shard:
     dim: int
     outer: int = 1
+
+    def __post_init__(self) -> None:
+        if type(self.outer) is not int:
+            object.__setattr__(self, "outer", settled(self.outer))
 
     def __str__(self) -> str:
         return f"S{self.dim}" if self.outer == 1 else f"S{self.dim}/{self.outer}"
@@ -98,6 +103,9 @@ def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh | Non
     for axis, placement in enumerate(layout):
         if isinstance(placement, Shard):
             whole = local[placement.dim]
+            if is_symbolic(whole):  # only parameters are split unevenly
+                local[placement.dim] = settled(whole // mesh[axis])
+                continue
             chunk = -(-whole // mesh[axis])
             local[placement.dim] = max(0, min(chunk, whole - chunk * (coordinate[axis] if coordinate else 0)))
     return tuple(local)

@@ -6,9 +6,9 @@ from torch import Tensor
 _library = torch.library.Library("autopar", "FRAGMENT")
 
 # The gradient of the model's output number `port`. It becomes an input of the backward pass.
-_library.define("tangent(int port, int[] size, ScalarType dtype) -> Tensor")
+_library.define("tangent(int port, SymInt[] size, ScalarType dtype) -> Tensor")
 # Independent float32 samples from [0, 1). Each such node is given a seed of its own, which changes every step.
-_library.define("uniform(Tensor? seed, int[] size) -> Tensor")
+_library.define("uniform(Tensor? seed, SymInt[] size) -> Tensor")
 
 tangent = torch.ops.autopar.tangent.default
 uniform = torch.ops.autopar.uniform.default

@@ -45,7 +45,8 @@ class Agreement:
             seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
             if self._world.control is None:
                 return seed
-            mine = [int(traced.model.fingerprint[:15], 16), self._checksum(arguments), seed]
+            graph = int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode())
+            mine = [graph, self._checksum(arguments), seed]
         graphs, batches, seeds = self.exchange(*mine)
         if len(set(graphs)) > 1:
             calls = self._world.gather(_describe(traced))

@@ -9,6 +9,7 @@ from torch import fx
 from autopar.codegen.program import Program
 from autopar.codegen.tuning import is_better
 from autopar.ir.cache import cached
+from autopar.ir.sizes import active
 from autopar.runtime.world import World
 
 
@@ -27,8 +28,9 @@ def choose_kernels(program: Program, world: World, earlier: Program | None = Non
         )
 
     calls = program.linker.kernel_calls()
-    if earlier:
-        accepted = {description for description, call in calls.items() if call.target in earlier.linker.kernels_used}
+    if earlier or active():  # symbolic sizes cannot be timed
+        used = earlier.linker.kernels_used if earlier else ()
+        accepted = {description for description, call in calls.items() if call.target in used}
     else:
         accepted = world.from_first(lambda: {key for key, call in calls.items() if verdict(key, call)})
     world.together(lambda: program.linker.keep_kernels(accepted))

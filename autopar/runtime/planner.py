@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from autopar.analysis.rows import split_by_rows
 from autopar.analysis.rules import rule_of
 from autopar.errors import CaptureError, InfeasibleError
 from autopar.frontend.state import State
@@ -16,7 +17,7 @@ from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import Plan
-from autopar.planning import Traced, adapt_plan, make_plan
+from autopar.planning import Traced, adapt_plan, complete_plan, make_plan
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
@@ -29,7 +30,7 @@ class Planner:
         self, world: World, mesh: Mesh | int, hardware: Hardware, options: Options, given: Plan | None, pins: Storage
     ) -> None:
         self._world, self._mesh, self._hardware, self._options, self.given = world, mesh, hardware, options, given
-        self._storage, self._is_settled, self._has_run = pins, False, False
+        self._storage, self.is_settled, self._has_run = pins, False, False
         self.first = given
         """The plan that laid the parameters out, or once there is one, the first that trains."""
         self._preferred: Plan | None = None
@@ -60,8 +61,21 @@ class Planner:
         self.first = self.first if self.first and (self.first.model.grad or not plan.model.grad) else plan
         return plan
 
+    def plan_by_rows(self, traced: Traced, state: State, batched: Collection[int]) -> Plan:
+        """One that splits activations by batch alone. An earlier plan has laid the parameters out."""
+        mesh, options = self._mesh, self._options
+        assert isinstance(mesh, tuple)
+        layouts = {name: stored(dims, mesh) for name, dims in self._storage.items()}
+        resident = 0 if traced.model.grad or options.inference else self._optimizer_bytes(state)
+
+        def solve() -> str:
+            sharded = split_by_rows(traced.graph, mesh, batched, layouts)
+            return complete_plan(traced, sharded, self._hardware, options, resident).to_json()
+
+        return Plan.from_json(self._world.from_first(solve))
+
     def _settle(self, plan: Plan) -> None:
-        self._mesh, self._storage, self._is_settled = plan.mesh.shape, _storage_of(plan), True
+        self._mesh, self._storage, self.is_settled = plan.mesh.shape, _storage_of(plan), True
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
         """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""
@@ -78,7 +92,7 @@ class Planner:
             self._solved.append(preferred)
             return preferred
         if not traced.model.grad and not options.inference:
-            if not self._is_settled and self._world.control is not None:
+            if not self.is_settled and self._world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
                     self._settle(self._smallest_if_need_be(for_training()))
             resident = self._optimizer_bytes(state)

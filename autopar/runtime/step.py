@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
+from autopar.ir.sizes import Lengths
 from autopar.runtime.accumulation import Accumulation
 from autopar.runtime.parameters import spec
 from autopar.runtime.world import World
@@ -26,6 +27,8 @@ class Step:
     seeds: Sequence[Tensor]
     world: World
     accumulation: Accumulation
+    lengths: Sequence[Lengths] = ()
+    """One, for a symbolic program."""
 
     def run(self) -> Sequence[Tensor]:
         if not any(self.reach):
@@ -37,7 +40,11 @@ class Step:
         program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
         with torch.no_grad(), _torch.without_autocast():
             results = program.forward(
-                [*(inputs[port].contiguous() for port in program.reads), *(self.seeds[i] for i in program.seeds)]
+                [
+                    *(inputs[port].contiguous() for port in program.reads),
+                    *(self.seeds[i] for i in program.seeds),
+                    *self.lengths,
+                ]
             )
             saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
             outputs, ends = len(program.outputs), len(program.outputs) + len(program.updates)
@@ -54,7 +61,7 @@ class _Function(torch.autograd.Function):
         outputs, ctx.kept = step.forward()
         ctx.program, ctx.reach = program, reach = step.program, step.reach
         ctx.deferred = {step.inputs[port]: layout for port, layout in program.deferred.items()}
-        ctx.world, ctx.accumulation = step.world, step.accumulation
+        ctx.world, ctx.accumulation, ctx.lengths = step.world, step.accumulation, step.lengths
         ctx.specs = [
             None
             if not isinstance(x, DTensor)
@@ -80,6 +87,7 @@ class _Function(torch.autograd.Function):
         box = [
             *ctx.kept,
             *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None),
+            *ctx.lengths,
         ]
         if not _torch.backward_retains_graph():
             ctx.kept = None

@@ -1,7 +1,6 @@
 """Ordinary training loops, on two ranks, against the same loop on plain PyTorch."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
-from autopar.solver.search import solve
 from tests.models import VOCAB, Lambda, Stack, llama, text
 from tests.parity import assert_same_state, assert_same_step, pair, whole
 
@@ -86,41 +84,6 @@ def accumulates(model):
 )
 def test_loops(two, loop, options):
     two.run(follows, loop, **options)
-
-
-def lengths():
-    compiled, plain = pair(llama(num_hidden_layers=1), strategy="fsdp")
-    with mock.patch("autopar.planning.solve", wraps=solve) as solver:
-        for length in (40, 13, 37, 45):
-            assert_same_step(compiled, plain, **text(4, length))
-    return solver.call_count
-
-
-def test_a_new_length_is_not_solved_for(two):
-    assert two.run(lengths) == [1, 0]
-
-
-def test_a_new_length_is_not_compiled_for():
-    compiled, plain = pair(
-        Lambda(lambda m, x: (x * m.w).sin().reshape(-1).mean(), w=nn.Parameter(torch.ones(8))), backend="inductor"
-    )
-    counts = []
-    for length in (40, 13, 37, 45, 21, 30):
-        assert_same_step(compiled, plain, torch.randn(2, length, 8))
-        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-    assert counts[0] < counts[2] == counts[-1]
-
-
-def test_the_cap_holds_for_a_longer_input():
-    def forward(m, x):
-        return m.stack(x).square().mean()
-
-    model = Lambda(forward, stack=Stack(8, 256, 4))
-    cap = autopar.plan(model, 1, example_args=torch.ones(256, 8), backend="eager", optimizer="sgd").peak_memory
-    compiled, plain = pair(model, memory=cap)
-    for rows in (256, 700, 200):
-        assert_same_step(compiled, plain, torch.randn(rows, 8))
-        assert compiled.plan.peak_memory <= cap
 
 
 def reductions():
@@ -225,8 +188,6 @@ def local_in_every_dtype():
 
 def local_mistakes():
     model = autopar.compile(Lambda(lambda m, x, y: x.sum(0) + y.sum()), batch="local", backend="eager")
-    with pytest.raises(autopar.UsageError, match="Pad all ranks to one length"):
-        model(torch.ones(2, 3 + dist.get_rank()), torch.ones(2))
     with pytest.raises(autopar.UsageError, match="unbatched="):
         model(torch.ones(2, 3), torch.ones(2 + dist.get_rank()))
     with pytest.raises(autopar.UsageError, match="one row for each"):

@@ -38,7 +38,7 @@ def embedding_backward(call: Call, _grad: TensorType, index: TensorType, _rows: 
         return call.op(grad, spare_row, rows + 1, rows, scale)[:rows]
 
     tokens = "_ " * index.ndim if scale else "..."  # frequencies are counted over all tokens
-    return signature(call, f"{tokens} d, {tokens} -> vocab d", local=local)
+    return signature(call, f"{tokens} d, {tokens} -> vocab d", linear=[[0]], local=local)
 
 
 def _shared(dim: int, name: str, *types: TensorType) -> str:

@@ -40,6 +40,8 @@ def _linear_in(call: Call) -> list[list[int]]:
     count = len(call.operands)
     if call.op in (aten.add.Tensor, aten.sub.Tensor) and count == 2:
         return [[0, 1]]
+    if call.op is aten.where.self:
+        return [[1, 2]]
     if call.op in (aten.mul.Tensor, aten.mul.Scalar):
         # Scaling by a number is the one product worth putting a reduction off for.
         return [[i] for i in range(count) if all(other.ndim == 0 for j, other in enumerate(call.operands) if j != i)]

@@ -15,6 +15,7 @@ from autopar.analysis.rules.signature import dims_except, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
 from autopar.ir.layout import Shard
+from autopar.ir.sizes import divides, gcd, lcm
 
 aten = torch.ops.aten
 
@@ -25,8 +26,8 @@ def reshape(_call: Call, x: TensorType, shape: Sequence[int]) -> Rule:
     factors = []
     for old, new in product(range(x.ndim), range(len(shape))) if math.prod(shape) else ():
         old_start, new_start = math.prod(x.shape[:old]), math.prod(shape[:new])
-        start, end = math.lcm(old_start, new_start), math.gcd(old_start * x.shape[old], new_start * shape[new])
-        if end > start and end % start == 0:
+        start, end = lcm(old_start, new_start), gcd(old_start * x.shape[old], new_start * shape[new])
+        if divides(start, end) and end // start > 1:
             before, after = Shard(old, start // old_start), Shard(new, start // new_start)
             factors.append(Factor(f"d{old}d{new}", end // start, (before,), (after,)))
     return Rule(tuple(factors), lambda piece, x, _: x.reshape(piece.shape))
@@ -44,7 +45,7 @@ def expand(call: Call, *_: Any, **__: Any) -> Rule:
 
 def _with_blocks(rule: Rule, call: Call, dim: int, *edges: int) -> Rule:
     """Where every cut along `dim` falls between equal blocks, as in a fused QKV, each block splits alike."""
-    size = math.gcd(*edges, *(type.shape[dim] for type in (*call.operands, *call.results)))
+    size = gcd(*edges, *(type.shape[dim] for type in (*call.operands, *call.results)))
     if size < 2 or not all(type.shape[dim] for type in (*call.operands, *call.results)):
         return rule
     operands, results = (
