@@ -296,6 +296,13 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
     return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[no-any-return]
 
 
+# Kernels
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
 # Inductor
 
 

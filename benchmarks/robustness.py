@@ -144,9 +144,9 @@ def lengths(_folder: str) -> bool:
         for length in random.Random(0).sample(range(32, 256), 50):
             start, ids = time.perf_counter(), torch.randint(256, (4, length))
             model(input_ids=ids, labels=ids).loss.backward()
-            builds.append(counters["fxgraph_cache_miss"] + counters["fxgraph_cache_hit"])
+            builds.append((model.graphs[0], sum(n for name, n in counters.items() if name.startswith("fxgraph_cache"))))
             times.append(time.perf_counter() - start)
-    compiling = sum(after > before for before, after in itertools.pairwise([0, *builds]))
+    compiling = sum(after != before for before, after in itertools.pairwise([None, *builds]))
     print(
         f"Of 50 lengths, {solver.call_count} solve and {compiling} compile. The first two take {times[0]:.0f} and"
         f" {times[1]:.0f} s, and the median {sorted(times)[25]:.2f} s."

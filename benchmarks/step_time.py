@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 benchmarks/step_time.py [WORKLOAD ...]
 
-With one process, `--against plain+compile` sets it beside torch.compile.
+With one process, `--against plain+compile` sets it beside torch.compile. `autopar+MKL` is autopar with the
+matmul library of the other set-ups, and shows how much is owed to oneDNN.
 
 The set-ups take turns, and each figure is the median over the rounds of its time divided by autopar's in that round.
 """
@@ -12,6 +13,7 @@ import datetime
 import statistics
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import hand_tuned
 import torch
@@ -42,6 +44,9 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     kind, _, compiled = name.partition("+")
     if kind in ("DDP", "FSDP2"):
         batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
+    if name == "autopar+MKL":
+        with mock.patch("autopar.codegen.matmuls.prefers_onednn", return_value=False):
+            return trainer(autopar.compile(model, example_kwargs=batch), model, batch)
     parallel = autopar.compile(model) if kind == "autopar" else BASELINES[kind](model, bool(compiled))
     return trainer(parallel, model, batch)
 
@@ -74,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile")
+    parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile,autopar+MKL")
     args = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=20))
@@ -91,7 +96,7 @@ def main() -> None:
         times = measure(WORKLOADS[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
-        least.append(min(ratios))
+        least.append(min(ratio for other, ratio in zip(others, ratios, strict=True) if "autopar" not in other))
     if dist.get_rank() == 0:
         print(f"Against the best of each row, in the geometric mean: {statistics.geometric_mean(least):.2f}x")
     dist.destroy_process_group()

@@ -95,6 +95,8 @@ class Costs:
         passes, kernels = _unfused(node.call) if node.call.op in ops.DEFINITIONS and not self._fuses else (1, 1)
         rate = self.hardware.matmul_rate(values[0].type.dtype)
         rate *= self.hardware.attention_share if node.call.op in _ATTENTION_MATMULS else 1
+        is_plain = node.call.op in (aten.mm.default, aten.addmm.default) and values[0].type.dtype == torch.float32
+        rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
         times = self._local_flops(node.call, strategy) / rate, passes * moved / self.hardware.memory_bandwidth
         launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
         return seconds + launch + max(times) + self.hardware.packing * min(times)

@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 
 from autopar.analysis.schedule import Local
-from autopar.codegen import kernels, tuning
+from autopar.codegen import kernels, matmuls, tuning
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.compiled import Compiled
 from autopar.codegen.flexible import Library
@@ -27,9 +27,10 @@ from autopar.ir.sizes import active, is_symbolic, settled
 
 
 class Linker:
-    def __init__(self, device: torch.device, spare: int, library: Library | None) -> None:
+    def __init__(self, device: torch.device, spare: int, library: Library | None, backend: str) -> None:
         """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
         self._device, self._spare, self._library = device, spare, library
+        self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
         self._modules: dict[Code | LoopCode, nn.Module] = {}
         self._groups: dict[Hashable, nn.Module] = {}
         self._accepted: Container[str] | None = None
@@ -97,6 +98,8 @@ class Linker:
             return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))
         prefix = code.name.rpartition(" ")[0]
         graph = _boxed(code.module.graph, prefix)
+        if self._uses_onednn:
+            matmuls.use_onednn(graph, self._spare)
         self.graphs.append(
             module := fx.GraphModule(code.module, for_device(graph, self._device), _identifier(code.name))
         )

@@ -47,7 +47,7 @@ class Program:
         self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
         self._schedule = schedule(graph, decisions)
         spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare), library)
+        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare), library, backend)
         self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
         for step in (
             step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call

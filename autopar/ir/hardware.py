@@ -70,6 +70,8 @@ class Hardware:
     """Seconds that AdamW's calls on one DTensor take. A GPU's foreach form hides them."""
     packing: float = 0.0
     """How far a matmul's memory time adds to its arithmetic: 1 on a CPU, which packs the operands first."""
+    compiled_gain: float = 1.0
+    """How many times `float32_flops` the Inductor back end reaches in plain matmuls, where it has a better library."""
     reserve: int = 0
     """Bytes of `memory` that the default cap leaves to the driver, communication library and fragmentation."""
     device: str = "cpu"

@@ -11,6 +11,7 @@ import torch
 
 from autopar import _torch, ops
 from autopar.analysis.conversions import Move
+from autopar.codegen import matmuls
 from autopar.codegen.transport import Request, communicate
 from autopar.ir import cache
 from autopar.ir.hardware import Hardware, Link, this_machine
@@ -88,6 +89,11 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
     with _torch.clean_slate():
         rows = side if is_gpu else 256  # on a CPU, a layer's matmul: few rows, and a weight that is not in the cache
         wide = rate(8 * rows * side**2, lambda x, y: y[:rows] @ x.T, (4 * side, side), torch.float32)
+        compiled = wide
+        if not is_gpu and matmuls.prefers_onednn():
+            compiled = rate(
+                8 * rows * side**2, lambda x, y: matmuls.matmul(y[:rows], x.T, None, 0), (4 * side, side), torch.float32
+            )
         small = side if is_gpu else 256  # some CPUs only emulate 16 bits
         narrow = rate(2 * small**3, torch.mm, (small, small), torch.bfloat16)
         heads = (1, 16 if is_gpu else 4, tokens, 128 if is_gpu else 64)
@@ -97,6 +103,7 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
         return {
             "flops": narrow,
             "float32_flops": wide,
+            "compiled_gain": compiled / wide,
             "attention_share": min(1.0, attention / (narrow if is_gpu else wide)),
             "memory_bandwidth": rate(12 * count, torch.Tensor.add_, (count,), torch.float32),
             "kernel_latency": 1 / rate(100, lambda x, y: [x + y for _ in range(100)], (1,), torch.float32),
