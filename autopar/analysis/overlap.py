@@ -75,13 +75,13 @@ def without_all_reduces(graph: Graph, decisions: Decisions) -> Decisions:
 def with_overlap(stages: Sequence[Looped], graph: Graph, mesh: Mesh) -> list[Overlapped]:
     middle, cast_weights = len(graph.regions), weights(graph)
     readers = Counter(local for stage in stages for step in stage for local in step.inputs)
-    made_in = {local: index for index, stage in enumerate(stages) for step in stage for local in step.outputs}
+    from_forward = {local for stage in stages[:middle] for step in stage for local in step.outputs}
     before: list[list[Phase]] = [[] for _ in stages]
     after: list[list[Phase]] = [[] for _ in stages]
     rest = []
     for index, stage in enumerate(stages):
         first, last = (0, middle - 1) if index < middle else (middle, len(stages) - 1)
-        ready = {x for x, maker in made_in.items() if maker < first} if index >= middle else set()
+        ready = from_forward if index >= middle else set()
         gathers = _exchange([*_gathers(stage, graph, cast_weights, ready, mesh)], mesh)
         reductions = _exchange([*_reductions(stage, readers, mesh)], mesh)
         for phase in range(gathers.rounds + 1 if gathers.steps else 0):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.memory import SLACK, Footprint, optimizer_scratch
 from autopar.analysis.schedule import Local, Run, schedule
-from autopar.codegen.stages import Emitter, Segment, needed_before
+from autopar.codegen.stages import Emitter, Segment, alive_after, needed_before
 from autopar.codegen.storages import Profile, profile
 from autopar.codegen.transport import Place
 from autopar.ir.decisions import Decisions
@@ -40,7 +40,7 @@ class Simulator:
 
         kinds = {local: _RETURNED[node.role] for local, node in ends.items() if node.role in _RETURNED}
         returned, updated = list(kinds), {ends[local].port for local in having[Role.UPDATE]}
-        kept = needed_before(late, returned)[0]
+        kept = needed_before(late, returned)
         for local in having[Role.PARAMETER] + having[Role.INPUT]:
             if ends[local].port in updated and local in kept:
                 ledger.add(local, "activations", self._size(local))  # backward reads a copy from before the update
@@ -61,7 +61,7 @@ class Simulator:
     def _follow(
         self, segments: Sequence[Segment], results: Sequence[Local], kinds: dict[Local, str], ledger: "_Ledger"
     ) -> None:
-        for segment, alive in zip(segments, needed_before(segments, results)[1:], strict=True):
+        for segment, alive in zip(segments, alive_after(segments, results), strict=True):
             memory = self._profile(segment.code)
             dying = [None if local in alive else local for local in segment.inputs]
             sizes = dict(enumerate(memory.outputs)) | {out: ledger.size(dying[given]) for out, given in memory.passed}

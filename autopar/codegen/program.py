@@ -64,7 +64,7 @@ class Program:
         self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
         self.deferred = {port: x.layout for port, x in self._ends[Role.GRADIENT].items() if P in x.layout}
         """The gradients that are returned as partial sums, with their layouts."""
-        needed = needed_before(late)[0]
+        needed = needed_before(late)
         self._kept = [local for segment in early for local in segment.outputs if local in needed]
         self.forward = self.linker.link(
             "Forward",

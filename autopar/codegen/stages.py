@@ -175,18 +175,29 @@ class Emitter:
         return [x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()]
 
 
-def needed_before(segments: Sequence[Segment], results: Sequence[Local] = ()) -> list[set[Local]]:
-    """What must be alive before each segment, and last after them all."""
-    alive = [set(results)]
+def needed_before(segments: Sequence[Segment], results: Sequence[Local] = ()) -> set[Local]:
+    """What must be alive before the first segment."""
+    alive = set(results)
     for segment in reversed(segments):
-        alive.append(alive[-1].difference(segment.outputs).union(segment.inputs))
-    return alive[::-1]
+        alive.difference_update(segment.outputs)
+        alive.update(segment.inputs)
+    return alive
+
+
+def alive_after(segments: Sequence[Segment], results: Sequence[Local]) -> list[set[Local]]:
+    """For each segment, those of its inputs and outputs that something later needs."""
+    alive, found = set(results), []
+    for segment in reversed(segments):
+        found.append(alive.intersection((*segment.inputs, *segment.outputs)))
+        alive.difference_update(segment.outputs)
+        alive.update(segment.inputs)
+    return found[::-1]
 
 
 def _replayed(late: list[Segment], again: Sequence[Segment], stage: int) -> list[Segment]:
     """The backward pass with those of `again` that it has a use for, just before `stage`."""
     at = next((index for index, segment in enumerate(late) if segment.stage >= stage), len(late))
-    needed, replay = needed_before(late[at:])[0], []
+    needed, replay = needed_before(late[at:]), []
     for segment in reversed(again):
         if not needed.isdisjoint(segment.outputs):
             needed.update(segment.inputs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,26 +28,34 @@ class Agreement:
         try:
             yield
         except Exception as error:
-            self._world.gather_numbers([_FAILED, 0, 0])
+            self._world.gather_numbers([_FAILED, 0, 0, 0])
             self._world.raise_first(error)
             raise
 
     def exchange(self, *numbers: int) -> list[tuple[int, ...]]:
-        """For each of three numbers, what every rank has. The first is not negative. Raises if a rank has failed."""
-        columns = list(zip(*self._world.gather_numbers(numbers), strict=True))
+        """For up to four numbers, what every rank has. The first is not negative. Raises if a rank has failed."""
+        columns = list(zip(*self._world.gather_numbers([*numbers, 0, 0, 0][:4]), strict=True))
         if _FAILED in columns[0]:
             self._world.raise_first(None)
-        return columns
+        return columns[: len(numbers)]
 
-    def reach(self, traced: Traced, arguments: Sequence[Tensor], draws: bool) -> int:
-        """Returns the first rank's seed. Torch's generator is left alone unless the graph `draws`."""
+    def reach(
+        self, traced: Traced, arguments: Sequence[Tensor], draws: bool, ticket: int, afresh: Callable[[], Traced]
+    ) -> int:
+        """Returns the first rank's seed. Torch's generator is left alone unless the graph `draws`.
+
+        `ticket` says what a rank remembers of earlier lengths. Where that differs, all forget it and trace `afresh`.
+        """
         with _torch.without_dispatch_modes():
             seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
             if self._world.control is None:
                 return seed
-            graph = int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode())
-            mine = [graph, self._checksum(arguments), seed]
-        graphs, batches, seeds = self.exchange(*mine)
+            checksum = self._checksum(arguments)
+        graphs, batches, seeds, tickets = self.exchange(_number(traced), checksum, seed, ticket)
+        if len(set(tickets)) > 1:
+            with self.or_fail():
+                traced = afresh()
+            (graphs,) = self.exchange(_number(traced))
         if len(set(graphs)) > 1:
             calls = self._world.gather(_describe(traced))
             other = next(rank for rank, graph in enumerate(graphs) if graph != graphs[0])
@@ -62,7 +70,7 @@ class Agreement:
         """For a call that has no graph."""
         with _torch.without_dispatch_modes():
             data = b"".join(_sample(tensor.detach()).cpu().view(torch.uint8).numpy().tobytes() for tensor in tensors)
-        _check_batches(self.exchange(0, zlib.crc32(data + rest.encode()), 0)[1])
+        _check_batches(self.exchange(0, zlib.crc32(data + rest.encode()))[1])
 
     def _checksum(self, arguments: Sequence[Tensor]) -> int:
         """Inputs on a GPU are compared one call late, after the first, so that the host never waits for them."""
@@ -75,6 +83,10 @@ class Agreement:
             done.synchronize()
             ready += earlier
         return zlib.crc32(b"".join(sample.view(torch.uint8).numpy().tobytes() for sample in ready))
+
+
+def _number(traced: Traced) -> int:
+    return int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode())
 
 
 def _check_batches(checksums: Sequence[int]) -> None:

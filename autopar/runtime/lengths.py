@@ -43,7 +43,7 @@ class Family:
     def __init__(self, seen: Sequence[Shapes], example: Arguments, ranks: int, trace: Tracer) -> None:
         self.symbols, self._example = Symbols(), shapes_of(example)
         self.program: Program | None = None
-        self._planned = self.symbols.hints
+        self._planned, self.serial = self.symbols.hints, 0
         self.lengths, self.serves = functools.lru_cache(2**12)(self._lengths), functools.lru_cache(2**12)(self._serves)
         self._unknowns = []
         shapes = list(map(list, self._example))
@@ -59,9 +59,9 @@ class Family:
                 fakes = [torch.empty(s, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad) for s, x in pairs]
             self.traced = trace(replace(example, tensors=fakes))
 
-    def adopt(self, program: Program, planned: Lengths) -> None:
+    def adopt(self, program: Program, planned: Lengths, serial: int) -> None:
         """Emitting it may have added guards."""
-        self.program, self._planned = program, planned
+        self.program, self._planned, self.serial = program, planned, serial
         self.lengths.cache_clear()
         self.serves.cache_clear()
 
@@ -115,7 +115,8 @@ class Family:
 class History:
     """The shapes that one kind of call has had. The ranks keep equal histories, and so choose alike."""
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, serial: int) -> None:
+        self.serial = serial
         self.seen: list[Shapes] = []
         self.families: list[Family] = []
         self._ranks, self._traces = ranks, 0

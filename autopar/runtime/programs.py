@@ -1,5 +1,6 @@
 """Planning a trace and emitting its program, on all ranks together."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -30,9 +31,11 @@ class Programs:
     def __init__(self, world: World, options: Options, planner: Planner) -> None:
         self.world = self.earlier = world
         """The parameters are in the `earlier` world until the first plan gives the mesh its shape."""
-        self._options, self._planner = options, planner
+        self.options, self._planner = options, planner
         self._by_fingerprint: dict[str, Program] = {}
         self._library = Library()
+        self.serials = itertools.count(1)
+        """For what the ranks make together, so that they can tell whether they hold the same."""
 
     def __contains__(self, traced: Traced) -> bool:
         return traced.model.fingerprint in self._by_fingerprint
@@ -41,14 +44,19 @@ class Programs:
         """`for_training` traces the same call with gradients."""
         program = self._by_fingerprint.pop(traced.model.fingerprint, None)
         if program is None:
-            plan = self.plan(traced, state, for_training)
-            world, backend = self.world, self._options.backend
+            plan = self._plan(traced, state, for_training)
+            world, backend = self.world, self.options.backend
             library = self._library if self._alike(traced) else None
             program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, backend, library))
             choose_kernels(program, world, self._alike(traced))
         return remember(self._by_fingerprint, traced.model.fingerprint, program)
 
-    def plan(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
+    def settle(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> None:
+        """See to it that the mesh's shape and the parameters' layouts are decided."""
+        if not self._planner.is_settled:
+            self._plan(traced, state, for_training)
+
+    def _plan(self, traced: Traced, state: State, for_training: Callable[[], Traced]) -> Plan:
         plan = self._planner.plan(traced, state, for_training)
         if plan.mesh.shape != self.world.mesh:
             self.earlier, self.world = self.world, join(plan.mesh.shape, self.world.device.type)
@@ -61,20 +69,20 @@ class Programs:
         failure: AutoparError = PlanError("no plan holds for all of these lengths")
         for lengths in family.candidates(seen, needed):
             try:
-                family.adopt(self._symbolic(family, lengths, state, batched), lengths)
+                family.adopt(self._symbolic(family, lengths, state, batched), lengths, next(self.serials))
             except AutoparError as error:
                 failure = error
                 if not isinstance(error, InfeasibleError):
                     break
             else:
-                if all(map(family.serves, needed)):
+                if all(self.world.gather(all(map(family.serves, needed)))):
                     return
         raise failure
 
     def _symbolic(self, family: Family, lengths: Lengths, state: State, batched: set[int] | None) -> Program:
         traced, graph, world = family.at(lengths), family.traced.graph, self.world
         if batched is None:
-            plan = self.plan(traced, state, lambda: traced)
+            plan = self._plan(traced, state, lambda: traced)
         else:
             plan = self._planner.plan_by_rows(traced, state, batched)
         decisions = bind(plan, traced.graph)
@@ -82,11 +90,11 @@ class Programs:
         def build() -> Program:
             general = generalized(decisions, traced.graph, graph, lengths)
             general = general if batched is None else with_own_rows(graph, general, batched)
-            return Program(graph, plan, world.place, world.device, self._options.backend, self._library, general)
+            return Program(graph, plan, world.place, world.device, self.options.backend, self._library, general)
 
         with family.symbols.active():
             program = world.together(lambda: attempted(build))
-            choose_kernels(program, world, self._alike(traced))
+            attempted(lambda: choose_kernels(program, world, self._alike(traced)))
         return program
 
     def _alike(self, traced: Traced) -> Program | None:

@@ -1,9 +1,6 @@
 """What happens when a compiled model is called."""
 
-import functools
-import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,52 +9,25 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
-from autopar.errors import AutoparError, CaptureError, UsageError
+from autopar.errors import UsageError
 from autopar.frontend.autocast import map_tensors
-from autopar.frontend.capture import Mode, current_mode
+from autopar.frontend.capture import current_mode
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.ir.graph import Role, map_leaves
+from autopar.ir.graph import map_leaves
 from autopar.ir.options import Options
 from autopar.ir.plan import Plan
-from autopar.ir.sizes import Lengths
-from autopar.planning import Traced, trace
+from autopar.planning import Traced
 from autopar.runtime import parameters
 from autopar.runtime.accumulation import Accumulation
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.gathering import run_gathered
-from autopar.runtime.lengths import Family, History, Shapes, shapes_of
 from autopar.runtime.planner import Planner
-from autopar.runtime.programs import Programs, attempted, remember
+from autopar.runtime.programs import Programs
 from autopar.runtime.rows import Ragged, Rows, join_rows
 from autopar.runtime.step import Step
+from autopar.runtime.variants import Request, Variant, Variants
 from autopar.runtime.world import World
-
-log = logging.getLogger("autopar")
-
-
-@dataclass(frozen=True)
-class Variant:
-    traced: Traced
-    draws: bool
-    program: Program | None = None
-    """Only a symbolic one, which comes with its `lengths`. The others go by the graph's fingerprint."""
-    lengths: Sequence[Lengths] = ()
-
-
-class _Call:
-    def __init__(self, arguments: Arguments, mode: Mode, ragged: Ragged | None) -> None:
-        self.mode, self.ragged = mode, ragged
-        self.example = ragged.largest(arguments) if ragged else arguments
-        """What is traced, which has the same shapes on all ranks."""
-        self.shapes: tuple[Shapes, ...] = ragged.calls if ragged else (shapes_of(arguments),)
-        types = tuple((t.shape[:1], t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
-        self.kind = (arguments.parts, types, mode, torch.get_default_dtype(), ragged is None)
-        """All that a trace depends on, but for the lengths and the model's state."""
-        are_own = ragged.batched if ragged else [False] * len(arguments.tensors)
-        pairs = zip(arguments.tensors, are_own, strict=True)
-        self.compared = [x for x, is_own in pairs if not is_own and not isinstance(x, DTensor)]
-        """The tensors that all ranks must agree on."""
 
 
 class Runner:
@@ -65,17 +35,17 @@ class Runner:
         self.model, self.options, self.planner = model, options, planner
         self.program: Program | None = None
         """The one that ran last."""
-        self._forward: Callable[..., Any] = model.forward
         self._names = positional_names(model.forward)
         self._agreement = Agreement(world)
         self._accumulation = Accumulation(options.accumulate)
-        self._variants: dict[Hashable, Variant] = {}
-        self._histories: dict[Hashable, History] = {}
-        self._programs = Programs(world, options, planner)
-        self._reported: set[str] = set()
         self._laid_out: tuple[State, Program] | None = None
         parameters.distribute(State(model), world, buffers=True)
-        self._state = State(model)
+        self._programs = Programs(world, options, planner)
+        self._variants = Variants(model, self._programs)
+
+    @property
+    def _state(self) -> State:
+        return self._variants.state
 
     @property
     def world(self) -> World:
@@ -128,81 +98,28 @@ class Runner:
 
     def prepare(self, arguments: Arguments, rows: Rows | None, grad: bool) -> tuple[Variant, Program, int]:
         """Find or build the program for a call, and lay the parameters out for it."""
-        ragged = rows if isinstance(rows, Ragged) else None
-        call = _Call(arguments, current_mode(self.options, self.world.device.type, grad), ragged)
+        mode, variants = current_mode(self.options, self.world.device.type, grad), self._variants
+        request = Request(arguments, mode, rows if isinstance(rows, Ragged) else None)
         with self._agreement.or_fail():
-            variant = self._variant(call)
-        seed = self._agreement.reach(variant.traced, call.compared, variant.draws)
-        if (self._laid_out or [None])[0] is not self._state and parameters.distribute(
-            self._state, self.world, buffers=False
-        ):
-            self._state = State(self.model)
+            variant = variants.find(request)
 
-        key = self._state.key, call.kind
-        if not variant.program and (ragged or variant.traced not in self._programs):
-            variant = remember(self._variants, (key, call.shapes), self._generalized(call, variant))
-        self.program = program = variant.program or self._programs.concrete(
-            variant.traced, self._state, lambda: self._trace(call.example, replace(call.mode, grad=True))
-        )
+        def afresh() -> Traced:
+            nonlocal variant
+            variants.forget(request)
+            return (variant := variants.find(request)).traced
+
+        ticket = variants.ticket(request, variant)
+        seed = self._agreement.reach(variant.traced, request.compared, variant.draws, ticket, afresh)
+        is_new = self._laid_out is None or self._laid_out[0] is not self._state
+        if is_new and parameters.distribute(self._state, self.world, buffers=False):
+            variants.state = State(self.model)
+
+        variant, program = variants.complete(request, variant)
         if self._laid_out != (self._state, program):
             own = self._state.tensors[: self._state.parameters]
             parameters.lay_out(own, program.layouts, self.world, self._programs.earlier)
-            self._laid_out = self._state, program
+        self.program, self._laid_out = program, (self._state, program)
         return variant, program, seed
-
-    def _variant(self, call: _Call) -> Variant:
-        if not self._state.is_current():
-            self._state = State(self.model)
-        key = self._state.key, call.kind
-        variant = self._variants.pop((key, call.shapes), None)
-        if variant is None and key in self._histories and (family := self._histories[key].serving(call.shapes)):
-            variant = self._member(family, call)
-        if variant is None:
-            traced, self._state = trace(self.model, self._forward, call.example, call.mode)
-            variant = Variant(traced, _draws(traced))
-            if (blanked := set(traced.capture.blanked) - self._reported) and self.world.is_first:
-                self._reported |= blanked
-                log.warning(
-                    "autopar: while training, %s will be None. Pass outputs='all' to get them.",
-                    ", ".join(sorted(blanked)),
-                )
-        return remember(self._variants, ((self._state.key, call.kind), call.shapes), variant)
-
-    def _generalized(self, call: _Call, variant: Variant) -> Variant:
-        """The variant with a symbolic program, if the call's lengths have varied and it can have one."""
-        key, traced = (self._state.key, call.kind), variant.traced
-        history = remember(self._histories, key, self._histories.pop(key, History(self.world.size)))
-        history.note(call.shapes)
-        batched = call.ragged.ports(traced, len(self._state.tensors), self.options) if call.ragged else None
-        if not call.ragged and not history.admitting(call.shapes) and not history.is_worth_a_trace(*call.shapes):
-            return variant
-        if not self.planner.is_settled:
-            self._programs.plan(traced, self._state, lambda: self._trace(call.example, replace(call.mode, grad=True)))
-        try:
-            if (family := history.admitting(call.shapes)) is None:
-                tracer = functools.partial(self._trace, mode=call.mode)
-                family = self.world.together(lambda: attempted(lambda: history.traced(call.example, traced, tracer)))
-                history.families.append(family)
-            if any(family.lengths(shapes) is None for shapes in call.shapes):
-                raise CaptureError("the model does other work at some of these lengths")
-            self._programs.extend(family, history.seen, call.shapes, self._state, batched)
-        except AutoparError as error:
-            if call.ragged:
-                raise call.ragged.refusal(error) from error
-            history.families = [family for family in history.families if family.program]
-            log.info("this length gets a program of its own: %s", error)
-            return variant
-        return self._member(family, call)
-
-    def _member(self, family: Family, call: _Call) -> Variant:
-        own = family.lengths(call.shapes[self.world.rank if call.ragged else 0])
-        shared = family.lengths(shapes_of(call.example))
-        assert own and shared
-        traced = replace(family.viewed(own), inputs=family.viewed(shared).inputs)
-        return Variant(traced, _draws(traced), family.program, [own])
-
-    def _trace(self, arguments: Arguments, mode: Mode) -> Traced:
-        return trace(self.model, self._forward, arguments, mode)[0]
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -224,10 +141,6 @@ def _summary(item: Any, tensors: list[Tensor]) -> object:
         tensors.append(item)
         return item.shape
     return item if isinstance(item, int | float | str | None) else type(item).__name__
-
-
-def _draws(traced: Traced) -> bool:
-    return any(node.role is Role.SEED for node in traced.graph.nodes)
 
 
 def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, int] | None:

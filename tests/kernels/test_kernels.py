@@ -86,7 +86,7 @@ def test_each_kernel_compiles(architecture):
     assert len(built) == len(kernels.REFERENCES) and all(built.values())
 
 
-def as_on_a_gpu(build, verdict, precision=None):
+def as_on_a_gpu(build, verdict, precision=None, lengths=(12,)):
     """The code that a GPU would get, on CPU tensors. Inductor's part runs as it was traced."""
     world = World(torch.device("cpu"), Place.first((1,), "cuda"))
 
@@ -97,11 +97,15 @@ def as_on_a_gpu(build, verdict, precision=None):
         mock.patch("autopar.api.join", return_value=world),
         mock.patch.multiple(autopar._torch, compile_boxed=uncompiled, bytes_allocated_by=lambda _: 0),
         mock.patch("autopar.runtime.kernels.is_better", lambda *_: verdict),
+        mock.patch("torch.compile", lambda function, **_: function),
     ):
-        batch = text(4, 12)
-        compiled, plain = pair(build(), backend="inductor", example_kwargs=batch, precision=precision)
-        for model in (compiled, plain):
-            model(**batch).loss.backward()
+        compiled, plain = pair(build(), backend="inductor", precision=precision)
+        programs = set()
+        for batch in (text(4, length) for length in lengths):
+            for model in (compiled, plain):
+                model(**batch).loss.backward()
+            programs.add(compiled.graphs[0])
+    assert len(programs) <= 2
     assert_same_state(compiled, plain, tolerance=0.05 if precision else None)
     return {
         str(node.target) for graph in compiled.graphs for node in graph.graph.nodes if node.target in kernels.REFERENCES
@@ -109,7 +113,7 @@ def as_on_a_gpu(build, verdict, precision=None):
 
 
 def test_a_llama_trains_through_every_kernel(interpreter):
-    assert interpreter(as_on_a_gpu, llama, True, "bf16") == set(map(str, kernels.REFERENCES))
+    assert interpreter(as_on_a_gpu, llama, True, "bf16", (12, 9, 10)) == set(map(str, kernels.REFERENCES))
 
 
 def test_layer_norms_go_through_the_kernels(interpreter):
@@ -117,7 +121,7 @@ def test_layer_norms_go_through_the_kernels(interpreter):
 
 
 def test_a_kernel_that_loses_is_replaced():
-    assert not as_on_a_gpu(llama, False)
+    assert not as_on_a_gpu(llama, False, lengths=(12, 9, 14))
 
 
 def judged(fault):

@@ -11,7 +11,7 @@ from torch import nn
 
 import autopar
 from autopar.planning import trace
-from autopar.runtime import runner
+from autopar.runtime import variants
 from tests.models import Lambda, Stack, gpt2, llama, text
 from tests.parity import assert_same_state, assert_same_step, pair
 
@@ -19,7 +19,7 @@ from tests.parity import assert_same_state, assert_same_step, pair
 def programs_for(compiled, plain, batches):
     """How many programs, and how many traces, the batches take."""
     programs = set()
-    with mock.patch.object(runner, "trace", wraps=trace) as tracer:
+    with mock.patch.object(variants, "trace", wraps=trace) as tracer:
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
             programs.add(compiled.graphs[0])
@@ -37,6 +37,18 @@ def fifty_lengths():
 
 def test_fifty_lengths_take_two_programs(two):
     assert two.run(fifty_lengths) == [(2, 3)] * 2
+
+
+def one_rank_changes_an_attribute():
+    compiled, plain = pair(Stack().double())
+    programs_for(compiled, plain, rows(9, 7, 12))
+    if dist.get_rank() == 0:
+        compiled.saved = True
+    assert programs_for(compiled, plain, rows(13, 7, 5, 6, 10))[0] == 2
+
+
+def test_ranks_that_remember_different_lengths_start_again_together(two):
+    two.run(one_rank_changes_an_attribute)
 
 
 def sharded_by_position():
