@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -107,41 +107,40 @@ def make_plan(
 
     `storage` fixes parameters' layouts. `resident` is optimizer state beside a call that trains nothing.
     """
-
-    predictor_for = cache(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
-    search_for = cache(lambda shape: Search(predictor_for(shape).problem, predictor_for(shape).footprint))
+    contest = _Contest(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
     shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
-    cap, solution, least = predictor_for(shapes[0]).cap, None, math.inf
-
-    def consider(found: Solution | None) -> None:
-        nonlocal solution, least
-        if found and (seconds := predictor_for(found.decisions.mesh).timing(found.decisions).total) < least:
-            solution, least = found, seconds
-
-    for search in _ranked(list(map(search_for, shapes)), cap):
-        if not solution or search.estimate(cap) < WORTH_SOLVING * least:
-            consider(solve(search, cap, tries_hard=shapes == [fallback]))
-    consider(None if solution else solve(search_for(fallback), cap))
-    assert solution is not None
+    cap, devices = contest.predictor(fallback).cap, math.prod(fallback)
+    searches = [contest.predictor(shape).search for shape in shapes]
+    for search in sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches:
+        if not contest.best or search.estimate(cap) < WORTH_SOLVING * contest.seconds:
+            contest.enter(solve(search, cap, tries_hard=shapes == [fallback]))
+    if not contest.best:
+        contest.enter(solve(contest.predictor(fallback).search, cap))
+    assert contest.best is not None
 
     # The search takes several axes one at a time, and can end behind what people write by hand.
-    search, devices = search_for(solution.decisions.mesh), math.prod(fallback)
-    may_adopt = devices > 4 and not storage
+    search, may_adopt = contest.predictor(contest.best.decisions.mesh).search, devices > 4 and not storage
     is_compared = options.strategy == options.recompute == "auto" and (may_adopt or (compares and devices > 1))
     by_hand = list(baselines(search.problem, cap, search.simulate)) if is_compared else []
     for entry, theirs in by_hand if may_adopt else ():
-        if theirs and (entry.step_time or 0) < least and mesh in (entry.mesh, devices):
-            other = search_for(entry.mesh)
-            if other.simulate(theirs.decisions).peak <= cap:
-                consider(theirs)
-            elif (checked := other.chunk(theirs, other.chunks, cap)).footprint.peak <= cap:
-                consider(checked.solution)
-    plan = predictor_for(solution.decisions.mesh).describe(solution.decisions, solution.gap)
+        if theirs and (entry.step_time or 0) < contest.seconds and mesh in (entry.mesh, devices):
+            contest.enter(contest.predictor(entry.mesh).fitted(theirs))
+    plan = contest.predictor(contest.best.decisions.mesh).describe(contest.best.decisions, contest.best.gap)
     return replace(plan, baselines=tuple(entry for entry, _ in by_hand if compares))
 
 
-def _ranked(searches: list[Search], cap: int) -> list[Search]:
-    return sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches
+class _Contest:
+    """Keeps the fastest of the solutions, which may be for different meshes."""
+
+    def __init__(self, predictor: Callable[[Mesh], "Predictor"]) -> None:
+        self.predictor = cache(predictor)
+        self.best: Solution | None = None
+        self.seconds = math.inf
+
+    def enter(self, solution: Solution | None) -> None:
+        seconds = self.predictor(solution.decisions.mesh).timing(solution.decisions).total if solution else math.inf
+        if seconds < self.seconds:
+            self.best, self.seconds = solution, seconds
 
 
 def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:
@@ -156,19 +155,15 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     except PlanError:
         return None
     predictor = Predictor(traced, plan.mesh.shape, hardware, options, None, resident)
-    search = Search(predictor.problem, predictor.footprint)
-    checked = search.chunk(Solution(decisions, 0), search.chunks, predictor.cap)
-    if checked.footprint.peak > predictor.cap:
-        return None
-    return predictor.describe(checked.solution.decisions, plan.predicted.solver_gap)
+    fitted = predictor.with_loops(Solution(decisions, 0))
+    return predictor.describe(fitted.decisions, plan.predicted.solver_gap) if fitted else None
 
 
 @_collecting_seldom()
 def complete_plan(traced: Traced, sharded: Decisions, hardware: Hardware, options: Options, resident: int) -> Plan:
     """A plan with given strategies, and the recomputation and loops that they need."""
     predictor = Predictor(traced, sharded.mesh, hardware, options, None, resident)
-    search = Search(predictor.problem, predictor.footprint)
-    goal = search.goal(predictor.cap)
+    search, goal = predictor.search, predictor.search.goal(predictor.cap)
     for each in (goal, replace(goal, overlap=False)):
         if found := search.fit(Solution(sharded, 0), each)[0]:
             return predictor.describe(found.solution.decisions, found.solution.gap)
@@ -204,6 +199,18 @@ class Predictor:
         self.problem = Problem(traced.graph, mesh, hardware, options, storage or {})
         self.footprint = Simulator(traced.graph, mesh, options, hardware.device, resident)
         self.cap = options.memory or hardware.memory - hardware.reserve
+
+    @cached_property
+    def search(self) -> Search:
+        return Search(self.problem, self.footprint)
+
+    def with_loops(self, solution: Solution) -> Solution | None:
+        """None if no loops bring it within the cap."""
+        checked = self.search.chunk(solution, self.search.chunks, self.cap)
+        return checked.solution if checked.footprint.peak <= self.cap else None
+
+    def fitted(self, solution: Solution) -> Solution | None:
+        return solution if self.footprint(solution.decisions).peak <= self.cap else self.with_loops(solution)
 
     def timing(self, decisions: Decisions) -> Timing:
         return time_step(self._traced.graph, decisions, self.problem.costs, self._options)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -79,8 +79,16 @@ class Costs:
         self._fuses = fuses
         self.fused = fused_values(graph) if fuses else frozenset()
         self._conversions: dict[tuple[TensorType, Layout, Layout, bool], float] = {}
+        self._computed: dict[Hashable, float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:
+        uses = ((use.views or use.value.type, use.value in self.fused) for use in node.uses)
+        key = (node.call, strategy, *uses, *map(self.fused.__contains__, node.results))
+        if (seconds := self._computed.get(key)) is None:
+            seconds = self._computed[key] = self._compute(node, strategy)
+        return seconds
+
+    def _compute(self, node: Node, strategy: Strategy) -> float:
         seconds = sum(self._finishing(use, layout) for use, layout in zip(node.uses, strategy.operands, strict=True))
         if node.call is None:
             return seconds

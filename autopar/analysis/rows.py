@@ -14,7 +14,10 @@ from autopar.ir.decisions import Decisions, Split
 from autopar.ir.graph import Graph, Node, Role, TensorType, Value, map_leaves
 from autopar.ir.layout import Layout, P, Partial, Placement, R, Shard, stored
 from autopar.ir.mesh import Mesh
-from autopar.ir.sizes import is_symbolic
+from autopar.ir.sizes import is_symbolic, surely
+
+
+_ONE_LENGTH = "takes the whole batch to have one length, as a mean over all of it does"
 
 
 def by_rows(mesh: Mesh) -> Layout:
@@ -95,20 +98,20 @@ def with_own_rows(graph: Graph, decisions: Decisions, batched: Collection[int]) 
     for step in (step for stage in schedule(graph, decisions) for step in stage):
         is_own, is_pooled = (not each.isdisjoint(step.inputs) for each in (own, pooled))
         if isinstance(step, Convert):
-            (source,), (target,) = step.inputs, step.outputs
-            if rounds_of(step, mesh) and graph.producer[source.value].role is not Role.PARAMETER:
+            (source,), (target,), maker = step.inputs, step.outputs, graph.producer[step.inputs[0].value]
+            if rounds_of(step, mesh) and maker.role is not Role.PARAMETER:
                 if _varies(source.value.type):
-                    raise _refusal(graph.producer[source.value], "is needed by the other ranks too")
+                    raise _refusal(maker, "is needed by the other ranks too")
                 is_pooled = True
-            if not _is_replicated(target.layout):
-                continue
+            if is_own and P in target.layout and not _is_zero(maker):
+                raise _refusal(maker, _ONE_LENGTH)
         elif isinstance(step, Run):
             is_own |= _mentions_length(step.node)
             if _is_per_row(step):
                 continue
             is_pooled |= any(isinstance(p, Partial) for layout in step.strategy.operands for p in layout)
             if is_own and (is_pooled or is_sink(step)):
-                raise _refusal(step.node, "takes the whole batch to have one length, as a mean over all of it does")
+                raise _refusal(step.node, _ONE_LENGTH)
         outputs = [local for local in step.outputs if _is_replicated(local.layout)]
         own.update(outputs if is_own else ())
         pooled.update(outputs if is_pooled else ())
@@ -123,6 +126,10 @@ def _is_per_row(step: Run) -> bool:
         for layout in (*step.strategy.operands, *step.strategy.results)
         for p in layout
     )
+
+
+def _is_zero(node: Node) -> bool:
+    return node.call is not None and node.call.name == "full" and surely(node.call.args[1] == 0)
 
 
 def _is_replicated(layout: Layout) -> bool:

@@ -163,6 +163,7 @@ def own_lengths_that_cannot_work():
         (lambda m, x: m.f(x).mean(), {}, "one length, as a mean"),
         (lambda m, x: m.f(x).sum() * (1 / x.size(1)), {}, "one length, as a mean"),
         (lambda m, x: F.batch_norm(m.f(x).mT, None, None, training=True), {}, "one length, as a mean"),
+        (lambda m, x: m.f(x).sum() + torch.ones(x.size(1)).sum(), {}, "one length, as a mean"),
         (lambda m, x: m.f(x).flip(0), {}, "needed by the other ranks"),
         (lambda m, x: m.f(x) - x.amax(0), {}, "needed by the other ranks"),
         (lambda m, x: m.f(x) * (2 if x.size(1) > 5 else 3), {}, "other work at some of these lengths"),
