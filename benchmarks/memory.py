@@ -38,11 +38,14 @@ def caps(workload: Workload, count: int, backend: str) -> list[int]:
     raise AssertionError("a cap of one byte was accepted")
 
 
-def measure(workload: Workload, **options: Any) -> tuple[int, int]:
+def measure(workload: Workload, symbolic: bool = False, **options: Any) -> tuple[int, int]:
     """The predicted and the measured peak."""
     torch.manual_seed(0)
     model, drawn = autopar.compile(workload.build().train(), **options), workload.draw()
     train = trainer(model, model, batch := dict(drawn))
+    if symbolic:
+        batch.update({name: tensor[:, :-7] for name, tensor in drawn.items()})
+        train()
 
     def step() -> None:
         """With a new batch, as from a loader, which the loop holds to the step's end."""
@@ -62,6 +65,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--backend", default="inductor")
     parser.add_argument("--caps", type=int, default=5)
+    parser.add_argument("--symbolic", action="store_true", help="llama or t5, after a batch of another length")
     args = parser.parse_args()
     torch.set_num_threads(1)
     if RANKS > 1:
@@ -75,7 +79,7 @@ def main() -> None:
         if dist.is_initialized():
             dist.broadcast_object_list(chosen)
         for cap in chosen[0]:
-            predicted, measured = measure(WORKLOADS[name], memory=cap, backend=args.backend)
+            predicted, measured = measure(WORKLOADS[name], args.symbolic, memory=cap, backend=args.backend)
             passed |= measured > cap
             sizes = " | ".join(f"{size / 1e6:.0f}" for size in (cap, predicted, measured))
             say(f"| {name} | {sizes} | {predicted / measured:.3f}{' OVER THE CAP' * (measured > cap)} |", flush=True)

@@ -16,7 +16,6 @@ from autopar.ir.layout import Layout, P, Partial, Placement, R, Shard, stored
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import is_symbolic, surely
 
-
 _ONE_LENGTH = "takes the whole batch to have one length, as a mean over all of it does"
 
 

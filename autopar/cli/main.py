@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -35,6 +36,8 @@ from autopar.runtime.world import World, join, wanted_mesh
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not be in the terminal's encoding
     try:
         args.command(args)
         sys.stdout.flush()
@@ -89,8 +92,8 @@ def _parser() -> argparse.ArgumentParser:
 
     exporting = commands.add_parser("export", help="write a checkpoint's model as safetensors, for from_pretrained")
     exporting.set_defaults(command=lambda args: export(args.checkpoint, args.folder))
-    exporting.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
-    exporting.add_argument("folder", type=Path, metavar="FOLDER")
+    exporting.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder that autopar.save wrote")
+    exporting.add_argument("folder", type=Path, metavar="FOLDER", help="where to write the model")
     for command in (profile, bench, check):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: cuda if there is one)")
     return parser

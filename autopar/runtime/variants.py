@@ -143,4 +143,4 @@ class Variants:
         if (blanked := set(traced.capture.blanked) - self._reported) and self._programs.world.is_first:
             self._reported |= blanked
             names = ", ".join(sorted(blanked))
-            log.warning("autopar: while training, %s will be None. Pass outputs='all' to get them.", names)
+            log.warning("autopar: while training, these outputs are None: %s. Pass outputs='all' to get them.", names)
