@@ -88,11 +88,11 @@ class Symbols:
         return self.new(61)
 
     def admits(self, lengths: "Lengths") -> bool:
-        """Code that takes a chunk to differ from some size only makes a copy that it could do without."""
+        """A guard that a turn's `width` differs from some size is let pass: at worst, a copy is needless."""
         values = lengths.unknowns
         guards = (guard.xreplace(values) for guard in self._environment.guards)
-        holds = all(guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
-        return min(values.values()) >= 2 and holds and all(check(lengths) for check in self._checks)
+        holding = (guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
+        return min(values.values()) >= 2 and all(holding) and all(check(lengths) for check in self._checks)
 
     def lengths(self, values: Iterable[tuple[Any, int]]) -> "Lengths":
         """`values` pairs what `new` returned with a number."""

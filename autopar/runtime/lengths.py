@@ -50,7 +50,7 @@ class Family:
         with self.symbols.active():
             for sizes, places in _varying(seen).items():
                 step = _step(sizes, ranks)
-                symbol = self.symbols.new(shapes[places[0][0]][places[0][1]] // step)
+                symbol = self.symbols.new(_size(self._example, places) // step)
                 self._unknowns.append(_Unknown(symbol, step, places))
                 for tensor, dim in places:
                     shapes[tensor][dim] = step * symbol
@@ -67,7 +67,7 @@ class Family:
 
     def _lengths(self, shapes: Shapes) -> Lengths | None:
         """None if the trace does not hold for these shapes."""
-        values = [shapes[each.places[0][0]][each.places[0][1]] // each.step for each in self._unknowns]
+        values = [_size(shapes, each.places) // each.step for each in self._unknowns]
         wanted = list(map(list, self._example))
         for unknown, value in zip(self._unknowns, values, strict=True):
             for tensor, dim in unknown.places:
@@ -129,11 +129,11 @@ class History:
         return next(found, None)
 
     def note(self, calls: Sequence[Shapes]) -> None:
-        self.seen = list(dict.fromkeys([*self.seen, *calls]))[-MAX_SEEN:]
+        self.seen = list(dict.fromkeys([*self.seen[-MAX_SEEN:], *calls]))
 
     def is_worth_a_trace(self, shapes: Shapes) -> bool:
         varying = _varying(self.seen)
-        are_long = all(shapes[p[0][0]][p[0][1]] >= 2 * _step(sizes, self._ranks) for sizes, p in varying.items())
+        are_long = all(_size(shapes, at) >= 2 * _step(sizes, self._ranks) for sizes, at in varying.items())
         return bool(varying) and are_long and self._traces < MAX_TRACES
 
     def traced(self, example: Arguments, concrete: Traced, trace: Tracer) -> Family:
@@ -160,6 +160,11 @@ def _varying(seen: Sequence[Shapes]) -> dict[tuple[int, ...], list[tuple[int, in
     return groups
 
 
+def _size(shapes: Shapes, places: Sequence[tuple[int, int]]) -> int:
+    tensor, dim = places[0]
+    return shapes[tensor][dim]
+
+
 def _step(sizes: Sequence[int], ranks: int) -> int:
     step = math.gcd(*sizes, PADDING * ranks)
     return step if step >= PADDING else 1
@@ -169,7 +174,8 @@ def _primes(values: Sequence[int], direction: int) -> list[int]:
     """Distinct ones, from 11 up as smaller ones divide too many widths."""
     found: list[int] = []
     for value in values:
-        while value > 2 and (not sympy.isprime(value) or value in found) or (direction > 0 and value < 11):
+        value = max(value, 11) if direction > 0 else value
+        while value > 2 and (value in found or not sympy.isprime(value)):
             value += direction
         found.append(value)
     return found
