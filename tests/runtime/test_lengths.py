@@ -30,9 +30,14 @@ def rows(*lengths, batch=4):
     return [{"x": torch.randn(batch, length, 8, dtype=torch.float64)} for length in lengths]
 
 
+def one_layer():
+    return llama(num_hidden_layers=1)
+
+
 def fifty_lengths():
     lengths = random.Random(0).sample(range(4, 100), 50)
-    return programs_for(*pair(llama(num_hidden_layers=1), strategy="fsdp"), (text(4, n) for n in lengths))
+    models = pair(one_layer(), strategy="fsdp", hardware=autopar.Hardware(1e9, 2**34, 1e9, 1e12, 0))
+    return programs_for(*models, (text(4, n) for n in lengths))
 
 
 def test_fifty_lengths_take_two_programs(two):
@@ -144,7 +149,7 @@ def own_lengths(build, mesh, **options):
 
 def test_ranks_pad_to_their_own_lengths(two, four):
     two.run(own_lengths, gpt2, None)
-    four.run(own_lengths, llama, (2, 2), strategy="fsdp")
+    four.run(own_lengths, one_layer, (2, 2), strategy="fsdp")
 
 
 def own_lengths_with_the_loss_outside():
