@@ -98,7 +98,7 @@ def _trace(
 
     def step(*inputs: Tensor) -> list[Tensor | None]:
         recorder = Recorder(model)
-        fakes = {id(tensor): fake for tensor, fake in zip(state.tensors, inputs, strict=False)}
+        fakes = {key: inputs[place] for key, place in state.places.items()}
         with state.substituted(inputs):
             before = State(model)
             with recorder.forward():

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.frontend import successors
 
 MAX_OBJECT_DEPTH = 3
 """Plain objects are followed this far from a module; beyond it they are compared by identity."""
@@ -55,7 +56,8 @@ class State:
         self.dicts: dict[str, dict[Any, Any]] = {}
         """Every dict that was walked, modules' attribute tables included, by path."""
         self.facts: dict[str, object] = {}
-        self._index: dict[int, int] = {}
+        self.places: dict[int, int] = {}
+        """By id, the place in `tensors` of each tensor that the model can reach, or of its successor."""
         self._homes: list[tuple[Any, Any, int]] = []
         self._sequences: list[Any] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
@@ -63,6 +65,8 @@ class State:
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._paths: dict[int, str] = {}
 
+        self.buffers = list(model.buffers())
+        self._registered = set(map(id, chain(model.parameters(), self.buffers)))
         for name, parameter in model.named_parameters():
             self._number(parameter, name)
         self.parameters = len(self.tensors)
@@ -70,7 +74,6 @@ class State:
         self._paths.update((id(module), name) for name, module in modules)
         for name, module in modules:
             self._walk_module(module, name)
-        self.buffers = list(model.buffers())
         self.key = frozenset(self.facts.items())
         self._copies = {path: dict(items) for path, items in self.dicts.items()}
         self._contents = self._read_contents()
@@ -131,11 +134,12 @@ class State:
         return [lengths, [(t.shape, t.dtype, t.requires_grad) for t in self.tensors]]
 
     def _number(self, tensor: Tensor, path: str) -> int:
-        if id(tensor) not in self._index:
-            self._index[id(tensor)] = len(self.tensors)
-            self.tensors.append(tensor)
+        current = successors.current(tensor, self._registered)
+        if id(current) not in self.places:
+            self.places[id(current)] = len(self.tensors)
+            self.tensors.append(current)
             self.names.append(path)
-        return self._index[id(tensor)]
+        return self.places.setdefault(id(tensor), self.places[id(current)])
 
     def _walk_module(self, module: nn.Module, path: str) -> None:
         for name, buffer in _torch.module_tables(module)[1].items():

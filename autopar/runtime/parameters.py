@@ -14,6 +14,7 @@ from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted
 from autopar.errors import UsageError
 from autopar.frontend.state import State
+from autopar.frontend.successors import retire
 from autopar.ir.layout import Layout, P, Shard, replicated, stored
 from autopar.runtime.world import World
 
@@ -50,7 +51,10 @@ def from_shard(shard: Tensor, old: Tensor, layout: Layout, world: World) -> nn.P
 def replace(state: State, tensors: Sequence[Tensor], world: World) -> None:
     _torch.support_fused_sgd()
     state.replace(tensors)
-    _repoint_optimizers({old: new for old, new in zip(state.tensors, tensors, strict=True) if old is not new}, world)
+    replaced = {old: new for old, new in zip(state.tensors, tensors, strict=True) if old is not new}
+    _repoint_optimizers(replaced, world)
+    for old, new in replaced.items():
+        retire(old, new)
 
 
 def spread(parameter: Tensor, world: World) -> Layout:

@@ -1,4 +1,4 @@
-"""Models that are built on the meta device."""
+"""Models that are built on the meta device, and what becomes of the parameters that `compile` replaces."""
 
 import copy
 
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 import autopar
 from autopar.runtime.initialization import OneAtATime
 from tests.models import Lambda, Stack, gpt2, llama, text
-from tests.parity import SLOW_CHIPS, assert_same_step, whole
+from tests.parity import SLOW_CHIPS, assert_same_step, assert_trains_alike, whole
 
 OPTIONS = {"backend": "eager", "hardware": SLOW_CHIPS}
 
@@ -137,3 +137,37 @@ def seeded_differently():
 
 def test_ranks_that_were_seeded_differently_train_one_model(two):
     two.run(seeded_differently)
+
+
+def reaches_parameters_by_side_paths():
+    def build():
+        torch.manual_seed(0)
+        layer = nn.Linear(8, 8).double()
+        bias = layer.bias
+        return Lambda(lambda m, x: m.layer(x) @ m.kept[0] * bias, layer=layer, kept=(layer.weight,))
+
+    compiled = autopar.compile(build(), strategy="fsdp", backend="eager")
+    assert_trains_alike(compiled, build(), lambda: {"x": torch.randn(4, 8, dtype=torch.float64)})
+
+
+def test_a_parameter_in_a_tuple_or_closure_is_still_the_models(two):
+    two.run(reaches_parameters_by_side_paths)
+
+
+def keeps_an_old_list():
+    model = Stack()
+    old = list(model.parameters())
+    autopar.compile(model, backend="eager")(torch.ones(4, 8)).sum().backward()
+    sharing = nn.Linear(8, 8)
+    sharing.bias = old[0]
+    for use in (
+        torch.optim.SGD(old).step,
+        lambda: nn.utils.clip_grad_norm_(old, 1),
+        lambda: autopar.compile(sharing, backend="eager"),
+    ):
+        with pytest.raises(autopar.UsageError, match="has replaced this parameter"):
+            use()
+
+
+def test_parameters_taken_before_compile_are_refused(two):
+    two.run(keeps_an_old_list)
