@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ from tests.parity import rules_restored
 from tests.ranks import Ranks
 
 os.environ.update(HF_HUB_OFFLINE="1", AUTOPAR_CACHE="")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as in `ranks`
 
 
 @pytest.fixture(autouse=True)

@@ -132,8 +132,13 @@ def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=Non
     with rules_restored():
         if wrong_rule:
             autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: wrong_rule)
-        traced, _ = trace(twin, twin.forward, Arguments.of((), (), inputs), Mode(grad=True))
-        compiled = autopar.compile(twin, mesh, plan=random_plan(traced, mesh, seed), backend=backend)
+        plans = [None]
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            traced, _ = trace(twin, twin.forward, Arguments.of((), (), inputs), Mode(grad=True))
+            plans = [random_plan(traced, mesh, seed)]
+        if dist.is_initialized():
+            dist.broadcast_object_list(plans)
+        compiled = autopar.compile(twin, mesh, plan=plans[0], backend=backend)
         try:
             assert_same_step(compiled, plain, **inputs)
         finally:

@@ -1,6 +1,7 @@
 """A pool of gloo ranks on 127.0.0.1 that tests share, since starting one takes seconds."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import time
@@ -58,6 +59,7 @@ class Ranks:
 
 
 def _serve(rank, size, port, pipe):
+    gc.freeze()  # or the collector, and each `compile`, would go over all that torch has imported
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHINDUCTOR_COMPILE_THREADS="1")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)

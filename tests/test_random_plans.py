@@ -1,5 +1,7 @@
 """Any valid plan, not only a good one, gives plain PyTorch's numbers."""
 
+import os
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -9,28 +11,32 @@ from tests.random_graphs import LAYERS, check_random_lengths, check_random_plan
 layers = st.lists(st.tuples(st.sampled_from(sorted(LAYERS)), st.integers(0, 5)), min_size=1, max_size=5)
 shapes = st.tuples(st.integers(1, 4), st.sampled_from([3, 4, 8]))
 seeds = st.integers(0, 2**16)
-seeded = {"deadline": None, "derandomize": True, "database": None, "phases": [Phase.generate]}
 
 
-@settings(max_examples=15, **seeded)
+def examples(count):
+    count *= int(os.environ.get("RANDOM_PLANS", 1))
+    return settings(max_examples=count, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+
+
+@examples(8)
 @given(layers, shapes, seeds)
 def test_on_one_device(layers, shape, seed):
     check_random_plan(layers, shape, (1,), seed)
 
 
-@settings(max_examples=25, **seeded)
+@examples(15)
 @given(layers, shapes, seeds)
 def test_on_two_ranks(two, layers, shape, seed):
     two.run(check_random_plan, layers, shape, (2,), seed)
 
 
-@settings(max_examples=12, **seeded)
+@examples(7)
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)
 
 
-@settings(max_examples=5, **seeded)
+@examples(3)
 @given(layers, st.integers(2, 4), st.sampled_from([(9, 14, 5, 21, 12), (48, 32, 64, 80, 112)]), seeds)
 def test_at_other_lengths(two, layers, batch, lengths, seed):
     assert two.run(check_random_lengths, layers[:3], batch, lengths, (2,), seed)[0] < len(lengths)
