@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -6,13 +5,13 @@ import torch
 
 import autopar
 from tests.parity import rules_restored
-from tests.ranks import Ranks
+from tests.ranks import Ranks, collect_seldom
 
 os.environ.update(HF_HUB_OFFLINE="1", AUTOPAR_CACHE="")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # as in `ranks`
+    collect_seldom()
 
 
 @pytest.fixture(autouse=True)

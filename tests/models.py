@@ -59,6 +59,10 @@ def llama(**sizes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**small | heads | sizes))
 
 
+def one_layer():
+    return llama(num_hidden_layers=1)
+
+
 def gpt2(**settings):
     import transformers
 

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 240
-multiprocessing.set_forkserver_preload(["autopar", "torch._dynamo", "transformers.models.llama.modeling_llama"])
+PRELOADED = """autopar.cli.main hypothesis peft pytest torch._inductor.compile_fx torch.distributed.checkpoint
+transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama""".split()
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 class Ranks:
@@ -58,8 +60,14 @@ class Ranks:
             self._workers.append((process, ours))
 
 
+def collect_seldom():
+    """Otherwise the collector, and each `compile`, goes over all that torch has imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def _serve(rank, size, port, pipe):
-    gc.freeze()  # or the collector, and each `compile`, would go over all that torch has imported
+    collect_seldom()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHINDUCTOR_COMPILE_THREADS="1")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)

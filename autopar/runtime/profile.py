@@ -21,15 +21,15 @@ from autopar.runtime.world import World, join
 _COLLECTIVES = [move for move in Move if move.is_collective]
 
 
-def profile(device_type: str) -> Hardware:
+def profile(device_type: str, repeats: int = 60) -> Hardware:
     """Each collective is timed on each group of ranks that an axis of a mesh could be."""
     world = join(None, device_type)
     ranks = world.size
     links: list[Link] = []
     for size, stride in ((a, b) for a in range(2, ranks + 1) for b in range(1, ranks) if ranks % (a * b) == 0):
         outer = [ranks // (size * stride)] if ranks > size * stride else []
-        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats=60)
-    return _assembled(world, links, repeats=60)
+        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats)
+    return _assembled(world, links, repeats)
 
 
 def quick_profile(world: World) -> Hardware:

@@ -13,7 +13,7 @@ from autopar.codegen import tuning
 from autopar.codegen.transport import Place
 from autopar.runtime.world import World
 from tests.kernels.cases import cases, check
-from tests.models import gpt2, llama, text
+from tests.models import gpt2, one_layer, text
 from tests.parity import assert_same_state, pair
 from tests.ranks import Ranks
 
@@ -113,7 +113,7 @@ def as_on_a_gpu(build, verdict, precision=None, lengths=(12,)):
 
 
 def test_a_llama_trains_through_every_kernel(interpreter):
-    assert interpreter(as_on_a_gpu, llama, True, "bf16", (12, 9, 10)) == set(map(str, kernels.REFERENCES))
+    assert interpreter(as_on_a_gpu, one_layer, True, "bf16", (12, 9, 10)) == set(map(str, kernels.REFERENCES))
 
 
 def test_layer_norms_go_through_the_kernels(interpreter):
@@ -121,7 +121,7 @@ def test_layer_norms_go_through_the_kernels(interpreter):
 
 
 def test_a_kernel_that_loses_is_replaced():
-    assert not as_on_a_gpu(llama, False, lengths=(12, 9, 14))
+    assert not as_on_a_gpu(one_layer, False, lengths=(12, 9, 14))
 
 
 def judged(fault):

@@ -12,7 +12,7 @@ from torch import nn
 import autopar
 from autopar.planning import trace
 from autopar.runtime import variants
-from tests.models import Lambda, Stack, gpt2, llama, text
+from tests.models import Lambda, Stack, gpt2, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair
 
 
@@ -28,10 +28,6 @@ def programs_for(compiled, plain, batches):
 
 def rows(*lengths, batch=4):
     return [{"x": torch.randn(batch, length, 8, dtype=torch.float64)} for length in lengths]
-
-
-def one_layer():
-    return llama(num_hidden_layers=1)
 
 
 def fifty_lengths():

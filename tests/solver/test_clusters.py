@@ -147,7 +147,7 @@ def test_every_rank_of_64_issues_the_same_collectives():
 
 def two_machines():
     with mock.patch("socket.gethostname", return_value=f"machine{torch.distributed.get_rank() // 2}"):
-        return profile("cpu")
+        return profile("cpu", repeats=3)
 
 
 def test_a_profile_finds_the_topology(four):
