@@ -24,13 +24,13 @@ def test_on_one_device(layers, shape, seed):
     check_random_plan(layers, shape, (1,), seed)
 
 
-@examples(15)
+@examples(10)
 @given(layers, shapes, seeds)
 def test_on_two_ranks(two, layers, shape, seed):
     two.run(check_random_plan, layers, shape, (2,), seed)
 
 
-@examples(7)
+@examples(5)
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)

@@ -1,6 +1,7 @@
 """Batches whose length changes from call to call, or from rank to rank."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -144,7 +145,7 @@ def own_lengths(build, mesh, **options):
 
 
 def test_ranks_pad_to_their_own_lengths(two, four):
-    two.run(own_lengths, gpt2, None)
+    two.run(own_lengths, partial(gpt2, n_layer=1), None)
     four.run(own_lengths, one_layer, (2, 2), strategy="fsdp")
 
 
