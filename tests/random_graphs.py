@@ -19,6 +19,7 @@ from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
 from autopar.planning import Predictor, trace
 from autopar.runtime.planner import Planner
+from autopar.runtime.world import join
 from autopar.solver.choices import Chooser
 from autopar.solver.growth import loops_around
 from autopar.solver.problem import Problem
@@ -129,16 +130,15 @@ def random_inputs(*shape):
 def check_random_plan(layers, shape, mesh, seed, backend="eager", wrong_rule=None):
     """Runs on every rank."""
     (plain, twin), inputs = random_case(layers, seed), random_inputs(*shape)
+
+    def draw():
+        traced, _ = trace(twin, twin.forward, Arguments.of((), (), inputs), Mode(grad=True))
+        return random_plan(traced, mesh, seed)
+
     with rules_restored():
         if wrong_rule:
             autopar.register_rule(torch.ops.aten.addmm.default)(lambda *_, **__: wrong_rule)
-        plans = [None]
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            traced, _ = trace(twin, twin.forward, Arguments.of((), (), inputs), Mode(grad=True))
-            plans = [random_plan(traced, mesh, seed)]
-        if dist.is_initialized():
-            dist.broadcast_object_list(plans)
-        compiled = autopar.compile(twin, mesh, plan=plans[0], backend=backend)
+        compiled = autopar.compile(twin, mesh, plan=join(mesh, "cpu").from_first(draw), backend=backend)
         try:
             assert_same_step(compiled, plain, **inputs)
         finally:

@@ -10,7 +10,7 @@ import transformers
 
 import autopar
 from autopar.huggingface import Trainer
-from tests.models import VOCAB, llama
+from tests.models import VOCAB, one_layer
 from tests.parity import SLOW_CHIPS, whole
 from tests.ranks import Ranks
 
@@ -24,7 +24,7 @@ def collate(rows):
 def run(folder, resume=None):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     torch.manual_seed(0)
-    model = llama(num_hidden_layers=1)
+    model = one_layer()
     rows = [{"input_ids": torch.randint(1, VOCAB, (length,))} for length in (3, 5, 9, 4) * 8]
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")
     launch = map(str, (dist.get_rank(), dist.get_rank(), ranks, ranks, "127.0.0.1", 1, 1)) if ranks > 1 else ()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
-from tests.models import VOCAB, Lambda, Stack, llama, text
+from tests.models import VOCAB, Lambda, Stack, llama, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair, whole
 
 
@@ -158,7 +158,7 @@ def own_rows(cut):
 
 
 def local_with_the_loss_inside():
-    compiled, plain = pair(llama(num_hidden_layers=1), batch="local")
+    compiled, plain = pair(one_layer(), batch="local")
     for rows, cut in ((4, 2), (3, 2)):
         batch = text(rows)
         losses = compiled(**{name: x[own_rows(cut)] for name, x in batch.items()}).loss, plain(**batch).loss
