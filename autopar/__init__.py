@@ -5,7 +5,8 @@ from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
-from autopar.ir.plan import Plan
+from autopar.planning.plan import Plan
+from autopar.runtime.cards import default_to_own_card
 
 __version__ = "0.1.0"
 
@@ -23,3 +24,5 @@ __all__ = [
     "register_rule",
     "save",
 ]
+
+default_to_own_card()

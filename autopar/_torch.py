@@ -1,13 +1,12 @@
 """Every private torch API that autopar uses, so that a new torch release breaks one file."""
 
 import contextlib
-import contextvars
 import datetime
 import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +35,7 @@ __all__ = [
     "DTensorSpec",
     "DynamicInt",
     "FakeTensor",
+    "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
@@ -53,22 +53,15 @@ collectives = torch.ops._c10d_functional
 
 
 class SizeEnvironment:
-    """While one is active, fake tensors and traces may have its symbols in their sizes."""
+    """A `ShapeEnv`, which each symbolic size and fake mode made from it leads back to."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
         self.shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.shapes.autopar_environment = self  # type: ignore[attr-defined]
         self.symbols: dict[Any, torch.SymInt | torch.SymFloat] = {}
         """By expression. Also each float that a trace has made of them, which a later one could not make again."""
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = _ENVIRONMENT.set(self)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r"Raw \w+ value")  # see `trace`
-                yield
-        finally:
-            _ENVIRONMENT.reset(token)
+        warnings.filterwarnings("ignore", r"Raw Sym\w+ value")  # see `trace`
 
     def new(self, hint: int) -> Any:
         from torch._dynamo.source import ConstantSource
@@ -89,22 +82,26 @@ class SizeEnvironment:
         return [*(guard.expr for guard in self.shapes.guards), *lower, *upper]
 
 
-_ENVIRONMENT: contextvars.ContextVar[SizeEnvironment | None] = contextvars.ContextVar("environment", default=None)
+def environment_of(shapes: ShapeEnv | None) -> Any:
+    return getattr(shapes, "autopar_environment", None)
 
 
-def fake_mode() -> FakeTensorMode:
-    shapes = environment.shapes if (environment := _ENVIRONMENT.get()) else None
-    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
+def fake_mode(environment: SizeEnvironment | None = None) -> FakeTensorMode:
+    return FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=environment.shapes if environment else None, static_shapes=True
+    )
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any = None) -> GraphModule:
-    """Symbolic sizes are left in the graph as constants are, and not as nodes."""
-    symbols = list(environment.symbols.values()) if (environment := _ENVIRONMENT.get()) else []
+def trace(
+    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any = None, mode: FakeTensorMode | None = None
+) -> GraphModule:
+    """`make_fx`, under the fakes' mode or else `mode`. Symbolic sizes stay in the graph as constants, not as nodes."""
+    mode = fakes[0].fake_mode if fakes else mode or fake_mode()
+    symbols = list(environment.symbols.values()) if (environment := environment_of(mode.shape_env)) else []
     tracer = make_fx(
         lambda *args: function(*args[len(symbols) :]), decompositions, tracing_mode="real", _allow_non_fake_inputs=True
     )
-    dispatcher = enable_python_dispatcher() if symbols else contextlib.nullcontext()
-    with fakes[0].fake_mode if fakes else fake_mode(), dispatcher:
+    with mode, enable_python_dispatcher() if symbols else contextlib.nullcontext():
         module: GraphModule = tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
 
@@ -158,6 +155,12 @@ def node_of(tensor: torch.Tensor) -> torch.fx.Node:
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, defaults included."""
+    defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def overload_of(operator: Any) -> Any:
@@ -292,11 +295,20 @@ def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
         new.register_post_accumulate_grad_hook(hook)
 
 
+def backend_name(group: torch.distributed.ProcessGroup, device_type: str) -> str:
+    """Of the library that carries this kind of tensor in the group, such as "gloo" or "nccl"."""
+    return str(group._get_backend(torch.device(device_type)).name())
+
+
 def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
     return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[no-any-return]
 
 
 # Kernels
+
+
+def when_cuda_starts(callback: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(callback)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -341,7 +353,7 @@ def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callab
             lowered = trace(module, fakes, select_decomp_table())
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
-        output = lowered.graph.output_node()  # the next stage is compiled for the strides that these were traced with
+        output = lowered.graph.output_node()  # so that they keep the strides that they were traced with
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
         with V.set_fake_mode(mode), tracing(TracingContext(mode)):
             return compile_fx_inner(lowered, fakes)

@@ -16,12 +16,12 @@ SLOW_CHIPS = autopar.Hardware(flops=1e6, memory=2**36, memory_bandwidth=1e9, lin
 
 @contextlib.contextmanager
 def rules_restored():
-    before = dict(table.MAKERS)
+    before = dict(table.OPERATORS)
     try:
         yield
     finally:
-        table.MAKERS.clear()
-        table.MAKERS.update(before)
+        table.OPERATORS.clear()
+        table.OPERATORS.update(before)
         table.find_rule.cache_clear()
 
 

@@ -10,16 +10,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.analysis.loops import Wiring
-from autopar.analysis.schedule import schedule
 from autopar.analysis.strategies import boundary, read_through
 from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments
 from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
-from autopar.planning import Predictor, trace
-from autopar.runtime.planner import Planner
+from autopar.planning.solving import Predictor
+from autopar.planning.tracing import trace
+from autopar.runtime.jit.planner import Planner
 from autopar.runtime.world import join
+from autopar.schedule.loops import Wiring
+from autopar.schedule.order import order
 from autopar.solver.choices import Chooser
 from autopar.solver.growth import loops_around
 from autopar.solver.problem import Problem
@@ -103,14 +104,14 @@ def random_plan(traced, mesh, seed):
 
 
 def random_loops(graph, decisions, rng):
-    for stage, steps in enumerate(schedule(graph, decisions)):
+    for phase, steps in enumerate(order(graph, decisions)):
         for _ in range(rng.randrange(3)):
             wiring = Wiring(steps, decisions.mesh)
             anchors = rng.sample(list(wiring.origin), min(3, len(wiring.origin)))
             if loops := [loop for anchor in anchors for loop in loops_around(wiring, anchor, decisions.mesh)]:
                 size, members = rng.choice(loops)
                 splits = {steps[index].node: strategy.splits[-1] for index, strategy in members.items()}
-                yield (chunking := Chunking(stage, size, rng.randrange(1, size), splits))
+                yield (chunking := Chunking(phase, size, rng.randrange(1, size), splits))
                 steps = wiring.enclose(chunking)
 
 

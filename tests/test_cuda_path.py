@@ -9,11 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autopar_kernels as kernels
-from autopar.analysis.entries import bind
-from autopar.analysis.schedule import schedule
-from autopar.codegen.nodes import tensors
-from autopar.codegen.program import Program
-from autopar.codegen.stages import Emitter
+from autopar.codegen.emit import emit
+from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.transport import Place
 from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments
@@ -21,8 +18,10 @@ from autopar.ir.graph import Role
 from autopar.ir.hardware import PRESETS
 from autopar.ir.layout import local_shape
 from autopar.ir.options import Options
-from autopar.planning import make_plan, trace
+from autopar.planning.solving import make_plan
+from autopar.planning.tracing import trace
 from tests.models import gpt2, llama, text
+from tests.programs import program_of, schedule_of
 
 attention = importlib.import_module("autopar.ops.sdpa")
 
@@ -31,7 +30,7 @@ def test_emitted_graphs_run_on_the_target_device():
     model, options = gpt2(resid_pdrop=0.1), Options(strategy="tp", recompute="full", precision="bf16", backend="eager")
     traced, _ = trace(model, model.forward, Arguments.of((), (), text()), current_mode(options, "cuda", grad=True))
     plan = make_plan(traced, (2,), PRESETS["h100"], options)
-    program = Program(traced.graph, plan, Place((2,), (1,), ("group",), "cuda"), torch.device("cuda", 0), "eager")
+    program = program_of(traced.graph, plan, Place((2,), (1,), ("group",), "cuda"), torch.device("cuda", 0))
     types = {
         node.port: node.results[0].type for node in traced.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)
     }
@@ -82,8 +81,8 @@ def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole
     options = Options(precision="bf16")
     traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
     plan = make_plan(traced, (1,), PRESETS["h100"], options)
-    steps, decisions = schedule(traced.graph, bind(plan, traced.graph)), bind(plan, traced.graph)
-    early, late = Emitter(traced.graph, Place.first((1,), "cuda"), "inductor").emit(steps, decisions)
+    emitted = emit(schedule_of(traced.graph, plan), Place.first((1,), "cuda"), "inductor")
+    early, late = emitted.forward, emitted.backward
     codes = [
         code for s in (*early, *late) for code in (s.code.bodies.values() if hasattr(s.code, "bodies") else [s.code])
     ]

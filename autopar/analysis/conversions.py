@@ -27,7 +27,7 @@ class Move(StrEnum):
 
 
 @dataclass(frozen=True)
-class Step:
+class Hop:
     move: Move
     axis: int
     before: Layout
@@ -42,31 +42,31 @@ class Step:
 
 
 @functools.lru_cache(maxsize=2**16)
-def convert(shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
-    """The steps that send the least. They do not depend on the hardware, so a plan need not list them."""
+def convert(shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> tuple[Hop, ...]:
+    """The hops that send the least. They do not depend on the hardware, so a plan need not list them."""
     differing = [axis for axis in range(len(mesh)) if source[axis] != target[axis]]
     if not differing:
         return ()
-    if len(differing) == 1 and (step := _step(shape, source, target, differing[0], mesh)):
-        return (step,)
+    if len(differing) == 1 and (hop := _hop(shape, source, target, differing[0], mesh)):
+        return (hop,)
     options = [list(dict.fromkeys((old, new, R))) for old, new in zip(source, target, strict=True)]
     layouts = [layout for layout in product(*options) if is_valid(layout, shape, mesh)]
     routes = nx.DiGraph()
     routes.add_nodes_from(layouts)
     for before, axis in product(layouts, range(len(mesh))):
         for after in (with_placement(before, axis, placement) for placement in options[axis]):
-            if after != before and after in routes and (step := _step(shape, before, after, axis, mesh)):
+            if after != before and after in routes and (hop := _hop(shape, before, after, axis, mesh)):
                 outer_axes_are_slower = 4 ** (len(mesh) - 1 - axis)
                 routes.add_edge(
                     before,
                     after,
-                    step=step,
-                    weight=1 + step.elements_sent(tuple(map(hint, shape)), mesh) * outer_axes_are_slower,
+                    hop=hop,
+                    weight=1 + hop.elements_sent(tuple(map(hint, shape)), mesh) * outer_axes_are_slower,
                 )
-    return tuple(routes.edges[edge]["step"] for edge in pairwise(nx.dijkstra_path(routes, source, target)))
+    return tuple(routes.edges[edge]["hop"] for edge in pairwise(nx.dijkstra_path(routes, source, target)))
 
 
-def _step(shape: Shape, before: Layout, after: Layout, axis: int, mesh: Mesh) -> Step | None:
+def _hop(shape: Shape, before: Layout, after: Layout, axis: int, mesh: Mesh) -> Hop | None:
     old, new = before[axis], after[axis]
     if old == R:
         move = Move.SLICE if isinstance(new, Shard) else Move.ZERO
@@ -80,4 +80,4 @@ def _step(shape: Shape, before: Layout, after: Layout, axis: int, mesh: Mesh) ->
         return None
     else:
         move = Move.ALL_TO_ALL
-    return Step(move, axis, before, after)
+    return Hop(move, axis, before, after)

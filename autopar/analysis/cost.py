@@ -9,15 +9,15 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch, ops
-from autopar.analysis.conversions import Move, Step, convert
-from autopar.analysis.rules import Fusion, rule_of
+from autopar.analysis.conversions import Hop, Move, convert
+from autopar.analysis.rules import Bottleneck, Fusion, fusion_of, operator_of
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh
-from autopar.ir.sizes import active
+from autopar.ir.sizes import hint
 
 aten = torch.ops.aten
 
@@ -25,18 +25,17 @@ FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
 BUCKETED_BYTES = 2**20
 """Parameters and gradients up to this size travel together."""
-_ATTENTION_MATMULS = {ops.attention: 2, ops.attention_backward: 5}
 
 
 @functools.lru_cache(maxsize=2**14)
 def flops(call: Call) -> int:
     """Of matmuls, convolutions and attention. Other operators are bound by memory."""
-    call = call.at(symbols.hints) if (symbols := active()) else call
-    if call.op in _ATTENTION_MATMULS:
-        q, k = call.operands[:2] if call.op is ops.attention else call.operands[1:3]
-        return _ATTENTION_MATMULS[call.op] * math.prod(q.shape) * k.shape[2] * (1 if call.args[-2] else 2)
-    if call.op.overloadpacket not in flop_registry:
+    own = operator_of(call.op).flops
+    if own is None and call.op.overloadpacket not in flop_registry:
         return 0
+    call = call.at(hint)
+    if own is not None:
+        return own(call)
     args, kwargs = call.bind([_meta(type) for type in call.operands])
     returns = dict(zip(call.returned, map(_meta, call.results), strict=True))
     value = (
@@ -59,7 +58,7 @@ def fused_values(graph: Graph) -> frozenset[Value]:
     """The values that a fusing compiler computes inside their readers, unless they are kept for backward."""
 
     def fusion(node: Node) -> Fusion:
-        return rule_of(node.call).fusion if node.call else Fusion.NONE
+        return fusion_of(node.call) if node.call else Fusion.NONE
 
     return frozenset(
         value
@@ -97,13 +96,14 @@ class Costs:
         sizes += [
             local_bytes(v.type, layout, self.mesh) for v, layout in zip(node.results, strategy.results, strict=True)
         ]
-        if node.call.op in (aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default):
+        bottleneck = operator_of(node.call.op).bottleneck
+        if bottleneck is Bottleneck.LOOKUP:
             sizes[0] = min(sizes[0], sizes[-1])
         moved = sum(size * (FUSED_SHARE / 2 if v in self.fused else 1) for v, size in zip(values, sizes, strict=True))
         passes, kernels = _unfused(node.call) if node.call.op in ops.DEFINITIONS and not self._fuses else (1, 1)
         rate = self.hardware.matmul_rate(values[0].type.dtype)
-        rate *= self.hardware.attention_share if node.call.op in _ATTENTION_MATMULS else 1
-        is_plain = node.call.op in (aten.mm.default, aten.addmm.default) and values[0].type.dtype == torch.float32
+        rate *= self.hardware.attention_share if bottleneck is Bottleneck.ATTENTION else 1
+        is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
         rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
         times = self._local_flops(node.call, strategy) / rate, passes * moved / self.hardware.memory_bandwidth
         launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
@@ -113,27 +113,27 @@ class Costs:
         key = (type, source, target, exchanged)
         if key not in self._conversions:
             self._conversions[key] = sum(
-                self.step(type, step, exchanged) for step in convert(type.shape, source, target, self.mesh)
+                self.hop(type, hop, exchanged) for hop in convert(type.shape, source, target, self.mesh)
             )
         return self._conversions[key]
 
-    def step(self, type: TensorType, step: Step, exchanged: bool = False) -> float:
+    def hop(self, type: TensorType, hop: Hop, exchanged: bool = False) -> float:
         """If `exchanged`, a small tensor shares a bucket, and so its latency, with a few others."""
         sharing = 4 if exchanged and type.nbytes <= BUCKETED_BYTES else 1
-        sending = step.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
-        if link := self.hardware.measured(step.move, self.mesh, step.axis):
+        sending = hop.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
+        if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
             return link.latency / sharing + sending / link.bandwidth
-        copying = 2 * local_bytes(type, step.after, self.mesh) / self.hardware.memory_bandwidth
-        return self.latency(step) / sharing + copying + sending / self.hardware.link(self.mesh, step.axis)[0]
+        copying = 2 * local_bytes(type, hop.after, self.mesh) / self.hardware.memory_bandwidth
+        return self.latency(hop) / sharing + copying + sending / self.hardware.link(self.mesh, hop.axis)[0]
 
-    def latency(self, step: Step) -> float:
-        if link := self.hardware.measured(step.move, self.mesh, step.axis):
+    def latency(self, hop: Hop) -> float:
+        if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
             return link.latency
-        hops = (self.mesh[step.axis] - 1) * (2 if step.move is Move.ALL_REDUCE else step.move.is_collective)
-        return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, step.axis)[1]
+        hops = (self.mesh[hop.axis] - 1) * (2 if hop.move is Move.ALL_REDUCE else hop.move.is_collective)
+        return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, hop.axis)[1]
 
     def keeping(self, value: Value, layout: Layout) -> float:
-        """A value that would have been fused away has to be written and read back."""
+        """The extra time of keeping a value for backward: one that would be fused away must be written and read."""
         moved = 2 * local_bytes(value.type, layout, self.mesh) if value in self.fused else 0
         return moved / self.hardware.memory_bandwidth
 
@@ -148,6 +148,7 @@ class Costs:
         return min(local_bytes(use.type, layout, self.mesh), local_bytes(use.value.type, root, self.mesh))
 
     def _finishing(self, use: Use, layout: Layout) -> float:
+        """The time of slicing an operand after its views, where they cannot pass a shard through."""
         return self.conversion(use.type, read_through(use.views, layout, self.mesh).layouts[-1], layout)
 
     def _local_flops(self, call: Call, strategy: Strategy) -> float:
@@ -158,7 +159,7 @@ class Costs:
 
 def _imbalance(call: Call, strategy: Strategy, mesh: Mesh) -> float:
     """If causal, the device with the last queries does this many times the mean work. Stripes even it out."""
-    if call.op not in _ATTENTION_MATMULS or not call.args[-2]:
+    if operator_of(call.op).bottleneck is not Bottleneck.ATTENTION or not call.named["causal"]:
         return 1
     pairs = zip(strategy.splits, mesh, strict=True)
     return 1 + sum((size - 1) / (size * split.outer) for split, size in pairs if split and split.factor == "query")

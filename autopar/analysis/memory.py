@@ -12,14 +12,14 @@ SLACK = 0.015
 
 @dataclass(frozen=True)
 class Footprint:
-    stages: tuple[int, ...]
-    """The peak bytes of each stage, and last of the optimizer's step."""
+    phases: tuple[int, ...]
+    """The peak bytes of each phase, and last of the optimizer's step."""
     kinds: dict[str, int]
     """What the highest peak is made of."""
 
     @property
     def peak(self) -> int:
-        return max(self.stages)
+        return max(self.phases)
 
     def __str__(self) -> str:
         return ", ".join(f"{kind} {show_bytes(size)}" for kind, size in self.kinds.items() if size)

@@ -10,7 +10,7 @@ from autopar.analysis.cost import is_heavy
 from autopar.errors import CaptureError
 from autopar.frontend.origin import ModuleCall, Origin
 from autopar.ir.graph import Graph, Node, Region, Role, Value
-from autopar.ir.sizes import hint
+from autopar.ir.sizes import Symbols, hint
 
 MAX_HEAVY_NODES = 6
 """A stretch outside any block is cut until no part has more matmuls, convolutions and attentions than this."""
@@ -32,7 +32,7 @@ class _Span:
         return self.path.rpartition(".")[2].isdigit()
 
 
-def cut(origins: Mapping[Node, Origin]) -> Graph:
+def cut(origins: Mapping[Node, Origin], symbols: Symbols | None = None) -> Graph:
     """Regions are the model's repeated blocks, and what lies before, between and after them."""
     computed = [node for node in origins if node.role is Role.COMPUTE]
     forward = [node for node in computed if not origins[node].backward]
@@ -45,9 +45,9 @@ def cut(origins: Mapping[Node, Origin]) -> Graph:
 
     positions = [origins[node].position for node in forward]
     firsts = [start for start, _ in heads]
-    stages: list[list[Node]] = [[] for _ in range(2 * len(heads))]
+    phases: list[list[Node]] = [[] for _ in range(2 * len(heads))]
     for index, node in enumerate(forward):
-        stages[bisect.bisect(firsts, index) - 1].append(node)
+        phases[bisect.bisect(firsts, index) - 1].append(node)
     region = len(heads) - 1
     for node in computed:
         if origins[node].backward:
@@ -59,15 +59,16 @@ def cut(origins: Mapping[Node, Origin]) -> Graph:
                 c.path == span.path for c in origins[node].calls
             )
             region = min(region, after if inside and not within_before else before)
-            stages[-1 - region].append(node)
+            phases[-1 - region].append(node)
 
-    stages = _place_sinks(_place_sources(stages, origins), origins)
-    names = [span.path if span else _describe(stages[i], i, len(heads)) for i, (_, span) in enumerate(heads)]
+    phases = _place_sinks(_place_sources(phases, origins), origins)
+    names = [span.path if span else _describe(phases[i], i, len(heads)) for i, (_, span) in enumerate(heads)]
     return Graph(
         tuple(
-            Region(names[i], tuple(stages[i]), tuple(stages[-1 - i]), span is not None)
+            Region(names[i], tuple(phases[i]), tuple(phases[-1 - i]), span is not None)
             for i, (_, span) in enumerate(heads)
-        )
+        ),
+        symbols,
     )
 
 
@@ -129,43 +130,43 @@ def _narrow_cuts(forward: Sequence[Node], start: int, end: int) -> Iterator[int]
         heavy = [i for i in heavy if i >= best]
 
 
-def _place_sources(stages: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
+def _place_sources(phases: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
     """A source that one region reads opens that region's forward; the others open the first."""
     readers: dict[Value, set[int]] = defaultdict(set)
-    for stage, nodes in enumerate(stages):
+    for phase, nodes in enumerate(phases):
         for use in (use for node in nodes for use in node.uses):
-            readers[use.value].add(min(stage, len(stages) - 1 - stage))
-    sources: list[list[Node]] = [[] for _ in stages]
+            readers[use.value].add(min(phase, len(phases) - 1 - phase))
+    sources: list[list[Node]] = [[] for _ in phases]
     for node in origins:
         if node.role is Role.TANGENT:
-            sources[len(stages) // 2].append(node)
+            sources[len(phases) // 2].append(node)
         elif node.role is not Role.COMPUTE and node.results:
             regions = readers[node.results[0]]
             sources[min(regions) if len(regions) == 1 else 0].append(node)
-    return [first + rest for first, rest in zip(sources, stages, strict=True)]
+    return [first + rest for first, rest in zip(sources, phases, strict=True)]
 
 
-def _place_sinks(stages: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
+def _place_sinks(phases: list[list[Node]], origins: Mapping[Node, Origin]) -> list[list[Node]]:
     """Outputs close the forward pass. Gradients and updates follow the node that makes them."""
-    middle = len(stages) // 2
-    made = {value: (stage, node) for stage, nodes in enumerate(stages) for node in nodes for value in node.results}
+    middle = len(phases) // 2
+    made = {value: (phase, node) for phase, nodes in enumerate(phases) for node in nodes for value in node.results}
     following: dict[Node, list[Node]] = defaultdict(list)
-    closing: list[list[Node]] = [[] for _ in stages]
+    closing: list[list[Node]] = [[] for _ in phases]
     for node in origins:
         if node.role is Role.COMPUTE or node.results:
             continue
-        stage, producer = made[node.uses[0].value]
-        if node.role is not Role.GRADIENT and stage >= middle:
+        phase, producer = made[node.uses[0].value]
+        if node.role is not Role.GRADIENT and phase >= middle:
             raise CaptureError(f"the backward pass changes {node.name.removesuffix('.update')} in place")
         if node.role is Role.OUTPUT:
             closing[middle - 1].append(node)
-        elif node.role is Role.GRADIENT and stage < middle:
+        elif node.role is Role.GRADIENT and phase < middle:
             closing[-1].append(node)
         else:
             following[producer].append(node)
     return [
         [n for node in nodes for n in (node, *following[node])] + last
-        for nodes, last in zip(stages, closing, strict=True)
+        for nodes, last in zip(phases, closing, strict=True)
     ]
 
 

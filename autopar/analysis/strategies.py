@@ -53,7 +53,7 @@ def store(shape: Shape, dims: tuple[int | None, ...], mesh: Mesh) -> Layout | No
 
 
 def boundary(node: Node, mesh: Mesh, layout: Layout | None = None) -> Strategy:
-    """The strategy of a source or a sink. Only parameters, their gradients and their updates have a `layout`."""
+    """The strategy of a source or a sink. Without a `layout`, its tensor is replicated."""
     assert node.role is not Role.COMPUTE
     layout = layout or replicated(mesh)
     return Strategy((None,) * len(mesh), (layout,) * len(node.uses), (layout,) * len(node.results))

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from autopar.checkpoint import folder, recipe
 from autopar.checkpoint.run import explained
 from autopar.errors import UsageError
-from autopar.ir.files import read_text
+from autopar.files import read_text
 
 FILE_BYTES = 4 * 2**30
 

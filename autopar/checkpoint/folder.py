@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from autopar.errors import UsageError
-from autopar.ir.files import read_text, write_atomically
+from autopar.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"

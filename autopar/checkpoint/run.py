@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 from autopar.checkpoint import folder, recipe
 from autopar.codegen.transport import Place
 from autopar.errors import UsageError
-from autopar.ir.files import write_atomically
-from autopar.ir.plan import Plan
+from autopar.files import write_atomically
+from autopar.planning.plan import Plan
 from autopar.runtime.module import runner_of
 from autopar.runtime.world import World
 
@@ -34,6 +34,8 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     An extra is something with a `state_dict`, such as a scheduler, or plain data such as the step's number.
     """
     world, runner = _world(model), runner_of(model)
+    if runner and optimizer is not None:
+        runner.store.attach(optimizer)
     tensors = {"model": model.state_dict()}
     rest: dict[str, Any] = {"random": world.gather(_random_state())}
 
@@ -78,6 +80,8 @@ def load(
     It changes nothing if the checkpoint does not fit.
     """
     world, runner = _world(model), runner_of(model)
+    if runner and optimizer is not None:
+        runner.store.attach(optimizer)
     version = world.from_first(lambda: folder.current(Path(path)))
 
     def read() -> tuple[dict[str, Any], dict[str, Any], Plan | None]:

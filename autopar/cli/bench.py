@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 
 from autopar.cli.measure import peak_bytes
-from autopar.codegen.program import Program
+from autopar.codegen.emit import emit
+from autopar.codegen.program import Program, link
 from autopar.ir.layout import local_shape
-from autopar.ir.plan import Plan
 from autopar.ir.units import show_bytes, show_seconds
-from autopar.planning import Traced
-from autopar.runtime.accumulation import Accumulation
-from autopar.runtime.kernels import choose_kernels
-from autopar.runtime.step import Step
+from autopar.planning.bind import bind
+from autopar.planning.plan import Plan
+from autopar.planning.tracing import Traced
+from autopar.runtime.execution import Execution
+from autopar.runtime.jit.kernels import choose_kernels
+from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.world import World
+from autopar.schedule.lower import lower
+from autopar.schedule.verify import verify
 
 log = logging.getLogger("autopar")
 
@@ -26,7 +30,9 @@ log = logging.getLogger("autopar")
 def bench(traced: Traced, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
     """`given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up."""
     is_alone = not world.place.groups
-    program = world.together(lambda: Program(traced.graph, plan, world.place, world.device, plan.options.backend))
+    with world.all_or_none():
+        schedule = verify(lower(traced.graph, bind(plan, traced.graph)))
+        program = link(emit(schedule, world.place, plan.options.backend), plan, world.device)
     choose_kernels(program, world)
     inputs, step = _prepared(traced, program, given, world)
     state = [tensor for tensor in inputs if tensor.requires_grad]
@@ -73,9 +79,12 @@ def _prepared(
     for port, like in enumerate(given):
         is_parameter = port < len(program.layouts)
         shape = local_shape(
-            tuple(like.shape), program.layouts[port] if is_parameter else (), world.mesh, world.place.coordinate
+            tuple(like.shape),
+            program.layouts[port] if is_parameter else program.input_layouts[port],
+            world.mesh,
+            world.place.coordinate,
         )
-        if is_parameter or like.is_meta:
+        if is_parameter or like.is_meta or shape != like.shape:
             tensor = torch.ones(shape, dtype=like.dtype, device=world.device)
             tensor = tensor.uniform_(0, 0.02) if like.is_floating_point() else tensor
         else:
@@ -86,7 +95,7 @@ def _prepared(
     def step() -> None:
         outputs = [
             output
-            for output in Step(program, traced.reach, inputs, seeds, world, Accumulation(1)).run()
+            for output in Execution(program, traced.reach, inputs, seeds, world, Accumulation(1)).run()
             if output.requires_grad
         ]
         if outputs:

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 import autopar
 from autopar.analysis.conversions import Move
 from autopar.cli.models import Example
-from autopar.codegen.transport import Place, Request, communicate
+from autopar.codegen.transport import Collective, Place, communicate
 from autopar.errors import AutoparError
 from autopar.frontend.autocast import map_tensors
 from autopar.frontend.structure import split
-from autopar.runtime.loading import materialize
+from autopar.runtime.parameters.loading import materialize
 from autopar.runtime.world import World
 
 TOLERANCE = 1e-3
@@ -51,7 +51,7 @@ def installation(world: World) -> Iterator[str]:
         Move.ALL_TO_ALL: sent[:, own],
     }
     for move, result in wanted.items():
-        (got,) = communicate([Request(move, 0, sent[own], "sum")], world.place)
+        (got,) = communicate([Collective(move, 0, sent[own], "sum")], world.place)
         if not all(world.gather(torch.equal(got, result))):
             raise AutoparError(f"{move} gives wrong results")
     yield f"collectives: {', '.join(wanted)} work"

@@ -22,16 +22,19 @@ from autopar.cli.check import compare, installation
 from autopar.cli.models import load_model
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 from autopar.ir.hardware import PRESETS, Hardware, load_hardware
 from autopar.ir.mesh import Mesh, parse_mesh
 from autopar.ir.options import CHOICES, Options
-from autopar.ir.page import page
-from autopar.ir.plan import Plan
-from autopar.ir.report import heading, printable, report_modules
-from autopar.planning import Traced
+from autopar.planning.bind import bind
+from autopar.planning.plan import Plan
+from autopar.planning.tracing import Traced
+from autopar.report.page import page
+from autopar.report.text import heading, printable, report_modules
 from autopar.runtime.profile import profile, quick_profile
 from autopar.runtime.world import World, join, wanted_mesh
+from autopar.schedule.listing import listing
+from autopar.schedule.lower import lower
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(command=_plan)
     _add_planning_arguments(plan, needs_mesh=True)
     plan.add_argument("-o", "--output", type=Path, metavar="PLAN.json", help="save the plan")
+    plan.add_argument("--listing", action="store_true", help="print the schedule, instruction by instruction, instead")
 
     show = commands.add_parser("show", help="print a saved plan")
     show.set_defaults(command=_show)
@@ -119,12 +123,15 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
 def _plan(args: argparse.Namespace) -> None:
     _check_writable(args.output, args.html)
     with _progress():
-        plan = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)[0]
+        plan, traced, _ = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)
     if args.output:
         plan.save(args.output)
     if args.html:
         write_atomically(args.html, page(plan))
-    print(plan)
+    if args.listing:
+        print(*map(printable, listing(lower(traced.graph, bind(plan, traced.graph))).split("\n")), sep="\n")
+    else:
+        print(plan)
 
 
 def _planned(

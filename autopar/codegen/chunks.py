@@ -10,20 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.analysis.loops import Loop
-from autopar.analysis.schedule import Convert, Local
 from autopar.analysis.strategies import read_through
 from autopar.codegen.collectives import converted
 from autopar.codegen.local import read, run
-from autopar.codegen.tracing import Code, Spec, fakes, trace
+from autopar.codegen.tracing import Code, Spec, Tracer
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
-from autopar.ir.sizes import Lengths, active, is_symbolic
+from autopar.ir.sizes import Lengths, is_symbolic
+from autopar.schedule.instructions import Convert, Local, Loop
 
 
 @dataclass(frozen=True, eq=False)
 class LoopCode:
-    """Shards are as counted on one device."""
+    """A loop's traced bodies, and how its inputs are cut and its results joined, in one device's shapes."""
 
     name: str
     size: int
@@ -37,10 +36,8 @@ class LoopCode:
     """For each chunk that a body takes, the input that it is cut from."""
     joins: tuple[tuple[Placement, Shape, torch.dtype], ...]
     turns: int
-
-    @property
-    def outputs(self) -> list[Tensor]:
-        return fakes([(shape, None, dtype) for _, shape, dtype in self.joins])
+    outputs: Sequence[Tensor]
+    """Fakes of the joined results."""
 
 
 def accumulator_dtype(placement: Placement, dtype: torch.dtype) -> torch.dtype:
@@ -49,7 +46,7 @@ def accumulator_dtype(placement: Placement, dtype: torch.dtype) -> torch.dtype:
 
 
 def trace_loop(
-    name: str, loop: Loop, inputs: Mapping[Local, Spec], outputs: Sequence[Local], place: Place, fuses: bool
+    name: str, loop: Loop, inputs: Mapping[Local, Spec], outputs: Sequence[Local], place: Place, tracer: Tracer
 ) -> LoopCode:
     def on_device(local: Local, placement: Placement) -> Placement:
         if not isinstance(placement, Shard):
@@ -72,11 +69,11 @@ def trace_loop(
             return {local: chunk for (local, _), chunk in zip(loop.cuts, chunks, strict=True)} | made
 
         results = [(shape, None, accumulator_dtype(placement, dtype)) for placement, shape, dtype in joins]
-        start, *whole = fakes([((), None, torch.int64), *(inputs[local] for local, _ in loop.cuts), *results])
+        start, *whole = tracer.fakes([((), None, torch.int64), *(inputs[local] for local, _ in loop.cuts), *results])
         placements = [*(cut for _, cut in cuts), *(placement for placement, _, _ in joins)]
         with _torch.clean_slate():
             chunks = [_like_window(x, cut, loop.size, width) for x, cut in zip(whole, placements, strict=True)]
-        return trace(name, turn, [start, *chunks], (), place.device, fuses)
+        return tracer.trace(name, turn, [start, *chunks], ())
 
     cuts = tuple((list(inputs).index(local), on_device(local, placement)) for local, placement in loop.cuts)
     shapes = [local_shape(local.value.type.shape, local.layout, place.mesh, place.coordinate) for local in outputs]
@@ -84,33 +81,38 @@ def trace_loop(
         (on_device(local, loop.placements[local]), shape, local.value.type.dtype)
         for local, shape in zip(outputs, shapes, strict=True)
     )
-    if (symbols := active()) and is_symbolic(loop.size):
-        bodies = {0: body(symbols.width)}
+    if tracer.symbols and is_symbolic(loop.size):
+        bodies = {0: body(tracer.symbols.width)}
     else:
         bodies = {width: body(width) for width in (loop.width, loop.size % loop.width) if width}
-    return LoopCode(name, loop.size, loop.width, bodies, cuts, joins, loop.turns)
+    joined = tracer.fakes([(shape, None, dtype) for _, shape, dtype in joins])
+    return LoopCode(name, loop.size, loop.width, bodies, cuts, joins, loop.turns, joined)
 
 
 def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place) -> dict[Local, Tensor]:
     made: dict[Local, Tensor] = {}
-    for step in loop.body:
-        if isinstance(step, Convert):
-            (source,), (target,), shard = step.inputs, step.outputs, loop.placements[step.inputs[0]]
+    for instruction in loop.body:
+        if isinstance(instruction, Convert):
+            (source,), (target,), shard = (
+                instruction.inputs,
+                instruction.outputs,
+                loop.placements[instruction.inputs[0]],
+            )
             shape = source.value.type.shape
             made[target] = converted(made[source], shape, (*source.layout, shard), (*target.layout, shard), place)
             continue
-        assert step.node.call is not None
-        strategy, operands = loop.strategies[step.node], []
-        for local, use, layout in zip(step.inputs, step.node.uses, strategy.operands, strict=True):
+        assert instruction.node.call is not None
+        strategy, operands = loop.strategies[instruction.node], []
+        for local, use, layout in zip(instruction.inputs, instruction.node.uses, strategy.operands, strict=True):
             x = made[local] if local in made else given[local, read_through(use.views, layout, place.mesh).root[-1]]
             operands.append(read(x, use, layout, place))
-        results = run(step.node.call, operands, strategy.operands, strategy.results, place)
-        made.update(zip(step.outputs, results, strict=True))
+        results = run(instruction.node.call, operands, strategy.operands, strategy.results, place)
+        made.update(zip(instruction.outputs, results, strict=True))
     return made
 
 
 class ChunkLoop(nn.Module):
-    """Boxed, as its bodies are."""
+    """Runs a `LoopCode`. Like its bodies, it takes a list of inputs and empties it."""
 
     def __init__(self, code: LoopCode, bodies: Mapping[int, nn.Module], device: torch.device) -> None:
         super().__init__()

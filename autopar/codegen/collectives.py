@@ -1,4 +1,4 @@
-"""The steps of a layout conversion, as functional collectives on local tensors."""
+"""The hops of a layout conversion, as functional collectives on local tensors."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from autopar.analysis.conversions import Move, Step, convert
-from autopar.codegen.transport import Place, Request, communicate
+from autopar.analysis.conversions import Hop, Move, convert
+from autopar.codegen.transport import Collective, Place, communicate
 from autopar.ir.layout import (
     Layout,
     Partial,
@@ -23,7 +23,7 @@ from autopar.ir.layout import (
 )
 from autopar.ir.sizes import settled
 
-Conversion = Generator[Request, Tensor, Tensor]
+Conversion = Generator[Collective, Tensor, Tensor]
 """Yields each collective that it needs, and is sent the result."""
 
 
@@ -40,25 +40,25 @@ def converted_together(wanted: Sequence[tuple[Tensor, Shape, Layout, Layout]], p
     answers: dict[Conversion, Tensor | None] = dict.fromkeys(conversions)
     results = {}
     while answers:
-        requests = {}
+        collectives = {}
         for conversion, answer in answers.items():
             try:
-                requests[conversion] = conversion.send(answer)  # type: ignore[arg-type]
+                collectives[conversion] = conversion.send(answer)  # type: ignore[arg-type]
             except StopIteration as end:
                 results[conversion] = end.value
-        answers = dict(zip(requests, communicate(list(requests.values()), place), strict=True))
+        answers = dict(zip(collectives, communicate(list(collectives.values()), place), strict=True))
     return [results[conversion] for conversion in conversions]
 
 
 def _conversion(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Conversion:
-    for step in convert(shape, source, target, place.mesh):
+    for hop in convert(shape, source, target, place.mesh):
         if x.is_complex():
-            pairs = yield from _Axis(step, (*shape, 2), place).move(torch.view_as_real(x))
+            pairs = yield from _Axis(hop, (*shape, 2), place).move(torch.view_as_real(x))
             x = torch.view_as_complex(pairs.contiguous())
-        elif x.dtype == torch.int16 and step.move.is_collective:  # neither gloo nor NCCL has it
-            x = (yield from _Axis(step, shape, place).move(x.int())).short()
+        elif x.dtype == torch.int16 and hop.move.is_collective:  # neither gloo nor NCCL has it
+            x = (yield from _Axis(hop, shape, place).move(x.int())).short()
         else:
-            x = yield from _Axis(step, shape, place).move(x)
+            x = yield from _Axis(hop, shape, place).move(x)
     return x
 
 
@@ -87,34 +87,36 @@ def _converted_chunk(x: Tensor, shape: Shape, source: Layout, target: Layout, pl
 
 
 class _Axis:
-    def __init__(self, step: Step, shape: Shape, place: Place) -> None:
-        self.step, self.mesh = step, place.mesh
-        self.size, self.own = place.mesh[step.axis], place.coordinate[step.axis]
-        self.others = with_placement(step.before, step.axis, R)
+    def __init__(self, hop: Hop, shape: Shape, place: Place) -> None:
+        self.hop, self.mesh = hop, place.mesh
+        self.size, self.own = place.mesh[hop.axis], place.coordinate[hop.axis]
+        self.others = with_placement(hop.before, hop.axis, R)
         self.whole = local_shape(shape, self.others, place.mesh, place.coordinate)
         """What the devices along the axis hold between them."""
-        self.result = local_shape(shape, step.after, place.mesh, place.coordinate)
+        self.result = local_shape(shape, hop.after, place.mesh, place.coordinate)
 
     def move(self, x: Tensor) -> Conversion:
-        old, new = self.step.before[self.step.axis], self.step.after[self.step.axis]
+        old, new = self.hop.before[self.hop.axis], self.hop.after[self.hop.axis]
         op = old.op if isinstance(old, Partial) else ""
-        axis = self.step.axis
-        match move := self.step.move:
+        axis = self.hop.axis
+        match move := self.hop.move:
             case Move.ZERO:
                 return x.clone() if self.own == 0 else torch.zeros_like(x)
             case Move.SLICE:
                 return self.trimmed(self.dealt(x, new)[self.own], new).clone(memory_format=torch.contiguous_format)
             case Move.ALL_REDUCE:
-                return (yield Request(move, axis, x, op))
+                return (yield Collective(move, axis, x, op))
             case Move.REDUCE_SCATTER:
-                return self.trimmed((yield Request(move, axis, self.dealt(x, new), op)), new)
+                return self.trimmed((yield Collective(move, axis, self.dealt(x, new), op)), new)
             case Move.ALL_GATHER:
                 dim, _ = self.digit(old)
-                return self.joined((yield Request(move, axis, _padded(x, dim, -(-self.whole[dim] // self.size)))), old)
+                return self.joined(
+                    (yield Collective(move, axis, _padded(x, dim, -(-self.whole[dim] // self.size)))), old
+                )
             case Move.ALL_TO_ALL if self.digit(old)[0] == self.digit(new)[0]:
                 return (yield from self.exchanged(x, *self.digit(old), self.digit(new)[1]))
             case Move.ALL_TO_ALL:
-                shares = yield Request(move, axis, self.dealt(x, new))
+                shares = yield Collective(move, axis, self.dealt(x, new))
                 dim, _ = self.digit(new)
                 return self.joined(shares.flatten(dim + 1, dim + 2), old)
 
@@ -152,7 +154,7 @@ class _Axis:
 
         (outgoing, sent), (incoming, received) = ordered(old, new), ordered(new, old)
         blocks = x.unflatten(dim, (count // self.size, self.whole[dim] // count)).movedim(dim, 0)
-        blocks = yield Request(Move.ALL_TO_ALL, self.step.axis, _reordered(blocks, outgoing), counts=(received, sent))
+        blocks = yield Collective(Move.ALL_TO_ALL, self.hop.axis, _reordered(blocks, outgoing), counts=(received, sent))
         return (
             _reordered(blocks, sorted(range(len(incoming)), key=incoming.__getitem__))
             .movedim(0, dim)

@@ -1,99 +1,80 @@
-"""One device's program for a graph and a plan."""
+"""One device's program: the forward and backward modules of a step, and the tensors that they take."""
 
-import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import fx
 
-from autopar.analysis.entries import bind
-from autopar.analysis.overlap import without_all_reduces
-from autopar.analysis.schedule import Local, Run, schedule, without_tangents
-from autopar.codegen.flexible import Library
-from autopar.codegen.modules import Linker
-from autopar.codegen.stages import Emitter, Segment, needed_before
-from autopar.codegen.transport import Place
-from autopar.ir.decisions import Decisions
-from autopar.ir.graph import Graph, Role
+from autopar.codegen.backend.flexible import Library
+from autopar.codegen.emit import Emitted, Routine
+from autopar.codegen.link import Linker
+from autopar.ir.graph import Role
 from autopar.ir.layout import P
-from autopar.ir.plan import Plan
-from autopar.ir.sizes import active
+from autopar.ir.plan import PlanData
+from autopar.schedule.instructions import Local
+from autopar.schedule.lower import lower
+from autopar.schedule.order import without_tangents
+
+
+def link(code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None) -> "Program":
+    """With a `library`, fused groups take their sizes as arguments, and are compiled once for all sizes."""
+    spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
+    is_symbolic = code.schedule.graph.symbols is not None
+    return Program(code, plan, Linker(device, max(0, spare), library, code.emitter.backend, is_symbolic))
 
 
 class Program:
-    """Its two modules are boxed, and take and return tensors in the order of these lists of ports:
+    """Each of its two modules takes a list and empties it. The tensors come in the order of these lists of ports:
 
     forward:  `reads`, then `seeds`  ->  `outputs`, `updates`, then what it keeps
     backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
 
-    If it is made while symbols are active, both take the `Lengths` last.
+    If the graph is symbolic, both take the `Lengths` last.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        plan: Plan,
-        place: Place,
-        device: torch.device,
-        backend: str,
-        library: Library | None = None,
-        decisions: Decisions | None = None,
-    ) -> None:
-        """A symbolic graph needs its `decisions`, as a plan is for one length."""
-        self.plan, self._symbols = plan, active()
-        decisions = decisions or bind(plan, graph)
-        self._decisions = decisions = (
-            without_all_reduces(graph, decisions) if plan.options.accumulate > 1 else decisions
-        )
-        self.layouts = [decisions.strategies[graph.parameters[port]].results[0] for port in sorted(graph.parameters)]
-        self._schedule = schedule(graph, decisions)
-        spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-        self._emitter, self.linker = Emitter(graph, place, backend), Linker(device, max(0, spare), library, backend)
-        self._ends: dict[Role, dict[int, Local]] = {role: {} for role in Role}
-        for step in (
-            step for steps in self._schedule for step in steps if isinstance(step, Run) and not step.node.call
-        ):
-            self._ends[Role.INPUT if step.node.role is Role.PARAMETER else step.node.role][step.node.port] = (
-                step.outputs[0]
-            )
+    def __init__(self, code: Emitted, plan: PlanData, linker: Linker) -> None:
+        self.plan, self.schedule, self.linker, self._emitter = plan, code.schedule, linker, code.emitter
+        ports = code.schedule.ports
+        self._inputs, self._seeds = inputs, seeds = ports(Role.PARAMETER, Role.INPUT), ports(Role.SEED)
+        outputs, updates, gradients = ports(Role.OUTPUT), ports(Role.UPDATE), ports(Role.GRADIENT)
 
-        early, late = self._emitter.emit(self._schedule, decisions)
-        self.reads, self.seeds = self._ports(Role.INPUT, early), self._ports(Role.SEED, early)
-        self.rereads, self.reseeds = self._ports(Role.INPUT, late), self._ports(Role.SEED, late)
-        self.seed_count = max(self._ends[Role.SEED], default=-1) + 1
-        self.outputs, self.updates = sorted(self._ends[Role.OUTPUT]), sorted(self._ends[Role.UPDATE])
-        self.tangents, self.gradients = sorted(self._ends[Role.TANGENT]), sorted(self._ends[Role.GRADIENT])
-        self.deferred = {port: x.layout for port, x in self._ends[Role.GRADIENT].items() if P in x.layout}
+        self.layouts = [local.layout for local in ports(Role.PARAMETER).values()]
+        """Of the parameters, which have the first ports."""
+        self.input_layouts = {port: local.layout for port, local in ports(Role.INPUT).items()}
+        self.output_layouts = [local.layout for local in outputs.values()]
+        self.deferred = {port: local.layout for port, local in gradients.items() if P in local.layout}
         """The gradients that are returned as partial sums, with their layouts."""
-        needed = needed_before(late)
-        self._kept = [local for segment in early for local in segment.outputs if local in needed]
-        self.forward = self.linker.link(
-            "Forward",
-            early,
-            self._locals(Role.INPUT, self.reads) + self._locals(Role.SEED, self.seeds),
-            self._locals(Role.OUTPUT, self.outputs) + self._locals(Role.UPDATE, self.updates) + self._kept,
-        )
-        self._backwards = {frozenset[int](): self._link_backward(late, frozenset())}
+
+        self.reads, self.seeds = _read_by(code.forward, inputs), _read_by(code.forward, seeds)
+        self.rereads, self.reseeds = _read_by(code.backward, inputs), _read_by(code.backward, seeds)
+        self.seed_count = max(seeds, default=-1) + 1
+        self.outputs, self.updates = list(outputs), list(updates)
+        self.tangents, self.gradients = list(ports(Role.TANGENT)), list(gradients)
+
+        given = [*(inputs[port] for port in self.reads), *(seeds[port] for port in self.seeds)]
+        returned = [*outputs.values(), *updates.values(), *self.schedule.kept]
+        self.forward = linker.link("Forward", code.forward, given, returned)
+        self._backwards = {frozenset[int](): self._link_backward(code.backward, frozenset())}
 
     def backward(self, absent: frozenset[int]) -> fx.GraphModule:
         """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
         if absent not in self._backwards:
-            steps = without_tangents(self._schedule, absent)
-            with self._symbols.active() if self._symbols else contextlib.nullcontext():
-                self._backwards[absent] = self._link_backward(self._emitter.emit(steps, self._decisions)[1], absent)
+            whole = self.schedule
+            pruned = lower(whole.graph, whole.decisions, without_tangents(whole.order, absent))
+            self._backwards[absent] = self._link_backward(self._emitter.emit(pruned).backward, absent)
         return self._backwards[absent]
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
         return [self.forward, *(self._backwards.values() if self.gradients else ()), *self.linker.graphs]
 
-    def _link_backward(self, segments: list[Segment], absent: frozenset[int]) -> fx.GraphModule:
-        inputs = self._locals(Role.INPUT, self.rereads) + self._locals(Role.SEED, self.reseeds) + self._kept
-        inputs += self._locals(Role.TANGENT, [port for port in self.tangents if port not in absent])
-        return self.linker.link("Backward", segments, inputs, self._locals(Role.GRADIENT, self.gradients))
+    def _link_backward(self, routines: Sequence[Routine], absent: frozenset[int]) -> fx.GraphModule:
+        given = [*(self._inputs[port] for port in self.rereads), *(self._seeds[port] for port in self.reseeds)]
+        tangents = [local for port, local in self.schedule.ports(Role.TANGENT).items() if port not in absent]
+        gradients = list(self.schedule.ports(Role.GRADIENT).values())
+        return self.linker.link("Backward", routines, [*given, *self.schedule.kept, *tangents], gradients)
 
-    def _ports(self, role: Role, segments: list[Segment]) -> list[int]:
-        read = {local for segment in segments for local in segment.inputs}
-        return sorted(port for port, local in self._ends[role].items() if local in read)
 
-    def _locals(self, role: Role, ports: list[int]) -> list[Local]:
-        return [self._ends[role][port] for port in ports]
+def _read_by(routines: Sequence[Routine], ports: dict[int, Local]) -> list[int]:
+    read = {local for routine in routines for local in routine.inputs}
+    return [port for port, local in ports.items() if local in read]

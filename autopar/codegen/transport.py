@@ -32,6 +32,9 @@ class Place:
     """The name of its process group along each axis. With none, the device runs alone and collectives are pretended."""
     device: str = "cpu"
     window: Window | None = None
+    """Inside a chunk loop, the turn that is running."""
+    is_gloo: bool = False
+    """Whether gloo carries the tensors. On a CPU it always does."""
 
     @staticmethod
     def first(mesh: Mesh, device: str = "cpu") -> "Place":
@@ -39,7 +42,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Request:
+class Collective:
     """What a reduce-scatter or an all-to-all takes, and what an all-gather gives, has the devices as its first dim."""
 
     move: Move
@@ -50,66 +53,70 @@ class Request:
     """For an all-to-all of unequal shares, how many rows come from and go to each device."""
 
 
-def communicate(requests: Sequence[Request], place: Place) -> list[Tensor]:
+def communicate(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
     """The devices along an axis hold tensors of one size, so they agree on the buckets."""
     buckets: dict[Hashable, list[int]] = defaultdict(list)
-    for index, request in enumerate(requests):
-        whole = hint(TensorType.of(request.tensor).nbytes) * (
-            place.mesh[request.axis] if request.move is Move.ALL_GATHER else 1
+    for index, collective in enumerate(collectives):
+        whole = hint(TensorType.of(collective.tensor).nbytes) * (
+            place.mesh[collective.axis] if collective.move is Move.ALL_GATHER else 1
         )
-        is_small = 0 < whole <= BUCKETED_BYTES and request.move is not Move.ALL_TO_ALL
-        buckets[(request.move, request.axis, request.op, request.tensor.dtype) if is_small else index].append(index)
+        is_small = 0 < whole <= BUCKETED_BYTES and collective.move is not Move.ALL_TO_ALL
+        buckets[
+            (collective.move, collective.axis, collective.op, collective.tensor.dtype) if is_small else index
+        ].append(index)
     results: dict[int, Tensor] = {}
     for indices in buckets.values():
-        results.update(zip(indices, _bucketed([requests[index] for index in indices], place), strict=True))
-    return [results[index] for index in range(len(requests))]
+        results.update(zip(indices, _bucketed([collectives[index] for index in indices], place), strict=True))
+    return [results[index] for index in range(len(collectives))]
 
 
-def _bucketed(requests: Sequence[Request], place: Place) -> list[Tensor]:
-    first = requests[0]
-    if len(requests) == 1:
+def _bucketed(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
+    first = collectives[0]
+    if len(collectives) == 1:
         return [_send(first, place)]
     start = int(first.move is Move.REDUCE_SCATTER)
-    flat = [request.tensor.reshape(*request.tensor.shape[:start], -1) for request in requests]
+    flat = [collective.tensor.reshape(*collective.tensor.shape[:start], -1) for collective in collectives]
     parts = _send(replace(first, tensor=torch.cat(flat, -1)), place).split([x.size(-1) for x in flat], -1)
     return [
-        part.clone(memory_format=torch.contiguous_format).view((*part.shape[:-1], *request.tensor.shape[start:]))
-        for part, request in zip(parts, requests, strict=True)
+        part.clone(memory_format=torch.contiguous_format).view((*part.shape[:-1], *collective.tensor.shape[start:]))
+        for part, collective in zip(parts, collectives, strict=True)
     ]
 
 
-def _send(request: Request, place: Place) -> Tensor:
+def _send(collective: Collective, place: Place) -> Tensor:
     if not place.groups:
-        return _pretend(request, place.mesh[request.axis])
+        return _pretend(collective, place.mesh[collective.axis])
     x, size, own, group = (
-        request.tensor,
-        place.mesh[request.axis],
-        place.coordinate[request.axis],
-        place.groups[request.axis],
+        collective.tensor,
+        place.mesh[collective.axis],
+        place.coordinate[collective.axis],
+        place.groups[collective.axis],
     )
-    match request.move, place.device == "cpu" and size <= FEW:
+    match collective.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
-            return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), request.op, group))
+            return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), collective.op, group))
         case Move.ALL_GATHER, True:
+            return _gather_by_broadcasts(x, size, own, group)
+        case Move.ALL_GATHER, _ if place.is_gloo and place.device == "cuda":  # its functional all-gather would segfault
             return _gather_by_broadcasts(x, size, own, group)
         case Move.ALL_GATHER, _:
             return _wait(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
         case Move.REDUCE_SCATTER, True:
-            return _reduce_by_exchanges(x, request.op, own, group)
+            return _reduce_by_exchanges(x, collective.op, own, group)
         case Move.REDUCE_SCATTER, _:
-            return _wait(c10d.reduce_scatter_tensor(x.contiguous(), request.op, size, group))[0]
-    received, sent = request.counts or ([1] * size, [1] * size)
+            return _wait(c10d.reduce_scatter_tensor(x.contiguous(), collective.op, size, group))[0]
+    received, sent = collective.counts or ([1] * size, [1] * size)
     return _wait(c10d.all_to_all_single(x.contiguous(), received, sent, group))
 
 
-def _pretend(request: Request, size: int) -> Tensor:
+def _pretend(collective: Collective, size: int) -> Tensor:
     """A result of the right size, as if every device had sent the same."""
-    x = request.tensor
+    x = collective.tensor
     x = (
         x.expand(size, *x.shape)
-        if request.move is Move.ALL_GATHER
+        if collective.move is Move.ALL_GATHER
         else x[0]
-        if request.move is Move.REDUCE_SCATTER
+        if collective.move is Move.REDUCE_SCATTER
         else x
     )
     return x.clone(memory_format=torch.contiguous_format)

@@ -22,6 +22,7 @@ from autopar.frontend.patterns import GradientsInspected
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.ir.options import Options
+from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Capture:
     names: list[str]
     parameters: int
     """How many of the inputs, from the first, are parameters."""
+    symbols: Symbols | None
     module: fx.GraphModule = field(init=False)
     result: Template = field(init=False)
     blanked: list[str] = field(default_factory=list)
@@ -92,7 +94,7 @@ def _trace(
     recognizes: bool = True,
 ) -> tuple[Capture, list[str]]:
     """Returns the capture and the paths of the Python state that the model changed."""
-    captured = Capture([*state.names, *arguments.names], state.parameters)
+    captured = Capture([*state.names, *arguments.names], state.parameters, _symbols_in(arguments.tensors))
     changed: list[str] = []
     real = [*state.tensors, *arguments.tensors]
 
@@ -140,15 +142,19 @@ def _trace(
     return captured, changed
 
 
+def _symbols_in(tensors: Sequence[Tensor]) -> Symbols | None:
+    return symbols_of(*(size for tensor in tensors if isinstance(tensor, _torch.FakeTensor) for size in tensor.shape))
+
+
 def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
     fakes = []
-    fake_mode = _torch.fake_mode()
+    mode = fake_mode(_symbols_in(tensors))
     for tensor, name in zip(tensors, names, strict=True):
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise CaptureError(f"{name} is sparse, nested or quantized. Only dense tensors are supported.")
-        with fake_mode:
+        with mode:
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         fakes.append(nn.Parameter(fake, False) if isinstance(tensor, nn.Parameter) else fake)
         fakes[-1].requires_grad_(tensor.requires_grad)

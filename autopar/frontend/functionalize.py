@@ -35,5 +35,6 @@ def functionalize(module: fx.GraphModule) -> fx.GraphModule:
         return torch.func.functionalize(replay.run)(*inputs)
 
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    mode = next(x.fake_mode for node in module.graph.nodes if isinstance(x := node.meta.get("val"), _torch.FakeTensor))
     with torch.no_grad(), _torch.without_autocast(), _torch.enable_python_dispatcher():
-        return _torch.trace(run, [x.new_empty_strided(x.shape, x.stride()) for x in inputs])
+        return _torch.trace(run, [x.new_empty_strided(x.shape, x.stride()) for x in inputs], mode=mode)

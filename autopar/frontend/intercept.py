@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from autopar import _torch
 from autopar.frontend import functional, patterns
 from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend.successors import latest
 
 
 def _without_overrides(function: Any) -> Callable[..., Any]:
@@ -53,7 +54,7 @@ class Interceptor(TorchFunctionMode):
         self._always_false: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(tensor), tensor))
+        args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(latest(tensor)), tensor))
         if self._patterns and func in _INSPECTIONS:
             raise patterns.GradientsInspected
         if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:

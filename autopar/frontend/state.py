@@ -131,7 +131,7 @@ class State:
 
     def _read_types(self) -> list[Any]:
         lengths = [*map(len, self.dicts.values()), *map(len, self._sequences)]
-        return [lengths, [(t.shape, t.dtype, t.requires_grad) for t in self.tensors]]
+        return [lengths, [(t.shape, t.dtype, t.requires_grad, t.device) for t in self.tensors]]
 
     def _number(self, tensor: Tensor, path: str) -> int:
         current = successors.current(tensor, self._registered)

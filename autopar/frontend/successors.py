@@ -1,31 +1,40 @@
-"""Tensors that `compile` has replaced, which a tuple, a closure or the caller may still hold."""
+"""Tensors that `compile` has replaced, which an optimizer, a closure or the caller may still hold."""
 
 from collections.abc import Container
-from typing import NoReturn
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autopar.errors import UsageError
+from autopar import _torch
+from autopar.frontend.autocast import map_tensors
 
 _SUCCESSORS = WeakIdKeyDictionary()
 
 
-class Retired(nn.Parameter):
-    """It gets no gradient, which an optimizer or a clip would take as nothing to do."""
+class Alias(nn.Parameter):
+    """What a replaced parameter becomes. It has no values: whatever is done to it is done to its successor."""
 
-    @property
-    def grad(self) -> NoReturn:  # type: ignore[override]
-        raise UsageError(
-            "`compile` has replaced this parameter, so it gets no gradient. Call `model.parameters()` after `compile`,"
-            " and compile modules that share a parameter as one model."
-        )
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = map_tensors((args, kwargs or {}), latest)
+        return func(*args, **kwargs)
 
 
 def retire(old: Tensor, new: Tensor) -> None:
+    """A frozen parameter keeps its values, as a model that is not compiled may share it."""
     _SUCCESSORS[old] = new
     if type(old) is nn.Parameter and old.requires_grad:
-        old.__class__ = Retired
+        with _torch.clean_slate():
+            old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
+        old.__class__ = Alias
+
+
+def latest(tensor: Tensor) -> Tensor:
+    while isinstance(tensor, Alias):
+        tensor = _SUCCESSORS[tensor]
+    return tensor
 
 
 def current(tensor: Tensor, own: Container[int]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Plain data that every stage shares."""
+"""Plain data that the parts of the compiler share: graphs, layouts, decisions, plans, options and hardware."""

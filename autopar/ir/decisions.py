@@ -11,7 +11,7 @@ from autopar.ir.mesh import Mesh
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """One mesh axis takes a digit of an operator's factor; `outer` places it, as in `Shard`."""
+    """The factor of an operator that one mesh axis divides. `outer` means what it does in `Shard`."""
 
     factor: str
     outer: int = 1
@@ -52,9 +52,9 @@ class Copy:
 
 @dataclass(frozen=True)
 class Chunking:
-    """A loop over `size` indices, `width` at a time, in which each of these nodes of a stage splits a factor."""
+    """A loop over `size` indices, `width` at a time, in which each of these nodes of a phase splits a factor."""
 
-    stage: int
+    phase: int
     size: int
     width: int
     splits: Mapping[Node, Split]
@@ -73,6 +73,8 @@ class Decisions:
     """Converted copies that are kept for backward, such as gathered weights."""
     chunkings: tuple[Chunking, ...] = ()
     overlap: bool = False
-    """Whether parameters are gathered a stage early, and gradients reduced during the next one."""
+    """Whether parameters are gathered a phase early, and gradients reduced during the next one."""
     replays: tuple[range, ...] = ()
     """Runs of regions that keep nothing at first. Their forward runs again before the next region's backward."""
+    accumulates: bool = False
+    """Whether gradients that need only an all-reduce are returned as partial sums, and reduced after a few passes."""

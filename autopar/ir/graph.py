@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from autopar import _torch
 from autopar.ir.layout import Shape
-from autopar.ir.sizes import Lengths, settled
+from autopar.ir.sizes import Symbols, settled
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class TensorType:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def at(self, lengths: Lengths) -> "TensorType":
+    def at(self, lengths: Callable[[Any], Any]) -> "TensorType":
         return TensorType(tuple(map(lengths, self.shape)), self.dtype)
 
     def __repr__(self) -> str:
@@ -82,12 +83,17 @@ class Call:
     def name(self) -> str:
         return str(self.op.overloadpacket.__name__)
 
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        """The arguments by their names in the operator's schema, with a `TensorType` in place of each tensor."""
+        return _torch.named_arguments(self.op, *self.bind(self.operands))
+
     def bind(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call's arguments, with `operands` where the tensors go."""
         args, kwargs = map_leaves((self.args, self.kwargs), lambda x: operands[x.index] if isinstance(x, Slot) else x)
         return args, kwargs
 
-    def at(self, lengths: Lengths) -> "Call":
+    def at(self, lengths: Callable[[Any], Any]) -> "Call":
         args, kwargs = map_leaves((self.args, self.kwargs), lengths)
         operands, results = (tuple(type.at(lengths) for type in side) for side in (self.operands, self.results))
         return Call(self.op, args, kwargs, operands, results, self.returned)
@@ -95,6 +101,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
+    """A tensor that a node makes, taken as a whole."""
+
     name: str
     type: TensorType
 
@@ -115,7 +123,7 @@ class Role(StrEnum):
     COMPUTE = "compute"
     # Sources have one result.
     PARAMETER = "parameter"
-    INPUT = "input"  # also buffers and constants: every device holds them whole
+    INPUT = "input"  # also buffers and constants
     SEED = "seed"
     TANGENT = "tangent"
     # Sinks have one use.
@@ -126,6 +134,8 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
+    """An operator call, a *source* that stands for an input of the step, or a *sink* that returns a result."""
+
     name: str
     role: Role
     uses: tuple[Use, ...] = ()
@@ -135,6 +145,11 @@ class Node:
     """For a source or sink, which of the capture's inputs, outputs or seeds it stands for."""
     module: str = ""
     line: str = ""
+
+    @property
+    def type(self) -> TensorType:
+        """Of a source's or a sink's one tensor."""
+        return (self.results or self.uses)[0].type
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,34 +174,36 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A step runs in *stages*: each region's forward in order, then each region's backward in reverse."""
+    """A step runs in *phases*: each region's forward in order, then each region's backward in reverse."""
 
     regions: tuple[Region, ...]
+    symbols: Symbols | None = None
+    """The unknowns in the graph's sizes, with the guards on them. None if all sizes are numbers."""
 
     @cached_property
-    def stages(self) -> tuple[tuple[Node, ...], ...]:
+    def phases(self) -> tuple[tuple[Node, ...], ...]:
         return (*(r.forward for r in self.regions), *(r.backward for r in reversed(self.regions)))
 
-    def mirror(self, stage: int) -> int:
-        """The backward stage of a forward one, and the reverse."""
-        return len(self.stages) - 1 - stage
+    def mirror(self, phase: int) -> int:
+        """The backward phase of a forward one, and the reverse."""
+        return len(self.phases) - 1 - phase
 
     @cached_property
-    def stage(self) -> dict[Node, int]:
-        return {node: index for index, nodes in enumerate(self.stages) for node in nodes}
+    def phase(self) -> dict[Node, int]:
+        return {node: index for index, nodes in enumerate(self.phases) for node in nodes}
 
     @property
     def nodes(self) -> Iterator[Node]:
-        return iter(self.stage)
+        return iter(self.phase)
 
-    def region_at(self, stage: int) -> int:
-        return min(stage, self.mirror(stage))
+    def region_at(self, phase: int) -> int:
+        return min(phase, self.mirror(phase))
 
     def region_of(self, node: Node) -> int:
-        return self.region_at(self.stage[node])
+        return self.region_at(self.phase[node])
 
     def is_forward(self, node: Node) -> bool:
-        return self.stage[node] < len(self.regions)
+        return self.phase[node] < len(self.regions)
 
     @cached_property
     def producer(self) -> dict[Value, Node]:
@@ -208,6 +225,17 @@ class Graph:
     def parameter_of(self, node: Node) -> Node | None:
         """The parameter whose gradient or new value `node` is. The two are stored in one layout."""
         return self.parameters.get(node.port) if node.role in (Role.GRADIENT, Role.UPDATE) else None
+
+    def leader_of(self, node: Node) -> Node:
+        """The source or sink whose layout `node` shares: a gradient's or update's source, a tangent's output."""
+        return self._leaders.get(node, node)
+
+    @cached_property
+    def _leaders(self) -> dict[Node, Node]:
+        sources = {node.port: node for node in self.nodes if node.role in (Role.PARAMETER, Role.INPUT)}
+        outputs = {node.port: node for node in self.nodes if node.role is Role.OUTPUT}
+        among = {Role.GRADIENT: sources, Role.UPDATE: sources, Role.TANGENT: outputs}
+        return {node: among[node.role][node.port] for node in self.nodes if node.port in among.get(node.role, ())}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from autopar.errors import UsageError
+from autopar.files import read_text
 from autopar.ir import records
-from autopar.ir.files import read_text
 from autopar.ir.mesh import Mesh, stride_of
 
 PROFILE_VERSION = 1
@@ -158,15 +158,21 @@ def _gpu(
         network_bandwidth=0.85 * links[1] * 1e9 / 8,
         network_latency=8e-6,
         kernel_latency=4e-6,
-        reserve=_gpu_reserve(int(gib * 2**30)),
+        reserve=_gpu_reserve(int(gib * 2**30), int(gib * 2**30) // 20),
         device="cuda",
         name=name,
     )
 
 
-def _gpu_reserve(memory: int) -> int:
-    """2 GiB for the CUDA context and NCCL, and 5% for fragmentation."""
-    return min(2 * 2**30 + memory // 20, memory // 2)
+def _gpu_reserve(memory: int, fragmented: int) -> int:
+    """2 GiB for the CUDA context and NCCL, and what is lost to fragmentation."""
+    return min(2 * 2**30 + fragmented, memory // 2)
+
+
+def fragmentation(memory: int) -> int:
+    """The bytes that PyTorch's allocator may leave unusable: 5%, or 1% if its segments can grow."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return memory // (100 if "expandable_segments:True" in settings.replace(" ", "") else 20)
 
 
 PRESETS = {
@@ -187,7 +193,8 @@ def this_machine(device: torch.device) -> Hardware:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         like = PRESETS["h100" if card.major >= 9 else "a100"]
-        return replace(like, memory=card.total_memory, reserve=_gpu_reserve(card.total_memory), name=card.name)
+        reserve = _gpu_reserve(card.total_memory, fragmentation(card.total_memory))
+        return replace(like, memory=card.total_memory, reserve=reserve, name=card.name)
     threads = torch.get_num_threads()
     memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Hardware(

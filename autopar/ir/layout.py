@@ -97,6 +97,11 @@ def is_uneven(placement: Placement, shape: Shape, size: int) -> bool:
     return isinstance(placement, Shard) and shape[placement.dim] % size != 0
 
 
+def is_even(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
+    """Whether all devices hold parts of one shape."""
+    return local_shape(shape, layout, mesh) == local_shape(shape, layout, mesh, tuple(size - 1 for size in mesh))
+
+
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh | None = None) -> Shape:
     """The shape on the device at `coordinate`; by default on the first, whose shards are the largest."""
     local = list(shape)
@@ -122,6 +127,11 @@ def stored(dims: tuple[int | None, ...], mesh: Mesh) -> Layout:
         R if dim is None else Shard(dim, math.prod(mesh[a] for a in range(axis) if dims[a] == dim))
         for axis, dim in enumerate(dims)
     )
+
+
+def by_rows(mesh: Mesh) -> Layout:
+    """The layout in which each device holds a run of rows, in the order of the ranks."""
+    return stored(tuple(0 if size > 1 else None for size in mesh), mesh)
 
 
 def stored_dims(layout: Layout) -> tuple[int | None, ...]:

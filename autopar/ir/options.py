@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from autopar.errors import UsageError
+from autopar.ir.pins import matches
 from autopar.ir.units import parse_bytes
 
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -59,6 +60,10 @@ class Options:
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
         sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}
         return Options(**given | sized)
+
+    def has_own_rows(self, name: str, ndim: int) -> bool:
+        """Whether each rank passes its own rows of this input. Scalars, and what `unbatched` names, have none."""
+        return self.batch == "local" and ndim > 0 and not any(matches(name, pattern) for pattern in self.unbatched)
 
     def optimizer_bytes(self, itemsize: int) -> float:
         """Optimizer state for one parameter element of `itemsize` bytes."""

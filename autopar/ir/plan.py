@@ -1,20 +1,13 @@
 """A plan: all that passes from the solver to codegen, by name. docs/plan-format.md describes each field."""
 
-import hashlib
-import json
-import os
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from autopar.errors import PlanError
-from autopar.ir import records
-from autopar.ir.files import read_text, write_atomically
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import parse_layout
 from autopar.ir.mesh import parse_mesh
 from autopar.ir.options import Options
 
-FORMAT_VERSION = 1
 MAX_CHUNKS = 2**16
 
 
@@ -136,7 +129,9 @@ class BaselineEntry:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class PlanData:
+    """The fields of `autopar.Plan`, which adds reading, writing and printing."""
+
     mesh: MeshEntry
     model: ModelEntry
     inputs: dict[str, TensorEntry]
@@ -149,10 +144,12 @@ class Plan:
     regions: tuple[RegionEntry, ...]
     overlap: bool = False
     baselines: tuple[BaselineEntry, ...] = field(default=(), compare=False)
+    boundary: dict[str, str] = field(default_factory=dict)
+    """The layouts of the inputs and outputs that are not replicated."""
 
     def __post_init__(self) -> None:
         axes = len(parse_mesh(self.mesh.shape))
-        layouts = [entry.layout for entry in self.parameters.values()]
+        layouts = [*(entry.layout for entry in self.parameters.values()), *self.boundary.values()]
         for index, region in enumerate(self.regions):
             layouts += [held.layout for held in region.held]
             known = {node.name for node in region.nodes}
@@ -178,62 +175,5 @@ class Plan:
         """Predicted bytes on one device."""
         return self.predicted.peak_memory
 
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
-
     def is_in_mode_of(self, model: ModelEntry) -> bool:
         return replace(self.model, fingerprint=model.fingerprint) == model
-
-    def to_json(self) -> str:
-        return _dump({"format_version": FORMAT_VERSION, **records.encode(self)}) + "\n"
-
-    @staticmethod
-    def from_json(text: str, source: str = "the plan") -> "Plan":
-        try:
-            data = json.loads(text)
-            version = data.get("format_version") if isinstance(data, dict) else None
-            if type(version) is not int or version < 1:
-                raise ValueError("it has no format_version")
-            if version > FORMAT_VERSION:
-                raise PlanError(
-                    f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it."
-                )
-            return records.decode(Plan, data)  # type: ignore[no-any-return]
-        except (ValueError, RecursionError) as error:
-            raise PlanError(f"{source} is damaged or is not a plan: {error}") from None
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, self.to_json())
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Plan":
-        try:
-            text = read_text(path)
-        except (OSError, ValueError) as error:
-            raise PlanError(f"cannot read the plan {path}: {getattr(error, 'strerror', None) or error}") from None
-        return Plan.from_json(text, str(path))
-
-    def __str__(self) -> str:
-        from autopar.ir.report import report
-
-        return report(self)
-
-    def __repr__(self) -> str:
-        return f"<Plan for {self.model.name} on {self.mesh.shape}: {self.step_time:.3g} s, {self.peak_memory} bytes>"
-
-
-def _dump(item: object, indent: str = "") -> str:
-    """JSON with one line for each node or parameter, so that plans diff well."""
-    children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
-    is_node = isinstance(item, dict) and "alternatives" in item
-    if is_node or not any(
-        isinstance(c, dict) or (isinstance(c, list) and any(isinstance(x, dict) for x in c)) for c in children
-    ):
-        return json.dumps(item)
-    inner = indent + " "
-    if isinstance(item, dict):
-        lines, ends = [f"{json.dumps(key)}: {_dump(child, inner)}" for key, child in item.items()], "{}"
-    else:
-        lines, ends = [_dump(child, inner) for child in children], "[]"
-    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"

@@ -37,7 +37,7 @@ def decode(kind: Any, item: Any, path: str = "") -> Any:
         where = f"{path}.{field.name}".lstrip(".")
         if field.name in item:
             given[field.name] = decode(_hints(kind)[field.name], item[field.name], where)
-        elif field.default is dataclasses.MISSING:
+        elif field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{where} is missing")
     return kind(**given)  # type: ignore[operator]
 

@@ -5,12 +5,10 @@ They are PyTorch's `SymInt`s. Code that compares one gets the answer for the len
 lengths that are served, and where either answer would do, code asks `surely` or takes the `hint`.
 """
 
-import contextlib
-import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -21,7 +19,6 @@ from autopar import _torch
 surely = _torch.is_statically_true
 
 _SERIALS = itertools.count()
-_ACTIVE: contextvars.ContextVar["Symbols"] = contextvars.ContextVar("symbols")
 
 
 class _Interned:
@@ -45,7 +42,7 @@ class Symbols:
     """The unknowns of one trace, and all that has been assumed about them."""
 
     def __init__(self) -> None:
-        self._environment = _torch.SizeEnvironment()
+        self._environment = _torch.SizeEnvironment(self)
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._interned: dict[sympy.Expr, Any] = {}
         self._checks: list[Callable[[Lengths], bool]] = []
@@ -53,14 +50,9 @@ class Symbols:
         """The lengths that are traced."""
         self.expressions: dict[str, sympy.Expr] = {}
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = _ACTIVE.set(self)
-        try:
-            with self._environment.active():
-                yield
-        finally:
-            _ACTIVE.reset(token)
+    def fake_mode(self) -> _torch.FakeTensorMode:
+        """A mode whose fake tensors, and the traces of them, may have these symbols in their sizes."""
+        return _torch.fake_mode(self._environment)
 
     def new(self, hint: int) -> int:
         """An unknown of at least 2. Its name is unique, as caches that outlive a trace are keyed on text."""
@@ -79,16 +71,16 @@ class Symbols:
         return self._interned[expression]
 
     def require(self, check: Callable[["Lengths"], bool]) -> None:
-        """A guard that is no formula."""
+        """Add a guard that cannot be written as a formula."""
         self._checks.append(check)
 
     @functools.cached_property
     def width(self) -> int:
-        """That of a turn of whichever loop is running."""
+        """The symbol for how many indices one turn of a chunk loop takes."""
         return self.new(61)
 
     def admits(self, lengths: "Lengths") -> bool:
-        """A guard that a turn's `width` differs from some size is let pass: at worst, a copy is needless."""
+        """Whether the guards hold. One that says that `width` differs from a size is ignored: it only saves a copy."""
         values = lengths.unknowns
         guards = (guard.xreplace(values) for guard in self._environment.guards)
         holding = (guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
@@ -129,8 +121,13 @@ class Lengths(dict[str, Any]):
         return self._in_turns[width]
 
 
-def active() -> Symbols | None:
-    return _ACTIVE.get(None)
+def symbols_of(*sizes: Any) -> Symbols | None:
+    """The symbols that these sizes are made of. None if they are numbers."""
+    return next((_torch.environment_of(size.node.shape_env).owner for size in sizes if is_symbolic(size)), None)
+
+
+def fake_mode(symbols: Symbols | None) -> _torch.FakeTensorMode:
+    return symbols.fake_mode() if symbols else _torch.fake_mode()
 
 
 def is_symbolic(item: object) -> bool:
@@ -141,7 +138,7 @@ def settled(item: Any) -> Any:
     """A size as a plain number if it is one, and otherwise hashable. Anything else stays as it is."""
     if type(item) is int or type(item) not in (torch.SymInt, torch.SymFloat):
         return item
-    return _ACTIVE.get().size(item.node.expr, item)
+    return _torch.environment_of(item.node.shape_env).owner.size(item.node.expr, item)
 
 
 def hint(size: Any) -> Any:
@@ -173,9 +170,13 @@ def lcm(*sizes: int) -> int:
 def factors(size: Any) -> list[int]:
     """The irreducible ones that are symbolic, each as often as it occurs."""
     pairs = sympy.factor_list(size.node.expr)[1] if is_symbolic(size) else ()
-    return [_ACTIVE.get().size(factor) for factor, power in pairs for _ in range(power)]
+    return [
+        _torch.environment_of(size.node.shape_env).owner.size(factor) for factor, power in pairs for _ in range(power)
+    ]
 
 
 def _combined(combine: Any, sizes: Sequence[Any]) -> int:
     expressions = (size.node.expr if is_symbolic(size) else sympy.Integer(size) for size in sizes)
-    return _ACTIVE.get().size(functools.reduce(combine, expressions))  # type: ignore[no-any-return]
+    symbols = symbols_of(*sizes)
+    assert symbols is not None
+    return symbols.size(functools.reduce(combine, expressions))  # type: ignore[no-any-return]

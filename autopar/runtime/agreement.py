@@ -2,14 +2,14 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import UsageError
-from autopar.planning import Traced
+from autopar.planning.tracing import Traced
 from autopar.runtime.world import World
 
 SAMPLE = 4096
@@ -39,23 +39,23 @@ class Agreement:
             self._world.raise_first(None)
         return columns[: len(numbers)]
 
-    def reach(
-        self, traced: Traced, arguments: Sequence[Tensor], draws: bool, ticket: int, afresh: Callable[[], Traced]
-    ) -> int:
-        """Returns the first rank's seed. Torch's generator is left alone unless the graph `draws`.
+    def have_same_program(self, serial: int, call: int, shared: Sequence[Tensor], seed: int) -> tuple[bool, int]:
+        """Whether all ranks are about to run the program with this `serial`, and the first rank's `seed`.
 
-        `ticket` says what a rank remembers of earlier lengths. Where that differs, all forget it and trace `afresh`.
+        A serial of 0 means that a rank has no program. `call` is a checksum of the shapes. Raises if those agree, but
+        the `shared` tensors differ in their values.
         """
+        if self._world.control is None:
+            return serial > 0, seed
         with _torch.without_dispatch_modes():
-            seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
-            if self._world.control is None:
-                return seed
-            checksum = self._checksum(arguments)
-        graphs, batches, seeds, tickets = self.exchange(_number(traced), checksum, seed, ticket)
-        if len(set(tickets)) > 1:
-            with self.or_fail():
-                traced = afresh()
-            (graphs,) = self.exchange(_number(traced))
+            checksum = self._checksum(shared)
+        serials, calls, checksums, seeds = self.exchange(serial, call, checksum, seed)
+        if len(set(calls)) == 1:
+            _check_batches(checksums)
+        return serial > 0 and len(set(serials)) == len(set(calls)) == 1, int(seeds[0])
+
+    def check_same_graph(self, traced: Traced) -> None:
+        (graphs,) = self.exchange(int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode()))
         if len(set(graphs)) > 1:
             calls = self._world.gather(_describe(traced))
             other = next(rank for rank, graph in enumerate(graphs) if graph != graphs[0])
@@ -63,8 +63,6 @@ class Agreement:
             how = how if calls[0] != calls[other] else f"ranks 0 and {other} differ in an attribute or argument"
             hint = ". For each rank to pass its own rows, compile with batch='local'."
             raise UsageError(f"every rank must make the same call to the same model, but {how}{hint}")
-        _check_batches(batches)
-        return int(seeds[0])
 
     def check_same(self, tensors: Sequence[Tensor], rest: str) -> None:
         """For a call that has no graph."""
@@ -83,10 +81,6 @@ class Agreement:
             done.synchronize()
             ready += earlier
         return zlib.crc32(b"".join(sample.view(torch.uint8).numpy().tobytes() for sample in ready))
-
-
-def _number(traced: Traced) -> int:
-    return int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode())
 
 
 def _check_batches(checksums: Sequence[int]) -> None:

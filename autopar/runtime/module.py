@@ -3,12 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 
 from autopar.errors import UsageError
-from autopar.ir.plan import Plan
+from autopar.planning.plan import Plan
 from autopar.runtime.runner import Runner
 
 
@@ -35,16 +35,16 @@ class CompiledModule:
     def plan(self) -> Plan | None:
         """That of the latest call. None until there is one, unless a plan or examples were given."""
         runner = self._autopar_runner
-        return runner.program.plan if runner.program else runner.planner.given
+        return cast(Plan, runner.program.plan) if runner.program else runner.planner.given
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
-        """The forward and backward modules of the latest call, then each distinct stage that they call."""
+        """The forward and backward modules of the latest call, then each distinct piece of code that they call."""
         return program.graphs if (program := self._autopar_runner.program) else []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        return wrap(Runner(copy.deepcopy(runner.model, memo), runner.world, runner.options, copy.copy(runner.planner)))
+        return wrap(Runner(copy.deepcopy(runner.model, memo), runner.world, runner.settings, copy.copy(runner.planner)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UsageError("a compiled model cannot be pickled. Save its state_dict with torch.distributed.checkpoint.")

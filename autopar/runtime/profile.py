@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from autopar import _torch, ops
+from autopar import _torch, cache, ops
 from autopar.analysis.conversions import Move
-from autopar.codegen import matmuls
-from autopar.codegen.transport import Request, communicate
-from autopar.ir import cache
+from autopar.codegen.backend import matmuls
+from autopar.codegen.transport import Collective, communicate
 from autopar.ir.hardware import Hardware, Link, this_machine
 from autopar.ir.mesh import stride_of
 from autopar.runtime.world import World, join
@@ -119,8 +118,8 @@ def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
         for share in (256, (2**24 if world.device.type == "cuda" else 2**21) // size):
             with _torch.clean_slate():
                 shape = (share,) if move is Move.ALL_GATHER else (size, share)
-                request = Request(move, axis, torch.zeros(shape, device=world.device), "sum")
-                seconds.append(_seconds(world, lambda: communicate([request], world.place), repeats))  # noqa: B023
+                collective = Collective(move, axis, torch.zeros(shape, device=world.device), "sum")
+                seconds.append(_seconds(world, lambda: communicate([collective], world.place), repeats))  # noqa: B023
             sent.append(4 * share * (size - 1) * (2 if move is Move.ALL_REDUCE else 1))
         bandwidth = sent[1] / max(seconds[1] - seconds[0], seconds[1] / 2)
         yield Link(move.value, size, stride_of(world.mesh, axis), seconds[0], bandwidth)

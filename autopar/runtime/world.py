@@ -1,11 +1,13 @@
 """The ranks of a mesh, and how they agree on things."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from autopar import _torch
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
+from autopar.runtime.cards import select_own_card
 
 T = TypeVar("T")
 MeshLike = DeviceMesh | Sequence[int] | int | str | None
@@ -67,15 +70,20 @@ class World:
             dist.all_gather_object(items, item, group=self.control)
         return items
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Run `work` on this rank. If it raises on any rank, raise on all."""
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all. It must not communicate."""
         try:
-            result = work()
+            yield
         except Exception as error:
             self.raise_first(error)
             raise
         self.raise_first(None)
-        return result
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on this rank. If it raises on any rank, raise on all."""
+        with self.all_or_none():
+            return work()
 
     def raise_first(self, error: Exception | None) -> None:
         """Every rank reports how it fared. One that did well raises the error of the first that did not."""
@@ -112,8 +120,7 @@ def join(mesh: MeshLike, device_type: str) -> World:
         raise UsageError(f"autopar runs on CPUs and CUDA devices, not on {device_type!r}")
     device = torch.device("cpu")
     if device_type == "cuda":
-        card = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
-        torch.cuda.set_device(device := torch.device("cuda", card))
+        device = select_own_card()
     if not isinstance(mesh, DeviceMesh):
         (ranks,) = mesh_shape(None)
         if math.prod(shape) != ranks:
@@ -123,25 +130,47 @@ def join(mesh: MeshLike, device_type: str) -> World:
             )
     if math.prod(shape) == 1:
         return World(device, Place.first(shape, device_type))
-    if not dist.is_initialized():
-        dist.init_process_group("gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl", timeout=TIMEOUT)
-        atexit.register(_leave)
-    everyone = dist.group.WORLD
-    device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
+    with _explaining_interfaces():
+        if not dist.is_initialized():
+            # NCCL starts only when it is first used, so a model that is still on the CPU may move to a card later.
+            has_cards = device_type == "cuda" or (torch.cuda.is_available() and dist.is_nccl_available())
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=TIMEOUT)
+            atexit.register(_leave)
+        everyone = dist.group.WORLD
+        device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
+        place, members = place_on(device_mesh), device_mesh.mesh.flatten().tolist()
+        return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
+
+
+def place_on(device_mesh: DeviceMesh) -> Place:
     coordinate, members = device_mesh.get_coordinate(), device_mesh.mesh.flatten().tolist()
     if coordinate is None:
         raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
-    groups = [device_mesh.get_group(axis) for axis in range(len(shape))]
-    if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)) or members != sorted(
-        members
-    ):
+    groups = [device_mesh.get_group(axis) for axis in range(device_mesh.ndim)]
+    if [group.rank() for group in groups] != list(coordinate) or members != sorted(members):
         raise UsageError("the ranks of the DeviceMesh must be in ascending order")
-    place = Place(shape, tuple(coordinate), tuple(group.group_name for group in groups), device_type)
-    return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
+    names, device_type = tuple(group.group_name for group in groups), device_mesh.device_type
+    backends = {_torch.backend_name(group, device_type) for group in groups}
+    return Place(tuple(device_mesh.shape), tuple(coordinate), names, device_type, is_gloo="gloo" in backends)
+
+
+@contextlib.contextmanager
+def _explaining_interfaces() -> Iterator[None]:
+    """gloo listens on the address that the host's name resolves to, which other nodes often cannot reach."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise AutoparError(
+            f"the ranks cannot reach each other over gloo, which autopar uses beside NCCL: {error}\nSet"
+            " GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0, on every node."
+        ) from error
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Destroying an NCCL group waits for its peers. After a failure they are stuck in a collective with this rank."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # Python sets that for an uncaught exception
         dist.destroy_process_group()
 
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autopar.analysis.timing import time_step
 from autopar.ir.plan import BaselineEntry
+from autopar.schedule.lower import lower
+from autopar.schedule.timing import time_step
 from autopar.solver.meshes import by_node
 from autopar.solver.problem import Problem
 from autopar.solver.search import Goal, Search, Simulate, Solution
@@ -41,6 +42,6 @@ def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> Base
         sharded = sharded or search.shard(Goal(overlap=True))
         solution = search.recompute(sharded, Goal(cap, overlap=True), blocks_differ=False)
         if (peak := max(solution.peaks)) <= cap * 1.001:
-            seconds = time_step(problem.graph, solution.decisions, problem.costs, problem.options).total
+            seconds = time_step(lower(problem.graph, solution.decisions), problem.costs, problem.options).total
             return BaselineEntry(name, mesh, policy, float(f"{seconds:.9g}"), int(peak)), solution
     return BaselineEntry(name, mesh, "full", None, int(peak)), None

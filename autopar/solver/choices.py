@@ -30,8 +30,10 @@ class Chooser:
         for node in twins.count:
             if node.role is Role.PARAMETER:
                 found = list(self._storages(node, axes, current.get(node)))
+            elif node.call:
+                found = list(self._strategies(node, axes, current.get(node)))
             else:
-                found = list(self._strategies(node, axes, current.get(node))) if node.call else [boundary(node, mesh)]
+                found = [boundary(node, mesh, self._problem.given_layout(node))]
             broken = [self._restrictions.broken_by(node, strategy) for strategy in found]
             leaders[node] = [strategy for strategy, count in zip(found, broken, strict=True) if count == min(broken)]
         for node in twins.count:

@@ -4,35 +4,35 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from autopar.analysis.loops import Wiring
-from autopar.analysis.schedule import Local, Run
 from autopar.analysis.strategies import read_through, splits_giving, through
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.layout import Shard, digits
 from autopar.ir.mesh import Mesh
+from autopar.schedule.instructions import Local, Run
+from autopar.schedule.loops import Wiring
 
 Members = dict[int, Strategy]
-"""By position in the stage."""
+"""By position in the phase."""
 
 
 def loops_around(wiring: Wiring, local: Local, mesh: Mesh) -> Iterator[tuple[int, Members]]:
     """For each run of digits that the mesh leaves free in `local`: its size, and the largest loop over it."""
     index, made = wiring.origin[local]
-    step = wiring.steps[index]
-    if not isinstance(step, Run) or step.node.call is None:
+    instruction = wiring.instructions[index]
+    if not isinstance(instruction, Run) or instruction.node.call is None:
         return
-    position = len(step.inputs) + step.outputs.index(made)
+    position = len(instruction.inputs) + instruction.outputs.index(made)
     for shard, size in _runs(wiring, index, made, mesh):
-        for split in splits_giving(step.node.call, position, shard, size):
+        for split in splits_giving(instruction.node.call, position, shard, size):
             if strategy := wiring.extended(index, split, size):
                 yield size, _grow(wiring, {index: strategy}, size)
 
 
 def _runs(wiring: Wiring, index: int, local: Local, mesh: Mesh) -> Iterator[tuple[Shard, int]]:
     """A dim may be several runs, such as (batch seq), as the views next to it show."""
-    step = wiring.steps[index]
-    assert isinstance(step, Run) and step.node.call is not None
-    neighbours = [step, *(wiring.steps[reader] for reader, _ in wiring.readers[index])]
+    instruction = wiring.instructions[index]
+    assert isinstance(instruction, Run) and instruction.node.call is not None
+    neighbours = [instruction, *(wiring.instructions[reader] for reader, _ in wiring.readers[index])]
     views = [view for other in neighbours if isinstance(other, Run) for use in other.node.uses for view in use.views]
     shapes = {type.shape for view in views for type in (*view.operands, *view.results)}
     shape = local.value.type.shape
@@ -68,19 +68,19 @@ def _grow(wiring: Wiring, members: Members, size: int) -> Members:
 
 def _neighbours(wiring: Wiring, index: int, strategy: Strategy, size: int) -> Iterator[tuple[int, Split]]:
     """The splits that would let the nodes next to a member share its chunks."""
-    step = wiring.steps[index]
-    assert isinstance(step, Run)
+    instruction = wiring.instructions[index]
+    assert isinstance(instruction, Run)
     ends = []
-    for local, use, layout in zip(step.inputs, step.node.uses, strategy.operands, strict=True):
+    for local, use, layout in zip(instruction.inputs, instruction.node.uses, strategy.operands, strict=True):
         if local in wiring.origin:
             maker, made = wiring.origin[local]
-            position = len(wiring.steps[maker].inputs) + wiring.steps[maker].outputs.index(made)
+            position = len(wiring.instructions[maker].inputs) + wiring.instructions[maker].outputs.index(made)
             ends.append((maker, position, read_through(use.views, layout[-1:], (size,)).root[0]))
     for reader, position in wiring.readers[index]:
-        if isinstance(other := wiring.steps[reader], Run):
-            given = strategy.results[step.outputs.index(wiring.origin[other.inputs[position]][1])][-1]
+        if isinstance(other := wiring.instructions[reader], Run):
+            given = strategy.results[instruction.outputs.index(wiring.origin[other.inputs[position]][1])][-1]
             ends.append((reader, position, through(other.node.uses[position].views, given, size) or given))
     for neighbour, position, shard in ends:
-        other = wiring.steps[neighbour]
+        other = wiring.instructions[neighbour]
         if isinstance(other, Run) and other.node.call and isinstance(shard, Shard):
             yield from ((neighbour, split) for split in splits_giving(other.node.call, position, shard, size))

@@ -4,10 +4,10 @@
     A forward node may run again in backward, with that same strategy   _choose_recomputation
     Each use of a value is a flow from the layout in which it is
       made to the layout in which it is read                            _flow
-    A conversion is paid for once per stage, however many read it       _route
+    A conversion is paid for once per phase, however many read it       _route
     Backward may read a copy that forward converted and held            _route
     What backward reads from forward is kept, unless it is recomputed   _keep
-    Gathers and gradient reductions hide behind their stage's compute  _hide
+    Gathers and gradient reductions hide behind their phase's compute  _hide
     At every point of the step, live bytes are within the cap           liveness.py
 
 The objective is the step's time, in seconds.
@@ -19,8 +19,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from autopar.analysis.cost import local_bytes
-from autopar.analysis.overlap import is_gradient, unreduced
+from autopar.analysis.rules import is_recomputable
 from autopar.analysis.strategies import read_through
+from autopar.analysis.weights import is_gradient, unreduced
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
 from autopar.ir.layout import Layout
@@ -48,7 +49,7 @@ class Route:
     """For each read in backward, the layout in which it needs the value itself."""
 
 
-class Program:
+class IntegerProgram:
     def __init__(
         self,
         problem: Problem,
@@ -68,7 +69,7 @@ class Program:
         self._overlap, self._exchanged = overlap, problem.exchanged if overlap else frozenset()
         self._computing: dict[int, list[Linear]] = defaultdict(list)
         self._exchanging: dict[int, list[Linear]] = defaultdict(list)
-        """Parts of the time, by stage."""
+        """Parts of the time, by phase."""
         self._penalties: list[Linear] = []
         self._ranks: list[Linear] = []
         self._bytes: list[Linear] = []
@@ -108,7 +109,8 @@ class Program:
             if share.at(solution) > 0.5
         )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
-        return Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap)
+        accumulates = self.problem.options.accumulate > 1
+        return Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap, accumulates=accumulates)
 
     def routes_of(self, region: int) -> dict[Value, Route]:
         leader = self.twins.region[region]
@@ -142,7 +144,7 @@ class Program:
             state = self.problem.options.optimizer_bytes(type.dtype.itemsize)
             passes = self.problem.options.accumulate
             times = [self._costs.optimizer(type, strategy.results[0], state) / passes for strategy in strategies]
-        parts = self._times if node in self.problem.trained else self._computing[self._graph.stage[node]]
+        parts = self._times if node in self.problem.trained else self._computing[self._graph.phase[node]]
         parts += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
         self.least_time += min(times) * count
 
@@ -151,7 +153,7 @@ class Program:
         wanted = {use.value for node in region.backward for use in node.uses}
         for node in reversed(region.forward):
             allowed = self._recomputes if forced is None else node in forced
-            if not (allowed and node.call and wanted.intersection(node.results)):
+            if not (allowed and is_recomputable(node) and wanted.intersection(node.results)):
                 continue
             wanted.update(use.value for use in node.uses)
             self.redone[node] = self.chosen[node] if forced else [self._switch(index) for _ in self.chosen[node]]
@@ -192,9 +194,9 @@ class Program:
         route.needs = [_shares((a, share) for (a, _), share in flow.items()) for flow in backward]
         self._bytes.append(self.size(slot, route.held) * count)
 
-        def convert(flows: list[Flow], stage: int) -> Linear:
+        def convert(flows: list[Flow], phase: int) -> Linear:
             sizes, is_exchanged = [], slot in self._exchanged
-            times = self._exchanging[stage] if is_exchanged else self._times
+            times = self._exchanging[phase] if is_exchanged else self._times
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
@@ -245,13 +247,13 @@ class Program:
             self._bytes.append(total(self.kept[value]) * count)
 
     def _hide(self) -> Linear:
-        """Really it is the neighbouring stage's compute, which among repeated blocks is the same."""
+        """Really it is the neighbouring phase's compute, which among repeated blocks is the same."""
         hidden, unit = [], self.least_time / 100
-        for stage, parts in self._exchanging.items():
-            if self._graph.region_at(stage) and (hideable := total(parts) * self.problem.hardware.overlap):
+        for phase, parts in self._exchanging.items():
+            if self._graph.region_at(phase) and (hideable := total(parts) * self.problem.hardware.overlap):
                 hidden.append(self.model.variable())
                 self.model.at_most(hidden[-1], hideable * (1 / unit))
-                self.model.at_most(hidden[-1], total(self._computing[stage]) * (1 / unit))
+                self.model.at_most(hidden[-1], total(self._computing[phase]) * (1 / unit))
         return total(hidden) * unit
 
     def _switch(self, region: int) -> Linear:

@@ -1,8 +1,8 @@
-"""The integer program's memory rows.
+"""The integer program's memory constraints.
 
-Each tensor has a lifetime, and bytes that depend on the variables. A stage's peak is the state, plus what is alive
-when the stage begins, plus the highest that the running sum of its allocations and frees gets. The optimizer's
-step is one more stage. Simulating the emitted code has the last word, and corrects a row by a margin.
+Each tensor has a lifetime, and bytes that depend on the variables. A phase's peak is the state, plus what is alive
+when the phase begins, plus the highest that the running sum of its allocations and frees gets. The optimizer's
+step is one more phase. Simulating the emitted code has the last word, and corrects a constraint by a margin.
 """
 
 from collections import defaultdict
@@ -11,21 +11,21 @@ from itertools import accumulate
 
 from autopar.analysis.memory import SLACK, optimizer_scratch
 from autopar.ir.graph import Node, Role, Value
-from autopar.solver.ilp import Program
+from autopar.solver.ilp import IntegerProgram
 from autopar.solver.linear import ONE, ZERO, Linear, total
 
 Point = tuple[int, int]
-"""A stage, and a position in it."""
+"""A phase, and a position in it."""
 Lifetime = tuple[Linear, Point, Point]
 
 
 class Liveness:
-    def __init__(self, program: Program, shares: Mapping[tuple[Value, bool], float]) -> None:
+    def __init__(self, program: IntegerProgram, shares: Mapping[tuple[Value, bool], float]) -> None:
         """`shares` has the part of a value that is alive at once, in forward or backward, if a loop can make it."""
         self._program, self._shares = program, shares
         self._graph = graph = program.problem.graph
-        twins, count = program.twins, len(graph.stages)
-        self._leader = [twins.region[stage] for stage in range(count // 2)]
+        twins, count = program.twins, len(graph.phases)
+        self._leader = [twins.region[phase] for phase in range(count // 2)]
         self._leader += [graph.mirror(leader) for leader in reversed(self._leader)]
         self._sizes = {value: program.size(value, program.made(value)) for value in set(twins.value.values())}
 
@@ -42,25 +42,25 @@ class Liveness:
         entering[0], entering[count] = [self._state()], [*entering[count], self._scratch()]
         self._entering = [total(parts) * (1 + SLACK) for parts in entering[:-1]]
         self._changes = {
-            stage: [rise * (1 + SLACK) for rise in _between_peaks(parts)] for stage, parts in changes.items()
+            phase: [rise * (1 + SLACK) for rise in _between_peaks(parts)] for phase, parts in changes.items()
         }
         self._leader.append(count)
         self._changes[count] = []
 
     def limit(self, cap: Linear, margins: Sequence[float], unit: float) -> None:
-        """Hold every stage's peak, plus its margin, to `cap`, which counts in `unit` bytes."""
+        """Hold every phase's peak, plus its margin, to `cap`, which counts in `unit` bytes."""
         model, rises = self._program.model, {}
         model.begin_coupling()
-        for stage, changes in self._changes.items():
-            headroom = rises[stage] = model.variable()
+        for phase, changes in self._changes.items():
+            headroom = rises[phase] = model.variable()
             for change in changes:
                 headroom, before = model.variable(), headroom
                 model.equal(headroom, before - change * (1 / unit))
         level, pending, kinds = ZERO, [], list(zip(self._leader, margins, strict=True))
-        for stage, (leader, margin) in enumerate(kinds):
-            pending.append(self._entering[stage])
-            # Along a run of equal stages the level is linear, so only the ends can be highest.
-            if stage < 2 or kinds[stage - 2 : stage + 3] != [kinds[stage]] * 5:
+        for phase, (leader, margin) in enumerate(kinds):
+            pending.append(self._entering[phase])
+            # Along a run of equal phases the level is linear, so only the ends can be highest.
+            if phase < 2 or kinds[phase - 2 : phase + 3] != [kinds[phase]] * 5:
                 level, before = model.variable(), level
                 model.equal(level, before + total(pending) * (1 / unit))
                 model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
@@ -76,8 +76,8 @@ class Liveness:
     def _size(self, value: Value) -> Linear:
         return self._sizes[self._program.twins.value[value]]
 
-    def _share(self, value: Value, stage: int) -> float:
-        return self._shares.get((self._program.problem.blocks.value[value], stage >= len(self._graph.regions)), 1.0)
+    def _share(self, value: Value, phase: int) -> float:
+        return self._shares.get((self._program.problem.blocks.value[value], phase >= len(self._graph.regions)), 1.0)
 
     def _state(self) -> Linear:
         problem, parts = self._program.problem, []
@@ -99,12 +99,12 @@ class Liveness:
 
     def _lifetimes(self) -> Iterator[Lifetime]:
         graph, program = self._graph, self._program
-        orders = [self._order(stage) for stage in range(len(graph.stages))]
+        orders = [self._order(phase) for phase in range(len(graph.phases))]
         reads: dict[Value, dict[int, list[Point]]] = defaultdict(lambda: defaultdict(list))
-        for stage, order in enumerate(orders):
+        for phase, order in enumerate(orders):
             for node, position in order.items():
                 for use in node.uses:
-                    reads[use.value][stage].append((stage, position))
+                    reads[use.value][phase].append((phase, position))
 
         for region in range(len(graph.regions)):
             for value, route in program.routes_of(region).items():
@@ -115,25 +115,25 @@ class Liveness:
                 if route.held and early and late:
                     yield program.size(value, route.held), _after(early[-1]), late[-1]
 
-        for node, stage in graph.stage.items():
-            start = stage, orders[stage][node]
+        for node, phase in graph.phase.items():
+            start = phase, orders[phase][node]
             if node.role in (Role.OUTPUT, Role.GRADIENT):
                 yield program.stored(node), _after(start), (len(orders), 0)
             for value in node.results if node.role in (Role.COMPUTE, Role.TANGENT) else ():
-                yield from self._lifetimes_of(value, start, reads[value], orders[graph.mirror(stage)].get(node))
+                yield from self._lifetimes_of(value, start, reads[value], orders[graph.mirror(phase)].get(node))
 
     def _lifetimes_of(
         self, value: Value, start: Point, reads: dict[int, list[Point]], redone_at: int | None
     ) -> Iterator[Lifetime]:
         program, middle, own = self._program, len(self._graph.regions), self._graph.mirror(start[0])
         is_fused = value in program.problem.costs.fused
-        ends = [points[-1] for stage, points in reads.items() if (stage < middle) == (start[0] < middle)]
+        ends = [points[-1] for phase, points in reads.items() if (phase < middle) == (start[0] < middle)]
         end = max([start, *ends])
         if not is_fused:
             yield self._size(value) * self._share(value, start[0]), start, end
         if (kept := program.kept.get(program.twins.value[value])) is None:
             return
-        others = [points[-1] for stage, points in reads.items() if stage >= middle and stage != own]
+        others = [points[-1] for phase, points in reads.items() if phase >= middle and phase != own]
         if others:
             yield kept[0], _after(end), (end := max(others))
         if own in reads:
@@ -142,13 +142,13 @@ class Liveness:
                 size = program.size(value, program.made(value, again=True))
                 yield size * self._share(value, own), (own, redone_at), reads[own][-1]
 
-    def _order(self, stage: int) -> dict[Node, int]:
-        """A stage's nodes by position, with each node that may be recomputed where it would be if all were."""
+    def _order(self, phase: int) -> dict[Node, int]:
+        """A phase's nodes by position, with each node that may be recomputed where it would be if all were."""
         graph, program = self._graph, self._program
-        mirrored = graph.stages[graph.mirror(stage)] if stage >= len(graph.regions) else ()
+        mirrored = graph.phases[graph.mirror(phase)] if phase >= len(graph.regions) else ()
         again = {node for node in mirrored if program.twins.node[node] in program.redone}
         order: dict[Node, int] = {}
-        for node in graph.stages[stage]:
+        for node in graph.phases[phase]:
             stack = [node]
             while stack:
                 producers = (graph.producer[use.value] for use in stack[-1].uses)

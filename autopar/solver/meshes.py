@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from autopar.analysis.cost import flops
-from autopar.analysis.overlap import weights as weights_of
 from autopar.analysis.rules import Factor, rule_of
+from autopar.analysis.weights import weights as weights_of
 from autopar.ir.graph import Call, Graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Shard

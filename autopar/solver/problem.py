@@ -1,15 +1,16 @@
 """What is to be solved."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autopar.analysis.cost import Costs
-from autopar.analysis.overlap import exchanged
 from autopar.analysis.regions import repeats
+from autopar.analysis.weights import exchanged
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
+from autopar.ir.layout import Layout, by_rows, replicated
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
@@ -22,6 +23,14 @@ class Problem:
     hardware: Hardware
     options: Options
     storage: Storage
+    batched: frozenset[Node] = frozenset()
+    """The inputs and outputs of which the caller holds only its own rows."""
+
+    def given_layout(self, node: Node) -> Layout:
+        """The layout in which the caller passes an input or gets an output. Conversions from there are the plan's."""
+        leader = self.graph.leader_of(node)
+        is_split = leader in self.batched and leader.type.shape[0] and leader.type.shape[0] % math.prod(self.mesh) == 0
+        return by_rows(self.mesh) if is_split else replicated(self.mesh)
 
     def with_options(self, options: Options) -> "Problem":
         """For options that only restrict the search. What has been worked out so far still holds."""
@@ -36,7 +45,8 @@ class Problem:
     @cached_property
     def blocks(self) -> "Twins":
         """Regions that do the same work are split in the same way."""
-        given = {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
+        given: dict[Node, Hashable] = {node: self.given_layout(node) for node in self.graph.nodes if not node.call}
+        given |= {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
         return Twins(self.graph, repeats(self.graph, given))
 
     @property

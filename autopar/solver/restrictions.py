@@ -10,8 +10,8 @@ import torch
 from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
-from autopar.analysis.overlap import is_cast, weights
 from autopar.analysis.strategies import read_through
+from autopar.analysis.weights import is_cast, weights
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
 from autopar.ir.layout import Layout, R, Shard
@@ -48,10 +48,10 @@ class Restrictions:
         is_matrix = self._options.strategy == "tp" and self._weights.get(value) in self._matrices
         if not is_matrix and value not in self._narrow_gradients:
             return False
-        steps = convert(value.type.shape, source, target, self._mesh)
+        hops = convert(value.type.shape, source, target, self._mesh)
         if is_matrix:
-            return any(step.move is Move.ALL_GATHER and step.axis == len(self._mesh) - 1 for step in steps)
-        return any(step.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER) for step in steps)
+            return any(hop.move is Move.ALL_GATHER and hop.axis == len(self._mesh) - 1 for hop in hops)
+        return any(hop.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER) for hop in hops)
 
     def recomputed(self, region: int) -> frozenset[Node] | None:
         """The nodes of a region whose results must not be kept; None if the solver is to choose."""

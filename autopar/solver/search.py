@@ -1,6 +1,6 @@
 """Solving the integer program so that the emitted code, as simulated, fits the cap.
 
-A solve has two stages. The first picks the strategies, knowing what recomputation can save; on a mesh of several
+A solve has two rounds. The first picks the strategies, knowing what recomputation can save; on a mesh of several
 axes it takes one axis at a time. The second fixes them and decides, exactly, what each block recomputes and holds.
 """
 
@@ -11,16 +11,19 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from autopar.analysis.memory import Footprint
-from autopar.analysis.timing import Timing, time_step
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Node, Value
 from autopar.ir.hardware import PRESETS, Hardware
 from autopar.ir.mesh import show_mesh
 from autopar.ir.units import show_bytes
+from autopar.schedule.instructions import Schedule
+from autopar.schedule.lower import lower
+from autopar.schedule.order import order
+from autopar.schedule.timing import Timing, time_step
 from autopar.solver.choices import Choices, Chooser
 from autopar.solver.chunks import Chunker, Shrinkable
-from autopar.solver.ilp import Program
+from autopar.solver.ilp import IntegerProgram
 from autopar.solver.linear import ONE
 from autopar.solver.liveness import Liveness
 from autopar.solver.problem import Problem, Twins
@@ -36,7 +39,7 @@ CHUNKS = 12
 WORTH_NESTING = 0.97
 """Nesting runs the forward pass once more, so it must leave at most this share of the peak."""
 
-Simulate = Callable[[Decisions], Footprint]
+Simulate = Callable[[Schedule], Footprint]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Goal:
     chunks: int = 1
     """How many chunks the program counts on, wherever a loop is possible. The loops themselves come afterwards."""
     margins: tuple[float, ...] = ()
-    """For each stage, the bytes that the simulation found beyond the program's row."""
+    """For each phase, the bytes that the simulation found beyond the integer program's count."""
     overlap: bool = False
 
 
@@ -57,7 +60,7 @@ class Solution:
     seconds: float = 0.0
     """As the program counts them, with its charge for passing the cap."""
     peaks: tuple[float, ...] = ()
-    """Of each stage, as the program counts them."""
+    """Of each phase, as the program counts them."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ class Search:
             goal = replace(goal, margins=_margins(found[-1]))
         flat = min(found, key=lambda checked: checked.footprint.peak)
         replays = _nests(len(self.problem.graph.regions)) if self.chunks > 1 else ()
-        if not replays or flat.footprint.stages[-1] > WORTH_NESTING * flat.footprint.peak:
+        if not replays or flat.footprint.phases[-1] > WORTH_NESTING * flat.footprint.peak:
             return flat, None
         decisions = replace(flat.solution.decisions, chunkings=(), replays=replays)
         nested = self._finest(replace(flat.solution, decisions=decisions))
@@ -174,7 +177,7 @@ class Search:
     def least_nested(self, solution: Solution, cap: int) -> Solution:
         decisions = solution.decisions
         fewer = (replace(decisions, replays=decisions.replays[:count]) for count in range(1, len(decisions.replays)))
-        return replace(solution, decisions=next((d for d in fewer if self.simulate(d).peak <= cap), decisions))
+        return replace(solution, decisions=next((d for d in fewer if self._footprint(d).peak <= cap), decisions))
 
     def fit(self, sharded: Solution, goal: Goal) -> tuple[Checked | None, Goal]:
         """The fastest plan with these strategies that the simulation accepts, and the goal as corrected."""
@@ -196,38 +199,48 @@ class Search:
         return _fastest(*fitting), goal
 
     def chunk(self, solution: Solution, chunks: int, cap: float) -> Checked:
-        """Add the loops that bring each stage within `cap`, as far as that goes."""
-        excess = [0.0] * (len(self.problem.graph.stages) + 1)
-        footprint = self.simulate(decisions := self._chunker.lower(solution.decisions, excess))
-        best = decisions, footprint
+        """Add the loops that bring each phase within `cap`, as far as that goes."""
+        graph, excess = self.problem.graph, [0.0] * (len(self.problem.graph.phases) + 1)
+        ordered = order(graph, solution.decisions)
+
+        def looped() -> tuple[Schedule, Footprint]:
+            schedule = lower(graph, self._chunker.with_loops(solution.decisions, ordered, excess), ordered)
+            return schedule, self.simulate(schedule)
+
+        best = schedule, footprint = looped()
         for attempt in range(4 if chunks > 1 else 0):
-            if max(footprint.stages[:-1]) <= cap:
+            if max(footprint.phases[:-1]) <= cap:
                 break
             # The chunker starts from no loops at all.
-            over = self.simulate(solution.decisions) if not attempt and decisions.chunkings else footprint
-            pairs = zip(footprint.stages, over.stages, strict=True)
+            has_loops = not attempt and schedule.decisions.chunkings
+            over = self.simulate(lower(graph, solution.decisions, ordered)) if has_loops else footprint
+            pairs = zip(footprint.phases, over.phases, strict=True)
             excess = [old + (total - cap) * (peak > cap) for old, (peak, total) in zip(excess, pairs, strict=True)]
-            before, footprint = footprint, self.simulate(decisions := self._chunker.lower(solution.decisions, excess))
+            before, (schedule, footprint) = footprint, looped()
             if footprint.peak <= best[1].peak:
-                best = decisions, footprint
+                best = schedule, footprint
             if footprint == before:
                 break
-        return Checked(replace(solution, decisions=best[0]), self._time(best[0]), best[1])
+        return Checked(replace(solution, decisions=best[0].decisions), self._time(best[0]), best[1])
 
     def _finest(self, solution: Solution) -> Checked:
         """With loops down to the peak that the finest chunks would leave."""
         if self.chunks == 1:
             return self.chunk(solution, 1, 0)
-        peaks = self.simulate(solution.decisions).stages
-        high = [stage for stage, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
+        peaks = self._footprint(solution.decisions).phases
+        high = [phase for phase, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
         savings = self._chunker.savings(solution.decisions, high)
         return self.chunk(solution, self.chunks, 1.005 * max(peak - savings.get(i, 0) for i, peak in enumerate(peaks)))
 
-    def _time(self, decisions: Decisions) -> Timing:
-        return time_step(self.problem.graph, decisions, self.problem.costs, self.problem.options)
+    def _footprint(self, decisions: Decisions) -> Footprint:
+        return self.simulate(lower(self.problem.graph, decisions))
+
+    def _time(self, schedule: Schedule) -> Timing:
+        return time_step(schedule, self.problem.costs, self.problem.options)
 
     def _gain_from_overlap(self, checked: Checked) -> float:
-        return self._time(replace(checked.solution.decisions, overlap=False)).total - checked.timing.total
+        serial = lower(self.problem.graph, replace(checked.solution.decisions, overlap=False))
+        return self._time(serial).total - checked.timing.total
 
     def _shard(self, goal: Goal) -> Solution:
         mesh = self.problem.mesh
@@ -256,7 +269,7 @@ class Search:
         return replace(solution, gap=max(solution.gap, sharded.gap))
 
     def _shares(self, choices: Choices, goal: Goal) -> dict[tuple[Value, bool], float]:
-        """Loops are looked for under each node's simplest strategy, which in the second stage is its only one."""
+        """Loops are looked for under each node's simplest strategy, which in the second round is its only one."""
         if goal.chunks == 1:
             return {}
         key = tuple(choices[node][0] for node in self.problem.blocks.count)
@@ -267,15 +280,15 @@ class Search:
 
     def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool) -> Solution:
         recomputes = goal.cap is not None or (exact and bool(self.problem.costs.fused))
-        program = Program(self.problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
+        program = IntegerProgram(self.problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
         objective = (program.time + program.preference) * (1 / program.least_time)
         liveness, gap = None, GAP
         if goal.cap is not None:
             liveness, excess = Liveness(program, self._shares(choices, goal)), program.model.variable()
             graph = self.problem.graph
             unit = (goal.cap or sum(value.type.nbytes for value in graph.producer) / math.prod(self.problem.mesh)) / 1e3
-            liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins or [0] * (len(graph.stages) + 1), unit)
-            # The cap is soft, so that there is always a solution. The first stage's may be a little over.
+            liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins or [0] * (len(graph.phases) + 1), unit)
+            # The cap is soft, so that there is always a solution. The first round's may be a little over.
             steepness = 1 if exact or self.problem.is_small else 0.1
             objective, gap = (
                 (objective + excess * steepness, CAPPED_GAP) if goal.cap else (objective * 1e-2 + excess, SMALLEST_GAP)
@@ -290,7 +303,7 @@ def _fastest(*candidates: Checked | None) -> Checked | None:
 
 
 def _margins(checked: Checked) -> tuple[float, ...]:
-    return tuple(real - counted for real, counted in zip(checked.footprint.stages, checked.solution.peaks, strict=True))
+    return tuple(real - counted for real, counted in zip(checked.footprint.phases, checked.solution.peaks, strict=True))
 
 
 def _nests(regions: int) -> tuple[range, ...]:

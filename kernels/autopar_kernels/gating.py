@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autopar_kernels.rows import load_row, strided
+from autopar_kernels.strides import load_row, strided
 
 BLOCK = 1024
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autopar_kernels.rows import load_row, strided, warps
+from autopar_kernels.strides import load_row, strided, warps
 
 BLOCK = 4096
 

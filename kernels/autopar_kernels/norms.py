@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autopar_kernels.rows import load_row, strided, warps
+from autopar_kernels.strides import load_row, strided, warps
 
 PROGRAMS = 512
 """At most this many programs share the rows in backward. Each sums its own part of the weight's gradient."""

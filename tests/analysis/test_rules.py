@@ -182,7 +182,7 @@ def test_pieces_recombine_to_the_whole(name):
 
 def test_every_rule_has_a_case():
     covered = {op for name in CASES for op, _ in checked(name)}
-    ours = {op for op in table.MAKERS if getattr(op, "namespace", None) in ("aten", "autopar")}
+    ours = {op for op in table.OPERATORS if getattr(op, "namespace", None) in ("aten", "autopar")}
     assert ours - covered == set()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import autopar
 from autopar import _torch
-from autopar.codegen.fusion import hidden_bytes
+from autopar.codegen.peephole.fusion import hidden_bytes
 from tests.models import Lambda, Stack
 from tests.parity import assert_same_step, pair
 

@@ -13,9 +13,9 @@ import torch
 import autopar
 from autopar.ir.hardware import PROFILE_VERSION, load_hardware
 from autopar.ir.mesh import parse_mesh
-from autopar.ir.page import page
-from autopar.ir.plan import FORMAT_VERSION
 from autopar.ir.units import parse_bytes
+from autopar.planning.plan import FORMAT_VERSION
+from autopar.report.page import page
 from tests.models import Lambda, Stack
 from tests.parity import SLOW_CHIPS, assert_same_step, pair
 
@@ -59,7 +59,7 @@ def test_a_failed_save_leaves_the_old_file(plan, tmp_path):
 
 
 def trains_without_solving(path):
-    with mock.patch("autopar.planning.solve", side_effect=AssertionError("it solved")):
+    with mock.patch("autopar.planning.solving.solve", side_effect=AssertionError("it solved")):
         compiled, plain = pair(Stack(), plan=path)
         assert_same_step(compiled, plain, torch.randn(4, 8))
     assert compiled.plan == autopar.Plan.load(path)

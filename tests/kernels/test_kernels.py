@@ -9,7 +9,7 @@ import torch
 
 import autopar
 import autopar_kernels as kernels
-from autopar.codegen import tuning
+from autopar.codegen.backend import tuning
 from autopar.codegen.transport import Place
 from autopar.runtime.world import World
 from tests.kernels.cases import cases, check
@@ -96,7 +96,7 @@ def as_on_a_gpu(build, verdict, precision=None, lengths=(12,)):
     with (
         mock.patch("autopar.api.join", return_value=world),
         mock.patch.multiple(autopar._torch, compile_boxed=uncompiled, bytes_allocated_by=lambda _: 0),
-        mock.patch("autopar.runtime.kernels.is_better", lambda *_: verdict),
+        mock.patch("autopar.runtime.jit.kernels.is_better", lambda *_: verdict),
         mock.patch("torch.compile", lambda function, **_: function),
     ):
         compiled, plain = pair(build(), backend="inductor", precision=precision)

@@ -3,7 +3,7 @@ from unittest import mock
 import torch
 
 import autopar
-from autopar.runtime import planner
+from autopar.runtime.jit import planner
 from tests.models import Stack
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import autopar
-from autopar.runtime.initialization import OneAtATime
+from autopar.runtime.parameters.initialization import OneAtATime
 from tests.models import Lambda, Stack, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, assert_trains_alike, whole
 

@@ -11,13 +11,13 @@ from torch.distributed.tensor import Replicate, Shard
 
 import autopar
 from autopar.api import traced_plan
-from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.runtime.profile import profile
 from autopar.solver import restrictions
 from autopar.solver.meshes import shapes
 from tests.models import VOCAB, Lambda, Stack, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, assert_trains_alike, pair
+from tests.programs import program_of
 from tests.ranks import Ranks
 from tests.solver.test_search import GPU, plan_stack
 
@@ -137,7 +137,7 @@ def test_every_rank_of_64_issues_the_same_collectives():
 
     def sequence(rank):
         place = Place((8, 8), divmod(rank, 8), ("outer", "inner"), "cuda")
-        program = Program(traced.graph, plan, place, torch.device("meta"), "eager")
+        program = program_of(traced.graph, plan, place, torch.device("meta"))
         return [*collectives(program.forward), *collectives(program.backward(frozenset()))]
 
     first = sequence(0)

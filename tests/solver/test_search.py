@@ -14,7 +14,8 @@ from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments
 from autopar.ir.decisions import Decisions
 from autopar.ir.options import Options
-from autopar.planning import Predictor, make_plan, trace
+from autopar.planning.solving import Predictor, make_plan
+from autopar.planning.tracing import trace
 from autopar.solver.choices import Chooser
 from autopar.solver.problem import Problem
 from autopar.solver.restrictions import Restrictions

@@ -1,23 +1,39 @@
-"""The table of operator rules. Importing a module of rules fills it."""
+"""The table of operators. Importing a module of rules fills it."""
 
-from autopar.analysis.rules import attention, constructors, fused, indexing, layers, pointwise, reductions, shapes
+from autopar.analysis.rules import (
+    attention,
+    constructors,
+    emitted,
+    fused,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    shapes,
+)
 from autopar.analysis.rules.piece import Part, Piece
-from autopar.analysis.rules.rule import Factor, Fusion, Rule
+from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Operator, Rule
 from autopar.analysis.rules.signature import signature
-from autopar.analysis.rules.table import find_rule, register_rule, rule_of
+from autopar.analysis.rules.table import find_rule, fusion_of, is_recomputable, operator_of, register_rule, rule_of
 
 __all__ = [
+    "Bottleneck",
     "Factor",
     "Fusion",
+    "Operator",
     "Part",
     "Piece",
     "Rule",
     "attention",
     "constructors",
+    "emitted",
     "find_rule",
     "fused",
+    "fusion_of",
     "indexing",
+    "is_recomputable",
     "layers",
+    "operator_of",
     "pointwise",
     "reductions",
     "register_rule",

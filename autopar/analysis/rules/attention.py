@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar import ops
+from autopar.analysis.rules import scratch
 from autopar.analysis.rules.piece import Part, Piece
-from autopar.analysis.rules.rule import Rule
+from autopar.analysis.rules.rule import Bottleneck, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
@@ -26,7 +28,13 @@ def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Ru
     return replace(rule, factors=(*rule.factors, replace(by_head.by_name["head"], loops=False)))
 
 
-@register_rule(ops.attention)
+def _flops(matmuls: int, call: Call) -> int:
+    """Of so many matmuls of the scores' size. Causal attention skips half of each."""
+    q, k, causal = (call.named[name] for name in ("q", "k", "causal"))
+    return int(matmuls * math.prod(q.shape) * k.shape[2] * (1 if causal else 2))
+
+
+@register_rule(ops.attention, flops=partial(_flops, 2), bottleneck=Bottleneck.ATTENTION, scratch=scratch.attention)
 def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
     def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> Any:
         heads = _key_heads(piece.operands[0], piece.operands[1], q.device)
@@ -37,7 +45,9 @@ def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
     return _rule(call, "Q, K, K, batch query, batch, Q -> Q, Q", q, k, local)
 
 
-@register_rule(ops.attention_backward)
+@register_rule(
+    ops.attention_backward, flops=partial(_flops, 5), bottleneck=Bottleneck.ATTENTION, scratch=scratch.attention
+)
 def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any) -> Rule:
     def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
         rest = (*rest[:2], *_visibility(piece.operands[1], k, *rest[2:]))

@@ -17,27 +17,27 @@ aten = torch.ops.aten
 _LOW_BITS = 2**32 - 1
 
 
-@register_rule(aten.full.default)
+@register_rule(aten.full.default, fusion=Fusion.POINTWISE)
 def full(call: Call, _shape: Any, value: Any, **_: Any) -> Rule:
     def local(piece: Piece, *_: Any, **__: Any) -> Tensor:
         return torch.full(piece.shape, value, dtype=call.results[0].dtype, device="cpu")
 
     zero_is_partial = linear_factors(call, [[]] if value == 0 else [])
-    return Rule((*signature(call, "-> ...").factors, *zero_is_partial), local, Fusion.POINTWISE)
+    return Rule((*signature(call, "-> ...").factors, *zero_is_partial), local)
 
 
-@register_rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
+@register_rule(aten.arange.default, aten.arange.start, aten.arange.start_step, fusion=Fusion.POINTWISE)
 def arange(call: Call, *_: Any, **__: Any) -> Rule:
     def local(piece: Piece, *args: Any, **kwargs: Any) -> Any:
         whole = call.op(*args, **kwargs | {"dtype": call.results[0].dtype})
         return whole[piece.results[0].positions(0)] if piece.results[0].is_split(0) else whole
 
-    return signature(call, "-> n", local=local, fusion=Fusion.POINTWISE)
+    return signature(call, "-> n", local=local)
 
 
-@register_rule(ops.uniform)
+@register_rule(ops.uniform, fusion=Fusion.POINTWISE)
 def uniform(call: Call, *_: Any) -> Rule:
-    return signature(call, "_ -> ...", local=_hash_positions, fusion=Fusion.POINTWISE)
+    return signature(call, "_ -> ...", local=_hash_positions)
 
 
 def _hash_positions(piece: Piece, seed: Tensor, _size: Any) -> Tensor:

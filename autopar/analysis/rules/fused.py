@@ -24,13 +24,13 @@ _SIGNATURES = {
 }
 
 
-@register_rule(*_SIGNATURES)
+@register_rule(*_SIGNATURES, fusion=Fusion.REDUCTION)
 def layer(call: Call, *_: Any) -> Rule:
     reduce = "max" if call.op is ops.top_logit else "sum"
-    return signature(call, _SIGNATURES[call.op], reduce=reduce, fusion=Fusion.REDUCTION)
+    return signature(call, _SIGNATURES[call.op], reduce=reduce)
 
 
-@register_rule(ops.logits_gradient)
+@register_rule(ops.logits_gradient, fusion=Fusion.POINTWISE)
 def logits_gradient(call: Call, *_: Any) -> Rule:
     def local(piece: Piece, logits: Tensor, top: Tensor, scale: Tensor, target: Tensor, label: Tensor) -> Any:
         if piece.operands[0].is_split(-1):
@@ -39,4 +39,4 @@ def logits_gradient(call: Call, *_: Any) -> Rule:
         return call.op(logits, top, scale, target, label)
 
     text = "... class, ... _, ... _, ... _, ... _ -> ... class"
-    return signature(call, text, local=local, fusion=Fusion.POINTWISE)
+    return signature(call, text, local=local)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autopar.analysis.rules.piece import Piece
-from autopar.analysis.rules.rule import Factor, Fusion, Rule
+from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Rule
 from autopar.analysis.rules.signature import dims_except, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
@@ -16,7 +16,7 @@ from autopar.ir.layout import P, Placement, R, Shard
 aten = torch.ops.aten
 
 
-@register_rule(aten.embedding.default)
+@register_rule(aten.embedding.default, fusion=Fusion.REDUCTION, bottleneck=Bottleneck.LOOKUP)
 def embedding(call: Call, *_: Any) -> Rule:
     def local(piece: Piece, table: Tensor, index: Tensor, *_: Any) -> Any:
         if not piece.operands[0].is_split(0):
@@ -24,7 +24,7 @@ def embedding(call: Call, *_: Any) -> Rule:
         index, mine = piece.operands[0].locate(0, index)
         return torch.where(mine[..., None], call.op(table, index), 0)
 
-    return signature(call, "vocab d, ... -> ... d", local=local, fusion=Fusion.REDUCTION)
+    return signature(call, "vocab d, ... -> ... d", local=local)
 
 
 @register_rule(aten.embedding_dense_backward.default)
@@ -48,7 +48,7 @@ def _shared(dim: int, name: str, *types: TensorType) -> str:
     return " ".join(names)
 
 
-@register_rule(aten.gather.default)
+@register_rule(aten.gather.default, fusion=Fusion.REDUCTION, bottleneck=Bottleneck.LOOKUP)
 def gather(call: Call, x: TensorType, dim: int, index: TensorType, **_: Any) -> Rule | None:
     def local(piece: Piece, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
         if not piece.operands[0].is_split(dim):
@@ -59,7 +59,7 @@ def gather(call: Call, x: TensorType, dim: int, index: TensorType, **_: Any) -> 
     if not x.ndim == index.ndim > 0:
         return None
     source, picks = _shared(dim, "source", x, index), _shared(dim, "picks", x, index)
-    return signature(call, f"{source}, {picks} -> {picks}", local=local, fusion=Fusion.REDUCTION)
+    return signature(call, f"{source}, {picks} -> {picks}", local=local)
 
 
 @register_rule(
@@ -73,7 +73,7 @@ def scatter(call: Call, x: TensorType, dim: int, index: TensorType, source: Any,
     return f"+{target}, {', '.join([picks] * (len(call.operands) - 1))} -> {target}"
 
 
-@register_rule(aten.index_select.default)
+@register_rule(aten.index_select.default, fusion=Fusion.REDUCTION, bottleneck=Bottleneck.LOOKUP)
 def index_select(_call: Call, x: TensorType, dim: int, index: TensorType) -> str | None:
     result = dims_except(x.ndim, dim, fill="picks")
     return f"{dims_except(x.ndim, dim)}, picks -> {result}" if x.ndim and index.ndim else None
@@ -95,14 +95,14 @@ def _from_right(type: TensorType, place: int) -> Placement:
     return Shard(type.ndim + place) if -place <= type.ndim and type.shape[place] > 1 else R
 
 
-@register_rule(aten.index.Tensor)
+@register_rule(aten.index.Tensor, fusion=Fusion.REDUCTION, bottleneck=Bottleneck.LOOKUP)
 def index(call: Call, x: TensorType, indices: Sequence[TensorType | None]) -> Rule | None:
     dims = _picked_dims(x, indices)
     factors = []
     for dim, (size, own, place) in enumerate(dims or ()):
         picks = [_from_right(type, place) if own is None else R for type in call.operands[1:]]
         factors.append(Factor(f"d{dim}", size, (R if own is None else Shard(own), *picks), (Shard(dim),)))
-    return None if dims is None else Rule(tuple(f for f in factors if f.size > 1), fusion=Fusion.REDUCTION)
+    return None if dims is None else Rule(tuple(f for f in factors if f.size > 1))
 
 
 @register_rule(aten.index_put.default)

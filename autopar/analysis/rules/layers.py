@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.analysis.rules import scratch
 from autopar.analysis.rules.piece import Piece
-from autopar.analysis.rules.rule import Fusion, Rule
+from autopar.analysis.rules.rule import Bottleneck, Fusion, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
@@ -16,17 +17,17 @@ from autopar.ir.graph import Call, TensorType
 aten = torch.ops.aten
 
 
-@register_rule(aten.mm.default)
+@register_rule(aten.mm.default, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul)
 def mm(*_: Any) -> str:
     return "m k, k n -> m n"
 
 
-@register_rule(aten.bmm.default)
+@register_rule(aten.bmm.default, scratch=scratch.matmul)
 def bmm(*_: Any) -> str:
     return "b m k, b k n -> b m n"
 
 
-@register_rule(aten.addmm.default)
+@register_rule(aten.addmm.default, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul)
 def addmm(_call: Call, bias: TensorType, *_: Any, **__: Any) -> str:
     return f"+{'m n' if bias.ndim == 2 else 'n'}, m k, k n -> m n"
 
@@ -38,7 +39,7 @@ def _convolution_terms(transposed: bool, groups: int) -> tuple[str, str, str, st
     return "n i", "i o" if transposed else "o i", "o", "n o"
 
 
-@register_rule(aten.convolution.default)
+@register_rule(aten.convolution.default, scratch=scratch.convolution)
 def convolution(call: Call, *args: Any) -> Rule:
     def local(piece: Piece, *args: Any) -> Any:
         return call.op(*args[:-1], piece.operands[0].scaled(1, groups) if groups > 1 else 1)
@@ -48,7 +49,7 @@ def convolution(call: Call, *args: Any) -> Rule:
     return signature(call, f"{x}, {weight}, +{bias} -> {out}", sizes={"g": groups}, local=local)
 
 
-@register_rule(aten.convolution_backward.default)
+@register_rule(aten.convolution_backward.default, scratch=scratch.convolution_backward)
 def convolution_backward(call: Call, *args: Any) -> Rule | None:
     def local(piece: Piece, *args: Any) -> Any:
         return call.op(*args[:-2], piece.operands[1].scaled(1, groups) if groups > 1 else 1, wanted)
@@ -94,23 +95,25 @@ def upsample_backward(call: Call, *_: Any) -> Rule:
     return signature(call, "n c -> n c", local=local)
 
 
-@register_rule(aten.native_layer_norm.default)
+@register_rule(aten.native_layer_norm.default, fusion=Fusion.BY_ROW, scratch=scratch.contiguous_copies)
 def layer_norm(call: Call, _x: TensorType, normalized: Sequence[int], *_: Any) -> Rule:
     rows = "..." + " _" * len(normalized)
-    return signature(call, f"{rows}, _, _ -> {rows}, {rows}, {rows}", fusion=Fusion.REDUCTION)
+    return signature(call, f"{rows}, _, _ -> {rows}, {rows}, {rows}")
 
 
-@register_rule(aten.native_layer_norm_backward.default)
+@register_rule(aten.native_layer_norm_backward.default, fusion=Fusion.BY_ROW, scratch=scratch.contiguous_copies)
 def layer_norm_backward(call: Call, _grad: TensorType, _x: TensorType, normalized: Sequence[int], *_: Any) -> Rule:
     def local(_: Piece, *args: Any) -> Any:  # the CPU kernel misreads statistics that are not contiguous
         return call.op(*args[:3], args[3].contiguous(), args[4].contiguous(), *args[5:])
 
     rows = "..." + " _" * len(normalized)
     text = f"{rows}, {rows}, {rows}, {rows}, _, _ -> {rows}, _, _"
-    return signature(call, text, local=local, fusion=Fusion.REDUCTION)
+    return signature(call, text, local=local)
 
 
-@register_rule(aten.native_group_norm.default, aten.native_group_norm_backward.default)
+@register_rule(
+    aten.native_group_norm.default, aten.native_group_norm_backward.default, scratch=scratch.contiguous_copies
+)
 def group_norm(call: Call, *args: Any) -> Rule:
     def local(piece: Piece, *args: Any) -> Any:
         x, tensors = args[0], [None if t is None else t.contiguous() for t in args[:-5]]
@@ -120,4 +123,4 @@ def group_norm(call: Call, *args: Any) -> Rule:
     forward = f"{x}, {channels}, {channels} -> {x}, n g, n g"
     backward = f"{x}, {x}, n g, n g, {channels} -> {x}, {channels}, {channels}"
     text = forward if call.op == aten.native_group_norm.default else backward
-    return signature(call, text, sizes={"g": groups}, local=local, fusion=Fusion.REDUCTION)
+    return signature(call, text, sizes={"g": groups}, local=local)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from autopar import _torch
+from autopar.analysis.rules import scratch
 from autopar.analysis.rules.rule import Fusion, Rule
 from autopar.analysis.rules.signature import signature
-from autopar.analysis.rules.table import register_rule
+from autopar.analysis.rules.table import describe, register_rule
 from autopar.ir.graph import Call
 
 aten = torch.ops.aten
@@ -29,11 +30,17 @@ _UNTAGGED = (
 )
 
 
-@register_rule(torch.Tag.pointwise, *_UNTAGGED)
+@register_rule(torch.Tag.pointwise, fusion=Fusion.POINTWISE, scratch=scratch.promotions)
+@register_rule(*_UNTAGGED, fusion=Fusion.POINTWISE)
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Rule:
     tensors = sum("Tensor" in str(parameter.type) for parameter in _torch.schema(call.op).arguments)
     text = f"{', '.join(['...'] * tensors)} -> {', '.join(['...'] * len(call.results))}"
-    return signature(call, text, linear=_linear_in(call), fusion=Fusion.POINTWISE)
+    return signature(call, text, linear=_linear_in(call))
+
+
+describe(
+    aten.where.self, aten.masked_fill.Scalar, aten.clone.default, fusion=Fusion.POINTWISE, scratch=None
+)  # they promote nothing
 
 
 def _linear_in(call: Call) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""What autopar knows about an operator: the ways in which its work divides."""
+"""What autopar knows about an operator: how its work divides, what it costs, and how it may be run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from autopar.ir.graph import Call
 from autopar.ir.layout import Placement
 
 
@@ -23,20 +24,49 @@ class Factor:
 
 
 class Fusion(Enum):
-    """How a fusing compiler treats an operator."""
+    """How an operator takes part in a fused group, which Inductor compiles."""
 
-    NONE = auto()
+    NONE = auto()  # it is a call of its own
     POINTWISE = auto()  # computed inside its readers
     REDUCTION = auto()  # computes its operands inside itself, and writes its result
+    BY_ROW = auto()  # a reduction that also writes a few statistics for each row, as softmax and norms do
+
+
+class Bottleneck(Enum):
+    """Which of the hardware's rates prices an operator."""
+
+    MEMORY = auto()  # and the matmul rate, if it has FLOPs
+    LOOKUP = auto()  # memory, but of its first operand it reads only what it picks
+    MATMUL = auto()  # a plain matmul, for which a back end may have a better library
+    ATTENTION = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """The ways in which one call of an operator can be split."""
+
     factors: tuple[Factor, ...] = ()
     local: Callable[..., Any] | None = field(default=None, repr=False)
     """`local(piece, *args, **kwargs)` computes one device's piece, if calling the operator on it would not."""
     fusion: Fusion = Fusion.NONE
+    """If set, the cost model takes it in place of the operator's."""
 
     @cached_property
     def by_name(self) -> dict[str, Factor]:
         return {factor.name: factor for factor in self.factors}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """All the facts about one operator. The solver, the cost model, the simulator and the emitter read this record."""
+
+    rule: Callable[..., Rule | str | None] | None = None
+    """Gives the `Rule` of a call, as `register_rule` describes."""
+    flops: Callable[[Call], int] | None = None
+    """By default, what `torch.utils.flop_counter` says."""
+    bottleneck: Bottleneck = Bottleneck.MEMORY
+    scratch: Callable[..., int] | None = None
+    """`scratch(device, result, **arguments)`, given fake tensors: the bytes that a call allocates and frees inside."""
+    fusion: Fusion = Fusion.NONE
+    recomputable: bool = True
+    """False if a second run could give a different choice, as top-k does when its input rounds another way."""

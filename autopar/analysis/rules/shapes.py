@@ -64,21 +64,21 @@ def slice_(call: Call, x: TensorType, dim: int, start: int, end: int, step: int)
     return _with_blocks(rule, call, dim, start) if step == 1 else rule
 
 
-@register_rule(aten.cat.default)
+@register_rule(aten.cat.default, fusion=Fusion.REDUCTION)
 def cat(call: Call, tensors: Sequence[TensorType], dim: int) -> Rule:
     term = dims_except(tensors[0].ndim, dim)
-    rule = signature(call, f"{term} -> {term}", linear=[range(len(tensors))], fusion=Fusion.REDUCTION)
+    rule = signature(call, f"{term} -> {term}", linear=[range(len(tensors))])
     return _with_blocks(rule, call, dim % tensors[0].ndim)
 
 
-@register_rule(aten.constant_pad_nd.default)
+@register_rule(aten.constant_pad_nd.default, fusion=Fusion.POINTWISE)
 def pad(call: Call, x: TensorType, widths: Sequence[int], value: float) -> Rule:
     def local(piece: Piece, x: Tensor, *_: Any) -> Any:
         return call.op(x, [piece.operands[0].scaled(-1 - i // 2, width) for i, width in enumerate(widths)], value)
 
     padded = {x.ndim - 1 - i // 2: widths[i] for i in range(0, len(widths), 2) if widths[i] or widths[i + 1]}
     term = dims_except(x.ndim, *padded)
-    rule = signature(call, f"{term} -> {term}", linear=[] if value else [[0]], local=local, fusion=Fusion.POINTWISE)
+    rule = signature(call, f"{term} -> {term}", linear=[] if value else [[0]], local=local)
     for dim, before in padded.items():
         rule = _with_blocks(rule, call, dim, before)
     return rule

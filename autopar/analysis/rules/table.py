@@ -1,51 +1,56 @@
-"""Which rule belongs to which operator."""
+"""The record of each operator, and the rule of each call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from autopar import _torch
-from autopar.analysis.rules.rule import Rule
+from autopar.analysis.rules.rule import Fusion, Operator, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.errors import UsageError
-from autopar.ir.graph import Call
+from autopar.ir.graph import Call, Node
 
-Maker = Callable[..., Rule | str | None]
-F = TypeVar("F", bound=Maker)
+F = TypeVar("F", bound=Callable[..., Rule | str | None])
 
-MAKERS: dict[Any, Maker] = {}
+OPERATORS: dict[Any, Operator] = {}
 """By operator, or by the tag of a family of operators."""
 REPLICATED = Rule()
+_UNKNOWN = Operator()
 
 
-def register_rule(*operators: Any) -> Callable[[F], F]:
+def register_rule(*operators: Any, **facts: Any) -> Callable[[F], F]:
     """Decorate `maker(call, *args, **kwargs)`, which gets the operator's arguments with types in place of tensors.
 
-    It returns a `Rule`, the text of a signature, or None if it has no rule for these arguments.
+    It returns a `Rule`, the text of a signature, or None if it has no rule for these arguments. `facts` are further
+    fields of `Operator`, such as `recomputable=False`.
     """
-    keys = []
-    for operator in map(_torch.overload_of, operators):
-        if isinstance(operator, _torch.OpOverloadPacket):
-            keys += [getattr(operator, name) for name in operator.overloads()]
-        elif isinstance(operator, _torch.OpOverload | torch.Tag):
-            keys.append(operator)
-        else:
-            raise UsageError(f"{operator!r} is not an operator. Define it with torch.library.custom_op first.")
+    keys = list(_overloads(operators))
 
     def register(maker: F) -> F:
-        MAKERS.update(dict.fromkeys(keys, maker))
-        find_rule.cache_clear()
+        describe(*keys, rule=maker, **facts)
         return maker
 
     return register
 
 
+def describe(*operators: Any, **facts: Any) -> None:
+    """Set some fields of these operators' records. The others stay, or come from the operator's family."""
+    for key in _overloads(operators):
+        known = OPERATORS.get(key) or (_UNKNOWN if isinstance(key, torch.Tag) else operator_of(key))
+        OPERATORS[key] = replace(known, **facts)
+    find_rule.cache_clear()
+
+
+def operator_of(op: Any) -> Operator:
+    return OPERATORS.get(op) or next((OPERATORS[tag] for tag in op.tags if tag in OPERATORS), _UNKNOWN)
+
+
 @functools.lru_cache(maxsize=2**14)
 def find_rule(call: Call) -> Rule | None:
-    maker = next((MAKERS[key] for key in (call.op, *call.op.tags) if key in MAKERS), None)
-    if maker is None:
+    if (maker := operator_of(call.op).rule) is None:
         return None
     args, kwargs = call.bind(call.operands)
     rule = maker(call, *args, **kwargs)
@@ -53,4 +58,27 @@ def find_rule(call: Call) -> Rule | None:
 
 
 def rule_of(call: Call) -> Rule:
+    """A call without a rule runs whole on every device."""
     return find_rule(call) or REPLICATED
+
+
+def fusion_of(call: Call) -> Fusion:
+    """Inductor generates no code for complex numbers."""
+    if any(type.dtype.is_complex for type in (*call.operands, *call.results)):
+        return Fusion.NONE
+    claimed = rule_of(call).fusion
+    return operator_of(call.op).fusion if claimed is Fusion.NONE else claimed
+
+
+def is_recomputable(node: Node) -> bool:
+    return node.call is not None and operator_of(node.call.op).recomputable
+
+
+def _overloads(operators: Any) -> Iterator[Any]:
+    for operator in map(_torch.overload_of, operators):
+        if isinstance(operator, _torch.OpOverloadPacket):
+            yield from (getattr(operator, name) for name in operator.overloads())
+        elif isinstance(operator, _torch.OpOverload | torch.Tag):
+            yield operator
+        else:
+            raise UsageError(f"{operator!r} is not an operator. Define it with torch.library.custom_op first.")

@@ -1,0 +1,120 @@
+"""Formulas for the bytes that an operator allocates and frees inside one call.
+
+Each takes the device's type, the result, and the operator's arguments by name, all as fake tensors. The CPU's figures
+were measured with torch 2.14. CUDA's are read off PyTorch's kernels; cuDNN's workspace is left to the reserve.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ops.attention import BLOCK
+
+_GLOO_RING_BUFFERS = 2 * 2**20
+
+
+def matmul(_device: str, _result: Tensor, /, **arguments: Any) -> int:
+    """BLAS needs a copy of a matrix that is broadcast, or dense along neither dim."""
+    matrices = _tensors(arguments)[-2:]
+    return sum(_dense(x) for x in matrices if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
+
+
+def contiguous_copies(_device: str, _result: Any, /, **arguments: Any) -> int:
+    return sum(_dense(x) for x in _tensors(arguments) if not x.is_contiguous())
+
+
+def safe_softmax(device: str, result: Tensor, /, **arguments: Any) -> int:
+    """It also marks the scores that are masked out."""
+    return result.numel() + contiguous_copies(device, result, **arguments)
+
+
+def promotions(device: str, result: Any, /, **arguments: Any) -> int:
+    """The CPU's elementwise kernels cast each operand to the common dtype first."""
+    if device != "cpu" or not isinstance(result, Tensor):
+        return 0
+    tensors = _tensors(arguments)
+    common = functools.reduce(torch.promote_types, (x.dtype for x in (*tensors, result) if x.ndim), result.dtype)
+    return sum(x.numel() * common.itemsize for x in tensors if x.dtype != common)
+
+
+def convolution(device: str, result: Tensor, /, input: Tensor, weight: Tensor, **_: Any) -> int:
+    """oneDNN copies tensors to and from blocked layouts, except an input of few channels. float64 unfolds the input."""
+    if device != "cpu" or input.dtype == torch.float64:
+        return _unfolded(weight, result) * (device == "cpu")
+    return max(_blocked(input) + _dense(weight), _dense(result))
+
+
+def convolution_backward(
+    device: str, _result: Any, /, grad_output: Tensor, input: Tensor, weight: Tensor, stride: Sequence[int], **_: Any
+) -> int:
+    if device != "cpu" or input.dtype == torch.float64:
+        return _unfolded(weight, grad_output) * (device == "cpu")
+    return _blocked(input) + _dense(weight) + max(_dense(grad_output), _blocked(input) if max(stride) > 1 else 0)
+
+
+def attention(
+    device: str,
+    _result: Any,
+    /,
+    q: Tensor,
+    k: Tensor,
+    query_marks: Tensor | None,
+    key_marks: Tensor,
+    mask: Tensor | None,
+    grad: Tensor | None = None,
+    **_: Any,
+) -> int:
+    """Forward, or with `grad` backward."""
+    if query_marks is not None:
+        return _attention_by_blocks(q, k, query_marks, key_marks, mask, grad is not None, device)
+    bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
+    first = q if grad is None else grad
+    reordering = 0 if first.stride(2) >= first.stride(1) else _dense(q)
+    if device == "cpu" or grad is None:
+        return int(bias + reordering)
+    per_query_head = 2 * _dense(k) * (q.size(1) // k.size(1)) if q.size(1) > k.size(1) else 0
+    return int(bias + reordering + q.numel() * 4 + per_query_head)  # dq accumulates in float32
+
+
+def norm_kernel_backward(_device: str, _result: Any, /, x: Tensor, **_: Any) -> int:
+    """Each Triton program's share of the weight's and the bias's gradients."""
+    return 8 * x.size(-1) * min(512, x.numel() // x.size(-1))
+
+
+def gloo_copy(device: str, result: Tensor, /, input: Tensor, **_: Any) -> int:
+    return max(_dense(result), _dense(input)) if device == "cpu" else 0
+
+
+def gloo_ring(device: str, result: Tensor, /, **_: Any) -> int:
+    return min(_dense(result), _GLOO_RING_BUFFERS) if device == "cpu" else 0
+
+
+def _attention_by_blocks(
+    q: Tensor, k: Tensor, query_marks: Tensor, key_marks: Tensor, mask: Tensor | None, backward: bool, device: str
+) -> int:
+    if device != "cpu" and mask is None:  # FlexAttention, whose backward runs its forward again
+        return 2 * _dense(q) * backward
+    rows = min(BLOCK, q.size(2))
+    tiles = max(len(query_marks), len(key_marks)) if mask is None else len(q) * mask.size(1)
+    block = tiles * rows * k.size(2) * (2 + q.element_size()) + (1 + backward) * _dense(q) * rows // q.size(2)
+    return int(block + backward * 2 * (_dense(k) + (k.numel() * 4 if k.element_size() < 4 else 0)))
+
+
+def _tensors(arguments: dict[str, Any]) -> list[Tensor]:
+    return [argument for argument in arguments.values() if isinstance(argument, Tensor)]
+
+
+def _dense(x: Tensor) -> int:
+    return int(x.numel() * x.element_size())
+
+
+def _blocked(x: Tensor) -> int:
+    return _dense(x) if x.size(1) > 3 else 0
+
+
+def _unfolded(weight: Tensor, y: Tensor) -> int:
+    return _dense(y) // int(y.size(1)) * math.prod(weight.shape[1:])

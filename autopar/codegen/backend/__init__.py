@@ -1,0 +1,1 @@
+"""What runs the emitted operators: Inductor, Triton kernels, oneDNN and CUDA graphs."""

@@ -1,0 +1,97 @@
+"""Trying a call of a Triton kernel against Inductor's code for the same work."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+import autopar_kernels as kernels
+from autopar import _torch
+from autopar.codegen.backend.compiled import Compiled
+from autopar.codegen.peephole.nodes import tensors
+from autopar.codegen.tracing import fakes, for_device
+from autopar.ir.graph import TensorType
+
+log = logging.getLogger("autopar")
+
+ROUNDS, CALLS = 5, 10
+
+
+def describe(call: fx.Node) -> str:
+    """Equal for calls that share a verdict."""
+    args = fx.node.map_arg(call.args, lambda node: f"{TensorType.of(node.meta['val'])}{node.meta['val'].stride()}")
+    return f"{call.target}{args}"
+
+
+def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
+    """In plain operators. It takes the call's `all_input_nodes`, and returns a list."""
+    operands = [node.meta["val"] for node in call.all_input_nodes]
+    with _torch.clean_slate():
+        module = _torch.trace(
+            _bound(call, kernels.REFERENCES[call.target]),
+            fakes([(x.shape, x.stride(), x.dtype) for x in operands], operands[0].fake_mode),
+        )
+    for_device(module.graph, device)
+    module.recompile()
+    return module
+
+
+def is_better(call: fx.Node, device: torch.device) -> bool:
+    """Whether the kernel agrees with Inductor on random inputs of the call's shapes, and is faster."""
+    generator = torch.Generator(device).manual_seed(0)
+    with _torch.clean_slate():
+        inputs = [_sample(node.meta["val"], generator) for node in call.all_input_nodes]
+        theirs, ours = (
+            Compiled(reference(call, device), list(map(TensorType.of, tensors(call))), 2**62),
+            _bound(call, call.target),
+        )
+        wanted = theirs(list(inputs))
+        try:
+            is_right = all(map(_is_close, ours(*inputs), wanted))
+        except Exception as error:  # Triton may be missing, or the card short of registers
+            log.warning("autopar: %s failed, and Inductor's code is used instead: %s", call.target, error)
+            return False
+        if not is_right:
+            log.warning("autopar: %s differs from Inductor's code, which is used instead", describe(call))
+            return False
+        del wanted
+        ratios = [
+            _seconds(lambda: ours(*inputs), device) / _seconds(lambda: theirs(list(inputs)), device)
+            for _ in range(ROUNDS)
+        ]
+    return statistics.median(ratios) < 1
+
+
+def _bound(call: fx.Node, function: Any) -> Callable[..., list[Tensor]]:
+    def run(*inputs: Tensor) -> list[Tensor]:
+        found = dict(zip(call.all_input_nodes, inputs, strict=True))
+        results = function(*fx.node.map_arg(call.args, found.__getitem__))
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    return run
+
+
+def _sample(like: Tensor, generator: torch.Generator) -> Tensor:
+    count = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    flat = torch.empty(count, dtype=like.dtype, device=generator.device)
+    flat = flat.normal_(generator=generator) if like.is_floating_point() else flat.random_(8, generator=generator)
+    return flat.as_strided(like.shape, like.stride())
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (ours - theirs, theirs))
+    return bool(error <= size * max(2 * torch.finfo(ours.dtype).eps, 1e-4))
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        run()
+    synchronize()
+    return time.perf_counter() - start

@@ -1,0 +1,201 @@
+"""From a schedule to traced code for one device: a function for each segment. Equal segments share theirs."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from autopar.codegen.chunks import LoopCode, trace_loop
+from autopar.codegen.collectives import converted, converted_together
+from autopar.codegen.local import read, run
+from autopar.codegen.peephole.waits import cut_at_waits
+from autopar.codegen.tracing import Code, Spec, Tracer
+from autopar.codegen.transport import Place
+from autopar.ir.graph import Graph, TensorType, Value
+from autopar.ir.layout import Shape, local_shape
+from autopar.ir.sizes import settled
+from autopar.schedule.instructions import (
+    Convert,
+    Exchange,
+    ExchangePart,
+    Instruction,
+    Local,
+    Loop,
+    Schedule,
+    Segment,
+    Zeros,
+    is_sink,
+    structure,
+)
+
+Strides = dict[Local, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A segment's code, with the tensors that this call of it takes and gives.
+
+    They are the segment's, and between the parts of an exchange also the buffers that are in flight.
+    """
+
+    phase: int
+    code: Code | LoopCode
+    inputs: tuple[Local, ...]
+    outputs: tuple[Local, ...]
+
+
+@dataclass(frozen=True)
+class Emitted:
+    schedule: Schedule
+    forward: tuple[Routine, ...]
+    backward: tuple[Routine, ...]
+    emitter: "Emitter"
+    """For other schedules of the same graph, which then share code with this one."""
+
+
+def emit(schedule: Schedule, place: Place, backend: str) -> Emitted:
+    return Emitter(place, backend).emit(schedule)
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """All but its instructions that a segment's code depends on."""
+
+    inputs: dict[Local, Spec]
+    outputs: tuple[Local, ...]
+    shared: frozenset[Local]
+    """What a sink must copy, since the caller may change what it returns and something else still reads it."""
+    donated: frozenset[Local]
+    """Inputs that the code may write over."""
+    fills: bool
+    """Whether it computes while it waits for its own collectives."""
+
+
+class Emitter:
+    """Remembers what it has traced, as the solver asks for many schedules of a graph that differ little."""
+
+    def __init__(self, place: Place, backend: str) -> None:
+        self.place, self.backend = place, backend
+        self._traced: dict[Hashable, Sequence[Code | LoopCode]] = {}
+
+    def emit(self, schedule: Schedule) -> Emitted:
+        routines = dict(zip(schedule.segments, self._routines(schedule), strict=True))
+        forward, backward = (tuple(map(routines.__getitem__, side)) for side in (schedule.forward, schedule.backward))
+        return Emitted(schedule, forward, backward, self)
+
+    def _routines(self, schedule: Schedule) -> Iterator[Routine]:
+        """An exchange is traced whole at its first part, and then cut where it waits."""
+        strides: Strides = {}
+        results = {s.body.exchange: s.outputs for s in schedule.segments if isinstance(s.body, ExchangePart)}
+        unfinished: dict[Exchange, list[Routine]] = {}
+        for segment in schedule.segments:
+            if not isinstance(part := segment.body, ExchangePart):
+                yield from self._parts(schedule, segment, strides)
+                continue
+            if not part.index:
+                whole = replace(segment, outputs=results[part.exchange])
+                unfinished[part.exchange] = self._parts(schedule, whole, strides)
+            yield replace(unfinished[part.exchange][part.index], phase=segment.phase)
+
+    def _parts(self, schedule: Schedule, segment: Segment, strides: Strides) -> list[Routine]:
+        """One routine, or one for each part of an exchange. Adds the outputs' strides to `strides`."""
+        signature = self._signature(schedule, segment, strides)
+        if (key := _key(segment, signature)) not in self._traced:
+            self._traced[key] = self._trace(schedule.graph, segment, signature)
+        codes = self._traced[key]
+        strides.update(zip(segment.outputs, (tuple(map(settled, x.stride())) for x in codes[-1].outputs), strict=True))
+        in_flight = [_in_flight(code) for code in codes[:-1]]
+        wires = pairwise([segment.inputs, *in_flight, segment.outputs])
+        return [Routine(segment.phase, code, *wire) for code, wire in zip(codes, wires, strict=True)]
+
+    def _signature(self, schedule: Schedule, segment: Segment, strides: Strides) -> _Signature:
+        graph, readers, instructions = schedule.graph, schedule.readers, segment.instructions
+        inputs = {x: (self._shape(x), strides.get(x), x.value.type.dtype) for x in segment.inputs}
+        returned = (local for instruction in instructions if is_sink(instruction) for local in instruction.inputs)
+        is_exchange = isinstance(segment.body, ExchangePart)
+        return _Signature(
+            inputs,
+            segment.outputs,
+            shared=frozenset(x for x in returned if readers[x] > 1 or x in inputs),
+            donated=frozenset(x for x in inputs if is_exchange and readers[x] == 1 and _is_made_in_backward(graph, x)),
+            fills=schedule.decisions.overlap and any(isinstance(each, Convert) for each in instructions),
+        )
+
+    def _trace(self, graph: Graph, segment: Segment, signature: _Signature) -> Sequence[Code | LoopCode]:
+        body, inputs, outputs = segment.body, signature.inputs, signature.outputs
+        direction = "forward" if segment.phase < len(graph.regions) else "backward"
+        name = f"{graph.regions[graph.region_at(segment.phase)].name} {direction}"
+        tracer = Tracer(self.place.device, self.backend == "inductor", graph.symbols)
+        if isinstance(body, Loop):
+            return [trace_loop(f"{name}-loop", body, inputs, outputs, self.place, tracer)]
+        if isinstance(body, ExchangePart):
+            return self._trace_exchange(name, body.exchange, signature, replace(tracer, fuses=False))
+
+        def straight(*tensors: Tensor) -> dict[Local, Tensor]:
+            return self._execute(body, dict(zip(inputs, tensors, strict=True)), signature.shared)
+
+        return [tracer.trace(name, straight, tracer.fakes(list(inputs.values())), outputs, fills=signature.fills)]
+
+    def _trace_exchange(self, name: str, exchange: Exchange, signature: _Signature, tracer: Tracer) -> list[Code]:
+        def together(*tensors: Tensor) -> dict[Local, Tensor]:
+            found = dict(zip(signature.inputs, tensors, strict=True))
+            for are_conversions, group in groupby(exchange.instructions, lambda each: isinstance(each, Convert)):
+                if not are_conversions:
+                    self._execute(list(group), found, signature.shared)
+                    continue
+                pairs = [(conversion.inputs[0], conversion.outputs[0]) for conversion in group]
+                wanted = [(found[a], a.value.type.shape, a.layout, b.layout) for a, b in pairs]
+                found.update(zip((b for _, b in pairs), converted_together(wanted, self.place), strict=True))
+            return found
+
+        name += "-reduce" if is_sink(exchange.instructions[-1]) else "-gather"
+        donated = [index for index, local in enumerate(signature.inputs) if local in signature.donated]
+        whole = tracer.trace(name, together, tracer.fakes(list(signature.inputs.values())), signature.outputs, donated)
+        return [Code(f"{name}-{i}", part) for i, part in enumerate(cut_at_waits(whole.module.graph, exchange.rounds))]
+
+    def _execute(
+        self, instructions: Sequence[Instruction], found: dict[Local, Tensor], shared: frozenset[Local]
+    ) -> dict[Local, Tensor]:
+        for each in instructions:
+            results = self._results(each, [found[x] for x in each.inputs], not shared.isdisjoint(each.inputs))
+            found.update(zip(each.outputs, results, strict=True))
+        return found
+
+    def _results(self, instruction: Instruction, tensors: list[Tensor], is_shared: bool) -> list[Tensor]:
+        if isinstance(instruction, Zeros):
+            return [torch.zeros(self._shape(x), dtype=x.value.type.dtype, device="cpu") for x in instruction.outputs]
+        if isinstance(instruction, Convert):
+            (source,), (target,) = instruction.inputs, instruction.outputs
+            return [converted(tensors[0], source.value.type.shape, source.layout, target.layout, self.place)]
+        node, layouts = instruction.node, instruction.strategy.operands
+        operands = [read(*triple, self.place) for triple in zip(tensors, node.uses, layouts, strict=True)]
+        if node.call:
+            return run(node.call, operands, layouts, instruction.strategy.results, self.place)
+        (x,) = operands
+        return [x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()]
+
+    def _shape(self, local: Local) -> Shape:
+        return local_shape(local.value.type.shape, local.layout, self.place.mesh, self.place.coordinate)
+
+
+def _key(segment: Segment, signature: _Signature) -> Hashable:
+    """Equal for segments that can share their code."""
+    if isinstance(body := segment.body, Loop):
+        work: Hashable = (body.size, body.width, body.turns, structure(body.body), *body.strategies.values())
+    else:
+        work = structure(body.exchange.instructions if isinstance(body, ExchangePart) else body)
+    tensors = (*segment.inputs, *(local for each in segment.instructions for local in each.outputs))
+    roles = ((x in signature.outputs, x in signature.shared, x in signature.donated) for x in tensors)
+    return work, isinstance(body, ExchangePart), signature.fills, *signature.inputs.values(), *roles
+
+
+def _is_made_in_backward(graph: Graph, local: Local) -> bool:
+    """Only such a tensor may be written over. What forward keeps may be read again by a second backward pass."""
+    producer = graph.producer[local.value]
+    return producer.call is not None and not graph.is_forward(producer)
+
+
+def _in_flight(part: Code | LoopCode) -> tuple[Local, ...]:
+    return tuple(Local(Value("in flight", TensorType.of(x)), ()) for x in part.outputs)

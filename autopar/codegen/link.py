@@ -1,0 +1,182 @@
+"""From traced code to modules that run on a device: one for each routine, and a forward and a backward to call them.
+
+Every call is *boxed*: it passes a list that the callee empties, so that each tensor is freed at its last use.
+Where sizes are symbolic, the list ends with their values.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autopar.codegen.backend import matmuls, tuning
+from autopar.codegen.backend.compiled import Compiled
+from autopar.codegen.backend.flexible import Library
+from autopar.codegen.chunks import ChunkLoop, LoopCode
+from autopar.codegen.emit import Routine
+from autopar.codegen.peephole import kernels
+from autopar.codegen.peephole.fusion import hidden_bytes
+from autopar.codegen.peephole.nodes import tensors
+from autopar.codegen.tracing import Code, for_device
+from autopar.ir.graph import TensorType
+from autopar.ir.sizes import is_symbolic, settled
+from autopar.schedule.instructions import Local
+
+
+class Linker:
+    def __init__(
+        self, device: torch.device, spare: int, library: Library | None, backend: str, is_symbolic: bool
+    ) -> None:
+        """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
+        self._device, self._spare, self._library = device, spare, library
+        self._is_symbolic = is_symbolic
+        self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
+        self._modules: dict[Code | LoopCode, nn.Module] = {}
+        self._groups: dict[Hashable, nn.Module] = {}
+        self._accepted: Container[str] | None = None
+        self.graphs: list[fx.GraphModule] = []
+        """Each distinct piece of straight-line code, and each distinct fused group."""
+
+    def link(
+        self, name: str, routines: Sequence[Routine], inputs: Sequence[Local], outputs: Sequence[Local]
+    ) -> fx.GraphModule:
+        root, graph = nn.Module(), fx.Graph()
+        names: dict[Code | LoopCode, str] = {}
+        given, lengths = _unbox(graph, [local.value.name for local in inputs], self._is_symbolic)
+        found = dict(zip(inputs, given, strict=True))
+        for routine in routines:
+            if routine.code not in names:
+                stem = _identifier(routine.code.name)
+                names[routine.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
+                root.add_module(names[routine.code], self._module(routine.code))
+            box = _box(graph, [*map(found.__getitem__, routine.inputs), *lengths])
+            results = graph.call_module(names[routine.code], (box,))
+            for index, local in enumerate(routine.outputs):
+                found[local] = _item(graph, results, index, local.value.name)
+        graph.output([found[local] for local in outputs])
+        return fx.GraphModule(root, graph, name)
+
+    def kernel_calls(self) -> dict[str, fx.Node]:
+        """One of each kind, by its description."""
+        codes = (code for code in self._modules if isinstance(code, Code))
+        return {tuning.describe(call): call for code in codes for call in kernels.calls(code.module.graph)}
+
+    @property
+    def kernels_used(self) -> set[Any]:
+        return {call.target for module in self.graphs for call in kernels.calls(module.graph)}
+
+    def keep_kernels(self, accepted: Container[str]) -> None:
+        """From now on, Inductor's code stands in for every other call of a Triton kernel."""
+        self._accepted = accepted
+        for code, module in self._modules.items():
+            if isinstance(code, Code):
+                self._replace_kernels(code, module)
+
+    def _replace_kernels(self, code: Code, module: Any) -> None:
+        graph = module.graph
+        lengths = [node for node in graph.nodes if node.meta.get("is_lengths")]
+        for traced, call in zip(kernels.calls(code.module.graph), kernels.calls(graph), strict=True):
+            if (key := tuning.describe(traced)) in (self._accepted or ()):
+                continue
+            if key not in self._groups:
+                types = list(map(TensorType.of, tensors(traced)))
+                reference = tuning.reference(traced, self._device)
+                self._groups[key] = self._compiled(reference, types, lambda: 0)
+            module.add_module(name := f"inductor_{call.name}", self._groups[key])
+            with graph.inserting_before(call):
+                results = graph.call_module(name, (_box(graph, [*call.all_input_nodes, *lengths]),))
+                is_single = isinstance(traced.meta["val"], torch.Tensor)
+                call.replace_all_uses_with(_item(graph, results, 0, call.name) if is_single else results)
+            graph.erase_node(call)
+        module.recompile()
+
+    def _module(self, code: Code | LoopCode) -> nn.Module:
+        if code in self._modules:
+            return self._modules[code]
+        if isinstance(code, LoopCode):
+            bodies = {width: self._module(body) for width, body in code.bodies.items()}
+            return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))
+        prefix = code.name.rpartition(" ")[0]
+        graph = _boxed(code.module.graph, prefix, self._is_symbolic)
+        if self._uses_onednn:
+            matmuls.use_onednn(graph, self._spare)
+        self.graphs.append(
+            module := fx.GraphModule(code.module, for_device(graph, self._device), _identifier(code.name))
+        )
+        for name, group in code.module.named_children():
+            module.add_module(name, self._group(group))
+        if self._accepted is not None:
+            self._replace_kernels(code, module)
+        return self._modules.setdefault(code, module)
+
+    def _group(self, group: Any) -> nn.Module:
+        inputs = [TensorType.of(node.meta["val"]) for node in group.graph.find_nodes(op="placeholder")]
+        if (key := (group.code, *inputs)) not in self._groups:
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(group.graph, {}))
+            self.graphs.append(module := fx.GraphModule({}, for_device(graph, self._device), "Fused"))
+            types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
+            self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self._device.type))
+        return self._groups[key]
+
+    def _compiled(self, group: fx.GraphModule, types: list[TensorType], hidden: Callable[[], int]) -> nn.Module:
+        if self._library:
+            return self._library.module(group, self._is_symbolic)
+        return Compiled(group, types, sum(type.nbytes for type in types) + hidden() + self._spare)
+
+
+def _boxed(traced: fx.Graph, prefix: str, has_lengths: bool) -> fx.Graph:
+    """A copy that takes one list, with names that a person can follow."""
+    graph = fx.Graph()
+    names = {node: node.meta.get("label", node.name).removeprefix(prefix) for node in traced.nodes}
+    inputs = traced.find_nodes(op="placeholder")
+    given, lengths = _unbox(graph, [names[node] for node in inputs], has_lengths)
+    found = dict(zip(inputs, given, strict=True))
+    size = functools.cache(
+        lambda text: graph.create_node("call_function", operator.getitem, (*lengths, text), {}, "size")
+    )
+
+    def argument(item: Any) -> Any:
+        return (
+            found[item]
+            if isinstance(item, fx.Node)
+            else size(repr(item))
+            if is_symbolic(item := settled(item))
+            else item
+        )
+
+    for node in traced.nodes:
+        if node in found or (node.target is operator.getitem and not node.users):
+            continue
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
+        args = (_box(graph, [*args[0], *lengths]),) if node.op == "call_module" else args
+        found[node] = graph.create_node(node.op, node.target, args, kwargs, _identifier(names[node]))
+    return graph
+
+
+def _box(graph: fx.Graph, items: Iterable[fx.Node]) -> fx.Node:
+    return graph.create_node("call_function", list, (tuple(items),), name="box")
+
+
+def _unbox(graph: fx.Graph, names: Sequence[str], has_lengths: bool) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The tensors, and the lengths if there are any."""
+    box = graph.placeholder("inputs")
+    items = [_item(graph, box, index, name) for index, name in enumerate(names)]
+    lengths = [_item(graph, box, -1, "lengths")] if has_lengths else []
+    for node in lengths:
+        node.meta["is_lengths"] = True
+    graph.call_method("clear", (box,))
+    return items, lengths
+
+
+def _item(graph: fx.Graph, box: fx.Node, index: int, name: str) -> fx.Node:
+    return graph.create_node("call_function", operator.getitem, (box, index), name=_identifier(name))
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_")
+    return name if name[:1].isalpha() else f"t{name}"

@@ -1,0 +1,1 @@
+"""Predicting the peak memory of a step from its emitted code."""

@@ -1,0 +1,62 @@
+"""The memory of one piece of emitted code, by following its storages."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import fx
+
+from autopar import _torch
+from autopar.analysis.rules import operator_of
+from autopar.codegen.chunks import LoopCode, accumulator_dtype
+from autopar.codegen.peephole.fusion import hidden_bytes
+from autopar.codegen.peephole.nodes import last_reads, storages
+from autopar.codegen.tracing import Code
+
+
+@dataclass(frozen=True)
+class Profile:
+    levels: tuple[tuple[int, tuple[int, ...]], ...]
+    """At each operator: the bytes that the code has allocated and not freed, and the inputs last read there."""
+    outputs: tuple[int, ...]
+    """The bytes that each output holds on to."""
+    passed: tuple[tuple[int, int], ...] = ()
+    """Each output that lies in an input's memory, with that input."""
+
+
+def profile(code: Code | LoopCode, device: str) -> Profile:
+    if isinstance(code, LoopCode):
+        return _profile_loop(code, device)
+    graph = code.module.graph
+    nodes, last = list(graph.nodes), last_reads(graph)
+    inputs = {key: i for i, node in enumerate(graph.find_nodes(op="placeholder")) for key in storages(node)}
+    live: dict[Hashable, int] = {}
+    levels = []
+    for position, node in enumerate(nodes[:-1]):
+        live.update((key, size) for key, size in storages(node).items() if key not in inputs)
+        freed = tuple(index for key, index in inputs.items() if last[key] == position)
+        levels.append((sum(live.values()) + _scratch(node, device), freed))
+        live = {key: size for key, size in live.items() if last[key] > position}
+    outputs = {key: i for i, node in enumerate(nodes[-1].args[0]) for key in storages(node)}
+    sizes = [
+        sum(live.get(key, 0) for key in storages(node) if outputs[key] == i) for i, node in enumerate(nodes[-1].args[0])
+    ]
+    return Profile(tuple(levels), tuple(sizes), tuple((i, inputs[key]) for key, i in outputs.items() if key in inputs))
+
+
+def _scratch(node: fx.Node, device: str) -> int:
+    if node.op == "call_module":
+        return hidden_bytes(node.graph.owning_module.get_submodule(node.target).graph, device)  # type: ignore[union-attr, arg-type]
+    if not isinstance(node.target, _torch.OpOverload) or (formula := operator_of(node.target).scratch) is None:
+        return 0
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta.get("val"))
+    return formula(device, node.meta.get("val"), **_torch.named_arguments(node.target, args, kwargs))
+
+
+def _profile_loop(code: LoopCode, device: str) -> Profile:
+    outputs = [math.prod(shape) * dtype.itemsize for _, shape, dtype in code.joins]
+    wide = [math.prod(shape) * accumulator_dtype(placement, dtype).itemsize for placement, shape, dtype in code.joins]
+    turn = max(level for body in code.bodies.values() for level, _ in profile(body, device).levels)
+    narrowing = max((size for size, held in zip(outputs, wide, strict=True) if size != held), default=0)
+    every_input = tuple({index for index, _ in code.cuts})
+    return Profile(((sum(wide) + turn, every_input), (sum(wide) + narrowing, ())), tuple(outputs))

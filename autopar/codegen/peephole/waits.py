@@ -1,0 +1,54 @@
+"""Putting other work between the start of a collective and its end."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from autopar import _torch
+from autopar.codegen.peephole.nodes import is_mutation, is_view, readers, storages
+
+_WAIT = _torch.collectives.wait_tensor.default
+
+
+def fill_waits(graph: fx.Graph) -> None:
+    """A matmul that nothing here reads, such as a weight's gradient, is put off until a collective has started."""
+    spare: list[fx.Node] = []
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.mm.default and all(reader.op == "output" for reader in readers(node)):
+            spare = _with_views(node)
+        elif node.target is _WAIT:
+            for other in (other for other in spare if other < node):
+                node.prepend(other)
+            spare = []
+
+
+def _with_views(node: fx.Node) -> list[fx.Node]:
+    return [node, *(view for user in node.users if is_view(user) for view in _with_views(user))]
+
+
+def cut_at_waits(whole: fx.Graph, rounds: int) -> Iterator[fx.GraphModule]:
+    """Each part takes what the one before it returns. What is being sent is passed on too, as it is still in memory."""
+    part: dict[fx.Node, int] = {}
+    written: dict[object, int] = {}
+    for node in whole.nodes:
+        after = [part[other] for other in node.all_input_nodes]
+        after += [written.get(key, 0) for other in node.all_input_nodes for key in storages(other)]
+        part[node] = rounds if node.op == "output" else min(rounds, max(after, default=0) + (node.target is _WAIT))
+        written.update(dict.fromkeys(storages(node), part[node]) if is_mutation(node) else {})
+    needed = {node: max((part[user] for user in node.users), default=0) for node in part}
+    for wait in (node for node in part if node.target is _WAIT):
+        needed.update((sent, max(needed[sent], part[wait])) for sent in wait.all_input_nodes[0].all_input_nodes)
+
+    passed = whole.find_nodes(op="placeholder")
+    for index in range(rounds + 1):
+        graph, found = fx.Graph(), {}
+        for position, node in enumerate(passed):
+            found[node] = graph.placeholder(f"x{position}")
+            found[node].meta = node.meta
+        for node in (node for node in part if part[node] == index and node not in found):
+            found[node] = graph.node_copy(node, found.__getitem__)
+        if index < rounds:
+            passed = [node for node in found if needed[node] > index]
+            graph.output([found[node] for node in passed])
+        yield fx.GraphModule({}, graph)

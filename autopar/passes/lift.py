@@ -1,0 +1,323 @@
+"""From the captured FX graph to nodes that each have a rule, or run replicated.
+
+For each operator, the first of these that applies: it is a view, or a constant fill; autopar rewrites it;
+it has a rule; PyTorch decomposes it; it runs replicated.
+"""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import _torch, ops
+from autopar.analysis.rules import find_rule
+from autopar.errors import CaptureError
+from autopar.frontend.capture import Capture
+from autopar.frontend.functionalize import functionalize
+from autopar.frontend.origin import Origin, origin
+from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value, map_leaves
+from autopar.ir.sizes import Symbols, fake_mode, is_same, settled
+from autopar.passes.masks import MaskReader, stack_marks
+from autopar.passes.rewrites import REWRITES
+from autopar.passes.strided import STRIDED, without_strides
+from autopar.passes.views import as_views, reshape
+
+aten = torch.ops.aten
+
+_FILLS = dict.fromkeys(("zeros", "empty", "empty_strided", "empty_permuted", "zero"), 0) | {"ones": 1}
+_FILLS_BY_ARGUMENT = frozenset(("full", "scalar_tensor", "fill"))
+_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
+
+
+@dataclass
+class Lifted:
+    nodes: dict[Node, Origin] = field(default_factory=dict)
+    """In the order in which they run. Sources and sinks have yet to be placed."""
+    constants: list[Tensor] = field(default_factory=list)
+    """Further inputs, after the capture's."""
+    used: list[int] = field(default_factory=list)
+    """The input at each port. Those that go unused have none, so that calls which differ only in them share a graph."""
+    decomposed: Counter[str] = field(default_factory=Counter)
+
+
+def lift(capture: Capture) -> Lifted:
+    return _Lifter(capture).run()
+
+
+class _Lifter:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.lifted = Lifted()
+        self.origin = Origin()
+        self.names: Counter[str] = Counter()
+        self.ports: dict[Value, int] = {}
+        self.constants: dict[int, Use] = {}
+        self.known: dict[Any, list[Use]] = {}
+        self.expansions: dict[tuple[Call, Any], fx.GraphModule | None] = {}
+        self.expanding: list[Call] = []
+        self.seeds = 0
+        self.producer: dict[Value, Node] = {}
+        self.masks = MaskReader(self.producer, capture.symbols)
+        self.marks: dict[Hashable, list[Use]] = {}
+
+    def run(self) -> Lifted:
+        capture, inputs = self.capture, []
+        self.placeholders = [node.meta["val"] for node in capture.module.graph.find_nodes(op="placeholder")]
+        for port, (name, fake) in enumerate(zip(capture.names, self.placeholders, strict=True)):
+            role = Role.PARAMETER if port < capture.parameters else Role.INPUT
+            inputs.append(self.source(name, role, TensorType.of(fake), port))
+            self.ports[inputs[-1].value] = port
+        results = self.inline(capture.module, inputs)
+        outputs, gradients = results[: len(capture.reach)], results[len(capture.reach) :]
+        for port, use in enumerate(outputs):
+            self.sink(f"output{port}", Role.OUTPUT, use, port)
+        for port, use in enumerate(gradients):
+            if use is not None:
+                self.sink(f"{capture.names[port]}.grad", Role.GRADIENT, use, port)
+        nodes = _without_dead(self.lifted.nodes)
+        by_input = [node for node in nodes if node.role in (Role.PARAMETER, Role.INPUT, Role.UPDATE, Role.GRADIENT)]
+        used = sorted({node.port for node in by_input})
+        number = {port: index for index, port in enumerate(used)}
+        renumbered = {node: replace(node, port=number[node.port]) for node in by_input}
+        return replace(self.lifted, nodes={renumbered.get(node, node): nodes[node] for node in nodes}, used=used)
+
+    def inline(self, module: fx.GraphModule, inputs: Sequence[Use]) -> Any:
+        found: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+            if module is self.capture.module and "origin" in node.meta:
+                self.origin = origin(node)
+            if node.op == "get_attr":
+                found[node] = self.constant(getattr(module, str(node.target)))
+            elif node.target is operator.getitem:
+                found[node] = args[0][args[1]]
+            elif node.op == "call_function":
+                found[node] = self.operator(node, args, kwargs)
+        return fx.node.map_arg(module.graph.output_node().args[0], found.__getitem__)
+
+    def operator(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        op: Any = node.target
+        if not isinstance(op, _torch.OpOverload):
+            raise self.refusal(f"it calls {op}, which is not a plain operator")
+        if op.namespace == "profiler" or op is aten._assert_tensor_metadata.default:
+            return None
+        if op is aten.copy_.default:
+            return self.update(*args[:2])
+        if op is ops.tangent:
+            return self.source(f"output{args[0]}.grad", Role.TANGENT, TensorType.of(node.meta["val"]), args[0])
+        if op is ops.uniform:
+            self.seeds += 1
+            args = [self.source(self.name("seed"), Role.SEED, TensorType((), torch.int64), self.seeds - 1), args[1]]
+        if op in (ops.attention, ops.attention_backward) and args[-3] is not None:
+            args = self.with_marks(args, backward=op is ops.attention_backward)
+        if op is aten.index.Tensor:
+            args = [args[0], _without_row_index(args[0], args[1], self.producer)]
+        value = node.meta.get("val")
+        returns = list(value) if isinstance(value, list | tuple) else [value]
+        args, kwargs = _with_defaults(op, args, kwargs)
+        call, uses = _describe(op, args, kwargs, returns)
+        results = as_views(call, args) or self.fill(call) or self.expand(node, call, uses) or self.emit(call, uses)
+        by_position = dict(zip(call.returned, results, strict=True))
+        everything = [by_position.get(position) for position in range(len(returns))]
+        return everything if isinstance(value, list | tuple) else everything[0]
+
+    def with_marks(self, args: Sequence[Any], backward: bool) -> Sequence[Any]:
+        """Attention's arguments, with its mask as marks if it can be read so."""
+        *tensors, _, _, mask, causal, scale = args
+        queries, keys = (use.type.shape[2] for use in tensors[backward : backward + 2])
+        if (found := self.masks.read(mask, queries, keys)) is None:
+            return args
+        bounds, key = found[0], (mask, tensors[backward])
+        if bounds and key not in self.marks:  # each call has its own, so that blocks stay alike
+            vectors = [side for bound in bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
+            stack = functools.partial(stack_marks, bounds, queries, keys)
+            self.marks[key] = self.inline(
+                _trace_on(stack, [use.type for use in vectors], self.capture.symbols), vectors
+            )
+        return [*tensors, *self.marks.get(key, (None, None)), None, causal or found[1], scale]
+
+    def fill(self, call: Call) -> list[Use] | None:
+        name = call.name.removeprefix("new_").removesuffix("_like")
+        if call.op.namespace != "aten" or not (name in _FILLS or name in _FILLS_BY_ARGUMENT):
+            return None
+        value = _FILLS[name] if name in _FILLS else call.args[-1]
+        if isinstance(value, Slot):
+            return None
+        return self.emit(Call(aten.full.default, [list(call.results[0].shape), value], {}, (), call.results, (0,)), [])
+
+    def expand(self, node: fx.Node, call: Call, uses: Sequence[Use]) -> list[Use] | None:
+        """Inline the rewrite or decomposition of `call`, if it has one."""
+        if call in self.expanding:
+            return None
+        if call.kwargs.get("generator") is not None:
+            raise self.refusal("it draws from a torch.Generator of its own. Leave `generator=` out")
+        if call.op in STRIDED:
+            traced = node.all_input_nodes[0].meta["val"]
+            module = _trace(functools.partial(without_strides, traced), call, self.capture.symbols)
+            if module is None:
+                raise self.refusal("it calls as_strided on a tensor with gaps in memory. Make that contiguous first")
+        else:
+            module = self.expansion(call, REWRITES.get(call.op))
+            if module is None and find_rule(call) is None:
+                module = self.expansion(call, _torch.decomposition(call.op))
+                self.lifted.decomposed[call.name] += module is not None
+        if module is None:
+            return None
+        self.expanding.append(call)
+        results: list[Use] = self.inline(module, uses)
+        self.expanding.pop()
+        return results
+
+    def expansion(self, call: Call, function: Callable[..., Any] | None) -> fx.GraphModule | None:
+        if function is not None and (call, function) not in self.expansions:
+            self.expansions[call, function] = _trace(function, call, self.capture.symbols)
+        return self.expansions.get((call, function))
+
+    def emit(self, call: Call, uses: Sequence[Use]) -> list[Use]:
+        if torch.Tag.nondeterministic_seeded in call.op.tags:
+            raise self.refusal(f"autopar cannot split the random operator {call.op}. Build it from torch.rand or randn")
+        if _torch.schema(call.op).is_mutable or call.op.namespace in ("c10d", "_c10d_functional"):
+            raise self.refusal(f"{call.op} has side effects. Call it outside the compiled module")
+        # Equal work is shared within one module call. Further afield, sharing would tie blocks together.
+        calls = self.origin.calls
+        if call.op is aten._to_copy.default and len(calls) > 1 and not self.origin.module[-1:].isdigit():
+            calls = calls[:-1]  # under autocast, sibling layers cast the same input
+        key = (call, tuple(uses), self.origin.backward, calls)
+        if key not in self.known:
+            name = self.name(call.name)
+            several = len(call.results) > 1
+            values = tuple(Value(f"{name}[{i}]" if several else name, type) for i, type in enumerate(call.results))
+            node = Node(name, Role.COMPUTE, tuple(uses), values, call, -1, self.origin.module, self.origin.line)
+            self.lifted.nodes[node] = self.origin
+            self.producer.update(dict.fromkeys(values, node))
+            self.known[key] = [Use(value) for value in values]
+        return self.known[key]
+
+    def constant(self, tensor: Any) -> Use:
+        if not isinstance(tensor, Tensor):
+            raise self.refusal(f"it passes a {type(tensor).__name__} to an operator")
+        if isinstance(tensor, _torch.FakeTensor) or tensor.is_meta:
+            raise self.refusal("it reads a tensor that has no values, or that was made out of the tracer's sight")
+        if id(tensor) not in self.constants:
+            port = len(self.capture.names) + len(self.lifted.constants)
+            self.constants[id(tensor)] = self.source(self.name("constant"), Role.INPUT, TensorType.of(tensor), port)
+            self.lifted.constants.append(tensor)
+        return self.constants[id(tensor)]
+
+    def update(self, target: Use, new: Use) -> Use:
+        port = self.ports.get(target.value)
+        if port is None or target.views:
+            raise self.refusal("it changes a tensor in place that is not its own. Register that as a buffer")
+        if port >= self.capture.parameters and self.placeholders[port].requires_grad:
+            raise self.refusal(f"it changes {self.capture.names[port]}, which requires grad, in place. Clone it first")
+        self.sink(f"{self.capture.names[port]}.update", Role.UPDATE, new, port)
+        return new
+
+    def source(self, name: str, role: Role, type: TensorType, port: int) -> Use:
+        self.names[name] += 1
+        name += "'" * (self.names[name] - 1)  # an argument may be named as a parameter is
+        node = Node(name, role, results=(Value(name, type),), port=port, module=name.rpartition(".")[0])
+        self.lifted.nodes[node] = self.origin
+        self.producer[node.results[0]] = node
+        return Use(node.results[0])
+
+    def sink(self, name: str, role: Role, use: Use, port: int) -> None:
+        self.names[name] += 1
+        self.lifted.nodes[Node(name + "'" * (self.names[name] - 1), role, (use,), port=port)] = self.origin
+
+    def name(self, stem: str) -> str:
+        stem = f"{self.origin.module}:{'grad.' if self.origin.backward else ''}{stem}"
+        self.names[stem] += 1
+        return stem if self.names[stem] == 1 else f"{stem}.{self.names[stem] - 1}"
+
+    def refusal(self, reason: str) -> CaptureError:
+        where = f" at {self.origin.line}" if self.origin.line else ""
+        return CaptureError(f"the model cannot be compiled{where}: {reason}.")
+
+
+def _without_row_index(x: Use, indices: Sequence[Use | None], producer: Mapping[Value, Node]) -> Sequence[Use | None]:
+    """`x[arange(len(x))[:, None], columns[None]]`, as masks are made, is `x[:, columns]`, which splits by row."""
+    match indices:
+        case [Use() as rows, Use() as columns] if call := producer[rows.value].call:
+            counts = call.op is aten.arange.default and all(view.op is aten.reshape.default for view in rows.views)
+            wanted = (x.type.shape[0], *[1] * (columns.type.ndim - 1))
+            is_outer = is_same(rows.type.shape, wanted) and is_same(columns.type.shape[:1], (1,))
+            if counts and is_outer and columns.type.ndim > 1 and columns.type.dtype == torch.int64:
+                return [None, reshape(columns, columns.type.shape[1:])]
+    return indices
+
+
+def _with_defaults(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Every argument, positional wherever the schema allows it."""
+    positional, named = list(args), {}
+    for parameter in _torch.schema(op).arguments[len(args) :]:
+        value = kwargs.get(parameter.name, parameter.default_value)
+        if parameter.name not in kwargs and value is not None and "ScalarType" in str(parameter.real_type):
+            value = None  # the schema holds a dtype as a number; None means the same default
+        if not parameter.kwarg_only:
+            positional.append(value)
+        elif parameter.name not in ("memory_format", "pin_memory", "layout"):
+            named[parameter.name] = value
+    return positional, named
+
+
+def _describe(op: Any, args: list[Any], kwargs: dict[str, Any], returns: list[Any]) -> tuple[Call, list[Use]]:
+    uses: list[Use] = []
+
+    def slot(leaf: Any) -> Any:
+        if not isinstance(leaf, Use):
+            return settled(leaf)
+        uses.append(leaf)
+        return Slot(len(uses) - 1)
+
+    args, kwargs = map_leaves((args, kwargs), slot)
+    names = [parameter.name for parameter in _torch.schema(op).arguments]
+    wanted = args[names.index("output_mask")] if "output_mask" in names else []
+    wanted = wanted if len(wanted) == len(returns) else [True] * len(returns)
+    returned = tuple(i for i, item in enumerate(returns) if isinstance(item, Tensor) and wanted[i])
+    results = tuple(TensorType.of(returns[i]) for i in returned)
+    return Call(op, args, kwargs, tuple(use.type for use in uses), results, returned), uses
+
+
+def _trace(function: Callable[..., Any], call: Call, symbols: Symbols | None) -> fx.GraphModule | None:
+    """`function` on the arguments of `call`, as a graph from its operands to its results. None if it declines."""
+    declined = False
+
+    def run(*operands: Tensor) -> list[Tensor]:
+        nonlocal declined
+        args, kwargs = call.bind(operands)
+        value = function(*args, **kwargs)
+        if declined := value is NotImplemented:
+            return []
+        returns = value if isinstance(value, list | tuple) else [value]
+        return [returns[i].to(type.dtype) for i, type in zip(call.returned, call.results, strict=True)]
+
+    module = _trace_on(run, call.operands, symbols)
+    if declined or any(getattr(node.target, "namespace", "") == "prims" for node in module.graph.nodes):
+        return None
+    with _torch.clean_slate():
+        return functionalize(module)
+
+
+def _trace_on(function: Callable[..., Any], types: Sequence[TensorType], symbols: Symbols | None) -> fx.GraphModule:
+    with _torch.clean_slate():
+        with fake_mode(symbols) as mode:
+            fakes = [torch.empty(type.shape, dtype=type.dtype, device="cpu") for type in types]
+        return _torch.trace(function, fakes, mode=mode)
+
+
+def _without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
+    needed: set[Value] = set()
+    alive = []
+    for node in reversed(nodes):
+        is_sink = node.role is not Role.COMPUTE and not node.results
+        is_check = node.call is not None and node.call.op in _CHECKS
+        if is_sink or is_check or node.role is Role.PARAMETER or not needed.isdisjoint(node.results):
+            needed.update(use.value for use in node.uses)
+            alive.append(node)
+    return {node: nodes[node] for node in reversed(alive)}

@@ -1,0 +1,75 @@
+"""`autopar.Plan`: a plan that can be saved, loaded and printed."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+
+from autopar.errors import PlanError
+from autopar.files import read_text, write_atomically
+from autopar.ir import records
+from autopar.ir.plan import PlanData
+from autopar.report.text import report
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(PlanData):
+    """How a model is sharded, recomputed and chunked on a mesh, with its predicted time and memory."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    def to_json(self) -> str:
+        fields = {name: item for name, item in records.encode(self).items() if item or name != "boundary"}
+        return _dump({"format_version": FORMAT_VERSION, **fields}) + "\n"
+
+    @staticmethod
+    def from_json(text: str, source: str = "the plan") -> "Plan":
+        try:
+            data = json.loads(text)
+            version = data.get("format_version") if isinstance(data, dict) else None
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no format_version")
+            if version > FORMAT_VERSION:
+                raise PlanError(
+                    f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it."
+                )
+            return records.decode(Plan, data)  # type: ignore[no-any-return]
+        except (ValueError, RecursionError) as error:
+            raise PlanError(f"{source} is damaged or is not a plan: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, self.to_json())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        try:
+            text = read_text(path)
+        except (OSError, ValueError) as error:
+            raise PlanError(f"cannot read the plan {path}: {getattr(error, 'strerror', None) or error}") from None
+        return Plan.from_json(text, str(path))
+
+    def __str__(self) -> str:
+        return report(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model.name} on {self.mesh.shape}: {self.step_time:.3g} s, {self.peak_memory} bytes>"
+
+
+def _dump(item: object, indent: str = "") -> str:
+    """JSON with one line for each node or parameter, so that plans diff well."""
+    children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    is_node = isinstance(item, dict) and "alternatives" in item
+    if is_node or not any(
+        isinstance(c, dict) or (isinstance(c, list) and any(isinstance(x, dict) for x in c)) for c in children
+    ):
+        return json.dumps(item)
+    inner = indent + " "
+    if isinstance(item, dict):
+        lines, ends = [f"{json.dumps(key)}: {_dump(child, inner)}" for key, child in item.items()], "{}"
+    else:
+        lines, ends = [_dump(child, inner) for child in children], "[]"
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"

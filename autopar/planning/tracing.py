@@ -1,0 +1,92 @@
+"""From one call of a model to the graph of its forward and backward pass."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopar.analysis.regions import cut
+from autopar.frontend.capture import Capture, Mode, capture
+from autopar.frontend.state import State
+from autopar.frontend.structure import Arguments
+from autopar.ir.graph import Graph, Node, Role, TensorType
+from autopar.ir.options import Options
+from autopar.ir.plan import ModelEntry, TensorEntry
+from autopar.ir.sizes import Lengths
+from autopar.passes.fused_loss import fuse_loss
+from autopar.passes.lift import lift
+from autopar.passes.specialize import specialize
+from autopar.planning.describe import tensor_entry
+
+log = logging.getLogger("autopar")
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The graph of one way of calling a model, with what it takes to feed that graph and to rebuild the result."""
+
+    capture: Capture
+    graph: Graph
+    constants: list[Tensor]
+    used: list[int]
+    """For each of the graph's input ports, its place among the capture's inputs and the constants."""
+    reach: list[frozenset[int]]
+    """For each output, the ports that get a gradient through it."""
+    model: ModelEntry
+    inputs: dict[str, TensorEntry]
+    decomposed: dict[str, int]
+
+    def ports(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The graph's inputs, given the state's tensors and then the arguments'."""
+        everything = [*tensors, *self.constants]
+        return [everything[index] for index in self.used]
+
+    def at(self, lengths: Lengths | None) -> "Traced":
+        """A symbolic trace as if it had been made at these lengths. With None, the trace itself."""
+        if lengths is None:
+            return self
+        graph = specialize(self.graph, lengths)
+        inputs = {name: replace(x, shape=tuple(map(lengths, x.shape))) for name, x in self.inputs.items()}
+        return replace(self, graph=graph, inputs=inputs, model=replace(self.model, fingerprint=graph.fingerprint))
+
+    def batched(self, options: Options) -> frozenset[Node]:
+        """The inputs and outputs of which each rank's script holds only its own rows."""
+        arguments = enumerate(self.inputs.items(), len(self.capture.names) - len(self.inputs))
+        rows = {index: x.shape[:1] for index, (name, x) in arguments if options.has_own_rows(name, len(x.shape))}
+        returned = len(self.reach) - len(self.capture.stores)
+        return frozenset(
+            node
+            for node in self.graph.nodes
+            if (node.role is Role.INPUT and self.used[node.port] in rows)
+            or (node.role is Role.OUTPUT and node.port < returned and node.type.shape[:1] in rows.values())
+        )
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """A graph is millions of objects that stay, and Python's collector would go over them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@collecting_seldom()
+def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Traced, State]:
+    """Trace `forward`, the model's own, into a graph. Also returns the model's state that the graph holds for."""
+    log.info("tracing %s", type(model).__name__)
+    captured, state = capture(model, forward, arguments, mode)
+    lifted = lift(captured)
+    del captured.module  # its fake tensors are many, and nothing needs them any more
+    graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols)
+    autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
+    entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast)
+    inputs = {n: tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)}
+    reach = [frozenset(port for port, i in enumerate(lifted.used) if i in ends) for ends in captured.reach]
+    return Traced(captured, graph, lifted.constants, lifted.used, reach, entry, inputs, dict(+lifted.decomposed)), state

@@ -1,0 +1,1 @@
+"""A plan as text and as an HTML page."""

@@ -1,0 +1,44 @@
+"""Which GPU a rank uses, and how much of its memory is there to plan with."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from autopar import _torch
+from autopar.ir.hardware import Hardware, fragmentation
+
+GRAIN = 2**29
+"""What others hold is rounded up to this many bytes, so that small changes in it do not change the plan."""
+LIBRARIES = 2**30
+"""Bytes for what NCCL, cuBLAS and cuDNN allocate once a step runs."""
+
+
+def default_to_own_card() -> None:
+    """Under torchrun, make "cuda" mean this rank's card from the moment that CUDA starts. This does not start it.
+
+    A single-device script says `.to("cuda")` before it reaches `compile`, and card 0 has no room for every rank's
+    model. A script's own `set_device` still has the last word.
+    """
+    if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
+        _torch.when_cuda_starts(select_own_card)
+
+
+def select_own_card() -> torch.device:
+    card = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    torch.cuda.set_device(device := torch.device("cuda", card % torch.cuda.device_count()))
+    return device
+
+
+def available_bytes(device: torch.device, own: int) -> int:
+    """What a plan can count on, if `own` bytes of what is allocated now are among the things that it counts itself."""
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    taken = max(0, total - free - cached - own)
+    rest = total - -(-taken // GRAIN) * GRAIN
+    return rest - LIBRARIES - fragmentation(rest)
+
+
+def within(hardware: Hardware, available: int) -> Hardware:
+    """With a reserve that holds the default cap to the `available` bytes."""
+    return replace(hardware, reserve=max(hardware.reserve, min(hardware.memory - available, hardware.memory - 1)))

@@ -1,0 +1,36 @@
+"""Which Triton kernels a program uses: those that the first rank finds right, and faster than Inductor."""
+
+import importlib.metadata
+import json
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.cache import cached
+from autopar.codegen.backend.tuning import is_better
+from autopar.codegen.program import Program
+from autopar.runtime.world import World
+
+
+def choose_kernels(program: Program, world: World, earlier: Container[Any] | None = None) -> None:
+    """Given the kernels that an `earlier` shape of the same call uses, it uses those and times nothing."""
+    device = world.device
+    if world.place.device != "cuda":
+        return
+
+    def verdict(description: str, call: fx.Node) -> bool:
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no card"
+        triton = [package.version for package in importlib.metadata.distributions(name="triton")]
+        return (
+            cached("kernels", (description, card, triton), lambda: json.dumps(is_better(call, device)), json.loads)
+            is True
+        )
+
+    calls = program.linker.kernel_calls()
+    if earlier is not None or program.schedule.graph.symbols:  # symbolic sizes cannot be timed
+        accepted = {description for description, call in calls.items() if call.target in (earlier or ())}
+    else:
+        accepted = world.from_first(lambda: {key for key, call in calls.items() if verdict(key, call)})
+    world.together(lambda: program.linker.keep_kernels(accepted))

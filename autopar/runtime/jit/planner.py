@@ -1,0 +1,174 @@
+"""Which plan each variant of a compiled model runs under."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from autopar import _torch
+from autopar.analysis.rules import operator_of, rule_of
+from autopar.cache import cached
+from autopar.errors import CaptureError, InfeasibleError
+from autopar.frontend.state import State
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
+from autopar.ir.options import Options
+from autopar.ir.pins import Storage
+from autopar.planning.plan import Plan
+from autopar.planning.solving import adapt_plan, complete_plan, make_plan
+from autopar.planning.tracing import Traced
+from autopar.runtime import cards
+from autopar.runtime.jit.request import Request
+from autopar.runtime.profile import quick_profile
+from autopar.runtime.settings import Settings
+from autopar.runtime.world import World, join
+from autopar.solver.by_batch import split_by_batch
+
+log = logging.getLogger("autopar")
+
+
+class Planner:
+    """The first plan lays the parameters out, and the later ones keep to that."""
+
+    def __init__(self, world: World, settings: Settings) -> None:
+        self.world, self.options, self.given = world, settings.options, settings.given
+        """The world's mesh gets its final shape with the first plan."""
+        self._mesh, self._storage, self._stated = settings.mesh, settings.pins, settings.hardware
+        self._is_settled = self._has_run = False
+        self.first = self.given
+        """The plan that laid the parameters out, or once there is one, the first that trains."""
+        self.preferred: Plan | None = None
+        """A resumed run goes on with its plan, and so bit for bit, if nothing that the plan depends on has changed."""
+        self._hardware: Hardware | None = None
+        self._solved = [self.given] if self.given else []
+        """On the first rank."""
+        if self.given:
+            self._settle(self.given)
+
+    def plan(self, request: Request, traced: Traced) -> Plan:
+        """The plan for `traced`, which is the request's graph at given lengths. The first rank solves for all."""
+        plan = self._by_batch(request, traced) if request.ragged else self._freely(request, traced)
+        self._reshape_world(plan)
+        return plan
+
+    def lay_out_parameters(self, request: Request) -> None:
+        """See to it that the mesh's shape and the parameters' layouts are decided, as if the lengths were equal."""
+        if not self._is_settled:
+            self._reshape_world(self._freely(request, request.trace()))
+
+    def _reshape_world(self, plan: Plan) -> None:
+        if plan.mesh.shape != self.world.mesh:
+            self.world = join(plan.mesh.shape, self.world.device.type)
+
+    def _freely(self, request: Request, traced: Traced) -> Plan:
+        if self.given and self._is_meant_for(self.given, traced):
+            self._has_run |= self.given.model.fingerprint == traced.model.fingerprint
+            return self.given
+        if self.given and self.given.model.grad == traced.model.grad and self.world.is_first:
+            inputs = ", ".join(f"{name} {entry}" for name, entry in traced.inputs.items())
+            log.warning(
+                "the given plan is for other inputs or modes than (%s): planning again, with its parameter layouts",
+                inputs,
+            )
+        hardware = self._find_hardware(request)
+        plan = Plan.from_json(self.world.from_first(lambda: self._solve(traced, request, hardware).to_json()))
+        self._settle(plan)
+        self.first = self.first if self.first and (self.first.model.grad or not plan.model.grad) else plan
+        return plan
+
+    def _by_batch(self, request: Request, traced: Traced) -> Plan:
+        """One that splits activations by batch alone. An earlier plan has laid the parameters out."""
+        mesh, options, hardware = self._mesh, self.options, self._find_hardware(request)
+        assert isinstance(mesh, tuple)
+        layouts = {name: stored(dims, mesh) for name, dims in self._storage.items()}
+        resident = 0 if traced.model.grad or options.inference else self._optimizer_bytes(request.state)
+
+        def solve() -> str:
+            sharded = split_by_batch(traced.graph, mesh, traced.batched(options), layouts)
+            return complete_plan(traced, sharded, hardware, options, resident).to_json()
+
+        return Plan.from_json(self.world.from_first(solve))
+
+    def _find_hardware(self, request: Request) -> Hardware:
+        """On all ranks together, once. On GPUs, the default cap is held to what the fullest card has free."""
+        if self._hardware is None:
+            self._hardware = self._stated or quick_profile(self.world)
+            if self.world.device.type == "cuda" and not self.options.memory:
+                tensors = [*request.state.tensors, *request.example.tensors]
+                available = cards.available_bytes(self.world.device, _bytes_on_cards(tensors))
+                self._hardware = cards.within(self._hardware, min(self.world.gather(available)))
+        return self._hardware
+
+    def _settle(self, plan: Plan) -> None:
+        self._mesh, self._storage, self._is_settled = plan.mesh.shape, _storage_of(plan), True
+
+    def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
+        """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""
+        same_call = (plan.inputs, plan.model.training, plan.model.grad) == (
+            traced.inputs,
+            traced.model.training,
+            traced.model.grad,
+        )
+        return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
+
+    def _solve(self, traced: Traced, request: Request, hardware: Hardware) -> Plan:
+        options, resident = self.options, 0
+        if self.preferred and self._still_holds(self.preferred, traced, hardware):
+            self._solved.append(self.preferred)
+            return self.preferred
+        if not traced.model.grad and not options.inference:
+            if not self._is_settled and self.world.control is not None:
+                with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
+                    training = replace(request, mode=replace(request.mode, grad=True)).trace()
+                    self._settle(self._smallest_if_need_be(training, hardware))
+            resident = self._optimizer_bytes(request.state)
+        for earlier in reversed(self._solved):
+            if plan := adapt_plan(earlier, traced, hardware, options, resident):
+                return plan
+        self._solved.append(self._make(traced, hardware, options, resident))
+        return self._solved[-1]
+
+    def _still_holds(self, plan: Plan, traced: Traced, hardware: Hardware) -> bool:
+        return (
+            (plan.model, plan.options) == (traced.model, self.options)
+            and self._mesh in (plan.mesh.shape, math.prod(plan.mesh.shape))
+            and self._storage.items() <= _storage_of(plan).items()
+            and (plan.hardware.name, plan.hardware.memory) == (hardware.name, hardware.memory)
+            and plan.peak_memory <= (self.options.memory or hardware.memory - hardware.reserve)
+        )
+
+    def _make(self, traced: Traced, hardware: Hardware, options: Options, resident: int = 0) -> Plan:
+        given = (self._mesh, hardware, options, self._storage, resident)
+        calls = filter(None, dict.fromkeys(node.call for node in traced.graph.nodes))
+        rules = [(rule_of(call).factors, operator_of(call.op).recomputable) for call in calls]
+        key = (traced.model, traced.inputs, rules, given)
+        return cached("plans", key, lambda: make_plan(traced, *given).to_json(), Plan.from_json)
+
+    def _smallest_if_need_be(self, traced: Traced, hardware: Hardware) -> Plan:
+        """An evaluation batch may be larger than any that will be trained on."""
+        try:
+            return self._make(traced, hardware, self.options)
+        except InfeasibleError as error:
+            return self._make(traced, hardware, replace(self.options, memory=error.min_memory))
+
+    def _optimizer_bytes(self, state: State) -> int:
+        storage, total = self._storage, 0.0
+        mesh = self._mesh if isinstance(self._mesh, tuple) else (self._mesh,)
+        for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
+            shape = local_shape(tuple(parameter.shape), stored(storage.get(name, ())[: len(mesh)], mesh), mesh)
+            total += parameter.requires_grad * math.prod(shape) * self.options.optimizer_bytes(parameter.dtype.itemsize)
+        return int(total)
+
+
+def _storage_of(plan: Plan) -> Storage:
+    return {name: stored_dims(parse_layout(entry.layout)) for name, entry in plan.parameters.items()}
+
+
+def _bytes_on_cards(tensors: Sequence[Tensor]) -> int:
+    """Of these tensors and their gradients, which a plan counts itself."""
+    both = [*tensors, *(x.grad for x in tensors if x.is_leaf and x.grad is not None)]
+    storages = (x.untyped_storage() for x in map(_torch.local_of, both) if x.is_cuda)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

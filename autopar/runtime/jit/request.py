@@ -1,0 +1,63 @@
+"""One call of the model, as far as its graph depends on it."""
+
+import functools
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.frontend.capture import Mode
+from autopar.frontend.state import State
+from autopar.frontend.structure import Arguments
+from autopar.planning.tracing import Traced, trace
+from autopar.runtime.local_batch import LocalBatch, Shapes
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    model: nn.Module
+    forward: Callable[..., Any]
+    example: Arguments
+    """What is traced: the whole batch, or stand-ins for it. Their shapes are the same on all ranks."""
+    mode: Mode
+    batch: LocalBatch | None = None
+
+    def trace(self) -> Traced:
+        """Only the first call traces."""
+        return self._traced[0]
+
+    @property
+    def state(self) -> State:
+        """The model's state, as the trace left it."""
+        return self._traced[1]
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Traced, State]:
+        return trace(self.model, self.forward, self.example, self.mode)
+
+    @property
+    def ragged(self) -> LocalBatch | None:
+        """The batch, if the ranks' lengths differ."""
+        return self.batch if self.batch and self.batch.is_ragged else None
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Shapes, ...]:
+        """Of the whole batch; one set for each rank if their lengths differ."""
+        return self.batch.shapes if self.batch else (shapes_of(self.example),)
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for calls that differ only in their lengths."""
+        types = tuple((t.shape[:1], t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
+        return self.example.parts, types, self.mode, torch.get_default_dtype(), self.ragged is None
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(repr(self.shapes).encode())
+
+
+def shapes_of(arguments: Arguments) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in arguments.tensors)

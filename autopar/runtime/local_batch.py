@@ -1,0 +1,147 @@
+"""`batch="local"`: each rank's script passes, and gets back, only its own rows of the batch."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from autopar.codegen.collectives import converted
+from autopar.errors import UsageError
+from autopar.frontend.structure import Arguments
+from autopar.ir.graph import TensorType
+from autopar.ir.layout import Layout, P, Shape, by_rows, replicated
+from autopar.ir.options import Options
+from autopar.runtime.agreement import Agreement
+from autopar.runtime.boundary import from_layout, mapped, to_layout
+from autopar.runtime.world import World
+
+Shapes = tuple[Shape, ...]
+"""Of a call's tensors."""
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """The ranks' rows of one call. As under DDP, the loss that is differentiated is the mean of the ranks' losses."""
+
+    counts: tuple[int, ...]
+    """How many rows each rank has."""
+    has_rows: tuple[bool, ...]
+    """For each of the call's tensors."""
+    shapes: tuple[Shapes, ...]
+    """Those of the whole batch. If the ranks' lengths differ, those that it would have at each rank's."""
+
+    @property
+    def is_ragged(self) -> bool:
+        return len(self.shapes) > 1
+
+    def example(self, arguments: Arguments) -> Arguments:
+        """Stand-ins for the whole batch, at the longest lengths. They are the same on all ranks."""
+        return _with_shapes(arguments, max(self.shapes, key=lambda shapes: sum(map(math.prod, shapes))))
+
+    def give(self, rows: Tensor, layout: Layout, world: World) -> Tensor:
+        """An input in the layout that the program takes. Its gradient is not averaged over the ranks."""
+        return mapped(
+            rows, lambda x: self._laid_out(x, layout, world), lambda g: self.own(g, layout, world) * world.size
+        )
+
+    def take(self, output: Tensor, layout: Layout, world: World) -> Tensor:
+        """This rank's rows of an output in `layout`. A scalar is the whole batch's."""
+        if output.ndim:
+            return mapped(
+                output, lambda x: self.own(x, layout, world), lambda g: self._laid_out(g / world.size, layout, world)
+            )
+        sums, whole = (P,) * len(world.mesh), replicated(world.mesh)
+        return mapped(output, Tensor.clone, lambda g: converted(g, (), sums, whole, world.place) / world.size)
+
+    def own(self, x: Tensor, layout: Layout, world: World) -> Tensor:
+        if self._is_own(layout, world):
+            return x
+        whole = from_layout(x, layout, world)
+        self.check([TensorType.of(whole)])
+        return whole.narrow(0, sum(self.counts[: world.rank]), self.counts[world.rank]).clone()
+
+    def check(self, outputs: Sequence[TensorType]) -> None:
+        for type in outputs:
+            if type.ndim and type.shape[0] != sum(self.counts):
+                raise UsageError(
+                    f"with batch='local', each output must be a scalar or have one row for each of the whole batch's"
+                    f" {sum(self.counts)}, but one is {type}"
+                )
+
+    def refusal(self, reason: object) -> UsageError:
+        """For a ragged call that cannot be compiled."""
+        other = next(rank for rank, shapes in enumerate(self.shapes) if shapes != self.shapes[0])
+        first, second = (
+            ", ".join(
+                str([self.counts[0], *s[1:]]) for s, has in zip(self.shapes[r], self.has_rows, strict=True) if has
+            )
+            for r in (0, other)
+        )
+        return UsageError(
+            f"rank 0 has inputs of shape {first} and rank {other} of {second}. Lengths may differ only where"
+            f" activations can be split by batch alone, but {reason}. Pad all ranks to one length."
+        )
+
+    def _is_own(self, layout: Layout, world: World) -> bool:
+        return layout == by_rows(world.mesh) and min(self.counts) == max(self.counts)
+
+    def _laid_out(self, rows: Tensor, layout: Layout, world: World) -> Tensor:
+        if self._is_own(layout, world):
+            return rows
+        most = max(self.counts)
+        padded = torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])]) if len(rows) < most else rows
+        whole = from_layout(padded, by_rows(world.mesh), world)
+        if min(self.counts) < most:
+            whole = torch.cat([part[:count] for part, count in zip(whole.split(most), self.counts, strict=True)])
+        return to_layout(whole, layout, world)
+
+
+def local_batch(arguments: Arguments, options: Options, world: World, agreement: Agreement) -> LocalBatch:
+    """Compare the ranks' arguments, which may differ in their number of rows or else in their lengths."""
+    named = dict(zip(arguments.names, arguments.tensors, strict=True))
+    batched = {name: x for name, x in named.items() if options.has_own_rows(name, x.ndim)}
+    counts = set(map(len, batched.values()))
+    kinds = [(name, x.ndim, x.dtype, None if name in batched else x.shape) for name, x in named.items()]
+    kinds_sum, sizes_sum = (zlib.crc32(repr(x).encode()) for x in (kinds, [x.shape[1:] for x in batched.values()]))
+    kinds_sums, rank_counts, sizes_sums = agreement.exchange(
+        kinds_sum, counts.pop() if len(counts) == 1 else -1, sizes_sum
+    )
+    is_ragged = len(set(sizes_sums)) > 1
+    if len(set(kinds_sums)) > 1 or min(rank_counts) < 0 or (is_ragged and len(set(rank_counts)) > 1):
+        calls = world.gather(", ".join(f"{name} {TensorType.of(x)}" for name, x in named.items()) or "no tensor")
+        raise _mismatch(calls, rank_counts, is_ragged)
+    shapes = tuple((sum(rank_counts), *x.shape[1:]) if name in batched else tuple(x.shape) for name, x in named.items())
+    has_rows = tuple(name in batched for name in named)
+    return LocalBatch(rank_counts, has_rows, tuple(world.gather(shapes)) if is_ragged else (shapes,))
+
+
+def as_if_joined(arguments: Arguments, options: Options, ranks: int) -> Arguments:
+    """For planning: stand-ins for the whole batch, if every rank passed as many rows as these."""
+    pairs = zip(arguments.names, arguments.tensors, strict=True)
+    shapes = ((ranks * len(x), *x.shape[1:]) if options.has_own_rows(name, x.ndim) else x.shape for name, x in pairs)
+    return _with_shapes(arguments, tuple(map(tuple, shapes)))
+
+
+def _with_shapes(arguments: Arguments, shapes: Shapes) -> Arguments:
+    pairs = zip(arguments.tensors, shapes, strict=True)
+    tensors = [
+        x if x.shape == shape else torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+        for x, shape in pairs
+    ]
+    return replace(arguments, tensors=tensors)
+
+
+def _mismatch(calls: Sequence[str], counts: Sequence[int], is_ragged: bool) -> UsageError:
+    if min(counts) < 0:
+        return UsageError(
+            "with batch='local', dim 0 of every input is the batch, but a rank passed"
+            f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`."
+        )
+    other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+    return UsageError(
+        f"with batch='local', the ranks' inputs may differ in their number of rows or else in their lengths, but"
+        f" rank 0 has {calls[0]} and rank {other} has {calls[other]}." + " Pad all ranks to one length." * is_ragged
+    )

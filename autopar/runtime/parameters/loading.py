@@ -1,0 +1,125 @@
+"""Giving values to a model that was built on the meta device. No rank ever holds all of it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.errors import UsageError
+from autopar.frontend.state import State
+from autopar.ir.layout import Layout, Shape, Shard, replicated
+from autopar.runtime.parameters.initialization import OneAtATime, initializers
+from autopar.runtime.parameters.shards import parameter_from, replace_tensors, spread
+from autopar.runtime.parameters.weights import Weights
+from autopar.runtime.world import World
+
+
+def materialize(model: nn.Module, world: World, weights: Weights | None) -> None:
+    """With `weights`, the model's own initialization runs only for what a checkpoint leaves out. If anything is
+    missing, the model is left as it was."""
+    state, names = State(model), _names(model)
+    saved = {index: names[tensor] for index, tensor in enumerate(state.tensors) if tensor in names}
+    keys = world.together(lambda: _keys(model, state, saved, weights) if weights else {})
+    layouts = [
+        spread(tensor, world) if index < state.parameters else replicated(world.mesh)
+        for index, tensor in enumerate(state.tensors)
+    ]
+    lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in keys]
+    shards = _initialized(model, state, layouts, lacking, bool(keys), world)
+
+    def read() -> None:
+        for index, key in keys.items() if weights else ():
+            like, part = state.tensors[index], _part(tuple(state.tensors[index].shape), layouts[index], world)
+            shards[index] = torch.empty([cut.stop - cut.start for cut in part], dtype=like.dtype, device=world.device)
+            weights.read(key, part, shards[index])  # type: ignore[union-attr]
+
+    world.together(read)
+    new = list(state.tensors)
+    for index, shard in shards.items():
+        is_parameter = index < state.parameters
+        new[index] = parameter_from(shard, new[index], layouts[index], world) if is_parameter else shard
+    replace_tensors(state, new)
+
+
+def _names(model: nn.Module) -> dict[Tensor, list[str]]:
+    found = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            found[tensor].append(name)
+    return dict(found)
+
+
+def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], weights: Weights) -> dict[int, str]:
+    keys, faults = {}, []
+    for index, names in saved.items():
+        key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
+        if key is None:
+            faults += [f"{names[0]} is missing"] * state.tensors[index].is_meta
+        elif weights.shape(key) != shape:
+            faults.append(f"{key} is {list(weights.shape(key))} there, and {list(shape)} in the model")
+        else:
+            keys[index] = key
+    if faults:
+        raise UsageError(f"the weights {weights.source} do not fit the model: {_some(faults)}")
+    return keys
+
+
+def _initialized(
+    model: nn.Module, state: State, layouts: Sequence[Layout], wanted: Sequence[int], is_partial: bool, world: World
+) -> dict[int, Tensor]:
+    """If it `is_partial`, only the modules that own what is wanted are initialized. Other tensors keep their values."""
+    if not wanted:
+        return {}
+    lacking = {id(state.tensors[index]) for index in wanted}
+    calls = [call for module, call in initializers(model) if not is_partial or _owns(module, lacking)]
+    seed = world.gather(int(torch.randint(2**62, (), device="cpu")))[0]  # all draw, so that generators stay in step
+    mode = OneAtATime(state.tensors, layouts, world)
+    places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
+    homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
+
+    def run() -> dict[int, Tensor]:
+        with torch.random.fork_rng([world.device] * (world.device.type == "cuda")), torch.no_grad(), mode:
+            torch.manual_seed(seed)
+            for call in calls:
+                call()
+        # An initializer may have put a new tensor in a module, instead of filling the old one.
+        now = {i: table[key] for i in wanted for table, key in [homes.get(id(state.tensors[i]), (mode.tensors, i))]}
+        shards = {index: mode.shard(tensor, layouts[index]) for index, tensor in now.items()}
+        if missing := [state.names[index] for index, shard in shards.items() if shard is None]:
+            raise UsageError(
+                f"no `_init_weights` or `reset_parameters` gives a value to {_some(missing)}. Add one that does, or"
+                " build those tensors on a real device."
+            )
+        return {index: shard for index, shard in shards.items() if shard is not None}
+
+    state.replace(mode.tensors)
+    try:
+        return world.together(run)
+    finally:
+        for table, key, tensor in places:
+            table[key] = tensor
+        state.replace(state.tensors)
+
+
+def _owns(module: nn.Module, tensors: set[int]) -> bool:
+    return any(
+        id(item) in tensors for table in (*_torch.module_tables(module), vars(module)) for item in table.values()
+    )
+
+
+def _part(shape: Shape, layout: Layout, world: World) -> tuple[slice, ...]:
+    bounds = [(0, size) for size in shape]
+    for placement, size, own in zip(layout, world.mesh, world.place.coordinate, strict=True):
+        if isinstance(placement, Shard):
+            start, end = bounds[placement.dim]
+            step = -(-(end - start) // size)
+            bounds[placement.dim] = min(end, start + own * step), min(end, start + (own + 1) * step)
+    return tuple(slice(*pair) for pair in bounds)
+
+
+def _some(items: Sequence[str]) -> str:
+    return "; ".join(chain(items[:8], [f"and {len(items) - 8} more"] * (len(items) > 8)))

@@ -1,0 +1,70 @@
+"""Reading parts of tensors from safetensors files."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from autopar.errors import UsageError
+from autopar.files import read_text
+from autopar.ir.layout import Shape
+
+
+class Weights:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        """A file, an index, a folder that has either, or the name of a model on the Hugging Face hub."""
+        self.source = os.fspath(source)
+        self._where: dict[str, tuple[Path, Shape]] = {}
+        try:
+            for path in _files(self.source):
+                with _open(path) as file:
+                    keys = file.keys()
+                    self._where |= {key: (path, tuple(file.get_slice(key).get_shape())) for key in keys}
+        except UsageError:
+            raise
+        except Exception as error:  # safetensors and the hub have errors of their own
+            raise UsageError(f"cannot read the weights {self.source}: {str(error).partition(chr(10))[0]}") from error
+
+    def find(self, names: Sequence[str], prefix: str) -> str | None:
+        """The key for a tensor with these names. A file's model may have its head or not, and so `prefix`."""
+        others = (other for name in names for other in (name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
+        return next((key for key in (*names, *others) if key in self._where), None)
+
+    def shape(self, key: str) -> Shape:
+        return self._where[key][1]
+
+    def read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
+        """The file is mapped only for this one read, so that its pages do not add up."""
+        with _open(self._where[key][0]) as file:
+            into.copy_(file.get_slice(key)[part] if part else file.get_tensor(key))
+
+
+def _open(path: Path) -> Any:
+    from safetensors import safe_open
+
+    return safe_open(path, "pt")
+
+
+def _files(source: str) -> list[Path]:
+    path = Path(source)
+    if not path.exists():
+        if path.is_absolute() or source.startswith(".") or source.endswith((".safetensors", ".json")):
+            raise UsageError(f"there is no file or folder {source}")
+        from huggingface_hub import snapshot_download
+
+        path = Path(snapshot_download(source, allow_patterns=["model*.safetensors", "model.safetensors.index.json"]))
+    if path.is_dir():
+        found = (
+            [*path.glob("model.safetensors")]
+            or [*path.glob("*.safetensors.index.json")]
+            or [*path.glob("*.safetensors")]
+        )
+        if len(found) != 1:
+            raise UsageError(f"{source} has {'several' if found else 'no'} safetensors files or indexes; name one")
+        (path,) = found
+    if path.suffix != ".json":
+        return [path]
+    return [path.parent / name for name in sorted(set(json.loads(read_text(path))["weight_map"].values()))]

@@ -1,0 +1,96 @@
+"""What `compile` and `plan` were asked for, checked against the model and between the ranks."""
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from autopar.errors import PlanError, UsageError
+from autopar.ir.graph import TensorType
+from autopar.ir.hardware import Hardware, load_hardware
+from autopar.ir.layout import parse_layout, stored_dims
+from autopar.ir.mesh import Mesh, show_mesh
+from autopar.ir.options import Options
+from autopar.ir.pins import Storage, resolve
+from autopar.ir.units import show_bytes
+from autopar.planning.bind import check_parameters
+from autopar.planning.plan import Plan
+from autopar.runtime.world import MeshLike, World, wanted_mesh
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    mesh: Mesh | int
+    """A shape, or a number of devices if the planner is to choose the shape."""
+    options: Options
+    pins: Storage
+    hardware: Hardware | None
+    """None if it is to be measured."""
+    given: Plan | None = None
+
+
+def settle(
+    model: nn.Module,
+    mesh: MeshLike,
+    hardware: Hardware | Path | None,
+    plan: Plan | Path | None,
+    pin: Any,
+    options: dict[str, Any],
+) -> Settings:
+    """A given plan must be for this model and mesh. It supplies the options that are left out."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    aliases = {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    pins = {} if pin is None else resolve(pin, {name: tuple(p.shape) for p, name in first.items()}, aliases)
+    wanted, machine = wanted_mesh(mesh), None if hardware is None else load_hardware(hardware)
+    if plan is None:
+        return Settings(wanted, Options.parse(options), pins, machine)
+    if not isinstance(plan, Plan | str | os.PathLike):
+        raise UsageError(f"plan must be an autopar.Plan or a path, not a {type(plan).__name__}")
+    given = plan if isinstance(plan, Plan) else Plan.load(plan)
+    if wanted not in (given.mesh.shape, math.prod(given.mesh.shape)):
+        asked = wanted if isinstance(wanted, int) else show_mesh(wanted)
+        raise PlanError(f"the plan is for the mesh {show_mesh(given.mesh.shape)}, not {asked}")
+    check_parameters(given, {name: TensorType.of(parameter) for name, parameter in model.named_parameters()})
+    merged = Options.parse(asdict(given.options) | options)
+    _check_plan_obeys(given, merged, pins)
+    return Settings(given.mesh.shape, merged, pins, machine, given)
+
+
+def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
+    for name in ("precision", "inference", "accumulate"):
+        if getattr(options, name) != getattr(plan.options, name):
+            raise PlanError(f"the plan is for {name}={getattr(plan.options, name)!r}, not {getattr(options, name)!r}")
+    if options.memory and plan.peak_memory > options.memory:
+        raise PlanError(f"the plan needs {show_bytes(plan.peak_memory)}, and the cap is {show_bytes(options.memory)}")
+    for name, dims in pins.items():
+        if stored_dims(parse_layout(plan.parameters[name].layout)) != dims:
+            raise PlanError(f"the plan lays {name} out as {plan.parameters[name].layout}, against its pin")
+
+
+def check_ranks_agree(world: World, model: nn.Module, settings: Settings) -> None:
+    """Broadcasting tensors that differ in shape, or following different plans, would hang."""
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    facts = {name: repr(TensorType.of(tensor)) + " on the meta device" * tensor.is_meta for name, tensor in tensors}
+    facts |= {f"the option {name}": repr(value) for name, value in asdict(settings.options).items()}
+    facts["the plan"] = settings.given.digest if settings.given else "missing"
+    facts |= {
+        "the pin": repr(settings.pins),
+        "the hardware": "missing" if settings.hardware is None else "given",
+        "the mesh": str(settings.mesh),
+    }
+    first = world.from_first(lambda: facts)
+
+    def compare() -> None:
+        for name in dict.fromkeys([*first, *facts]):
+            if first.get(name) != facts.get(name):
+                here, there = facts.get(name, "missing"), first.get(name, "missing")
+                raise UsageError(
+                    f"the ranks must compile the same thing, but {name} is {there} on rank 0 and {here} on another"
+                )
+
+    world.together(compare)

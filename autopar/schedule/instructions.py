@@ -1,0 +1,196 @@
+"""The data of a schedule: instructions on one device's tensors, and the segments that they are grouped into."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from autopar.ir.decisions import Decisions, Strategy
+from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.layout import Layout, Placement
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Local:
+    """One device's part of a value, in one layout. A converted or recomputed copy is another `Local`."""
+
+    value: Value
+    layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Run a node. A source only names an input of the step, and a sink's result is an output of the step."""
+
+    node: Node
+    strategy: Strategy
+    inputs: tuple[Local, ...]
+    outputs: tuple[Local, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Convert:
+    """Change a value's layout, by slicing or by collectives."""
+
+    inputs: tuple[Local]
+    outputs: tuple[Local]
+
+
+@dataclass(frozen=True, slots=True)
+class Zeros:
+    """Make zeros, in place of a backward instruction that depends only on outputs which got no gradient."""
+
+    inputs: tuple[()]
+    outputs: tuple[Local, ...]
+    is_sink: bool
+
+
+Instruction = Run | Convert | Zeros
+Order = Sequence[Sequence[Instruction]]
+"""The instructions of each of the graph's phases, before there are loops or overlap."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Run `body` on `size` indices of one factor, `width` of them in each turn."""
+
+    size: int
+    width: int
+    body: tuple[Run | Convert, ...]
+    strategies: Mapping[Node, Strategy]
+    """With the loop as their last axis."""
+    placements: Mapping[Local, Placement]
+    """Along the loop, of each value that the body makes."""
+    cuts: tuple[tuple[Local, Placement], ...]
+    """What the body reads from outside, and how."""
+    turns: int = 0
+    """As in `Chunking`."""
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.width)
+
+    @property
+    def inputs(self) -> tuple[Local, ...]:
+        return tuple(dict.fromkeys(local for local, _ in self.cuts))
+
+    @property
+    def outputs(self) -> tuple[Local, ...]:
+        """Only those that something else reads are ever whole."""
+        return tuple(self.placements)
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """The gathers of a phase's weights, or the reductions of its gradients, to run beside other phases' compute."""
+
+    instructions: tuple[Run | Convert, ...]
+    """Casts, then conversions, then sinks."""
+    rounds: int
+    """How many collectives follow one another: one for each mesh axis that a conversion crosses."""
+
+
+@dataclass(frozen=True)
+class ExchangePart:
+    """Part 0 starts an exchange's first round. Each later part waits for a round, and starts the next if any."""
+
+    exchange: Exchange
+    index: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.exchange.rounds
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """What is emitted as one function: straight-line instructions, a loop, or a part of an exchange."""
+
+    phase: int
+    body: tuple[Instruction, ...] | Loop | ExchangePart
+    inputs: tuple[Local, ...]
+    outputs: tuple[Local, ...]
+    """What other segments read, or the step returns. An exchange's first part takes, and its last part gives."""
+
+    @property
+    def instructions(self) -> Sequence[Instruction | Loop]:
+        """An exchange's instructions count in its first part."""
+        if isinstance(self.body, ExchangePart):
+            return () if self.body.index else self.body.exchange.instructions
+        return (self.body,) if isinstance(self.body, Loop) else self.body
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """All that one device does in a step. Every device has the same schedule."""
+
+    graph: Graph
+    decisions: Decisions
+    order: Order
+    forward: tuple[Segment, ...]
+    backward: tuple[Segment, ...]
+    """Where regions nest, this repeats some of the forward segments."""
+    deferred: tuple[Convert, ...] = ()
+    """With gradient accumulation, the all-reduces that wait for the last backward pass."""
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """Each once."""
+        return tuple(dict.fromkeys((*self.forward, *self.backward)))
+
+    @cached_property
+    def readers(self) -> Counter[Local]:
+        """How many times each tensor is read."""
+        return Counter(local for segment in self.segments for each in segment.instructions for local in each.inputs)
+
+    @cached_property
+    def ends(self) -> dict[Node, Local]:
+        """The tensor of each source and sink: what the step takes and what it returns."""
+        runs = (each for phase in self.order for each in phase if isinstance(each, Run))
+        return {run.node: run.outputs[0] for run in runs if run.node.call is None}
+
+    @cached_property
+    def kept(self) -> tuple[Local, ...]:
+        """The activations: what the forward pass computes and the backward pass reads."""
+        needed = needed_before(self.backward)
+        return tuple(local for segment in self.forward for local in segment.outputs if local in needed)
+
+    def ports(self, *roles: Role) -> dict[int, Local]:
+        """The ends with these roles, by port."""
+        return dict(sorted((node.port, local) for node, local in self.ends.items() if node.role in roles))
+
+
+def needed_before(segments: Sequence[Segment], results: Sequence[Local] = ()) -> set[Local]:
+    """The tensors that must exist before `segments` run, if `results` must exist afterwards."""
+    alive = set(results)
+    for segment in reversed(segments):
+        alive.difference_update(segment.outputs)
+        alive.update(segment.inputs)
+    return alive
+
+
+def flattened(instructions: Sequence[Instruction | Loop]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        yield from instruction.body if isinstance(instruction, Loop) else (instruction,)
+
+
+def structure(instructions: Sequence[Instruction]) -> Hashable:
+    """A key that is equal for runs of instructions that do the same to tensors of the same types."""
+    number: dict[Local, int] = {}
+    described: list[Any] = []
+    for each in instructions:
+        wires = tuple(number.setdefault(local, len(number)) for local in (*each.inputs, *each.outputs))
+        views = tuple(use.views for use in each.node.uses) if isinstance(each, Run) else ()
+        described.append((wires, views, (each.node.call, each.strategy) if isinstance(each, Run) else type(each)))
+    return *described, *((local.value.type, local.layout) for local in number)
+
+
+def is_source(instruction: object) -> bool:
+    return isinstance(instruction, Run) and instruction.node.call is None and not instruction.inputs
+
+
+def is_sink(instruction: object) -> bool:
+    if isinstance(instruction, Zeros):
+        return instruction.is_sink
+    return isinstance(instruction, Run) and instruction.node.call is None and bool(instruction.inputs)

@@ -1,0 +1,57 @@
+"""A schedule as text: one line for each instruction, with each tensor as `name[layout]`."""
+
+from collections.abc import Iterator
+
+from autopar.analysis.conversions import convert
+from autopar.ir.layout import show_layout
+from autopar.ir.mesh import Mesh
+from autopar.schedule.instructions import Convert, ExchangePart, Instruction, Local, Loop, Schedule, Segment, Zeros
+
+
+def listing(schedule: Schedule) -> str:
+    graph, mesh, lines = schedule.graph, schedule.decisions.mesh, []
+    for title, segments in (("forward", schedule.forward), ("backward", schedule.backward)):
+        lines.append(f"{title}:")
+        for segment in segments:
+            is_replay = title == "backward" and segment.phase < len(graph.regions)
+            name = graph.regions[graph.region_at(segment.phase)].name
+            lines.append(f"  {name}{', again' * is_replay}{_kind(segment)}:")
+            lines += (f"    {line}" for line in _body(segment, mesh))
+    if schedule.deferred:
+        lines += ["after the last backward pass:", *(f"    {_line(each, mesh)}" for each in schedule.deferred)]
+    return "\n".join(lines)
+
+
+def _kind(segment: Segment) -> str:
+    if isinstance(segment.body, Loop):
+        return f", {segment.body.size} in chunks of {segment.body.width}"
+    if isinstance(segment.body, ExchangePart):
+        return ", start" if not segment.body.index else ", wait" if segment.body.is_last else ", wait and go on"
+    return ""
+
+
+def _body(segment: Segment, mesh: Mesh) -> Iterator[str]:
+    body = segment.body
+    if not isinstance(body, ExchangePart):
+        yield from (_line(each, mesh) for each in (body.body if isinstance(body, Loop) else body))
+    elif body.index:
+        yield ", ".join(_tensor(each.outputs[0]) for each in body.exchange.instructions if isinstance(each, Convert))
+    else:
+        yield from (_line(each, mesh) for each in body.exchange.instructions)
+
+
+def _line(instruction: Instruction, mesh: Mesh) -> str:
+    results, operands = (", ".join(map(_tensor, side)) for side in (instruction.outputs, instruction.inputs))
+    if isinstance(instruction, Zeros):
+        return f"{results} = zeros()"
+    if isinstance(instruction, Convert):
+        (source,), (target,) = instruction.inputs, instruction.outputs
+        hops = convert(source.value.type.shape, source.layout, target.layout, mesh)
+        return f"{results} = {' + '.join(hop.move for hop in hops)}({operands})"
+    if instruction.node.call is None:
+        return f"return {operands} as {results}"
+    return f"{results or '()'} = {instruction.node.call.name}({operands})"
+
+
+def _tensor(local: Local) -> str:
+    return f"{local.value.name}[{show_layout(local.layout)}]"

@@ -1,0 +1,88 @@
+"""From a graph and decisions to the schedule that is timed, simulated and emitted."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from autopar.ir.decisions import Decisions
+from autopar.ir.graph import Graph, Role
+from autopar.schedule.instructions import (
+    Convert,
+    ExchangePart,
+    Instruction,
+    Local,
+    Loop,
+    Order,
+    Run,
+    Schedule,
+    Segment,
+    is_sink,
+    is_source,
+    needed_before,
+)
+from autopar.schedule.loops import with_loops
+from autopar.schedule.order import order
+from autopar.schedule.overlap import Overlapped, with_overlap
+
+
+def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> Schedule:
+    """Order the nodes, roll the chunk loops, move collectives to overlap compute, and replay nested regions.
+
+    A caller that has `order(graph, decisions)` already passes it as `ordered`. Loops and overlap do not change it.
+    """
+    ordered = order(graph, decisions) if ordered is None else ordered
+    looped = with_loops(ordered, decisions)
+    readers = Counter(local for phase in looped for instruction in phase for local in instruction.inputs)
+    phases = with_overlap(looped, graph, decisions.mesh) if decisions.overlap else looped
+    segments = [segment for index, phase in enumerate(phases) for segment in _segments(index, phase, readers)]
+    forward = [segment for segment in segments if segment.phase < len(graph.regions)]
+    backward = segments[len(forward) :]
+    for regions in decisions.replays:
+        again = [segment for segment in forward if segment.phase in regions]
+        backward = _with_replay(backward, again, graph.mirror(regions.stop))
+    return Schedule(graph, decisions, ordered, tuple(forward), tuple(backward), tuple(_deferred(ordered, decisions)))
+
+
+def _segments(phase: int, items: Overlapped, readers: Counter[Local]) -> Iterator[Segment]:
+    """Each loop and each part of an exchange is a segment, and so is each run of instructions between them."""
+    straight: list[Instruction] = []
+    for item in (*(item for item in items if not is_source(item)), None):
+        if isinstance(item, Instruction):
+            straight.append(item)
+            continue
+        if straight:
+            yield Segment(phase, tuple(straight), *_interface(straight, readers))
+            straight = []
+        if isinstance(item, Loop):
+            yield Segment(phase, item, *_interface([item], readers))
+        elif isinstance(item, ExchangePart):
+            inputs, outputs = _interface(item.exchange.instructions, readers)
+            yield Segment(phase, item, () if item.index else inputs, outputs if item.is_last else ())
+
+
+def _interface(
+    instructions: Sequence[Instruction | Loop], readers: Counter[Local]
+) -> tuple[tuple[Local, ...], tuple[Local, ...]]:
+    """What the instructions read from outside, and what they make for the outside."""
+    made = {local: instruction for instruction in instructions for local in instruction.outputs}
+    here = Counter(local for instruction in instructions for local in instruction.inputs)
+    outputs = (local for local, maker in made.items() if is_sink(maker) or readers[local] > here[local])
+    return tuple(local for local in here if local not in made), tuple(outputs)
+
+
+def _with_replay(backward: list[Segment], again: Sequence[Segment], phase: int) -> list[Segment]:
+    """The backward pass, with those of the forward segments `again` that it needs run just before `phase`."""
+    at = next((index for index, segment in enumerate(backward) if segment.phase >= phase), len(backward))
+    needed, replay = needed_before(backward[at:]), []
+    for segment in reversed(again):
+        if not needed.isdisjoint(segment.outputs):
+            needed.update(segment.inputs)
+            replay.append(segment)
+    return [*backward[:at], *reversed(replay), *backward[at:]]
+
+
+def _deferred(ordered: Order, decisions: Decisions) -> Iterator[Convert]:
+    for run in (each for phase in ordered for each in phase) if decisions.accumulates else ():
+        if isinstance(run, Run) and run.node.role is Role.GRADIENT:
+            (returned,), (stored,) = run.outputs, decisions.strategies[run.node].operands
+            if returned.layout != stored:
+                yield Convert((returned,), (Local(returned.value, stored),))

@@ -1,0 +1,85 @@
+"""Checking a schedule against its graph, before any code is emitted for it."""
+
+from collections.abc import Iterator, Sequence
+
+from autopar.analysis.strategies import read_through
+from autopar.ir.graph import Role
+from autopar.ir.layout import is_valid
+from autopar.ir.mesh import Mesh
+from autopar.schedule.instructions import (
+    Convert,
+    Exchange,
+    ExchangePart,
+    Instruction,
+    Local,
+    Run,
+    Schedule,
+    Segment,
+    flattened,
+    is_sink,
+)
+
+
+def verify(schedule: Schedule) -> Schedule:
+    """Returns the schedule. A fault in it is autopar's own, whatever the plan, and so an AssertionError."""
+    if fault := next(_faults(schedule), None):
+        raise AssertionError(f"autopar made an invalid schedule: {fault}")
+    return schedule
+
+
+def _faults(schedule: Schedule) -> Iterator[str]:
+    given = {local for node, local in schedule.ends.items() if node.results and node.role is not Role.TANGENT}
+    alive = set(given)
+    yield from _dataflow(schedule.forward, alive)
+    returned = set(schedule.ports(Role.OUTPUT).values()) | set(schedule.ports(Role.UPDATE).values())
+    yield from (f"forward does not return {local.value.name}" for local in returned - alive)
+
+    alive = {*given, *schedule.kept, *schedule.ports(Role.TANGENT).values()}
+    yield from _dataflow(schedule.backward, alive)
+    yield from (f"backward does not return {x.value.name}" for x in set(schedule.ports(Role.GRADIENT).values()) - alive)
+
+    instructions = [each for segment in schedule.segments for each in flattened(segment.instructions)]
+    for instruction in instructions:
+        yield from _layouts(instruction, schedule.decisions.mesh)
+    made = {local.value.name if is_sink(each) else local.value for each in instructions for local in each.outputs}
+    ran = {each.node for each in instructions if isinstance(each, Run)}
+    for node in schedule.graph.nodes:
+        if node.uses and node not in ran and made.isdisjoint(node.results or [node.name]):
+            yield f"{node.name} never runs"
+
+
+def _dataflow(segments: Sequence[Segment], alive: set[Local]) -> Iterator[str]:
+    """Nothing is read before it is made, and each exchange is finished in order. Adds what is made to `alive`."""
+    started: dict[Exchange, tuple[int, set[Local]]] = {}
+    for segment in segments:
+        yield from (f"{x.value.name} is passed on before it is made" for x in segment.inputs if x not in alive)
+        inside = set(segment.inputs)
+        if isinstance(part := segment.body, ExchangePart):
+            due, inside = started.pop(part.exchange, (0, inside))
+            if part.index != due:
+                yield f"part {part.index} of an exchange comes when part {due} is due"
+            if not part.is_last:
+                started[part.exchange] = part.index + 1, inside
+        for instruction in flattened(segment.instructions):
+            yield from (f"{x.value.name} is read before it is made" for x in instruction.inputs if x not in inside)
+            inside.update(instruction.outputs)
+        yield from (f"{x.value.name} is returned but not made" for x in segment.outputs if x not in inside)
+        alive.update(segment.outputs)
+    if started:
+        yield "an exchange is never waited for"
+
+
+def _layouts(instruction: Instruction, mesh: Mesh) -> Iterator[str]:
+    """Each node reads its own operands, in the layouts that its strategy needs."""
+    for local in instruction.outputs:
+        if len(local.layout) != len(mesh) or not is_valid(local.layout, local.value.type.shape, mesh):
+            yield f"{local.value.name} has a layout that its shape does not allow"
+    if isinstance(instruction, Convert) and instruction.inputs[0].value is not instruction.outputs[0].value:
+        yield f"the conversion of {instruction.inputs[0].value.name} gives another value"
+    if isinstance(instruction, Run):
+        node, strategy = instruction.node, instruction.strategy
+        for local, use, layout in zip(instruction.inputs, node.uses, strategy.operands, strict=True):
+            if local.value is not use.value or local.layout != read_through(use.views, layout, mesh).root:
+                yield f"{node.name} reads {local.value.name} in the wrong place or layout"
+        if node.results and tuple(local.layout for local in instruction.outputs) != strategy.results:
+            yield f"{node.name} gives other layouts than its strategy"

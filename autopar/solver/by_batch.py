@@ -1,0 +1,69 @@
+"""Splitting a graph by the rows of its batch alone, so that each rank can run it at a length of its own."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from autopar.analysis.rules import rule_of
+from autopar.analysis.strategies import boundary, read_through, split_call, splits_giving, through
+from autopar.ir.decisions import Decisions, Split
+from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.layout import Layout, P, Placement, R, Shard, by_rows
+from autopar.ir.mesh import Mesh
+
+
+def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts: Mapping[str, Layout]) -> Decisions:
+    """`batched` has the inputs and outputs with rows, and `layouts` those of the parameters."""
+    splits, strategies = _propagated(graph, math.prod(mesh), batched), {}
+    for node in graph.nodes:
+        if node.call is None:
+            leader = graph.leader_of(node)
+            stored_as = layouts[leader.name] if leader.role is Role.PARAMETER else None
+            strategies[node] = boundary(node, mesh, by_rows(mesh) if leader in batched else stored_as)
+            continue
+        split, nested = splits.get(node), []
+        for axis, size in enumerate(mesh):
+            outer = math.prod(mesh[:axis]) if split and rule_of(node.call).by_name[split.factor].size else 1
+            nested.append(Split(split.factor, split.outer * outer) if split and size > 1 else None)
+        strategy = split_call(node.call, tuple(nested), mesh)
+        assert strategy is not None
+        strategies[node] = strategy
+    return Decisions(mesh, strategies)
+
+
+def _propagated(graph: Graph, ranks: int, batched: Collection[Node]) -> dict[Node, Split]:
+    """On one axis: a node is split as its operands are, or failing that as all its readers want it."""
+    found: dict[Node, Split] = {}
+    made: dict[Value, Placement] = {}
+    for node in graph.nodes:
+        given = [through(use.views, made[use.value], ranks) for use in node.uses]
+        split = next(_following(node, given, ranks), None)
+        if node.call and split and (strategy := split_call(node.call, (split,), (ranks,))):
+            found[node] = split
+            made.update(zip(node.results, (layout[0] for layout in strategy.results), strict=True))
+        else:
+            made.update(dict.fromkeys(node.results, Shard(0) if graph.leader_of(node) in batched else R))
+
+    wanted: dict[Value, set[Placement]] = defaultdict(set)
+    for node in reversed(list(graph.nodes)):
+        layouts: tuple[Layout, ...] = ((Shard(0) if graph.leader_of(node) in batched else R,),) * len(node.uses)
+        if node.call:
+            shards = wanted[node.results[0]] if len(node.results) == 1 and node not in found else ()
+            if len(shards) == 1 and isinstance(shard := next(iter(shards)), Shard):
+                found.update((node, split) for split in splits_giving(node.call, len(node.uses), shard, ranks))
+            strategy = split_call(node.call, (found.get(node),), (ranks,))
+            layouts = strategy.operands if strategy else layouts
+        for use, layout in zip(node.uses, layouts, strict=True):
+            wanted[use.value].add(read_through(use.views, layout, (ranks,)).root[0])
+    return found
+
+
+def _following(node: Node, given: list[Placement | None], ranks: int) -> Iterator[Split]:
+    if node.call is None:
+        return
+    for position, placement in enumerate(given):
+        if isinstance(placement, Shard):
+            yield from splits_giving(node.call, position, placement, ranks)
+    for factor in rule_of(node.call).factors if P in given else ():
+        if not factor.size and all(wanted == P for wanted, has in zip(factor.operands, given, strict=True) if has == P):
+            yield Split(factor.name)
