@@ -227,16 +227,6 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def autograd_restored() -> Iterator[None]:
-    """Record gradients inside an operator, where the dispatcher has switched autograd off."""
-    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
-    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
-        excluded = excluded.remove(key)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
-        yield
-
-
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version
@@ -300,11 +290,29 @@ def backend_name(group: torch.distributed.ProcessGroup, device_type: str) -> str
     return str(group._get_backend(torch.device(device_type)).name())
 
 
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def group_named(name: str) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:
     return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[no-any-return]
 
 
 # Kernels
+
+
+def has_cuda_autocast(op: OpOverload) -> bool:
+    """Some overloads exist only for TorchScript, and the dispatcher does not know them."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def when_cuda_starts(callback: Callable[[], object]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from autopar.errors import UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.ir.hardware import Hardware, this_machine
+from autopar.ir.hardware import Hardware, as_configured, this_machine
 from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.solving import make_plan
@@ -97,12 +97,13 @@ def traced_plan(
     if not (examples := _examples(args, kwargs)):
         raise UsageError("a plan is for inputs of one shape: pass example_args or example_kwargs")
     device = device_of(model)
-    machine = settings.hardware or this_machine(device)
+    machine = as_configured(settings.hardware or this_machine(device))
     arguments = Arguments.of(positional_names(model.forward), *examples)
     if settings.options.batch == "local":
         devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
         arguments = as_if_joined(arguments, settings.options, devices)
-    traced, state = trace(model, model.forward, arguments, current_mode(settings.options, device.type, grad=True))
+    mode = current_mode(settings.options, device.type, True, settings.features(machine.device))
+    traced, state = trace(model, model.forward, arguments, mode)
     if settings.given:
         bind(settings.given, traced.graph)
     found = settings.given or make_plan(traced, settings.mesh, machine, settings.options, settings.pins, compares=True)

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,9 @@ from torch import Tensor, nn
 
 import autopar
 import autopar_kernels as kernels
+
+if TYPE_CHECKING:
+    from gpu import Run
 
 BF16 = torch.bfloat16
 
@@ -33,12 +36,12 @@ class Case:
     """How many tensors of the first input's size the two passes must read or write."""
 
 
-def seconds(run: Callable[[], object], device: str) -> float:
+def seconds(run: Callable[[], object], device: str, is_tiny: bool) -> float:
     synchronize, times = torch.get_device_module(device).synchronize, []
-    for _ in range(6 if device == "cuda" else 2):
+    for _ in range(2 if is_tiny else 6):
         synchronize()
         start = time.perf_counter()
-        for _ in range(calls := 10 if device == "cuda" else 1):
+        for _ in range(calls := 1 if is_tiny else 10):
             run()
         synchronize()
         times.append((time.perf_counter() - start) / calls)
@@ -102,28 +105,26 @@ class Head(nn.Linear):
         return F.cross_entropy(super().forward(x).float(), labels)
 
 
-def report(tokens: int, hidden: int, vocab: int, device: str) -> None:
-    """On a CPU the kernels run under Triton's interpreter, and nothing is compiled."""
-    is_gpu, liger = device == "cuda", None
+def report(run: "Run", tokens: int, hidden: int, vocab: int, options: dict[str, Any]) -> None:
+    """At the tiny sizes the rivals are not compiled."""
+    device, is_gpu, liger = run.device, not run.is_tiny, None
     if is_gpu and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.functional")
     block, square = (torch.ones(size, dtype=BF16, device=device) for size in (8 * tokens * hidden, (hidden * 4,) * 2))
-    bandwidth = 2 * block.nbytes / seconds(block.clone, device)
-    rate = 2 * len(square) ** 3 / seconds(lambda: square @ square, device)
-    print(f"  copies reach {bandwidth / 1e9:,.0f} GB/s, and matmuls {rate / 1e12:,.0f} TFLOP/s")
+    bandwidth = 2 * block.nbytes / seconds(block.clone, device, run.is_tiny)
+    rate = 2 * len(square) ** 3 / seconds(lambda: square @ square, device, run.is_tiny)
+    run.write("the card's rates", copy_gb_per_second=bandwidth / 1e9, matmul_tflops=rate / 1e12)
 
-    def row(name: str, least: float, *runs: Callable[[], object] | None) -> None:
-        times = [run and seconds(run, device) for run in runs]
-        print(
-            f"  {name:24}", *(f"{t * 1e6:9.0f} us {least / t:4.0%}" if t else f"{'-':>17}" for t in times), flush=True
-        )
+    def row(name: str, least: float, *ways: Callable[[], object] | None) -> None:
+        named = zip(("autopar", "inductor", "liger"), ways, strict=True)
+        times = {whose: seconds(way, device, run.is_tiny) for whose, way in named if way}
+        run.write(name, **{f"{whose}_us": t * 1e6 for whose, t in times.items()}, share=least / times["autopar"])
 
     def differentiated(
         function: Callable[..., Tensor], inputs: list[Tensor], grad: Tensor | None
     ) -> Callable[[], object]:
         return lambda: torch.autograd.grad(function(*inputs), inputs, grad)
 
-    print(f"  {'':24}", *(f"{name:>17}" for name in ("autopar", "Inductor", "Liger")))
     for name, case in cases(tokens, hidden, device).items():
         grad, detached = torch.randn_like(case.inputs[0]), [x.detach() for x in case.inputs]
         row(
@@ -135,7 +136,7 @@ def report(tokens: int, hidden: int, vocab: int, device: str) -> None:
         )
     head, labels = Head(hidden, vocab, False, device, BF16), torch.randint(vocab, (tokens,), device=device)
     inputs = [torch.randn(tokens, hidden, dtype=BF16, device=device, requires_grad=True), head.weight]
-    ours = autopar.compile(head, backend="inductor" if is_gpu else "eager")
+    ours = autopar.compile(head, **options)
     theirs = torch.compile(head, dynamic=False, disable=not is_gpu)
     row(
         "linear and cross entropy",

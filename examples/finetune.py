@@ -1,5 +1,7 @@
 """Fine-tune a pretrained language model on a text file. One line differs from the single-device script.
 
+On a GPU it computes in bf16.
+
 torchrun --nproc-per-node 2 examples/finetune.py HuggingFaceTB/SmolLM2-135M
 python examples/finetune.py HuggingFaceTB/SmolLM2-135M --plain      # the same without autopar
 """
@@ -32,9 +34,8 @@ def main() -> None:
     rows = tokens.unfold(0, args.seq, args.seq)
 
     config = AutoConfig.from_pretrained(args.model)
-    config.update(
-        {name: 0.0 for name in config.to_dict() if name.endswith(("pdrop", "dropout"))}
-    )  # so that runs compare
+    dropouts = [name for name in config.to_dict() if name.endswith(("pdrop", "dropout"))]
+    config.update(dict.fromkeys(dropouts, 0.0))  # so that runs compare
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=torch.float32).to(device).train()
     if not args.plain:
@@ -44,7 +45,8 @@ def main() -> None:
     sampler = torch.Generator().manual_seed(0)  # every rank passes the same whole batch
     for step in range(args.steps):
         ids = rows[torch.randint(len(rows), (args.batch,), generator=sampler)].to(device)
-        loss = model(input_ids=ids, labels=ids).loss
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import autopar
+from tests.cards import interpreters
 from tests.parity import rules_restored
 from tests.ranks import Ranks, collect_seldom
 
@@ -44,3 +45,13 @@ def four():
 def replace_rule():
     with rules_restored():
         yield lambda op, maker: autopar.register_rule(op)(maker)
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    yield from interpreters(1)
+
+
+@pytest.fixture(scope="session")
+def two_interpreters():
+    yield from interpreters(2)

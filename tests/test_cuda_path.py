@@ -1,95 +1,169 @@
-"""The CUDA path, as far as fake tensors go: every call is well formed, and nothing stays on the CPU."""
+"""Models trained by the code that a GPU would get, with real values."""
 
-import importlib
-import math
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+import torch.nn.functional as F
+from torch import nn
 
+import autopar
 import autopar_kernels as kernels
-from autopar.codegen.emit import emit
-from autopar.codegen.peephole.nodes import tensors
-from autopar.codegen.transport import Place
-from autopar.frontend.capture import current_mode
-from autopar.frontend.structure import Arguments
-from autopar.ir.graph import Role
-from autopar.ir.hardware import PRESETS
-from autopar.ir.layout import local_shape
-from autopar.ir.options import Options
-from autopar.planning.solving import make_plan
-from autopar.planning.tracing import trace
-from tests.models import gpt2, llama, text
-from tests.programs import program_of, schedule_of
-
-attention = importlib.import_module("autopar.ops.sdpa")
+from autopar import ops
+from autopar.frontend.autocast import Policy, policy_of
+from autopar.ir.hardware import PRESETS, as_configured
+from autopar.ops import buckets, matmuls
+from autopar.runtime import cards
+from tests.cards import as_on_a_gpu, winning
+from tests.models import Lambda, Stack, gpt2, llama, one_layer, text
+from tests.parity import assert_same_state, assert_same_step, assert_trains_alike, pair
 
 
-def test_emitted_graphs_run_on_the_target_device():
-    model, options = gpt2(resid_pdrop=0.1), Options(strategy="tp", recompute="full", precision="bf16", backend="eager")
-    traced, _ = trace(model, model.forward, Arguments.of((), (), text()), current_mode(options, "cuda", grad=True))
-    plan = make_plan(traced, (2,), PRESETS["h100"], options)
-    program = program_of(traced.graph, plan, Place((2,), (1,), ("group",), "cuda"), torch.device("cuda", 0))
-    types = {
-        node.port: node.results[0].type for node in traced.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)
-    }
-
-    def source(port):
-        layout = program.layouts[port] if port < len(program.layouts) else ()
-        shape = local_shape(types[port].shape, layout, (2,), (1,))
-        return torch.empty(shape, dtype=types[port].dtype, device="cuda:0")
-
-    with FakeTensorMode(), torch.no_grad():
-        seed = torch.empty((), dtype=torch.int64, device="cuda:0")
-        loss, *kept = program.forward([*map(source, program.reads), *[seed] * len(program.seeds)])
-        gradients = program.backward(frozenset())(
-            [*map(source, program.rereads), *[seed] * len(program.reseeds), *kept, loss]
-        )
-        wanted = [source(port) for port in program.gradients]
-    assert [(g.shape, g.dtype, g.device) for g in gradients] == [(p.shape, p.dtype, p.device) for p in wanted]
-    assert all(tensor.is_cuda for tensor in (loss, *kept))
+def trains(build, lengths=(12,), kernels_win=True, **options):
+    """Returns the names of what the emitted code calls."""
+    with as_on_a_gpu(kernels_win), winning("split"):
+        compiled, plain = pair(build(), backend="inductor", **options)
+        programs = set()
+        for batch in (text(4, length) for length in lengths):
+            for model in (compiled, plain):
+                model(**batch).loss.backward()
+            programs.add(compiled.graphs[0])
+        assert len(programs) <= 2
+        assert_same_state(compiled, plain, tolerance=0.05 if options.get("precision") else None)
+    return {str(node.target) for graph in compiled.graphs for node in graph.graph.nodes}
 
 
-@pytest.mark.parametrize("kernel", ["flash", "efficient", "plain"])
-def test_each_attention_kernel_is_called_as_its_schema_says(kernel):
-    with mock.patch.object(attention, "_kernel", return_value=kernel):
-        q, k = (torch.empty(2, heads, 40, 16, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-        mask = None if kernel == "flash" else torch.empty(2, 1, 40, 40, dtype=torch.bool, device="meta")
-        out, lse = attention.forward(q, k, k, mask, True, 0.25)
-        gradients = attention.backward(out, q, k, k, out, lse, mask, True, 0.25)
-    assert [tensor.shape for tensor in (out, lse, *gradients)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+def test_a_llama_trains_through_every_kernel(interpreter):
+    assert interpreter(trains, one_layer, (12, 9, 10), precision="bf16") >= set(map(str, kernels.REFERENCES))
 
 
-def test_the_plain_attention_kernel_matches_the_cpus():
-    q, grad, k, v = (torch.randn(2, heads, 6, 4, dtype=torch.float64) for heads in (4, 4, 2, 2))
-    mask = (torch.rand(2, 1, 6, 6) < 0.7) | torch.eye(6, dtype=torch.bool)
-
-    def run():
-        out, lse = attention.forward(q, k, v, mask, True, 0.5)
-        return out, lse, attention.backward(grad, q, k, v, out, lse, mask, True, 0.5)
-
-    with mock.patch.object(attention, "_kernel", return_value="plain"):
-        plain = run()
-    torch.testing.assert_close(plain, run())
+def test_layer_norms_go_through_the_kernels(interpreter):
+    assert {str(kernels.norm), str(kernels.norm_backward)} <= interpreter(trains, gpt2)
 
 
-def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole_logits():
-    with torch.device("meta"):
-        model = llama(vocab_size=1000, hidden_size=64, intermediate_size=96)
-        batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(2, 300, dtype=torch.int64))
-    options = Options(precision="bf16")
-    traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
-    plan = make_plan(traced, (1,), PRESETS["h100"], options)
-    emitted = emit(schedule_of(traced.graph, plan), Place.first((1,), "cuda"), "inductor")
-    early, late = emitted.forward, emitted.backward
-    codes = [
-        code for s in (*early, *late) for code in (s.code.bodies.values() if hasattr(s.code, "bodies") else [s.code])
-    ]
-    nodes = [node for code in codes for module in code.module.modules() for node in module.graph.nodes]
-    assert {node.target for node in nodes} >= {*kernels.REFERENCES, torch.ops.autopar.attention.default}
-    shapes = {tuple(tensor.shape) for node in nodes for tensor in tensors(node)}
-    assert not [shape for shape in shapes if shape.count(300) > 1 or math.prod(shape) >= 2 * 300 * 1000]
-    norms = [node for node in nodes if node.target is kernels.norm]
-    assert any(node.args[1] is not None for node in norms)  # with the residual add
-    assert {node.args[-1] for node in norms} == {torch.bfloat16}  # and with the cast for the matmuls
+def test_a_kernel_that_loses_is_replaced(interpreter):
+    assert interpreter(trains, one_layer, (12, 9, 14), kernels_win=False).isdisjoint(map(str, kernels.REFERENCES))
+
+
+def grouped():
+    return llama(num_hidden_layers=1, num_key_value_heads=1)
+
+
+def test_grouped_queries_with_padding_and_40_tokens(interpreter):
+    assert "aten.as_strided.default" in interpreter(trains, grouped, (40,))
+
+
+def odd_vocabulary():
+    return llama(num_hidden_layers=1, vocab_size=1027)
+
+
+def test_an_odd_vocabulary_is_split_for_the_tensor_cores(interpreter):
+    assert str(matmuls.matmul) in interpreter(trains, odd_vocabulary, (64,), precision="bf16")
+
+
+def learns_a_bias():
+    def forward(m, x):
+        return F.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1), m.bias)
+
+    with as_on_a_gpu():
+        compiled, plain = pair(Lambda(forward, qkv=nn.Linear(8, 24), bias=nn.Parameter(torch.randn(2, 9, 9))))
+        assert_same_step(compiled, plain, torch.randn(3, 2, 9, 8))
+    assert any(node.target is ops.general_attention for graph in compiled.graphs for node in graph.graph.nodes)
+
+
+def test_a_learned_bias_stays_in_the_fused_kernel(interpreter):
+    interpreter(learns_a_bias)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "collective"),
+    [
+        (llama, {"strategy": "fsdp", "precision": "bf16"}, buckets.reduce_scatter),
+        (one_layer, {"strategy": "ddp"}, buckets.all_reduce_),
+        (gpt2, {"strategy": "tp", "recompute": "full"}, buckets.all_gather),
+    ],
+)
+def test_sharded_plans_send_buckets(two_interpreters, build, options, collective):
+    assert str(collective) in two_interpreters(trains, build, **options)
+
+
+def replays():
+    """A stand-in for a CUDA graph: it reads and fills the tensors that it was recorded with."""
+    count = []
+
+    def record(run):
+        results = run()
+        return lambda: (count.append(1), [old.copy_(new) for old, new in zip(results, run(), strict=True)]), results
+
+    with as_on_a_gpu(record=record), winning("a CUDA graph"):
+        compiled, plain = pair(Stack(), backend="inductor", hardware="h100")
+        assert_trains_alike(compiled, plain, lambda: {"x": torch.randn(6, 8)}, steps=5)
+        count.clear()
+        first, second = torch.randn(2, 6, 8)
+        outputs = [(model(first), model(second)) for model in (compiled, plain)]  # the second finds the graph in use
+        for a, b in outputs:
+            (a * b).sum().backward()
+        torch.testing.assert_close(*outputs)
+        assert_same_state(compiled, plain)
+        assert len(count) == 2
+        for model in (compiled, plain):
+            model.blocks[0].up.weight.data = model.blocks[0].up.weight.data * 2  # no longer where it was recorded
+        assert_same_step(compiled, plain, first)
+        assert len(count) == 2
+
+
+def test_a_small_step_is_replayed_only_while_that_is_right(interpreter):
+    interpreter(replays)
+
+
+@pytest.mark.parametrize(
+    ("policy", "names"),
+    [
+        (Policy.NARROW, "linear __matmul__ conv2d einsum scaled_dot_product_attention"),
+        (Policy.FLOAT32, "rms_norm layer_norm softmax sum cross_entropy linalg_vector_norm __pow__"),
+        (Policy.WIDEST, "addcmul index_put"),
+        (Policy.NONE, "add gelu reshape no_such_function"),
+    ],
+)
+def test_autocasts_policy_is_read_from_torch(policy, names):
+    reshape = torch.ops.aten.reshape.default
+    assert {policy_of(name) for name in names.split()} == {policy}
+    assert torch.ops.aten.reshape.default is reshape
+
+
+def test_the_default_cap_leaves_out_what_others_hold():
+    gib, h100 = 2**30, PRESETS["h100"]
+    figures = {"mem_get_info": (18 * gib, 80 * gib), "memory_reserved": 2 * gib, "memory_allocated": 2 * gib}
+    with mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=x) for name, x in figures.items()}):
+        fixed = cards.available_bytes(torch.device("cuda"), own=2 * gib)
+        with mock.patch.dict(os.environ, PYTORCH_ALLOC_CONF="expandable_segments:True"):
+            assert 17 * gib < fixed < cards.available_bytes(torch.device("cuda"), own=2 * gib) < 20 * gib
+    assert h100.memory - cards.within(h100, fixed).reserve == fixed
+
+
+def test_the_cost_model_follows_tf32():
+    def seconds():
+        with torch.device("meta"):
+            model, x = nn.Linear(4096, 4096), torch.empty(4096, 4096)
+        return autopar.plan(model, 1, example_args=x, hardware="h100").predicted.time["compute"]
+
+    slow = seconds()
+    with mock.patch.object(type(torch.backends.cuda.matmul), "fp32_precision", "tf32", create=True):
+        assert as_configured(PRESETS["h100"]).float32_flops > PRESETS["h100"].float32_flops
+        assert seconds() < slow / 3
+
+
+def test_a_rank_takes_its_own_card_when_cuda_starts():
+    script = """
+import torch
+from unittest import mock
+with mock.patch.object(torch.cuda, "_lazy_call") as queue:
+    import autopar
+with mock.patch.multiple(torch.cuda, device_count=lambda: 4, set_device=print):
+    [call.args[0]() for call in queue.call_args_list if call.args[0].__module__.startswith("autopar")]
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | {"LOCAL_RANK": "3"}, capture_output=True)
+    assert done.stdout.split() == [b"cuda:3"], done.stderr

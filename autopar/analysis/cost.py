@@ -24,7 +24,7 @@ aten = torch.ops.aten
 FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
 BUCKETED_BYTES = 2**20
-"""Parameters and gradients up to this size travel together."""
+"""Between CPUs, parameters and gradients up to this size travel together. Between GPUs, all do."""
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -118,8 +118,8 @@ class Costs:
         return self._conversions[key]
 
     def hop(self, type: TensorType, hop: Hop, exchanged: bool = False) -> float:
-        """If `exchanged`, a small tensor shares a bucket, and so its latency, with a few others."""
-        sharing = 4 if exchanged and type.nbytes <= BUCKETED_BYTES else 1
+        """If `exchanged`, a tensor may share a bucket, and so its latency, with a few others."""
+        sharing = 4 if exchanged and (self.hardware.device == "cuda" or type.nbytes <= BUCKETED_BYTES) else 1
         sending = hop.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
         if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
             return link.latency / sharing + sending / link.bandwidth

@@ -38,6 +38,8 @@ class LoopCode:
     turns: int
     outputs: Sequence[Tensor]
     """Fakes of the joined results."""
+    shapes: Sequence[Shape]
+    """Of the inputs, some of which may arrive as matrices."""
 
 
 def accumulator_dtype(placement: Placement, dtype: torch.dtype) -> torch.dtype:
@@ -86,7 +88,9 @@ def trace_loop(
     else:
         bodies = {width: body(width) for width in (loop.width, loop.size % loop.width) if width}
     joined = tracer.fakes([(shape, None, dtype) for _, shape, dtype in joins])
-    return LoopCode(name, loop.size, loop.width, bodies, cuts, joins, loop.turns, joined)
+    return LoopCode(
+        name, loop.size, loop.width, bodies, cuts, joins, loop.turns, joined, [spec[0] for spec in inputs.values()]
+    )
 
 
 def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place) -> dict[Local, Tensor]:
@@ -124,14 +128,14 @@ class ChunkLoop(nn.Module):
             code.joins,
         )
         self.bodies = nn.ModuleDict({str(width): body for width, body in bodies.items()})
-        self._device = device
+        self._device, self._shapes = device, code.shapes
 
     def forward(self, inputs: list[Any]) -> list[Tensor]:
         lengths = inputs.pop() if inputs and isinstance(inputs[-1], Lengths) else None
         value = lengths or int
         size = value(self.size)
         results = [_accumulator(at, tuple(map(value, shape)), dtype, self._device) for at, shape, dtype in self.joins]
-        whole = [(inputs[index], cut) for index, cut in self.cuts]
+        whole = [(_shaped(inputs[index], self._shapes[index]), cut) for index, cut in self.cuts]
         whole += [(result, join[0]) for result, join in zip(results, self.joins, strict=True)]
         whole = [(x, Shard(cut.dim, value(cut.outer)) if isinstance(cut, Shard) else cut) for x, cut in whole]
         for start, end in pairwise(self._edges(size)):
@@ -152,6 +156,10 @@ class ChunkLoop(nn.Module):
             return [*range(0, size, self.width), size]
         turns = min(self.turns, -(-size // self.width))
         return [size * turn // turns for turn in range(turns + 1)]
+
+
+def _shaped(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.ndim == len(shape) else x.view(shape)
 
 
 def _accumulator(placement: Placement, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,15 +1,17 @@
 """From a schedule to traced code for one device: a function for each segment. Equal segments share theirs."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
 
+from autopar.analysis.cost import is_heavy
 from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import converted, converted_together
 from autopar.codegen.local import read, run
+from autopar.codegen.peephole.reshapes import is_rows
 from autopar.codegen.peephole.waits import cut_at_waits
 from autopar.codegen.tracing import Code, Spec, Tracer
 from autopar.codegen.transport import Place
@@ -30,7 +32,14 @@ from autopar.schedule.instructions import (
     structure,
 )
 
-Strides = dict[Local, tuple[int, ...]]
+
+@dataclass(frozen=True)
+class _Made:
+    """How a segment's output lies in memory. On a GPU, (batch, tokens, features) is passed on as a matrix."""
+
+    spec: Spec
+    is_trusted: bool
+    """Whether the real tensor is sure to have those strides."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class _Signature:
     """What a sink must copy, since the caller may change what it returns and something else still reads it."""
     donated: frozenset[Local]
     """Inputs that the code may write over."""
+    trusted: frozenset[Local]
+    """Inputs that are sure to have the strides of their specs."""
     fills: bool
     """Whether it computes while it waits for its own collectives."""
 
@@ -87,32 +98,34 @@ class Emitter:
 
     def _routines(self, schedule: Schedule) -> Iterator[Routine]:
         """An exchange is traced whole at its first part, and then cut where it waits."""
-        strides: Strides = {}
+        made: dict[Local, _Made] = {}
         results = {s.body.exchange: s.outputs for s in schedule.segments if isinstance(s.body, ExchangePart)}
         unfinished: dict[Exchange, list[Routine]] = {}
         for segment in schedule.segments:
             if not isinstance(part := segment.body, ExchangePart):
-                yield from self._parts(schedule, segment, strides)
+                yield from self._parts(schedule, segment, made)
                 continue
             if not part.index:
                 whole = replace(segment, outputs=results[part.exchange])
-                unfinished[part.exchange] = self._parts(schedule, whole, strides)
+                unfinished[part.exchange] = self._parts(schedule, whole, made)
             yield replace(unfinished[part.exchange][part.index], phase=segment.phase)
 
-    def _parts(self, schedule: Schedule, segment: Segment, strides: Strides) -> list[Routine]:
-        """One routine, or one for each part of an exchange. Adds the outputs' strides to `strides`."""
-        signature = self._signature(schedule, segment, strides)
+    def _parts(self, schedule: Schedule, segment: Segment, made: dict[Local, _Made]) -> list[Routine]:
+        """One routine, or one for each part of an exchange. Adds the outputs to `made`."""
+        signature = self._signature(schedule, segment, made)
         if (key := _key(segment, signature)) not in self._traced:
             self._traced[key] = self._trace(schedule.graph, segment, signature)
         codes = self._traced[key]
-        strides.update(zip(segment.outputs, (tuple(map(settled, x.stride())) for x in codes[-1].outputs), strict=True))
+        trusted = last.trusted if isinstance(last := codes[-1], Code) else [False] * len(segment.outputs)
+        for local, x, is_trusted in zip(segment.outputs, last.outputs, trusted, strict=True):
+            made[local] = _Made((tuple(map(settled, x.shape)), tuple(map(settled, x.stride())), x.dtype), is_trusted)
         in_flight = [_in_flight(code) for code in codes[:-1]]
         wires = pairwise([segment.inputs, *in_flight, segment.outputs])
         return [Routine(segment.phase, code, *wire) for code, wire in zip(codes, wires, strict=True)]
 
-    def _signature(self, schedule: Schedule, segment: Segment, strides: Strides) -> _Signature:
+    def _signature(self, schedule: Schedule, segment: Segment, made: dict[Local, _Made]) -> _Signature:
         graph, readers, instructions = schedule.graph, schedule.readers, segment.instructions
-        inputs = {x: (self._shape(x), strides.get(x), x.value.type.dtype) for x in segment.inputs}
+        inputs = {x: made[x].spec if x in made else self._dense(x) for x in segment.inputs}
         returned = (local for instruction in instructions if is_sink(instruction) for local in instruction.inputs)
         is_exchange = isinstance(segment.body, ExchangePart)
         return _Signature(
@@ -120,6 +133,7 @@ class Emitter:
             segment.outputs,
             shared=frozenset(x for x in returned if readers[x] > 1 or x in inputs),
             donated=frozenset(x for x in inputs if is_exchange and readers[x] == 1 and _is_made_in_backward(graph, x)),
+            trusted=frozenset(x for x in inputs if x in made and made[x].is_trusted),
             fills=schedule.decisions.overlap and any(isinstance(each, Convert) for each in instructions),
         )
 
@@ -129,18 +143,26 @@ class Emitter:
         name = f"{graph.regions[graph.region_at(segment.phase)].name} {direction}"
         tracer = Tracer(self.place.device, self.backend == "inductor", graph.symbols)
         if isinstance(body, Loop):
-            return [trace_loop(f"{name}-loop", body, inputs, outputs, self.place, tracer)]
+            whole = {x: spec if len(spec[0]) == x.value.type.ndim else self._dense(x) for x, spec in inputs.items()}
+            return [trace_loop(f"{name}-loop", body, whole, outputs, self.place, tracer)]
         if isinstance(body, ExchangePart):
             return self._trace_exchange(name, body.exchange, signature, replace(tracer, fuses=False))
 
         def straight(*tensors: Tensor) -> dict[Local, Tensor]:
-            return self._execute(body, dict(zip(inputs, tensors, strict=True)), signature.shared)
+            found = self._execute(body, self._unflattened(inputs, tensors), signature.shared)
+            return found | {x: found[x].flatten(0, 1) for x in passed_on if tracer.is_tuned and is_rows(found[x])}
 
-        return [tracer.trace(name, straight, tracer.fakes(list(inputs.values())), outputs, fills=signature.fills)]
+        returned = {local for each in body if is_sink(each) for local in each.outputs}
+        passed_on = [x for x in outputs if x not in returned and not is_heavy(graph.producer[x.value])]
+        fakes, trusted = (
+            tracer.fakes(list(inputs.values())),
+            [i for i, x in enumerate(inputs) if x in signature.trusted],
+        )
+        return [tracer.trace(name, straight, fakes, outputs, fills=signature.fills, trusted=trusted)]
 
     def _trace_exchange(self, name: str, exchange: Exchange, signature: _Signature, tracer: Tracer) -> list[Code]:
         def together(*tensors: Tensor) -> dict[Local, Tensor]:
-            found = dict(zip(signature.inputs, tensors, strict=True))
+            found = self._unflattened(signature.inputs, tensors)
             for are_conversions, group in groupby(exchange.instructions, lambda each: isinstance(each, Convert)):
                 if not are_conversions:
                     self._execute(list(group), found, signature.shared)
@@ -154,6 +176,10 @@ class Emitter:
         donated = [index for index, local in enumerate(signature.inputs) if local in signature.donated]
         whole = tracer.trace(name, together, tracer.fakes(list(signature.inputs.values())), signature.outputs, donated)
         return [Code(f"{name}-{i}", part) for i, part in enumerate(cut_at_waits(whole.module.graph, exchange.rounds))]
+
+    def _unflattened(self, inputs: Iterable[Local], tensors: Sequence[Tensor]) -> dict[Local, Tensor]:
+        pairs = zip(inputs, tensors, strict=True)
+        return {local: x if x.ndim == local.value.type.ndim else x.view(self._shape(local)) for local, x in pairs}
 
     def _execute(
         self, instructions: Sequence[Instruction], found: dict[Local, Tensor], shared: frozenset[Local]
@@ -176,6 +202,9 @@ class Emitter:
         (x,) = operands
         return [x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()]
 
+    def _dense(self, local: Local) -> Spec:
+        return self._shape(local), None, local.value.type.dtype
+
     def _shape(self, local: Local) -> Shape:
         return local_shape(local.value.type.shape, local.layout, self.place.mesh, self.place.coordinate)
 
@@ -187,7 +216,9 @@ def _key(segment: Segment, signature: _Signature) -> Hashable:
     else:
         work = structure(body.exchange.instructions if isinstance(body, ExchangePart) else body)
     tensors = (*segment.inputs, *(local for each in segment.instructions for local in each.outputs))
-    roles = ((x in signature.outputs, x in signature.shared, x in signature.donated) for x in tensors)
+    roles = (
+        (x in signature.outputs, x in signature.shared, x in signature.donated, x in signature.trusted) for x in tensors
+    )
     return work, isinstance(body, ExchangePart), signature.fills, *signature.inputs.values(), *roles
 
 

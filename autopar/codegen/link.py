@@ -19,6 +19,7 @@ from autopar.codegen.backend.flexible import Library
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine
 from autopar.codegen.peephole import kernels
+from autopar.codegen.peephole.batches import batch_calls
 from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.tracing import Code, for_device
@@ -104,6 +105,8 @@ class Linker:
         graph = _boxed(code.module.graph, prefix, self._is_symbolic)
         if self._uses_onednn:
             matmuls.use_onednn(graph, self._spare)
+        if self._device.type == "cuda":
+            batch_calls(graph)
         self.graphs.append(
             module := fx.GraphModule(code.module, for_device(graph, self._device), _identifier(code.name))
         )

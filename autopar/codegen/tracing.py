@@ -10,7 +10,8 @@ from autopar import _torch, ops
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.peephole.kernels import SUBSTITUTES, absorb_neighbours
-from autopar.codegen.peephole.reshapes import merge_reshapes
+from autopar.codegen.peephole.products import fold_into_matmuls, with_odd_sizes
+from autopar.codegen.peephole.reshapes import has_known_strides, merge_reshapes, merge_transposes
 from autopar.codegen.peephole.waits import fill_waits
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import Symbols, fake_mode
@@ -23,6 +24,11 @@ class Code:
 
     name: str
     module: fx.GraphModule
+
+    @property
+    def trusted(self) -> list[bool]:
+        """For each output, whether it is sure to have the strides of its fake."""
+        return list(map(has_known_strides, self.module.graph.output_node().args[0]))  # type: ignore[arg-type]
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -50,6 +56,11 @@ class Tracer:
     """Whether operators are grouped for Inductor."""
     symbols: Symbols | None
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the code gets the GPU's kernels and the rewrites that save it calls."""
+        return self.fuses and self.device == "cuda"
+
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, fake_mode(self.symbols))
 
@@ -61,11 +72,13 @@ class Tracer:
         outputs: Sequence[Local],
         donated: Sequence[int] = (),
         fills: bool = False,
+        trusted: Sequence[int] = (),
     ) -> Code:
         """`function` returns every value that it knows, so that the nodes can be named after them.
 
         The code may write over the inputs at the `donated` positions. With `fills`, it computes weights' gradients
-        while it waits for collectives, which takes more memory.
+        while it waits for collectives, which takes more memory. The inputs at the `trusted` positions are sure to
+        have the strides of their fakes.
         """
         labels: dict[fx.Node, str] = {}
 
@@ -74,7 +87,7 @@ class Tracer:
             labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
             return [found[local] for local in outputs]
 
-        definitions = SUBSTITUTES if self.fuses and self.device == "cuda" else ops.DEFINITIONS
+        definitions = SUBSTITUTES | {torch.ops.aten.mm.default: with_odd_sizes} if self.is_tuned else ops.DEFINITIONS
         with _torch.clean_slate():
             module = _torch.trace(run, inputs, definitions, fake_mode(self.symbols))
         for node, label in labels.items():
@@ -86,7 +99,16 @@ class Tracer:
         placeholders = module.graph.find_nodes(op="placeholder")
         drop_copies(module.graph, [placeholders[index] for index in donated])
         accumulate_matmuls(module.graph)
-        return Code(name, fuse(module) if self.fuses else module)
+        if self.is_tuned:
+            fold_into_matmuls(module.graph)
+        if self.fuses:
+            module = fuse(module)
+        if self.is_tuned:
+            for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+                node.meta["has_known_strides"] = index in trusted
+            merge_transposes(module.graph)
+            module.recompile()
+        return Code(name, module)
 
 
 def fakes(specs: Sequence[Spec], mode: _torch.FakeTensorMode) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The four collectives, one at a time or several small ones in a bucket. Each result is a new tensor."""
+"""The four collectives, one at a time or several in a bucket. Each result is a new tensor."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -14,6 +14,7 @@ from autopar.ir.graph import TensorType
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
+from autopar.ops import buckets
 
 c10d = _torch.collectives
 
@@ -33,8 +34,6 @@ class Place:
     device: str = "cpu"
     window: Window | None = None
     """Inside a chunk loop, the turn that is running."""
-    is_gloo: bool = False
-    """Whether gloo carries the tensors. On a CPU it always does."""
 
     @staticmethod
     def first(mesh: Mesh, device: str = "cpu") -> "Place":
@@ -55,22 +54,45 @@ class Collective:
 
 def communicate(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
     """The devices along an axis hold tensors of one size, so they agree on the buckets."""
-    buckets: dict[Hashable, list[int]] = defaultdict(list)
+    together: dict[Hashable, list[int]] = defaultdict(list)
     for index, collective in enumerate(collectives):
-        whole = hint(TensorType.of(collective.tensor).nbytes) * (
-            place.mesh[collective.axis] if collective.move is Move.ALL_GATHER else 1
-        )
-        is_small = 0 < whole <= BUCKETED_BYTES and collective.move is not Move.ALL_TO_ALL
-        buckets[
-            (collective.move, collective.axis, collective.op, collective.tensor.dtype) if is_small else index
-        ].append(index)
+        together[_bucket(collective, place) or index].append(index)
     results: dict[int, Tensor] = {}
-    for indices in buckets.values():
-        results.update(zip(indices, _bucketed([collectives[index] for index in indices], place), strict=True))
+    for key, indices in together.items():
+        send = _coalesced if place.device == "cuda" and place.groups and not isinstance(key, int) else _flattened
+        results.update(zip(indices, send([collectives[index] for index in indices], place), strict=True))
     return [results[index] for index in range(len(collectives))]
 
 
-def _bucketed(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
+def _bucket(collective: Collective, place: Place) -> Hashable:
+    """Equal for collectives that travel together; None for one that goes alone. On CPUs only small ones are packed."""
+    is_gather = collective.move is Move.ALL_GATHER
+    size = hint(TensorType.of(collective.tensor).nbytes) * (place.mesh[collective.axis] if is_gather else 1)
+    if collective.move is Move.ALL_TO_ALL or not size or (place.device == "cpu" and size > BUCKETED_BYTES):
+        return None
+    may_mix = is_gather and place.device == "cuda" and bool(place.groups)
+    return collective.move, collective.axis, collective.op, None if may_mix else collective.tensor.dtype
+
+
+def _coalesced(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
+    """The devices are merged into the first dim, so that a weight and its gradient keep the shapes that they have."""
+    first, given = collectives[0], [collective.tensor for collective in collectives]
+    size, group = place.mesh[first.axis], place.groups[first.axis]
+    if first.move is Move.ALL_GATHER:
+        results = buckets.all_gather([torch.atleast_1d(x.contiguous()) for x in given], size, group)
+        shapes = [(size, *x.shape) for x in given]
+    elif first.move is Move.REDUCE_SCATTER:
+        merged = [x.contiguous().flatten(0, min(2, x.ndim - 1)) for x in given]
+        results, shapes = buckets.reduce_scatter(merged, first.op, size, group), [x.shape[1:] for x in given]
+    else:
+        results, shapes = [x.clone(memory_format=torch.contiguous_format) for x in given], [x.shape for x in given]
+        buckets.all_reduce_(results, first.op, group)
+    arrived = [_wait(x) for x in results]
+    return [x.view(shape) for x, shape in zip(arrived, shapes, strict=True)]
+
+
+def _flattened(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
+    """Through one flat buffer."""
     first = collectives[0]
     if len(collectives) == 1:
         return [_send(first, place)]
@@ -96,8 +118,6 @@ def _send(collective: Collective, place: Place) -> Tensor:
         case Move.ALL_REDUCE, _:
             return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), collective.op, group))
         case Move.ALL_GATHER, True:
-            return _gather_by_broadcasts(x, size, own, group)
-        case Move.ALL_GATHER, _ if place.is_gloo and place.device == "cuda":  # its functional all-gather would segfault
             return _gather_by_broadcasts(x, size, own, group)
         case Move.ALL_GATHER, _:
             return _wait(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))

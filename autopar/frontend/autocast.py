@@ -1,34 +1,53 @@
 """CUDA autocast's policy, applied by hand, since the trace runs on CPU fakes whatever the target.
 
-The lists follow the "CUDA op-specific behavior" section of torch.amp's documentation.
+What the policy is for a function is found out from torch, by calling its operator on fake CUDA tensors.
 """
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.ir.graph import map_leaves
 
-_NARROW = frozenset(
-    """__matmul__ __rmatmul__ addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
-    conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot linalg_vecdot
-    linalg_matmul linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell
-    scaled_dot_product_attention""".split()
-)
-_FLOAT32 = frozenset(
-    """__pow__ __rdiv__ __rpow__ __rtruediv__ acos asin binary_cross_entropy_with_logits cdist cosh
-    cosine_embedding_loss cosine_similarity cross_entropy cumprod cumsum dist erfinv exp expm1 group_norm
-    hinge_embedding_loss huber_loss interpolate kl_div l1_loss layer_norm log log10 log1p log2 log_softmax logsumexp
-    margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss norm normalize pdist
-    poisson_nll_loss pow prod reciprocal renorm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softmin softplus
-    sum tan triplet_margin_loss""".split()
-)
-_WIDEST = frozenset("addcdiv addcmul atan2 bilinear cross dot grid_sample index_put scatter_add tensordot vdot".split())
+_OPERATOR_OF = {
+    "__matmul__": "matmul",
+    "__rmatmul__": "matmul",
+    "linalg_matmul": "matmul",
+    "__pow__": "pow",
+    "__rpow__": "pow",
+    "__rdiv__": "reciprocal",
+    "__rtruediv__": "reciprocal",
+    "cross_entropy": "nll_loss",
+    "grid_sample": "grid_sampler",
+    "interpolate": "upsample_bilinear2d",
+    "normalize": "norm",
+    "softmin": "softmax",
+}
+"""For the functions whose name is not that of the operator which decides their dtype."""
+_PLACEHOLDERS = {
+    "int": 1,
+    "float": 1.0,
+    "number": 1.0,
+    "bool": False,
+    "str": "",
+    "List[int]": [1],
+    "List[bool]": [False],
+}
+
+
+class Policy(Enum):
+    NONE = auto()
+    NARROW = auto()  # matmuls and convolutions
+    FLOAT32 = auto()  # what needs range or precision
+    WIDEST = auto()  # what needs its operands in one dtype
 
 
 @dataclass(frozen=True)
@@ -63,18 +82,48 @@ _DEVICES = ("cpu", "cuda")
 
 
 def cast_arguments(function: Callable[..., Any], args: Any, kwargs: Any, narrow: torch.dtype) -> tuple[Any, Any]:
-    name = getattr(function, "__name__", "")
-    if name in _NARROW:
-        dtype = narrow
-    elif name in _FLOAT32:
-        dtype = torch.float32
-    elif name in _WIDEST:
-        dtypes: list[torch.dtype] = []
-        map_leaves((args, kwargs), lambda x: _is_eligible(x) and dtypes.append(x.dtype))  # type: ignore[func-returns-value]
-        dtype = functools.reduce(torch.promote_types, dtypes, narrow)
-    else:
+    policy, dtypes = policy_of(getattr(function, "__name__", "")), [narrow]
+    if policy is Policy.NONE:
         return args, kwargs
+    if policy is not Policy.NARROW:
+        map_leaves((args, kwargs), lambda x: _is_eligible(x) and dtypes.append(x.dtype))  # type: ignore[func-returns-value]
+    dtype = torch.float32 if policy is Policy.FLOAT32 else functools.reduce(torch.promote_types, dtypes)
     return map_tensors((args, kwargs), lambda x: x.to(dtype) if _is_eligible(x) else x)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def policy_of(name: str) -> Policy:
+    packet = getattr(torch.ops.aten, _OPERATOR_OF.get(name, name), None) if name else None
+    overloads = [getattr(packet, x) for x in packet.overloads()] if isinstance(packet, _torch.OpOverloadPacket) else ()
+    if (op := next(filter(_torch.has_cuda_autocast, overloads), None)) is None:
+        return Policy.NONE
+    return {torch.float16: Policy.NARROW, torch.float32: Policy.FLOAT32}.get(_first_dtype(op), Policy.WIDEST)
+
+
+def _first_dtype(op: _torch.OpOverload) -> Any:
+    """Under float16 autocast, the dtype of the first thing that `op` computes from bfloat16 tensors. Operators that
+    promote to the widest dtype refuse that mixture."""
+    seen: list[torch.dtype | None] = []
+
+    class Spy(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, inner: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if inner.is_view or inner.namespace != "aten":
+                return inner(*args, **kwargs or {})
+            named = _torch.named_arguments(inner, args, kwargs or {})
+            first = next((x.dtype for x in named.values() if isinstance(x, Tensor)), None)
+            seen.append(torch.float32 if named.get("half_to_float") else named.get("dtype") or first)
+            raise StopIteration  # the made-up arguments may not suit it
+
+    def made_up(kind: str) -> Any:
+        tensor = torch.empty(2, 2, dtype=torch.bfloat16, device="cuda")
+        return {"Tensor": tensor, "List[Tensor]": [tensor], "List[Optional[Tensor]]": [], **_PLACEHOLDERS}.get(kind)
+
+    with _torch.without_dispatch_modes(), torch.no_grad(), _torch.fake_mode(), Autocast(torch.float16, True).entered():
+        needed = (parameter for parameter in _torch.schema(op).arguments if not parameter.has_default_value())
+        arguments = {parameter.name: made_up(str(parameter.type)) for parameter in needed}
+        with Spy(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # the casts come first
+            op(**arguments)
+    return seen[0] if seen else None
 
 
 def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:

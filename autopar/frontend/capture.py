@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from autopar import _torch, ops
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.autocast import Autocast
+from autopar.frontend.features import Feature, features_for
 from autopar.frontend.functional import DECOMPOSITIONS
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.intercept import Interceptor
@@ -33,15 +34,20 @@ class Mode:
     autocast: Autocast = field(default_factory=Autocast)
     all_outputs: bool = False
     fuses_loss: bool = True
+    features: frozenset[Feature] = frozenset()
 
 
-def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
+def current_mode(options: Options, device_type: str, grad: bool, features: frozenset[Feature] | None = None) -> Mode:
+    """Under the caller's autocast. Without `features`, with those that suit the device."""
+    features = features_for(device_type) if features is None else features
     autocast = Autocast()
     if options.precision == "bf16":
         autocast = Autocast(torch.bfloat16, cuda_policy=True)
     elif torch.is_autocast_enabled(device_type):
         autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
-    return Mode(grad and not options.inference, autocast, options.outputs == "all", options.recompute == "auto")
+    return Mode(
+        grad and not options.inference, autocast, options.outputs == "all", options.recompute == "auto", features
+    )
 
 
 @dataclass
@@ -104,7 +110,7 @@ def _trace(
         with state.substituted(inputs):
             before = State(model)
             with recorder.forward():
-                with mode.autocast.entered(), Interceptor(fakes, mode.autocast, recognizes):
+                with mode.autocast.entered(), Interceptor(fakes, mode.autocast, mode.features, recognizes):
                     result = _run_model(forward, arguments, inputs[len(state.tensors) :])
                 if not mode.all_outputs:
                     result, captured.blanked = scalars_only(result)

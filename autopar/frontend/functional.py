@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autopar import ops
 from autopar.ops.sdpa import additive, scores
+from autopar.ops.tiles import MAX_WIDTH
 
 aten = torch.ops.aten
 
@@ -37,7 +38,28 @@ class _Attention(torch.autograd.Function):
         return *ops.attention_backward(grad, *tensors, None, None, mask, *ctx.constants), None, None, None
 
 
+class _GeneralAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *constants: Any) -> Any:
+        dropout, causal, scale = ctx.constants = constants
+        draws = ops.uniform(None, list(q.shape[:3])) if dropout else None
+        out, statistics = ops.general_attention(q, k, v, draws, dropout, None, None, mask, causal, scale)
+        ctx.save_for_backward(q, k, v, out, statistics, draws, mask)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (*tensors, draws, mask), (dropout, causal, scale) = ctx.saved_tensors, ctx.constants
+        learns = ctx.needs_input_grad[3]
+        *gradients, dmask = ops.general_attention_backward(
+            grad, *tensors, [True, True, True, learns], draws, dropout, None, None, mask, causal, scale
+        )
+        return *gradients, dmask if learns else None, None, None, None
+
+
 def attention(
+    is_general: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,6 +69,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """If it `is_general`, dropout and a learned mask do not send it to plain operators."""
     q, k, v, mask = query, key, value, attn_mask
     if not q.dtype == k.dtype == v.dtype:
         return NotImplemented
@@ -57,11 +80,16 @@ def attention(
         and q.size(1) % k.size(1) == 0
         and q.numel() * k.numel() > 0
     )
-    if fits_kernel and dropout_p == 0 and not (mask is not None and mask.requires_grad):
+    is_usual = dropout_p == 0 and not (mask is not None and mask.requires_grad)
+    has_tiles = is_general and 0 <= dropout_p < 1 and q.dtype != torch.float64 and q.size(-1) <= MAX_WIDTH
+    if fits_kernel and (is_usual or has_tiles):
         if mask is not None:
             mask.expand(*q.shape[:3], k.size(2))  # raises if it does not broadcast
             mask = mask[(None,) * (4 - mask.ndim)]
-        out = _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+        if is_usual:
+            out = _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+        else:
+            out = _GeneralAttention.apply(q, k, v, mask, float(dropout_p), bool(is_causal), scale)
         # PyTorch's result lies in memory as the query does, and models may count on that to take a view.
         return out.contiguous() if q.is_contiguous() else out
     if enable_gqa:

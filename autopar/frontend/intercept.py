@@ -1,6 +1,7 @@
 """The torch function mode under which a model is traced."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from autopar import _torch
 from autopar.frontend import functional, patterns
 from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend.features import Feature
 from autopar.frontend.successors import latest
 
 
@@ -29,7 +31,6 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    F.scaled_dot_product_attention: functional.attention,
     F.cross_entropy: functional.cross_entropy,
     F.dropout: functional.dropout,
     # `.data` makes an alias that the tracer cannot see.
@@ -40,15 +41,21 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward)
 }
 _INSPECTIONS = (Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.grad, torch.autograd.backward)
+_NORMS = (F.rms_norm, torch.rms_norm, torch.native_layer_norm, torch.linalg.vector_norm, torch.linalg.matrix_norm)
 _CPU = torch.device("cpu")
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, fakes: Mapping[int, Tensor], autocast: Autocast, recognizes: bool) -> None:
+    def __init__(
+        self, fakes: Mapping[int, Tensor], autocast: Autocast, features: frozenset[Feature], recognizes: bool
+    ) -> None:
         """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__()
         self._fakes = fakes
         self._autocast = autocast
+        self._exempt = () if Feature.WIDE_NORMS in features else _NORMS
+        attention = functools.partial(functional.attention, Feature.GENERAL_ATTENTION in features)
+        self._replacements = _REPLACEMENTS | {F.scaled_dot_product_attention: attention}
         self._patterns = patterns.Patterns() if recognizes else None
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
@@ -73,11 +80,11 @@ class Interceptor(TorchFunctionMode):
         if func is Tensor.to:
             args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
 
-        ours = self._autocast.cuda_policy or func in _REPLACEMENTS
-        if ours and (narrow := self._autocast.current()):
+        ours = self._autocast.cuda_policy or func in self._replacements
+        if ours and func not in self._exempt and (narrow := self._autocast.current()):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
-            result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else NotImplemented
+            result = self._replacements[func](*args, **kwargs) if func in self._replacements else NotImplemented
             if result is NotImplemented and self._patterns and func is F.rms_norm:
                 result = patterns.rms_norm(*args, **kwargs)
             if result is NotImplemented:

@@ -213,6 +213,13 @@ def this_machine(device: torch.device) -> Hardware:
     )
 
 
+def as_configured(hardware: Hardware) -> Hardware:
+    """If the script allows TF32, a GPU's float32 matmuls run on the tensor cores, at half their 16-bit rate."""
+    if hardware.device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return replace(hardware, float32_flops=max(hardware.float32_flops or 0, hardware.flops / 2))
+    return hardware
+
+
 def load_hardware(source: "Hardware | str | os.PathLike[str]") -> Hardware:
     """From a preset's name, or a JSON file of `Hardware`'s fields."""
     if isinstance(source, Hardware):

@@ -23,6 +23,8 @@ class ModelEntry:
     training: bool
     grad: bool
     autocast: str | None
+    features: tuple[str, ...] = ()
+    """Those of the tracer that were on. A plan fits only a graph that is traced with the same."""
 
 
 @dataclass(frozen=True)

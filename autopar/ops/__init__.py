@@ -3,7 +3,7 @@
 They stand in for what PyTorch would lower differently on each device, so that one graph serves all of them.
 """
 
-from autopar.ops.attention import attention, attention_backward
+from autopar.ops.attention import attention, attention_backward, general_attention, general_attention_backward
 from autopar.ops.layers import (
     DEFINITIONS,
     gated,
@@ -24,6 +24,8 @@ __all__ = [
     "attention_backward",
     "gated",
     "gated_backward",
+    "general_attention",
+    "general_attention_backward",
     "logits_gradient",
     "rms_norm",
     "rms_norm_backward",

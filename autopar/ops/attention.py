@@ -9,16 +9,21 @@ A query sees a key if all three of these allow it:
             the key's. Padding, sliding windows and packed documents are all of this form.
     mask    four dims that broadcast to the scores; boolean (True: attend), or added to them
     causal  the key's index is at most the query's
+
+`general_attention` also has dropout, from `draws`, a uniform sample for each query, and gives the mask a gradient.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from autopar.ops import flex, sdpa
-from autopar.ops.sdpa import Gradients, token_major
+from autopar.ops import choice, sdpa, tiles, varlen
+from autopar.ops.sdpa import Gradients, empty_token_major
+from autopar.ops.tiles import Scoring
 
 BLOCK = 256
 """Where no kernel takes marks, this many queries at a time get their rows of the mask."""
@@ -30,6 +35,15 @@ _library.define(
     f"attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_VISIBILITY})"
     " -> (Tensor, Tensor, Tensor)"
 )
+_library.define(
+    f"general_attention(Tensor q, Tensor k, Tensor v, Tensor? draws, float dropout, {_VISIBILITY}) -> (Tensor, Tensor)"
+)
+_library.define(
+    "general_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics,"
+    f" bool[4] output_mask, Tensor? draws, float dropout, {_VISIBILITY}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+general_attention = torch.ops.autopar.general_attention.default
+general_attention_backward = torch.ops.autopar.general_attention_backward.default
 attention = torch.ops.autopar.attention.default
 attention_backward = torch.ops.autopar.attention_backward.default
 
@@ -60,12 +74,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> tuple[Tensor,
     query_marks, key_marks, mask, causal, scale = visibility
     if query_marks is None:
         return sdpa.forward(q, k, v, mask, causal, scale)
-    marks = _marks(query_marks, key_marks, causal)
-    if mask is None and flex.takes(q):
-        out, lse = flex.forward(q, k, v, *marks, scale)
-        return token_major(out), lse.contiguous()
+    if tiles.takes(q, scoring := Scoring(None, 0.0, *visibility)):
+
+        def by_tiles(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            out, statistics = tiles.forward(q, k, v, scoring)
+            return out, statistics.sum(-1)
+
+        return _fastest(by_tiles, varlen.forward, (q, k, v), scoring)(q, k, v)  # type: ignore[no-any-return]
     out, lse = _results(q)
-    for rows, keys, visible in _blocks(*marks, mask):
+    for rows, keys, visible in _blocks(*_marks(query_marks, key_marks, causal), mask):
         out[rows], lse[rows] = sdpa.forward(q[rows], k[keys], v[keys], visible, False, scale)
     return out, lse
 
@@ -74,18 +91,47 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     query_marks, key_marks, mask, causal, scale = visibility
     if query_marks is None:
         return sdpa.backward(grad, q, k, v, out, lse, mask, causal, scale)
-    marks = _marks(query_marks, key_marks, causal)
-    if mask is None and flex.takes(q):
-        dq, dk, dv = map(token_major, flex.backward(grad, q, k, v, *marks, scale))
-        return dq, dk, dv
-    dq, dk, dv = _empty(q, q.dtype), _empty(k, lse.dtype).zero_(), _empty(v, lse.dtype).zero_()
-    for rows, keys, visible in _blocks(*marks, mask):
+    if tiles.takes(q, scoring := Scoring(None, 0.0, *visibility)):
+
+        def by_tiles(*tensors: Tensor) -> Any:
+            grad, q, k, v, out, lse = tensors
+            return tiles.backward(grad, q, k, v, out, pad(lse[..., None], (0, 1)), scoring, False)[:3]
+
+        tensors = grad, q, k, v, out, lse
+        return _fastest(by_tiles, varlen.backward, tensors, scoring)(*tensors)  # type: ignore[no-any-return]
+    dq, dk, dv = empty_token_major(q), *(empty_token_major(x, lse.dtype).zero_() for x in (k, v))
+    for rows, keys, visible in _blocks(*_marks(query_marks, key_marks, causal), mask):
         parts = sdpa.backward(grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], visible, False, scale)
         dq[rows] = parts[0]
         dk[keys].add_(parts[1])
         dv[keys].add_(parts[2])
         del parts
     return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+
+def _fastest(by_tiles: Any, by_sequences: Any, tensors: tuple[Tensor, ...], scoring: Scoring) -> Callable[..., Any]:
+    """Of the Triton kernel and the variable-length one, if the marks allow that. Lengths count by powers of two."""
+    (q, k, v), ways = tensors[:3] if len(tensors) == 3 else tensors[1:4], {"tiles": by_tiles}
+    assert scoring.query_marks is not None and scoring.key_marks is not None
+    calls = varlen.find(q, k, v, scoring.query_marks, scoring.key_marks, scoring.causal) if scoring.mask is None else ()
+    if calls:
+        ways["variable-length flash"] = functools.partial(by_sequences, calls=calls, scale=scoring.scale)
+    sizes = q.shape[:2], k.size(1), q.size(2).bit_length(), q.size(3)
+    return choice.fastest((by_sequences.__name__, sizes, q.dtype, scoring.causal, len(calls)), ways, lambda: tensors)
+
+
+def _general_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    scoring = Scoring(*rest)
+    return (tiles.forward if tiles.takes(q, scoring) else tiles.plain_forward)(q, k, v, scoring)
+
+
+def _general_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, wanted: list[bool], *rest: Any
+) -> tuple[Tensor, ...]:
+    scoring = Scoring(*rest)
+    backward = tiles.backward if tiles.takes(q, scoring) else tiles.plain_backward
+    dq, dk, dv, dmask = backward(grad, q, k, v, out, statistics, scoring, wanted[3])
+    return dq, dk, dv, q.new_empty(0) if dmask is None else dmask
 
 
 def _blocks(query_marks: Tensor, key_marks: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
@@ -105,19 +151,29 @@ def _blocks(query_marks: Tensor, key_marks: Tensor, mask: Tensor | None) -> Iter
         yield (slice(None), slice(None), rows), (slice(None), slice(None), keys), visible
 
 
-def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
-
-
 def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return _empty(q, q.dtype), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    return empty_token_major(q), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Gradients:
-    return _empty(q, q.dtype), _empty(k, k.dtype), _empty(v, v.dtype)
+    return empty_token_major(q), empty_token_major(k), empty_token_major(v)
 
 
-_library.impl(attention, _forward, "CompositeExplicitAutograd")
-_library.impl(attention_backward, _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention, _results, lib=_library)
-torch.library.register_fake(attention_backward, _gradients, lib=_library)
+def _general_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    out, lse = _results(q)
+    return out, lse.new_empty(*lse.shape, 2)
+
+
+def _general_gradients(*args: Any) -> tuple[Tensor, ...]:
+    wanted, mask = args[6], Scoring(*args[7:]).mask
+    return *_gradients(*args), mask.new_empty(mask.shape) if wanted[3] and mask is not None else args[0].new_empty(0)
+
+
+for _op, _real, _fake in (
+    (attention, _forward, _results),
+    (attention_backward, _backward, _gradients),
+    (general_attention, _general_forward, _general_results),
+    (general_attention_backward, _general_backward, _general_gradients),
+):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=_library)

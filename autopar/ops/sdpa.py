@@ -1,35 +1,35 @@
 """Attention through the device's fused kernel, under a dense mask, the causal flag, or neither."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
+from torch.backends.cuda import (
+    SDPAParams,
+    can_use_cudnn_attention,
+    can_use_efficient_attention,
+    can_use_flash_attention,
+)
 from torch.nn.functional import pad
+
+from autopar.ops import choice
 
 aten = torch.ops.aten
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
+CUDNN_MULTIPLE = 128
+"""cuDNN builds a graph for each shape, which pays only for lengths that come again, as multiples of this do."""
+
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp of each query's scores."""
     q, k, v = map(_dense_rows, (q, k, v))
-    bias = additive(mask, q.dtype)
-    match _kernel(q, k, v, mask, causal):
-        case "cpu":
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-                q, k, v, 0.0, causal, attn_mask=bias, scale=scale
-            )
-        case "flash":
-            out, lse = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
-        case "efficient":
-            out, lse = aten._scaled_dot_product_efficient_attention(
-                q, _per_head(k, q), _per_head(v, q), _aligned(bias, q, k), True, 0.0, causal, scale=scale
-            )[:2]
-            lse = lse[..., : q.size(2)]
-        case _:
-            out, lse = plain_forward(q, k, v, bias, causal, scale)
+    args = (q, k, v, additive(mask, q.dtype), causal, scale)
+    ways = {name: _FORWARD[name] for name in _kernels(q, k, v, mask, causal)}
+    out, lse = choice.fastest(("attention", q.shape, k.shape, q.dtype, causal), ways, lambda: args)(*args)
     return token_major(out), lse.contiguous()
 
 
@@ -45,41 +45,81 @@ def backward(
     scale: float,
 ) -> Gradients:
     q, k, v = map(_dense_rows, (q, k, v))
-    grad, out, lse = token_major(grad), token_major(out), lse.contiguous()
-    bias = additive(mask, q.dtype)
-    unused_seed = torch.zeros((), dtype=torch.int64, device="cpu")
-    match _kernel(q, k, v, mask, causal):
-        case "cpu":
-            lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
-            dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
-            )
-        case "flash":
-            state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only for dropout
-            dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
-                grad, q, k, v, out, lse, None, None, q.size(2), k.size(2), 0.0, causal, state, state[0], scale=scale
-            )
-        case "efficient":
-            lse = pad(lse, (0, -q.size(2) % 32), value=math.inf)
-            dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-                *(grad, q, _per_head(k, q), _per_head(v, q), _aligned(bias, q, k), out, lse),
-                *(unused_seed, unused_seed, 0.0, [True, True, True, False], causal),
-                scale=scale,
-            )
-        case _:
-            dq, dk, dv = plain_backward(grad, q, k, v, out, lse, bias, causal, scale)
-    return token_major(dq), token_major(_per_kv_head(dk, k)), token_major(_per_kv_head(dv, v))
+    args = (token_major(grad), q, k, v, token_major(out), lse.contiguous(), additive(mask, q.dtype), causal, scale)
+    ways = {name: _BACKWARD[name] for name in _kernels(q, k, v, mask, causal)}
+    dq, dk, dv = choice.fastest(("attention_backward", q.shape, k.shape, q.dtype, causal), ways, lambda: args)(*args)
+    return token_major(dq), token_major(per_kv_head(dk, k)), token_major(per_kv_head(dv, v))
 
 
-def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
-    if q.device.type == "cpu":
-        return "cpu"
-    if mask is None and q.size(3) % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
-        return "flash"
+def _kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> list[str]:
+    """Those that can take these arguments, the most trusted first."""
+    if not choice.on_card(q):
+        return ["cpu"]
+    if mask is None and takes_flash(q, k, v, causal):
+        comes_again = q.size(2) % CUDNN_MULTIPLE == k.size(2) % CUDNN_MULTIPLE == 0
+        has_cudnn = comes_again and can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, causal, True))
+        return ["flash", "cudnn"] if has_cudnn else ["flash"]
     like_k = k[:, :1].expand(-1, q.size(1), -1, -1)
-    return (
+    return [
         "efficient" if can_use_efficient_attention(SDPAParams(q, like_k, like_k, None, 0.0, causal, False)) else "plain"
+    ]
+
+
+def takes_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    return q.size(3) % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True))
+
+
+def _cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Any:
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+def _cpu_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    bias, causal, scale = rest
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, out, token_major(lse), 0.0, causal, attn_mask=bias, scale=scale
     )
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, _bias: None, causal: bool, scale: float) -> Any:
+    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
+
+
+def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    _, causal, scale = rest
+    state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only for dropout
+    return aten._scaled_dot_product_flash_attention_backward(
+        grad, q, k, v, out, lse, None, None, q.size(2), k.size(2), 0.0, causal, state, state[0], scale=scale
+    )
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, _bias: None, causal: bool, scale: float) -> Any:
+    out, lse = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[:2]
+    return out, lse.reshape(q.shape[:3])
+
+
+def _cudnn_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    _, causal, scale = rest
+    seed = torch.empty((), dtype=torch.int64, device=q.device)  # read only for dropout
+    return aten._scaled_dot_product_cudnn_attention_backward(
+        grad, q, k, v, out, lse[..., None], seed, seed, None, None, None, q.size(2), k.size(2), 0.0, causal, scale=scale
+    )
+
+
+def _efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Any:
+    out, lse = aten._scaled_dot_product_efficient_attention(
+        q, per_head(k, q), per_head(v, q), _aligned(bias, q, k), True, 0.0, causal, scale=scale
+    )[:2]
+    return out, lse[..., : q.size(2)]
+
+
+def _efficient_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    bias, causal, scale = rest
+    seed = torch.zeros((), dtype=torch.int64, device="cpu")  # read only for dropout
+    return aten._scaled_dot_product_efficient_attention_backward(
+        *(grad, q, per_head(k, q), per_head(v, q), _aligned(bias, q, k), out),
+        *(pad(lse, (0, -q.size(2) % 32), value=math.inf), seed, seed, 0.0, [True, True, True, False], causal),
+        scale=scale,
+    )[:3]
 
 
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -104,10 +144,10 @@ def plain_forward(
 ) -> tuple[Tensor, Tensor]:
     """For the dtypes and head sizes that no fused kernel takes."""
     wide = torch.promote_types(q.dtype, torch.float32)
-    logits = scores(q.to(wide), _per_head(k, q).to(wide), bias, causal, scale)
+    logits = scores(q.to(wide), per_head(k, q).to(wide), bias, causal, scale)
     lse = logits.logsumexp(-1)
     lse = lse.masked_fill(lse == -math.inf, 0)  # a query that sees no key gives zeros
-    return ((logits - lse[..., None]).exp() @ _per_head(v, q).to(wide)).to(q.dtype), lse
+    return ((logits - lse[..., None]).exp() @ per_head(v, q).to(wide)).to(q.dtype), lse
 
 
 def plain_backward(
@@ -123,10 +163,21 @@ def plain_backward(
 ) -> Gradients:
     """Gradients of k and v are for each query head."""
     dtype = q.dtype
-    grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, _per_head(k, q), _per_head(v, q), out))
+    grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, per_head(k, q), per_head(v, q), out))
     weights = (scores(q, k, bias, causal, scale) - lse[..., None]).exp()
     dscores = scale * weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
     return (dscores @ k).to(dtype), (dscores.mT @ q).to(dtype), (weights.mT @ grad).to(dtype)
+
+
+_Kernels = dict[str, Callable[..., Any]]
+_FORWARD: _Kernels = {"cpu": _cpu, "flash": _flash, "cudnn": _cudnn, "efficient": _efficient, "plain": plain_forward}
+_BACKWARD: _Kernels = {
+    "cpu": _cpu_backward,
+    "flash": _flash_backward,
+    "cudnn": _cudnn_backward,
+    "efficient": _efficient_backward,
+    "plain": plain_backward,
+}
 
 
 def _aligned(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
@@ -138,11 +189,11 @@ def _aligned(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     return rows[..., :keys].expand(*q.shape[:3], keys)
 
 
-def _per_head(kv: Tensor, q: Tensor) -> Tensor:
+def per_head(kv: Tensor, q: Tensor) -> Tensor:
     return kv if kv.size(1) == q.size(1) else kv.repeat_interleave(q.size(1) // kv.size(1), dim=1)
 
 
-def _per_kv_head(grad: Tensor, kv: Tensor) -> Tensor:
+def per_kv_head(grad: Tensor, kv: Tensor) -> Tensor:
     return grad if grad.size(1) == kv.size(1) else grad.unflatten(1, (kv.size(1), -1)).sum(2)
 
 
@@ -150,5 +201,10 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
+def empty_token_major(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+
+
 def token_major(x: Tensor) -> Tensor:
+    """The same values, which lie in memory as (batch, tokens, heads, ...)."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)

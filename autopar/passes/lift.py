@@ -4,10 +4,11 @@ For each operator, the first of these that applies: it is a view, or a constant 
 it has a rule; PyTorch decomposes it; it runs replicated.
 """
 
+import contextlib
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
-from autopar.analysis.rules import find_rule
+from autopar.analysis.rules import Bottleneck, find_rule, operator_of
 from autopar.errors import CaptureError
 from autopar.frontend.capture import Capture
 from autopar.frontend.functionalize import functionalize
@@ -45,13 +46,13 @@ class Lifted:
     decomposed: Counter[str] = field(default_factory=Counter)
 
 
-def lift(capture: Capture) -> Lifted:
-    return _Lifter(capture).run()
+def lift(capture: Capture, shares_marks: bool = False) -> Lifted:
+    return _Lifter(capture, shares_marks).run()
 
 
 class _Lifter:
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
+    def __init__(self, capture: Capture, shares_marks: bool) -> None:
+        self.capture, self.shares_marks = capture, shares_marks
         self.lifted = Lifted()
         self.origin = Origin()
         self.names: Counter[str] = Counter()
@@ -113,8 +114,8 @@ class _Lifter:
         if op is ops.uniform:
             self.seeds += 1
             args = [self.source(self.name("seed"), Role.SEED, TensorType((), torch.int64), self.seeds - 1), args[1]]
-        if op in (ops.attention, ops.attention_backward) and args[-3] is not None:
-            args = self.with_marks(args, backward=op is ops.attention_backward)
+        if operator_of(op).bottleneck is Bottleneck.ATTENTION:
+            args = self.with_marks(_torch.named_arguments(op, args, kwargs))
         if op is aten.index.Tensor:
             args = [args[0], _without_row_index(args[0], args[1], self.producer)]
         value = node.meta.get("val")
@@ -126,20 +127,29 @@ class _Lifter:
         everything = [by_position.get(position) for position in range(len(returns))]
         return everything if isinstance(value, list | tuple) else everything[0]
 
-    def with_marks(self, args: Sequence[Any], backward: bool) -> Sequence[Any]:
+    def with_marks(self, named: dict[str, Any]) -> Sequence[Any]:
         """Attention's arguments, with its mask as marks if it can be read so."""
-        *tensors, _, _, mask, causal, scale = args
-        queries, keys = (use.type.shape[2] for use in tensors[backward : backward + 2])
-        if (found := self.masks.read(mask, queries, keys)) is None:
-            return args
-        bounds, key = found[0], (mask, tensors[backward])
-        if bounds and key not in self.marks:  # each call has its own, so that blocks stay alike
+        mask, queries, keys = named["mask"], named["q"].type.shape[2], named["k"].type.shape[2]
+        if mask is None or (found := self.masks.read(mask, queries, keys)) is None:
+            return list(named.values())
+        (bounds, is_causal), key = found, (mask, (queries, keys) if self.shares_marks else named["q"])
+        if bounds and key not in self.marks:
             vectors = [side for bound in bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
-            stack = functools.partial(stack_marks, bounds, queries, keys)
-            self.marks[key] = self.inline(
-                _trace_on(stack, [use.type for use in vectors], self.capture.symbols), vectors
-            )
-        return [*tensors, *self.marks.get(key, (None, None)), None, causal or found[1], scale]
+            types, stack = [use.type for use in vectors], functools.partial(stack_marks, bounds, queries, keys)
+            with self.beside(self.producer[mask.value]) if self.shares_marks else contextlib.nullcontext():
+                self.marks[key] = self.inline(_trace_on(stack, types, self.capture.symbols), vectors)
+        marks = dict(zip(("query_marks", "key_marks"), self.marks.get(key, (None, None)), strict=True))
+        return list((named | marks | {"mask": None, "causal": named["causal"] or is_causal}).values())
+
+    @contextlib.contextmanager
+    def beside(self, anchor: Node) -> Iterator[None]:
+        """Put new nodes right after an earlier one, so that the first block to need them stays like the others."""
+        nodes, origin, known = self.lifted.nodes, self.origin, self.known
+        later = {node: nodes.pop(node) for node in list(nodes)[list(nodes).index(anchor) + 1 :]}
+        self.origin, self.known = nodes[anchor], {}
+        yield
+        self.origin, self.known = origin, known
+        nodes.update(later)
 
     def fill(self, call: Call) -> list[Use] | None:
         name = call.name.removeprefix("new_").removesuffix("_like")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autopar.analysis.regions import cut
 from autopar.frontend.capture import Capture, Mode, capture
+from autopar.frontend.features import Feature
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
 from autopar.ir.graph import Graph, Node, Role, TensorType
@@ -82,11 +83,12 @@ def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, m
     """Trace `forward`, the model's own, into a graph. Also returns the model's state that the graph holds for."""
     log.info("tracing %s", type(model).__name__)
     captured, state = capture(model, forward, arguments, mode)
-    lifted = lift(captured)
+    lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols)
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
-    entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast)
+    features = tuple(sorted(feature.value for feature in mode.features))
+    entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, features)
     inputs = {n: tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)}
     reach = [frozenset(port for port, i in enumerate(lifted.used) if i in ends) for ends in captured.reach]
     return Traced(captured, graph, lifted.constants, lifted.used, reach, entry, inputs, dict(+lifted.decomposed)), state

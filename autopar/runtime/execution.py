@@ -1,7 +1,7 @@
 """Running a program under autograd."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.ir.sizes import Lengths
+from autopar.ops.prepared import Prepared
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.shards import spec
+from autopar.runtime.replay import Lease, Replay
 from autopar.runtime.world import World
 
 
@@ -31,39 +33,41 @@ class Execution:
     accumulation: Accumulation
     lengths: Sequence[Lengths] = ()
     """One, for a symbolic program."""
+    replay: Replay | None = None
+    prepared: Prepared = field(default_factory=Prepared)
 
     def run(self) -> Sequence[Tensor]:
         if not any(self.reach):
             return self.forward()[0]
         return _Function.apply(self, *(self.inputs[port] for port in self.program.gradients))  # type: ignore[no-any-return]
 
-    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and what backward needs."""
+    def forward(self) -> tuple[list[Tensor], list[Tensor], Lease | None]:
+        """The outputs, what backward needs, and the lease on that if it lies in a CUDA graph's memory."""
         program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
-        with torch.no_grad(), _torch.without_autocast():
-            results = program.forward(
-                [
-                    *(inputs[port].contiguous() for port in program.reads),
-                    *(self.seeds[i] for i in program.seeds),
-                    *self.lengths,
-                ]
-            )
+        with torch.no_grad(), _torch.without_autocast(), self.prepared.shared():
+            box: list[Any] = [
+                *(inputs[port].contiguous() for port in program.reads),
+                *(self.seeds[i] for i in program.seeds),
+            ]
+            box += self.lengths
+            results, lease = self.replay.forward(box) if self.replay else (program.forward(box), None)
             saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
             outputs, ends = len(program.outputs), len(program.outputs) + len(program.updates)
             for port, new in zip(program.updates, results[outputs:ends], strict=True):
                 inputs[port].copy_(new)
         saved = [tensor.contiguous() for tensor in saved]  # as they were traced
         saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
-        return [output.detach() for output in results[:outputs]], saved
+        return [output.detach() for output in results[:outputs]], saved, lease
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, execution: Execution, *differentiated: Tensor) -> tuple[Tensor, ...]:
-        outputs, ctx.kept = execution.forward()
+        outputs, ctx.kept, ctx.lease = execution.forward()
         ctx.program, ctx.reach = program, reach = execution.program, execution.reach
         ctx.deferred = {execution.inputs[port]: layout for port, layout in program.deferred.items()}
         ctx.world, ctx.accumulation, ctx.lengths = execution.world, execution.accumulation, execution.lengths
+        ctx.prepared, ctx.replay = execution.prepared, execution.replay
         ctx.specs = [
             None
             if not isinstance(x, DTensor)
@@ -91,12 +95,14 @@ class _Function(torch.autograd.Function):
             *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None),
             *ctx.lengths,
         ]
+        absent = frozenset(port for port in program.tangents if tangents[port] is None)
+        backward = ctx.replay.backward if ctx.lease and not absent else program.backward(absent)
         if not _torch.backward_retains_graph():
-            ctx.kept = None
+            ctx.kept = ctx.lease = None
         if ctx.deferred:
             ctx.accumulation.begin(ctx.deferred, ctx.world)
-        with _torch.without_autocast():
-            gradients = program.backward(frozenset(port for port in program.tangents if tangents[port] is None))(box)
+        with _torch.without_autocast(), ctx.prepared.shared():
+            gradients = backward(box)
         reached = frozenset().union(
             *(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None)
         )

@@ -13,7 +13,7 @@ from autopar import _torch, cache, ops
 from autopar.analysis.conversions import Move
 from autopar.codegen.backend import matmuls
 from autopar.codegen.transport import Collective, communicate
-from autopar.ir.hardware import Hardware, Link, this_machine
+from autopar.ir.hardware import Hardware, Link, as_configured, this_machine
 from autopar.ir.mesh import stride_of
 from autopar.runtime.world import World, join
 
@@ -35,7 +35,7 @@ def quick_profile(world: World) -> Hardware:
     """Of this mesh's axes, from a few repeats. It is kept on disk, so that plans repeat."""
     if world not in _MEASURED:
         estimate = this_machine(world.device)
-        key = (estimate, world.mesh, world.gather(socket.gethostname()))
+        key = (as_configured(estimate), world.mesh, world.gather(socket.gethostname()))
         known = world.from_first(lambda: cache.load("hardware", key, Hardware.from_json))
         if known is None:
             axes = (axis for axis, size in enumerate(world.mesh) if size > 1)

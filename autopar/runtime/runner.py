@@ -98,7 +98,7 @@ class Runner:
         self._follow_parameters()
         with self._agreement.or_fail():
             arguments = Arguments.of(self._names, args, kwargs)
-        mode = current_mode(self.options, self.world.device.type, grad)
+        mode = current_mode(self.options, self.world.device.type, grad, self.settings.features(self.world.place.device))
         if self.options.batch == "global" or self.world.control is None:
             return arguments, Request(self.model, self._forward, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
@@ -141,7 +141,9 @@ class Runner:
             raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
 
         seeds = self._seeds(seed, program.seed_count)
-        outputs = Execution(program, traced.reach, inputs, seeds, world, self._accumulation, variant.lengths).run()
+        outputs = Execution(
+            program, traced.reach, inputs, seeds, world, self._accumulation, variant.lengths, variant.replay
+        ).run()
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from autopar.errors import PlanError, UsageError
+from autopar.frontend.features import Feature, features_for, parse_features
 from autopar.ir.graph import TensorType
 from autopar.ir.hardware import Hardware, load_hardware
 from autopar.ir.layout import parse_layout, stored_dims
@@ -32,6 +33,10 @@ class Settings:
     hardware: Hardware | None
     """None if it is to be measured."""
     given: Plan | None = None
+
+    def features(self, device_type: str) -> frozenset[Feature]:
+        """The tracer's: those that a given plan was made with, or else those that suit the device."""
+        return parse_features(self.given.model.features) if self.given else features_for(device_type)
 
 
 def settle(
@@ -57,6 +62,7 @@ def settle(
         raise PlanError(f"the plan is for the mesh {show_mesh(given.mesh.shape)}, not {asked}")
     check_parameters(given, {name: TensorType.of(parameter) for name, parameter in model.named_parameters()})
     merged = Options.parse(asdict(given.options) | options)
+    parse_features(given.model.features)
     _check_plan_obeys(given, merged, pins)
     return Settings(given.mesh.shape, merged, pins, machine, given)
 

@@ -149,9 +149,8 @@ def place_on(device_mesh: DeviceMesh) -> Place:
     groups = [device_mesh.get_group(axis) for axis in range(device_mesh.ndim)]
     if [group.rank() for group in groups] != list(coordinate) or members != sorted(members):
         raise UsageError("the ranks of the DeviceMesh must be in ascending order")
-    names, device_type = tuple(group.group_name for group in groups), device_mesh.device_type
-    backends = {_torch.backend_name(group, device_type) for group in groups}
-    return Place(tuple(device_mesh.shape), tuple(coordinate), names, device_type, is_gloo="gloo" in backends)
+    names = tuple(group.group_name for group in groups)
+    return Place(tuple(device_mesh.shape), tuple(coordinate), names, device_mesh.device_type)
 
 
 @contextlib.contextmanager

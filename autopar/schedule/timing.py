@@ -127,7 +127,8 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
         call = instruction.node.call if isinstance(instruction, Run) else None
         for local in instruction.outputs:
             if isinstance(loop.placements[local], Partial):
-                adds_itself = call and call.op is torch.ops.aten.mm.default and local.value.type.dtype.itemsize >= 4
+                is_wide = local.value.type.dtype.itemsize >= 4 or costs.hardware.device == "cuda"
+                adds_itself = call and call.op is torch.ops.aten.mm.default and is_wide
                 turn += (1 if adds_itself else 4) * moving(local)
             elif local in whole:
                 once += 2 * moving(local)

@@ -61,7 +61,7 @@ class Restrictions:
         if policy == "none" or (not regions[region].is_block and any(other.is_block for other in regions)):
             return frozenset()
         nodes = [node for node in regions[region].forward if node.call]
-        attention = [node for node in nodes if node.call and node.call.op is ops.attention]
+        attention = [node for node in nodes if node.call and node.call.op in (ops.attention, ops.general_attention)]
         matmuls = [node for node in nodes if is_heavy(node) and node not in attention]
         return frozenset(nodes).difference([*attention, *matmuls[::2]] if policy == "selective" else [])
 

@@ -5,10 +5,13 @@ wait for the device. Triton is imported when one first runs, so graphs that call
 """
 
 from autopar_kernels.operators import (
+    ALIGNMENT,
     MAX_ROW,
     REFERENCES,
+    empty_aligned,
     gated,
     gated_backward,
+    is_odd,
     logits_gradient,
     norm,
     norm_backward,
@@ -17,10 +20,13 @@ from autopar_kernels.operators import (
 )
 
 __all__ = [
+    "ALIGNMENT",
     "MAX_ROW",
     "REFERENCES",
+    "empty_aligned",
     "gated",
     "gated_backward",
+    "is_odd",
     "logits_gradient",
     "norm",
     "norm_backward",

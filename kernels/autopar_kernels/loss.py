@@ -27,13 +27,13 @@ def statistics_kernel(logits, row_stride, step, tops, totals, width, TURNS: tl.c
 
 
 @triton.jit
-def gradient_kernel(logits, row_stride, step, tops, scales, targets, labels, grad, width, BLOCK: tl.constexpr):
+def gradient_kernel(logits, row_stride, step, tops, scales, targets, labels, grad, pitch, width, BLOCK: tl.constexpr):
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
     row, columns = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
     values = load_row(logits, row_stride, step, row, columns, columns < width, float("-inf"))
     result = tl.exp(values - tl.load(tops + row)) * tl.load(scales + row)
     result -= tl.where(columns == tl.load(targets + row), tl.load(labels + row), 0.0)
-    tl.store(grad + row * width + columns, result.to(grad.dtype.element_ty), mask=columns < width)
+    tl.store(grad + row * pitch + columns, result.to(grad.dtype.element_ty), mask=columns < width)
 
 
 def softmax_statistics(results: tuple[Tensor, Tensor], logits: Tensor) -> None:
@@ -50,4 +50,4 @@ def logits_gradient(
     block = min(BLOCK, triton.next_power_of_2(width))
     per_row = (x.expand(*logits.shape[:-1], 1).contiguous() for x in (top, scale, target, label))
     grid = (logits.numel() // width * triton.cdiv(width, block),)
-    gradient_kernel[grid](*strided(logits), *per_row, grad, width, block, num_warps=warps(block))
+    gradient_kernel[grid](*strided(logits), *per_row, *strided(grad)[:2], width, block, num_warps=warps(block))

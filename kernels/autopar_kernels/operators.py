@@ -1,7 +1,7 @@
 """Each operator: its reference in plain PyTorch, which gives its schema and meaning, and the tensors that it fills."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 MAX_ROW = 2**14
 """The longest row that the norms take, as they hold one in registers."""
+
+ALIGNMENT = 8
+"""Tensor cores want rows of 16-bit numbers to start at multiples of this many."""
 
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 
@@ -45,6 +48,18 @@ def _wide(x: Tensor) -> Tensor:
 
 def _dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
+
+
+def is_odd(size: int) -> bool:
+    """Whether a size would keep a matmul off the tensor cores, and is large enough for that to matter."""
+    return type(size) is int and size > 1024 and size % ALIGNMENT != 0
+
+
+def empty_aligned(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """With padding between the rows, if they are 16-bit and of an odd length."""
+    if dtype.itemsize != 2 or not is_odd(width := shape[-1]):
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty((*shape[:-1], width + -width % ALIGNMENT), dtype=dtype)[..., :width]
 
 
 def _per_row(x: Tensor) -> Tensor:
@@ -129,7 +144,7 @@ def softmax_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
     return top, (logits - top.clamp_min(torch.finfo(top.dtype).min)).exp().sum(-1, keepdim=True)
 
 
-@_operator("loss", lambda logits, *args: _dense(logits, args[-1]))
+@_operator("loss", lambda logits, *args: empty_aligned(logits, logits.shape, args[-1]))
 def logits_gradient(
     logits: Tensor, top: Tensor, scale: Tensor, target: Tensor, label: Tensor, dtype: torch.dtype
 ) -> Tensor:

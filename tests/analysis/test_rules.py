@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import autopar
+from autopar import ops
 from autopar.analysis.rules import Part, signature, table
 from autopar.ir.layout import Shard
 from autopar.testing import check_rules
@@ -39,6 +40,13 @@ def batch_norm(x, w, b, training):
     return F.batch_norm(x, w.detach() * 0.1, b.detach().exp(), w, b, training)
 
 
+def general(*tensors):
+    q, k, v, bias, draws = (x.detach() for x in tensors)
+    rest = (draws.sigmoid().float(), 0.3, None, None, bias, True, 0.5)
+    out, statistics = ops.general_attention(q, k, v, *rest)
+    return ops.general_attention_backward(q, q, k, v, out, statistics, [True] * 4, *rest)
+
+
 attend = F.scaled_dot_product_attention
 POOLS = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d)
 POOLS_3D = (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d, F.adaptive_max_pool3d)
@@ -56,6 +64,14 @@ CASES = {
     "causal": (functools.partial(attend, is_causal=True), r(1, 2, 12, 4), r(1, 2, 12, 4), r(1, 2, 12, 4)),
     "masked": (attend, r(4, 6, 4, 2), r(4, 6, 4, 2), r(4, 6, 4, 2), i(3, 4, 1, 4, 4) > 0),
     "biased": (attend, r(2, 4, 4, 2), r(2, 4, 6, 2), r(2, 4, 6, 2), r(4, 1, 6).detach()),
+    "dropout and a bias in the kernel": (
+        general,
+        r(2, 4, 4, 2),
+        r(2, 2, 6, 2),
+        r(2, 2, 6, 2),
+        r(1, 4, 4, 6),
+        r(2, 4, 4),
+    ),
     "learned bias": (attend, r(2, 4, 4, 2), r(2, 4, 6, 2), r(2, 4, 6, 2), r(4, 4, 6)),
     "grouped": (functools.partial(attend, enable_gqa=True), r(2, 12, 4, 2), r(2, 2, 4, 2), r(2, 2, 4, 2)),
     "one kv head": (
@@ -182,7 +198,11 @@ def test_pieces_recombine_to_the_whole(name):
 
 def test_every_rule_has_a_case():
     covered = {op for name in CASES for op, _ in checked(name)}
-    ours = {op for op in table.OPERATORS if getattr(op, "namespace", None) in ("aten", "autopar")}
+    ours = {
+        op
+        for op, known in table.OPERATORS.items()
+        if known.rule and getattr(op, "namespace", None) in ("aten", "autopar")
+    }
     assert ours - covered == set()
 
 

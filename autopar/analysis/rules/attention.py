@@ -34,30 +34,35 @@ def _flops(matmuls: int, call: Call) -> int:
     return int(matmuls * math.prod(q.shape) * k.shape[2] * (1 if causal else 2))
 
 
-@register_rule(ops.attention, flops=partial(_flops, 2), bottleneck=Bottleneck.ATTENTION, scratch=scratch.attention)
+_FORWARD = {"flops": partial(_flops, 2), "bottleneck": Bottleneck.ATTENTION, "scratch": scratch.attention}
+_BACKWARD = _FORWARD | {"flops": partial(_flops, 5)}
+_VISIBILITY = "batch query, batch, Q"
+
+
+@register_rule(ops.attention, ops.general_attention, **_FORWARD)
 def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
-    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> Any:
+    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
         heads = _key_heads(piece.operands[0], piece.operands[1], q.device)
         if heads is not None:
             k, v = k.index_select(1, heads), v.index_select(1, heads)
-        return ops.attention(q, k, v, *_visibility(piece.operands[0], k, *visibility))
+        return call.op(q, k, v, *rest[:-5], *_visibility(piece.operands[0], k, *rest[-5:]))
 
-    return _rule(call, "Q, K, K, batch query, batch, Q -> Q, Q", q, k, local)
+    draws = "Q, " * ("draws" in call.named)
+    return _rule(call, f"Q, K, K, {draws}{_VISIBILITY} -> Q, Q", q, k, local)
 
 
-@register_rule(
-    ops.attention_backward, flops=partial(_flops, 5), bottleneck=Bottleneck.ATTENTION, scratch=scratch.attention
-)
+@register_rule(ops.attention_backward, ops.general_attention_backward, **_BACKWARD)
 def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any) -> Rule:
     def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        rest = (*rest[:2], *_visibility(piece.operands[1], k, *rest[2:]))
+        rest = (*rest[:-5], *_visibility(piece.operands[1], k, *rest[-5:]))
         heads = _key_heads(piece.operands[1], piece.operands[2], q.device)
         if heads is None:
-            return ops.attention_backward(grad, q, k, v, *rest)
-        dq, dk, dv = ops.attention_backward(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
-        return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv)
+            return call.op(grad, q, k, v, *rest)
+        dq, dk, dv, *dmask = call.op(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
+        return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv), *dmask
 
-    return _rule(call, "Q, Q, K, K, Q, Q, batch query, batch, Q -> Q, K, K", q, k, local)
+    draws = "Q, " * ("draws" in call.named)
+    return _rule(call, f"Q, Q, K, K, Q, Q, {draws}{_VISIBILITY} -> Q, K, K, Q", q, k, local)
 
 
 def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:

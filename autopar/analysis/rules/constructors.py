@@ -11,10 +11,9 @@ from autopar.analysis.rules.rule import Fusion, Rule
 from autopar.analysis.rules.signature import linear_factors, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call
+from autopar.ops.hashing import LOW_BITS, mix
 
 aten = torch.ops.aten
-
-_LOW_BITS = 2**32 - 1
 
 
 @register_rule(aten.full.default, fusion=Fusion.POINTWISE)
@@ -48,14 +47,7 @@ def _hash_positions(piece: Piece, seed: Tensor, _size: Any) -> Tensor:
         row = (row * part.whole[dim] + part.positions(dim, seed.device))[..., None]
     if part.whole:
         column = part.positions(-1, seed.device)
-    low, high = seed & _LOW_BITS, (seed >> 32) & _LOW_BITS
-    row_key = _mix(_mix((row & _LOW_BITS) ^ low) ^ (row >> 32) ^ high)
-    column_key = _mix((_mix((column & _LOW_BITS) ^ high) + low + (column >> 32)) & _LOW_BITS)
-    return (_mix(row_key ^ column_key) >> 8).to(torch.float32) * 2**-24
-
-
-def _mix(x: Tensor) -> Tensor:
-    """A bijection of 32-bit numbers. The multipliers are from the Hash Prospector's search, and cannot overflow."""
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_BITS
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_BITS
-    return x ^ (x >> 15)
+    low, high = seed & LOW_BITS, (seed >> 32) & LOW_BITS
+    row_key = mix(mix((row & LOW_BITS) ^ low) ^ (row >> 32) ^ high)
+    column_key = mix((mix((column & LOW_BITS) ^ high) + low + (column >> 32)) & LOW_BITS)
+    return (mix(row_key ^ column_key) >> 8).to(torch.float32) * 2**-24

@@ -66,9 +66,11 @@ def attention(
     key_marks: Tensor,
     mask: Tensor | None,
     grad: Tensor | None = None,
-    **_: Any,
+    **rest: Any,
 ) -> int:
     """Forward, or with `grad` backward."""
+    if "draws" in rest:
+        return _general_attention(q, k, mask, grad is not None, device)
     if query_marks is not None:
         return _attention_by_blocks(q, k, query_marks, key_marks, mask, grad is not None, device)
     bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
@@ -93,11 +95,18 @@ def gloo_ring(device: str, result: Tensor, /, **_: Any) -> int:
     return min(_dense(result), _GLOO_RING_BUFFERS) if device == "cpu" else 0
 
 
+def _general_attention(q: Tensor, k: Tensor, mask: Tensor | None, backward: bool, device: str) -> int:
+    """A CPU builds the scores, and dropout's hashes in 64 bits."""
+    if device == "cpu":
+        return 40 * math.prod(q.shape[:3]) * k.size(2)
+    return 0 if mask is None else mask.numel() * (4 * backward + q.element_size() * (mask.dtype == torch.bool))
+
+
 def _attention_by_blocks(
     q: Tensor, k: Tensor, query_marks: Tensor, key_marks: Tensor, mask: Tensor | None, backward: bool, device: str
 ) -> int:
-    if device != "cpu" and mask is None:  # FlexAttention, whose backward runs its forward again
-        return 2 * _dense(q) * backward
+    if device != "cpu" and mask is None:  # the variable-length kernel, on gathered tokens; tiles need less
+        return (8 * _dense(q) + 4 * _dense(k)) if backward else 2 * (_dense(q) + _dense(k))
     rows = min(BLOCK, q.size(2))
     tiles = max(len(query_marks), len(key_marks)) if mask is None else len(q) * mask.size(1)
     block = tiles * rows * k.size(2) * (2 + q.element_size()) + (1 + backward) * _dense(q) * rows // q.size(2)

@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,9 @@ from autopar import _torch
 from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.tracing import fakes, for_device
+from autopar.frontend.functionalize import functionalize
 from autopar.ir.graph import TensorType
+from autopar.ops.choice import agree, seconds
 
 log = logging.getLogger("autopar")
 
@@ -30,11 +31,18 @@ def describe(call: fx.Node) -> str:
 def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
     """In plain operators. It takes the call's `all_input_nodes`, and returns a list."""
     operands = [node.meta["val"] for node in call.all_input_nodes]
+
+    def laid_out_alike(x: Tensor, *args: Any) -> Any:
+        """Later views count on the rotary kernel's result lying in memory as its input does."""
+        result = kernels.REFERENCES[call.target](x, *args)
+        return torch.empty_like(x, dtype=result.dtype).copy_(result) if call.target is kernels.rotary else result
+
     with _torch.clean_slate():
         module = _torch.trace(
-            _bound(call, kernels.REFERENCES[call.target]),
+            _bound(call, laid_out_alike),
             fakes([(x.shape, x.stride(), x.dtype) for x in operands], operands[0].fake_mode),
         )
+        module = functionalize(module)
     for_device(module.graph, device)
     module.recompile()
     return module
@@ -51,7 +59,7 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
         )
         wanted = theirs(list(inputs))
         try:
-            is_right = all(map(_is_close, ours(*inputs), wanted))
+            is_right = agree(ours(*inputs), wanted, inputs)
         except Exception as error:  # Triton may be missing, or the card short of registers
             log.warning("autopar: %s failed, and Inductor's code is used instead: %s", call.target, error)
             return False
@@ -60,7 +68,7 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
             return False
         del wanted
         ratios = [
-            _seconds(lambda: ours(*inputs), device) / _seconds(lambda: theirs(list(inputs)), device)
+            seconds(lambda: ours(*inputs), device, CALLS) / seconds(lambda: theirs(list(inputs)), device, CALLS)
             for _ in range(ROUNDS)
         ]
     return statistics.median(ratios) < 1
@@ -80,18 +88,3 @@ def _sample(like: Tensor, generator: torch.Generator) -> Tensor:
     flat = torch.empty(count, dtype=like.dtype, device=generator.device)
     flat = flat.normal_(generator=generator) if like.is_floating_point() else flat.random_(8, generator=generator)
     return flat.as_strided(like.shape, like.stride())
-
-
-def _is_close(ours: Tensor, theirs: Tensor) -> bool:
-    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (ours - theirs, theirs))
-    return bool(error <= size * max(2 * torch.finfo(ours.dtype).eps, 1e-4))
-
-
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        run()
-    synchronize()
-    return time.perf_counter() - start

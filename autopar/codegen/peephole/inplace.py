@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from autopar.codegen.peephole.nodes import base, elements, is_mutation, last_reads, storages
+from autopar.codegen.peephole.nodes import base, elements, is_mutation, is_wait, last_reads, storages
 
 aten = torch.ops.aten
 
@@ -14,7 +14,7 @@ def drop_copies(graph: fx.Graph, donated: Collection[fx.Node]) -> None:
     """A copy that is made only to be changed is not needed if its source dies there. Of inputs, only `donated` do."""
     last = last_reads(graph)
     for position, node in list(enumerate(graph.nodes)):
-        if node.target is not aten.clone.default or not all(map(is_mutation, node.users)):
+        if node.target is not aten.clone.default or not all(is_mutation(user) or is_wait(user) for user in node.users):
             continue
         (source,) = node.all_input_nodes
         ((key, size),) = storages(source).items()

@@ -10,6 +10,9 @@ from torch import Tensor, fx
 import autopar_kernels as kernels
 from autopar import _torch, ops
 from autopar.codegen.peephole.nodes import base, is_mutation, is_view, tensors
+from autopar.codegen.peephole.reshapes import is_rows, merge_reshapes
+from autopar.frontend.autocast import map_tensors
+from autopar.ir.sizes import is_same
 
 aten = torch.ops.aten
 
@@ -61,13 +64,34 @@ def _sum_exp(logits: Tensor, top: Tensor) -> Any:
 def _guarded(op: Any, substitute: Callable[..., Any], longest: float = float("inf")) -> Callable[..., Any]:
     def decomposition(x: Tensor, *args: Any) -> Any:
         is_narrow = all(t.dtype != torch.float64 for t in (x, *args) if isinstance(t, Tensor))
-        result = substitute(x, *args) if is_narrow and x.numel() and x.size(-1) <= longest else NotImplemented
+        result = _by_rows(substitute)(x, *args) if is_narrow and x.numel() and x.size(-1) <= longest else NotImplemented
         return ops.DEFINITIONS[op](x, *args) if result is NotImplemented and op in ops.DEFINITIONS else result
 
     return decomposition
 
 
-SUBSTITUTES = {
+def _by_rows(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of (batch, tokens, features) as one of matrices, which the matmuls around it need no view to read."""
+
+    def flattened(*args: Any, **kwargs: Any) -> Any:
+        wide = [x for x in args if isinstance(x, Tensor) and x.ndim > 1]
+        if not wide or not all(is_rows(x) and is_same(x.shape[:2], wide[0].shape[:2]) for x in wide):
+            return function(*args, **kwargs)
+        results = function(*(x.flatten(0, 1) if getattr(x, "ndim", 0) > 1 else x for x in args), **kwargs)
+        return map_tensors(results, lambda x: torch.unflatten(x, 0, wide[0].shape[:2]) if x.ndim == 2 else x)
+
+    return flattened
+
+
+def _pointwise(op: Any) -> Callable[..., Any]:
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        are_rows = all(is_rows(x) and is_same(x.shape, args[0].shape) for x in args if isinstance(x, Tensor))
+        return _by_rows(op)(*args, **kwargs) if are_rows else NotImplemented
+
+    return decomposition
+
+
+SUBSTITUTES = {op: _pointwise(op) for op in (aten.add.Tensor, aten._to_copy.default)} | {
     op: _guarded(op, *rest)
     for op, *rest in (
         (ops.rms_norm, _rms_norm, kernels.MAX_ROW),
@@ -92,11 +116,9 @@ def calls(graph: fx.Graph) -> list[fx.Node]:
 def absorb_neighbours(graph: fx.Graph) -> None:
     if not (found := calls(graph)):
         return
-    statistics: dict[fx.Node, fx.Node] = {}
     for node in found:
-        if node.target is kernels.softmax_statistics and statistics.setdefault(node.args[0], node) is not node:  # type: ignore[arg-type]
-            node.replace_all_uses_with(statistics[node.args[0]])  # type: ignore[index]
-            continue
+        if node.target is kernels.rotary:
+            node.args = (node.args[0], *map(_before_broadcast, node.args[1:3]), *node.args[3:])  # type: ignore[arg-type]
         if node.target is kernels.norm:
             _absorb_add_before(node)
         if node.target is kernels.norm_backward:
@@ -107,6 +129,25 @@ def absorb_neighbours(graph: fx.Graph) -> None:
             _absorb_cast_after(node)
     graph.eliminate_dead_code()
     _propagate(graph)
+    merge_reshapes(graph)
+    _share_statistics(graph)
+
+
+def _share_statistics(graph: fx.Graph) -> None:
+    """The top logit and the sum of exponentials are two nodes, and one kernel gives both."""
+    first: dict[fx.Node, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=kernels.softmax_statistics):
+        if (earlier := first.setdefault(node.all_input_nodes[0], node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _before_broadcast(table: fx.Node) -> fx.Node:
+    """The kernel broadcasts its tables itself, so leading dims of 1 need no view."""
+    if table.target is not aten.reshape.default:
+        return table
+    (source,), shape = table.all_input_nodes, table.meta["val"].shape
+    return source if is_same((1, 1, 1, 1, *source.meta["val"].shape)[-len(shape) :], shape) else table
 
 
 def _first_result(node: fx.Node) -> Iterator[fx.Node]:
@@ -167,7 +208,8 @@ def _is_cast_alone(cast: fx.Node) -> bool:
     """Whether it changes only the precision, and not the layout as well."""
     before, after = cast.all_input_nodes[0].meta["val"], cast.meta["val"]
     narrow = (torch.float32, torch.bfloat16, torch.float16)
-    return before.stride() == after.stride() and before.dtype in narrow and after.dtype in narrow
+    is_padded = before.ndim > 1 and kernels.is_odd(before.size(-1)) and before.stride(-1) == after.stride(-1) == 1
+    return (is_padded or before.stride() == after.stride()) and before.dtype in narrow and after.dtype in narrow
 
 
 def _replayed(view: fx.Node, source: fx.Node, reader: fx.Node) -> fx.Node:

@@ -21,9 +21,14 @@ def elements(tensor: Tensor) -> int:
 
 def storages(node: fx.Node) -> dict[Hashable, int]:
     """The memory that a node's results lie in, with its bytes."""
-    if node.target is _torch.collectives.wait_tensor.default or is_mutation(node):
-        return storages(node.all_input_nodes[0])
+    if is_wait(node) or is_mutation(node):
+        changed: Any = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
+        return {key: size for other in changed for key, size in storages(other).items()}
     return {_torch.storage_id(tensor): hint(tensor.untyped_storage().nbytes()) for tensor in tensors(node)}
+
+
+def is_wait(node: fx.Node) -> bool:
+    return node.target is _torch.collectives.wait_tensor.default
 
 
 def is_mutation(node: fx.Node) -> bool:

@@ -1,14 +1,12 @@
 """Putting other work between the start of a collective and its end."""
 
+import operator
 from collections.abc import Iterator
 
 import torch
 from torch import fx
 
-from autopar import _torch
-from autopar.codegen.peephole.nodes import is_mutation, is_view, readers, storages
-
-_WAIT = _torch.collectives.wait_tensor.default
+from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, readers, storages
 
 
 def fill_waits(graph: fx.Graph) -> None:
@@ -17,7 +15,7 @@ def fill_waits(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target is torch.ops.aten.mm.default and all(reader.op == "output" for reader in readers(node)):
             spare = _with_views(node)
-        elif node.target is _WAIT:
+        elif is_wait(node):
             for other in (other for other in spare if other < node):
                 node.prepend(other)
             spare = []
@@ -34,11 +32,11 @@ def cut_at_waits(whole: fx.Graph, rounds: int) -> Iterator[fx.GraphModule]:
     for node in whole.nodes:
         after = [part[other] for other in node.all_input_nodes]
         after += [written.get(key, 0) for other in node.all_input_nodes for key in storages(other)]
-        part[node] = rounds if node.op == "output" else min(rounds, max(after, default=0) + (node.target is _WAIT))
+        part[node] = rounds if node.op == "output" else min(rounds, max(after, default=0) + is_wait(node))
         written.update(dict.fromkeys(storages(node), part[node]) if is_mutation(node) else {})
     needed = {node: max((part[user] for user in node.users), default=0) for node in part}
-    for wait in (node for node in part if node.target is _WAIT):
-        needed.update((sent, max(needed[sent], part[wait])) for sent in wait.all_input_nodes[0].all_input_nodes)
+    for wait in filter(is_wait, part):
+        needed.update((sent, max(needed[sent], part[wait])) for sent in _sent(wait))
 
     passed = whole.find_nodes(op="placeholder")
     for index in range(rounds + 1):
@@ -52,3 +50,10 @@ def cut_at_waits(whole: fx.Graph, rounds: int) -> Iterator[fx.GraphModule]:
             passed = [node for node in found if needed[node] > index]
             graph.output([found[node] for node in passed])
         yield fx.GraphModule({}, graph)
+
+
+def _sent(wait: fx.Node) -> list[fx.Node]:
+    (result,) = wait.all_input_nodes
+    if any(map(is_mutation, result.users)):  # it is sent in place
+        return []
+    return (result.all_input_nodes[0] if result.target is operator.getitem else result).all_input_nodes

@@ -5,12 +5,12 @@ import json
 from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import fx
 
 from autopar.cache import cached
 from autopar.codegen.backend.tuning import is_better
 from autopar.codegen.program import Program
+from autopar.ops.choice import card_name
 from autopar.runtime.world import World
 
 
@@ -21,10 +21,14 @@ def choose_kernels(program: Program, world: World, earlier: Container[Any] | Non
         return
 
     def verdict(description: str, call: fx.Node) -> bool:
-        card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no card"
         triton = [package.version for package in importlib.metadata.distributions(name="triton")]
         return (
-            cached("kernels", (description, card, triton), lambda: json.dumps(is_better(call, device)), json.loads)
+            cached(
+                "kernels",
+                (description, card_name(device), triton),
+                lambda: json.dumps(is_better(call, device)),
+                json.loads,
+            )
             is True
         )
 

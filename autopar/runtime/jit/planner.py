@@ -13,7 +13,7 @@ from autopar.analysis.rules import operator_of, rule_of
 from autopar.cache import cached
 from autopar.errors import CaptureError, InfeasibleError
 from autopar.frontend.state import State
-from autopar.ir.hardware import Hardware
+from autopar.ir.hardware import Hardware, as_configured
 from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
@@ -95,7 +95,7 @@ class Planner:
     def _find_hardware(self, request: Request) -> Hardware:
         """On all ranks together, once. On GPUs, the default cap is held to what the fullest card has free."""
         if self._hardware is None:
-            self._hardware = self._stated or quick_profile(self.world)
+            self._hardware = as_configured(self._stated or quick_profile(self.world))
             if self.world.device.type == "cuda" and not self.options.memory:
                 tensors = [*request.state.tensors, *request.example.tensors]
                 available = cards.available_bytes(self.world.device, _bytes_on_cards(tensors))

@@ -19,6 +19,7 @@ from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.lengths import Family, History
 from autopar.runtime.jit.request import Request
 from autopar.runtime.local_batch import LocalBatch, Shapes
+from autopar.runtime.replay import Replay, suits
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
@@ -40,6 +41,7 @@ class Variant:
     """Equal on all ranks for programs that they compiled together."""
     lengths: Sequence[Lengths] = ()
     """One, if the program is symbolic."""
+    replay: Replay | None = None
 
 
 class Variants:
@@ -89,7 +91,10 @@ class Variants:
         return replace(found, traced=traced) if found and len(serials) == 1 else None
 
     def _for_one_shape(self, request: Request) -> Variant:
-        return Variant(request.trace(), self._driver.compile(request), next(self._serials))
+        program, world = self._driver.compile(request), self._world
+        is_first = not any(variant.replay for variant in self._known.values())  # the cap has room for one
+        replays = world.place.device == "cuda" and world.size == 1 and is_first and suits(program)
+        return Variant(request.trace(), program, next(self._serials), replay=Replay(program) if replays else None)
 
     def _for_all_lengths(self, request: Request) -> Variant | None:
         """A symbolic program, if the lengths have varied and the model allows one."""

@@ -59,6 +59,8 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
         key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
         if key is None:
             faults += [f"{names[0]} is missing"] * state.tensors[index].is_meta
+        elif stored := weights.quantized_as(key, state.tensors[index].dtype):
+            faults.append(f"{key} is quantized there, as {stored}, and must be dequantized first")
         elif weights.shape(key) != shape:
             faults.append(f"{key} is {list(weights.shape(key))} there, and {list(shape)} in the model")
         else:

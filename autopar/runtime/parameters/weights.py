@@ -2,27 +2,32 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autopar.errors import UsageError
 from autopar.files import read_text
 from autopar.ir.layout import Shape
 
+_PLAIN = ("F64", "F32", "F16", "BF16")
+_SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
+
 
 class Weights:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         """A file, an index, a folder that has either, or the name of a model on the Hugging Face hub."""
         self.source = os.fspath(source)
-        self._where: dict[str, tuple[Path, Shape]] = {}
+        self._where: dict[str, tuple[Path, Shape, str]] = {}
         try:
             for path in _files(self.source):
                 with _open(path) as file:
-                    keys = file.keys()
-                    self._where |= {key: (path, tuple(file.get_slice(key).get_shape())) for key in keys}
+                    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+                    self._where |= {key: (path, tuple(x.get_shape()), x.get_dtype()) for key, x in slices.items()}
         except UsageError:
             raise
         except Exception as error:  # safetensors and the hub have errors of their own
@@ -35,6 +40,14 @@ class Weights:
 
     def shape(self, key: str) -> Shape:
         return self._where[key][1]
+
+    def quantized_as(self, key: str, wanted: torch.dtype) -> str | None:
+        """The stored dtype, if its numbers are codes that a cast to the model's dtype would turn into garbage."""
+        stored = self._where[key][2]
+        if stored in _PLAIN or not wanted.is_floating_point or wanted.itemsize == 1 or stored == "BOOL":
+            return None
+        is_scaled = any(map(_SCALE.search, self._where))
+        return stored if stored in ("I8", "U8") or (is_scaled and not stored.startswith("I6")) else None
 
     def read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
         """The file is mapped only for this one read, so that its pages do not add up."""

@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from autopar.ops import flex
 from tests.models import VOCAB, Lambda, text
 from tests.parity import assert_same_step, pair
 
@@ -81,47 +79,3 @@ def test_a_stock_model_with_a_window_and_padding(two):
 def test_a_stock_model_with_packed_documents():
     ids, positions = torch.randint(VOCAB, (1, S)), torch.cat([torch.arange(6), torch.arange(S - 6)])[None]
     mistral({"input_ids": ids, "labels": ids, "position_ids": positions})
-
-
-def marks(length):
-    documents = torch.arange(length)[None] // torch.tensor([[170], [300]])
-    found = torch.stack(torch.broadcast_tensors(documents, -documents, torch.arange(length)), -1)
-    return found, found
-
-
-def test_the_tiles_for_flex_attention_are_those_that_torch_would_list():
-    ours = flex.block_mask(*marks(512), 2)
-    theirs = create_block_mask(ours.mask_mod, 2, 1, 512, 512, "cpu")
-    assert torch.equal(ours.to_dense(), theirs.to_dense())
-    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
-    assert ours.full_kv_num_blocks.any() and not ours.to_dense().all()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_agrees_with_the_blocks():
-    """On a CPU it runs unfused, and only forward."""
-    q, k, v = (torch.randn(2, heads, 200, 16) for heads in (4, 2, 2))
-    wanted, _ = attention.attention(q, k, v, *marks(200), None, False, 0.3)
-    with (
-        mock.patch.object(flex, "takes", return_value=True),
-        mock.patch.object(flex, "_compiled", lambda: flex_attention),
-    ):
-        torch.testing.assert_close(attention.attention(q, k, v, *marks(200), None, False, 0.3)[0], wanted)
-
-
-def test_gradients_can_be_taken_inside_the_operator():
-    """As they are for FlexAttention's backward."""
-    q, k, v, grad = torch.randn(4, 1, 2, 6, 16)
-    visibility = (*[torch.arange(6).view(1, 6, 1)] * 2, None, False, 0.3)
-    results = attention.attention(q, k, v, *visibility)
-    wanted = attention.attention_backward(grad, q, k, v, *results, *visibility)
-
-    def attend(q, k, v, **_):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
-
-    with (
-        mock.patch.object(flex, "takes", return_value=True),
-        mock.patch.object(flex, "_compiled", lambda: attend),
-        torch.no_grad(),
-    ):
-        torch.testing.assert_close(attention.attention_backward(grad, q, k, v, *results, *visibility), wanted)

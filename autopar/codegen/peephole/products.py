@@ -1,0 +1,51 @@
+"""On a GPU, folding transposes, casts and accumulation into the matmuls next to them.
+
+before:  t = permute(grad);  p = mm(t, x);  dw = _to_copy(p, float32)
+after:   dw = matmul(grad, x, transposed=True, float32)
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar.codegen.peephole.nodes import base, readers
+from autopar.ops.matmuls import add_matmul_, matmul
+from autopar_kernels import is_odd
+
+aten = torch.ops.aten
+
+
+def with_odd_sizes(a: Tensor, b: Tensor) -> Any:
+    """Stands in for `aten.mm` while tracing, as later code must know of the padding between the result's rows."""
+    is_slow = a.dtype.itemsize == 2 and any(map(is_odd, (*a.shape, b.size(1))))
+    return matmul(a, b, False, a.dtype) if is_slow else NotImplemented
+
+
+def fold_into_matmuls(graph: fx.Graph) -> None:
+    for node in [node for node in graph.nodes if node.target in (aten.mm.default, matmul)]:
+        a, b = node.args[:2]
+        left, result = _untransposed(a), node.meta["val"]
+        (user, *others), operands = node.users, (left or a, b, left is not None)
+        is_alone = not others and result.dtype.itemsize == 2 and result.is_contiguous()
+        if is_alone and user.target is aten.add_.Tensor and base(user.args[0]).op == "placeholder" and not user.users:
+            node.target, node.args, node.meta["val"] = add_matmul_, (user.args[0], *operands), None
+            graph.erase_node(user)
+        elif is_alone and _is_final_cast(user):
+            node.target, node.args, node.meta = matmul, (*operands, torch.float32), user.meta
+            user.replace_all_uses_with(node)
+        elif node.target is matmul or (left and result.dtype.itemsize == 2):
+            node.target, node.args = matmul, (*operands, result.dtype)
+        elif weight := _untransposed(b):
+            node.target, node.args = aten.linear.default, (a, weight)
+    graph.eliminate_dead_code()
+
+
+def _untransposed(node: fx.Node) -> fx.Node | None:
+    return node.all_input_nodes[0] if node.target is aten.permute.default and list(node.args[1]) == [1, 0] else None  # type: ignore[arg-type]
+
+
+def _is_final_cast(node: fx.Node) -> bool:
+    """One that no fused group would take in, as that of a weight's gradient."""
+    is_cast = node.target is aten._to_copy.default and node.meta["val"].dtype == torch.float32
+    return is_cast and node.meta["val"].is_contiguous() and all(reader.op == "output" for reader in readers(node))

@@ -1,0 +1,24 @@
+"""Choices of the tracer that change a model's graph. A plan records them, so that it keeps fitting its model."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from autopar.errors import PlanError
+
+
+class Feature(StrEnum):
+    SHARED_MARKS = "shared-marks"  # layers that get one mask share its marks
+    GENERAL_ATTENTION = "general-attention"  # attention with dropout or a learned bias is one operator
+    WIDE_NORMS = "wide-norms"  # under CUDA's autocast, `rms_norm` and `linalg`'s norms follow torch's policy too
+
+
+def features_for(device_type: str) -> frozenset[Feature]:
+    """On a CPU, Inductor's code for plain operators beats `general_attention`, and marks need no preparing."""
+    return frozenset(Feature) if device_type == "cuda" else frozenset({Feature.WIDE_NORMS})
+
+
+def parse_features(names: Iterable[str]) -> frozenset[Feature]:
+    try:
+        return frozenset(map(Feature, names))
+    except ValueError as error:
+        raise PlanError(f"the plan is from a newer autopar: {error}. Upgrade it.") from None

@@ -1,0 +1,100 @@
+"""16-bit matmuls on a GPU, with what `aten.mm` lacks: a float32 result or accumulator, and odd sizes at full speed.
+
+Tensor cores need each row to start at a multiple of 16 bytes. So a wide result with an odd row length, such as the
+logits of 50,257 words, gets padding between its rows, and an odd size is split into a multiple of 8 and a short rest.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autopar.ops import choice
+from autopar_kernels import ALIGNMENT, empty_aligned, is_odd
+
+_library = torch.library.Library("autopar", "FRAGMENT")
+_library.define("matmul(Tensor a, Tensor b, bool transposed, ScalarType dtype) -> Tensor")
+_library.define("add_matmul_(Tensor(a!) total, Tensor a, Tensor b, bool transposed) -> ()")
+
+matmul = torch.ops.autopar.matmul.default
+"""`a @ b`, or `a.T @ b` if `transposed`."""
+add_matmul_ = torch.ops.autopar.add_matmul_.default
+
+Product = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+"""Writes `a @ b` to its first argument, or with the flag adds it there, and returns that."""
+
+
+def _result(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
+    """A float32 result is a weight's gradient, which must be contiguous."""
+    shape = a.size(int(transposed)), b.size(1)
+    return empty_aligned(a, shape, dtype) if dtype == a.dtype else a.new_empty(shape, dtype=dtype)
+
+
+def _matmul(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
+    return _compute(_result(a, b, transposed, dtype), a.T if transposed else a, b, adds=False)
+
+
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor, transposed: bool) -> None:
+    _compute(total, a.T if transposed else a, b, adds=True)
+
+
+def _compute(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    product = _same_dtype if out.dtype == a.dtype else _widening(a.device, a.dtype, out.dtype)
+    if not any(map(is_odd, (*a.shape, b.size(1)))):
+        return product(out, a, b, adds)
+    ways: dict[str, Product] = {"whole": product, "split": functools.partial(_split, product)}
+    key = ("matmul", *(n.bit_length() for n in (*a.shape, b.size(1))), a.stride(0) == 1, a.dtype, out.dtype)
+    trials = {name: functools.partial(_into_new, way, out) for name, way in ways.items()}
+    return ways[choice.name_of_fastest(key, trials, lambda: (a, b))](out, a, b, adds)
+
+
+def _into_new(product: Product, like: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return product(like.new_empty_strided(like.shape, like.stride()), a, b, False)
+
+
+def _split(product: Product, out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    def parts(size: int) -> list[slice]:
+        return [slice(size - size % ALIGNMENT), slice(size - size % ALIGNMENT, size)] if is_odd(size) else [slice(size)]
+
+    for rows, columns in itertools.product(parts(len(a)), parts(b.size(1))):
+        for index, inner in enumerate(parts(len(b))):
+            product(out[rows, columns], a[rows, inner], b[inner, columns], adds or index > 0)
+    return out
+
+
+def _same_dtype(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
+
+
+def _cast_after(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    return out.add_(a @ b) if adds else out.copy_(a @ b)
+
+
+def _cast_inside(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    return torch.addmm(out, a, b, out.dtype, out=out) if adds else torch.mm(a, b, out.dtype, out=out)
+
+
+@functools.cache
+def _widening(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> Product:
+    """cuBLAS can write its float32 sums as they are, on the cards and builds that have `out_dtype`."""
+
+    def twice(product: Product, a: Tensor, b: Tensor) -> Tensor:
+        return product(product(a.new_empty(len(a), b.size(1), dtype=wide), a, b, False), a, b, True)
+
+    def sample() -> tuple[Tensor, Tensor]:
+        x = torch.randn(64, 32, dtype=narrow, device=device, generator=torch.Generator(device).manual_seed(0))
+        return x.T, x.flip(0)
+
+    ways = {
+        "a cast after the matmul": functools.partial(twice, _cast_after),
+        "out_dtype": functools.partial(twice, _cast_inside),
+    }
+    works = choice.preferred(("widening", narrow, wide), ways, sample) is ways["out_dtype"]
+    return _cast_inside if works else _cast_after
+
+
+for _op, _real, _fake in ((matmul, _matmul, _result), (add_matmul_, _add_matmul, lambda *_: None)):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=_library)

@@ -1,0 +1,47 @@
+"""What attention works out from its marks, shared by all layers of one step, forward and backward."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+MAX_KEPT = 32
+
+
+@dataclass(frozen=True)
+class Prepared:
+    may_wait: bool = True
+    """Whether the host may wait for the card, to read the marks."""
+    found: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+
+_CURRENT: contextvars.ContextVar[Prepared | None] = contextvars.ContextVar("prepared", default=None)
+
+
+def may_wait() -> bool:
+    return (prepared := _CURRENT.get()) is None or prepared.may_wait
+
+
+def once(prepare: Callable[..., T], query_marks: Tensor, key_marks: Tensor, *settings: Hashable) -> T:
+    """`prepare` of these arguments. Marks are told apart by address, so they are kept alive along with the result."""
+    if (prepared := _CURRENT.get()) is None:
+        return prepare(query_marks, key_marks, *settings)
+    key = (prepare, *settings, *((x.data_ptr(), x.shape, x.stride()) for x in (query_marks, key_marks)))
+    if key not in prepared.found:
+        if len(prepared.found) >= MAX_KEPT:
+            del prepared.found[next(iter(prepared.found))]
+        prepared.found[key] = prepare(query_marks, key_marks, *settings), query_marks, key_marks
+    return prepared.found[key][0]  # type: ignore[no-any-return]
