@@ -1,8 +1,11 @@
 """A compiler that parallelizes PyTorch models."""
 
+import importlib
+from types import ModuleType
+
 from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
-from autopar.checkpoint.run import load, save
+from autopar.checkpoint.run import load, save, save_in_background
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
 from autopar.planning.plan import Plan
@@ -23,6 +26,14 @@ __all__ = [
     "plan",
     "register_rule",
     "save",
+    "save_in_background",
 ]
 
 default_to_own_card()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters import their frameworks, so each is imported only when it is first used."""
+    if name not in ("huggingface", "lightning"):
+        raise AttributeError(f"module 'autopar' has no attribute {name!r}")
+    return importlib.import_module(f"autopar.{name}")

@@ -6,6 +6,7 @@ import functools
 import math
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -135,6 +136,11 @@ def _core_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(core_aten_decompositions().materialize())
 
 
+def is_under_dispatch_mode() -> bool:
+    """As while a model is traced."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
     """From inside a traced function: call `callback` on each node that the trace adds from now on."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
@@ -151,6 +157,17 @@ def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
 def node_of(tensor: torch.Tensor) -> torch.fx.Node:
     """From inside a traced function: the node that computes `tensor`."""
     return get_proxy_slot(tensor, get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+
+
+def traced_graph() -> tuple[torch.fx.Graph, torch.nn.Module]:
+    """From inside a traced function: the graph so far, and the module that holds its constants."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    return tracer.graph, tracer.root
+
+
+def function_class(grad_fn: object) -> type | None:
+    """The `torch.autograd.Function` that a node of the autograd graph comes from, if it is one in Python."""
+    return getattr(grad_fn, "_forward_cls", None)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -171,6 +188,12 @@ def overload_of(operator: Any) -> Any:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def global_hooks() -> dict[str, Any]:
+    """The tables of the hooks that run around every module's forward and backward."""
+    names = vars(torch.nn.modules.module)
+    return {name: item for name, item in names.items() if name.startswith(("_global_forward", "_global_backward"))}
 
 
 @contextlib.contextmanager
@@ -209,6 +232,10 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def view_replay() -> contextlib.AbstractContextManager[None]:
     """Differentiate writes to views by replaying the views, not by `as_strided`."""
     return torch.autograd._force_original_view_tracking(True)
@@ -237,7 +264,7 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-# DTensor, without its dispatch
+# Tensor subclasses
 
 
 def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor) -> DTensorSpec:
@@ -245,40 +272,66 @@ def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(like.shape, stride, like.dtype))
 
 
-def spec_of(tensor: DTensor) -> DTensorSpec:
-    return tensor._spec
-
-
-def as_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
-
-
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def replace_shard(tensor: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
-    """Lay a DTensor out anew in place, so that optimizers and hooks stay attached to it."""
-    tensor._local_tensor, tensor._spec = local, spec
+def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has the sizes, strides and dtype of `like`, and no memory."""
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
 
 
-@functools.cache
-def support_fused_sgd() -> None:
-    """DTensor has a rule for every other fused optimizer."""
+def allow_foreach(cls: type) -> None:
+    """Let optimizers and clipping take their quick forms on this tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
 
-    def step(op: Any, args: Any, kwargs: Any) -> None:
-        pairs = zip(args[0], args[1], strict=True)
-        gradients = [g.redistribute(placements=p.placements) if isinstance(p, DTensor) else g for p, g in pairs]
-        named = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in kwargs.items()}
-        op(*([local_of(x) for x in tensors] for tensors in (args[0], gradients, args[2])), **named)
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
 
-    for op in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
-        DTensor._op_dispatcher._custom_op_handlers.setdefault(op, step)  # type: ignore[arg-type]
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, past any override."""
+    return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, past any override."""
+    torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
+
+
+def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Sequence[list[Any]]], None]) -> None:
+    """Torch's optimizers collect a group's parameters, gradients and state in lists, which `edit` may then change."""
+    collect = type(optimizer)._init_group  # type: ignore[attr-defined]
+    reference = weakref.ref(optimizer)
+
+    def collect_and_edit(group: Any, *lists: list[Any]) -> Any:
+        result = collect(reference(), group, *lists)
+        edit(lists)
+        return result
+
+    optimizer._init_group = collect_and_edit  # type: ignore[attr-defined]
+
+
+def prepend_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """A gradient hook that runs before the others, and also if the tensor is frozen now and trained later."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return
+    was = tensor.requires_grad
+    tensor.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
+    tensor.requires_grad_(was)
+    hooks: Any = tensor._backward_hooks
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
 
 
 def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
     """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
-    vars(new).update(vars(old))
+    vars(new).update(
+        {name: item for name, item in vars(old).items() if name not in ("share", "steps", "_shards_gradients")}
+    )
     for hook in (old._backward_hooks or {}).values():
         new.register_hook(hook)
     for hook in (old._post_accumulate_grad_hooks or {}).values():
@@ -296,6 +349,14 @@ def default_store() -> torch.distributed.Store:
 
 def group_named(name: str) -> torch.distributed.ProcessGroup:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def disconnect(group: torch.distributed.ProcessGroup) -> None:
+    """Close a group's gloo connections, which it does when a receive times out. NCCL's cannot be closed from here."""
+    with contextlib.suppress(RuntimeError):
+        backend: Any = group._get_backend(torch.device("cpu"))
+        never = backend.recv([torch.zeros(1, device="cpu")], (group.rank() + 1) % group.size(), 2**20)
+        never.wait(datetime.timedelta(milliseconds=1))
 
 
 def timeout_of(group: torch.distributed.ProcessGroup) -> datetime.timedelta:

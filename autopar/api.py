@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -11,14 +12,16 @@ from torch import Tensor, nn
 
 from autopar.errors import UsageError
 from autopar.frontend.capture import current_mode
+from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.hardware import Hardware, as_configured, this_machine
+from autopar.ir.options import Options
 from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.solving import make_plan
 from autopar.planning.tracing import Traced, trace
 from autopar.runtime.local_batch import as_if_joined
-from autopar.runtime.module import CompiledModule, original, wrap
+from autopar.runtime.module import CompiledModule, original, runner_of, wrap
 from autopar.runtime.parameters.loading import materialize
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.runner import Runner, device_of
@@ -49,7 +52,8 @@ def compile(
     if any(isinstance(module, CompiledModule) for module in model.modules()):
         raise UsageError("the model, or a part of it, is already compiled")
     is_meta = any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
-    world = join(mesh, "cuda" if is_meta and torch.cuda.is_available() else device_of(model).type)
+    device_type = "cuda" if is_meta and torch.cuda.is_available() else device_of(model).type
+    world = join(mesh, device_type, Options(timeout=options.get("timeout")).timeout)
     with world.all_or_none():
         if weights is not None and not (is_meta and isinstance(weights, str | os.PathLike)):
             raise UsageError("weights= takes a path or a hub name, for a model built under `torch.device('meta')`")
@@ -57,9 +61,14 @@ def compile(
         examples = _examples(example_args, example_kwargs)
         files = None if weights is None else Weights(weights)
     check_ranks_agree(world, model, settings)
+    world = replace(
+        world, timeout=settings.options.timeout or world.timeout, has_own_rows=settings.options.batch == "local"
+    )
     if is_meta:
         materialize(model, world, files)
     runner = Runner(model, world, settings)
+    runner.source = files.source if files else None
+    runner.store.adopt(State(model), buffers=True)
     if examples:
         runner.compile_ahead(*examples)
     return wrap(runner)
@@ -78,6 +87,17 @@ def plan(
 ) -> Plan:
     """The plan that `compile` would make. It needs no process group and no GPU, and the model may be on `meta`."""
     return traced_plan(model, mesh, example_args, example_kwargs, hardware, plan, pin, options)[0]
+
+
+def compiled_for_framework(model: nn.Module, options: Mapping[str, Any], reads_outputs: bool = True) -> nn.Module:
+    """For a framework that gives each rank its own rows. The model may have been compiled already."""
+    if (runner := runner_of(model)) is None:
+        return compile(model, **{"batch": "local", "outputs": "all" if reads_outputs else "auto", **options})
+    if runner.options.batch != "local":
+        raise UsageError("each rank gets its own rows here, so the model must be compiled with batch='local'")
+    if reads_outputs and options.get("outputs") != "auto":
+        runner.return_everything()
+    return model
 
 
 def traced_plan(

@@ -1,73 +1,129 @@
 """From a checkpoint to safetensors files, one of them in memory at a time."""
 
+import contextlib
 import json
+import logging
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from autopar.checkpoint import folder, recipe
-from autopar.checkpoint.run import explained
+from autopar.checkpoint import folder, manifest, recipe
+from autopar.checkpoint.writing import explained
+from autopar.codegen.transport import Place
 from autopar.errors import UsageError
 from autopar.files import read_text
+from autopar.runtime.world import World
+
+log = logging.getLogger("autopar")
 
 FILE_BYTES = 4 * 2**30
+COMPANIONS = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template.*", "*processor_config.json", "generation_config.json"),
+)
 
 
 def export(checkpoint: Path, target: Path) -> None:
     """Of `save`, or of `torch.distributed.checkpoint.save` with the model's state at the top or under "model"."""
-    from safetensors.torch import save_file
-
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is in the way: export writes to a new or empty folder")
-    source = checkpoint if (checkpoint / ".metadata").exists() else folder.current(checkpoint)
-    with explained(f"the checkpoint {checkpoint} is damaged"):
+    is_plain = (checkpoint / ".metadata").exists() and not (checkpoint / manifest.FILE).exists()
+    is_version = contextlib.nullcontext((checkpoint, 1 if is_plain else folder.FORMAT_VERSION))
+    with is_version if (checkpoint / ".metadata").exists() else folder.reading(checkpoint) as (version, format):
+        listed = manifest.Manifest.read(version, format)
+        listed.verify(version, World(torch.device("cpu"), Place.first((1,))))
+        with explained(f"the checkpoint {checkpoint} is damaged"):
+            stored = dict(_stored([version, version / manifest.FROZEN] if listed.frozen else [version]))
+            stored |= {name: stored[first] for name, first in listed.ties.items()}
+            plan: dict[str, Any] = {"stem": "model", "keys": {name: name for name in stored}, "files": {}}
+            if (version / recipe.FILE).exists():
+                plan = json.loads(read_text(version / recipe.FILE))
+        if not (wanted := {new: stored[old] for old, new in plan["keys"].items() if old in stored}):
+            raise UsageError(f"{checkpoint} has no model: save its state_dict at the top, or under the key 'model'")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            (draft := Path(scratch, "files")).mkdir()
+            _write_weights(wanted, plan["stem"], draft)
+            for name, text in plan["files"].items():
+                (draft / Path(name).name).write_text(text, encoding="utf-8")
+            _copy_companions([*_trainers_folder(checkpoint), *plan.get("sources", ())], plan.get("yields", ()), draft)
+            os.replace(draft, target)
+
+
+class _Stored(NamedTuple):
+    folder: Path
+    key: str
+    size: torch.Size
+    dtype: torch.dtype
+
+
+def _stored(folders: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
+    """The model's tensors, by name."""
+    for source in folders:
         metadata = dcp.FileSystemReader(source).read_metadata()
-        stored = {key: entry for key, entry in metadata.state_dict_metadata.items() if hasattr(entry, "size")}
-        paths = {key: (metadata.planner_data or {}).get(key, (key,)) for key in stored}
-        names = {key: str(path[-1]) for key, path in paths.items() if len(path) == 1 or path[-2] == "model"}
-        plan: dict[str, Any] = {"stem": "model", "keys": {name: name for name in names.values()}, "files": {}}
-        if (source / recipe.FILE).exists():
-            plan = json.loads(read_text(source / recipe.FILE))
-    keys: dict[str, str] = {key: plan["keys"][name] for key, name in names.items() if name in plan["keys"]}
-    if not keys:
-        raise UsageError(f"{checkpoint} has no model: save its state_dict at the top, or under the key 'model'")
+        for key, entry in metadata.state_dict_metadata.items():
+            path = (metadata.planner_data or {}).get(key, (key,))
+            if isinstance(entry, dcp.TensorStorageMetadata) and (len(path) == 1 or path[-2] == "model"):
+                yield str(path[-1]), _Stored(source, key, entry.size, entry.properties.dtype)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent)) / "files"
+
+def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> None:
+    from safetensors.torch import save_file
+
+    groups, files = list(_groups(wanted, stem == "model")), {}
+    for number, group in enumerate(groups, 1):
+        name = stem + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
+        tensors = {key: torch.empty(wanted[key].size, dtype=wanted[key].dtype) for key in group}
+        for source in dict.fromkeys(wanted[key].folder for key in group):
+            with explained(f"the checkpoint in {source} is damaged"):
+                here = {wanted[key].key: x for key, x in tensors.items() if wanted[key].folder == source}
+                dcp.load(here, checkpoint_id=source, no_dist=True)
+        save_file(tensors, draft / name, {"format": "pt"})
+        files |= dict.fromkeys(group, name)
+    if len(groups) > 1:
+        (draft / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=1))
+
+
+def _trainers_folder(checkpoint: Path) -> list[str]:
+    """A Hugging Face trainer saves its tokenizer beside autopar's checkpoint."""
+    return [str(checkpoint.parent)] if (checkpoint.parent / "trainer_state.json").exists() else []
+
+
+def _copy_companions(sources: Sequence[str], replaced: Container[str], draft: Path) -> None:
+    """The tokenizer's and the generation's files, from the first source that has a tokenizer."""
+    found = [
+        [file for pattern in COMPANIONS for file in home.glob(pattern)] for home in filter(None, map(_home, sources))
+    ]
+    with_tokenizer = (files for files in found if any("token" in file.name for file in files))
+    for file in next(with_tokenizer, found[0] if found else []):
+        if file.is_file() and (file.name in replaced or not (draft / file.name).exists()):
+            shutil.copyfile(file, draft / file.name)
+
+
+def _home(source: str) -> Path | None:
+    if (path := Path(source)).is_absolute() or path.exists():
+        return path.parent if path.is_file() else path
     try:
-        draft.mkdir()
-        groups = list(_groups({key: stored[key] for key in keys}, plan["stem"] == "model"))
-        files: dict[str, str] = {}
-        for number, group in enumerate(groups, 1):
-            name = plan["stem"] + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
-            tensors = {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype) for key in group}  # type: ignore[union-attr]
-            with explained(f"the checkpoint {checkpoint} is damaged"):
-                dcp.load(tensors, checkpoint_id=source, no_dist=True)
-            save_file({keys[key]: tensor for key, tensor in tensors.items()}, draft / name, {"format": "pt"})
-            files |= {keys[key]: name for key in group}
-        if len(groups) > 1:
-            (draft / "model.safetensors.index.json").write_text(
-                json.dumps({"metadata": {}, "weight_map": files}, indent=1)
-            )
-        for name, text in plan["files"].items():
-            (draft / Path(name).name).write_text(text, encoding="utf-8")
-        os.replace(draft, target)
-    finally:
-        shutil.rmtree(draft.parent)
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(source, allow_patterns=list(COMPANIONS)))
+    except Exception as error:  # the hub has errors of its own
+        log.warning("autopar: the export has no tokenizer from %s: %s", source, str(error).partition("\n")[0])
+        return None
 
 
-def _groups(stored: Mapping[str, Any], may_split: bool) -> Iterator[list[str]]:
+def _groups(stored: Mapping[str, _Stored], may_split: bool) -> Iterator[list[str]]:
     group: list[str] = []
     total = 0
     for key, entry in stored.items():
-        size = math.prod(entry.size) * entry.properties.dtype.itemsize
+        size = math.prod(entry.size) * entry.dtype.itemsize
         if group and may_split and total + size > FILE_BYTES:
             yield group
             group, total = [], 0

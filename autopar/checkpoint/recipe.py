@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 FILE = "export.json"
 
 
-def describe(model: nn.Module) -> str:
-    """JSON: the `stem` of the weights' file, the exported name of each tensor in `keys`, and other `files` by name."""
+def describe(model: nn.Module, weights: str | None = None) -> str:
+    """JSON: the `stem` of the weights' file, the exported name of each tensor in `keys`, other `files` by name,
+    and the `sources` that may have a tokenizer: the folders or hub names that the model came from."""
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     first = {id(tensor): name for name, tensor in reversed(state.items())}  # of tensors that are tied
     stem, keys, files = "model", {name: name for name, tensor in state.items() if first[id(tensor)] == name}, {}
@@ -31,4 +33,8 @@ def describe(model: nn.Module) -> str:
         files["config.json"] = config.to_json_string()
         if getattr(model, "generation_config", None):
             files["generation_config.json"] = anything.generation_config.to_json_string()
-    return json.dumps({"stem": stem, "keys": keys, "files": files}, indent=1)
+    named = filter(None, (weights, getattr(getattr(model, "config", None), "name_or_path", None)))
+    sources = [str(Path(name).absolute()) if Path(name).exists() else name for name in named]
+    is_default = getattr(getattr(model, "generation_config", None), "_from_model_config", False)
+    yields = ["generation_config.json"] if is_default and weights else []  # the model never read the source's own
+    return json.dumps({"stem": stem, "keys": keys, "files": files, "sources": sources, "yields": yields}, indent=1)

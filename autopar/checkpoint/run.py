@@ -1,12 +1,16 @@
-"""`save` and `load`."""
+"""`save`, `save_in_background` and `load`."""
 
 import contextlib
+import copy
 import io
+import logging
 import os
 import pickle
 import random
-import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +18,35 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
 from autopar.checkpoint import folder, recipe
+from autopar.checkpoint.manifest import FROZEN, Manifest
+from autopar.checkpoint.writing import Snapshot, explained, write
 from autopar.codegen.transport import Place
 from autopar.errors import UsageError
-from autopar.files import write_atomically
+from autopar.frontend.autocast import map_tensors
 from autopar.planning.plan import Plan
-from autopar.runtime.module import runner_of
+from autopar.runtime.module import original, runner_of
+from autopar.runtime.parameters.shards import Share
+from autopar.runtime.parameters.tensors import Sharded
+from autopar.runtime.whole import whole
 from autopar.runtime.world import World
 
+log = logging.getLogger("autopar")
+
 _REST, _PLAN = "rest.pt", "plan.json"
+
+
+@dataclass
+class _Saves:
+    """Of one model."""
+
+    latest: Path | None = None
+    pending: Future[None] | None = None
+
+
+_SAVES: weakref.WeakKeyDictionary[nn.Module, _Saves] = weakref.WeakKeyDictionary()
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, **extras: Any) -> None:
@@ -33,13 +54,96 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
 
     An extra is something with a `state_dict`, such as a scheduler, or plain data such as the step's number.
     """
-    world, runner = _world(model), runner_of(model)
-    if runner and optimizer is not None:
-        runner.store.attach(optimizer)
-    tensors = {"model": model.state_dict()}
-    rest: dict[str, Any] = {"random": world.gather(_random_state())}
+    world, saves = _begin("saving a checkpoint", model, optimizer)
+    write(_snapshot(model, optimizer, extras, world), Path(path), saves.latest, world)
+    saves.latest = Path(path).absolute()
 
-    def describe() -> bytes:
+
+def save_in_background(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, **extras: Any
+) -> Future[None]:
+    """As `save`, but it returns once each rank has copied its shards to the CPU's memory.
+
+    The future's `result()` waits for the files. So do the model's next save or load, and the end of the program.
+    """
+    world, saves = _begin("starting to save a checkpoint", model, optimizer)
+    snapshot = _snapshot(model, optimizer, extras, world)
+    tensors, frozen = map_tensors((snapshot.tensors, snapshot.frozen), _staged)
+    pool, target = ThreadPoolExecutor(1, "autopar-save"), Path(path).absolute()
+    staged = replace(snapshot, tensors=tensors, frozen=frozen)
+    saves.pending, saves.latest = pool.submit(write, staged, target, saves.latest, world.for_background()), target
+    saves.pending.add_done_callback(lambda done: done.exception() and log.error("autopar: %s", done.exception()))
+    pool.shutdown(wait=False)
+    return saves.pending
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, **extras: Any
+) -> dict[str, Any]:
+    """Resume from `save`, on any number of ranks or in a plain model. Returns the extras that were plain data.
+
+    It changes nothing if the checkpoint is damaged or does not fit.
+    """
+    world, _ = _begin("loading a checkpoint", model, optimizer)
+    with contextlib.ExitStack() as held:
+        version, format = world.from_first(lambda: held.enter_context(folder.reading(Path(path))))
+        manifest = world.together(lambda: Manifest.read(version, format))
+        manifest.verify(version, world)
+        sources = [version, version / FROZEN] if manifest.frozen else [version]
+
+        def read() -> tuple[dict[str, Any], list[dict[str, Any]], Plan | None]:
+            with explained(f"the checkpoint {path} is damaged"):
+                rest = torch.load(version / _REST, map_location="cpu", weights_only=True)
+                stored = [dcp.FileSystemReader(source).read_metadata().state_dict_metadata for source in sources]
+            _check(model, optimizer, extras, rest, _with_ties(stored, manifest), path)
+            return rest, stored, Plan.load(version / _PLAN) if (version / _PLAN).exists() else None
+
+        rest, stored, plan = world.together(read)
+        if runner := runner_of(model):
+            runner.resume(plan)
+        weights, state = _read_tensors(
+            model, rest["state"] if optimizer else {}, dict(zip(sources, stored, strict=True)), world
+        )
+    with contextlib.ExitStack() as undoing:
+        with world.all_or_none():
+            for name, item in extras.items():
+                undoing.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
+                item.load_state_dict(rest["states"][name])
+        undoing.pop_all()
+    model.load_state_dict(weights | {name: weights[first] for name, first in manifest.ties.items()})
+    if optimizer is not None:
+        optimizer.load_state_dict({"state": state, "param_groups": rest["groups"]})
+    states = rest["random"]
+    _set_random_state(states[world.rank if len(states) == world.size else 0])
+    return rest["values"]  # type: ignore[no-any-return]
+
+
+def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[World, _Saves]:
+    """Raises the error of a save in the background, if that failed."""
+    runner, saves = runner_of(model), _SAVES.setdefault(original(model), _Saves())
+    world = runner.world if runner else World(torch.device("cpu"), Place.first((1,)))
+    world.meet(what)
+    if pending := saves.pending:
+        saves.pending = None
+        pending.result()
+    if runner:
+        runner.adopt()
+        if optimizer is not None:
+            runner.store.attach(optimizer)
+    return world, saves
+
+
+def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, Any], world: World) -> Snapshot:
+    """It shares the model's memory."""
+    rest: dict[str, Any] = {"random": world.gather(_random_state())}
+    with world.all_or_none():
+        own, firsts, ties = model.state_dict(keep_vars=True), dict[Hashable, str](), {}
+        for name, item in own.items():
+            if isinstance(item, Tensor) and (first := firsts.setdefault(id(item), name)) != name:
+                ties[name] = first
+        once = {name: x.detach() if isinstance(x, Tensor) else x for name, x in own.items() if name not in ties}
+        frozen = {n: x for n, x in once.items() if isinstance(own[n], nn.Parameter) and not own[n].requires_grad}
+        tensors: dict[str, Any] = {"model": {name: x for name, x in once.items() if name not in frozen}}
         rest["states"] = {name: item.state_dict() for name, item in extras.items() if hasattr(item, "state_dict")}
         rest["values"] = {name: item for name, item in extras.items() if name not in rest["states"]}
         if optimizer is not None:
@@ -52,71 +156,51 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
             rest["groups"] = [
                 group | {"params": [names[p] for p in group["params"]]} for group in optimizer.param_groups
             ]
-        return _loadable(rest)
-
-    data = world.together(describe)
-    draft = world.from_first(lambda: folder.begin(Path(path)))
-    with explained(f"cannot save to {path}"):
-        dcp.save(tensors, checkpoint_id=draft, process_group=world.control, no_dist=world.control is None)
-
-    def finish() -> None:
-        with open(draft / _REST, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        write_atomically(draft / recipe.FILE, recipe.describe(model))
-        if runner and (plan := runner.planner.first):
-            plan.save(draft / _PLAN)
-        folder.commit(draft)
-
-    world.from_first(finish)
+        runner = runner_of(model)
+        files = {recipe.FILE: recipe.describe(model, runner.source if runner else None).encode()}
+        files |= {_PLAN: plan.to_json().encode()} if runner and (plan := runner.planner.first) else {}
+    rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
+    return Snapshot(tensors, frozen, ties, files | {_REST: world.together(lambda: _loadable(rest))})
 
 
-def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, **extras: Any
-) -> dict[str, Any]:
-    """Resume from `save`, on any number of ranks or in a plain model. Returns the extras that were plain data.
+def _staged(x: Tensor) -> Tensor:
+    if isinstance(x, Sharded):
+        return Sharded(Share(x.share.local.to("cpu", copy=True), x.share.form))
+    return x.detach().to("cpu", copy=True)
 
-    It changes nothing if the checkpoint does not fit.
-    """
-    world, runner = _world(model), runner_of(model)
-    if runner and optimizer is not None:
-        runner.store.attach(optimizer)
-    version = world.from_first(lambda: folder.current(Path(path)))
 
-    def read() -> tuple[dict[str, Any], dict[str, Any], Plan | None]:
-        with explained(f"the checkpoint {path} is damaged"):
-            rest = torch.load(version / _REST, map_location="cpu", weights_only=True)
-            stored = dcp.FileSystemReader(version).read_metadata().state_dict_metadata
-        _check(model, optimizer, extras, rest, stored, path)
-        return rest, stored, Plan.load(version / _PLAN) if (version / _PLAN).exists() else None
+def _with_ties(stored: list[dict[str, Any]], manifest: Manifest) -> dict[str, Any]:
+    found = {key: entry for part in stored for key, entry in part.items()}
+    return found | {f"model.{name}": found[f"model.{first}"] for name, first in manifest.ties.items()}
 
-    rest, stored, plan = world.together(read)
-    if runner:
-        runner.resume(plan)
-    tensors, own = {"model": model.state_dict()}, dict(model.named_parameters())
-    if optimizer is not None:
-        tensors["optimizer"] = {
-            name: {
-                key: _like(stored[at], key, own[name]) for key in entry if (at := f"optimizer.{name}.{key}") in stored
-            }
-            for name, entry in rest["state"].items()
+
+def _read_tensors(
+    model: nn.Module, entries: dict[str, Any], sources: dict[Path, dict[str, Any]], world: World
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors."""
+    own, parameters, weights, state = model.state_dict(), dict(model.named_parameters()), {}, copy.deepcopy(entries)
+    for source, stored in sources.items():
+        prefixes = {key.rpartition(".")[0] for key, entry in stored.items() if not hasattr(entry, "size")}
+        names = [name for name in own if f"model.{name}" in stored or f"model.{name}" in prefixes]
+        tensors: dict[str, Any] = {
+            "model": {
+                n: torch.empty_like(own[n]) if isinstance(own[n], Tensor) else copy.deepcopy(own[n]) for n in names
+            },
+            "optimizer": {
+                name: {
+                    key: _like(stored[at], key, parameters[name])
+                    for key in entry
+                    if (at := f"optimizer.{name}.{key}") in stored
+                }
+                for name, entry in entries.items()
+            },
         }
-    with explained(f"the checkpoint {path} is damaged"):
-        dcp.load(tensors, checkpoint_id=version, process_group=world.control, no_dist=world.control is None)
-    model.load_state_dict(tensors["model"])
-    if optimizer is not None:
-        state = {name: entry | tensors["optimizer"][name] for name, entry in rest["state"].items()}
-        optimizer.load_state_dict({"state": state, "param_groups": rest["groups"]})
-    for name, item in extras.items():
-        item.load_state_dict(rest["states"][name])
-    states = rest["random"]
-    _set_random_state(states[world.rank if len(states) == world.size else 0])
-    return rest["values"]  # type: ignore[no-any-return]
-
-
-def _world(model: nn.Module) -> World:
-    return runner.world if (runner := runner_of(model)) else World(torch.device("cpu"), Place.first((1,)))
+        with explained(f"the checkpoint in {source} is damaged"):
+            dcp.load(tensors, checkpoint_id=source, process_group=world.control, no_dist=world.control is None)
+        weights |= tensors["model"]
+        for name, entry in state.items():
+            entry.update(tensors["optimizer"][name])
+    return weights, state
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
@@ -180,15 +264,3 @@ def _set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     for card in state["cuda"] if torch.cuda.is_available() else ():
         torch.cuda.set_rng_state(card)
-
-
-@contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as error:
-        raise UsageError(f"{what}: {next(iter(error.failures.values()))[0]}") from error
-    except (OSError, RuntimeError, EOFError, pickle.PickleError) as error:
-        raise UsageError(f"{what}: {error}") from error

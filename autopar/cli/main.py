@@ -117,6 +117,7 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
     for name in ("precision", "strategy", "recompute", "backend"):
         default = getattr(Options, name) or "the model's"
         add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
+    add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others to make the same call")
     add("--inference", action="store_true", default=None, help="no training will follow")
 
 
@@ -137,7 +138,7 @@ def _plan(args: argparse.Namespace) -> None:
 def _planned(
     args: argparse.Namespace, mesh: Mesh | int, hardware: Hardware | str | None, given: Plan | None
 ) -> tuple[Plan, Traced, list[Tensor]]:
-    names = ("memory", "optimizer", "precision", "strategy", "recompute", "backend", "inference")
+    names = ("memory", "optimizer", "precision", "strategy", "recompute", "backend", "inference", "timeout")
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     # Mistakes that are quick to find come before the slow work.
     Options.parse(options)

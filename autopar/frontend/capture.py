@@ -1,10 +1,11 @@
 """Tracing a model's forward pass together with its backward, on fake CPU tensors."""
 
+import contextlib
 import copy
 import random
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,18 @@ from torch import Tensor, fx, nn
 from autopar import _torch, ops
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.autocast import Autocast
+from autopar.frontend.effects import Effect, effect_of
 from autopar.frontend.features import Feature, features_for
 from autopar.frontend.functional import DECOMPOSITIONS
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.origin import Recorder, is_users
 from autopar.frontend.patterns import GradientsInspected
+from autopar.frontend.reads import Reader, Reads
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
+from autopar.frontend.values import Guard, guard_for
+from autopar.frontend.watch import APPENDED, Change
 from autopar.ir.options import Options
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 
@@ -62,10 +67,18 @@ class Capture:
     result: Template = field(init=False)
     blanked: list[str] = field(default_factory=list)
     """Fields of the model's result that are not computed."""
-    stores: list[tuple[str, Any]] = field(default_factory=list)
-    """The last outputs are tensors that the model stores: each under this key of this entry of `State.dicts`."""
+    updates_arguments: bool = False
+    """If so, the result is a pair: the model's own, and for each argument the entries that the model set in it."""
+    effects: list[Effect] = field(default_factory=list)
+    """The last outputs are the tensors that these store, in order."""
+    guards: list[Guard] = field(default_factory=list)
+    reads: Reads = field(init=False)
     reach: list[frozenset[int]] = field(default_factory=list)
     """For each output, the inputs that get a gradient through it."""
+
+    @property
+    def stored(self) -> int:
+        return sum(effect.tensors for effect in self.effects)
 
     def with_result(self, result: Template) -> "Capture":
         other = copy.copy(self)
@@ -75,20 +88,42 @@ class Capture:
 
 def capture(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Capture, State]:
     """Trace `forward`, the model's own. Returns the state that the trace holds for, too."""
-    before = State(model)
-    captured, changed = _trace(model, forward, before, arguments, mode)
-    if not changed:
-        return captured, before
-    # Lazy set-up on a first call is harmless if a second call computes the same and changes nothing more.
-    after = State(model)
-    again, changed_again = _trace(model, forward, after, arguments, mode)
-    if changed_again or _operations(again) != _operations(captured):
-        raise CaptureError(
-            f"the forward pass changes Python state ({', '.join((changed_again or changed)[:3])}), which a graph would"
-            " freeze. Keep counters in buffers, return the tensors you want to collect, or make the change outside"
-            " the model."
+    near = State(model)
+    captured = _trace(model, forward, near, arguments, mode)
+    if any(not effect.tensors for effect in captured.effects):
+        captured, near = _past_set_up(
+            captured, near, lambda state: _trace(model, forward, state, arguments, mode), model
         )
-    return again, after
+    state = State(model, captured.reads)
+    if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
+        captured = _trace(model, forward, state, arguments, mode)
+    paths = {id(container): path for path, container in state.watch.containers.items()}
+    captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in captured.effects]
+    return captured, state
+
+
+def _past_set_up(
+    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module
+) -> tuple[Capture, State]:
+    """If the Python state that `first` changes is only set up lazily, keep it so, and return the trace from there."""
+    changes = [effect.change for effect in first.effects if not effect.tensors]
+    with contextlib.ExitStack() as undoing:
+        undoing.callback(before.replace, before.tensors)  # a change remembers the fake that it replaced
+        for change in changes:
+            Effect(change).apply()
+            undoing.callback(change.undo)
+        second = trace(after := State(model))
+        again = [effect.change for effect in second.effects if not effect.tensors]
+        names = [change.name for change in again if change.key is not APPENDED]
+        if restless := [change.name for change in changes if change.name in names]:
+            raise CaptureError(
+                f"the forward pass changes Python state ({', '.join(restless[:3])}) at every call, so each would need a"
+                " trace of its own. Keep counters in buffers, or make the change outside the model."
+            )
+        if again or _operations(second) != _operations(first):
+            return first, before
+        undoing.pop_all()
+    return second, after
 
 
 def _trace(
@@ -98,26 +133,34 @@ def _trace(
     arguments: Arguments,
     mode: Mode,
     recognizes: bool = True,
-) -> tuple[Capture, list[str]]:
-    """Returns the capture and the paths of the Python state that the model changed."""
+) -> Capture:
+    """It leaves Python state as it was."""
     captured = Capture([*state.names, *arguments.names], state.parameters, _symbols_in(arguments.tensors))
-    changed: list[str] = []
     real = [*state.tensors, *arguments.tensors]
 
+    def guard(*call: Any) -> Guard | None:
+        found = None if captured.symbols else guard_for(*call, real, state.parameters)  # type: ignore[call-arg]
+        captured.guards += [found] if found else []
+        return found
+
     def step(*inputs: Tensor) -> list[Tensor | None]:
-        recorder = Recorder(model)
-        fakes = {key: inputs[place] for key, place in state.places.items()}
-        with state.substituted(inputs):
-            before = State(model)
+        recorder, fakes = Recorder(model), {key: inputs[place] for key, place in state.places.items()}
+        with state.substituted(inputs), _undoing(before := State(model)):
+            reader = Reader(before.walk_globals)
+            interceptor = Interceptor(fakes, mode.autocast, mode.features, recognizes, reader, guard)
             with recorder.forward():
-                with mode.autocast.entered(), Interceptor(fakes, mode.autocast, mode.features, recognizes):
-                    result = _run_model(forward, arguments, inputs[len(state.tensors) :])
-                if not mode.all_outputs:
-                    result, captured.blanked = scalars_only(result)
-                captured.result, outputs = split(result)
-                outputs += _take_stores(before, captured.stores)
-            gradients = _differentiate(outputs, inputs, captured.reach)
-            changed.extend(before.changes(State(model)))
+                args, kwargs = arguments.fill(inputs[len(state.tensors) :])
+                given = _Given(arguments, args, kwargs)
+                with mode.autocast.entered(), interceptor, reader.reading():
+                    result = _run_model(forward, args, kwargs)
+                outputs = _keep_result(captured, result, given.updates(), mode)
+            for effect, tensors in map(effect_of, changes := before.watch.changes()):
+                captured.effects.append(effect)
+                outputs += tensors
+            with reader.reading() if not recognizes or _runs_users_code(outputs) else contextlib.nullcontext():
+                gradients = _differentiate(outputs, inputs, captured.reach)
+            _refuse_later_changes(changes, before.watch.changes())
+        captured.reads = reader.reads([item for part in arguments.parts for item in part.template.references])
         return [*outputs, *gradients]
 
     randomness = _python_randomness()
@@ -145,7 +188,7 @@ def _trace(
             "the forward pass draws from Python's or NumPy's random generator, and a graph would repeat that draw"
             " forever. Draw with torch (torch.rand, torch.where), or outside the model and pass the result in."
         )
-    return captured, changed
+    return captured
 
 
 def _symbols_in(tensors: Sequence[Tensor]) -> Symbols | None:
@@ -167,32 +210,83 @@ def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]
     return fakes
 
 
-def _run_model(forward: Callable[..., Any], arguments: Arguments, tensors: Sequence[Tensor]) -> Any:
-    args, kwargs = arguments.fill(tensors)
-    before = Arguments.of((), args, kwargs)
-    result = forward(*args, **kwargs)
-    after = Arguments.of((), args, kwargs)
-    for given, old, new in zip(arguments.parts, before.parts, after.parts, strict=True):
-        if old != new or (old.template.data and set(map(id, after.tensors)) - set(map(id, before.tensors))):
-            raise CaptureError(
-                f"the forward pass changes its argument {given.name!r}, and the caller would not see that."
-                " Return the new value instead, or work on a copy."
-            )
-    return result
+def _run_model(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`Recorder` looks for the model's source lines above this frame."""
+    return forward(*args, **kwargs)
 
 
-def _take_stores(before: State, stores: list[tuple[str, Any]]) -> list[Tensor]:
-    """Undo each `self.name = tensor` or `table[key] = tensor` since `before`; the runtime repeats them."""
-    tensors = []
-    for path, key, old in before.stored_tensors():
-        table = before.dicts[path]
-        tensors.append(table[key])
-        stores.append((path, key))
-        if old:
-            table[key] = old[0]
-        else:
-            del table[key]
-    return tensors
+class _Given:
+    """The model's arguments, as they were before it ran."""
+
+    def __init__(self, arguments: Arguments, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._items = dict(zip((part.name for part in arguments.parts), (*args, *kwargs.values()), strict=True))
+        self._entries = {name: dict(x) for name, x in self._items.items() if isinstance(x, MutableMapping)}
+        self._contents = self._read()
+
+    def updates(self) -> list[dict[Any, Any]]:
+        """For each argument, the entries that the model has set in it. Any other change is refused."""
+        for name, (old, new) in zip(self._items, zip(self._contents, self._read(), strict=True), strict=True):
+            if old != new or (name in self._entries and self._entries[name].keys() - self._items[name].keys()):
+                raise CaptureError(
+                    f"the forward pass changes its argument {name!r}, and the caller would not see that."
+                    " Return the new value instead, or work on a copy."
+                )
+        return [
+            {k: x for k, x in item.items() if x is not self._entries[name].get(k, self)}
+            if name in self._entries
+            else {}
+            for name, item in self._items.items()
+        ]
+
+    def _read(self) -> list[tuple[Template, list[int]]]:
+        parts = (split(self._entries.get(name, item)) for name, item in self._items.items())
+        return [(template, list(map(id, tensors))) for template, tensors in parts]
+
+
+def _keep_result(captured: Capture, result: Any, updates: list[dict[Any, Any]], mode: Mode) -> list[Tensor]:
+    """Returns the tensors in it."""
+    if not mode.all_outputs:
+        result, captured.blanked = scalars_only(result)
+    captured.updates_arguments = any(updates)
+    captured.result, outputs = split((result, updates) if any(updates) else result)
+    return outputs
+
+
+@contextlib.contextmanager
+def _undoing(state: State) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for change in state.watch.changes():
+            with contextlib.suppress(AssertionError):  # one that cannot be undone has been refused
+                change.undo()
+
+
+def _refuse_later_changes(forward: Sequence[Change], both: Sequence[Change]) -> None:
+    def marks(changes: Sequence[Change]) -> dict[str, object]:
+        return {c.name: list(map(id, c.new)) if isinstance(c.new, list) else id(c.new) for c in changes}
+
+    if names := [name for name, mark in marks(both).items() if marks(forward).get(name) != mark]:
+        raise CaptureError(
+            f"the backward pass changes Python state ({', '.join(names[:3])}), as a hook that collects gradients does,"
+            " and a graph cannot repeat that. Hook the parameters or the model's outputs instead."
+        )
+
+
+def _runs_users_code(outputs: Sequence[Tensor]) -> bool:
+    """Whether the backward pass does, through a `torch.autograd.Function` or a module's hook."""
+    classes = filter(None, map(_torch.function_class, _functions(outputs)))
+    return any(not kind.__module__.startswith("autopar.") for kind in classes)
+
+
+def _functions(outputs: Sequence[Tensor]) -> Iterator[Any]:
+    """The nodes of the autograd graph behind these tensors."""
+    stack, seen = [output.grad_fn for output in outputs], set()
+    while stack:
+        if (function := stack.pop()) is not None and function not in seen:
+            seen.add(function)
+            stack += [child for child, _ in function.next_functions]
+            yield function
 
 
 def _differentiate(outputs: list[Tensor], inputs: Sequence[Tensor], reach: list[frozenset[int]]) -> list[Tensor | None]:
@@ -216,12 +310,7 @@ def _leaves(output: Tensor, ports: dict[int, int]) -> list[Tensor]:
     if not output.requires_grad:
         return []
     leaves = [output] if output.is_leaf else []
-    stack, seen = [output.grad_fn], set()
-    while stack:
-        if (function := stack.pop()) is not None and function not in seen:
-            seen.add(function)
-            stack += [child for child, _ in function.next_functions]
-            leaves += [function.variable] if hasattr(function, "variable") else []
+    leaves += [function.variable for function in _functions([output]) if hasattr(function, "variable")]
     for leaf in leaves:
         if id(leaf) not in ports and not isinstance(leaf, _torch.FakeTensor):
             raise CaptureError(
@@ -233,7 +322,7 @@ def _leaves(output: Tensor, ports: dict[int, int]) -> list[Tensor]:
 
 def _operations(captured: Capture) -> list[str]:
     nodes = captured.module.graph.nodes
-    return [f"{node.target}{node.args}{node.kwargs}" for node in nodes if node.op == "call_function"]
+    return [f"{node.target}{node.args}{node.kwargs}" for node in nodes if node.op in ("call_function", "output")]
 
 
 def _python_randomness() -> tuple[Any, ...]:
@@ -247,8 +336,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, _torch.DATA_DEPENDENT_ERRORS) or _torch.LOOKED_AT_VALUE.search(str(error)):
         return (
             f"the model's control flow or shapes depend on the values in a tensor, at{where}\n"
-            "A graph must do the same for all values. Use torch.where or a mask there, or move that code out of the"
-            " compiled module."
+            "Only a test of inputs, buffers and constants that every rank has whole can become a guard. Use"
+            " torch.where or a mask there, or move that code out of the compiled module."
         )
     return (
         f"the model cannot be traced{', at' if where else ''}{where}\n{type(error).__name__}: {error}\n"

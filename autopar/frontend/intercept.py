@@ -15,7 +15,9 @@ from autopar import _torch
 from autopar.frontend import functional, patterns
 from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.features import Feature
+from autopar.frontend.reads import Reader
 from autopar.frontend.successors import latest
+from autopar.frontend.values import READERS, Guard
 
 
 def _without_overrides(function: Any) -> Callable[..., Any]:
@@ -47,10 +49,20 @@ _CPU = torch.device("cpu")
 
 class Interceptor(TorchFunctionMode):
     def __init__(
-        self, fakes: Mapping[int, Tensor], autocast: Autocast, features: frozenset[Feature], recognizes: bool
+        self,
+        fakes: Mapping[int, Tensor],
+        autocast: Autocast,
+        features: frozenset[Feature],
+        recognizes: bool,
+        reader: Reader,
+        guard: Callable[..., Guard | None],
     ) -> None:
-        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
+        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path.
+
+        `guard(function, args, kwargs)` is asked when the model looks at a tensor's values.
+        """
         super().__init__()
+        self._reader, self._guard = reader, guard
         self._fakes = fakes
         self._autocast = autocast
         self._exempt = () if Feature.WIDE_NORMS in features else _NORMS
@@ -61,6 +73,18 @@ class Interceptor(TorchFunctionMode):
         self._always_false: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._reader.paused():
+            return self._call(func, args, kwargs)
+
+    def _read_value(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if (guard := self._guard(func, args, kwargs)) is None:
+                raise
+        return guard.answer
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(latest(tensor)), tensor))
         if self._patterns and func in _INSPECTIONS:
             raise patterns.GradientsInspected
@@ -73,6 +97,8 @@ class Interceptor(TorchFunctionMode):
                 return _COMPOSITES[func](*args, **kwargs)
         if func is Tensor.__bool__ and any(args[0] is known for known in self._always_false):
             return False
+        if func in READERS:
+            return self._read_value(func, args, kwargs)
         if func is Tensor.cuda:
             return args[0]
         if kwargs.get("device") is not None:

@@ -1,20 +1,22 @@
-"""Everything outside its arguments that a model's forward pass can depend on.
+"""Everything outside its arguments that a model's forward pass depends on: tensors, and facts about Python objects.
 
-A trace has no guards, so a `State` is taken before each call: its `key` says which trace applies.
-It covers what is reachable from the model: attributes, containers, config objects, hooks, closures, and the
-globals that a `forward` or hook names.
+Before a trace, a `State` covers what lies near the model. Given what the trace then read, it covers just that, however
+far away: globals, closures, class attributes, slots, context variables, the environment and the hooks on all modules.
+Its `key` says whether a trace still holds.
 """
 
 import contextlib
+import contextvars
 import enum
 import functools
 import inspect
 import logging
-import operator
+import os
+import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -25,14 +27,20 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.frontend import successors
+from autopar.frontend.origin import is_users
+from autopar.frontend.reads import Namespace, Reads, mentions
+from autopar.frontend.watch import MISSING, Slot, Watch, join
 
-MAX_OBJECT_DEPTH = 3
-"""Plain objects are followed this far from a module; beyond it they are compared by identity."""
+NEAR, FAR = 3, 12
+"""How many plain objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
 MAX_ITEMS = 10_000
+"""A larger container counts by identity and length."""
 
-_ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum, type, range)
+_ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum, range)
 _NUMBERS = (float, complex, slice, np.generic)
-_OPAQUE = (types.ModuleType, logging.Logger, torch.optim.Optimizer, torch.distributed.ProcessGroup)
+_DATA = (*_ATOMS, *_NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
+_OPAQUE = (logging.Logger, torch.optim.Optimizer, torch.distributed.ProcessGroup, type(os.environ))
+_STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,23 +57,23 @@ class _Identity:
 
 
 class State:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, reads: Reads | None = None) -> None:
+        self.reads, self.watch = reads, Watch()
         self.tensors: list[Tensor] = []
         """Each tensor once: the parameters, in the model's order, then the rest."""
         self.names: list[str] = []
-        self.dicts: dict[str, dict[Any, Any]] = {}
-        """Every dict that was walked, modules' attribute tables included, by path."""
         self.facts: dict[str, object] = {}
         self.places: dict[int, int] = {}
         """By id, the place in `tensors` of each tensor that the model can reach, or of its successor."""
-        self._homes: list[tuple[Any, Any, int]] = []
-        self._sequences: list[Any] = []
-        self._globals: list[tuple[dict[str, Any], str]] = []
-        self._cells: list[types.CellType] = []
-        self._arrays: list[tuple[np.ndarray, bytes]] = []
-        self._paths: dict[int, str] = {}
-
         self.buffers = list(model.buffers())
+        self._homes: list[tuple[Any, Any, int]] = []
+        self._paths: dict[int, str] = {}
+        self._handles: dict[int, int] = {}
+        self._classes: set[type] = set()
+        self._visits: set[tuple[int, int]] = set()
+        self._nearby: frozenset[str] = frozenset()
+        """The names in the code whose globals are being walked."""
+        self._ran = set(map(id, reads.codes)) if reads else set()
         self._registered = set(map(id, chain(model.parameters(), self.buffers)))
         for name, parameter in model.named_parameters():
             self._number(parameter, name)
@@ -74,30 +82,17 @@ class State:
         self._paths.update((id(module), name) for name, module in modules)
         for name, module in modules:
             self._walk_module(module, name)
+        if reads:
+            self._walk_beyond(reads)
         self.key = frozenset(self.facts.items())
-        self._copies = {path: dict(items) for path, items in self.dicts.items()}
-        self._contents = self._read_contents()
         self._types = self._read_types()
 
     def is_current(self) -> bool:
         """Whether nothing was touched since this was taken. Far cheaper than taking a new one."""
-        contents = self._read_contents()
-        return (
-            len(contents) == len(self._contents)
-            and all(map(operator.is_, contents, self._contents))
-            and self._read_types() == self._types
-            and all(array.tobytes() == data for array, data in self._arrays)
-        )
+        return self.watch.is_unchanged() and self._read_types() == self._types
 
-    def changes(self, other: "State") -> list[str]:
+    def differences(self, other: "State") -> list[str]:
         return sorted({path for path, _ in self.key ^ other.key}, key=len)
-
-    def stored_tensors(self) -> Iterator[tuple[str, Any, list[Any]]]:
-        """Each dict entry that has been given a tensor since: the dict's path, the key, and the old item if any."""
-        for path, before in self._copies.items():
-            for key, item in list(self.dicts[path].items()):
-                if isinstance(item, Tensor) and item is not before.get(key):
-                    yield path, key, [before[key]] if key in before else []
 
     def replace(self, tensors: Sequence[Tensor]) -> None:
         """Put `tensors` wherever the model holds its own."""
@@ -106,32 +101,20 @@ class State:
 
     @contextlib.contextmanager
     def substituted(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Put `tensors` where the model's are. Afterwards, undo that and any other change that stored a fake."""
-        contents = [(item, dict(item)) for item in self.dicts.values()] + [(item, [*item]) for item in self._sequences]
-        cells = [(cell, cell.cell_contents) for cell in self._cells]
         self.replace(tensors)
         try:
             yield
         finally:
-            for container, before in contents:
-                _remove_fakes(container, before)
             self.replace(self.tensors)
-            for cell, before in cells:
-                if _holds_fake(cell.cell_contents):
-                    cell.cell_contents = before
 
-    def _read_contents(self) -> list[Any]:
-        dicts = self.dicts.values()
-        return [
-            *chain.from_iterable(map(dict.values, filter(None, dicts))),
-            *chain.from_iterable(self._sequences),
-            *[names.get(name) for names, name in self._globals],
-            *[cell.cell_contents for cell in self._cells],
-        ]
+    def walk_globals(self, code: types.CodeType, namespace: Namespace, depth: int = 1) -> None:
+        outer, self._nearby = self._nearby, mentions(code).names
+        for name in mentions(code).globals:
+            self._walk_entry(namespace, name, _namespace_path(namespace), depth)
+        self._nearby = outer
 
     def _read_types(self) -> list[Any]:
-        lengths = [*map(len, self.dicts.values()), *map(len, self._sequences)]
-        return [lengths, [(t.shape, t.dtype, t.requires_grad, t.device) for t in self.tensors]]
+        return [(t.shape, t.dtype, t.requires_grad, t.device) for t in self.tensors]
 
     def _number(self, tensor: Tensor, path: str) -> int:
         current = successors.current(tensor, self._registered)
@@ -141,18 +124,62 @@ class State:
             self.names.append(path)
         return self.places.setdefault(id(tensor), self.places[id(current)])
 
+    def _walk_beyond(self, reads: Reads) -> None:
+        for code, namespace in zip(reads.codes, reads.namespaces, strict=True):
+            self.walk_globals(code, namespace)
+        self._walk(reads.passed, "(arguments)", 1)
+        for name, hooks in _torch.global_hooks().items():
+            self._walk(hooks, name, 1)
+        for name in sorted(filter(str.isupper, reads.names)) if {"environ", "getenv"} & reads.names else ():
+            self._walk_slot(Slot(functools.partial(os.environ.get, name)), f"${name}", 0)
+
     def _walk_module(self, module: nn.Module, path: str) -> None:
         for name, buffer in _torch.module_tables(module)[1].items():
             if buffer is not None:
-                self._number(buffer, _join(path, name))
-        self.facts[path] = type(module)
-        self._walk_dict(vars(module), path, 0)
-        self._walk(inspect.unwrap(type(module).forward), _join(path, "forward()"), 1)
+                self._number(buffer, join(path, name))
+        self.facts[path], table = type(module), vars(module)
+        if self.reads is None:
+            self._walk_dict(table, path, 0)
+            self._walk(inspect.unwrap(type(module).forward), join(path, "forward()"), 1)
+            return
+        read = self.reads.by_class.get(type(module), set())
+        if "__dict__" in read:
+            self._walk_object(module, path, 0)
+        names = (read | _STRUCTURE).difference(*_torch.module_tables(module), table["_modules"], ["__dict__"])
+        for name in [*(name for name in table if name in names), *sorted(names - table.keys())]:
+            self._walk_entry(table, name, path, 0)
+        self._walk_class(type(module))
 
-    def _walk_dict(self, items: dict[Any, Any], path: str, depth: int) -> None:
-        self.dicts[path] = items
-        for key, item in items.items():
-            self._walk(item, _join(path, key), depth, (items, key))
+    def _walk_entry(self, container: Any, key: str, path: str, depth: int) -> None:
+        is_new, table = (
+            self.watch.entry(path, container, key),
+            vars(container) if isinstance(container, type) else container,
+        )
+        if (item := table.get(key, MISSING)) is not MISSING and (is_new or isinstance(item, types.ModuleType)):
+            self._walk_named(key, item, join(path, key), depth, (table, key) if isinstance(table, dict) else None)
+
+    def _walk_slot(self, slot: Slot, path: str, depth: int, name: str = "") -> None:
+        self._walk_named(name, self.watch.slot(f"{path}()", slot), path, depth)
+
+    def _walk_named(self, name: Any, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
+        if not (self.reads and name in self.reads.only_appended and isinstance(item, list | dict)):
+            self._walk(item, path, depth, home)
+        elif isinstance(item, list):
+            self.watch.containers[path], self.facts[path] = item, list
+        else:
+            self.watch.table(path, item)
+            self.facts[path] = tuple(item)
+            for key, child in item.items():
+                self._walk_named(name, child, join(path, key), depth)
+
+    def _walk_dict(self, items: dict[Any, Any], path: str, depth: int) -> object:
+        """A hook's number changes whenever it is registered again, so hooks are numbered anew."""
+        self.watch.table(path, items)
+        are_hooks = "_hooks" in path.rpartition(".")[2] and all(type(key) is int for key in items)
+        keys = [self._handles.setdefault(key, len(self._handles)) for key in items] if are_hooks else list(items)
+        for shown, (key, item) in zip(keys, items.items(), strict=True):
+            self._walk(item, join(path, shown), depth, (items, key))
+        return tuple(keys)
 
     def _walk(self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
         if isinstance(item, _ATOMS):
@@ -164,10 +191,13 @@ class State:
             self.facts[path] = (index, item.shape, item.dtype, item.requires_grad)
             if home:
                 self._homes.append((*home, index))
+        elif isinstance(item, type | types.ModuleType):
+            self.facts[path] = _Identity(item)
+            self._walk_class(item) if isinstance(item, type) else self._walk_python_module(item, depth)
         elif isinstance(item, tuple | frozenset) and len(item) <= MAX_ITEMS:
             self.facts[path] = (type(item), len(item))
             for index, child in enumerate(item):
-                self._walk(child, _join(path, index), depth)
+                self._walk(child, join(path, index), depth)
         elif id(item) in self._paths:
             self.facts[path] = ("same as", self._paths[id(item)])
         else:
@@ -175,71 +205,135 @@ class State:
             self.facts[path] = self._walk_inside(item, path, depth)
 
     def _walk_inside(self, item: Any, path: str, depth: int) -> object:
-        if isinstance(item, dict) and len(item) <= MAX_ITEMS:
-            self._walk_dict(item, path, depth)
-            return tuple(item)
-        if isinstance(item, list | set | deque) and len(item) <= MAX_ITEMS:
-            self._sequences.append(item)
+        if isinstance(item, dict | list | set | deque) and len(item) > MAX_ITEMS:
+            return _Identity(item), self.watch.slot(path, Slot(item.__len__))
+        if isinstance(item, dict):
+            return self._walk_dict(item, path, depth)
+        if isinstance(item, list | set | deque):
+            self.watch.sequence(path, item)
             for index, child in enumerate(item):
-                self._walk(child, _join(path, index), depth, None if isinstance(item, set) else (item, index))
+                self._walk(child, join(path, index), depth, None if isinstance(item, set) else (item, index))
             return len(item)
         if isinstance(item, np.ndarray) and item.size <= MAX_ITEMS:
-            self._arrays.append((item, item.tobytes()))
-            return item.shape, item.dtype, item.tobytes()
+            return item.shape, item.dtype, self.watch.slot(path, Slot(item.tobytes))
         if isinstance(item, nn.Module):  # one that the model uses without registering it
             self._walk_module(item, path)
             return type(item)
-        if depth >= MAX_OBJECT_DEPTH or isinstance(item, _OPAQUE):
+        if depth >= (FAR if self.reads else NEAR) or isinstance(item, _OPAQUE) or _is_ours(item):
             return _Identity(item)
         if isinstance(item, types.FunctionType):
             self._walk_function(item, path, depth + 1)
-            return item.__code__
-        if isinstance(item, types.MethodType):
-            parts: tuple[Any, ...] = (item.__func__, item.__self__)
-        elif isinstance(item, functools.partial):
-            parts = (item.func, item.args, item.keywords)
-        elif hasattr(item, "__dict__") and isinstance(item.__dict__, dict):
-            self._walk_dict(item.__dict__, path, depth + 1)
-            return type(item)
-        elif isinstance(item, weakref.ref):
-            return type(item)
-        else:
+            return _Identity(item.__code__)
+        if isinstance(item, contextvars.ContextVar):
+            self._walk_slot(Slot(_reader(item.get), item.set), join(path, "get()"), depth)
+        elif (parts := _parts(item)) is not None:
+            self._walk(parts, join(path, "()"), depth)
+        elif not isinstance(item, weakref.ref) and not self._walk_object(item, path, depth + 1):
             return _Identity(item)
-        self._walk(parts, _join(path, "()"), depth)
         return type(item)
 
+    def _walk_object(self, item: Any, path: str, depth: int) -> bool:
+        """Its data, and the objects in it whose names were read. Returns whether it has any attributes to walk."""
+        table = getattr(item, "__dict__", None)
+        slots = [
+            (n, x)
+            for c in type(item).__mro__
+            if "__slots__" in vars(c)
+            for n, x in vars(c).items()
+            if inspect.ismemberdescriptor(x)
+        ]
+        if isinstance(table, dict):
+            self.watch.table(path, table)
+            for name, child in table.items():
+                if self.reads is None or isinstance(child, _DATA) or name in self.reads.names:
+                    self._walk_named(name, child, join(path, name), depth, (table, name))
+        for name, member in slots:
+            slot = Slot(_reader(functools.partial(member.__get__, item)), functools.partial(member.__set__, item))
+            self._walk_slot(slot, join(path, name), depth, name)
+        self._walk_class(type(item))
+        return isinstance(table, dict) or bool(slots)
+
+    def _walk_class(self, kind: type) -> None:
+        names = self.reads.names if self.reads else self._nearby
+        for base in kind.__mro__ if names else ():
+            if base in self._classes or base is nn.Module or not _is_watched(base):
+                continue
+            if self.reads:
+                self._classes.add(base)
+                self.watch.slot(f"len({id(base)})", Slot(vars(base).__len__))  # a new attribute may hide a base's
+            path = self._unique(f"{base.__module__}.{base.__qualname__}", base)
+            for name in [name for name in vars(base) if name in names and name not in ("__dict__", "__doc__")]:
+                self._walk_entry(base, name, path, 1)
+
+    def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
+        """Of a library, only the functions, constants and submodules that the code at hand names."""
+        table = vars(module)
+        is_script = _is_script(table.get("__file__")) if "__file__" in table else module.__spec__ is None
+        names = self.reads.names if self.reads and is_script else self._nearby
+        if (visit := (id(module), id(names))) in self._visits or depth >= FAR:
+            return
+        self._visits.add(visit)
+        for name in sorted(names & table.keys()):
+            if is_script or callable(item := table[name]) or isinstance(item, (*_ATOMS, *_NUMBERS, types.ModuleType)):
+                self._walk_entry(table, name, _namespace_path(table), depth + 1)
+
     def _walk_function(self, function: types.FunctionType, path: str, depth: int) -> None:
-        self._walk(function.__defaults__, _join(path, "defaults"), depth)
+        if self.reads and id(function.__code__) not in self._ran and is_users(function.__code__.co_filename):
+            return
+        self._walk(
+            (function.__defaults__, function.__kwdefaults__, vars(function) or None), join(path, "defaults"), depth
+        )
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                self._walk(cell.cell_contents, _join(path, name), depth)
-                self._cells.append(cell)
-        names = function.__globals__
-        for name in function.__code__.co_names:
-            if name in names and (isinstance(names[name], nn.Module) or not callable(names[name])):
-                self._globals.append((names, name))
-                self._walk(names[name], _join(path, name), depth)
+            read, write = (
+                functools.partial(getattr, cell, "cell_contents"),
+                functools.partial(setattr, cell, "cell_contents"),
+            )
+            self._walk_slot(Slot(_reader(read), write), join(path, name), depth, name)
+        if self.reads is None and is_users(function.__code__.co_filename):
+            self.walk_globals(function.__code__, function.__globals__, depth)
+
+    def _unique(self, path: str, owner: object) -> str:
+        while self.watch.containers.get(path, owner) is not owner:
+            path += "'"
+        return path
 
 
-def _join(path: str, key: object) -> str:
-    return f"{path}.{key}" if path else str(key)
+def _namespace_path(namespace: Namespace) -> str:
+    return f"({namespace.get('__name__', id(namespace))})"
 
 
-def _holds_fake(item: Any, depth: int = 3) -> bool:
-    if isinstance(item, dict):
-        item = list(item.values())
-    if isinstance(item, list | tuple | deque):
-        return depth > 0 and any(_holds_fake(child, depth - 1) for child in item)
-    return isinstance(item, _torch.FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+def _reader(read: Callable[[], Any]) -> Callable[[], Any]:
+    def or_missing() -> Any:
+        try:
+            return read()
+        except (LookupError, AttributeError, ValueError):
+            return MISSING
+
+    return or_missing
 
 
-def _remove_fakes(container: Any, before: Any) -> None:
-    if isinstance(container, dict):
-        for key, item in list(container.items()):
-            if key in before and item is not before[key] and _holds_fake(item):
-                container[key] = before[key]
-            elif key not in before and _holds_fake(item):
-                del container[key]
-    elif _holds_fake(container):
-        container.clear()
-        container.extend(before)
+def _parts(item: Any) -> Iterable[Any] | None:
+    """Of an object that only wraps a function."""
+    if isinstance(item, types.MethodType):
+        return item.__func__, item.__self__
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, staticmethod | classmethod):
+        return (item.__func__,)
+    return (item.fget,) if isinstance(item, property) else None
+
+
+def _is_ours(item: Any) -> bool:
+    return str(type(item).__module__).startswith("autopar.")
+
+
+def _is_script(filename: str | None) -> bool:
+    return filename is not None and is_users(filename) and "-packages" not in filename
+
+
+def _is_watched(kind: type) -> bool:
+    """Python's own classes, and torch's other than its layers, are taken to stay as they are."""
+    package = kind.__module__.partition(".")[0] if isinstance(kind.__module__, str) else ""
+    return issubclass(kind, nn.Module) or not (
+        package in sys.stdlib_module_names or package in ("torch", "numpy", "autopar")
+    )

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from autopar.errors import UsageError
@@ -35,6 +35,7 @@ class Options:
     batch: str = "global"
     unbatched: tuple[str, ...] = ()
     accumulate: int = 1
+    timeout: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -42,6 +43,9 @@ class Options:
                 raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}")
         if type(self.accumulate) is not int or self.accumulate < 1:
             raise UsageError(f"accumulate must be a whole number from 1 up, not {self.accumulate!r}")
+        if self.timeout is not None and not (type(self.timeout) in (int, float) and 0 < self.timeout < 2**31):
+            raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+        object.__setattr__(self, "timeout", self.timeout and float(self.timeout))
         names = [self.unbatched] if isinstance(self.unbatched, str) else self.unbatched
         if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
             raise UsageError(f"unbatched must be a list of the names of inputs, not {self.unbatched!r}")
@@ -52,7 +56,7 @@ class Options:
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Options":
-        known = [field.name for field in fields(Options)]
+        known = [each.name for each in fields(Options)]
         for name in sorted(given.keys() - set(known)):
             similar = difflib.get_close_matches(
                 name, [*known, "pin", "weights", "hardware", "plan", "example_args", "example_kwargs"], 1

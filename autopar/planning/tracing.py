@@ -58,7 +58,7 @@ class Traced:
         """The inputs and outputs of which each rank's script holds only its own rows."""
         arguments = enumerate(self.inputs.items(), len(self.capture.names) - len(self.inputs))
         rows = {index: x.shape[:1] for index, (name, x) in arguments if options.has_own_rows(name, len(x.shape))}
-        returned = len(self.reach) - len(self.capture.stores)
+        returned = len(self.reach) - self.capture.stored
         return frozenset(
             node
             for node in self.graph.nodes

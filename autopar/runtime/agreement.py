@@ -2,25 +2,30 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import UsageError
+from autopar.frontend.state import State
 from autopar.planning.tracing import Traced
+from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.world import World
 
 SAMPLE = 4096
 """How many elements of each input are compared, spread evenly over it."""
 _FAILED = -1
+_CALLING = "calling the model"
 
 
 class Agreement:
     def __init__(self, world: World) -> None:
         self._world = world
         self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
+        self._versions: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
     def or_fail(self) -> Iterator[None]:
@@ -28,28 +33,37 @@ class Agreement:
         try:
             yield
         except Exception as error:
-            self._world.gather_numbers([_FAILED, 0, 0, 0])
+            self._world.meet(_CALLING, _FAILED)
             self._world.raise_first(error)
             raise
 
     def exchange(self, *numbers: int) -> list[tuple[int, ...]]:
-        """For up to four numbers, what every rank has. The first is not negative. Raises if a rank has failed."""
-        columns = list(zip(*self._world.gather_numbers([*numbers, 0, 0, 0][:4]), strict=True))
+        """For each number, what every rank has. The first is not negative. Raises if a rank has failed."""
+        columns = self._world.meet(_CALLING, *numbers)
         if _FAILED in columns[0]:
             self._world.raise_first(None)
-        return columns[: len(numbers)]
+        return columns
 
-    def have_same_program(self, serial: int, call: int, shared: Sequence[Tensor], seed: int) -> tuple[bool, int]:
+    def have_same_program(
+        self, serial: int, call: int, shared: Sequence[Tensor], seed: int, steps: int, state: State
+    ) -> tuple[bool, int]:
         """Whether all ranks are about to run the program with this `serial`, and the first rank's `seed`.
 
         A serial of 0 means that a rank has no program. `call` is a checksum of the shapes. Raises if those agree, but
-        the `shared` tensors differ in their values.
+        the `shared` tensors differ in their values; or if the optimizers' `steps` or the `state`'s tensors do.
         """
         if self._world.control is None:
             return serial > 0, seed
         with _torch.without_dispatch_modes():
-            checksum = self._checksum(shared)
-        serials, calls, checksums, seeds = self.exchange(serial, call, checksum, seed)
+            checksum, own = self._checksum(shared), self._changed(state)
+        serials, calls, checksums, seeds, histories, states = self.exchange(serial, call, checksum, seed, steps, own)
+        if len(set(histories)) > 1:
+            raise UsageError(
+                f"since the last call, ranks 0 and {_odd_one(histories)} differ in how often they stepped an"
+                " optimizer, or in its learning rate. Each holds a part of the weights, so all must step alike."
+            )
+        if len(set(states)) > 1:
+            self.check_same_state(state)
         if len(set(calls)) == 1:
             _check_batches(checksums)
         return serial > 0 and len(set(serials)) == len(set(calls)) == 1, int(seeds[0])
@@ -58,17 +72,43 @@ class Agreement:
         (graphs,) = self.exchange(int(traced.model.fingerprint[:15], 16) ^ zlib.crc32(repr(traced.inputs).encode()))
         if len(set(graphs)) > 1:
             calls = self._world.gather(_describe(traced))
-            other = next(rank for rank, graph in enumerate(graphs) if graph != graphs[0])
+            other = _odd_one(graphs)
             how = f"rank 0 has {calls[0]}, rank {other} has {calls[other]}"
             how = how if calls[0] != calls[other] else f"ranks 0 and {other} differ in an attribute or argument"
             hint = ". For each rank to pass its own rows, compile with batch='local'."
             raise UsageError(f"every rank must make the same call to the same model, but {how}{hint}")
+        self.check_same_tensors({f"of shape {list(x.shape)} (constant {i})": x for i, x in enumerate(traced.constants)})
 
-    def check_same(self, tensors: Sequence[Tensor], rest: str) -> None:
-        """For a call that has no graph."""
-        with _torch.without_dispatch_modes():
-            data = b"".join(_sample(tensor.detach()).cpu().view(torch.uint8).numpy().tobytes() for tensor in tensors)
-        _check_batches(self.exchange(0, zlib.crc32(data + rest.encode()))[1])
+    def are_same(self, tensors: Sequence[Tensor], rest: str, may_differ: bool) -> bool:
+        """Of the ranks' arguments to a call that has no graph. Unless they `may_differ`, that raises."""
+        (checksums,) = self._world.meet("generating", zlib.crc32(rest.encode(), _sum_of(tensors)))
+        if not may_differ:
+            _check_batches(checksums)
+        return len(set(checksums)) == 1
+
+    def check_same_state(self, state: State) -> None:
+        self.check_same_tensors(dict(islice(zip(state.names, state.tensors, strict=True), state.parameters, None)))
+
+    def check_same_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Of the model's tensors other than its parameters. A graph takes every rank's copy to be the same."""
+        if self._world.meeting is None:
+            return
+        first, *others = self._world.gather({name: _sum_of([x]) for name, x in tensors.items()})
+        for rank, sums in enumerate(others, 1):
+            for name in (name for name in first if sums.get(name, first[name]) != first[name]):
+                raise UsageError(
+                    f"the model's tensor {name} differs between ranks 0 and {rank}. Seed all ranks alike, or make it a"
+                    " buffer before `compile`, which gives every rank the first one's values."
+                )
+
+    def settle(self, state: State) -> None:
+        """After a call, whose own changes to buffers are the same on all ranks."""
+        self._versions = [(id(x), _torch.version(x)) for x in state.tensors[state.parameters :]]
+
+    def _changed(self, state: State) -> int:
+        """A checksum of the tensors other than parameters that the script has changed since `settle`."""
+        known = set(self._versions)
+        return _sum_of([x for x in state.tensors[state.parameters :] if (id(x), _torch.version(x)) not in known])
 
     def _checksum(self, arguments: Sequence[Tensor]) -> int:
         """Inputs on a GPU are compared one call late, after the first, so that the host never waits for them."""
@@ -87,9 +127,19 @@ def _check_batches(checksums: Sequence[int]) -> None:
     if len(set(checksums)) > 1:
         raise UsageError(
             "the ranks passed different batches. Each must pass the whole batch, as the single-device script does. For"
-            " each to pass its own rows, as from a DistributedSampler, compile with batch='local'. Even then, scalars,"
-            " `unbatched` inputs and the arguments of generate() must be the same on all ranks."
+            " each to pass its own rows, as from a DistributedSampler, compile with batch='local'. Even then, scalars"
+            " and `unbatched` inputs must be the same on all ranks."
         )
+
+
+def _odd_one(numbers: Sequence[int]) -> int:
+    return next(rank for rank, number in enumerate(numbers) if number != numbers[0])
+
+
+def _sum_of(tensors: Sequence[Tensor]) -> int:
+    with _torch.without_dispatch_modes():
+        dense = (x.detach() for x in tensors if not (isinstance(x, Spread) or x.is_meta) and x.layout == torch.strided)
+        return zlib.crc32(b"".join(_sample(x).cpu().view(torch.uint8).numpy().tobytes() for x in dense))
 
 
 def _sample(tensor: Tensor) -> Tensor:

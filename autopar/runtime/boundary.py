@@ -1,7 +1,7 @@
 """Between the caller's plain, whole tensors and the layouts in which a program takes and returns them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ from autopar.runtime.world import World
 Conversion = Callable[[Tensor], Tensor]
 
 
+class Exit(NamedTuple):
+    """How an output leaves a program, and how its gradient comes back."""
+
+    output: Conversion
+    tangent: Conversion
+
+
+_AS_IT_IS = Exit(lambda x: x, lambda grad: grad)
+
+
 def give(whole: Tensor, layout: Layout, world: World) -> Tensor:
     """This rank's part of an input. Its gradient comes back in the same layout, and is made whole."""
     if layout == replicated(world.mesh):
@@ -20,11 +30,11 @@ def give(whole: Tensor, layout: Layout, world: World) -> Tensor:
     return mapped(whole, lambda x: to_layout(x, layout, world), lambda grad: from_layout(grad, layout, world))
 
 
-def take(output: Tensor, layout: Layout, world: World) -> Tensor:
-    """The whole of an output, of which this rank has its part."""
+def exit_for(layout: Layout, world: World) -> Exit:
+    """For an output that the caller gets whole."""
     if layout == replicated(world.mesh):
-        return output
-    return mapped(output, lambda x: from_layout(x, layout, world), lambda grad: to_layout(grad, layout, world))
+        return _AS_IT_IS
+    return Exit(lambda x: from_layout(x, layout, world), lambda grad: to_layout(grad, layout, world))
 
 
 def to_layout(whole: Tensor, layout: Layout, world: World) -> Tensor:

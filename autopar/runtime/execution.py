@@ -1,20 +1,22 @@
 """Running a program under autograd."""
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.ir.sizes import Lengths
 from autopar.ops.prepared import Prepared
+from autopar.runtime.boundary import Exit
 from autopar.runtime.parameters.accumulation import Accumulation
-from autopar.runtime.parameters.shards import spec
+from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.replay import Lease, Replay
 from autopar.runtime.world import World
 
@@ -28,9 +30,13 @@ class Execution:
     """For each output, the inputs that get a gradient through it."""
     inputs: Sequence[Tensor]
     """By port."""
+    exits: Sequence[Exit]
+    """For each output."""
     seeds: Sequence[Tensor]
     world: World
     accumulation: Accumulation
+    number: int
+    """Counts the calls, alike on all ranks."""
     lengths: Sequence[Lengths] = ()
     """One, for a symbolic program."""
     replay: Replay | None = None
@@ -44,41 +50,35 @@ class Execution:
     def forward(self) -> tuple[list[Tensor], list[Tensor], Lease | None]:
         """The outputs, what backward needs, and the lease on that if it lies in a CUDA graph's memory."""
         program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
-        with torch.no_grad(), _torch.without_autocast(), self.prepared.shared():
-            box: list[Any] = [
-                *(inputs[port].contiguous() for port in program.reads),
-                *(self.seeds[i] for i in program.seeds),
-            ]
-            box += self.lengths
+        with torch.no_grad(), _torch.without_autocast(), self.prepared.shared(), self.world.guarding():
+            box: list[Any] = [inputs[port].contiguous() for port in program.reads]
+            box += [*(self.seeds[i] for i in program.seeds), *self.lengths]
             results, lease = self.replay.forward(box) if self.replay else (program.forward(box), None)
             saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
-            outputs, ends = len(program.outputs), len(program.outputs) + len(program.updates)
-            for port, new in zip(program.updates, results[outputs:ends], strict=True):
+            count, ends = len(program.outputs), len(program.outputs) + len(program.updates)
+            for port, new in zip(program.updates, results[count:ends], strict=True):
                 inputs[port].copy_(new)
+            outputs = [way.output(x).detach() for way, x in zip(self.exits, results, strict=False)]
         saved = [tensor.contiguous() for tensor in saved]  # as they were traced
         saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
-        return [output.detach() for output in results[:outputs]], saved, lease
+        return outputs, saved, lease
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, execution: Execution, *differentiated: Tensor) -> tuple[Tensor, ...]:
         outputs, ctx.kept, ctx.lease = execution.forward()
-        ctx.program, ctx.reach = program, reach = execution.program, execution.reach
-        ctx.deferred = {execution.inputs[port]: layout for port, layout in program.deferred.items()}
-        ctx.world, ctx.accumulation, ctx.lengths = execution.world, execution.accumulation, execution.lengths
-        ctx.prepared, ctx.replay = execution.prepared, execution.replay
-        ctx.specs = [
-            None
-            if not isinstance(x, DTensor)
-            else spec(x, ctx.deferred[x], execution.world)
-            if x in ctx.deferred
-            else _torch.spec_of(x)
-            for x in differentiated
-        ]
+        program, inputs, ctx.number = execution.program, execution.inputs, execution.number
+        ctx.execution = replace(execution, inputs=())  # they need not live until backward
+        ctx.deferred = {
+            inputs[port]: Form(tuple(inputs[port].shape), layout, execution.world)
+            for port, layout in program.deferred.items()
+        }
+        ctx.forms = [ctx.deferred.get(x) or x.share.form if isinstance(x, Sharded) else None for x in differentiated]
+        ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
-        ctx.save_for_backward(*(execution.inputs[port] for port in program.rereads if port not in program.updates))
-        ctx.mark_non_differentiable(*(output for output, inputs in zip(outputs, reach, strict=True) if not inputs))
+        ctx.save_for_backward(*(inputs[port] for port in program.rereads if port not in program.updates))
+        ctx.mark_non_differentiable(*(x for x, ports in zip(outputs, execution.reach, strict=True) if not ports))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -89,24 +89,41 @@ class _Function(torch.autograd.Function):
         _ = ctx.saved_tensors
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
-        program: Program = ctx.program
-        box = [
-            *ctx.kept,
-            *(tangent.contiguous() for port in program.tangents if (tangent := tangents[port]) is not None),
-            *ctx.lengths,
-        ]
-        absent = frozenset(port for port in program.tangents if tangents[port] is None)
-        backward = ctx.replay.backward if ctx.lease and not absent else program.backward(absent)
-        if not _torch.backward_retains_graph():
-            ctx.kept = ctx.lease = None
-        if ctx.deferred:
-            ctx.accumulation.begin(ctx.deferred, ctx.world)
-        with _torch.without_autocast(), ctx.prepared.shared():
-            gradients = backward(box)
-        reached = frozenset().union(
-            *(ports for ports, given in zip(ctx.reach, tangents, strict=True) if given is not None)
-        )
+        world, retains = ctx.execution.world, _torch.backward_retains_graph()
+        given = [port for port, tangent in enumerate(tangents) if tangent is not None]
+        with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
+            given = _given_anywhere(given, ctx.number, world)
+            with _torch.without_autocast(), ctx.execution.prepared.shared(), world.guarding():
+                gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
+        reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
         return None, *(
-            None if port not in reached else gradient if like is None else _torch.as_dtensor(gradient, like)
-            for port, gradient, like in zip(program.gradients, gradients, ctx.specs, strict=True)
+            None if port not in reached else gradient if form is None else Sharded(Share(gradient, form))
+            for port, gradient, form in zip(ctx.execution.program.gradients, gradients, ctx.forms, strict=True)
         )
+
+
+def _given_anywhere(given: list[int], number: int, world: World) -> list[int]:
+    """The outputs that have a gradient on any rank, as a rank's loss may leave one out for its own rows."""
+    numbers, sums = world.meet("running backward", number, zlib.crc32(repr(given).encode()))
+    if len(set(numbers)) > 1:
+        raise UsageError(f"the ranks run backward through different calls of the model. By rank: {list(numbers)}")
+    if len(set(sums)) > 1 and not world.has_own_rows:
+        raise UsageError("the ranks' losses use different outputs of the model. Each must compute the same loss.")
+    return sorted(set().union(*world.gather(given))) if len(set(sums)) > 1 else given
+
+
+def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Sequence[Tensor]:
+    execution: Execution = ctx.execution
+    program, world, box = execution.program, execution.world, [*ctx.kept]
+    for port in (port for port in program.tangents if port in tangents):
+        shape, dtype = ctx.types[port]
+        tangent = torch.zeros(shape, dtype=dtype, device=world.device) if (x := tangents[port]) is None else x
+        box.append(execution.exits[port].tangent(tangent).contiguous())
+    box += execution.lengths
+    absent = frozenset(program.tangents).difference(tangents)
+    backward = execution.replay.backward if execution.replay and ctx.lease and not absent else program.backward(absent)
+    if not retains:
+        ctx.kept = ctx.lease = None
+    if ctx.deferred:
+        execution.accumulation.begin(ctx.deferred, world)
+    return backward(box)

@@ -15,7 +15,7 @@ from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, P, Shape, by_rows, replicated
 from autopar.ir.options import Options
 from autopar.runtime.agreement import Agreement
-from autopar.runtime.boundary import from_layout, mapped, to_layout
+from autopar.runtime.boundary import Exit, from_layout, mapped, to_layout
 from autopar.runtime.world import World
 
 Shapes = tuple[Shape, ...]
@@ -32,6 +32,8 @@ class LocalBatch:
     """For each of the call's tensors."""
     shapes: tuple[Shapes, ...]
     """Those of the whole batch. If the ranks' lengths differ, those that it would have at each rank's."""
+    ranks: int
+    """How many losses the mean is of: the ranks, less those that have no batches left under `Join`."""
 
     @property
     def is_ragged(self) -> bool:
@@ -44,17 +46,18 @@ class LocalBatch:
     def give(self, rows: Tensor, layout: Layout, world: World) -> Tensor:
         """An input in the layout that the program takes. Its gradient is not averaged over the ranks."""
         return mapped(
-            rows, lambda x: self._laid_out(x, layout, world), lambda g: self.own(g, layout, world) * world.size
+            rows, lambda x: self._laid_out(x, layout, world), lambda g: self.own(g, layout, world) * self.ranks
         )
 
-    def take(self, output: Tensor, layout: Layout, world: World) -> Tensor:
-        """This rank's rows of an output in `layout`. A scalar is the whole batch's."""
-        if output.ndim:
-            return mapped(
-                output, lambda x: self.own(x, layout, world), lambda g: self._laid_out(g / world.size, layout, world)
-            )
+    def exit_for(self, layout: Layout, world: World) -> Exit:
+        """The caller gets this rank's rows of an output. A scalar is the whole batch's."""
         sums, whole = (P,) * len(world.mesh), replicated(world.mesh)
-        return mapped(output, Tensor.clone, lambda g: converted(g, (), sums, whole, world.place) / world.size)
+
+        def tangent(grad: Tensor) -> Tensor:
+            share = grad / self.ranks
+            return self._laid_out(share, layout, world) if grad.ndim else converted(share, (), sums, whole, world.place)
+
+        return Exit(lambda x: self.own(x, layout, world) if x.ndim else x.clone(), tangent)
 
     def own(self, x: Tensor, layout: Layout, world: World) -> Tensor:
         if self._is_own(layout, world):
@@ -115,7 +118,8 @@ def local_batch(arguments: Arguments, options: Options, world: World, agreement:
         raise _mismatch(calls, rank_counts, is_ragged)
     shapes = tuple((sum(rank_counts), *x.shape[1:]) if name in batched else tuple(x.shape) for name, x in named.items())
     has_rows = tuple(name in batched for name in named)
-    return LocalBatch(rank_counts, has_rows, tuple(world.gather(shapes)) if is_ragged else (shapes,))
+    ranks = world.meeting.mirror.divisor if world.meeting and world.meeting.mirror else world.size
+    return LocalBatch(rank_counts, has_rows, tuple(world.gather(shapes)) if is_ragged else (shapes,), ranks)
 
 
 def as_if_joined(arguments: Arguments, options: Options, ranks: int) -> Arguments:

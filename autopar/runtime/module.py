@@ -2,14 +2,20 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import torch
 from torch import fx, nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from autopar.errors import UsageError
 from autopar.planning.plan import Plan
+from autopar.runtime.joining import join_hook
+from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner
+from autopar.runtime.whole import whole, whole_parameters
 
 
 class _Forward:
@@ -25,7 +31,7 @@ class _Forward:
         self._bound = wrapper
 
 
-class CompiledModule:
+class CompiledModule(Joinable):
     """Mixed into a subclass of the model's class. The instance shares the model's attribute table, so names, hooks,
     modes and methods are the model's own, and the two cannot drift apart."""
 
@@ -42,9 +48,22 @@ class CompiledModule:
         """The forward and backward modules of the latest call, then each distinct piece of code that they call."""
         return program.graphs if (program := self._autopar_runner.program) else []
 
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """Gradients are those of the rows that are left, unless `divide_by_initial_world_size` is set, as for DDP."""
+        return join_hook(self, self._autopar_runner, kwargs.get("divide_by_initial_world_size", False))
+
+    @property
+    def join_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._autopar_runner.world.control
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        return wrap(Runner(copy.deepcopy(runner.model, memo), runner.world, runner.settings, copy.copy(runner.planner)))
+        twin = Runner(copy.deepcopy(runner.model, memo), runner.world, runner.settings, copy.copy(runner.planner))
+        return wrap(twin)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UsageError("a compiled model cannot be pickled. Save its state_dict with torch.distributed.checkpoint.")
@@ -54,6 +73,7 @@ def wrap(runner: Runner) -> nn.Module:
     model = runner.model
 
     @functools.wraps(model.forward)
+    @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
         return runner(*args, **kwargs)
 
@@ -64,9 +84,27 @@ def wrap(runner: Runner) -> nn.Module:
     }
     if callable(generate := getattr(model, "generate", None)):
         attributes["generate"] = staticmethod(functools.wraps(generate)(functools.partial(runner.gathered, generate)))
-    compiled: nn.Module = object.__new__(type(type(model).__name__, (CompiledModule, type(model)), attributes))
+    if callable(getattr(model, "save_pretrained", None)):
+        attributes["save_pretrained"] = _save_pretrained
+    kind = types.new_class(
+        type(model).__name__,
+        (CompiledModule, type(model)),
+        exec_body=lambda names: names.update(attributes, __init__=type(model).__init__),
+    )
+    compiled: nn.Module = object.__new__(kind)
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled
+
+
+def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """Every rank calls it, and the first writes the files. A rank may call it alone with a whole `state_dict`."""
+    runner: Runner = self._autopar_runner
+    model: Any = runner.model
+    if runner.is_bypassed or (state_dict and not any(isinstance(x, Spread) for x in state_dict.values())):
+        return model.save_pretrained(*args, **kwargs | ({"state_dict": state_dict} if state_dict else {}))
+    kwargs |= {"state_dict": whole(state_dict, runner.world, runner.world.is_first)} if state_dict else {}
+    with whole_parameters(runner, runner.world.is_first):
+        return runner.world.from_first(lambda: model.save_pretrained(*args, **kwargs))
 
 
 def runner_of(model: object) -> Runner | None:

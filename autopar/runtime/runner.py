@@ -1,7 +1,8 @@
 """What happens when a compiled model is called."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -28,8 +29,19 @@ from autopar.runtime.local_batch import LocalBatch, local_batch
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import run_gathered
 from autopar.runtime.parameters.store import ParameterStore
+from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.settings import Settings
-from autopar.runtime.world import World, join
+from autopar.runtime.world import World
+
+
+class _Entry:
+    """A module's `forward`, looked up when it is traced, as a script may replace it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self.names = module, positional_names(module.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.forward(*args, **kwargs)
 
 
 class Runner:
@@ -37,11 +49,14 @@ class Runner:
 
     def __init__(self, model: nn.Module, world: World, settings: Settings, planner: Planner | None = None) -> None:
         self.model, self.settings, self.options = model, settings, settings.options
-        self._forward, self._names = model.forward, positional_names(model.forward)
         self._accumulation = Accumulation(self.options.accumulate)
+        self.source: str | None = None
+        """What `weights=` named."""
+        self.is_bypassed = False
+        """While the model holds whole parameters, as for saving, a call is a plain one."""
+        self._entries: dict[int, _Entry] = {}
         self.store = ParameterStore(world)
         self._start(planner or Planner(world, settings))
-        self.store.adopt(State(model), buffers=True)
 
     def _start(self, planner: Planner) -> None:
         """On the planner's device, with nothing compiled."""
@@ -61,19 +76,38 @@ class Runner:
         return self._variants.state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, request = self._request(args, kwargs, torch.is_grad_enabled())
-        variant, seed = self._prepare(arguments, request)
-        outputs = self._run(variant, arguments, request.batch, seed)
+        return self.call(self.model, args, kwargs)
 
-        capture, layouts, world = variant.traced.capture, variant.program.output_layouts, self.world
-        count, take = len(outputs) - len(capture.stores), request.batch.take if request.batch else boundary.take
-        for (path, key), output, layout in zip(capture.stores, outputs[count:], layouts[count:], strict=True):
-            self._state.dicts[path][key] = boundary.take(output, layout, world)
-        return capture.result.fill([take(*pair, world) for pair in zip(outputs[:count], layouts, strict=False)])
+    def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the `forward` of the model, or of one of its submodules, as a compiled program."""
+        if self.is_bypassed:
+            return module.forward(*args, **kwargs)
+        with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
+            arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+            variant, seed = self._prepare(arguments, request)
+            outputs = self._run(variant, arguments, request.batch, seed)
+        capture = variant.traced.capture
+        count = len(outputs) - capture.stored
+        stored = iter(outputs[count:])
+        for effect in capture.effects:
+            effect.apply(self._state.watch, list(islice(stored, effect.tensors)))
+        self._agreement.settle(self._state)
+        result = capture.result.fill(outputs[:count])
+        if capture.updates_arguments:
+            result, updates = result
+            for argument, entries in zip((*args, *(kwargs[name] for name in sorted(kwargs))), updates, strict=True):
+                for key, item in entries.items():
+                    argument[key] = item
+        return result
 
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]):
-            self._prepare(*self._request(args, kwargs, grad=True))
+            self._prepare(*self._request(self.model, args, kwargs, grad=True))
+
+    def entry(self, module: nn.Module) -> "_Entry":
+        if id(module) not in self._entries:
+            self._entries[id(module)] = _Entry(module)
+        return self._entries[id(module)]
 
     def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
@@ -83,52 +117,68 @@ class Runner:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
         leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
-        self._agreement.check_same(seen, repr(leaves))
-        return run_gathered(lambda: method(*args, **kwargs), self.world)
+        if self._agreement.are_same(seen, repr(leaves), may_differ=self.world.has_own_rows and _syncs(self.model)):
+            return run_gathered(lambda: method(*args, **kwargs), self.world)
+        with torch.no_grad():
+            return method(*args, **kwargs | {"synced_gpus": True})  # a rank that is done keeps gathering with the rest
+
+    def return_everything(self) -> None:
+        """From now on, as under `outputs="all"`."""
+        self.options = self.planner.options = replace(self.options, outputs="all")
+        self.settings = replace(self.settings, options=self.options)
+
+    def adopt(self) -> None:
+        """Take in parameters that the script has added. The ranks must have met."""
+        self._follow_parameters()
+        self.store.adopt(State(self.model))
+        self._adopted = None
 
     def resume(self, plan: Plan | None) -> None:
         """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""
-        self._follow_parameters()
         if self.program is None:
             self.planner.preferred = plan
-            self.store.adopt(State(self.model))
             self.store.spread()
 
-    def _request(self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool) -> tuple[Arguments, Request]:
+    def _request(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
+    ) -> tuple[Arguments, Request]:
         self._follow_parameters()
         with self._agreement.or_fail():
-            arguments = Arguments.of(self._names, args, kwargs)
+            arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs)
         mode = current_mode(self.options, self.world.device.type, grad, self.settings.features(self.world.place.device))
         if self.options.batch == "global" or self.world.control is None:
-            return arguments, Request(self.model, self._forward, arguments, mode)
+            return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
-        return arguments, Request(self.model, self._forward, batch.example(arguments), mode, batch)
+        return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)
 
     def _prepare(self, arguments: Arguments, request: Request) -> tuple[Variant, int]:
         """The variant for a call, with the parameters laid out for it, and the seed of its random numbers."""
         with self._agreement.or_fail():
-            variant = self._variants.find(request)
+            variant = self._variants.find(request, request.example.tensors)
         are_own = request.batch.has_rows if request.batch else [False] * len(arguments.tensors)
-        shared = [x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor))]
-        drawn = _draw_seed(variant)
+        shared = [
+            x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
+        ]
+        drawn, steps, self.store.steps = _draw_seed(variant), self.store.steps, 0
         agreed, seed = self._agreement.have_same_program(
-            variant.serial if variant else 0, request.checksum, shared, drawn
+            variant.serial if variant else 0, request.checksum, shared, drawn, steps, self._state
         )
         if not (variant and agreed):
             variant = self._variants.add(request)
+            self._agreement.check_same_state(self._state)
             seed = self.world.gather(drawn or _draw_seed(variant))[0]
 
         if self._adopted is not self._state:
             if self.store.adopt(self._state):
-                self._variants.state = State(self.model)
+                self._variants.refresh()
             self._adopted, self.program = self._state, None
-        if self.program is not variant.program:
+        if self.program is not variant.program or self.store.have_moved():
             self.store.lay_out(variant.program.layouts, self.world)
         self.program = variant.program
         return variant, seed
 
     def _run(self, variant: Variant, arguments: Arguments, batch: LocalBatch | None, seed: int) -> Sequence[Tensor]:
-        """The program's outputs, in its own layouts. What the model changes in place is written back."""
+        """The program's outputs, as the caller gets them. What the model changes in place is written back."""
         traced, program, world = variant.traced, variant.program, self.world
         given = traced.ports([*self._state.tensors, *arguments.tensors])
         with_rows = {i for i, has in enumerate(batch.has_rows if batch else (), len(self._state.tensors)) if has}
@@ -141,9 +191,13 @@ class Runner:
             raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
 
         seeds = self._seeds(seed, program.seed_count)
-        outputs = Execution(
-            program, traced.reach, inputs, seeds, world, self._accumulation, variant.lengths, variant.replay
-        ).run()
+        exit_for, count = batch.exit_for if batch else boundary.exit_for, len(program.outputs) - traced.capture.stored
+        exits = [
+            (exit_for if i < count else boundary.exit_for)(at, world) for i, at in enumerate(program.output_layouts)
+        ]
+        number = world.meeting.count if world.meeting else 0
+        how = (world, self._accumulation, number, variant.lengths, variant.replay)
+        outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
@@ -153,7 +207,7 @@ class Runner:
         """If the script has moved the model, as `.cuda()` does, start again on that kind of device."""
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         if first is not None and first.device != self.world.device:
-            world = join(self.world.mesh, first.device.type)
+            world = self.world.on(self.world.mesh, first.device.type)
             preferred, planner = self.planner.preferred, Planner(world, self.settings)
             planner.preferred = preferred
             self._start(planner)
@@ -161,7 +215,7 @@ class Runner:
             self.store.change_device(world)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        tensor = tensor.full_tensor() if isinstance(tensor, DTensor | Spread) else tensor
         return (
             tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
         )
@@ -177,6 +231,11 @@ class Runner:
 def device_of(model: nn.Module) -> torch.device:
     devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _syncs(model: nn.Module) -> bool:
+    """Whether its `generate` is Hugging Face's, which can keep ranks with different prompts in step."""
+    return hasattr(model, "generation_config")
 
 
 def _draw_seed(variant: Variant | None) -> int:

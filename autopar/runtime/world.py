@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
 from autopar.runtime.cards import select_own_card
+from autopar.runtime.meeting import Meeting, name_ranks, users_line
 
 T = TypeVar("T")
 MeshLike = DeviceMesh | Sequence[int] | int | str | None
@@ -34,8 +35,16 @@ class World:
     place: Place
     device_mesh: DeviceMesh | None = None
     """None for a mesh of one."""
-    control: dist.ProcessGroup | None = None
-    """All the mesh's ranks, over gloo, so that a message need not wait for the device."""
+    meeting: Meeting | None = None
+    timeout: float = field(default=TIMEOUT.total_seconds(), compare=False)
+    """Seconds that a rank waits at a meeting."""
+    has_own_rows: bool = field(default=False, compare=False)
+    """Whether the ranks' scripts work on different rows, so that their plain tensors differ."""
+
+    @property
+    def control(self) -> dist.ProcessGroup | None:
+        """All the mesh's ranks, over gloo, so that a message need not wait for the device."""
+        return self.meeting.group if self.meeting else None
 
     @property
     def mesh(self) -> Mesh:
@@ -52,6 +61,32 @@ class World:
     @property
     def is_first(self) -> bool:
         return not any(self.place.coordinate)
+
+    def meet(self, what: str, *numbers: int) -> list[tuple[int, ...]]:
+        """Wait until all ranks are about to do `what`, such as "saving". For each number, what every rank has."""
+        if self.meeting is None:
+            return [(number,) for number in numbers]
+        with self.mirrored(what, None):
+            rows = self.meeting.hold(what, numbers, self.timeout)
+        return list(zip(*rows, strict=True))[1 : 1 + len(numbers)]
+
+    def mirrored(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]:
+        """Under `Join`, ranks that have no batches left follow the `order` meanwhile. Without one, that raises."""
+        mirror = self.meeting and self.meeting.mirror
+        return mirror.doing(what, order) if mirror else contextlib.nullcontext([])
+
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        return self.meeting.guarding(self.timeout) if self.meeting else contextlib.nullcontext()
+
+    def for_background(self) -> "World":
+        """The same ranks with connections of their own, for a thread that works beside the training."""
+        if self.meeting is None:
+            return self
+        return replace(self, meeting=_background(self.meeting.group))
+
+    def on(self, mesh: Mesh, device_type: str) -> "World":
+        """The same ranks, as a mesh of another shape or kind of device."""
+        return replace(join(mesh, device_type, self.timeout), has_own_rows=self.has_own_rows)
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each rank's `numbers`. Quick enough for every step."""
@@ -113,8 +148,8 @@ def wanted_mesh(mesh: MeshLike) -> Mesh | int:
     return shape[0] if mesh is None or isinstance(mesh, int) else shape
 
 
-def join(mesh: MeshLike, device_type: str) -> World:
-    """`device_type` is that of the model, which a DeviceMesh overrides."""
+def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> World:
+    """`device_type` is that of the model, which a DeviceMesh overrides. `timeout` is by default the process group's."""
     shape, device_type = mesh_shape(mesh), mesh.device_type if isinstance(mesh, DeviceMesh) else device_type
     if device_type not in ("cpu", "cuda"):
         raise UsageError(f"autopar runs on CPUs and CUDA devices, not on {device_type!r}")
@@ -137,9 +172,16 @@ def join(mesh: MeshLike, device_type: str) -> World:
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=TIMEOUT)
             atexit.register(_leave)
         everyone = dist.group.WORLD
+        assert everyone is not None
+        members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(everyone.size())
+        if dist.get_rank() not in members:
+            raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
+        timeout = timeout or _torch.timeout_of(everyone).total_seconds()
+        meeting = _meeting(everyone, tuple(members), timeout)
+        meeting.hold(f"joining the {device_type} mesh {show_mesh(shape)}", (), timeout)
         device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
-        place, members = place_on(device_mesh), device_mesh.mesh.flatten().tolist()
-        return World(device, place, device_mesh, _control_group(everyone, tuple(members)))
+        meeting.carriers.update(device_mesh.get_group(axis) for axis in range(device_mesh.ndim))
+        return World(device, place_on(device_mesh), device_mesh, meeting, timeout)
 
 
 def place_on(device_mesh: DeviceMesh) -> Place:
@@ -181,8 +223,35 @@ def _device_mesh(_everyone: dist.ProcessGroup, device_type: str, shape: Mesh) ->
     return init_device_mesh(device_type, shape)
 
 
+def _meeting(everyone: dist.ProcessGroup, ranks: tuple[int, ...], timeout: float) -> Meeting:
+    if (everyone, ranks) not in _MEETINGS:
+        _wait_for(ranks, timeout)
+        _MEETINGS[everyone, ranks] = Meeting(_gloo_group(ranks))
+    return _MEETINGS[everyone, ranks]
+
+
+_MEETINGS: dict[tuple[dist.ProcessGroup, tuple[int, ...]], Meeting] = {}
+
+
 @functools.cache
-def _control_group(everyone: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+def _background(control: dist.ProcessGroup) -> Meeting:
+    return Meeting(_gloo_group(tuple(dist.get_process_group_ranks(control))))
+
+
+def _gloo_group(ranks: tuple[int, ...]) -> Any:
+    everyone: Any = dist.group.WORLD
     is_partial = len(ranks) < everyone.size()
-    timeout = _torch.timeout_of(everyone)
-    return dist.new_group(list(ranks), timeout, "gloo", use_local_synchronization=is_partial)  # type: ignore[return-value, no-any-return]
+    return dist.new_group(list(ranks), _torch.timeout_of(everyone), "gloo", use_local_synchronization=is_partial)
+
+
+def _wait_for(ranks: tuple[int, ...], timeout: float) -> None:
+    """Making a group would wait without a word, for as long as the process group allows."""
+    store, keys = _torch.default_store(), {rank: f"autopar/arrived/{hash(ranks)}/{rank}" for rank in ranks}
+    store.set(keys[dist.get_rank()], "")
+    try:
+        store.wait(list(keys.values()), datetime.timedelta(seconds=timeout))
+    except RuntimeError as error:
+        missing = name_ranks([rank for rank, key in keys.items() if not store.check([key])])
+        raise AutoparError(
+            f"rank {dist.get_rank()} is compiling at {users_line()}, but {missing} did not come within {timeout:g} s"
+        ) from error

@@ -160,14 +160,12 @@ def keeps_an_old_list():
     autopar.compile(model, backend="eager")(torch.ones(4, 8)).sum().backward()
     sharing = nn.Linear(8, 8)
     sharing.bias = old[0]
-    for use in (
-        torch.optim.SGD(old).step,
-        lambda: nn.utils.clip_grad_norm_(old, 1),
-        lambda: autopar.compile(sharing, backend="eager"),
-    ):
-        with pytest.raises(autopar.UsageError, match="has replaced this parameter"):
-            use()
+    with pytest.raises(autopar.UsageError, match="belongs to another compiled model"):
+        autopar.compile(sharing, backend="eager")
+    before = [whole(p).clone() for p in model.parameters()]
+    torch.optim.SGD(old, lr=1).step()
+    torch.testing.assert_close([whole(p + p.grad) for p in model.parameters()], before)
 
 
-def test_parameters_taken_before_compile_are_refused(two):
+def test_parameters_taken_before_compile_lead_to_the_new_ones(two):
     two.run(keeps_an_old_list)

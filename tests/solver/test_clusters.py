@@ -132,7 +132,7 @@ def test_every_rank_of_64_issues_the_same_collectives():
                 called = module.get_submodule(node.target)
                 for body in called.bodies.values() if hasattr(called, "bodies") else [called]:
                     yield from collectives(body)
-            elif getattr(node.target, "namespace", "") == "_c10d_functional":
+            elif node.args and node.args[-1] in ("outer", "inner"):
                 yield node.target, node.args[1:]
 
     def sequence(rank):

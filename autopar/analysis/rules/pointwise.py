@@ -38,9 +38,9 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Rule:
     return signature(call, text, linear=_linear_in(call))
 
 
-describe(
-    aten.where.self, aten.masked_fill.Scalar, aten.clone.default, fusion=Fusion.POINTWISE, scratch=None
-)  # they promote nothing
+# These promote nothing.
+describe(aten.where.self, aten.masked_fill.Scalar, fusion=Fusion.POINTWISE, scratch=None)
+describe(aten.clone.default, rule=None, fusion=Fusion.POINTWISE, scratch=None)  # only emitted code has it
 
 
 def _linear_in(call: Call) -> list[list[int]]:

@@ -57,7 +57,8 @@ class Family:
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad) for s, x in pairs]
         self.request = replace(request, example=replace(request.example, tensors=fakes))
         self.traced = self.request.trace()
-        if self.traced.at(self.symbols.hints).model != request.trace().model:
+        is_alike = self.request.state.names == request.state.names
+        if not is_alike or self.traced.at(self.symbols.hints).model != request.trace().model:
             raise CaptureError("the model does other work when its lengths are symbols")
 
     def adopt(self, program: Program, planned: Lengths, serial: int) -> None:

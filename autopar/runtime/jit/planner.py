@@ -24,7 +24,7 @@ from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
 from autopar.runtime.profile import quick_profile
 from autopar.runtime.settings import Settings
-from autopar.runtime.world import World, join
+from autopar.runtime.world import World
 from autopar.solver.by_batch import split_by_batch
 
 log = logging.getLogger("autopar")
@@ -43,6 +43,7 @@ class Planner:
         self.preferred: Plan | None = None
         """A resumed run goes on with its plan, and so bit for bit, if nothing that the plan depends on has changed."""
         self._hardware: Hardware | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._solved = [self.given] if self.given else []
         """On the first rank."""
         if self.given:
@@ -50,6 +51,7 @@ class Planner:
 
     def plan(self, request: Request, traced: Traced) -> Plan:
         """The plan for `traced`, which is the request's graph at given lengths. The first rank solves for all."""
+        self._forget_reshaped(traced)
         plan = self._by_batch(request, traced) if request.ragged else self._freely(request, traced)
         self._reshape_world(plan)
         return plan
@@ -61,7 +63,7 @@ class Planner:
 
     def _reshape_world(self, plan: Plan) -> None:
         if plan.mesh.shape != self.world.mesh:
-            self.world = join(plan.mesh.shape, self.world.device.type)
+            self.world = self.world.on(plan.mesh.shape, self.world.device.type)
 
     def _freely(self, request: Request, traced: Traced) -> Plan:
         if self.given and self._is_meant_for(self.given, traced):
@@ -102,8 +104,18 @@ class Planner:
                 self._hardware = cards.within(self._hardware, min(self.world.gather(available)))
         return self._hardware
 
+    def _forget_reshaped(self, traced: Traced) -> None:
+        """A parameter that the script has removed or given another shape is laid out anew."""
+        shapes = {node.name: node.type.shape for node in traced.graph.parameters.values()}
+        if self._shapes and shapes != self._shapes:
+            self._storage = {
+                name: dims for name, dims in self._storage.items() if shapes.get(name) == self._shapes.get(name)
+            }
+            self._solved, self._shapes = [], shapes
+
     def _settle(self, plan: Plan) -> None:
         self._mesh, self._storage, self._is_settled = plan.mesh.shape, _storage_of(plan), True
+        self._shapes = {name: entry.shape for name, entry in plan.parameters.items()}
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
         """If the graphs differ although the calls do not, the plan is for another model, and binding it says so."""

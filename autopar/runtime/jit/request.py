@@ -52,7 +52,7 @@ class Request:
     def kind(self) -> Hashable:
         """Equal for calls that differ only in their lengths."""
         types = tuple((t.shape[:1], t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
-        return self.example.parts, types, self.mode, torch.get_default_dtype(), self.ragged is None
+        return self.forward, self.example.parts, types, self.mode, torch.get_default_dtype(), self.ragged is None
 
     @property
     def checksum(self) -> int:

@@ -4,23 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.frontend.autocast import map_tensors
+from autopar.runtime.parameters.tensors import Spread, gathered
 from autopar.runtime.world import World
 
 
 class Gathering(_torch.TorchDispatchMode):
+    """Saves the meeting that each read would otherwise start with, for ranks that are known to be in step."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types and not _torch.schema(op).is_mutable:
-            args, kwargs = map_tensors((args, kwargs), _whole)
+        if any(issubclass(kind, Spread) for kind in types) and not _torch.schema(op).is_mutable:
+            args, kwargs = map_tensors((args, kwargs), lambda x: gathered(x).detach())
         return op(*args, **kwargs or {})
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full_tensor().detach() if isinstance(x, DTensor) else x
 
 
 def run_gathered(function: Callable[[], Any], world: World) -> Any:

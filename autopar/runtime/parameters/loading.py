@@ -13,7 +13,8 @@ from autopar.errors import UsageError
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
-from autopar.runtime.parameters.shards import parameter_from, replace_tensors, spread
+from autopar.runtime.parameters.shards import spread
+from autopar.runtime.parameters.store import parameter_from, replace_tensors
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.world import World
 

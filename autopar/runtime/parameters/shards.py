@@ -1,43 +1,101 @@
-"""Between autopar's layouts and DTensor's placements."""
+"""One rank's share of a parameter, a gradient or a piece of optimizer state, and the collectives that move it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import tensor as dtensor
-from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.analysis.strategies import store
-from autopar.codegen.collectives import converted
-from autopar.errors import UsageError
-from autopar.frontend.state import State
-from autopar.frontend.successors import retire
-from autopar.ir.layout import Layout, P, Shard, replicated, stored
-from autopar.runtime.world import World, place_on
+from autopar.codegen.collectives import converted, converted_together
+from autopar.ir.layout import Layout, P, R, Shape, Shard, replicated, stored
+from autopar.runtime.world import World
 
-ALREADY_SHARDED = "the model has parameters that something else has already sharded. Compile the plain model."
+TOGETHER = 8
+"""How many partial sums are reduced at a time. Each makes a copy."""
 
 
-def layout_of(tensor: DTensor) -> Layout:
-    """On the tensor's own mesh."""
-    if any(type(p) not in (dtensor.Shard, dtensor.Replicate, dtensor.Partial) for p in tensor.placements):
-        raise UsageError(ALREADY_SHARDED)
-    dims = tuple(p.dim if isinstance(p, dtensor.Shard) else None for p in tensor.placements)
-    layout = stored(dims, tuple(tensor.device_mesh.shape))
-    return tuple(P if theirs.is_partial() else ours for ours, theirs in zip(layout, tensor.placements, strict=True))
+@dataclass(frozen=True)
+class Form:
+    """How a tensor of `shape` is spread over a world. Tensors of one form can be combined shard by shard."""
+
+    shape: Shape
+    layout: Layout
+    world: World
+    is_partial: bool = field(init=False, compare=False)
+    _specs: dict[torch.dtype, _torch.DTensorSpec] = field(default_factory=dict, compare=False, repr=False)
+    _likes: dict[torch.dtype, Tensor] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_partial", P in self.layout)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.layout == replicated(self.world.mesh)
+
+    def like(self, dtype: torch.dtype) -> Tensor:
+        """The whole tensor, on the meta device."""
+        if dtype not in self._likes:
+            with _torch.without_dispatch_modes():
+                self._likes[dtype] = torch.empty(self.shape, dtype=dtype, device="meta")
+        return self._likes[dtype]
+
+    def spec(self, dtype: torch.dtype) -> _torch.DTensorSpec:
+        """The same in DTensor's terms."""
+        if dtype not in self._specs:
+            assert self.world.device_mesh is not None
+            placements = [
+                dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Partial() if p == P else dtensor.Replicate()
+                for p in self.layout
+            ]
+            self._specs[dtype] = _torch.dtensor_spec(self.world.device_mesh, placements, self.like(dtype))
+        return self._specs[dtype]
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part. Every rank must have the same `whole`."""
+        part = converted(whole, self.shape, replicated(self.world.mesh), self.layout, self.world.place)
+        return part.contiguous()
 
 
-def spec(like: Tensor, layout: Layout, world: World) -> _torch.DTensorSpec:
-    assert world.device_mesh is not None
-    placements = [
-        dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Partial() if p == P else dtensor.Replicate()
-        for p in layout
-    ]
-    return _torch.dtensor_spec(world.device_mesh, placements, like)
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Share:
+    """Aliases of a tensor, such as `p.data` and a `state_dict`'s entry, hold one share, so all follow when it moves."""
+
+    local: Tensor
+    form: Form
+
+    def whole(self) -> Tensor:
+        """A collective, unless every rank holds it all. It is then the local tensor itself."""
+        form, world = self.form, self.form.world
+        if form.is_whole:
+            return self.local
+        whole = converted(self.local.to(world.device), form.shape, form.layout, replicated(world.mesh), world.place)
+        return whole.to(self.local.device).contiguous()
+
+    def move(self, form: Form) -> None:
+        """To another layout, perhaps on another mesh of the same ranks. A collective."""
+        if self.form != form:
+            old, world = self.form, form.world
+            with _torch.clean_slate():
+                if old.world.mesh == world.mesh:
+                    local = converted(self.local.to(world.device), old.shape, old.layout, form.layout, world.place)
+                else:
+                    local = form.cut(self.whole().to(world.device))
+                self.local = local.detach().contiguous()
+        self.form = form
 
 
-def is_partial(tensor: DTensor) -> bool:
-    return any(placement.is_partial() for placement in tensor.placements)
+def finish_sums(shares: Sequence[Share]) -> None:
+    """All-reduce the partial sums that gradient accumulation leaves, in place."""
+    for group in (shares[start : start + TOGETHER] for start in range(0, len(shares), TOGETHER)):
+        forms = [Form(x.form.shape, tuple(R if p == P else p for p in x.form.layout), x.form.world) for x in group]
+        pairs = list(zip(group, forms, strict=True))
+        wanted = [(share.local, form.shape, share.form.layout, form.layout) for share, form in pairs]
+        for (share, form), local in zip(pairs, converted_together(wanted, forms[0].world.place), strict=True):
+            share.local, share.form = local, form
 
 
 def spread(parameter: Tensor, world: World) -> Layout:
@@ -49,36 +107,12 @@ def spread(parameter: Tensor, world: World) -> Layout:
     return stored(dims, world.mesh)
 
 
-def from_whole(whole: Tensor, layout: Layout, world: World) -> DTensor:
-    """Every rank must have the same `whole`."""
-    shard = converted(whole.to(world.device), tuple(whole.shape), replicated(world.mesh), layout, world.place)
-    return _torch.as_dtensor(shard.contiguous(), spec(whole, layout, world))
-
-
-def move(tensor: DTensor, layout: Layout, world: World) -> None:
-    """Give a DTensor this layout on the world's mesh, in place. It may be on another mesh of the same ranks."""
-    local, shape, source = _torch.local_of(tensor), tuple(tensor.shape), layout_of(tensor)
-    if tensor.device_mesh == world.device_mesh and source == layout:
-        return
-    if tuple(tensor.device_mesh.shape) != world.mesh:
-        earlier = place_on(tensor.device_mesh)
-        local, source = converted(local, shape, source, replicated(earlier.mesh), earlier), replicated(world.mesh)
-    local = converted(local, shape, source, layout, world.place)
-    _torch.replace_shard(tensor, local.detach().contiguous(), spec(tensor, layout, world))
-
-
-def parameter_from(shard: Tensor, old: Tensor, layout: Layout, world: World) -> nn.Parameter:
-    """A parameter to take the place of `old`, with its attributes and hooks."""
-    data = shard if world.device_mesh is None else _torch.as_dtensor(shard, spec(old, layout, world))
-    new = nn.Parameter(data, old.requires_grad)
-    _torch.move_attributes(old, new)
-    return new
-
-
-def replace_tensors(state: State, tensors: Sequence[Tensor]) -> None:
-    """Put `tensors` in the model. Whatever still holds one of its old parameters reaches the new one through it."""
-    _torch.support_fused_sgd()
-    state.replace(tensors)
-    for old, new in zip(state.tensors, tensors, strict=True):
-        if old is not new:
-            retire(old, new)
+def from_first(tensor: Tensor, world: World) -> Tensor:
+    """Overwrite a tensor with the first rank's values. Returns it."""
+    assert world.device_mesh is not None
+    dense = tensor.to(world.device).contiguous()
+    for axis in range(len(world.mesh)) if dense.numel() else ():
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=0)
+    if dense is not tensor and not torch.equal(tensor, dense := dense.to(tensor.device)):
+        tensor.copy_(dense)
+    return tensor

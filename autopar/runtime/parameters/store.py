@@ -1,16 +1,17 @@
 """The one owner of a model's parameter state: where each parameter, its gradient and its optimizer state live."""
 
+import contextlib
 import functools
+import operator
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
 from autopar.errors import UsageError
@@ -18,130 +19,192 @@ from autopar.frontend import successors
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.parameters import shards
+from autopar.runtime.parameters.optimizers import step_on_shards
+from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.tensors import Sharded, gathered, shard, shard_gradient
 from autopar.runtime.world import World
 
 
 class ParameterStore:
-    """On several ranks each parameter is a DTensor, whose gradient and optimizer state share its layout.
+    """On several ranks each parameter is `Sharded`, and its gradient and optimizer state share its layout.
 
     Optimizers are not searched for. Each comes forward when it steps, or is passed to `save` or `load`.
     """
 
     def __init__(self, world: World) -> None:
-        self._world = world
+        self.world = world
+        self.steps = 0
+        """A checksum of the optimizers' steps and learning rates since the last call, for the ranks to compare."""
         self._parameters: dict[int, Tensor] = {}
         """By id."""
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        """Each with what `attach` last saw, so that it need not look again at every step."""
+        self._epoch = 0
+        self._forms: list[Form] = []
+        self._stepping = contextlib.ExitStack()
         _stores().add(self)
 
-    def adopt(self, state: State, buffers: bool = False) -> bool:
-        """Make each plain parameter a replicated DTensor with the first rank's values. Returns whether there was one.
+    @property
+    def parameters(self) -> list[Tensor]:
+        return list(self._parameters.values())
 
-        With `buffers`, those get the first rank's values too.
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """In the same order on all ranks."""
+        position = {key: index for index, key in enumerate(self._parameters)}
+        return sorted(self._optimizers, key=lambda o: (type(o).__name__, [position.get(id(p), -1) for p in _held(o)]))
+
+    def adopt(self, state: State, buffers: bool = False) -> bool:
+        """Make each plain parameter a replicated one with the first rank's values. Returns whether there was one.
+
+        With `buffers`, those get the first rank's values too. The ranks must have met.
         """
-        world, tensors = self._world, list(state.tensors)
+        world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
         self._check(own, state.names)
-        plain = [index for index, x in enumerate(own) if world.device_mesh and not isinstance(x, DTensor)]
+        plain = [index for index, x in enumerate(own) if world.device_mesh and not isinstance(x, Sharded)]
         with _torch.clean_slate():
             for buffer in state.buffers if buffers and world.device_mesh else ():
                 if buffer.device == world.device and not isinstance(buffer, DTensor):
-                    _broadcast(buffer.detach(), world)
+                    shards.from_first(buffer.detach(), world)
             for index, old in ((index, own[index]) for index in plain):
-                whole, layout = _broadcast(old.detach().to(world.device), world).contiguous(), replicated(world.mesh)
-                tensors[index] = shards.parameter_from(whole, old, layout, world)
-                tensors[index].grad = None if old.grad is None else shards.from_whole(old.grad, layout, world)
+                whole = shards.from_first(gathered(old).detach().to(world.device), world).contiguous()
+                tensors[index] = new = parameter_from(whole, old, replicated(world.mesh), world)
+                if old.grad is not None and isinstance(new, Sharded):
+                    new.grad = shard_gradient(old.grad.to(world.device), new.share.form)
             if plain:
-                shards.replace_tensors(state, tensors)
+                replace_tensors(state, tensors)
         self._parameters = {id(x): x for x in tensors[: state.parameters]}
+        self._epoch += 1
+        for parameter in self._parameters.values():
+            if isinstance(parameter, Sharded):
+                parameter.shard_gradients()
         return bool(plain)
 
     def lay_out(self, layouts: Sequence[Layout], world: World) -> None:
         """Move the parameters to these layouts in place, with their gradients and known optimizers' state."""
-        self._world = world
-        with _torch.clean_slate():
-            for parameter, layout in zip(self._parameters.values(), layouts, strict=True):
-                if isinstance(parameter, DTensor) and not self._is_in(parameter, layout):
-                    for tensor in (parameter, parameter.grad):
-                        if isinstance(tensor, DTensor):
-                            shards.move(tensor, layout, world)
-        for optimizer in sorted(self._optimizers, key=self._order):
+        self.world = world
+        for parameter, layout in zip(self._parameters.values(), layouts, strict=True):
+            if isinstance(parameter, Sharded) and parameter.share.form != (
+                form := Form(tuple(parameter.shape), layout, world)
+            ):
+                self._epoch += 1
+                for tensor in (parameter, parameter.grad):
+                    if isinstance(tensor, Sharded) and tensor.shape == parameter.shape:
+                        tensor.share.move(form)
+        self._forms = self._read_forms()
+        for optimizer in self.optimizers:
             self.attach(optimizer)
+
+    def have_moved(self) -> bool:
+        """Since `lay_out`, as by another compiled model that has the same parameters."""
+        return not all(map(operator.is_, self._read_forms(), self._forms))
+
+    def _read_forms(self) -> list[Form]:
+        return [x.share.form for x in self._parameters.values()] if self.world.device_mesh else []  # type: ignore[attr-defined]
 
     def change_device(self, world: World) -> None:
         """After `model.to(device)`, which moves the shards but leaves them on the old device's mesh."""
-        sharded = [x for x in self._parameters.values() if isinstance(x, DTensor)]
-        self.lay_out([shards.layout_of(x) for x in sharded] or [()] * len(self._parameters), world)
+        self.lay_out([x.share.form.layout if isinstance(x, Sharded) else () for x in self.parameters], world)
 
     def spread(self) -> None:
         """Shard every parameter somehow, so that nothing need be whole before there is a plan."""
-        self.lay_out([shards.spread(parameter, self._world) for parameter in self._parameters.values()], self._world)
+        self.lay_out([shards.spread(parameter, self.world) for parameter in self._parameters.values()], self.world)
 
-    def attach(self, optimizer: Optimizer) -> None:
-        """Point an optimizer at the parameters as they are now, and give its state their layouts."""
+    def attach(self, optimizer: Optimizer) -> bool:
+        """Point an optimizer at the parameters as they are now, and give its state their layouts.
+
+        Returns whether it has any of them.
+        """
+        seen = (self._epoch, id(optimizer.state), [len(group["params"]) for group in optimizer.param_groups])
+        if self._optimizers.get(optimizer) == seen:
+            return True
         for group in optimizer.param_groups:
             for index, held in enumerate(group["params"]):
                 if id(parameter := successors.current(held, self._parameters)) not in self._parameters:
                     continue
-                self._optimizers.add(optimizer)
+                if optimizer not in self._optimizers and self.world.device_mesh:
+                    step_on_shards(optimizer)
+                self._optimizers[optimizer] = seen
                 if parameter is not held:  # it was built before `compile`
                     group["params"][index] = parameter
                     if held in optimizer.state:
                         optimizer.state[parameter] = optimizer.state.pop(held)
-                if isinstance(parameter, DTensor):
+                if isinstance(parameter, Sharded):
                     self._align(optimizer.state.get(parameter, {}), parameter)
+        return optimizer in self._optimizers
 
-    def _align(self, state: dict[str, Any], parameter: DTensor) -> None:
-        wanted = _torch.spec_of(parameter)
+    def before_step(self, optimizer: Optimizer) -> None:
+        if not self.attach(optimizer) or self.world.meeting is None:
+            return
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        self.steps = zlib.crc32(repr([rate for rate in rates if not isinstance(rate, Tensor)]).encode(), self.steps + 1)
+        self._stepping.close()
+        order = ("step", self, optimizer)
+        self._stepping.enter_context(self.world.mirrored("stepping an optimizer", lambda: order))
+
+    def after_step(self, _optimizer: Optimizer) -> None:
+        self._stepping.close()
+
+    def _align(self, state: dict[str, Any], parameter: Sharded) -> None:
+        form = parameter.share.form
         for name, item in state.items():
-            if isinstance(item, DTensor):
-                has = _torch.spec_of(item)
-                if (has.placements, has.mesh) != (wanted.placements, wanted.mesh) and item.shape == parameter.shape:
-                    with _torch.clean_slate():
-                        shards.move(item, shards.layout_of(parameter), self._world)
-            elif isinstance(item, Tensor) and name != "step" and item.shape == parameter.shape:
-                with _torch.clean_slate():
-                    state[name] = shards.from_whole(item, shards.layout_of(parameter), self._world)
-
-    def _is_in(self, tensor: DTensor, layout: Layout) -> bool:
-        return tensor.device_mesh == self._world.device_mesh and shards.layout_of(tensor) == layout
-
-    def _order(self, optimizer: Optimizer) -> tuple[str, list[int]]:
-        """The same on all ranks, unlike a set's."""
-        position = {key: index for index, key in enumerate(self._parameters)}
-        held = [position.get(id(p), -1) for group in optimizer.param_groups for p in group["params"]]
-        return type(optimizer).__name__, held
+            if not isinstance(item, Tensor) or name == "step" or item.shape != parameter.shape:
+                continue
+            if not isinstance(item, Sharded):
+                state[name] = shard(item, form) if item.ndim else item
+            elif item.share.form != form:
+                self.world.meet("laying out an optimizer's state")
+                item.share.move(form)
 
     def _check(self, parameters: Sequence[Tensor], names: Sequence[str]) -> None:
-        mesh = self._world.device_mesh
+        mesh = self.world.device_mesh
         ranks = mesh.mesh.flatten().tolist() if mesh else None
         for parameter, name in zip(parameters, names, strict=False):
             if isinstance(parameter, successors.Alias):
                 raise UsageError(
                     f"{name} belongs to another compiled model. Compile modules that share one as one model."
                 )
-            if isinstance(parameter, DTensor) and parameter.device_mesh.mesh.flatten().tolist() != ranks:
-                raise UsageError(shards.ALREADY_SHARDED)
+            is_ours = isinstance(parameter, Sharded) and parameter.share.form.world.meeting is self.world.meeting
+            if (
+                isinstance(parameter, DTensor)
+                and not is_ours
+                and parameter.device_mesh.mesh.flatten().tolist() != ranks
+            ):
+                raise UsageError(
+                    "the model has parameters that something else has already sharded. Compile the plain model."
+                )
+
+
+def parameter_from(local: Tensor, old: Tensor, layout: Layout, world: World) -> nn.Parameter:
+    """A parameter to take the place of `old`, with its attributes and hooks."""
+    data = local if world.device_mesh is None else Sharded(Share(local, Form(tuple(old.shape), layout, world)))
+    new = nn.Parameter(data, old.requires_grad)
+    _torch.move_attributes(old, new)
+    return new
+
+
+def replace_tensors(state: State, tensors: Sequence[Tensor]) -> None:
+    """Put `tensors` in the model. Whatever still holds one of its old parameters reaches the new one through it."""
+    state.replace(tensors)
+    for old, new in zip(state.tensors, tensors, strict=True):
+        if old is not new:
+            successors.retire(old, new)
+
+
+def _held(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 @functools.cache
 def _stores() -> weakref.WeakSet[ParameterStore]:
-    """Those that are alive. Every optimizer tells them when it is about to step."""
+    """Those that are alive. Every optimizer tells them when it steps."""
     stores = weakref.WeakSet[ParameterStore]()
 
-    def announce(optimizer: Optimizer, *_: Any) -> None:
+    def tell(method: Any, optimizer: Optimizer, *_: Any) -> None:
         for store in list(stores):
-            store.attach(optimizer)
+            method(store, optimizer)
 
-    register_optimizer_step_pre_hook(announce)
+    register_optimizer_step_pre_hook(functools.partial(tell, ParameterStore.before_step))
+    register_optimizer_step_post_hook(functools.partial(tell, ParameterStore.after_step))
     return stores
-
-
-def _broadcast(tensor: Tensor, world: World) -> Tensor:
-    assert world.device_mesh is not None
-    dense = tensor.contiguous()
-    for axis in range(len(world.mesh)) if dense.numel() else ():
-        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=0)
-    if dense is not tensor and not torch.equal(tensor, dense):
-        tensor.copy_(dense)
-    return tensor

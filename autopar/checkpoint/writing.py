@@ -1,0 +1,98 @@
+"""Writing a snapshot of a run as a new version of a checkpoint."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from autopar import _torch
+from autopar.checkpoint import folder
+from autopar.checkpoint.manifest import FROZEN, Manifest, checksums
+from autopar.errors import UsageError
+from autopar.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: dict[str, Any]
+    """Under "model" and "optimizer"."""
+    frozen: dict[str, Tensor]
+    ties: dict[str, str]
+    files: Mapping[str, bytes]
+    """Small ones, by name. The first rank's are written."""
+
+
+def write(snapshot: Snapshot, path: Path, earlier: Path | None, world: World) -> None:
+    """On all ranks. Frozen weights that the checkpoint in `path`, or else in `earlier`, has already are not written."""
+    with contextlib.ExitStack() as held, explained(f"cannot save to {path}"):
+        draft = world.from_first(lambda: held.enter_context(folder.drafting(path)))
+        _write_tensors(snapshot.tensors, draft, world)
+        digest = _digest(snapshot.frozen, world) if snapshot.frozen else ""
+        if digest and not any(_link_frozen(source, draft, digest, world) for source in (path, earlier) if source):
+            _write_tensors({"model": snapshot.frozen}, draft / FROZEN, world)
+        names = world.from_first(lambda: _write_files(snapshot.files, draft))
+        manifest = Manifest(checksums(draft, names, world), snapshot.ties, digest)
+        if unread := [name for name, checksum in manifest.files.items() if not checksum]:
+            raise UsageError(f"cannot save to {path}: a rank cannot read {unread[0]}. All must reach the one folder.")
+        world.from_first(lambda: (manifest.write(draft), folder.commit(draft)))  # type: ignore[func-returns-value]
+
+
+def _write_tensors(tensors: dict[str, Any], target: Path, world: World) -> None:
+    dcp.save(tensors, checkpoint_id=target, process_group=world.control, no_dist=world.control is None)
+
+
+def _write_files(files: Mapping[str, bytes], draft: Path) -> list[str]:
+    """Returns the names of all the draft's files."""
+    for name, data in files.items():
+        with open(draft / name, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    return [x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file() and x.name != ".autopar"]
+
+
+def _digest(tensors: Mapping[str, Tensor], world: World) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        digest.update(f"{name}{tensor.shape}{tensor.dtype}{getattr(tensor, 'placements', '')}{world.mesh}".encode())
+        digest.update(_torch.local_of(tensor).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashlib.sha256("".join(world.gather(digest.hexdigest())).encode()).hexdigest()
+
+
+def _link_frozen(source: Path, draft: Path, digest: str, world: World) -> bool:
+    """Whether the draft now has sound links to the same frozen weights."""
+
+    def link() -> Manifest | None:
+        with contextlib.suppress(OSError, UsageError), folder.reading(source) as (version, format):
+            if (manifest := Manifest.read(version, format)).frozen == digest:
+                shutil.copytree(version / FROZEN, draft / FROZEN, copy_function=os.link)
+                return manifest
+        return None
+
+    if (manifest := world.from_first(link)) and not manifest.damaged(draft, world, FROZEN):
+        return True
+    world.from_first(lambda: shutil.rmtree(draft / FROZEN, ignore_errors=True))
+    return False
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:
+        raise UsageError(f"{what}: {next(iter(error.failures.values()))[0]}") from error
+    except (OSError, RuntimeError, EOFError, pickle.PickleError) as error:
+        raise UsageError(f"{what}: {error}") from error

@@ -1,0 +1,130 @@
+"""What a trace really read: the code that it ran, and the attributes of modules that it looked at."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from autopar.frontend.origin import is_users
+
+Namespace = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Mentions:
+    """The names in a piece of code."""
+
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    """Of globals and attributes, and strings, which `getattr` may be given."""
+    appended: frozenset[str]
+    """Variables and attributes that it calls `append` on, or on an item of which it does."""
+    used: frozenset[str]
+    """Those that it does anything else with."""
+
+
+@functools.lru_cache(maxsize=2**14)
+def mentions(code: CodeType) -> Mentions:
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
+    appended, used = set(), set(strings)
+    for index, each in enumerate(instructions):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
+            after = instructions[index + 1 : index + 4]
+            method = after[-1] if len(after) == 3 and after[1].opname == "BINARY_SUBSCR" else after[0]
+            (appended if method.argval == "append" else used).add(each.argval)
+    names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
+    return Mentions(tuple(names), frozenset({*code.co_names, *strings}), frozenset(appended), frozenset(used))
+
+
+def _constants(items: Any) -> Iterator[Any]:
+    for item in items:
+        yield from _constants(item) if isinstance(item, tuple | frozenset) else (item,)
+
+
+@dataclass(frozen=True)
+class Reads:
+    codes: tuple[CodeType, ...]
+    """Outside torch and Python's own library, in the order in which they first ran."""
+    attributes: frozenset[tuple[type, str]]
+    """Of modules, by class. "__dict__" stands for all."""
+    passed: tuple[Any, ...]
+    """Functions and modules among the call's arguments."""
+    namespaces: Sequence[Namespace] = field(compare=False)
+    """The globals of each of the `codes`."""
+
+    def __hash__(self) -> int:
+        return len(self.codes)
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset({"__call__", *(name for _, name in self.attributes)}).union(
+            *(mentions(c).names for c in self.codes)
+        )
+
+    @functools.cached_property
+    def only_appended(self) -> frozenset[str]:
+        """A list under such a name is written and never read, so the graph does not depend on what it holds."""
+        found = list(map(mentions, self.codes))
+        return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
+
+    @functools.cached_property
+    def by_class(self) -> Mapping[type, set[str]]:
+        found = defaultdict(set)
+        for kind, name in self.attributes:
+            found[kind].add(name)
+        return dict(found)
+
+
+class Reader:
+    """Collects the `Reads` of one trace, through Python's tracing hook and a spy on modules' attributes."""
+
+    def __init__(self, on_new_code: Callable[[CodeType, Namespace], None]) -> None:
+        self._on_new_code, self._debugger = on_new_code, sys.gettrace()
+        self._seen: dict[int, CodeType] = {}
+        self._codes: list[tuple[CodeType, Namespace]] = []
+        self._attributes: set[tuple[type, str]] = set()
+
+    def reads(self, passed: Sequence[Any]) -> Reads:
+        codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
+        return Reads(tuple(codes), frozenset(self._attributes), tuple(passed), namespaces)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        def spy(module: nn.Module, name: str) -> Any:
+            if name != "__dict__" or is_users(sys._getframe(1).f_code.co_filename):
+                self._attributes.add((type(module), name))
+            return object.__getattribute__(module, name)
+
+        nn.Module.__getattribute__ = spy  # type: ignore[method-assign, assignment]
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(self._debugger)
+            del nn.Module.__getattribute__
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around torch's own work on fake tensors, which the hook would only slow down."""
+        before = sys.gettrace()
+        sys.settrace(self._debugger)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if id(code := frame.f_code) not in self._seen:
+            self._seen[id(code)] = code
+            if is_users(code.co_filename) and code.co_name != "<module>":
+                self._codes.append((code, frame.f_globals))
+                self._on_new_code(code, frame.f_globals)
+        return self._debugger and self._debugger(frame, event, argument)

@@ -1,0 +1,154 @@
+"""Remembering what Python containers held, to tell quickly whether they changed, and to undo or repeat a change."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+MISSING: Any = type("Missing", (), {})
+"""In place of an entry that is not there."""
+APPENDED: Any = type("Appended", (), {})
+CONTENTS: Any = type("Contents", (), {})
+"""These two are the keys of a change to a list, set or deque: more items at its end, or other items altogether."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for one value that is not a dict's entry: a closure's cell, a slot or a context variable."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    """Of the container."""
+    container: Any
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def name(self) -> str:
+        return join(self.path, self.key) if isinstance(self.container, Mapping | type) else self.path
+
+    def undo(self) -> None:
+        assign(self.container, CONTENTS if self.key is APPENDED else self.key, self.old)
+
+
+def assign(container: Any, key: Any, item: Any) -> None:
+    if isinstance(container, Slot):
+        assert container.write is not None
+        container.write(item)
+    elif isinstance(container, type):
+        delattr(container, key) if item is MISSING else setattr(container, key, item)
+    elif key is APPENDED or key is CONTENTS:
+        if key is CONTENTS:
+            container.clear()
+        (container.update if isinstance(container, set) else container.extend)(item)
+    elif item is MISSING:
+        container.pop(key, None)
+    else:
+        container[key] = item
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.containers: dict[str, Any] = {}
+        """By path."""
+        self._tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        self._sequences: list[tuple[str, Any, list[Any]]] = []
+        self._entries: dict[tuple[int, Any], tuple[str, Any, Any, Any]] = {}
+        self._slots: list[tuple[str, Slot, Any]] = []
+        self._check: Callable[[], bool] | None = None
+
+    def table(self, path: str, table: dict[Any, Any]) -> None:
+        self.containers[path] = table
+        self._tables.append((path, table, dict(table)))
+
+    def sequence(self, path: str, items: list[Any] | set[Any] | deque[Any]) -> None:
+        self.containers[path] = items
+        self._sequences.append((path, items, list(items)))
+
+    def entry(self, path: str, container: Any, key: Any) -> bool:
+        """One entry of a dict or class, which may be missing. Returns False if it is watched already."""
+        if (id(container), key) in self._entries:
+            return False
+        self.containers[path] = container
+        self._entries[id(container), key] = path, container, key, _getter(container)(key, MISSING)
+        return True
+
+    def slot(self, path: str, slot: Slot) -> Any:
+        """Returns what it holds."""
+        self.containers[path] = slot
+        self._slots.append((path, slot, item := slot.read()))
+        return item
+
+    def is_unchanged(self) -> bool:
+        """This runs at every call, so the loops are left to C."""
+        self._check = self._check or self._quick_check()
+        return self._check()
+
+    def _quick_check(self) -> Callable[[], bool]:
+        entries = list(self._entries.values())
+        getters, keys = [_getter(entry[1]) for entry in entries], [entry[2] for entry in entries]
+        wholes = [whole for _, whole, _ in (*self._tables, *self._sequences)]
+        lengths = [len(copy) for _, _, copy in (*self._tables, *self._sequences)]
+        tables = [(table, copy) for _, table, copy in self._tables if copy]
+        views = [*(t for t, _ in tables), *(t.values() for t, _ in tables), *(items for _, items, _ in self._sequences)]
+        wanted = [
+            *chain(*(c for _, c in tables), *(c.values() for _, c in tables), *(c for _, _, c in self._sequences))
+        ]
+        wanted += [entry[3] for entry in entries]
+
+        def check() -> bool:
+            found = chain(chain.from_iterable(views), map(operator.call, getters, keys, repeat(MISSING)))
+            return (
+                list(map(len, wholes)) == lengths
+                and all(map(operator.is_, found, wanted))
+                and all(_is_same(slot.read(), old) for _, slot, old in self._slots)
+            )
+
+        return check
+
+    def changes(self) -> list[Change]:
+        found: dict[tuple[int, Any], Change] = {}
+        for change in self._changes():
+            found.setdefault((id(change.container), change.key), change)
+        return list(found.values())
+
+    def _changes(self) -> Iterator[Change]:
+        entries = [
+            (path, table, key, old.get(key, MISSING)) for path, table, old in self._tables for key in old | dict(table)
+        ]
+        for path, container, key, old in (*entries, *self._entries.values()):
+            if not _is_same(new := _getter(container)(key, MISSING), old):
+                yield Change(path, container, key, old, new)
+        for path, items, old in self._sequences:
+            new = list(items)
+            if len(new) < len(old) or not all(map(_is_same, new, old)):
+                yield Change(path, items, CONTENTS, old, new)
+            elif len(new) > len(old):
+                yield Change(path, items, APPENDED, old, new[len(old) :])
+        for path, slot, old in self._slots:
+            if not _is_same(new := slot.read(), old):
+                yield Change(path, slot, None, old, new)
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _getter(container: Any) -> Callable[[Any, Any], Any]:
+    """A subclass of dict may have another idea of `get`."""
+    return vars(container).get if isinstance(container, type) else dict.get.__get__(container)  # type: ignore[no-any-return]
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    is_value = type(new) is type(old) and isinstance(new, int | float | str | bytes | torch.Size)
+    return new is old or (is_value and repr(new) == repr(old))

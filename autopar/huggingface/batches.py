@@ -1,0 +1,48 @@
+"""Making the ranks' batches what one device's collator would have made of all their rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.runtime.world import World
+
+IGNORED = -100
+_FILLERS = {"labels": IGNORED, "input_ids": 0, "_mask": 0, "type_ids": 0, "position_ids": 0}
+"""By the end of an input's name."""
+
+
+def to_one_length(inputs: Mapping[str, Any], world: World, prefers_left: bool) -> Mapping[str, Any]:
+    """A collator pads each rank's rows to their own longest. Where a mask allows it, all get the longest of any rank.
+
+    The padding goes on the side where the masks show some. If they show none, it goes as `prefers_left` says.
+    """
+    tensors = {name: x for name, x in sorted(inputs.items()) if isinstance(x, Tensor) and x.ndim > 1}
+    masks = [x for name, x in tensors.items() if name.endswith("attention_mask") and x.ndim == 2]
+    if not masks or world.meeting is None:
+        return inputs
+    world.meet(f"padding {', '.join(tensors)}")
+    lengths = dict(
+        zip(tensors, zip(*world.gather_numbers([x.size(1) for x in tensors.values()]), strict=True), strict=True)
+    )
+    fillers = {name: _filler(name, tensors[name]) for name, sizes in lengths.items() if len(set(sizes)) > 1}
+    if not fillers or None in fillers.values():
+        return inputs
+    ends = [int(any(not mask[:, end].all() for mask in masks)) for end in (0, -1)]
+    left, right = map(any, zip(*world.gather_numbers(ends), strict=True))
+    padded = dict(inputs)
+    for name, filler in fillers.items():
+        missing = max(lengths[name]) - tensors[name].size(1)
+        is_left = not right and (left or prefers_left)
+        padded[name] = torch.constant_pad_nd(tensors[name], (missing, 0) if is_left else (0, missing), filler or 0)
+    return padded
+
+
+def _filler(name: str, x: Tensor) -> int | None:
+    return next((filler for end, filler in _FILLERS.items() if name.endswith(end) and x.ndim == 2), None)
+
+
+def first_rows(inputs: Mapping[str, Any], rows: int, count: int) -> dict[str, Any]:
+    """Of each input that has `rows` rows, the first `count`."""
+    return {name: x[:count] if isinstance(x, Tensor) and x.shape[:1] == (rows,) else x for name, x in inputs.items()}

@@ -1,0 +1,168 @@
+"""`transformers.Trainer` and its subclasses.
+
+To the trainer, the compiled model behaves as one under DDP does. So a subclass's own loss code needs no change.
+"""
+
+import contextlib
+import functools
+from collections.abc import Mapping, MutableMapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import transformers
+from accelerate.utils import find_batch_size
+from torch import Tensor, nn
+
+from autopar.api import compiled_for_framework
+from autopar.checkpoint.run import load, save
+from autopar.errors import UsageError
+from autopar.huggingface.batches import IGNORED, first_rows, to_one_length
+from autopar.runtime.module import original, runner_of
+from autopar.runtime.runner import Runner
+from autopar.runtime.whole import whole_parameters
+
+T = TypeVar("T", bound=type)
+
+_FOLDER = "autopar"
+
+
+def adapt(trainer: T, **options: Any) -> T:
+    """The class to use in place of a subclass of `transformers.Trainer`.
+
+    It takes a model that is compiled with `batch="local"`, or compiles a plain one so, with these `options`.
+    """
+    if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
+        raise UsageError(f"adapt() takes a subclass of transformers.Trainer, not {trainer!r}")
+    bases = (trainer,) if issubclass(trainer, _Adapted) else (_Adapted, trainer)
+    return type(trainer.__name__, bases, {"_options": options, "__module__": trainer.__module__})  # type: ignore[return-value]
+
+
+class _Adapted(transformers.Trainer):  # type: ignore[misc]
+    model: Any
+    _options: ClassVar[Mapping[str, Any]] = {}
+    _is_built = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        before = cls.__mro__[: cls.__mro__.index(_Adapted)]
+        if other := next(
+            (c for c in before if issubclass(c, transformers.Trainer) and not issubclass(c, _Adapted)), None
+        ):
+            raise UsageError(
+                f"derive from `autopar.huggingface.adapt({other.__name__})`, in place of these two classes"
+            )
+
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        """The base class gets the plain model, which it may patch or wrap. What it leaves is what gets compiled."""
+        earlier = runner_of(model)
+        super().__init__(original(model), *args, **kwargs)
+        options = dict(self._options)
+        if earlier and self.model is not earlier.model:
+            given = earlier.settings
+            options = {"mesh": given.mesh, "hardware": given.hardware, **asdict(given.options), **options}
+        self.model = self._compiled(model if earlier and self.model is earlier.model else self.model, options)
+        self.model_wrapped = self.callback_handler.model = self.model
+        self.args.average_tokens_across_devices = True  # the model's loss is the whole batch's
+        self._is_built, prepare = True, self.accelerator.prepare_model
+
+        def without_ddp(model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
+            return prepare(model, device_placement, evaluation_mode or runner_of(model) is not None)
+
+        self.accelerator.prepare_model = without_ddp
+
+    def _compiled(self, model: nn.Module, options: Mapping[str, Any]) -> nn.Module:
+        model = compiled_for_framework(model, options, reads_outputs=False)
+        runner = runner_of(model)
+        assert runner is not None
+        if runner.world.size != self.args.world_size:
+            raise UsageError("the Trainer has not joined the other ranks. On CPUs, pass use_cpu=True to its arguments.")
+        if self._has_own_loss and "outputs" not in self._options:
+            runner.return_everything()
+        return model
+
+    @property
+    def _runner(self) -> Runner:
+        return self.model._autopar_runner  # type: ignore[no-any-return]
+
+    @property
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not transformers.Trainer.compute_loss
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        return self._compiled(model.to(self.args.device), self._options) if self._is_built else model
+
+    def compute_loss_context_manager(self) -> Any:
+        stack = contextlib.ExitStack()
+        stack.enter_context(super().compute_loss_context_manager())
+        stack.enter_context(self.model.register_forward_hook(self._as_share, with_kwargs=True))
+        return stack
+
+    def _as_share(self, _model: nn.Module, _args: Any, kwargs: Mapping[str, Any], outputs: Any) -> Any:
+        """Under DDP, a loss that is divided by all ranks' count of labels is one rank's share, which trainers multiply
+        by the number of ranks. A compiled model's is the whole."""
+        if kwargs.get("num_items_in_batch") is None or "labels" not in kwargs:
+            return outputs
+        if isinstance(outputs, tuple) and isinstance(outputs[0], Tensor) and not outputs[0].ndim:
+            return outputs[0] / self.args.world_size, *outputs[1:]
+        if isinstance(outputs, MutableMapping) and outputs.get("loss") is not None:
+            outputs["loss"] = outputs["loss"] / self.args.world_size
+        return outputs
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        generates = getattr(self.args, "predict_with_generate", False) and not self.model.training
+        prefers_left = generates and not self.model.config.is_encoder_decoder
+        inputs = to_one_length(inputs, self._runner.world, prefers_left) if self._is_built else inputs
+        return super()._prepare_inputs(inputs)
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate fills the last batch with rows that it has served before. They must not count in the loss."""
+        step = functools.partial(super().prediction_step, model)
+        loss, *rest = step(dict(inputs), prediction_loss_only, *args, **kwargs)
+        state, rows = self.accelerator.gradient_state, find_batch_size(inputs)
+        if loss is None or not state.end_of_dataloader or not 0 < state.remainder < rows * self.args.world_size:
+            return loss, *rest
+        count = min(rows, max(0, state.remainder - rows * self.args.process_index))
+        if not self._has_own_loss and self.label_smoother is None and self.compute_loss_func is None:
+            loss = step(first_rows(inputs, rows, count), True)[0]
+        elif self._get_num_items_in_batch([inputs], self.args.device) is not None:
+            labels = torch.cat([inputs["labels"][:count], torch.full_like(inputs["labels"][count:], IGNORED)])
+            loss = self.accelerator.reduce(step({**inputs, "labels": labels}, True)[0], "mean")
+        return loss, *rest
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """The process that saves holds the whole model, in the CPU's memory."""
+        write = functools.partial(super().save_model, output_dir, _internal_call=True)
+        with whole_parameters(self._runner, keeps=self.args.should_save):
+            self._runner.world.together(write)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save(Path(output_dir, _FOLDER), self.model, self._plain_optimizer(), scheduler=self.lr_scheduler)
+
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any) -> None:
+        """One that was written without autopar, or with `save_only_model`, is read as the base class would."""
+        if Path(checkpoint, _FOLDER).exists():
+            load(Path(checkpoint, _FOLDER), self.model)
+            return
+        with whole_parameters(self._runner, keeps=True, writes_back=True):
+            super()._load_from_checkpoint(checkpoint, *args)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and Path(checkpoint, _FOLDER).exists():
+            load(Path(checkpoint, _FOLDER), self.model, self._plain_optimizer(), scheduler=self.lr_scheduler)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    def _plain_optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)
+
+
+class Trainer(_Adapted):
+    """`adapt(transformers.Trainer)`."""

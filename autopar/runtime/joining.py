@@ -1,0 +1,245 @@
+"""`torch.distributed.algorithms.Join`, for ranks that have unequal numbers of batches.
+
+A rank that has run out still holds a part of every weight, so it cannot just wait. Before each call, backward pass,
+optimizer step and operator on a sharded tensor, the first rank that is left sends it an order, and it does the same
+with no rows.
+"""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from autopar.errors import UsageError
+from autopar.frontend.structure import Arguments, Template, split
+from autopar.runtime.meeting import ABSENT, name_ranks
+from autopar.runtime.parameters.shards import Share
+from autopar.runtime.parameters.tensors import Sharded, Spread
+from autopar.runtime.runner import Runner
+
+Name = tuple[str, int]
+"""Of a sharded tensor: "parameter" or "gradient" with the parameter's index, or "result" with a running number."""
+
+
+@dataclass(frozen=True)
+class _Order:
+    kind: str
+    details: Any
+    holdings: list[tuple[Name, Name | None]]
+    """What each parameter's data and gradient are now, as the script may have assigned to them."""
+    alive: set[int]
+    next_result: int
+
+
+class Joining(JoinHook):
+    """The state of one `with Join(...)`. All compiled models in its list share it."""
+
+    def __init__(self, joinable: Any, runner: Runner, divides_by_all: bool) -> None:
+        self.runners, self._joinable, self._world = [runner], joinable, runner.world
+        self.divisor, self._divides_by_all = runner.world.size, divides_by_all
+        self._is_busy = False
+        self._numbers: weakref.WeakKeyDictionary[Share, int] = weakref.WeakKeyDictionary()
+        self._next_result = 0
+        self._results: dict[int, Tensor] = {}
+        self._outputs: dict[tuple[int, int], Tensor] = {}
+        """On an absent rank: by the call's number and the port."""
+
+    @contextlib.contextmanager
+    def doing(self, what: str, order: Callable[[], Any] | None) -> Iterator[list[Any]]:
+        """On a rank that still has batches. The block adds its results to the list, for later orders to name."""
+        results: list[Any] = []
+        if self._is_busy or Join.notify_join_context(self._joinable) is None:
+            yield results
+            return
+        with self._busy():
+            if absent := self._count_off(what):
+                with self._world.all_or_none():
+                    if order is None:
+                        raise UsageError(f"{name_ranks(absent)} ran out of batches, and cannot take part in {what}")
+                    written = self._write(*order())
+                self._world.gather(written)
+                self._world.raise_first(None)
+            yield results
+        for x in split(results)[1] if absent else ():
+            if isinstance(x, Sharded):
+                self._numbers.setdefault(x.share, self._next_result)
+            self._next_result += 1
+
+    def main_hook(self) -> None:
+        with self._busy():
+            self._count_off("out of batches", ABSENT)
+            self._world.raise_first(None)
+            order: _Order = next(filter(None, self._world.gather(None)))
+            work = self._world.together(lambda: self._read(order))
+            work()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        assert self._world.meeting is not None
+        self._world.meeting.mirror = None
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        except BaseException:
+            self.post_hook(False)  # `Join` does not call it then
+            raise
+        finally:
+            self._is_busy = False
+
+    def _count_off(self, what: str, tag: int | None = None) -> list[int]:
+        """The ranks that are absent."""
+        assert self._world.meeting is not None
+        rows = self._world.meeting.hold(what, (), self._world.timeout, tag)
+        absent = [rank for rank, row in enumerate(rows) if row[0] == ABSENT]
+        self.divisor = len(rows) - (0 if self._divides_by_all else len(absent))
+        return absent
+
+    @property
+    def _parameters(self) -> list[Any]:
+        return [parameter for runner in self.runners for parameter in runner.model.parameters()]
+
+    def _write(self, kind: str, *details: Any) -> _Order:
+        names: dict[int, Name] = {}
+        for index, p in enumerate(self._parameters):
+            names.update(
+                (id(x.share), (role, index))
+                for role, x in (("parameter", p), ("gradient", p.grad))
+                if isinstance(x, Sharded)
+            )
+        names.update((id(share), ("result", number)) for share, number in self._numbers.items())
+
+        def name(x: Tensor) -> Any:
+            if not isinstance(x, Spread):
+                return x.detach().cpu()
+            if not isinstance(x, Sharded) or id(x.share) not in names:
+                raise UsageError("a rank has run out of batches, and cannot repeat an operator on this sharded tensor")
+            return names[id(x.share)]
+
+        if kind == "call":
+            details = self._write_call(*details)
+        elif kind == "step":
+            store, optimizer = details
+            settings = [
+                {key: item for key, item in group.items() if key != "params"} for group in optimizer.param_groups
+            ]
+            scaling = {
+                key: name(x)
+                for key in ("grad_scale", "found_inf")
+                if isinstance(x := getattr(optimizer, key, None), Tensor)
+            }
+            details = (
+                [runner.store for runner in self.runners].index(store),
+                store.optimizers.index(optimizer),
+                settings,
+                scaling,
+            )
+        elif kind == "operator":
+            template, tensors = split(details[1])
+            details = details[0], template, list(map(name, tensors))
+        holdings = [(name(p), None if p.grad is None else name(p.grad)) for p in self._parameters]
+        return _Order(kind, details, holdings, set(self._numbers.values()), self._next_result)
+
+    def _write_call(self, runner: Runner, module: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        if runner not in self.runners:
+            raise UsageError("a rank has run out of batches, and this compiled model is not in the list of `Join`")
+        arguments, kind = Arguments.of(runner.entry(module).names, args, kwargs), self._world.device.type
+        tensors = [
+            (x[:0] if runner.options.has_own_rows(name, x.ndim) else x)
+            .detach()
+            .to("cpu", copy=True)
+            .requires_grad_(x.requires_grad)
+            for name, x in zip(arguments.names, arguments.tensors, strict=True)
+        ]
+        modules = list(runner.model.modules())
+        modes = (
+            [each.training for each in modules],
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(kind),
+            torch.get_autocast_dtype(kind),
+        )
+        return self.runners.index(runner), modules.index(module), arguments.fill(tensors), modes
+
+    def _read(self, order: _Order) -> Callable[[], object]:
+        """Whatever can fail on this rank alone fails here, before any collective."""
+        self._results = {number: x for number, x in self._results.items() if number in order.alive}
+        parameters = self._parameters
+
+        def find(name: Any) -> Any:
+            if isinstance(name, Tensor):
+                return name.to(self._world.device)
+            role, index = name
+            found = (
+                self._results.get(index)
+                if role == "result"
+                else parameters[index]
+                if role == "parameter"
+                else parameters[index].grad
+            )
+            if found is None:
+                raise UsageError("this rank has run out of batches, and lacks a sharded tensor that the others use")
+            return found
+
+        for parameter, (data, gradient) in zip(parameters, order.holdings, strict=True):
+            if data[0] == "result":
+                parameter.data = find(data)
+            parameter.grad = None if gradient is None else find(gradient)
+        if order.kind == "operator":
+            name, template, names = order.details
+            return functools.partial(self._operate, name, template, list(map(find, names)), order.next_result)
+        if order.kind == "step":
+            runner, index, settings, scaling = order.details
+            if index >= len(optimizers := self.runners[runner].store.optimizers):
+                raise UsageError("a rank ran out of batches before its optimizer's first step. Give each rank a batch.")
+            return functools.partial(_step, optimizers[index], settings, {key: find(x) for key, x in scaling.items()})
+        if order.kind == "backward":
+            number, ports, retains = order.details
+            if any((number, port) not in self._outputs for port in ports):
+                raise UsageError("a rank ran out of batches between a call and its backward pass")
+            outputs = [self._outputs[number, port] for port in ports]
+            if not retains:
+                self._outputs = {key: x for key, x in self._outputs.items() if key[0] != number}
+            return lambda: torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)), retain_graph=retains)
+        return functools.partial(self._call, *order.details)
+
+    def _operate(self, name: str, template: Template, tensors: Sequence[Tensor], first: int) -> None:
+        args, kwargs = template.fill(tensors)
+        with torch.no_grad():
+            self._results.update(enumerate(split([operator.attrgetter(name)(torch.ops)(*args, **kwargs)])[1], first))
+
+    def _call(self, index: int, position: int, arguments: Any, modes: Any) -> None:
+        runner, (training, grad, casts, dtype) = self.runners[index], modes
+        modules = list(runner.model.modules())
+        for module, flag in zip(modules, training, strict=True):
+            module.training = flag
+        with torch.set_grad_enabled(grad), torch.autocast(self._world.device.type, dtype, casts):
+            outputs = split(runner.call(modules[position], *arguments))[1]
+        self._outputs.update(((x.grad_fn.number, x.output_nr), x) for x in outputs if x.grad_fn)  # type: ignore[attr-defined]
+
+
+def _step(optimizer: Any, settings: Sequence[dict[str, Any]], scaling: dict[str, Tensor]) -> None:
+    for group, theirs in zip(optimizer.param_groups, settings, strict=True):
+        group.update(theirs)
+    vars(optimizer).update(scaling)
+    optimizer.step()
+    for key in scaling:
+        delattr(optimizer, key)
+
+
+def join_hook(joinable: Any, runner: Runner, divides_by_all: bool) -> JoinHook:
+    meeting = runner.world.meeting
+    if runner.options.batch != "local" or meeting is None:
+        raise UsageError("Join needs several ranks, and a model that is compiled with batch='local'")
+    if isinstance(meeting.mirror, Joining) and runner not in meeting.mirror.runners:
+        meeting.mirror.runners.append(runner)
+        return JoinHook()
+    meeting.mirror = hook = Joining(joinable, runner, divides_by_all)
+    return hook

@@ -1,0 +1,88 @@
+"""What kind of work an ATen operator is, for a tensor of which each rank holds a part."""
+
+import functools
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from autopar import _torch
+
+aten = torch.ops.aten
+
+
+class Kind(Enum):
+    ALIAS = auto()  # the same tensor under another name
+    VIEW = auto()
+    ELEMENTWISE = auto()  # each rank can work on its own part
+    REDUCTION = auto()  # of all elements, by reducing the ranks' results in the same way
+    FACTORY = auto()  # `x.new_zeros` and its kin, which do not read x
+    RESHAPING = auto()  # changes a tensor's shape or memory in place
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Facts:
+    kind: Kind
+    written: tuple[str, ...]
+    """The names of the arguments that it writes to."""
+    is_foreach: bool
+    """Whether it takes lists, and works on their first items, then their second, and so on."""
+    is_linear: bool
+    """Whether it may run on partial sums, if all its tensors are such."""
+    is_random: bool
+
+
+_ELEMENTWISE = frozenset(
+    """_to_copy clone copy zero fill zeros_like ones_like empty_like full_like _amp_foreach_non_finite_check_and_unscale
+    _fused_adam _fused_adamw _fused_sgd _fused_adagrad""".split()
+)
+_REDUCTIONS = frozenset(
+    (
+        *(aten.sum.default, aten.max.default, aten.min.default, aten.any.default, aten.all.default),
+        *(aten.linalg_vector_norm.default, aten._foreach_norm.Scalar),
+    )
+)
+_LINEAR = (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default, aten.clone.default, aten.zero_.default)
+
+
+@functools.cache
+def facts_of(op: Any) -> Facts:
+    arguments, name = _torch.schema(op).arguments, op.overloadpacket.__name__.removesuffix("_")
+    written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+    if op.namespace == "c10d":  # its schemas do not say what it writes to
+        written = [a.name for a in arguments if "Tensor" in str(a.type)]
+    is_foreach = name.startswith(("_foreach", "_amp_foreach")) or (name.startswith("_fused") and name in _ELEMENTWISE)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return Facts(Kind.OTHER if is_random else _kind(op, name), tuple(written), is_foreach, op in _LINEAR, is_random)
+
+
+def _kind(op: Any, name: str) -> Kind:
+    if op in (aten.detach.default, aten.alias.default):
+        return Kind.ALIAS
+    if torch.Tag.inplace_view in op.tags:
+        return Kind.RESHAPING
+    if op.is_view or op is aten._unsafe_view.default:
+        return Kind.VIEW
+    if op in _REDUCTIONS:
+        return Kind.REDUCTION
+    if op.namespace != "aten":
+        return Kind.OTHER
+    if name.startswith("new_"):
+        return Kind.FACTORY
+    return (
+        Kind.ELEMENTWISE
+        if _is_elementwise(name.removeprefix("_foreach_")) and op is not aten.equal.default
+        else Kind.OTHER
+    )
+
+
+def _is_elementwise(name: str) -> bool:
+    """An in-place or foreach form may lack the tag that the plain form has."""
+    if name in _ELEMENTWISE or name == "where":
+        return True
+    packet = getattr(aten, name, None)
+    overloads = [getattr(packet, x) for x in packet.overloads()] if isinstance(packet, _torch.OpOverloadPacket) else []
+    has_dim = any(a.name == "dim" for op in overloads for a in _torch.schema(op).arguments)  # as `max` has
+    return any(torch.Tag.pointwise in op.tags for op in overloads) and not has_dim

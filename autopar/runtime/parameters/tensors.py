@@ -1,0 +1,402 @@
+"""Tensors that are spread over the ranks, and yet give what a plain tensor gives, whatever is done to them.
+
+Elementwise operators on like layouts run on each rank's part. Reductions of all elements exchange one number. A view
+remembers how it was taken. Everything else gathers its operands, runs whole, and gives a plain tensor; what it writes
+to is cut up again, and the first rank's values count.
+"""
+
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.codegen.collectives import converted
+from autopar.errors import UsageError
+from autopar.frontend.autocast import map_tensors
+from autopar.ir.layout import P, Shard, is_even, replicated, stored
+from autopar.runtime.parameters.operators import Facts, Kind, facts_of
+from autopar.runtime.parameters.shards import Form, Share, finish_sums, from_first, spread
+from autopar.runtime.world import World
+
+aten = torch.ops.aten
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Spread(Tensor):
+    """A sharded tensor or a view of one. Here are the methods that would read a plain tensor's memory directly."""
+
+    share: Share
+    steps: tuple[Step, ...] = ()
+    """The views that lead from the whole of the share to this tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(op, args, kwargs or {})
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        """The whole tensor, on every rank. Gradients flow back through it."""
+        return _Whole.apply(self)  # type: ignore[no-any-return]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Read-only, since a write to it could not reach the shards."""
+        array = self.full_tensor().clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file gets the whole tensor. It waits in the CPU's memory, as a pickler keeps all that it has seen."""
+        return self._plain("cpu").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        result = self.detach().clone().requires_grad_(self.requires_grad)
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(result, self.requires_grad)
+        result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        return result
+
+    def untyped_storage(self) -> NoReturn:
+        raise UsageError(
+            "this tensor is sharded over the ranks, and has no one block of memory to write to a file or share. Call"
+            " `.full_tensor()` on every rank first, or use the compiled model's `save_pretrained`."
+        )
+
+    storage = untyped_storage
+
+    def _plain(self, device: str | None = None) -> Tensor:
+        whole = self.detach().full_tensor().to(device or self.device)  # type: ignore[attr-defined]
+        is_parameter = isinstance(self, nn.Parameter)
+        return nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
+
+
+class View(Spread):
+    def __new__(cls, share: Share, steps: tuple[Step, ...], like: Tensor) -> "View":
+        view: View = _torch.wrapper(cls, like, share.local.device)
+        view.share, view.steps = share, steps
+        return view
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+class _Missing:
+    def __get__(self, *_: Any) -> NoReturn:
+        raise AttributeError
+
+
+class Sharded(Spread, DTensor):
+    """A `DTensor` to whatever looks for one, such as `torch.distributed.checkpoint`."""
+
+    __slotnames__: list[str] = []
+    _shards_gradients = False
+    # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
+    __tensor_flatten__ = __tensor_unflatten__ = _Missing()  # type: ignore[assignment]
+
+    def __new__(cls, share: Share) -> "Sharded":
+        tensor: Sharded = _torch.wrapper(cls, share.form.like(share.local.dtype), share.local.device)
+        tensor.share = share
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        return self.share.local
+
+    @_local_tensor.setter
+    def _local_tensor(self, local: Tensor) -> None:
+        self.share = Share(local, self.share.form)
+
+    @property
+    def _spec(self) -> _torch.DTensorSpec:  # type: ignore[override]
+        return self.share.form.spec(self.dtype)
+
+    @property
+    def data(self) -> Tensor:
+        return _torch.data_of(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """As in plain PyTorch, this tensor gets other memory, and earlier aliases keep the old."""
+        form, world = self.share.form, self.share.form.world
+        if new.shape != self.shape:
+            form = Form(tuple(new.shape), spread(new, world), world)
+        if not isinstance(new, Sharded) or new.share.form.world != world:
+            new = shard(new, form)
+        elif new.share.form is not form and new.share.form != form:
+            _meet(world, "laying out", [new])
+            new.share.move(form)
+        _torch.set_data(self, new)
+        self.share = new.share
+
+    def requires_grad_(self, mode: bool = True) -> "Sharded":
+        if mode and self.is_leaf:
+            self.shard_gradients()
+        return super().requires_grad_(mode)  # type: ignore[return-value]
+
+    def shard_gradients(self) -> None:
+        """From now on, whatever computes a gradient for this leaf, it arrives with the leaf's form."""
+        if not self._shards_gradients:
+            self._shards_gradients, own = True, weakref.ref(self)
+            _torch.prepend_hook(self, lambda grad: grad if grad is None else shard_gradient(grad, own().share.form))  # type: ignore[union-attr]
+
+
+_torch.allow_foreach(Sharded)
+
+
+def shard(whole: Tensor, form: Form) -> Sharded:
+    """A copy of the first rank's `whole`."""
+    _meet(form.world, "writing to", [whole])
+    with torch.no_grad():
+        return Sharded(Share(form.cut(from_first(gathered(whole).detach().clone(), form.world)), form))
+
+
+def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
+    """Code outside the compiled graphs gives each rank a whole gradient, of its own rows or else of them all."""
+    if isinstance(gradient, Sharded) or torch.is_grad_enabled():
+        return gradient
+    world = form.world
+    if not world.has_own_rows:
+        return shard(gradient.to_dense(), form)
+    _meet(world, "reducing the gradient of", [gradient])
+    share = (gathered(gradient).to_dense() / world.size).to(world.device)
+    total = converted(share, form.shape, (P,) * len(world.mesh), form.layout, world.place)
+    return Sharded(Share(total.to(gradient.device).contiguous(), form))
+
+
+def gathered(x: Tensor) -> Tensor:
+    """The whole of any tensor, outside autograd. The ranks must have met."""
+    if isinstance(x, Spread):
+        return functools.reduce(lambda view, step: step(view), x.steps, x.share.whole())
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, x: Spread) -> Tensor:
+        if not x.share.form.is_whole:
+            _meet(x.share.form.world, "gathering", [x])
+        return gathered(x).detach()
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+    facts = facts_of(op)
+    if facts.kind in (Kind.ALIAS, Kind.VIEW):
+        return _view(op, facts, args[0], args[1:], kwargs)
+    if facts.kind is Kind.RESHAPING:
+        raise UsageError(f"{op} would change a sharded tensor's shape or memory in place. Assign to `.data` instead.")
+    tensors = _tensors(args, kwargs)
+    world = next(x for x in tensors if isinstance(x, Spread)).share.form.world
+    if world.meeting and world.meeting.mirror and not _torch.is_in_backward():
+        with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
+            results.append(_run(op, facts, args, kwargs, tensors, world))
+        return results[0]
+    return _run(op, facts, args, kwargs, tensors, world)
+
+
+def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
+    if facts.kind is Kind.FACTORY:
+        return _made_like(op, args[0], args[1:], kwargs)
+    partial = [x.share for x in tensors if isinstance(x, Spread) and x.share.form.is_partial]
+    if partial and not (facts.is_linear and len(partial) == len(tensors) == len(args) and _common_form(tensors, False)):
+        _meet(world, "finishing the sum of", tensors)
+        finish_sums(list(dict.fromkeys(partial)))
+    result = NotImplemented
+    if facts.kind is Kind.ELEMENTWISE:
+        result = _on_shards(op, facts, args, kwargs, tensors, world)
+    elif facts.kind is Kind.REDUCTION:
+        result = _reduced(op, args, kwargs, world)
+    if result is not NotImplemented:
+        return result
+    if facts.is_foreach and len(args[0]) > 1:
+        return _one_by_one(op, args, kwargs)
+    return _on_wholes(op, facts, args, kwargs, tensors, world)
+
+
+def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
+    if facts.kind is Kind.ALIAS:
+        return Sharded(x.share) if isinstance(x, Sharded) else View(x.share, x.steps, x)
+
+    def taken(whole: Tensor, index: int | None = None) -> Any:
+        return op(whole, *rest, **kwargs) if index is None else op(whole, *rest, **kwargs)[index]
+
+    found = taken(functools.reduce(lambda view, step: step(view), x.steps, x.share.form.like(x.share.local.dtype)))
+    if isinstance(found, Tensor):
+        return View(x.share, (*x.steps, taken), found)
+    return [View(x.share, (*x.steps, functools.partial(taken, index=i)), like) for i, like in enumerate(found)]
+
+
+def _made_like(op: Any, x: Spread, rest: Any, kwargs: Any) -> Tensor:
+    """Autograd makes a gradient's buffer so, and that must be sharded like the gradient."""
+    if op is aten.new_empty_strided.default and isinstance(x, Sharded) and tuple(rest[0]) == x.shape:
+        return Sharded(Share(x.share.local.new_empty(x.share.local.shape, **kwargs), x.share.form))
+    return op(torch.empty(0, dtype=x.dtype, device=x.device), *rest, **kwargs)  # type: ignore[no-any-return]
+
+
+def _common_form(tensors: Sequence[Tensor], allows_scalars: bool) -> Form | None:
+    form = None
+    for x in tensors:
+        if isinstance(x, Sharded):
+            form = form or x.share.form
+            if x.share.form is not form and x.share.form != form:
+                return None
+        elif x.ndim or not allows_scalars or isinstance(x, Spread | DTensor):
+            return None
+    return form
+
+
+def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
+    """Where the ranks have their own rows, a plain scalar may differ between them, and a new result would mix those."""
+    allows_scalars = bool(facts.written) or not world.has_own_rows
+    if facts.is_foreach:
+        lists = [item for item in args if isinstance(item, list) and item and isinstance(item[0], Tensor)]
+        shared = [item for item in (*args, *kwargs.values()) if isinstance(item, Tensor) and op is not _UNSCALE]
+        columns = [[*column, *shared] for column in zip(*lists, strict=True)]
+        forms = [_common_form(column, allows_scalars) for column in columns]
+        if any(
+            form is None and any(isinstance(x, Spread) for x in xs) for form, xs in zip(forms, columns, strict=True)
+        ):
+            return NotImplemented
+    else:
+        forms = [_common_form(tensors, allows_scalars)]
+        target = kwargs.get("out", args[0]) if facts.written else None
+        if forms[0] is None or not isinstance(target, Sharded | None):
+            return NotImplemented
+    local_args, local_kwargs = map_tensors((args, kwargs), lambda x: x.share.local if isinstance(x, Sharded) else x)
+    results = op(*local_args, **local_kwargs)
+    if op is _UNSCALE:
+        _meet(world, "looking for infinities in", tensors)
+        found = converted(
+            args[1].to(world.device), tuple(args[1].shape), (P,) * len(world.mesh), replicated(world.mesh), world.place
+        )
+        args[1].copy_(found.clamp(max=1))
+    if facts.written:
+        return None if results is None else kwargs.get("out", args[0])
+    if facts.is_foreach:
+        return [x if form is None else Sharded(Share(x, form)) for x, form in zip(results, forms, strict=True)]
+    assert forms[0] is not None
+    form = forms[0]
+    return map_tensors(results, lambda x: Sharded(Share(x.contiguous(), form)))
+
+
+_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
+    """A norm of the ranks' norms is the whole tensor's, and so on. One exchange serves all tensors of a list."""
+    named = _torch.named_arguments(op, args, kwargs)
+    tensors, order = args[0] if isinstance(args[0], list) else args[:1], named.get("ord")
+    takes_empty = op is aten.sum.default or (order is not None and order < torch.inf)
+    if named.get("dim") is not None or named.get("keepdim") or (order is not None and order <= 0):
+        return NotImplemented
+    if not all(isinstance(x, Sharded) and x.share.form.world == world for x in tensors):
+        return NotImplemented
+    if not takes_empty and not all(is_even(x.share.form.layout, x.shape, world.mesh) for x in tensors):
+        return NotImplemented
+    results = op(map_tensors(args[0], _torch.local_of), *args[1:], **kwargs)
+    found = list(results) if isinstance(args[0], list) else [results]
+    groups: dict[Any, list[int]] = {}
+    for index, x in enumerate(tensors):
+        dims = tuple(0 if isinstance(placement, Shard) else None for placement in x.share.form.layout)
+        groups.setdefault((dims, found[index].dtype), []).append(index)
+    if groups := {key: indices for key, indices in groups.items() if 0 in key[0]}:
+        _meet(world, f"running {op} on", tensors)
+    for (dims, _), indices in groups.items():
+        count = functools.reduce(int.__mul__, (size for size, dim in zip(world.mesh, dims, strict=True) if dim == 0))
+        own = torch.stack([found[index] for index in indices])[None]
+        table = Share(own, Form((count, len(indices)), stored(dims, world.mesh), world)).whole()
+        totals = [op(table)] if order is None else torch.linalg.vector_norm(table, order, dim=0).unbind()
+        for index, total in zip(indices, totals, strict=True):
+            found[index] = total.to(own.dtype, copy=True)
+    return found if isinstance(args[0], list) else found[0]
+
+
+def _one_by_one(op: Any, args: Any, kwargs: Any) -> Any:
+    """So that only one tensor of each list is whole at a time."""
+
+    def item(argument: Any, index: int) -> Any:
+        is_list = isinstance(argument, list) or (isinstance(argument, Tensor) and argument.shape == (len(args[0]),))
+        return argument[index : index + 1] if is_list else argument
+
+    results = [op(*(item(argument, index) for argument in args), **kwargs) for index in range(len(args[0]))]
+    return None if results[0] is None else [result[0] for result in results]
+
+
+def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
+    named = _torch.named_arguments(op, args, kwargs) if facts.written else {}
+    written = [x for x in _tensors([named[name] for name in facts.written], {}) if isinstance(x, Spread)]
+    may_differ = facts.is_random or not all(isinstance(x, Spread) for x in tensors)
+    shares = dict.fromkeys(x.share for x in tensors if isinstance(x, Spread))
+    if (written and may_differ) or not all(share.form.is_whole for share in shares):
+        _refuse_ddp()
+        _meet(world, f"running {op} on", [x for x in tensors if isinstance(x, Spread)])
+    wholes = {share: share.whole() for share in shares}
+
+    def whole(x: Tensor) -> Tensor:
+        return (
+            functools.reduce(lambda view, step: step(view), x.steps, wholes[x.share])
+            if isinstance(x, Spread)
+            else gathered(x)
+        )
+
+    given = {id(x): whole(x) for x in tensors}
+    plain_args, plain_kwargs = map_tensors((args, kwargs), lambda x: given[id(x)])
+    results = op(*plain_args, **plain_kwargs)
+    if op.namespace == "c10d":
+        dist.Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
+    for share in dict.fromkeys(x.share for x in written):
+        if wholes[share].shape != share.form.shape:
+            raise UsageError(f"{op} would change a sharded tensor's shape. Assign to `.data` instead.")
+        new = from_first(wholes[share], share.form.world) if may_differ else wholes[share]
+        share.local.copy_(share.form.cut(new))
+    originals = {id(given[id(x)]): x for x in written}
+    return map_tensors(results, lambda x: originals.get(id(x), x))
+
+
+def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
+    flat = (x for item in (*args, *kwargs.values()) for x in (item if isinstance(item, list | tuple) else (item,)))
+    return [x for item in flat for x in (item if isinstance(item, list) else (item,)) if isinstance(x, Tensor)]
+
+
+def _meet(world: World, doing: str, tensors: Sequence[Tensor]) -> None:
+    more = f" and {len(tensors) - 1} more" * (len(tensors) > 1)
+    world.meet(f"{doing} a sharded tensor of shape {list(tensors[0].shape)}{more}")
+
+
+def _refuse_ddp() -> None:
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+        if frame.f_code.co_qualname == "DistributedDataParallel.__init__":
+            raise UsageError(NO_DDP)
+
+
+NO_DDP = (
+    "a compiled model reduces its own gradients, so remove the line that wraps it in DistributedDataParallel."
+    " If a framework has it, use `autopar.huggingface.adapt(YourTrainer)`, `autopar.huggingface.Accelerator` or"
+    " `Trainer(strategy=autopar.lightning.Strategy())`."
+)

@@ -1,0 +1,49 @@
+import accelerate
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import autopar
+from tests.frameworks import OPTIONS, assert_same_weights, fresh_ranks, weights
+from tests.models import VOCAB, one_layer
+
+on_two = pytest.fixture(scope="module")(fresh_ranks)
+
+
+def run(folder, is_ours, resume=None):
+    """Each rank has a length of its own, and reads the logits beside the loss."""
+    accelerator = (
+        autopar.huggingface.Accelerator(cpu=True, options=OPTIONS) if is_ours else accelerate.Accelerator(cpu=True)
+    )
+    model = one_layer()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    batches = torch.randint(VOCAB, (3, 2, 2, 9))[:, accelerator.process_index, :, : 9 - 2 * accelerator.process_index]
+    if resume:
+        accelerator.load_state(resume)
+    for step, ids in list(enumerate(batches))[2 * bool(resume) :]:
+        outputs = model(input_ids=ids, labels=ids, use_cache=False)
+        accelerator.backward(outputs.logits[:, -1].logsumexp(-1).mean())
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            accelerator.save_state(f"{folder}/state")
+    with torch.no_grad():
+        logits = accelerator.gather(model.eval()(input_ids=ids, use_cache=False).logits[:, 0].contiguous())
+    model = accelerator.unwrap_model(model)
+    model.save_pretrained(
+        folder, is_main_process=accelerator.is_main_process, state_dict=accelerator.get_state_dict(model)
+    )
+    accelerator.wait_for_everyone()
+    return weights(model) | {"logits": logits.tolist()}
+
+
+def test_it_trains_as_under_ddp_saves_and_resumes(on_two, tmp_path):
+    wanted = on_two(run, tmp_path / "ddp", False)
+    assert_same_weights(on_two(run, tmp_path / "ours", True), wanted)
+    assert_same_weights(on_two(run, tmp_path / "resumed", True, tmp_path / "ours/state"), wanted)
+    assert_same_weights(on_two(run, tmp_path / "ddp-resumed", False, tmp_path / "ours/state"), wanted)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").state_dict()
+    torch.testing.assert_close(saved, load_file(tmp_path / "ddp/model.safetensors"), rtol=0, atol=2e-5)

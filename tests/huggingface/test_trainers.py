@@ -1,0 +1,159 @@
+"""Under SGD, each trainer on two ranks reaches the weights and logs that it has without autopar."""
+
+import datasets
+import peft
+import pytest
+import sentence_transformers as st
+import tokenizers
+import torch
+import transformers
+import trl
+from safetensors.torch import load_file
+
+import autopar
+from autopar.huggingface import Trainer, adapt
+from tests.frameworks import OPTIONS, assert_same_weights, fresh_ranks, weights, world_size
+from tests.models import VOCAB, llama
+
+on_two = pytest.fixture(scope="module")(fresh_ranks)
+
+SETTINGS = {
+    **{"logging_steps": 1, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 2},
+    **{"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 1.0, "lr_scheduler_type": "linear"},
+    **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2},
+    **{"use_cpu": True, "bf16": False, "disable_tqdm": True, "gradient_checkpointing": False, "report_to": []},
+}
+
+
+def tokenizer():
+    words = ["<pad>", "</s>", "<unk>", *(f"w{i}" for i in range(VOCAB - 3))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>")
+
+
+def sentences(lengths):
+    """The lengths repeat, so that two ranks differ in every batch and yet few shapes occur."""
+    return [" ".join(f"w{i}" for i in torch.randint(VOCAB - 3, (lengths[row % 4],))) + " " for row in range(16)]
+
+
+def language_model():
+    return llama(num_hidden_layers=1, pad_token_id=0, eos_token_id=1, bos_token_id=None)
+
+
+def plain(kind, model, folder, settings):
+    def collate(rows):
+        ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+    rows = [{"input_ids": torch.randint(1, VOCAB, (length,))} for length in (9, 5, 3, 4) * 4]
+    return kind(model(language_model()), transformers.TrainingArguments(folder, **settings), collate, rows, rows[:7])
+
+
+def sft(kind, model, folder, settings, **more):
+    data = datasets.Dataset.from_dict({"text": sentences((8, 4, 2, 3))})
+    arguments, held_out = trl.SFTConfig(folder, **settings), data.select(range(7))
+    return kind(model(language_model()), arguments, None, data, held_out, tokenizer(), **more)
+
+
+def sft_with_lora(*args):
+    return sft(*args, peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+
+
+def dpo(kind, model, folder, settings, **more):
+    columns = {
+        "prompt": sentences((3, 3, 2, 2)),
+        "chosen": sentences((5, 2, 3, 1)),
+        "rejected": sentences((2, 4, 1, 2)),
+    }
+    data, policy = datasets.Dataset.from_dict(columns), language_model()
+    reference = None if more else language_model()
+    given = {"train_dataset": data, "eval_dataset": data.select(range(4)), "processing_class": tokenizer()}
+    return kind(model(policy), reference, args=trl.DPOConfig(folder, **settings), **given, **more)
+
+
+def dpo_with_lora(*args):
+    return dpo(*args, peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+
+
+def seq2seq(kind, model, folder, settings):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "vocab_size": VOCAB}
+    t5 = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    )
+    words = tokenizer()
+    pairs = zip(sentences((7, 4, 2, 3)), sentences((2, 3, 5, 1)), strict=True)
+    rows = [{"input_ids": words(a).input_ids, "labels": words(b).input_ids} for a, b in pairs]
+    arguments = transformers.Seq2SeqTrainingArguments(
+        folder, **settings, predict_with_generate=True, generation_max_length=5
+    )
+    return kind(model(t5), arguments, transformers.DataCollatorForSeq2Seq(words, t5), rows, rows[:7])
+
+
+def embeddings(kind, model, folder, settings):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=VOCAB, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    source = f"{folder}-source{torch.distributed.get_rank() if world_size() > 1 else ''}"
+    for part in (transformers.BertModel(config), tokenizer()):
+        part.save_pretrained(source)
+    encoder = st.SentenceTransformer(source, device="cpu")
+    data = datasets.Dataset.from_dict(
+        {"a": sentences((7, 4, 2, 3)), "b": sentences((2, 3, 7, 1)), "score": [0.1, 0.9] * 8}
+    )
+    arguments = st.SentenceTransformerTrainingArguments(folder, **settings)
+    encoder = model(encoder)
+    return kind(
+        encoder, arguments, data, data.select(range(4)), st.sentence_transformer.losses.CosineSimilarityLoss(encoder)
+    )
+
+
+CASES = {
+    plain: transformers.Trainer,
+    sft: trl.SFTTrainer,
+    sft_with_lora: trl.SFTTrainer,
+    dpo: trl.DPOTrainer,
+    dpo_with_lora: trl.DPOTrainer,
+    seq2seq: transformers.Seq2SeqTrainer,
+    embeddings: st.SentenceTransformerTrainer,
+}
+
+
+def run(build, folder, resume=None):
+    """The trainer compiles the model, but in the cases where the script does."""
+    torch.manual_seed(0)
+    kind, model, settings = CASES[build], lambda model: model, SETTINGS
+    if world_size() == 1:
+        settings = SETTINGS | {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+    elif build in (plain, sft_with_lora, dpo):
+        kind, model = Trainer if build is plain else adapt(kind), lambda x: autopar.compile(x, batch="local", **OPTIONS)
+    else:
+        kind = adapt(kind, **OPTIONS)
+    trainer = build(kind, model, folder, settings)
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
+    trainer.train(resume)
+    keys = ("loss", "grad_norm", "eval_loss")
+    logs = [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
+    assert world_size() == 1 or trainer.model.plan.model.name
+    predictions = trainer.predict(trainer.eval_dataset).predictions.tolist() if build is seq2seq else None
+    return logs, weights(trainer.model), predictions
+
+
+@pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
+def test_it_trains_evaluates_saves_and_resumes(on_two, build, tmp_path):
+    logs, wanted, predictions = run(build, str(tmp_path / "plain"))
+    assert len(logs) == 5
+    first = on_two(run, build, str(tmp_path / "first"))
+    resumed = on_two(run, build, str(tmp_path / "second"), str(tmp_path / "first/checkpoint-1"))
+    for ours in (first, resumed):
+        assert ours[0] == pytest.approx(logs, abs=5e-4)
+        assert_same_weights(ours[1], wanted)
+        assert ours[2] == predictions
+    saved, theirs = (
+        load_file(next((tmp_path / name / "checkpoint-2").glob("*.safetensors"))) for name in ("first", "plain")
+    )
+    torch.testing.assert_close(saved, theirs, rtol=0, atol=2e-5)
+
+
+def test_mixing_trainers_in_the_wrong_order_is_refused():
+    with pytest.raises(autopar.UsageError, match=r"adapt\(SFTTrainer\)"):
+        type("Mixed", (trl.SFTTrainer, Trainer), {})

@@ -1,0 +1,69 @@
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import autopar
+from tests.frameworks import OPTIONS, assert_same_weights, fresh_ranks, weights
+from tests.models import Stack
+
+on_two = pytest.fixture(scope="module")(fresh_ranks)
+
+
+class ThroughItsNetwork(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = Stack()
+
+    def predict(self, x):
+        return self.network(x)
+
+    def training_step(self, batch):
+        self.log("loss", loss := F.mse_loss(self.predict(batch[0]), batch[1]))
+        return loss
+
+    def validation_step(self, batch):
+        self.log("validation", F.mse_loss(self.predict(batch[0]), batch[1]), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+class ThroughForward(ThroughItsNetwork):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.head(self.network(x))
+
+    def predict(self, x):
+        return self(x)
+
+
+def run(kind, folder, is_ours, resume=None):
+    module, data = kind(), torch.utils.data.DataLoader(list(torch.randn(12, 2, 8).unbind()), 2, collate_fn=pairs)
+    trainer = lightning.Trainer(
+        strategy=autopar.lightning.Strategy(**OPTIONS) if is_ours else "ddp",
+        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        **{"accelerator": "cpu", "devices": 2, "max_epochs": 2, "gradient_clip_val": 0.5},
+        **{"logger": False, "enable_progress_bar": False},
+    )
+    trainer.fit(module, data, data, ckpt_path=resume)
+    assert not is_ours or trainer.lightning_module.plan.parameters["network.blocks.0.up.weight"].layout != "R"
+    return weights(module) | trainer.validate(module, data, verbose=False)[0]
+
+
+def pairs(rows):
+    return torch.stack(rows).unbind(1)
+
+
+@pytest.mark.parametrize("kind", [ThroughItsNetwork, ThroughForward])
+def test_it_trains_as_under_ddp_validates_saves_and_resumes(on_two, kind, tmp_path):
+    wanted = on_two(run, kind, tmp_path / "ddp", False)
+    assert_same_weights(on_two(run, kind, tmp_path / "ours", True), wanted)
+    assert_same_weights(on_two(run, kind, tmp_path / "resumed", True, tmp_path / "ours/epoch=0.ckpt"), wanted)
+    ours, theirs = (torch.load(tmp_path / name / "epoch=1.ckpt", weights_only=True) for name in ("ours", "ddp"))
+    torch.testing.assert_close(ours["state_dict"], theirs["state_dict"])
+    torch.testing.assert_close(ours["optimizer_states"][0]["state"], theirs["optimizer_states"][0]["state"])
