@@ -283,7 +283,7 @@ def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     )
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: Any) -> None:
     """Let optimizers and clipping take their quick forms on this tensor subclass."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
@@ -300,6 +300,20 @@ def data_of(tensor: torch.Tensor) -> torch.Tensor:
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data`, past any override."""
     torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
+
+
+_ATEN = torch.library.Library("aten", "IMPL")
+
+
+def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call `check(x, y)` at each `x.data = y` in which either is a tensor subclass with its own dispatch."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, data: torch.Tensor) -> Any:
+        check(target, data)
+        return op.decompose(target, data)
+
+    _ATEN.impl(op, kernel, "PythonTLSSnapshot")
 
 
 def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Sequence[list[Any]]], None]) -> None:

@@ -19,10 +19,9 @@ def world_size():
 def launched(function, *args):
     """With the environment that torchrun would have set."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT OMP_NUM_THREADS TORCHELASTIC_RUN_ID GROUP_RANK"
-    with mock.patch.dict(
-        os.environ, zip(names.split(), map(str, (rank, rank, size, size, "127.0.0.1", 1, 1, 0, 0)), strict=True)
-    ):
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": 0}
+    names |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "OMP_NUM_THREADS": 1, "TORCHELASTIC_RUN_ID": 0}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in names.items()}):
         torch.manual_seed(0)
         return function(*args)
 

@@ -32,7 +32,11 @@ class Ranks:
         while len(answers) < self.size and time.monotonic() < deadline:
             pipes = [pipe for _, pipe in self._workers if pipe not in answers]
             for pipe in multiprocessing.connection.wait(pipes, timeout=1):
-                answers[pipe] = pipe.recv()
+                try:
+                    answers[pipe] = pipe.recv()
+                except EOFError:
+                    self.close()
+                    raise AssertionError("a rank died") from None
                 if answers[pipe][0]:  # the others may be waiting for this one
                     deadline = min(deadline, time.monotonic() + 3)
         errors = [error for error, _ in answers.values() if error]

@@ -47,8 +47,12 @@ def run(kind, folder, is_ours, resume=None):
     trainer = lightning.Trainer(
         strategy=autopar.lightning.Strategy(**OPTIONS) if is_ours else "ddp",
         callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
-        **{"accelerator": "cpu", "devices": 2, "max_epochs": 2, "gradient_clip_val": 0.5},
-        **{"logger": False, "enable_progress_bar": False},
+        accelerator="cpu",
+        devices=2,
+        max_epochs=2,
+        gradient_clip_val=0.5,
+        logger=False,
+        enable_progress_bar=False,
     )
     trainer.fit(module, data, data, ckpt_path=resume)
     assert not is_ours or trainer.lightning_module.plan.parameters["network.blocks.0.up.weight"].layout != "R"

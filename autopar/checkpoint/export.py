@@ -77,7 +77,7 @@ def _stored(folders: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
 def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> None:
     from safetensors.torch import save_file
 
-    groups, files = list(_groups(wanted, stem == "model")), {}
+    groups, files = list(_groups(wanted, stem == "model")), dict[str, str]()
     for number, group in enumerate(groups, 1):
         name = stem + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
         tensors = {key: torch.empty(wanted[key].size, dtype=wanted[key].dtype) for key in group}

@@ -72,7 +72,7 @@ def save_in_background(
     pool, target = ThreadPoolExecutor(1, "autopar-save"), Path(path).absolute()
     staged = replace(snapshot, tensors=tensors, frozen=frozen)
     saves.pending, saves.latest = pool.submit(write, staged, target, saves.latest, world.for_background()), target
-    saves.pending.add_done_callback(lambda done: done.exception() and log.error("autopar: %s", done.exception()))
+    saves.pending.add_done_callback(_log_failure)
     pool.shutdown(wait=False)
     return saves.pending
 
@@ -116,6 +116,11 @@ def load(
     states = rest["random"]
     _set_random_state(states[world.rank if len(states) == world.size else 0])
     return rest["values"]  # type: ignore[no-any-return]
+
+
+def _log_failure(save: Future[None]) -> None:
+    if error := save.exception():
+        log.error("autopar: %s", error)
 
 
 def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[World, _Saves]:
@@ -178,7 +183,12 @@ def _read_tensors(
     model: nn.Module, entries: dict[str, Any], sources: dict[Path, dict[str, Any]], world: World
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors."""
-    own, parameters, weights, state = model.state_dict(), dict(model.named_parameters()), {}, copy.deepcopy(entries)
+    own, parameters, weights, state = (
+        model.state_dict(),
+        dict(model.named_parameters()),
+        dict[str, Any](),
+        copy.deepcopy(entries),
+    )
     for source, stored in sources.items():
         prefixes = {key.rpartition(".")[0] for key, entry in stored.items() if not hasattr(entry, "size")}
         names = [name for name in own if f"model.{name}" in stored or f"model.{name}" in prefixes]

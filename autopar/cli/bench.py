@@ -17,6 +17,7 @@ from autopar.ir.units import show_bytes, show_seconds
 from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced
+from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
 from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.parameters.accumulation import Accumulation
@@ -92,12 +93,11 @@ def _prepared(
         inputs.append(tensor.requires_grad_(port in program.gradients and is_parameter))
     seeds = torch.randint(2**62, (program.seed_count, 2), device=world.device)[:, 0].unbind()
 
+    exits = [AS_IT_IS] * len(program.outputs)
+
     def step() -> None:
-        outputs = [
-            output
-            for output in Execution(program, traced.reach, inputs, seeds, world, Accumulation(1)).run()
-            if output.requires_grad
-        ]
+        results = Execution(program, traced.reach, inputs, exits, seeds, world, Accumulation(1), number=0).run()
+        outputs = [output for output in results if output.requires_grad]
         if outputs:
             torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
 

@@ -23,10 +23,10 @@ from autopar.frontend.intercept import Interceptor
 from autopar.frontend.origin import Recorder, is_users
 from autopar.frontend.patterns import GradientsInspected
 from autopar.frontend.reads import Reader, Reads
-from autopar.frontend.state import State
+from autopar.frontend.state import LIBRARY, State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.frontend.values import Guard, guard_for
-from autopar.frontend.watch import APPENDED, Change
+from autopar.frontend.watch import APPENDED, MISSING, Change
 from autopar.ir.options import Options
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 
@@ -90,6 +90,9 @@ def capture(model: nn.Module, forward: Callable[..., Any], arguments: Arguments,
     """Trace `forward`, the model's own. Returns the state that the trace holds for, too."""
     near = State(model)
     captured = _trace(model, forward, near, arguments, mode)
+    for effect in filter(_fills_a_cache, captured.effects):
+        effect.apply()
+    captured.effects = [effect for effect in captured.effects if not _fills_a_cache(effect)]
     if any(not effect.tensors for effect in captured.effects):
         captured, near = _past_set_up(
             captured, near, lambda state: _trace(model, forward, state, arguments, mode), model
@@ -100,6 +103,16 @@ def capture(model: nn.Module, forward: Callable[..., Any], arguments: Arguments,
     paths = {id(container): path for path, container in state.watch.containers.items()}
     captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in captured.effects]
     return captured, state
+
+
+def _fills_a_cache(effect: Effect) -> bool:
+    """Libraries add to their registries and caches on first use. That is not worth a second trace."""
+    change = effect.change
+    return (
+        change.path.startswith(LIBRARY)
+        and not effect.tensors
+        and (isinstance(change.container, set) or change.old is MISSING)
+    )
 
 
 def _past_set_up(
@@ -154,7 +167,8 @@ def _trace(
                 with mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
                 outputs = _keep_result(captured, result, given.updates(), mode)
-            for effect, tensors in map(effect_of, changes := before.watch.changes()):
+            changes, places = before.watch.changes(), {id(x): i for i, x in enumerate(inputs[: len(state.tensors)])}
+            for effect, tensors in (effect_of(change, places) for change in changes):
                 captured.effects.append(effect)
                 outputs += tensors
             with reader.reading() if not recognizes or _runs_users_code(outputs) else contextlib.nullcontext():

@@ -4,15 +4,16 @@ The tracer undoes it, and the runtime repeats it after each call, with that call
 """
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import CaptureError
+from autopar.frontend.state import State
 from autopar.frontend.structure import Template, split
-from autopar.frontend.watch import Change, Slot, Watch, assign
+from autopar.frontend.watch import Change, Slot, assign
 from autopar.ir.sizes import is_symbolic
 
 
@@ -22,16 +23,20 @@ class Effect:
     template: Template | None = None
     """Of the new item, if that holds tensors of the graph."""
     tensors: int = 0
+    aliases: tuple[int | None, ...] = ()
+    """For each of those that is one of the state's own, its place there. It is stored itself, and not a copy."""
     path: str | None = None
     """Where a later state has the container. If None, it is the one that was traced."""
 
-    def apply(self, watch: Watch | None = None, tensors: Sequence[Tensor] = ()) -> None:
-        container = watch.containers[self.path] if watch and self.path is not None else self.change.container
+    def apply(self, state: State | None = None, tensors: Sequence[Tensor] = ()) -> None:
+        container = state.watch.containers[self.path] if state and self.path is not None else self.change.container
+        pairs = zip(tensors, self.aliases, strict=True)
+        tensors = [x if place is None or state is None else state.tensors[place] for x, place in pairs]
         assign(container, self.change.key, self.template.fill(tensors) if self.template else self.change.new)
 
 
-def effect_of(change: Change) -> tuple[Effect, list[Tensor]]:
-    """With the tensors that the graph must return for it."""
+def effect_of(change: Change, places: Mapping[int, int]) -> tuple[Effect, list[Tensor]]:
+    """With the tensors that the graph must return for it. `places` has the state's fakes, by id."""
     if isinstance(change.container, Slot) and change.container.write is None:
         raise CaptureError(f"the forward pass changes {change.name}, which a graph cannot repeat. Do that outside.")
     with contextlib.suppress(CaptureError):  # what cannot be copied, such as a hook's handle, is stored as it is
@@ -39,7 +44,6 @@ def effect_of(change: Change) -> tuple[Effect, list[Tensor]]:
         if any(map(is_symbolic, template.references)):
             raise NotImplementedError(f"the forward pass stores a length in {change.name}")
         if any(isinstance(x, _torch.FakeTensor) for x in tensors):
-            return Effect(
-                Change(change.path, change.container, change.key, None, None), template, len(tensors)
-            ), tensors
+            aliases = tuple(places.get(id(x)) for x in tensors)
+            return Effect(replace(change, old=None, new=None), template, len(tensors), aliases), tensors
     return Effect(change), []

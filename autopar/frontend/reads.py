@@ -28,20 +28,23 @@ class Mentions:
     """Variables and attributes that it calls `append` on, or on an item of which it does."""
     used: frozenset[str]
     """Those that it does anything else with."""
+    assigned: frozenset[str]
+    """Attributes."""
 
 
 @functools.lru_cache(maxsize=2**14)
 def mentions(code: CodeType) -> Mentions:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
-    appended, used = set(), set(strings)
+    appended, used = set[str](), set(strings)
     for index, each in enumerate(instructions):
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
             after = instructions[index + 1 : index + 4]
             method = after[-1] if len(after) == 3 and after[1].opname == "BINARY_SUBSCR" else after[0]
             (appended if method.argval == "append" else used).add(each.argval)
     names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
-    return Mentions(tuple(names), frozenset({*code.co_names, *strings}), frozenset(appended), frozenset(used))
+    assigned = frozenset(x.argval for x in instructions if x.opname == "STORE_ATTR")
+    return Mentions(tuple(names), frozenset({*code.co_names, *strings}), frozenset(appended), frozenset(used), assigned)
 
 
 def _constants(items: Any) -> Iterator[Any]:
@@ -74,6 +77,11 @@ class Reads:
         """A list under such a name is written and never read, so the graph does not depend on what it holds."""
         found = list(map(mentions, self.codes))
         return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
+
+    @functools.cached_property
+    def assigned(self) -> frozenset[str]:
+        """Assigning the value that an attribute already has leaves no effect to repeat, so that value must stay."""
+        return frozenset[str]().union(*(mentions(code).assigned for code in self.codes))
 
     @functools.cached_property
     def by_class(self) -> Mapping[type, set[str]]:
@@ -121,7 +129,7 @@ class Reader:
         finally:
             sys.settrace(before)
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
         if id(code := frame.f_code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(code.co_filename) and code.co_name != "<module>":

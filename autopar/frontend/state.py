@@ -33,6 +33,8 @@ from autopar.frontend.watch import MISSING, Slot, Watch, join
 
 NEAR, FAR = 3, 12
 """How many plain objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
+LIBRARY = "(library "
+"""How the path of a library's global begins."""
 MAX_ITEMS = 10_000
 """A larger container counts by identity and length."""
 
@@ -145,7 +147,12 @@ class State:
         read = self.reads.by_class.get(type(module), set())
         if "__dict__" in read:
             self._walk_object(module, path, 0)
-        names = (read | _STRUCTURE).difference(*_torch.module_tables(module), table["_modules"], ["__dict__"])
+        assigned = {
+            name for name in self.reads.assigned & table.keys() if isinstance(table[name], (*_ATOMS, *_NUMBERS))
+        }
+        names = (read | assigned | _STRUCTURE).difference(
+            *_torch.module_tables(module), table["_modules"], ["__dict__"]
+        )
         for name in [*(name for name in table if name in names), *sorted(names - table.keys())]:
             self._walk_entry(table, name, path, 0)
         self._walk_class(type(module))
@@ -163,7 +170,7 @@ class State:
 
     def _walk_named(self, name: Any, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
         if not (self.reads and name in self.reads.only_appended and isinstance(item, list | dict)):
-            self._walk(item, path, depth, home)
+            self._walk(item, path, depth, home, is_named=True)
         elif isinstance(item, list):
             self.watch.containers[path], self.facts[path] = item, list
         else:
@@ -181,8 +188,13 @@ class State:
             self._walk(item, join(path, shown), depth, (items, key))
         return tuple(keys)
 
-    def _walk(self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
-        if isinstance(item, _ATOMS):
+    def _walk(
+        self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None, is_named: bool = False
+    ) -> None:
+        """A library's class that is only an item of a registry, and not named by the code, is not looked into."""
+        if type(item) in weakref.ProxyTypes:  # it passes for what it points to, or raises if that is gone
+            self.facts[path] = type(item)
+        elif isinstance(item, _ATOMS):
             self.facts[path] = (type(item), item)
         elif isinstance(item, _NUMBERS):
             self.facts[path] = repr(item)
@@ -193,7 +205,10 @@ class State:
                 self._homes.append((*home, index))
         elif isinstance(item, type | types.ModuleType):
             self.facts[path] = _Identity(item)
-            self._walk_class(item) if isinstance(item, type) else self._walk_python_module(item, depth)
+            if isinstance(item, types.ModuleType):
+                self._walk_python_module(item, depth)
+            elif is_named or _is_script(getattr(sys.modules.get(item.__module__), "__file__", "<string>")):
+                self._walk_class(item)
         elif isinstance(item, tuple | frozenset) and len(item) <= MAX_ITEMS:
             self.facts[path] = (type(item), len(item))
             for index, child in enumerate(item):
@@ -238,14 +253,14 @@ class State:
         slots = [
             (n, x)
             for c in type(item).__mro__
-            if "__slots__" in vars(c)
+            if "__slots__" in vars(c) and _is_watched(c)
             for n, x in vars(c).items()
             if inspect.ismemberdescriptor(x)
         ]
         if isinstance(table, dict):
             self.watch.table(path, table)
             for name, child in table.items():
-                if self.reads is None or isinstance(child, _DATA) or name in self.reads.names:
+                if self.reads is None or issubclass(type(child), _DATA) or name in self.reads.names:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
             slot = Slot(_reader(functools.partial(member.__get__, item)), functools.partial(member.__set__, item))
@@ -262,8 +277,9 @@ class State:
                 self._classes.add(base)
                 self.watch.slot(f"len({id(base)})", Slot(vars(base).__len__))  # a new attribute may hide a base's
             path = self._unique(f"{base.__module__}.{base.__qualname__}", base)
-            for name in [name for name in vars(base) if name in names and name not in ("__dict__", "__doc__")]:
-                self._walk_entry(base, name, path, 1)
+            for name, item in list(vars(base).items()):
+                if name in names and (not name.startswith("__") or isinstance(item, types.FunctionType)):
+                    self._walk_entry(base, name, path, 1)
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
         """Of a library, only the functions, constants and submodules that the code at hand names."""
@@ -299,7 +315,8 @@ class State:
 
 
 def _namespace_path(namespace: Namespace) -> str:
-    return f"({namespace.get('__name__', id(namespace))})"
+    name = namespace.get("__name__", id(namespace))
+    return f"({name})" if _is_script(namespace.get("__file__", "<string>")) else f"{LIBRARY}{name})"
 
 
 def _reader(read: Callable[[], Any]) -> Callable[[], Any]:

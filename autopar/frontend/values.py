@@ -42,7 +42,7 @@ def guard_for(reader: Any, args: Any, kwargs: Any, real: Sequence[Tensor], param
     inputs = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
     if any(place < parameters or real[place].is_meta for place in inputs.values()) or not _is_closed(graph, needed):
         return None
-    part, copies = fx.Graph(), {}
+    part, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in (node for node in graph.nodes if node in needed):
         copies[node] = part.node_copy(node, copies.__getitem__)
     part.output(fx.node.map_arg(operands, copies.__getitem__))

@@ -26,6 +26,8 @@ from autopar.runtime.whole import whole_parameters
 T = TypeVar("T", bound=type)
 
 _FOLDER = "autopar"
+_COUNTING = transformers.Trainer.prediction_step
+"""It divides a loss by all ranks' count of labels, if the loss takes one."""
 
 
 def adapt(trainer: T, **options: Any) -> T:
@@ -127,7 +129,7 @@ class _Adapted(transformers.Trainer):  # type: ignore[misc]
         count = min(rows, max(0, state.remainder - rows * self.args.process_index))
         if not self._has_own_loss and self.label_smoother is None and self.compute_loss_func is None:
             loss = step(first_rows(inputs, rows, count), True)[0]
-        elif self._get_num_items_in_batch([inputs], self.args.device) is not None:
+        elif step.func.__func__ is _COUNTING and self._get_num_items_in_batch([inputs], self.args.device) is not None:  # type: ignore[attr-defined]
             labels = torch.cat([inputs["labels"][:count], torch.full_like(inputs["labels"][count:], IGNORED)])
             loss = self.accelerator.reduce(step({**inputs, "labels": labels}, True)[0], "mean")
         return loss, *rest

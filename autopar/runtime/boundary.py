@@ -20,7 +20,7 @@ class Exit(NamedTuple):
     tangent: Conversion
 
 
-_AS_IT_IS = Exit(lambda x: x, lambda grad: grad)
+AS_IT_IS = Exit(lambda x: x, lambda grad: grad)
 
 
 def give(whole: Tensor, layout: Layout, world: World) -> Tensor:
@@ -33,7 +33,7 @@ def give(whole: Tensor, layout: Layout, world: World) -> Tensor:
 def exit_for(layout: Layout, world: World) -> Exit:
     """For an output that the caller gets whole."""
     if layout == replicated(world.mesh):
-        return _AS_IT_IS
+        return AS_IT_IS
     return Exit(lambda x: from_layout(x, layout, world), lambda grad: to_layout(grad, layout, world))
 
 

@@ -170,7 +170,8 @@ class Joining(JoinHook):
 
     def _read(self, order: _Order) -> Callable[[], object]:
         """Whatever can fail on this rank alone fails here, before any collective."""
-        self._results = {number: x for number, x in self._results.items() if number in order.alive}
+        own = {number: Sharded(share) for share, number in self._numbers.items()}  # from when it had batches
+        self._results = {number: x for number, x in (own | self._results).items() if number in order.alive}
         parameters = self._parameters
 
         def find(name: Any) -> Any:

@@ -90,7 +90,7 @@ class Runner:
         count = len(outputs) - capture.stored
         stored = iter(outputs[count:])
         for effect in capture.effects:
-            effect.apply(self._state.watch, list(islice(stored, effect.tensors)))
+            effect.apply(self._state, list(islice(stored, effect.tensors)))
         self._agreement.settle(self._state)
         result = capture.result.fill(outputs[:count])
         if capture.updates_arguments:

@@ -47,7 +47,7 @@ def _is_per_row(instruction: Run) -> bool:
     """Whether it works on this rank's rows, or on their share of a sum that is as long as they are."""
     pairs = zip(instruction.node.uses, instruction.strategy.operands, strict=True)
     return any(P in layout and _varies(use.value.type) for use, layout in pairs) or any(
-        isinstance(p, Shard) and instruction.node.role is not Role.PARAMETER and instruction.node.call is not None
+        isinstance(p, Shard) and (instruction.node.call is not None or instruction.node.role is Role.OUTPUT)
         for layout in (*instruction.strategy.operands, *instruction.strategy.results)
         for p in layout
     )

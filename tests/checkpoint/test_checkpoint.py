@@ -121,7 +121,7 @@ def test_a_save_that_dies_at_any_write_leaves_a_whole_checkpoint(tmp_path):
             found.add(step := autopar.load(path, *fresh[:2])["step"])
             assert train(*fresh, steps=0) == (first, second)[step]
             autopar.save(path, model, optimizer, step=1)
-            assert len(list(path.iterdir())) == 2
+            assert len(list(path.glob("version-*"))) == 1
     assert found == {0, 1} and point >= 5
 
 

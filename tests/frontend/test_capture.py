@@ -207,7 +207,7 @@ def test_a_changed_input_is_changed_for_the_caller():
 
 
 def branches(m, x):
-    if x.sum() > 0:
+    if m.a(x).sum() > 0:
         return m.a(x)
     return x
 
@@ -220,7 +220,7 @@ def counts(m, x):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (branches, r"test_capture.py:\d+: if x.sum\(\) > 0"),
+        (branches, r"test_capture.py:\d+: if m.a\(x\).sum\(\) > 0"),
         (lambda m, x: m.a(x[x[:, 0] > 0]), "depend on the values"),
         (lambda m, x: m.a(x) * x.max().item(), "depend on the values"),
         (counts, "changes Python state .*calls"),

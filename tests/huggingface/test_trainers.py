@@ -18,10 +18,23 @@ from tests.models import VOCAB, llama
 on_two = pytest.fixture(scope="module")(fresh_ranks)
 
 SETTINGS = {
-    **{"logging_steps": 1, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 2},
-    **{"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 1.0, "lr_scheduler_type": "linear"},
-    **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2},
-    **{"use_cpu": True, "bf16": False, "disable_tqdm": True, "gradient_checkpointing": False, "report_to": []},
+    "logging_steps": 1,
+    "save_steps": 1,
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "max_steps": 2,
+    "optim": "sgd",
+    "learning_rate": 0.5,
+    "max_grad_norm": 1.0,
+    "lr_scheduler_type": "linear",
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "use_cpu": True,
+    "bf16": False,
+    "disable_tqdm": True,
+    "gradient_checkpointing": False,
+    "report_to": [],
 }
 
 
@@ -52,7 +65,10 @@ def plain(kind, model, folder, settings):
 
 def sft(kind, model, folder, settings, **more):
     data = datasets.Dataset.from_dict({"text": sentences((8, 4, 2, 3))})
-    arguments, held_out = trl.SFTConfig(folder, **settings), data.select(range(7))
+    arguments, held_out = (
+        trl.SFTConfig(folder, **settings),
+        data.select(range(0, 16, 4)),
+    )  # equally long, as TRL averages the ranks' means
     return kind(model(language_model()), arguments, None, data, held_out, tokenizer(), **more)
 
 
@@ -134,7 +150,7 @@ def run(build, folder, resume=None):
     keys = ("loss", "grad_norm", "eval_loss")
     logs = [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
     assert world_size() == 1 or trainer.model.plan.model.name
-    predictions = trainer.predict(trainer.eval_dataset).predictions.tolist() if build is seq2seq else None
+    predictions = trainer.predict(trainer.eval_dataset).predictions[:7].tolist() if build is seq2seq else None
     return logs, weights(trainer.model), predictions
 
 

@@ -50,12 +50,12 @@ class Spread(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """Read-only, since a write to it could not reach the shards."""
-        array = self.full_tensor().clone().numpy(force=force)
+        array = self._plain().numpy(force=force).copy()
         array.flags.writeable = False
         return array
 
     def tolist(self) -> Any:
-        return self.full_tensor().tolist()
+        return self._plain().tolist()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(self._plain())
@@ -161,7 +161,17 @@ class Sharded(Spread, DTensor):
             _torch.prepend_hook(self, lambda grad: grad if grad is None else shard_gradient(grad, own().share.form))  # type: ignore[union-attr]
 
 
+def _check_assignment(target: Tensor, data: Tensor) -> None:
+    """Torch would let it pass, and crash at the next read."""
+    if isinstance(data, Spread) and not isinstance(target, Spread):
+        raise UsageError(
+            "a plain tensor cannot share the memory of a sharded one. Write `x.data = sharded.full_tensor()`, or"
+            " `x.data.copy_(sharded)`."
+        )
+
+
 _torch.allow_foreach(Sharded)
+_torch.before_set_data(_check_assignment)
 
 
 def shard(whole: Tensor, form: Form) -> Sharded:

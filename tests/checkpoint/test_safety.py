@@ -1,0 +1,148 @@
+"""Checkpoints survive damage, other jobs and training that goes on, and store nothing twice."""
+
+import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import autopar
+from autopar.checkpoint import folder, writing
+from autopar.cli.main import main
+from tests.models import Stack, llama
+from tests.parity import pair, whole
+
+
+def weights(model):
+    return {name: whole(x).tolist() for name, x in model.state_dict().items()}
+
+
+def test_any_flipped_bit_is_refused_and_changes_nothing(tmp_path):
+    saved, model, rng = Stack(), Stack(), random.Random(0)
+    saved.blocks[0].requires_grad_(False)
+    autopar.save(tmp_path, saved, step=1)
+    files, before = (
+        [path for path in tmp_path.glob("version-1/**/*") if path.is_file() and path.stat().st_size],
+        weights(model),
+    )
+    for path in files * 6:
+        data = path.read_bytes()
+        at = rng.choice([i for i, byte in enumerate(data) if path.suffix != ".json" or byte > 32])
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :])
+        with pytest.raises(autopar.UsageError, match="damaged"):
+            autopar.load(tmp_path, model)
+        path.write_bytes(data)
+    assert weights(model) == before and len(files) == 7
+    autopar.load(tmp_path, model)
+    assert weights(model) == weights(saved)
+
+
+def test_an_extra_that_refuses_its_state_leaves_everything_as_it_was(tmp_path):
+    autopar.save(tmp_path, Stack(), first=nn.Linear(2, 2), second=nn.Linear(2, 2))
+    parts = [Stack(), nn.Linear(2, 2), nn.Linear(3, 3)]
+    before = list(map(weights, parts))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        autopar.load(tmp_path, parts[0], first=parts[1], second=parts[2])
+    assert list(map(weights, parts)) == before
+
+
+def test_two_jobs_may_save_to_one_folder(tmp_path):
+    first, second, model = Stack(), Stack(), Stack()
+    is_writing, may_finish, commit = threading.Event(), threading.Event(), folder.commit
+
+    def slowly(draft):
+        if not is_writing.is_set():
+            is_writing.set()
+            assert may_finish.wait(60)
+        commit(draft)
+
+    with mock.patch.object(folder, "commit", slowly), ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(autopar.save, tmp_path, first)
+        assert is_writing.wait(60)
+        for _ in range(2):
+            autopar.save(tmp_path, second)
+        may_finish.set()
+        slow.result()
+    autopar.load(tmp_path, model)
+    assert weights(model) == weights(first) and len(list(tmp_path.glob("version-*"))) == 1
+
+
+def stores_once(path):
+    def build():
+        model = llama(num_hidden_layers=1, tie_word_embeddings=True)
+        model.model.layers.requires_grad_(False)
+        return pair(
+            model, strategy="fsdp", example_kwargs=dict.fromkeys(("input_ids", "labels"), torch.ones(2, 4).long())
+        )[0]
+
+    def inode(name):
+        return next((path / name).glob("version-*/frozen/__0_0.distcp")).stat().st_ino
+
+    model, other = build(), build()
+    for name in ("a", "b"):
+        autopar.save(path / name, model)
+    assert inode("a") == inode("b")
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    autopar.save(path / "b", model)
+    assert inode("a") != inode("b")
+    autopar.load(path / "b", other)
+    assert weights(other) == weights(model)
+    ties = json.loads(next((path / "b").glob("*/manifest.json")).read_text())["ties"]
+    assert ties == {"lm_head.weight": "model.embed_tokens.weight"}
+    return weights(model)
+
+
+def test_tied_and_frozen_weights_are_stored_once(two, tmp_path):
+    wanted = two.run(stores_once, tmp_path)[0]
+    assert main(["export", str(tmp_path / "b"), str(tmp_path / "exported")]) == 0
+    assert weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported")) == wanted
+
+
+def goes_on(path):
+    (model, _), x = pair(Stack(), strategy="fsdp"), torch.randn(4, 8)
+    optimizer, may_write, write = torch.optim.AdamW(model.parameters()), threading.Event(), writing._write_tensors
+
+    def step():
+        model(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return weights(model)
+
+    before = step()
+    with mock.patch.object(writing, "_write_tensors", lambda *args: may_write.wait(60) and write(*args)):
+        saving = autopar.save_in_background(path, model, optimizer, step=1)
+        after = step()
+        assert not saving.done()
+        may_write.set()
+        assert autopar.load(path, model, optimizer) == {"step": 1}
+    assert weights(model) == before and step() == after
+
+
+def test_a_save_in_the_background_holds_the_state_of_its_call(two, tmp_path):
+    two.run(goes_on, tmp_path)
+
+
+def test_a_failed_save_in_the_background_is_raised_by_the_next(tmp_path):
+    (tmp_path / "file").touch()
+    autopar.save_in_background(tmp_path / "file/run", model := Stack())
+    with pytest.raises(autopar.UsageError, match="cannot save"):
+        autopar.save(tmp_path / "run", model)
+
+
+def test_the_export_takes_the_sources_tokenizer_and_generation_config(tmp_path):
+    source = llama(num_hidden_layers=1)
+    source.generation_config.update(do_sample=True, temperature=0.5)
+    source.save_pretrained(tmp_path / "source")
+    (tmp_path / "source/tokenizer.json").write_text("{}")
+    with torch.device("meta"):
+        model = llama(num_hidden_layers=1)
+    autopar.save(tmp_path / "run", autopar.compile(model, weights=tmp_path / "source"))
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported")]) == 0
+    assert (tmp_path / "exported/tokenizer.json").read_text() == "{}"
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "exported").temperature == 0.5
