@@ -29,30 +29,29 @@ class Strategy(DDPStrategy):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{name: item for name, item in options.items() if name in _LAUNCHING})
         self._options = {name: item for name, item in options.items() if name not in _LAUNCHING}
-        self._compiled: Any = None
+        self._routes: list[_Routed] = []
+        self.compiled: Any = None
+        """What `autopar.compile` returned for the module, with its `plan`."""
 
     @property
     def _runner(self) -> Runner:
-        return self._compiled._autopar_runner  # type: ignore[no-any-return]
+        return self.compiled._autopar_runner  # type: ignore[no-any-return]
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and isinstance(self.model, LightningModule)
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        if self._compiled is None or original(self.model) is not self._runner.model:
-            self._compiled = compiled_for_framework(self.model, self._options)
-        self.connect(self._compiled)
-        if (network := _only_network(self._compiled)) is not None:
-            network.forward = _Routed(self._runner, network)  # type: ignore[method-assign]
+        if self.compiled is None or original(self.model) is not self._runner.model:
+            self.compiled = compiled_for_framework(self.model, self._options)
+        self._routes += [_Routed(self._runner, module) for module in _entries(self._runner.model)]
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
     def teardown(self) -> None:
-        for module in self._compiled.children() if self._compiled else ():
-            if isinstance(routed := module.forward, _Routed):
-                routed.remove()
+        while self._routes:
+            self._routes.pop().remove()
         super().teardown()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -62,17 +61,19 @@ class Strategy(DDPStrategy):
         return whole(super().optimizer_state(optimizer), self._runner.world, self.is_global_zero)  # type: ignore[no-any-return]
 
 
-def _only_network(module: nn.Module) -> nn.Module | None:
+def _entries(module: nn.Module) -> list[nn.Module]:
     networks = [child for child in module.children() if next(child.parameters(), None) is not None]
-    return networks[0] if len(networks) == 1 and type(networks[0]).forward is not nn.Module.forward else None
+    has_one = len(networks) == 1 and type(networks[0]).forward is not nn.Module.forward
+    return [module, *networks] if has_one else [module]
 
 
 class _Routed:
-    """A submodule's `forward`, which runs as a compiled program unless it is being traced for one."""
+    """Takes the place of a module's `forward`, which then runs as a compiled program, unless it is being traced."""
 
     def __init__(self, runner: Runner, module: nn.Module) -> None:
         self._runner, self._module, self._own = runner, module, vars(module).get("forward")
         self.__wrapped__: Callable[..., Any] = module.forward
+        module.forward = self  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _torch.is_under_dispatch_mode() or self._runner.is_bypassed:

@@ -55,7 +55,7 @@ def run(kind, folder, is_ours, resume=None):
         enable_progress_bar=False,
     )
     trainer.fit(module, data, data, ckpt_path=resume)
-    assert not is_ours or trainer.lightning_module.plan.parameters["network.blocks.0.up.weight"].layout != "R"
+    assert not is_ours or trainer.strategy.compiled.plan.parameters["network.blocks.0.up.weight"].layout != "R"
     return weights(module) | trainer.validate(module, data, verbose=False)[0]
 
 

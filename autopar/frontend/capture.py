@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from autopar import _torch, ops
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.autocast import Autocast
-from autopar.frontend.effects import Effect, effect_of
+from autopar.frontend.effects import Effect, effect_of, matters
 from autopar.frontend.features import Feature, features_for
 from autopar.frontend.functional import DECOMPOSITIONS
 from autopar.frontend.functionalize import functionalize
@@ -168,7 +168,7 @@ def _trace(
                     result = _run_model(forward, args, kwargs)
                 outputs = _keep_result(captured, result, given.updates(), mode)
             changes, places = before.watch.changes(), {id(x): i for i, x in enumerate(inputs[: len(state.tensors)])}
-            for effect, tensors in (effect_of(change, places) for change in changes):
+            for effect, tensors in (effect_of(change, places) for change in changes if matters(change)):
                 captured.effects.append(effect)
                 outputs += tensors
             with reader.reading() if not recognizes or _runs_users_code(outputs) else contextlib.nullcontext():

@@ -4,8 +4,10 @@ The tracer undoes it, and the runtime repeats it after each call, with that call
 """
 
 import contextlib
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.state import State
 from autopar.frontend.structure import Template, split
-from autopar.frontend.watch import Change, Slot, assign
+from autopar.frontend.watch import APPENDED, Change, Slot, assign
 from autopar.ir.sizes import is_symbolic
 
 
@@ -47,3 +49,14 @@ def effect_of(change: Change, places: Mapping[int, int]) -> tuple[Effect, list[T
             aliases = tuple(places.get(id(x)) for x in tensors)
             return Effect(replace(change, old=None, new=None), template, len(tensors), aliases), tensors
     return Effect(change), []
+
+
+def matters(change: Change) -> bool:
+    """Not if a list of the model's tensors, or of weak references, is only made anew, as `nn.RNN` does."""
+
+    def is_alike(new: Any, old: Any) -> bool:
+        if type(new) is type(old) is list and len(new) == len(old) > 0:
+            return all(map(is_alike, new, old))
+        return new is old or type(new) is type(old) is weakref.ref
+
+    return change.key is APPENDED or not is_alike(change.new, change.old)

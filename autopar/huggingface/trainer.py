@@ -105,7 +105,7 @@ class _Adapted(transformers.Trainer):  # type: ignore[misc]
     def _as_share(self, _model: nn.Module, _args: Any, kwargs: Mapping[str, Any], outputs: Any) -> Any:
         """Under DDP, a loss that is divided by all ranks' count of labels is one rank's share, which trainers multiply
         by the number of ranks. A compiled model's is the whole."""
-        if kwargs.get("num_items_in_batch") is None or "labels" not in kwargs:
+        if self._runner.is_bypassed or kwargs.get("num_items_in_batch") is None or "labels" not in kwargs:
             return outputs
         if isinstance(outputs, tuple) and isinstance(outputs[0], Tensor) and not outputs[0].ndim:
             return outputs[0] / self.args.world_size, *outputs[1:]
@@ -118,6 +118,13 @@ class _Adapted(transformers.Trainer):  # type: ignore[misc]
         prefers_left = generates and not self.model.config.is_encoder_decoder
         inputs = to_one_length(inputs, self._runner.world, prefers_left) if self._is_built else inputs
         return super()._prepare_inputs(inputs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """An `evaluator`, as sentence-transformers has, calls the model on one rank alone. So each gets a whole one."""
+        if getattr(self, "evaluator", None) is None:
+            return super().evaluation_loop(*args, **kwargs)
+        with whole_parameters(self._runner, keeps=True, device=self.args.device):
+            return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Accelerate fills the last batch with rows that it has served before. They must not count in the loss."""
@@ -138,7 +145,7 @@ class _Adapted(transformers.Trainer):  # type: ignore[misc]
         """The process that saves holds the whole model, in the CPU's memory."""
         write = functools.partial(super().save_model, output_dir, _internal_call=True)
         with whole_parameters(self._runner, keeps=self.args.should_save):
-            self._runner.world.together(write)
+            self._runner.world.together(lambda: self.args.should_save and write())
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

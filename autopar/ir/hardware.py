@@ -67,7 +67,7 @@ class Hardware:
     kernel_latency: float = 0.0
     """Seconds that even the smallest kernel takes."""
     optimizer_latency: float = 0.0
-    """Seconds that AdamW's calls on one DTensor take. A GPU's foreach form hides them."""
+    """Seconds that AdamW's calls on one parameter take. A GPU's foreach form hides them."""
     packing: float = 0.0
     """How far a matmul's memory time adds to its arithmetic: 1 on a CPU, which packs the operands first."""
     compiled_gain: float = 1.0
@@ -206,7 +206,7 @@ def this_machine(device: torch.device) -> Hardware:
         link_latency=1.5e-4,
         overlap=0.2,  # gloo needs the same cores
         kernel_latency=5e-6,
-        optimizer_latency=2.2e-4,
+        optimizer_latency=7e-5,
         packing=1,
         reserve=memory_per_rank // 10,
         name="cpu",

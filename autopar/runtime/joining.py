@@ -24,6 +24,8 @@ from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.runner import Runner
 
+Settings = Sequence[dict[str, Any]]
+"""An optimizer's groups, less their parameters."""
 Name = tuple[str, int]
 """Of a sharded tensor: "parameter" or "gradient" with the parameter's index, or "result" with a running number."""
 
@@ -81,6 +83,13 @@ class Joining(JoinHook):
             work()
 
     def post_hook(self, is_last_joiner: bool) -> None:
+        """The last ranks may have assigned to parameters and learning rates since their last order."""
+        self._end()
+        order = self._world.together(lambda: self._write("end") if is_last_joiner else None)
+        order = next(filter(None, self._world.gather(order)))
+        self._world.together(lambda: is_last_joiner or self._read(order)())
+
+    def _end(self) -> None:
         assert self._world.meeting is not None
         self._world.meeting.mirror = None
 
@@ -90,7 +99,7 @@ class Joining(JoinHook):
         try:
             yield
         except BaseException:
-            self.post_hook(False)  # `Join` does not call it then
+            self._end()  # `Join` does not call the hook then
             raise
         finally:
             self._is_busy = False
@@ -128,9 +137,7 @@ class Joining(JoinHook):
             details = self._write_call(*details)
         elif kind == "step":
             store, optimizer = details
-            settings = [
-                {key: item for key, item in group.items() if key != "params"} for group in optimizer.param_groups
-            ]
+            settings = _settings(optimizer)
             scaling = {
                 key: name(x)
                 for key in ("grad_scale", "found_inf")
@@ -142,6 +149,8 @@ class Joining(JoinHook):
                 settings,
                 scaling,
             )
+        elif kind == "end":
+            details = tuple([_settings(each) for each in runner.store.optimizers] for runner in self.runners)
         elif kind == "operator":
             template, tensors = split(details[1])
             details = details[0], template, list(map(name, tensors))
@@ -196,6 +205,8 @@ class Joining(JoinHook):
         if order.kind == "operator":
             name, template, names = order.details
             return functools.partial(self._operate, name, template, list(map(find, names)), order.next_result)
+        if order.kind == "end":
+            return functools.partial(self._catch_up, order.details)
         if order.kind == "step":
             runner, index, settings, scaling = order.details
             if index >= len(optimizers := self.runners[runner].store.optimizers):
@@ -210,6 +221,11 @@ class Joining(JoinHook):
                 self._outputs = {key: x for key, x in self._outputs.items() if key[0] != number}
             return lambda: torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)), retain_graph=retains)
         return functools.partial(self._call, *order.details)
+
+    def _catch_up(self, settings: Sequence[Sequence[Settings]]) -> None:
+        for runner, theirs in zip(self.runners, settings, strict=True):
+            for pair in zip(runner.store.optimizers, theirs, strict=False):
+                _adopt(*pair)
 
     def _operate(self, name: str, template: Template, tensors: Sequence[Tensor], first: int) -> None:
         args, kwargs = template.fill(tensors)
@@ -226,9 +242,17 @@ class Joining(JoinHook):
         self._outputs.update(((x.grad_fn.number, x.output_nr), x) for x in outputs if x.grad_fn)  # type: ignore[attr-defined]
 
 
-def _step(optimizer: Any, settings: Sequence[dict[str, Any]], scaling: dict[str, Tensor]) -> None:
+def _settings(optimizer: Any) -> Settings:
+    return [{key: item for key, item in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
+def _adopt(optimizer: Any, settings: Settings) -> None:
     for group, theirs in zip(optimizer.param_groups, settings, strict=True):
         group.update(theirs)
+
+
+def _step(optimizer: Any, settings: Settings, scaling: dict[str, Tensor]) -> None:
+    _adopt(optimizer, settings)
     vars(optimizer).update(scaling)
     optimizer.step()
     for key in scaling:

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import json
 import logging
+import pickle
 import sys
 import time
 import zlib
@@ -50,6 +51,7 @@ class Meeting:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
+        self.patience = _torch.timeout_of(group).total_seconds()
         self.count = 0
         """How many meetings have begun, which is the same on all ranks."""
         self.mirror: Mirror | None = None
@@ -77,6 +79,16 @@ class Meeting:
                 dist.all_gather_object(everyone, (what, users_line()), group=self.group)
             raise UsageError(f"the ranks are out of step: {_describe(dict(enumerate(everyone)))}. {_ADVICE}")
         return rows
+
+    def gather(self, item: Any) -> list[Any]:
+        """It begins with a meeting too, as gloo aborts the process if the ranks' messages differ in size."""
+        data = pickle.dumps(item)
+        sizes = [row[1] for row in self.hold("waiting for the other ranks' results", [len(data)], self.patience)]
+        with _torch.without_dispatch_modes():
+            table = torch.empty(len(sizes), max(sizes), dtype=torch.uint8, device="cpu")
+            own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+            dist.all_gather(list(table), own, group=self.group)
+            return [pickle.loads(row.numpy().tobytes()) for row in table]  # it ignores what follows a pickle's end
 
     @contextlib.contextmanager
     def guarding(self, timeout: float) -> Iterator[None]:

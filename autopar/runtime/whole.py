@@ -1,4 +1,4 @@
-"""Whole copies of sharded state in the CPU's memory, for code that saves or loads it and knows nothing of shards."""
+"""Whole copies of sharded state, for code that knows nothing of shards. By default they lie in the CPU's memory."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from autopar.runtime.runner import Runner
 from autopar.runtime.world import World
 
 
-def whole(tree: Any, world: World, keeps: bool = True) -> Any:
+def whole(tree: Any, world: World, keeps: bool = True, device: torch.device | str = "cpu") -> Any:
     """Dicts, lists and tuples with each sharded tensor made whole. Ties stay. Every rank calls it.
 
     A rank that only helps, and does not set `keeps`, gets empty tensors.
@@ -30,7 +30,7 @@ def whole(tree: Any, world: World, keeps: bool = True) -> Any:
         if (key := x.share if isinstance(x, Sharded) else id(x)) not in copies:
             with world.guarding():
                 found = gathered(x).detach()
-            copies[key] = found.to("cpu", copy=True) if keeps else torch.empty(0)
+            copies[key] = found.to(device, copy=True) if keeps else torch.empty(0)
         return copies[key]
 
     if isinstance(tree, dict) and type(tree) is not dict:  # a `state_dict`, which has attributes of its own
@@ -42,10 +42,12 @@ def whole(tree: Any, world: World, keeps: bool = True) -> Any:
 
 
 @contextlib.contextmanager
-def whole_parameters(runner: Runner, keeps: bool, writes_back: bool = False) -> Iterator[None]:
+def whole_parameters(
+    runner: Runner, keeps: bool, writes_back: bool = False, device: torch.device | str = "cpu"
+) -> Iterator[None]:
     """Meanwhile the model is a plain one, on each rank that `keeps` its parameters. Every rank enters."""
     state = State(runner.model)
-    copies = whole(state.tensors, runner.world, keeps)
+    copies = whole(state.tensors, runner.world, keeps, device)
     pairs = zip(state.tensors, copies, strict=True)
     plain = [old if new is old or not keeps else nn.Parameter(new, old.requires_grad) for old, new in pairs]
     runner.is_bypassed = keeps

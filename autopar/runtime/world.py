@@ -20,7 +20,7 @@ from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
 from autopar.runtime.cards import select_own_card
-from autopar.runtime.meeting import Meeting, name_ranks, users_line
+from autopar.runtime.meeting import WIDTH, Meeting, name_ranks, users_line
 
 T = TypeVar("T")
 MeshLike = DeviceMesh | Sequence[int] | int | str | None
@@ -89,21 +89,16 @@ class World:
         return replace(join(mesh, device_type, self.timeout), has_own_rows=self.has_own_rows)
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Each rank's `numbers`. Quick enough for every step."""
-        if self.control is None:
-            return [list(numbers)]
-        with _torch.without_dispatch_modes():
-            table = torch.zeros(self.control.size(), len(numbers), dtype=torch.int64, device="cpu")
-            dist.all_gather(list(table), torch.tensor(numbers, device="cpu"), group=self.control)
-            return table.tolist()
+        """Each rank's `numbers`. A few are quick enough for every step."""
+        if self.meeting is None or len(numbers) > WIDTH:
+            return self.gather(list(numbers))
+        return [
+            row[1 : 1 + len(numbers)] for row in self.meeting.hold("exchanging numbers", numbers, self.meeting.patience)
+        ]
 
     def gather(self, item: T) -> list[T]:
-        if self.control is None:
-            return [item]
-        items: list[Any] = [None] * self.control.size()
-        with _torch.without_dispatch_modes():
-            dist.all_gather_object(items, item, group=self.control)
-        return items
+        """For ranks that have met. One may be slow to come, as when it solves, so `timeout` does not apply."""
+        return self.meeting.gather(item) if self.meeting else [item]
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:

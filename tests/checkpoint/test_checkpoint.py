@@ -61,7 +61,7 @@ def assert_close(first, second):
 
 def test_a_run_continues_bit_for_bit_with_dropout(two, tmp_path):
     assert two.run(saves, tmp_path, 0.3, strategy="auto") == two.run(resumes, tmp_path, 0.3, strategy="auto")
-    assert len(list(tmp_path.iterdir())) == 2  # the index, and one version
+    assert len(list(tmp_path.glob("version-*"))) == 1
 
 
 def test_a_run_continues_on_other_ranks_and_in_plain_pytorch(two, three, four, tmp_path):

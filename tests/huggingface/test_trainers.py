@@ -1,10 +1,11 @@
 """Under SGD, each trainer on two ranks reaches the weights and logs that it has without autopar."""
 
+import os
+
 import datasets
 import peft
 import pytest
 import sentence_transformers as st
-import tokenizers
 import torch
 import transformers
 import trl
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 import autopar
 from autopar.huggingface import Trainer, adapt
 from tests.frameworks import OPTIONS, assert_same_weights, fresh_ranks, weights, world_size
-from tests.models import VOCAB, llama
+from tests.models import VOCAB, llama, tokenizer
 
 on_two = pytest.fixture(scope="module")(fresh_ranks)
 
@@ -36,13 +37,6 @@ SETTINGS = {
     "gradient_checkpointing": False,
     "report_to": [],
 }
-
-
-def tokenizer():
-    words = ["<pad>", "</s>", "<unk>", *(f"w{i}" for i in range(VOCAB - 3))]
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>")
 
 
 def sentences(lengths):
@@ -109,8 +103,8 @@ def seq2seq(kind, model, folder, settings):
 def embeddings(kind, model, folder, settings):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=VOCAB, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-    source = f"{folder}-source{torch.distributed.get_rank() if world_size() > 1 else ''}"
-    for part in (transformers.BertModel(config), tokenizer()):
+    source, parts = os.path.join(os.path.dirname(folder), "source"), (transformers.BertModel(config), tokenizer())
+    for part in parts if world_size() == 1 else ():
         part.save_pretrained(source)
     encoder = st.SentenceTransformer(source, device="cpu")
     data = datasets.Dataset.from_dict(
@@ -118,8 +112,14 @@ def embeddings(kind, model, folder, settings):
     )
     arguments = st.SentenceTransformerTrainingArguments(folder, **settings)
     encoder = model(encoder)
+    evaluator = st.sentence_transformer.evaluation.EmbeddingSimilarityEvaluator(*data[:8].values())
     return kind(
-        encoder, arguments, data, data.select(range(4)), st.sentence_transformer.losses.CosineSimilarityLoss(encoder)
+        encoder,
+        arguments,
+        data,
+        data.select(range(4)),
+        st.sentence_transformer.losses.CosineSimilarityLoss(encoder),
+        evaluator,
     )
 
 

@@ -1,5 +1,6 @@
 """Letting torch's elementwise optimizers step on the plain local shards, at a plain optimizer's speed."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from autopar import _torch
-from autopar.runtime.parameters.shards import Share
-from autopar.runtime.parameters.tensors import Sharded, Spread
+from autopar.runtime.parameters.tensors import Sharded
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -18,38 +18,43 @@ ELEMENTWISE = (
 """These exact classes. Any other optimizer goes through the sharded tensors' dispatch, operator by operator."""
 
 
+_LOCAL, _FORM = operator.attrgetter("share.local"), operator.attrgetter("share.form")
+
+
 def step_on_shards(optimizer: Optimizer) -> None:
     if type(optimizer) not in ELEMENTWISE:
         return
-    stand_ins: list[tuple[Tensor, Sharded]] = []
+    stand_ins: list[Tensor] = []
+
+    files_again = type(optimizer) is optim.SGD
 
     def unwrap(lists: Sequence[list[Any]]) -> None:
-        full = [items for items in lists if items]
-        if not full or not all(map(_is_aligned, zip(*full, strict=True))):
+        if not (sharded := _aligned(lists)):
             return
-        torch.autograd.graph.increment_version(full[0])  # so that autograd still notices a step before backward
-        stand_ins.extend((p.share.local, p) for p in full[0] if isinstance(p, Sharded))
-        for items in full:
-            items[:] = [x.share.local if isinstance(x, Sharded) else x for x in items]
+        torch.autograd.graph.increment_version(lists[0])  # so that autograd still notices a step before backward
+        for items in sharded:
+            items[:] = map(_LOCAL, items)
+        stand_ins.extend(lists[0] if files_again else ())
 
-    def rewrap(optimizer: Optimizer, *_: Any) -> None:
-        """SGD files its momentum under the tensors that it stepped."""
-        for local, parameter in stand_ins if isinstance(optimizer, optim.SGD) else ():
-            for name, item in optimizer.state.pop(local, {}).items():
-                if getattr(optimizer.state[parameter].get(name), "_local_tensor", None) is not item:
-                    optimizer.state[parameter][name] = Sharded(Share(item, parameter.share.form))
+    def tidy(optimizer: Optimizer, *_: Any) -> None:
+        """SGD files its momentum under the tensors that it stepped. It is already under the parameters."""
+        for local in stand_ins:
+            optimizer.state.pop(local, None)
         stand_ins.clear()
 
     _torch.after_collecting(optimizer, unwrap)
-    optimizer.register_step_post_hook(rewrap)
+    optimizer.register_step_post_hook(tidy)
 
 
-def _is_aligned(column: Sequence[Any]) -> bool:
-    """Whether a parameter's gradient and state are laid out as it is, but for counters."""
-    if not isinstance(parameter := column[0], Sharded):
-        return not any(isinstance(x, Spread) for x in column)
-    form = parameter.share.form
-    return isinstance(column[1], Sharded) and all(
-        x.share.form is form or x.share.form == form if isinstance(x, Sharded) else x is None or not x.ndim
-        for x in column
-    )
+def _aligned(lists: Sequence[list[Any]]) -> list[list[Sharded]]:
+    """The lists of sharded tensors, if they are all laid out as the parameters are, and the rest hold counters.
+
+    It runs at every step, so the loops are left to C.
+    """
+    sharded = [items for items in lists if set(map(type, items)) == {Sharded}]
+    others = [x for items in lists if not any(items is each for each in sharded) for x in items]
+    if len(sharded) < 2 or sharded[0] is not lists[0] or sharded[1] is not lists[1]:
+        return []
+    are_counters = set(map(type, others)) <= {Tensor} and not any(map(Tensor.dim, others))
+    forms = [list(map(_FORM, items)) for items in sharded]
+    return sharded if are_counters and all(each == forms[0] for each in forms) else []

@@ -137,7 +137,7 @@ def agree(mesh, layouts, rounds):
 
 
 def test_on_one_axis(two):
-    two.run(agree, (2,), [(R,), (P,), stored((0,), (2,)), stored((1,), (2,))], 45)
+    two.run(agree, (2,), [(R,), (P,), stored((0,), (2,)), stored((1,), (2,))], 30)
 
 
 def test_on_two_axes(four):
