@@ -42,6 +42,7 @@ _ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enu
 _NUMBERS = (float, complex, slice, np.generic)
 _DATA = (*_ATOMS, *_NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
 _OPAQUE = (logging.Logger, torch.optim.Optimizer, torch.distributed.ProcessGroup, type(os.environ))
+_LISTING = ("keys", "items", "values", "__iter__", "__len__")
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
@@ -220,6 +221,8 @@ class State:
             self.facts[path] = self._walk_inside(item, path, depth)
 
     def _walk_inside(self, item: Any, path: str, depth: int) -> object:
+        if isinstance(item, dict) and any(inspect.isfunction(getattr(type(item), name)) for name in _LISTING):
+            return _Identity(item)  # it may load its items when they are listed, as transformers' registries do
         if isinstance(item, dict | list | set | deque) and len(item) > MAX_ITEMS:
             return _Identity(item), self.watch.slot(path, Slot(item.__len__))
         if isinstance(item, dict):
@@ -284,7 +287,11 @@ class State:
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
         """Of a library, only the functions, constants and submodules that the code at hand names."""
         table = vars(module)
-        is_script = _is_script(table.get("__file__")) if "__file__" in table else module.__spec__ is None
+        is_script = (
+            _is_script(table.get("__file__"))
+            if "__file__" in table
+            else type(module) is types.ModuleType and not module.__spec__
+        )
         names = self.reads.names if self.reads and is_script else self._nearby
         if (visit := (id(module), id(names))) in self._visits or depth >= FAR:
             return
