@@ -135,7 +135,12 @@ class _Lifter:
         (bounds, is_causal), key = found, (mask, (queries, keys) if self.shares_marks else named["q"])
         if bounds and key not in self.marks:
             vectors = [side for bound in bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
-            types, stack = [use.type for use in vectors], functools.partial(stack_marks, bounds, queries, keys)
+
+            def stack(*tensors: Tensor) -> list[Tensor]:
+                marks = stack_marks(bounds, queries, keys, *tensors)
+                return [x + 0 for x in marks] if self.shares_marks else marks  # each layer would replay a view
+
+            types = [use.type for use in vectors]
             with self.beside(self.producer[mask.value]) if self.shares_marks else contextlib.nullcontext():
                 self.marks[key] = self.inline(_trace_on(stack, types, self.capture.symbols), vectors)
         marks = dict(zip(("query_marks", "key_marks"), self.marks.get(key, (None, None)), strict=True))
