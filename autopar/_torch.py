@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch._decomp import core_aten_decompositions
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx, track_tensor_tree
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_statically_true
@@ -53,31 +53,47 @@ collectives = torch.ops._c10d_functional
 # Tracing
 
 
+class _Shapes(ShapeEnv):
+    """Of two symbols that turn out to be related, the older stays, as a program learns its value first."""
+
+    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+        order = list(self.autopar_environment.symbols)  # type: ignore[attr-defined]
+        if (newest := max((a, *tgt.free_symbols), key=order.index)) != a:
+            rest = (a - tgt).subs(newest, 0)
+            if (slope := (a - tgt - rest) / newest) not in (1, -1):
+                return
+            a, tgt = newest, -rest * slope
+        super()._set_replacement(a, tgt, msg)
+
+
 class SizeEnvironment:
     """A `ShapeEnv`, which each symbolic size and fake mode made from it leads back to."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self.shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.shapes = _Shapes(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.shapes.autopar_environment = self  # type: ignore[attr-defined]
         self.symbols: dict[Any, torch.SymInt | torch.SymFloat] = {}
         """By expression. Also each float that a trace has made of them, which a later one could not make again."""
-        warnings.filterwarnings("ignore", r"Raw Sym\w+ value")  # see `trace`
+        warnings.filterwarnings("ignore", r"Raw (Sym|_)\w+ value")  # see `trace`
 
-    def new(self, hint: int) -> Any:
+    def new(self, hint: float, is_size: bool) -> Any:
         from torch._dynamo.source import ConstantSource
 
-        symbol = self.shapes.create_symbol(hint, ConstantSource(f"length{len(self.symbols)}"), DimDynamic.DYNAMIC)
+        create: Any = self.shapes.create_symbol if is_size else self.shapes.create_unspecified_symbol
+        symbol = create(hint, ConstantSource(f"length{len(self.symbols)}"), DimDynamic.DYNAMIC)
         self.symbols[symbol] = self.size(symbol, hint)
         return symbol
 
-    def size(self, expression: Any, hint: int) -> Any:
+    def size(self, expression: Any, hint: Any) -> Any:
+        if isinstance(hint, float):
+            return self.symbols.setdefault(expression, self.shapes.create_symfloatnode(expression, hint=hint))
         return self.shapes.create_symintnode(expression, hint=hint)
 
     @property
     def guards(self) -> list[Any]:
         """All but that each symbol is at least 2."""
-        ranges = self.shapes.var_to_range.items()
+        ranges = [(symbol, limits) for symbol, limits in self.shapes.var_to_range.items() if symbol.is_positive]
         lower = [symbol >= limits.lower for symbol, limits in ranges if limits.lower > 2]
         upper = [symbol <= limits.upper for symbol, limits in ranges if limits.upper < 2**62]
         return [*(guard.expr for guard in self.shapes.guards), *lower, *upper]
@@ -102,7 +118,7 @@ def trace(
     tracer = make_fx(
         lambda *args: function(*args[len(symbols) :]), decompositions, tracing_mode="real", _allow_non_fake_inputs=True
     )
-    with mode, enable_python_dispatcher() if symbols else contextlib.nullcontext():
+    with mode, enable_python_dispatcher() if environment else contextlib.nullcontext():
         module: GraphModule = tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
 
@@ -157,6 +173,59 @@ def on_new_node(callback: Callable[[torch.fx.Node], None]) -> None:
 def node_of(tensor: torch.Tensor) -> torch.fx.Node:
     """From inside a traced function: the node that computes `tensor`."""
     return get_proxy_slot(tensor, get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+
+
+def follow(number: torch.SymInt | torch.SymFloat) -> None:
+    """From inside a traced function: let operators take a symbol that is newer than the trace."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    track_tensor_tree(number, tracer.create_proxy("call_function", int, (), {}), constant=None, tracer=tracer)
+
+
+def stand_in(like: Any, shape: Sequence[int]) -> torch.Tensor:
+    """A fake tensor that no trace knows of. It is far quicker to make than an operator's result."""
+    with without_dispatch_modes():
+        return FakeTensor(like.fake_mode, torch.empty(shape, dtype=like.dtype, device="meta"), like.fake_device)
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """From inside a traced function: compute with real tensors meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(without_dispatch_modes())
+        stack.enter_context(no_python_dispatcher())
+        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False))
+        yield
+
+
+@contextlib.contextmanager
+def conversions_seen(see: Callable[[torch.nn.Module, Callable[..., torch.Tensor]], bool]) -> Iterator[None]:
+    """`module.to(...)`, `.float()` and their kin do nothing meanwhile, if `see(module, convert)` says so."""
+    original = torch.nn.Module._apply
+
+    def apply(module: torch.nn.Module, convert: Any, recurse: bool = True) -> torch.nn.Module:
+        return module if see(module, convert) else original(module, convert, recurse)
+
+    torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module._apply = original  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def lists_seen() -> Iterator[None]:
+    """A fake's `tolist` comes to torch function modes meanwhile, in place of reading its elements one by one."""
+    original, FakeTensor.tolist = FakeTensor.tolist, torch.Tensor.tolist  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        FakeTensor.tolist = original  # type: ignore[method-assign]
+
+
+def convert(module: torch.nn.Module, conversion: Callable[..., torch.Tensor]) -> None:
+    module._apply(conversion)
 
 
 def traced_graph() -> tuple[torch.fx.Graph, torch.nn.Module]:

@@ -124,6 +124,7 @@ def traced_plan(
         arguments = as_if_joined(arguments, settings.options, devices)
     mode = current_mode(settings.options, device.type, True, settings.features(machine.device))
     traced, state = trace(model, model.forward, arguments, mode)
+    traced = traced.planned
     if settings.given:
         bind(settings.given, traced.graph)
     found = settings.given or make_plan(traced, settings.mesh, machine, settings.options, settings.pins, compares=True)

@@ -12,8 +12,8 @@ from autopar.analysis.rules import Part, rule_of
 from autopar.analysis.strategies import split_call
 from autopar.codegen.local import run
 from autopar.codegen.transport import Place
-from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments, split
+from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.graph import Call, Role, Value
 from autopar.ir.layout import Layout, Partial, R

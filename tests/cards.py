@@ -24,8 +24,8 @@ def interpreters(size):
 def as_on_a_gpu(kernels_win=True, record=None):
     """Inductor's part runs as it was traced. Without a stand-in to `record` them, there are no CUDA graphs."""
 
-    def join_cards(mesh, device_type):
-        world = join(mesh, device_type)
+    def join_cards(*args):
+        world = join(*args)
         return dataclasses.replace(world, place=dataclasses.replace(world.place, device="cuda"))
 
     def uncompiled(module, _):

@@ -11,8 +11,8 @@ from torch import nn
 
 import autopar
 from autopar.analysis.strategies import boundary, read_through
-from autopar.frontend.capture import Mode
 from autopar.frontend.structure import Arguments
+from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
 from autopar.planning.solving import Predictor

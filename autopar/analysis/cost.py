@@ -101,7 +101,10 @@ class Costs:
             sizes[0] = min(sizes[0], sizes[-1])
         moved = sum(size * (FUSED_SHARE / 2 if v in self.fused else 1) for v, size in zip(values, sizes, strict=True))
         passes, kernels = _unfused(node.call) if node.call.op in ops.DEFINITIONS and not self._fuses else (1, 1)
-        rate = self.hardware.matmul_rate(values[0].type.dtype)
+        if effort := operator_of(node.call.op).effort:
+            passes, kernels = effort(node.call)
+        dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
+        rate = self.hardware.matmul_rate(dtype)
         rate *= self.hardware.attention_share if bottleneck is Bottleneck.ATTENTION else 1
         is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
         rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1

@@ -19,7 +19,7 @@ from autopar.api import traced_plan
 from autopar.checkpoint.export import export
 from autopar.cli.bench import bench
 from autopar.cli.check import compare, installation
-from autopar.cli.models import load_model
+from autopar.cli.models import Wanted, load_model
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.files import write_atomically
@@ -89,8 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(command=_check)
     check.add_argument("model", nargs="?", help="as for plan; it is run whole on each rank too, with random weights")
     check.add_argument("--mesh", help="its shape (default: the planner's choice)")
-    check.add_argument("--batch", type=_positive, metavar="N", help="the global batch (default: one row per rank)")
-    check.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row")
+    _add_model_arguments(check)
     for name in ("strategy", "recompute", "backend"):
         check.add_argument(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
 
@@ -103,6 +102,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--batch", type=_positive, metavar="N", help="the global batch (default: one row per device)")
+    add("--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)")
+    add("--images", type=int, choices=range(65), metavar="N", help="in a vision-language model's row (default: 1)")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "config"], help="of the parameters (default: float32)")
+    add("--trust-remote-code", action="store_true", help="run the Python files that come with a Hugging Face model")
+
+
 def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -> None:
     add = parser.add_argument
     add("model", help="a Hugging Face name, folder or config.json; timm:NAME; or file.py:function")
@@ -110,8 +118,7 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
     where.add_argument("--mesh", help="its shape, outermost axis first, such as 8 or 4x8")
     where.add_argument("--devices", type=_positive, metavar="N", help="the number of devices; the shape is chosen")
     add("--hardware", help=f"{', '.join(PRESETS)} or a JSON file (default: this machine)")
-    add("--batch", type=_positive, metavar="N", help="the global batch (default: one row per device)")
-    add("--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)")
+    _add_model_arguments(parser)
     add("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
     add("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
     for name in ("precision", "strategy", "recompute", "backend"):
@@ -144,8 +151,12 @@ def _planned(
     Options.parse(options)
     shape, hardware = parse_mesh(mesh), None if hardware is None else load_hardware(hardware)
     inference = args.inference or bool(given and given.options.inference)
-    example = load_model(args.model, args.batch, args.seq, shape, inference)
+    example = load_model(args.model, _wanted(args, inference), shape)
     return traced_plan(example.model, mesh, example.args, example.kwargs, hardware, given, None, options)
+
+
+def _wanted(args: argparse.Namespace, inference: bool) -> Wanted:
+    return Wanted(args.batch, args.seq, args.images, args.dtype, inference, args.trust_remote_code)
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -189,7 +200,7 @@ def _check(args: argparse.Namespace) -> None:
         say(line)
     if args.model:
         torch.manual_seed(0)
-        example = world.together(lambda: load_model(args.model, args.batch, args.seq, world.mesh, False))
+        example = world.together(lambda: load_model(args.model, _wanted(args, False), world.mesh))
         options = {name: getattr(args, name) for name in ("strategy", "recompute", "backend")}
         say(compare(example, world, args.mesh, options))
 

@@ -1,4 +1,4 @@
-"""From the MODEL of a command to a module and example inputs. No weights are fetched and no remote code is run."""
+"""From the MODEL of a command to a module and example inputs. No weights are fetched."""
 
 import importlib
 import inspect
@@ -15,11 +15,10 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError, UsageError
+from autopar.frontend.autocast import map_tensors
 from autopar.ir.mesh import Mesh
 
 log = logging.getLogger("autopar")
-
-_TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 
 
 @dataclass(frozen=True)
@@ -29,24 +28,38 @@ class Example:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-def load_model(name: str, batch: int | None, seq: int | None, mesh: Mesh, inference: bool) -> Example:
+@dataclass(frozen=True)
+class Wanted:
+    """What the command's flags say about the model."""
+
+    batch: int | None = None
+    seq: int | None = None
+    images: int | None = None
+    dtype: str | None = None
+    inference: bool = False
+    trust_remote_code: bool = False
+
+
+def load_model(name: str, wanted: Wanted, mesh: Mesh) -> Example:
     log.info("building %s", name)
-    file, _, function = name.rpartition(":")
+    (file, _, function), batch = name.rpartition(":"), wanted.batch or math.prod(mesh)
+    if (file.endswith(".py") or file == "timm") and (wanted.dtype or wanted.images is not None):
+        raise UsageError("--dtype and --images are for Hugging Face models")
     try:
         if file.endswith(".py"):
-            example = _from_function(Path(file), function, {"batch": batch, "seq": seq})
+            example = _from_function(Path(file), function, {"batch": wanted.batch, "seq": wanted.seq})
         elif name.endswith(".py"):
             raise UsageError(f"name the function that returns the model and its inputs: {name}:function")
         elif file == "timm":
-            example = _from_timm(function, batch or math.prod(mesh), seq)
+            example = _from_timm(function, batch, wanted.seq)
         else:
-            example = _from_transformers(name, batch or math.prod(mesh), seq, inference)
+            example = _from_transformers(name, wanted, batch)
     except AutoparError:
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())[:300]
         raise UsageError(f"cannot build {name}: {type(error).__name__}: {reason}") from error
-    if inference:
+    if wanted.inference:
         example.model.eval()
     return example
 
@@ -85,34 +98,20 @@ def _from_timm(name: str, batch: int, seq: int | None) -> Example:
     return Example(model, [torch.empty(batch, *model.pretrained_cfg["input_size"], device="meta")])
 
 
-def _from_transformers(name: str, batch: int, seq: int | None, inference: bool) -> Example:
-    if not Path(name).exists() and (name.endswith(".json") or name.startswith((".", "/"))):
-        raise UsageError(f"there is no file or folder {name}")
-    transformers = _extra("transformers")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    tables = {task: getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS}
-    found = {task: table[type(config)] for task, table in tables.items() if type(config) in table}
-    classes = [(task, cls) for task, item in found.items() for cls in (item if isinstance(item, tuple) else [item])]
-    if not classes:
-        raise UsageError(f"cannot make up inputs for a {config.model_type} model. Give them through file.py:function.")
-    task, cls = min(classes, key=lambda pair: pair[1].__name__ not in (config.architectures or ()))
+def _from_transformers(name: str, wanted: Wanted, batch: int) -> Example:
+    _extra("transformers")
+    from autopar.cli import huggingface
+
+    config = huggingface.read_config(name, wanted.trust_remote_code)
+    stored = getattr(config, "dtype", None) or torch.float32
+    dtype = stored if wanted.dtype == "config" else getattr(torch, wanted.dtype or "float32")
+    if wanted.dtype is None and stored != dtype:
+        log.warning("planning float32 parameters, though the config has %s. To plan those: --dtype config", stored)
     with torch.device("meta"):
-        model = cls(config).float().train()
-        if task == "IMAGE_CLASSIFICATION":
-            if seq is not None:
-                raise UsageError("--seq is for text models")
-            size = getattr(config, "image_size", 224)
-            pixels = torch.empty(batch, config.num_channels, *((size, size) if isinstance(size, int) else size))
-            inputs = {"pixel_values": pixels, "labels": torch.empty(batch, dtype=torch.int64)}
-        else:
-            ids = torch.empty(
-                batch, seq or min(getattr(config, "max_position_embeddings", 512), 2048), dtype=torch.int64
-            )
-            inputs = {"input_ids": ids, "labels": ids}
-    if inference:
-        labels = inputs.pop("labels")
-        inputs |= {"decoder_input_ids": labels} if task == "SEQ_TO_SEQ_CAUSAL_LM" else {}
-    return Example(model, (), inputs)
+        model, task = huggingface.build(config, wanted.trust_remote_code)
+    sizes = huggingface.Sizes(batch, wanted.seq, wanted.images)
+    inputs = huggingface.inputs_for(model.float().train(), task, sizes, not wanted.inference)
+    return Example(model.to(dtype), (), map_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x))
 
 
 def _extra(package: str) -> Any:

@@ -25,6 +25,7 @@ from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.tracing import Code, for_device
 from autopar.ir.graph import TensorType
 from autopar.ir.sizes import is_symbolic, settled
+from autopar.ops import host
 from autopar.schedule.instructions import Local
 
 
@@ -155,9 +156,12 @@ def _boxed(traced: fx.Graph, prefix: str, has_lengths: bool) -> fx.Graph:
     for node in traced.nodes:
         if node in found or (node.target is operator.getitem and not node.users):
             continue
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
+        given_args = node.args[:2] if node.target is host.plain else node.args  # its sizes are known only afterwards
+        args, kwargs = fx.node.map_aggregate((given_args, node.kwargs), argument)  # type: ignore[misc]
         args = (_box(graph, [*args[0], *lengths]),) if node.op == "call_module" else args
-        found[node] = graph.create_node(node.op, node.target, args, kwargs, _identifier(names[node]))
+        found[node] = graph.create_node(
+            node.op, host.DIRECT.get(node.target, node.target), args, kwargs, _identifier(names[node])
+        )
     return graph
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from autopar import ops
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.emit import Emitted, Routine
 from autopar.codegen.link import Linker
 from autopar.ir.graph import Role
-from autopar.ir.layout import P
+from autopar.ir.layout import P, R
 from autopar.ir.plan import PlanData
 from autopar.schedule.instructions import Local
 from autopar.schedule.lower import lower
@@ -48,6 +49,9 @@ class Program:
         self.reads, self.seeds = _read_by(code.forward, inputs), _read_by(code.forward, seeds)
         self.rereads, self.reseeds = _read_by(code.backward, inputs), _read_by(code.backward, seeds)
         self.seed_count = max(seeds, default=-1) + 1
+        draws = (node for node in code.schedule.graph.nodes if node.call and node.call.op is ops.uniform)
+        sharded = (node for node in draws if set(code.schedule.decisions.strategies[node].results[0]) != {R})
+        self.sharded_seeds = [code.schedule.graph.producer[node.uses[0].value].port for node in sharded]
         self.outputs, self.updates = list(outputs), list(updates)
         self.tangents, self.gradients = list(ports(Role.TANGENT)), list(gradients)
 

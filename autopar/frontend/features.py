@@ -10,11 +10,17 @@ class Feature(StrEnum):
     SHARED_MARKS = "shared-marks"  # layers that get one mask share its marks
     GENERAL_ATTENTION = "general-attention"  # attention with dropout or a learned bias is one operator
     WIDE_NORMS = "wide-norms"  # under CUDA's autocast, `rms_norm` and `linalg`'s norms follow torch's policy too
+    ROLLED_LOOPS = "rolled-loops"  # a function that loops over positions is one operator
+    ROUTED_ROWS = "routed-rows"  # grouped matmuls and `masked_scatter` take forms that split
 
 
 def features_for(device_type: str) -> frozenset[Feature]:
     """On a CPU, Inductor's code for plain operators beats `general_attention`, and marks need no preparing."""
-    return frozenset(Feature) if device_type == "cuda" else frozenset({Feature.WIDE_NORMS})
+    return (
+        frozenset(Feature)
+        if device_type == "cuda"
+        else frozenset(Feature) - {Feature.SHARED_MARKS, Feature.GENERAL_ATTENTION}
+    )
 
 
 def parse_features(names: Iterable[str]) -> frozenset[Feature]:

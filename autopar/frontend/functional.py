@@ -163,6 +163,62 @@ def cross_entropy(
     return losses.to(input.dtype)
 
 
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, ends: Tensor) -> Any:
+        ctx.save_for_backward(x, weights, ends)
+        return ops.grouped_mm(x, weights, ends)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weights, ends = ctx.saved_tensors
+        is_transposed = weights.stride(1) == 1  # the gradient should lie as the parameter does
+        outer = ops.grouped_outer(grad, x, ends).mT if is_transposed else ops.grouped_outer(x, grad, ends)
+        return ops.grouped_mm(grad, weights.mT, ends), outer, None
+
+
+def grouped_mm(
+    x: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Any:
+    is_usual = (
+        (x.ndim, weights.ndim, x.dtype) == (2, 3, weights.dtype) and bias is None and out_dtype in (None, x.dtype)
+    )
+    return _GroupedMatmul.apply(x, weights, offs) if is_usual and offs is not None else NotImplemented
+
+
+class _Ctc(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        losses, gradient = ops.ctc(*args)
+        ctx.save_for_backward(gradient)
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.saved_tensors[0] * grad[:, None], *[None] * 6
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    if log_probs.ndim != 3 or reduction not in ("mean", "sum", "none"):
+        return NotImplemented
+    lengths, sizes = (torch.as_tensor(x, dtype=torch.int64, device="cpu") for x in (input_lengths, target_lengths))
+    steps = sizes if targets.ndim == 1 else torch.full_like(sizes, targets.size(1))
+    fits = sizes.sum() == targets.size(0) if targets.ndim == 1 else (sizes <= steps).all()
+    aten._assert_async(fits, "ctc_loss: target_lengths do not fit the targets")
+    losses = _Ctc.apply(log_probs, targets.flatten(), steps.cumsum(0) - steps, lengths, sizes, blank, zero_infinity)
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else (losses / sizes.clamp(1)).mean()
+
+
 def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
     """`aten.native_layer_norm`, whose statistics are 16-bit on a CPU and float32 on a GPU."""
     if x.dtype.itemsize > 2:

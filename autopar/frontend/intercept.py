@@ -12,12 +12,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.frontend import functional, patterns
+from autopar.frontend import functional, masked, patterns
 from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend.callers import Function, running
 from autopar.frontend.features import Feature
+from autopar.frontend.guards import Guards, site_of
+from autopar.frontend.lessons import Reason, Retrace
+from autopar.frontend.loops import LoopFinder
+from autopar.frontend.origin import Recorder
+from autopar.frontend.pieces import Pieces
+from autopar.frontend.plain import Plain
 from autopar.frontend.reads import Reader
 from autopar.frontend.successors import latest
-from autopar.frontend.values import READERS, Guard
 
 
 def _without_overrides(function: Any) -> Callable[..., Any]:
@@ -34,11 +40,24 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: functional.cross_entropy,
+    F.ctc_loss: functional.ctc_loss,
     F.dropout: functional.dropout,
+    Tensor.__setitem__: masked.set_item,
     # `.data` makes an alias that the tracer cannot see.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
+_ROUTED_ROWS: dict[Any, Callable[..., Any]] = {
+    torch._grouped_mm: functional.grouped_mm,
+    torch.masked_scatter: masked.masked_scatter,
+    Tensor.masked_scatter: masked.masked_scatter,
+    Tensor.masked_scatter_: masked.masked_scatter_,
+}
+_TRUTHS = (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
+_UNSPLIT_DRAWS = (
+    *(torch.poisson, torch.binomial, torch._standard_gamma, torch._sample_dirichlet),
+    *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, Tensor.random_),
+)
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward)
 }
@@ -48,64 +67,79 @@ _CPU = torch.device("cpu")
 
 
 class Interceptor(TorchFunctionMode):
+    plain: Plain
+
     def __init__(
         self,
         fakes: Mapping[int, Tensor],
         autocast: Autocast,
         features: frozenset[Feature],
-        recognizes: bool,
         reader: Reader,
-        guard: Callable[..., Guard | None],
+        recorder: Recorder,
+        guards: Guards,
     ) -> None:
-        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path.
-
-        `guard(function, args, kwargs)` is asked when the model looks at a tensor's values.
-        """
+        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__()
-        self._reader, self._guard = reader, guard
-        self._fakes = fakes
-        self._autocast = autocast
+        self._fakes, self._autocast, self._reader, self._recorder = fakes, autocast, reader, recorder
+        self._guards, self._lessons = guards, guards.lessons
         self._exempt = () if Feature.WIDE_NORMS in features else _NORMS
         attention = functools.partial(functional.attention, Feature.GENERAL_ATTENTION in features)
-        self._replacements = _REPLACEMENTS | {F.scaled_dot_product_attention: attention}
-        self._patterns = patterns.Patterns() if recognizes else None
+        routed = _ROUTED_ROWS if Feature.ROUTED_ROWS in features else {}
+        self._replacements = _REPLACEMENTS | routed | {F.scaled_dot_product_attention: attention}
+        self._patterns = None if self._lessons.bans_patterns else patterns.Patterns()
+        self._pieces = Pieces(self._lessons, self._call)
+        self._loops = LoopFinder() if Feature.ROLLED_LOOPS in features else None
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
 
+    def own(self, tensor: Tensor) -> Tensor:
+        """The trace's own tensor for one that the model holds."""
+        return self._pieces.real(self._fakes.get(id(latest(tensor)), tensor))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._reader.paused():
-            return self._call(func, args, kwargs)
-
-    def _read_value(self, func: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError:
-            if (guard := self._guard(func, args, kwargs)) is None:
-                raise
-        return guard.answer
+            if (result := self._pieces.see(func, args, kwargs or {})) is NotImplemented:
+                result = self._call(func, args, kwargs or {})
+            frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
+            if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
+                raise Retrace
+            return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self._fakes.get(id(latest(tensor)), tensor))
+        args, kwargs = map_tensors((args, kwargs), self.own)
         if self._patterns and func in _INSPECTIONS:
-            raise patterns.GradientsInspected
-        if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:
-            k, v = map(self._patterns.ungrouped, args[1:3])
-            if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
-                args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
+            self._lessons.bans_patterns = True
+            raise Retrace
         if func in _COMPOSITES:
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
-        if func is Tensor.__bool__ and any(args[0] is known for known in self._always_false):
-            return False
-        if func in READERS:
-            return self._read_value(func, args, kwargs)
+        if func in _TRUTHS and args[0].numel() == 1:
+            is_known = any(args[0] is known for known in self._always_false)
+            return not is_known and self._guards.numbers(args[0] if args[0].dtype == torch.bool else args[0] != 0)[0]
+        if func is Tensor.tolist:
+            self._pieces.note(args[0], listed := self._guards.to_list(args[0]))
+            return listed
         if func is Tensor.cuda:
             return args[0]
         if kwargs.get("device") is not None:
             kwargs["device"] = _CPU
         if func is Tensor.to:
             args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
+        is_drawn = func is torch.rand and site_of(running()) in self._lessons.draws
+        if is_drawn or func in _UNSPLIT_DRAWS or kwargs.get("generator") is not None:
+            return self.plain.call(_described(func), func, args, kwargs, Reason.CHANCE)
+        try:
+            result = self._traced(func, args, kwargs)
+        except _torch.DATA_DEPENDENT_ERRORS:
+            return self.plain.call(_described(func), func, args, kwargs, Reason.VALUES)
+        self._note_certainties(func, args, result)
+        return result
 
+    def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:
+            k, v = map(self._patterns.ungrouped, args[1:3])
+            if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
+                args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
         ours = self._autocast.cuda_policy or func in self._replacements
         if ours and func not in self._exempt and (narrow := self._autocast.current()):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
@@ -115,20 +149,22 @@ class Interceptor(TorchFunctionMode):
                 result = patterns.rms_norm(*args, **kwargs)
             if result is NotImplemented:
                 result = func(*args, **kwargs)
-            if self._patterns:
-                result = self._patterns.see(func, args, kwargs, result)
-        self._note_certainties(func, args, result)
-        return result
+            return self._patterns.see(func, args, kwargs, result) if self._patterns else result
 
     def _note_certainties(self, func: Any, args: Any, result: Any) -> None:
         """`if torch.rand([]) < rate` is no real branch when the rate is 0, as it is by default for LayerDrop."""
         if func is torch.rand and result.numel() == 1:
             self._uniform_draws.append(result)
+            _torch.node_of(result).meta["site"] = site_of(running())
         elif args and any(args[0] is draw for draw in self._uniform_draws):
             if func in (Tensor.lt, Tensor.__lt__) and isinstance(args[1], int | float) and args[1] <= 0:
                 self._always_false.append(result)
             elif getattr(func, "__name__", "").endswith("_") and result is args[0]:
                 self._uniform_draws = [draw for draw in self._uniform_draws if draw is not result]
+
+
+def _described(func: Any) -> Function:
+    return Function(f"torch.{getattr(func, '__name__', func)}")
 
 
 def _touches_autocast(func: Any) -> bool:

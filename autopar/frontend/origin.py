@@ -57,6 +57,7 @@ class Recorder:
     def __init__(self, model: nn.Module) -> None:
         self._paths = {module: path for path, module in model.named_modules()}
         self._calls: tuple[ModuleCall, ...] = ()
+        self.entered: set[nn.Module] = set()
         self._forward: list[Origin] = []
         self._autograd_numbers: list[int] = []
         self._differentiating: int | None = None
@@ -67,6 +68,7 @@ class Recorder:
 
         def enter(module: nn.Module, _: Any) -> None:
             if module in self._paths:
+                self.entered.add(module)
                 self._calls = (*self._calls, ModuleCall(self._paths[module], type(module)))
 
         def leave(module: nn.Module, *_: Any) -> None:

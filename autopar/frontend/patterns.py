@@ -30,10 +30,6 @@ _RECORDED: dict[Any, str] = {F.silu: "silu", F.gelu: "gelu"} | {
 }
 
 
-class GradientsInspected(BaseException):
-    """The model looks at gradients inside its forward pass, so none of its tensors may be bypassed."""
-
-
 @dataclass(frozen=True)
 class _Made:
     name: str

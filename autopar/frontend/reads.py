@@ -62,6 +62,8 @@ class Reads:
     """Functions and modules among the call's arguments."""
     namespaces: Sequence[Namespace] = field(compare=False)
     """The globals of each of the `codes`."""
+    counters: frozenset[tuple[int, str]] = frozenset()
+    """Numbers that the program reads when it runs, by the id of their dict and their key."""
 
     def __hash__(self) -> int:
         return len(self.codes)
@@ -119,15 +121,12 @@ class Reader:
             sys.settrace(self._debugger)
             del nn.Module.__getattribute__
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """Around torch's own work on fake tensors, which the hook would only slow down."""
-        before = sys.gettrace()
-        sys.settrace(self._debugger)
-        try:
-            yield
-        finally:
-            sys.settrace(before)
+        return _hooked(self._debugger)
+
+    def resumed(self) -> contextlib.AbstractContextManager[None]:
+        return _hooked(self._on_call)
 
     def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
         if id(code := frame.f_code) not in self._seen:
@@ -136,3 +135,13 @@ class Reader:
                 self._codes.append((code, frame.f_globals))
                 self._on_new_code(code, frame.f_globals)
         return self._debugger and self._debugger(frame, event, argument)
+
+
+@contextlib.contextmanager
+def _hooked(hook: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(hook)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

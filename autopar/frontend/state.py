@@ -12,11 +12,12 @@ import functools
 import inspect
 import logging
 import os
+import random
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -42,6 +43,7 @@ _ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enu
 _NUMBERS = (float, complex, slice, np.generic)
 _DATA = (*_ATOMS, *_NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
 _OPAQUE = (logging.Logger, torch.optim.Optimizer, torch.distributed.ProcessGroup, type(os.environ))
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _LISTING = ("keys", "items", "values", "__iter__", "__len__")
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
@@ -68,7 +70,11 @@ class State:
         self.facts: dict[str, object] = {}
         self.places: dict[int, int] = {}
         """By id, the place in `tensors` of each tensor that the model can reach, or of its successor."""
+        self.every_place = self.places
+        """With those that are `substituted`."""
         self.buffers = list(model.buffers())
+        self.generators: dict[str, Any] = {}
+        """Python's and NumPy's, by path."""
         self._homes: list[tuple[Any, Any, int]] = []
         self._paths: dict[int, str] = {}
         self._handles: dict[int, int] = {}
@@ -105,10 +111,24 @@ class State:
     @contextlib.contextmanager
     def substituted(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         self.replace(tensors)
+        self.every_place = self.places | {id(tensor): place for place, tensor in enumerate(tensors)}
         try:
             yield
         finally:
             self.replace(self.tensors)
+            self.every_place = self.places
+
+    @contextlib.contextmanager
+    def swapped(self, tensors: Mapping[int, Tensor]) -> Iterator[None]:
+        """Meanwhile the model holds these at their places, whatever it held before."""
+        homes = [(container, key, container[key], place) for container, key, place in self._homes if place in tensors]
+        for container, key, _, place in homes:
+            container[key] = tensors[place]
+        try:
+            yield
+        finally:
+            for container, key, old, _ in homes:
+                container[key] = old
 
     def walk_globals(self, code: types.CodeType, namespace: Namespace, depth: int = 1) -> None:
         outer, self._nearby = self._nearby, mentions(code).names
@@ -193,8 +213,9 @@ class State:
         self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None, is_named: bool = False
     ) -> None:
         """A library's class that is only an item of a registry, and not named by the code, is not looked into."""
-        if type(item) in weakref.ProxyTypes:  # it passes for what it points to, or raises if that is gone
-            self.facts[path] = type(item)
+        counters = self.reads.counters if self.reads and type(item) in (int, float) else ()
+        if type(item) in weakref.ProxyTypes or (home and (id(home[0]), home[1]) in counters):
+            self.facts[path] = type(item)  # a proxy passes for what it points to, or raises if that is gone
         elif isinstance(item, _ATOMS):
             self.facts[path] = (type(item), item)
         elif isinstance(item, _NUMBERS):
@@ -234,6 +255,9 @@ class State:
             return len(item)
         if isinstance(item, np.ndarray) and item.size <= MAX_ITEMS:
             return item.shape, item.dtype, self.watch.slot(path, Slot(item.tobytes))
+        if isinstance(item, GENERATORS):
+            self.generators[path] = item
+            return _Identity(item)
         if isinstance(item, nn.Module):  # one that the model uses without registering it
             self._walk_module(item, path)
             return type(item)

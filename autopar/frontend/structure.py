@@ -30,6 +30,9 @@ class Template:
     data: bytes = b""
     references: tuple[Any, ...] = ()
 
+    def mapped(self, function: Callable[[Any], Any]) -> "Template":
+        return Template(self.data, tuple(map(function, self.references)))
+
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         if not self.data:
             return tensors[0]
@@ -43,25 +46,27 @@ class Template:
 
 
 class _Splitter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, kept: tuple[type, ...]) -> None:
         super().__init__(file)
+        self._kept = (*_BY_REFERENCE, torch.SymInt, torch.SymFloat, torch.SymBool, *kept)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.references: list[Any] = []
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, Tensor):
             return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
-        if isinstance(item, (*_BY_REFERENCE, torch.SymInt, torch.SymFloat)):
-            self.references.append(item)
+        if isinstance(item, self._kept) and not isinstance(item, bool):
+            self.references.append(bool(item) if isinstance(item, torch.SymBool) else item)
             return -len(self.references)
         return None
 
 
-def split(item: Any) -> tuple[Template, list[Tensor]]:
+def split(item: Any, kept: tuple[type, ...] = ()) -> tuple[Template, list[Tensor]]:
+    """Objects of the `kept` types go among the template's references, as functions and modules do."""
     if isinstance(item, Tensor):
         return Template(), [item]
     file = io.BytesIO()
-    splitter = _Splitter(file)
+    splitter = _Splitter(file, kept)
     try:
         splitter.dump(item)
     except (pickle.PicklingError, TypeError, AttributeError) as error:

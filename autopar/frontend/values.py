@@ -1,11 +1,13 @@
-"""Branches on the values of a model's inputs, buffers and constants, such as `if positions.max() > limit`.
+"""The values of a trace's fake tensors, as far as they can be known without running the model.
 
-The tracer computes the value from the real tensors, takes that side, and leaves a guard. Before each call the guards
-are computed again, on the CPU, and another answer selects another trace.
+What comes from inputs, buffers and constants is computed. A float that depends on weights or on chance is made up, and
+what follows from it is computed from that: a top-k of noise is still a valid choice of experts.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -13,72 +15,133 @@ from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.frontend.functionalize import is_mutation
+from autopar.ir.graph import map_leaves
+from autopar.ir.sizes import hint, is_symbolic
+from autopar.ops import host
 
-READERS = (
-    *(Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.tolist),
-    *(torch.equal, Tensor.equal, torch.allclose, Tensor.allclose, torch.is_nonzero, Tensor.is_nonzero),
-)
-
-
-@dataclass(frozen=True)
-class Guard:
-    places: tuple[int, ...]
-    """Of the tensors that it reads, among the state's and then the arguments'."""
-    compute: Callable[..., Any]
-    answer: Any
-
-    def holds(self, tensors: Sequence[Tensor]) -> bool:
-        return bool(_answer(self.compute, [tensors[place] for place in self.places]) == self.answer)
+MAX_BYTES = 2**28
+"""No larger tensor is computed."""
 
 
-def guard_for(reader: Any, args: Any, kwargs: Any, real: Sequence[Tensor], parameters: int) -> Guard | None:
-    """From inside a trace of `real`'s fakes. None if the value comes from weights, chance, or tensors without values.
-
-    A number, unlike a truth value, may come from constants alone, or each batch could need a trace of its own.
-    """
-    graph, root = _torch.traced_graph()
-    operands = [_torch.node_of(x) if isinstance(x, _torch.FakeTensor) else x for x in args]
-    needed = _ancestors([x for x in operands if isinstance(x, fx.Node)])
-    inputs = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
-    if any(place < parameters or real[place].is_meta for place in inputs.values()) or not _is_closed(graph, needed):
-        return None
-    part, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in (node for node in graph.nodes if node in needed):
-        copies[node] = part.node_copy(node, copies.__getitem__)
-    part.output(fx.node.map_arg(operands, copies.__getitem__))
-    with _torch.clean_slate():
-        module = fx.GraphModule(root, part)
-
-    def compute(*tensors: Tensor) -> Any:
-        return reader(*module.forward(*tensors), **kwargs)
-
-    answer = _answer(compute, [real[place] for place in inputs.values()])
-    return Guard(tuple(inputs.values()), compute, answer) if isinstance(answer, bool) or not inputs else None
+class Source(IntEnum):
+    CONSTANTS = 0
+    INPUTS = 1
+    GUESSES = 2
 
 
-def _answer(compute: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
-    with _torch.clean_slate():
-        return compute(*(x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for x in tensors))
+class Values:
+    def __init__(self, fakes: Sequence[Tensor], real: Sequence[Tensor], parameters: int) -> None:
+        """From inside a trace of `real`'s fakes, of which the first are parameters."""
+        self._graph, self._root = _torch.traced_graph()
+        self._last: fx.Node | None = None
+        self._sources: dict[fx.Node, Source] = {}
+        self._known: dict[fx.Node, Any] = {}
+        self._writes: dict[int, list[fx.Node]] = defaultdict(list)
+        for place, (fake, tensor) in enumerate(zip(fakes, real, strict=True)):
+            has_values = place >= parameters and not tensor.is_meta and type(tensor) is Tensor
+            self._note(_torch.node_of(fake), tensor if has_values else None, Source.INPUTS)
+
+    def source(self, x: Tensor) -> Source:
+        self._catch_up()
+        return self._source_now(_torch.node_of(x)) if isinstance(x, _torch.FakeTensor) else Source.CONSTANTS
+
+    def tell(self, x: Tensor, value: Tensor | None, source: Source) -> None:
+        """What a plain function has given for `x`."""
+        self._catch_up()
+        self._note(_torch.node_of(x), value if value is not None and value.shape == hints(x.shape) else None, source)
+
+    def of(self, x: Tensor) -> Tensor | None:
+        """None if that would take too much memory, or if it fails on what was made up."""
+        if not isinstance(x, _torch.FakeTensor):
+            return x
+        self._catch_up()
+        needed = self._needed(wanted := _torch.node_of(x))
+        if any(_bytes(node.meta.get("val")) > MAX_BYTES for node in needed):
+            return None
+        found: dict[fx.Node, Any] = {}
+        with _torch.outside_trace(), _torch.clean_slate():
+            try:
+                for node in sorted(needed):
+                    found[node] = self._compute(node, found)
+            except (RuntimeError, IndexError):
+                return None
+        return found[wanted]  # type: ignore[no-any-return]
+
+    def draws_behind(self, x: Tensor) -> list[fx.Node]:
+        """The random scalars that `x` comes from, if it comes from nothing else that is unknown."""
+        leaves = [node for node in self._needed(_torch.node_of(x)) if self._is_made_up(node)]
+        return leaves if all(node.target is torch.ops.aten.rand.default for node in leaves) else []
+
+    def _note(self, node: fx.Node, value: Tensor | None, source: Source) -> None:
+        self._known[node], self._sources[node] = value, Source.GUESSES if value is None else source
+
+    def _catch_up(self) -> None:
+        node = self._last.next if self._last else next(iter(self._graph.nodes))
+        while node.op != "root":
+            if node not in self._sources:
+                own = Source.INPUTS if is_symbolic(node.meta.get("val")) else Source.CONSTANTS
+                own = Source.GUESSES if _is_opaque(node) else own
+                self._sources[node] = max([own, *map(self._source_now, node.all_input_nodes)])
+            if is_mutation(node):
+                self._writes[_storage(node.all_input_nodes[0])].append(node)
+            self._last, node = node, node.next
+
+    def _source_now(self, node: fx.Node) -> Source:
+        return max(self._sources[each] for each in (node, *self._writes.get(_storage(node), ())))
+
+    def _is_made_up(self, node: fx.Node) -> bool:
+        if node in self._known:
+            return self._known[node] is None
+        value = node.meta.get("val")
+        is_float = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+        return self._sources[node] is Source.GUESSES and (is_float or _is_opaque(node))
+
+    def _needed(self, wanted: fx.Node) -> set[fx.Node]:
+        found, stack = {wanted}, [wanted]
+        while stack:
+            if not self._is_made_up(node := stack.pop()) and not is_symbolic(node.meta.get("val")):
+                inputs = () if node in self._known else node.all_input_nodes
+                fresh = {*inputs, *self._writes.get(_storage(node), ())} - found
+                found |= fresh
+                stack += fresh
+        return found
+
+    def _compute(self, node: fx.Node, found: dict[fx.Node, Any]) -> Any:
+        if is_symbolic(value := node.meta.get("val")):
+            return hint(value)
+        if self._is_made_up(node):
+            return map_leaves(value, made_up)
+        if node in self._known or node.op == "get_attr":
+            tensor = self._known[node] if node in self._known else getattr(self._root, str(node.target))
+            return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+        is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+        return (torch.reshape if is_view else node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
-def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
-    found = set(nodes)
-    while nodes:
-        fresh = set(nodes.pop().all_input_nodes) - found
-        found |= fresh
-        nodes += fresh
-    return found
+def made_up(like: Tensor) -> Tensor:
+    """The same on every rank."""
+    if like.is_floating_point() or like.is_complex():
+        return torch.randn(hints(like.shape), generator=torch.Generator().manual_seed(0), device="cpu").to(like.dtype)
+    return torch.ones(hints(like.shape), dtype=like.dtype, device="cpu")
 
 
-def _is_closed(graph: fx.Graph, needed: set[fx.Node]) -> bool:
-    """Whether these nodes compute the same alone: none is random, and no other node writes to their memory."""
+def hints(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(hint, shape))
 
-    def storages(node: fx.Node) -> set[int]:
-        return {_torch.storage_id(x)} if isinstance(x := node.meta.get("val"), Tensor) else set()
 
-    operators = [node.target for node in needed if isinstance(node.target, _torch.OpOverload)]
-    if any(op.namespace == "autopar" or torch.Tag.nondeterministic_seeded in op.tags for op in operators):
+def _is_opaque(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, _torch.OpOverload):
         return False
-    writes = (node for node in graph.nodes if is_mutation(node) and node not in needed)
-    written = set[int]().union(*(storages(other) for node in writes for other in node.all_input_nodes[:1]))
-    return not any(storages(node) & written for node in needed)
+    return (
+        op in host.FUNCTIONS or op is torch.ops.autopar.uniform.default or torch.Tag.nondeterministic_seeded in op.tags
+    )
+
+
+def _storage(node: fx.Node) -> int:
+    return _torch.storage_id(x) if isinstance(x := node.meta.get("val"), Tensor) else 0
+
+
+def _bytes(value: Any) -> int:
+    return math.prod(hints(value.shape)) * value.dtype.itemsize if isinstance(value, Tensor) else 0

@@ -69,7 +69,7 @@ class Watch:
 
     def table(self, path: str, table: dict[Any, Any]) -> None:
         self.containers[path] = table
-        self._tables.append((path, table, dict(table)))
+        self._tables.append((path, table, dict(table.items())))
 
     def sequence(self, path: str, items: list[Any] | set[Any] | deque[Any]) -> None:
         self.containers[path] = items
@@ -88,6 +88,15 @@ class Watch:
         self.containers[path] = slot
         self._slots.append((path, slot, item := slot.read()))
         return item
+
+    def anything(self, container: Any, key: Any) -> None:
+        """What `assign` would change."""
+        if isinstance(container, Slot):
+            self.slot("", container)
+        elif key is APPENDED or key is CONTENTS:
+            self.sequence("", container)
+        else:
+            self.entry("", container, key)
 
     def is_unchanged(self) -> bool:
         """This runs at every call, so the loops are left to C."""
@@ -124,7 +133,9 @@ class Watch:
 
     def _changes(self) -> Iterator[Change]:
         entries = [
-            (path, table, key, old.get(key, MISSING)) for path, table, old in self._tables for key in old | dict(table)
+            (path, table, key, old.get(key, MISSING))
+            for path, table, old in self._tables
+            for key in old | dict(table.items())
         ]
         for path, container, key, old in (*entries, *self._entries.values()):
             if not _is_same(new := _getter(container)(key, MISSING), old):

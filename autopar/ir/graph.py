@@ -151,6 +151,14 @@ class Node:
         """Of a source's or a sink's one tensor."""
         return (self.results or self.uses)[0].type
 
+    @property
+    def constants(self) -> list[Any]:
+        """The arguments of its call and of its views, flat."""
+        calls = [call for call in (self.call, *(view for use in self.uses for view in use.views)) if call]
+        leaves: list[Any] = []
+        map_leaves([(call.args, call.kwargs) for call in calls], leaves.append)
+        return leaves
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -216,6 +224,11 @@ class Graph:
             for use in node.uses:
                 found[use.value].append(node)
         return found
+
+    @cached_property
+    def types(self) -> frozenset[TensorType]:
+        """Of all values, and of all views of them."""
+        return frozenset({use.type for node in self.nodes for use in node.uses} | {x.type for x in self.producer})
 
     @cached_property
     def parameters(self) -> dict[int, Node]:

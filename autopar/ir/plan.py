@@ -121,6 +121,18 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class PlainEntry:
+    """A function that runs in plain PyTorch."""
+
+    name: str
+    reason: str
+    calls: int
+    seconds: float
+    """Forward and backward, on one device."""
+    is_split: bool
+
+
+@dataclass(frozen=True)
 class BaselineEntry:
     name: str
     mesh: tuple[int, ...]
@@ -148,6 +160,7 @@ class PlanData:
     baselines: tuple[BaselineEntry, ...] = field(default=(), compare=False)
     boundary: dict[str, str] = field(default_factory=dict)
     """The layouts of the inputs and outputs that are not replicated."""
+    plain: tuple[PlainEntry, ...] = ()
 
     def __post_init__(self) -> None:
         axes = len(parse_mesh(self.mesh.shape))

@@ -31,7 +31,7 @@ def decode(kind: Any, item: Any, path: str = "") -> Any:
     if origin is dict:
         return {key: decode(parameters[1], child, f"{path}[{key!r}]") for key, child in item.items()}
     if not dataclasses.is_dataclass(kind):
-        return item
+        return int(item) if kind is int else item
     given = {}
     for field in dataclasses.fields(kind):
         where = f"{path}.{field.name}".lstrip(".")
@@ -44,6 +44,7 @@ def decode(kind: Any, item: Any, path: str = "") -> Any:
 
 def _is_json_for(kind: Any, item: Any) -> bool:
     if kind in (int, float):
-        return type(item) in (int, kind) and 0 <= item < (math.inf if kind is float else 2**100)
+        is_number = type(item) in (int, float) and 0 <= item < (math.inf if kind is float else 2**100)
+        return is_number and (kind is float or item % 1 == 0)  # some tools write every number as a float
     container = dict if dataclasses.is_dataclass(kind) else typing.get_origin(kind) or kind
     return type(item) is (list if container is tuple else container)

@@ -1,4 +1,4 @@
-"""Sizes that depend on the lengths of a call's inputs, so that one graph and one program serve many lengths.
+"""Sizes that depend on the shapes of a call's inputs or on values, so that one graph and one program serve many calls.
 
 They are PyTorch's `SymInt`s. Code that compares one gets the answer for the lengths that were traced, and leaves a
 *guard*, which other lengths must meet. So nothing can go wrong by taking a size for a plain number. But it narrows the
@@ -8,7 +8,7 @@ lengths that are served, and where either answer would do, code asks `surely` or
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -46,19 +46,44 @@ class Symbols:
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._interned: dict[sympy.Expr, Any] = {}
         self._checks: list[Callable[[Lengths], bool]] = []
+        self._sizes: set[sympy.Symbol] = set()
         self.hints = Lengths(self, {})
         """The lengths that are traced."""
         self.expressions: dict[str, sympy.Expr] = {}
+        self.late: dict[sympy.Symbol, Any] = {}
+        """Those that get their values while the program runs, each with the value that a plan reserves room for."""
 
     def fake_mode(self) -> _torch.FakeTensorMode:
         """A mode whose fake tensors, and the traces of them, may have these symbols in their sizes."""
         return _torch.fake_mode(self._environment)
 
-    def new(self, hint: int) -> int:
-        """An unknown of at least 2. Its name is unique, as caches that outlive a trace are keyed on text."""
-        symbol = self._environment.new(hint)
-        self._names[symbol], self.hints.unknowns[symbol] = sympy.Symbol(f"n{next(_SERIALS)}"), sympy.Integer(hint)
-        return self.size(symbol)  # type: ignore[no-any-return]
+    def new(self, hint: float, is_size: bool = True) -> int:
+        """An unknown, which if it `is_size` is at least 2. Its name is unique, as caches are keyed on text."""
+        symbol = self._environment.new(hint, is_size)
+        self._names[symbol], self.hints.unknowns[symbol] = sympy.Symbol(f"n{next(_SERIALS)}"), sympy.Number(hint)
+        self._sizes |= {symbol} if is_size else set()
+        return self.size(symbol, self._environment.symbols[symbol])  # type: ignore[no-any-return]
+
+    def new_late(self, hint: float, bound: Any, is_size: bool) -> tuple[sympy.Symbol, Any]:
+        """From inside a trace: an unknown that is read from a tensor, and the number that stands for it there."""
+        symbol = self.symbol(self.new(hint, is_size))
+        self.late[symbol] = bound
+        _torch.follow(number := self._environment.symbols[symbol])
+        return symbol, number
+
+    def new_rows(self, batch: Any, ranks: int) -> sympy.Symbol:
+        """The unknown for one rank's rows. It may be 1, as the model's own code never sees it."""
+        self._sizes.remove(symbol := self.symbol(self.new(max(2, -(-hint(batch) // ranks)))))
+        return symbol
+
+    def symbol(self, size: Any) -> sympy.Symbol:
+        """Of what `new` returned."""
+        return self.expressions[size.text]
+
+    def is_pinned(self, symbol: sympy.Symbol) -> bool:
+        """Whether the guards leave it only the value that was traced."""
+        equations = (guard for guard in self._environment.guards if isinstance(guard, sympy.Eq))
+        return any(symbol in (guard.lhs, guard.rhs) and guard.free_symbols == {symbol} for guard in equations)
 
     def size(self, expression: sympy.Expr, like: Any = None) -> Any:
         if not expression.free_symbols:
@@ -79,16 +104,32 @@ class Symbols:
         """The symbol for how many indices one turn of a chunk loop takes."""
         return self.new(61)
 
-    def admits(self, lengths: "Lengths") -> bool:
-        """Whether the guards hold. One that says that `width` differs from a size is ignored: it only saves a copy."""
+    def admits(self, lengths: "Lengths", is_final: bool = True) -> bool:
+        """Whether the guards hold, other than those on late unknowns that have no values yet.
+
+        One that says that `width` differs from a size is ignored: it only saves a copy.
+        """
         values = lengths.unknowns
-        guards = (guard.xreplace(values) for guard in self._environment.guards)
-        holding = (guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
-        return min(values.values()) >= 2 and all(holding) and all(check(lengths) for check in self._checks)
+        unread = self.late.keys() - values.keys()
+        guards = (g.xreplace(values) for g in self._environment.guards if unread.isdisjoint(g.free_symbols))
+        return (
+            all(values[symbol] >= 2 for symbol in self._sizes & values.keys())
+            and all(guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
+            and all(check(lengths) for check in self._checks if is_final)
+        )
 
     def lengths(self, values: Iterable[tuple[Any, int]]) -> "Lengths":
         """`values` pairs what `new` returned with a number."""
-        return Lengths(self, {self.expressions[size.text]: sympy.Integer(value) for size, value in values})
+        return Lengths(self, {self.symbol(size): sympy.Integer(value) for size, value in values})
+
+    def reserving(self, lengths: "Lengths") -> "Lengths":
+        """With each late unknown at its bound. A prime keeps the solver from splits that would work only by luck."""
+        for symbol, bound in self.late.items():
+            most, traced = lengths(bound), self.hints.unknowns[symbol]
+            choices = [sympy.nextprime(most - 1), most] if symbol in self._sizes else []
+            options = [lengths.given({symbol: value}) for value in (*choices, traced)]
+            lengths = next((option for option in options if self.admits(option, is_final=False)), options[-1])
+        return lengths
 
 
 class Lengths(dict[str, Any]):
@@ -96,6 +137,8 @@ class Lengths(dict[str, Any]):
 
     def __init__(self, symbols: Symbols, unknowns: dict[sympy.Symbol, sympy.Integer]) -> None:
         self.symbols, self.unknowns = symbols, unknowns
+        self.pool: tuple[sympy.Symbol, Sequence[Mapping[sympy.Symbol, Any]]] | None = None
+        """If the ranks' lengths differ: the symbol for the batch, and each rank's unknowns with its own rows there."""
         self._in_turns: dict[int, Lengths] = {}
 
     def __bool__(self) -> bool:
@@ -111,14 +154,41 @@ class Lengths(dict[str, Any]):
         return self.of(item.node.expr) if is_symbolic(item) else item
 
     def of(self, expression: sympy.Expr) -> Any:
-        value = expression.xreplace(self.unknowns)
+        value = self._pooled(expression).xreplace(self.unknowns)
         return int(value) if expression.is_integer else float(value)
+
+    def given(self, values: Mapping[sympy.Symbol, float]) -> "Lengths":
+        """A copy, with these values too."""
+        copy = Lengths(self.symbols, self.unknowns | {symbol: sympy.Number(x) for symbol, x in values.items()})
+        copy.pool = self.pool
+        return copy
+
+    def learn(self, values: Mapping[sympy.Symbol, float]) -> None:
+        """Add late unknowns, for the rest of the program to look up."""
+        self.unknowns, self._in_turns = self.given(values).unknowns, {}
 
     def in_turn(self, width: int) -> "Lengths":
         if width not in self._in_turns:
-            extra = self.symbols.lengths([(self.symbols.width, width)])
-            self._in_turns[width] = Lengths(self.symbols, self.unknowns | extra.unknowns)
+            self._in_turns[width] = self.given({self.symbols.symbol(self.symbols.width): width})
         return self._in_turns[width]
+
+    def _pooled(self, expression: sympy.Expr) -> Any:
+        """A count over the whole batch, such as its rows times the length, is the sum of the ranks' own."""
+        if self.pool is None:
+            return expression
+        batch, ranks = self.pool
+        counts = {count: count.xreplace({batch: 0}) for count in counts_in(expression) if batch in count.free_symbols}
+        sums = {
+            count: rest + sum(count.xreplace(own) - rest for own in ranks)
+            for count, rest in counts.items()
+            if len(count.free_symbols) > 1
+        }
+        return sympy.sympify(expression.xreplace(sums))
+
+
+def counts_in(expression: sympy.Expr) -> list[sympy.Expr]:
+    """Its largest parts that are integers."""
+    return [expression] if expression.is_integer else [count for part in expression.args for count in counts_in(part)]
 
 
 def symbols_of(*sizes: Any) -> Symbols | None:

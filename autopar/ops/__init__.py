@@ -4,6 +4,8 @@ They stand in for what PyTorch would lower differently on each device, so that o
 """
 
 from autopar.ops.attention import attention, attention_backward, general_attention, general_attention_backward
+from autopar.ops.ctc import ctc
+from autopar.ops.grouped import grouped_mm, grouped_outer
 from autopar.ops.layers import (
     DEFINITIONS,
     gated,
@@ -22,10 +24,13 @@ __all__ = [
     "DEFINITIONS",
     "attention",
     "attention_backward",
+    "ctc",
     "gated",
     "gated_backward",
     "general_attention",
     "general_attention_backward",
+    "grouped_mm",
+    "grouped_outer",
     "logits_gradient",
     "rms_norm",
     "rms_norm_backward",

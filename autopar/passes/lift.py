@@ -18,11 +18,12 @@ from torch import Tensor, fx
 from autopar import _torch, ops
 from autopar.analysis.rules import Bottleneck, find_rule, operator_of
 from autopar.errors import CaptureError
-from autopar.frontend.capture import Capture
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.origin import Origin, origin
+from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value, map_leaves
 from autopar.ir.sizes import Symbols, fake_mode, is_same, settled
+from autopar.ops.host import BARRIERS
 from autopar.passes.masks import MaskReader, stack_marks
 from autopar.passes.rewrites import REWRITES
 from autopar.passes.strided import STRIDED, without_strides
@@ -32,7 +33,7 @@ aten = torch.ops.aten
 
 _FILLS = dict.fromkeys(("zeros", "empty", "empty_strided", "empty_permuted", "zero"), 0) | {"ones": 1}
 _FILLS_BY_ARGUMENT = frozenset(("full", "scalar_tensor", "fill"))
-_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
+_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default, *BARRIERS)
 
 
 @dataclass

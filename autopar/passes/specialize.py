@@ -1,17 +1,19 @@
-"""Replacing a graph's symbolic sizes by numbers, which are all that the solver can work with."""
+"""Replacing a graph's symbolic sizes, as by numbers, which are all that the solver can work with."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from autopar.ir.graph import Graph, Node, Use, Value
-from autopar.ir.sizes import Lengths
+from autopar.ir.graph import Call, Graph, Node, Use, Value
+from autopar.ir.sizes import is_symbolic
 
 
-def specialize(graph: Graph, lengths: Lengths) -> Graph:
-    """The same nodes in the same order, at these lengths."""
-    call_at, values = functools.cache(lambda call: call.at(lengths)), {}
+def specialize(graph: Graph, size: Callable[[Any], Any], call: Callable[[Call], Call] | None = None) -> Graph:
+    """The same nodes in the same order, with `size` applied to each size, and `call`, if given, to each call."""
+    call_at, values = functools.cache(call or (lambda each: each.at(size))), {}
     for value in graph.producer:
-        values[value] = Value(value.name, value.type.at(lengths))
+        values[value] = Value(value.name, value.type.at(size))
 
     def node_at(node: Node) -> Node:
         uses = tuple(Use(values[use.value], tuple(map(call_at, use.views))) for use in node.uses)
@@ -24,3 +26,8 @@ def specialize(graph: Graph, lengths: Lengths) -> Graph:
             for region in graph.regions
         )
     )
+
+
+def has_symbols(node: Node) -> bool:
+    shapes = [each.type.shape for each in (*node.uses, *node.results)]
+    return any(map(is_symbolic, (*node.constants, *(size for shape in shapes for size in shape))))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from autopar.analysis.rules import rule_of
+from autopar.analysis.rules import has_plain_functions, rule_of
 from autopar.analysis.strategies import boundary, split_call, store
 from autopar.errors import PlanError
 from autopar.ir.decisions import Chunking, Copy, Decisions, Split, Strategy
@@ -55,6 +55,8 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
     copies = frozenset(Copy(index, values[entry.value], parse_layout(entry.layout)) for index, entry in held)
     recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
     replays = tuple(range(i, i + region.replay) for i, region in enumerate(plan.regions) if region.replay)
+    if replays and has_plain_functions(graph):
+        raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
     chunkings, accumulates = tuple(_chunkings(plan, graph)), plan.options.accumulate > 1
     return Decisions(plan.mesh.shape, strategies, recompute, copies, chunkings, plan.overlap, replays, accumulates)
 
@@ -122,8 +124,12 @@ def _generalized(decisions: Decisions, concrete: Graph, graph: Graph, lengths: L
 
     def ends(node: Node, own: Strategy) -> Strategy | None:
         (layout,) = own.operands or own.results
-        is_fixed = not any(is_symbolic(node.type.shape[p.dim]) for p in layout if isinstance(p, Shard))
-        return own if is_fixed else None
+        cuts = [
+            (size, node.type.shape[p.dim])
+            for p, size in zip(layout, decisions.mesh, strict=True)
+            if isinstance(p, Shard)
+        ]
+        return own if all(divides(parts, whole) for parts, whole in cuts if is_symbolic(whole)) else None
 
     def strategy(node: Node, own: Strategy) -> Strategy:
         splits = tuple(split and general(node.call, split) for split in own.splits)

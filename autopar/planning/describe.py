@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from autopar.analysis.cost import Costs, flops
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import repeats
+from autopar.analysis.rules.host import outline_of
+from autopar.frontend.guards import Guard
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import replicated, show_layout
@@ -15,10 +17,12 @@ from autopar.ir.plan import (
     HeldEntry,
     NodeEntry,
     ParameterEntry,
+    PlainEntry,
     Prediction,
     RegionEntry,
     TensorEntry,
 )
+from autopar.ops import host
 from autopar.schedule.instructions import Convert, Run, Schedule
 from autopar.schedule.timing import Timing
 
@@ -42,6 +46,18 @@ def boundary_entries(graph: Graph, decisions: Decisions) -> dict[str, str]:
     ends = ((node, decisions.strategies[node]) for node in graph.nodes if node.role in (Role.INPUT, Role.OUTPUT))
     layouts = {node.name: (strategy.results or strategy.operands)[0] for node, strategy in ends}
     return {name: show_layout(layout) for name, layout in layouts.items() if layout != replicated(decisions.mesh)}
+
+
+def plain_entries(graph: Graph, decisions: Decisions, costs: Costs, guards: Sequence[Guard]) -> Iterator[PlainEntry]:
+    reasons = {guard.call.function.name: guard.call.reason for guard in guards if guard.call}
+    found: dict[str, list[Node]] = {}
+    for node in graph.nodes:
+        if node.call and node.call.op in host.FUNCTIONS:
+            found.setdefault(outline_of(node.call).name, []).append(node)
+    for name, nodes in found.items():
+        seconds = sum(costs.compute(node, decisions.strategies[node]) for node in nodes)
+        is_split = any(any(decisions.strategies[node].splits) for node in nodes)
+        yield PlainEntry(name, str(reasons[name]), sum(map(graph.is_forward, nodes)), _rounded(seconds), is_split)
 
 
 def region_entries(schedule: Schedule, costs: Costs, priced: Pricing) -> Iterator[RegionEntry]:

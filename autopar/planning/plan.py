@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from dataclasses import dataclass
 
@@ -23,7 +24,9 @@ class Plan(PlanData):
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
 
     def to_json(self) -> str:
-        fields = {name: item for name, item in records.encode(self).items() if item or name != "boundary"}
+        fields = {
+            name: item for name, item in records.encode(self).items() if item or name not in ("boundary", "plain")
+        }
         return _dump({"format_version": FORMAT_VERSION, **fields}) + "\n"
 
     @staticmethod
@@ -31,8 +34,10 @@ class Plan(PlanData):
         try:
             data = json.loads(text)
             version = data.get("format_version") if isinstance(data, dict) else None
-            if type(version) is not int or version < 1:
-                raise ValueError("it has no format_version")
+            if type(version) not in (int, float) or not 1 <= version < math.inf or version % 1:  # type: ignore[operator]
+                raise ValueError(
+                    "it has no format_version" if version is None else f"its format_version is {version!r}"
+                )
             if version > FORMAT_VERSION:
                 raise PlanError(
                     f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it."

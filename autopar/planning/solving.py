@@ -179,4 +179,5 @@ class Predictor:
             tuple(describe.region_entries(schedule, costs, priced)),
             decisions.overlap,
             boundary=describe.boundary_entries(graph, decisions),
+            plain=tuple(describe.plain_entries(graph, decisions, costs, traced.capture.guards)),
         )

@@ -1,6 +1,7 @@
 """From one call of a model to the graph of its forward and backward pass."""
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +11,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.analysis.regions import cut
-from autopar.frontend.capture import Capture, Mode, capture
+from autopar.frontend.capture import capture
 from autopar.frontend.features import Feature
+from autopar.frontend.lessons import Knowledge
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
+from autopar.frontend.tracer import Capture, Mode, symbols_in
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry, TensorEntry
 from autopar.ir.sizes import Lengths
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.lift import lift
-from autopar.passes.specialize import specialize
+from autopar.passes.own_rows import OwnRows
+from autopar.passes.specialize import has_symbols, specialize
 from autopar.planning.describe import tensor_entry
 
 log = logging.getLogger("autopar")
@@ -40,6 +44,8 @@ class Traced:
     model: ModelEntry
     inputs: dict[str, TensorEntry]
     decomposed: dict[str, int]
+    own_rows: OwnRows | None = None
+    """If each rank runs the graph at sizes of its own."""
 
     def ports(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The graph's inputs, given the state's tensors and then the arguments'."""
@@ -48,14 +54,26 @@ class Traced:
 
     def at(self, lengths: Lengths | None) -> "Traced":
         """A symbolic trace as if it had been made at these lengths. With None, the trace itself."""
-        if lengths is None:
+        if lengths is None or self.graph.symbols is None:
             return self
         graph = specialize(self.graph, lengths)
         inputs = {name: replace(x, shape=tuple(map(lengths, x.shape))) for name, x in self.inputs.items()}
         return replace(self, graph=graph, inputs=inputs, model=replace(self.model, fingerprint=graph.fingerprint))
 
+    @functools.cached_property
+    def reserved(self) -> Lengths | None:
+        """For inputs of fixed shapes: the sizes to plan for, if some depend on values."""
+        symbols = self.graph.symbols
+        return symbols and symbols.reserving(Lengths(symbols, {}))
+
+    @functools.cached_property
+    def planned(self) -> "Traced":
+        return self.at(self.reserved)
+
     def batched(self, options: Options) -> frozenset[Node]:
         """The inputs and outputs of which each rank's script holds only its own rows."""
+        if self.own_rows:
+            return frozenset(node for node in self.graph.nodes if node.name in self.own_rows.ends)
         arguments = enumerate(self.inputs.items(), len(self.capture.names) - len(self.inputs))
         rows = {index: x.shape[:1] for index, (name, x) in arguments if options.has_own_rows(name, len(x.shape))}
         returned = len(self.reach) - self.capture.stored
@@ -79,13 +97,16 @@ def collecting_seldom() -> Iterator[None]:
 
 
 @collecting_seldom()
-def trace(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode) -> tuple[Traced, State]:
+def trace(
+    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, knowledge: Knowledge | None = None
+) -> tuple[Traced, State]:
     """Trace `forward`, the model's own, into a graph. Also returns the model's state that the graph holds for."""
     log.info("tracing %s", type(model).__name__)
-    captured, state = capture(model, forward, arguments, mode)
+    captured, state = capture(model, forward, arguments, mode, knowledge or Knowledge())
     lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
     del captured.module  # its fake tensors are many, and nothing needs them any more
-    graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols)
+    is_symbolic = captured.symbols and (symbols_in(arguments.tensors) or any(map(has_symbols, lifted.nodes)))
+    graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols if is_symbolic else None)
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
     features = tuple(sorted(feature.value for feature in mode.features))
     entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, features)

@@ -172,6 +172,10 @@ def _notes(plan: PlanData) -> Iterator[str]:
         yield "Nested runs of regions, which keep only their first input: " + ", ".join(nests)
     if plan.overlap and plan.predicted.collectives:
         yield "Gathers of parameters and reductions of gradients overlap with compute."
+    for entry in plan.plain:
+        how, share = "split" if entry.is_split else "whole on every device", entry.seconds / max(plan.step_time, 1e-12)
+        cost = f"{show_seconds(entry.seconds)}, {share:.0%} of the step"
+        yield f"In plain PyTorch, {how}: {entry.name} x{entry.calls} ({cost}), as {entry.reason}."
     for title, counts in (("Decomposed", plan.decomposed), ("Replicated for want of a rule", plan.replicated)):
         if counts:
             yield f"{title}: " + ", ".join(f"{name} x{count}" for name, count in sorted(counts.items()))

@@ -1,13 +1,14 @@
 """Between the caller's plain, whole tensors and the layouts in which a program takes and returns them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopar.codegen.collectives import converted
-from autopar.ir.layout import Layout, Shard, replicated
+from autopar.ir.layout import Layout, Shard, by_rows, replicated
 from autopar.runtime.world import World
 
 Conversion = Callable[[Tensor], Tensor]
@@ -35,6 +36,38 @@ def exit_for(layout: Layout, world: World) -> Exit:
     if layout == replicated(world.mesh):
         return AS_IT_IS
     return Exit(lambda x: from_layout(x, layout, world), lambda grad: to_layout(grad, layout, world))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """For a program that each rank runs on a number of rows of its own, while the caller has them all."""
+
+    counts: tuple[int, ...]
+
+    def give(self, whole: Tensor, layout: Layout, world: World) -> Tensor:
+        if layout == replicated(world.mesh):
+            return whole
+        return mapped(whole, lambda x: self.part(x, world), lambda grad: self.joined(grad, world))
+
+    def exit_for(self, layout: Layout, world: World) -> Exit:
+        if layout == replicated(world.mesh):
+            return AS_IT_IS
+        return Exit(lambda x: self.joined(x, world), lambda grad: self.part(grad, world))
+
+    def own(self, x: Tensor, layout: Layout, world: World) -> Tensor:
+        """As the caller has it."""
+        return self.exit_for(layout, world).output(x)
+
+    def part(self, whole: Tensor, world: World) -> Tensor:
+        return whole.narrow(0, sum(self.counts[: world.rank]), self.counts[world.rank]).clone()
+
+    def joined(self, rows: Tensor, world: World) -> Tensor:
+        most = max(self.counts)
+        padded = torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])]) if len(rows) < most else rows
+        whole = from_layout(padded, by_rows(world.mesh), world)
+        if min(self.counts) == most:
+            return whole
+        return torch.cat([part[:count] for part, count in zip(whole.split(most), self.counts, strict=True)])
 
 
 def to_layout(whole: Tensor, layout: Layout, world: World) -> Tensor:

@@ -1,7 +1,8 @@
 """Running a program under autograd."""
 
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +13,10 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.ir.sizes import Lengths
+from autopar.ops.host import hosted_by
 from autopar.ops.prepared import Prepared
 from autopar.runtime.boundary import Exit
+from autopar.runtime.host import Host
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded
@@ -40,6 +43,7 @@ class Execution:
     lengths: Sequence[Lengths] = ()
     """One, for a symbolic program."""
     replay: Replay | None = None
+    host: Host | None = None
     prepared: Prepared = field(default_factory=Prepared)
 
     def run(self) -> Sequence[Tensor]:
@@ -47,10 +51,15 @@ class Execution:
             return self.forward()[0]
         return _Function.apply(self, *(self.inputs[port] for port in self.program.gradients))  # type: ignore[no-any-return]
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with self.prepared.shared(), hosted_by(self.host) if self.host else contextlib.nullcontext():
+            yield
+
     def forward(self) -> tuple[list[Tensor], list[Tensor], Lease | None]:
         """The outputs, what backward needs, and the lease on that if it lies in a CUDA graph's memory."""
         program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
-        with torch.no_grad(), _torch.without_autocast(), self.prepared.shared(), self.world.guarding():
+        with torch.no_grad(), _torch.without_autocast(), self.entered(), self.world.guarding():
             box: list[Any] = [inputs[port].contiguous() for port in program.reads]
             box += [*(self.seeds[i] for i in program.seeds), *self.lengths]
             results, lease = self.replay.forward(box) if self.replay else (program.forward(box), None)
@@ -93,9 +102,10 @@ class _Function(torch.autograd.Function):
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = _given_anywhere(given, ctx.number, world)
-            with _torch.without_autocast(), ctx.execution.prepared.shared(), world.guarding():
+            with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
+        reached -= ctx.execution.host.unreached() if ctx.execution.host else frozenset()
         return None, *(
             None if port not in reached else gradient if form is None else Sharded(Share(gradient, form))
             for port, gradient, form in zip(ctx.execution.program.gradients, gradients, ctx.forms, strict=True)

@@ -15,11 +15,12 @@ from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, P, Shape, by_rows, replicated
 from autopar.ir.options import Options
 from autopar.runtime.agreement import Agreement
-from autopar.runtime.boundary import Exit, from_layout, mapped, to_layout
+from autopar.runtime.boundary import Exit, Rows, from_layout, mapped, to_layout
 from autopar.runtime.world import World
 
 Shapes = tuple[Shape, ...]
 """Of a call's tensors."""
+MAX_ROW = 2**16
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class LocalBatch:
     """Those of the whole batch. If the ranks' lengths differ, those that it would have at each rank's."""
     ranks: int
     """How many losses the mean is of: the ranks, less those that have no batches left under `Join`."""
+    stays: bool = False
+    """Whether the program takes each rank's rows as they are, however many."""
 
     @property
     def is_ragged(self) -> bool:
@@ -42,6 +45,16 @@ class LocalBatch:
     def example(self, arguments: Arguments) -> Arguments:
         """Stand-ins for the whole batch, at the longest lengths. They are the same on all ranks."""
         return _with_shapes(arguments, max(self.shapes, key=lambda shapes: sum(map(math.prod, shapes))))
+
+    def integers(self, arguments: Arguments, example: Arguments, world: World) -> list[Tensor]:
+        """The `example`, with the whole batch's values where they are small integers, which may decide a trace."""
+        pairs = list(zip(arguments.tensors, self.has_rows, strict=True))
+        own = [
+            x.cpu() if has and not x.is_floating_point() and math.prod(x.shape[1:]) <= MAX_ROW else None
+            for x, has in pairs
+        ]
+        columns = zip(*world.gather([None] * len(own) if self.is_ragged else own), strict=True)
+        return [x if parts[0] is None else torch.cat(parts) for x, parts in zip(example.tensors, columns, strict=True)]
 
     def give(self, rows: Tensor, layout: Layout, world: World) -> Tensor:
         """An input in the layout that the program takes. Its gradient is not averaged over the ranks."""
@@ -64,7 +77,7 @@ class LocalBatch:
             return x
         whole = from_layout(x, layout, world)
         self.check([TensorType.of(whole)])
-        return whole.narrow(0, sum(self.counts[: world.rank]), self.counts[world.rank]).clone()
+        return Rows(self.counts).part(whole, world)
 
     def check(self, outputs: Sequence[TensorType]) -> None:
         for type in outputs:
@@ -79,7 +92,7 @@ class LocalBatch:
         other = next(rank for rank, shapes in enumerate(self.shapes) if shapes != self.shapes[0])
         first, second = (
             ", ".join(
-                str([self.counts[0], *s[1:]]) for s, has in zip(self.shapes[r], self.has_rows, strict=True) if has
+                str([self.counts[r], *s[1:]]) for s, has in zip(self.shapes[r], self.has_rows, strict=True) if has
             )
             for r in (0, other)
         )
@@ -89,21 +102,16 @@ class LocalBatch:
         )
 
     def _is_own(self, layout: Layout, world: World) -> bool:
-        return layout == by_rows(world.mesh) and min(self.counts) == max(self.counts)
+        return layout == by_rows(world.mesh) and (self.stays or min(self.counts) == max(self.counts))
 
     def _laid_out(self, rows: Tensor, layout: Layout, world: World) -> Tensor:
         if self._is_own(layout, world):
             return rows
-        most = max(self.counts)
-        padded = torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])]) if len(rows) < most else rows
-        whole = from_layout(padded, by_rows(world.mesh), world)
-        if min(self.counts) < most:
-            whole = torch.cat([part[:count] for part, count in zip(whole.split(most), self.counts, strict=True)])
-        return to_layout(whole, layout, world)
+        return to_layout(Rows(self.counts).joined(rows, world), layout, world)
 
 
 def local_batch(arguments: Arguments, options: Options, world: World, agreement: Agreement) -> LocalBatch:
-    """Compare the ranks' arguments, which may differ in their number of rows or else in their lengths."""
+    """Compare the ranks' arguments, which may differ in their number of rows and in their lengths."""
     named = dict(zip(arguments.names, arguments.tensors, strict=True))
     batched = {name: x for name, x in named.items() if options.has_own_rows(name, x.ndim)}
     counts = set(map(len, batched.values()))
@@ -113,7 +121,7 @@ def local_batch(arguments: Arguments, options: Options, world: World, agreement:
         kinds_sum, counts.pop() if len(counts) == 1 else -1, sizes_sum
     )
     is_ragged = len(set(sizes_sums)) > 1
-    if len(set(kinds_sums)) > 1 or min(rank_counts) < 0 or (is_ragged and len(set(rank_counts)) > 1):
+    if len(set(kinds_sums)) > 1 or min(rank_counts) < 0 or (is_ragged and min(rank_counts) == 0):
         calls = world.gather(", ".join(f"{name} {TensorType.of(x)}" for name, x in named.items()) or "no tensor")
         raise _mismatch(calls, rank_counts, is_ragged)
     shapes = tuple((sum(rank_counts), *x.shape[1:]) if name in batched else tuple(x.shape) for name, x in named.items())
@@ -146,6 +154,6 @@ def _mismatch(calls: Sequence[str], counts: Sequence[int], is_ragged: bool) -> U
         )
     other = next(rank for rank, call in enumerate(calls) if call != calls[0])
     return UsageError(
-        f"with batch='local', the ranks' inputs may differ in their number of rows or else in their lengths, but"
+        f"with batch='local', the ranks' inputs may differ in their rows, and if each has some, in length, but"
         f" rank 0 has {calls[0]} and rank {other} has {calls[other]}." + " Pad all ranks to one length." * is_ragged
     )

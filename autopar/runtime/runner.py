@@ -11,16 +11,19 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
-from autopar.errors import UsageError
+from autopar.errors import CaptureError, UsageError
 from autopar.frontend.autocast import map_tensors
 from autopar.frontend.capture import current_mode
+from autopar.frontend.lessons import Knowledge
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
+from autopar.ir.sizes import Lengths
 from autopar.planning.plan import Plan
 from autopar.runtime import boundary
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.execution import Execution
+from autopar.runtime.host import Attempts, Detour, Host
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.jit.request import Request
@@ -32,6 +35,8 @@ from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
+
+MAX_DETOURS = 256
 
 
 class _Entry:
@@ -84,15 +89,14 @@ class Runner:
             return module.forward(*args, **kwargs)
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
-            variant, seed = self._prepare(arguments, request)
-            outputs = self._run(variant, arguments, request.batch, seed)
+            variant, outputs, lengths = self._attempt(arguments, request)
         capture = variant.traced.capture
         count = len(outputs) - capture.stored
         stored = iter(outputs[count:])
         for effect in capture.effects:
-            effect.apply(self._state, list(islice(stored, effect.tensors)))
+            effect.apply(self._state, list(islice(stored, effect.tensors)), lengths)
         self._agreement.settle(self._state)
-        result = capture.result.fill(outputs[:count])
+        result = (capture.result.mapped(lengths) if lengths else capture.result).fill(outputs[:count])
         if capture.updates_arguments:
             result, updates = result
             for argument, entries in zip((*args, *(kwargs[name] for name in sorted(kwargs))), updates, strict=True):
@@ -102,7 +106,7 @@ class Runner:
 
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]):
-            self._prepare(*self._request(self.model, args, kwargs, grad=True))
+            self._prepare(*self._request(self.model, args, kwargs, grad=True), Attempts())
 
     def entry(self, module: nn.Module) -> "_Entry":
         if id(module) not in self._entries:
@@ -151,20 +155,39 @@ class Runner:
         batch = local_batch(arguments, self.options, self.world, self._agreement)
         return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)
 
-    def _prepare(self, arguments: Arguments, request: Request) -> tuple[Variant, int]:
+    def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Lengths | None]:
+        """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
+        attempts, seed = Attempts(), 0
+        while len(attempts.stopped) < MAX_DETOURS:
+            variant, seed = self._prepare(arguments, request, attempts, seed)
+            host = Host(variant, self._state, self.world, attempts)
+            try:
+                return variant, self._run(variant, arguments, request.batch, seed, host), host.lengths
+            except Detour as detour:
+                attempts.stop(variant, detour)
+        raise CaptureError(f"the model took {MAX_DETOURS} different ways through one call, and came to no end")
+
+    def _prepare(
+        self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
+    ) -> tuple[Variant, int]:
         """The variant for a call, with the parameters laid out for it, and the seed of its random numbers."""
+        if attempts.answers:
+            request = replace(request, knowledge=Knowledge(answers=attempts.answers))
         with self._agreement.or_fail():
-            variant = self._variants.find(request, request.example.tensors)
+            variant = self._variants.find(request, attempts.stopped)
         are_own = request.batch.has_rows if request.batch else [False] * len(arguments.tensors)
         shared = [
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
         ]
-        drawn, steps, self.store.steps = _draw_seed(variant), self.store.steps, 0
+        drawn, steps, self.store.steps = seed or _draw_seed(variant), self.store.steps, 0
         agreed, seed = self._agreement.have_same_program(
             variant.serial if variant else 0, request.checksum, shared, drawn, steps, self._state
         )
         if not (variant and agreed):
-            variant = self._variants.add(request)
+            attempts.teach(lessons := self._variants.lessons.copy())
+            values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
+            request = replace(request, knowledge=Knowledge(lessons, dict(attempts.answers), values))
+            variant = self._variants.add(request, attempts.stopped)
             self._agreement.check_same_state(self._state)
             seed = self.world.gather(drawn or _draw_seed(variant))[0]
 
@@ -177,11 +200,15 @@ class Runner:
         self.program = variant.program
         return variant, seed
 
-    def _run(self, variant: Variant, arguments: Arguments, batch: LocalBatch | None, seed: int) -> Sequence[Tensor]:
+    def _run(
+        self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
+    ) -> Sequence[Tensor]:
         """The program's outputs, as the caller gets them. What the model changes in place is written back."""
         traced, program, world = variant.traced, variant.program, self.world
+        batch = _rows(variant, local)
         given = traced.ports([*self._state.tensors, *arguments.tensors])
-        with_rows = {i for i, has in enumerate(batch.has_rows if batch else (), len(self._state.tensors)) if has}
+        has_rows = enumerate(local.has_rows if local else (), len(self._state.tensors))
+        with_rows = {i for i, has in has_rows if has} if local else set(traced.used)
         inputs = list(given)
         for port, layout in program.input_layouts.items():
             give = batch.give if batch and traced.used[port] in with_rows else boundary.give
@@ -190,13 +217,13 @@ class Runner:
             first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
             raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
 
-        seeds = self._seeds(seed, program.seed_count)
+        seeds = self._seeds(seed, program, bool(variant.counts))
         exit_for, count = batch.exit_for if batch else boundary.exit_for, len(program.outputs) - traced.capture.stored
         exits = [
             (exit_for if i < count else boundary.exit_for)(at, world) for i, at in enumerate(program.output_layouts)
         ]
         number = world.meeting.count if world.meeting else 0
-        how = (world, self._accumulation, number, variant.lengths, variant.replay)
+        how = (world, self._accumulation, number, [host.lengths] * bool(variant.planned), variant.replay, host)
         outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
@@ -220,17 +247,27 @@ class Runner:
             tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
         )
 
-    def _seeds(self, seed: int, count: int) -> Sequence[Tensor]:
-        if not count:
+    def _seeds(self, seed: int, program: Program, has_own_sizes: bool) -> Sequence[Tensor]:
+        """Ranks that run at sizes of their own may take their elements to have the same positions."""
+        if not (count := program.seed_count):
             return ()
         # The CPU generator keeps 32 bits of its seed, so the whole seed is mixed in again.
         seeds = torch.randint(2**62, (count, 2), generator=torch.Generator().manual_seed(seed), device="cpu") ^ seed
+        if has_own_sizes:
+            seeds[program.sharded_seeds] += self.world.rank
         return seeds.to(self.world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
 
 
 def device_of(model: nn.Module) -> torch.device:
     devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _rows(variant: Variant, local: LocalBatch | None) -> LocalBatch | boundary.Rows | None:
+    """What passes tensors with rows in and out, unless each is simply cut into equal parts."""
+    if local:
+        return replace(local, stays=bool(variant.counts))
+    return boundary.Rows(variant.counts) if variant.counts else None
 
 
 def _syncs(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 
-from autopar.analysis.rules import rule_of
+from autopar.analysis.rules import is_barrier, rule_of
 from autopar.analysis.strategies import read_through, split_call
 from autopar.errors import PlanError
 from autopar.ir.decisions import Chunking, Decisions, Split, Strategy
@@ -36,6 +36,7 @@ class Wiring:
 
     def __init__(self, instructions: Looped, mesh: Mesh) -> None:
         self.instructions, self._mesh = instructions, mesh
+        self._barriers = [i for i, x in enumerate(instructions) if isinstance(x, Run) and is_barrier(x.node)]
         self.origin: dict[Local, tuple[int, Local]] = {}
         """The instruction that computes each value, and the value as that leaves it."""
         self.readers: list[list[tuple[int, int]]] = [[] for _ in instructions]
@@ -69,7 +70,9 @@ class Wiring:
         return split_call(instruction.node.call, (*instruction.strategy.splits, split), (*self._mesh, size))
 
     def is_convex(self, members: Mapping[int, Strategy]) -> bool:
-        """Whether no path leaves the loop and comes back."""
+        """Whether no path leaves the loop and comes back, and no guard lies between its members."""
+        if any(min(members) < barrier < max(members) for barrier in self._barriers):
+            return False
         above = functools.reduce(operator.or_, map(self._above.__getitem__, members), 0)
         below = functools.reduce(operator.or_, map(self._below.__getitem__, members), 0)
         return not above & below & ~sum(1 << index for index in members)

@@ -1,18 +1,34 @@
-"""Checking that each rank can run a schedule at a length of its own."""
+"""Checking that each rank can run a schedule at sizes of its own."""
 
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from autopar.analysis.rules import is_barrier
 from autopar.errors import UsageError
-from autopar.ir.graph import Node, Role, TensorType, map_leaves
+from autopar.ir.graph import Node, Role, TensorType
 from autopar.ir.layout import Layout, P, Partial, R, Shard
 from autopar.ir.sizes import is_symbolic, surely
 from autopar.schedule.instructions import Convert, Local, Run, Schedule, is_sink
 from autopar.schedule.overlap import rounds_of
 
-_ONE_LENGTH = "takes the whole batch to have one length, as a mean over all of it does"
+_ONE_LENGTH = "takes all rows of the batch to have one length"
 
 
-def check_ragged(schedule: Schedule) -> None:
-    """Raises UsageError if anything that depends on one rank's length would reach another rank."""
+def check_ragged(schedule: Schedule, batch: sympy.Symbol, sizes: frozenset[sympy.Symbol]) -> None:
+    """Raises UsageError if anything that depends on `sizes`, which are one rank's own, would reach another rank.
+
+    A number that has the whole `batch` in it counts over all ranks.
+    """
     graph, mesh = schedule.graph, schedule.decisions.mesh
+
+    def is_ones_own(item: Any) -> bool:
+        return is_symbolic(item) and batch not in (used := item.node.expr.free_symbols) and not sizes.isdisjoint(used)
+
+    def varies(type: TensorType) -> bool:
+        return any(map(is_ones_own, type.shape))
+
     own: set[Local] = set()
     """Laid out as replicated, but made for this rank's length, as `arange(length)` is."""
     pooled: set[Local] = set()
@@ -26,27 +42,27 @@ def check_ragged(schedule: Schedule) -> None:
                 graph.producer[instruction.inputs[0].value],
             )
             if rounds_of(instruction, mesh) and maker.role is not Role.PARAMETER:
-                if _varies(source.value.type):
+                if varies(source.value.type):
                     raise _refusal(maker, "is needed by the other ranks too")
                 is_pooled = True
             if is_own and P in target.layout and not _is_zero(maker):
                 raise _refusal(maker, _ONE_LENGTH)
         elif isinstance(instruction, Run):
-            is_own |= _mentions_length(instruction.node)
-            if _is_per_row(instruction):
+            is_own |= any(map(is_ones_own, instruction.node.constants))
+            if _is_per_row(instruction, varies):
                 continue
             is_pooled |= any(isinstance(p, Partial) for layout in instruction.strategy.operands for p in layout)
-            if is_own and (is_pooled or is_sink(instruction)):
+            if is_own and (is_pooled or is_sink(instruction) or is_barrier(instruction.node)):
                 raise _refusal(instruction.node, _ONE_LENGTH)
         outputs = [local for local in instruction.outputs if _is_replicated(local.layout)]
         own.update(outputs if is_own else ())
         pooled.update(outputs if is_pooled else ())
 
 
-def _is_per_row(instruction: Run) -> bool:
+def _is_per_row(instruction: Run, varies: Callable[[TensorType], bool]) -> bool:
     """Whether it works on this rank's rows, or on their share of a sum that is as long as they are."""
     pairs = zip(instruction.node.uses, instruction.strategy.operands, strict=True)
-    return any(P in layout and _varies(use.value.type) for use, layout in pairs) or any(
+    return any(P in layout and varies(use.value.type) for use, layout in pairs) or any(
         isinstance(p, Shard) and (instruction.node.call is not None or instruction.node.role is Role.OUTPUT)
         for layout in (*instruction.strategy.operands, *instruction.strategy.results)
         for p in layout
@@ -59,17 +75,6 @@ def _is_zero(node: Node) -> bool:
 
 def _is_replicated(layout: Layout) -> bool:
     return all(placement == R for placement in layout)
-
-
-def _varies(type: TensorType) -> bool:
-    return any(map(is_symbolic, type.shape))
-
-
-def _mentions_length(node: Node) -> bool:
-    calls = [call for call in (node.call, *(view for use in node.uses for view in use.views)) if call]
-    leaves: list[object] = []
-    map_leaves([(call.args, call.kwargs) for call in calls], leaves.append)
-    return any(map(is_symbolic, leaves))
 
 
 def _refusal(node: Node, reason: str) -> UsageError:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from autopar.analysis.memory import Footprint
+from autopar.analysis.rules import has_plain_functions
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Node, Value
@@ -168,7 +169,11 @@ class Search:
             goal = replace(goal, margins=_margins(found[-1]))
         flat = min(found, key=lambda checked: checked.footprint.peak)
         replays = _nests(len(self.problem.graph.regions)) if self.chunks > 1 else ()
-        if not replays or flat.footprint.phases[-1] > WORTH_NESTING * flat.footprint.peak:
+        if (
+            has_plain_functions(self.problem.graph)
+            or not replays
+            or flat.footprint.phases[-1] > WORTH_NESTING * flat.footprint.peak
+        ):
             return flat, None
         decisions = replace(flat.solution.decisions, chunkings=(), replays=replays)
         nested = self._finest(replace(flat.solution, decisions=decisions))

@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -204,36 +203,6 @@ def test_a_changed_input_is_changed_for_the_caller():
     assert x.eq(2).all()
     with pytest.raises(autopar.UsageError, match="share memory"):
         model(x, x)
-
-
-def branches(m, x):
-    if m.a(x).sum() > 0:
-        return m.a(x)
-    return x
-
-
-def counts(m, x):
-    m.calls += 1
-    return m.a(x) * m.calls
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (branches, r"test_capture.py:\d+: if m.a\(x\).sum\(\) > 0"),
-        (lambda m, x: m.a(x[x[:, 0] > 0]), "depend on the values"),
-        (lambda m, x: m.a(x) * x.max().item(), "depend on the values"),
-        (counts, "changes Python state .*calls"),
-        (lambda m, x: m.a(x) * random.random(), "random generator"),
-        (lambda m, x: m.a(x) + torch.poisson(x.abs()), "random operator"),
-        (lambda m, x: m.a(x) + torch.rand(2, generator=torch.Generator()), "Generator"),
-    ],
-)
-def test_what_a_graph_cannot_hold_is_refused(forward, message):
-    model = autopar.compile(Lambda(forward, a=nn.Linear(2, 2), calls=0), backend="eager")
-    with pytest.raises(autopar.CaptureError, match=message):
-        model(torch.randn(3, 2))
-    assert type(model.a.weight) is nn.Parameter
 
 
 def test_planning_allocates_nothing():

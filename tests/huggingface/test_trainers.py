@@ -1,5 +1,6 @@
 """Under SGD, each trainer on two ranks reaches the weights and logs that it has without autopar."""
 
+import importlib
 import os
 
 import datasets
@@ -112,7 +113,9 @@ def embeddings(kind, model, folder, settings):
     )
     arguments = st.SentenceTransformerTrainingArguments(folder, **settings)
     encoder = model(encoder)
-    evaluator = st.sentence_transformer.evaluation.EmbeddingSimilarityEvaluator(*data[:8].values())
+    evaluator = importlib.import_module(
+        "sentence_transformers.sentence_transformer.evaluation"
+    ).EmbeddingSimilarityEvaluator(*data[:8].values())
     return kind(
         encoder,
         arguments,

@@ -5,6 +5,7 @@ from autopar.analysis.rules import (
     constructors,
     emitted,
     fused,
+    host,
     indexing,
     layers,
     pointwise,
@@ -14,7 +15,16 @@ from autopar.analysis.rules import (
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Operator, Rule
 from autopar.analysis.rules.signature import signature
-from autopar.analysis.rules.table import find_rule, fusion_of, is_recomputable, operator_of, register_rule, rule_of
+from autopar.analysis.rules.table import (
+    find_rule,
+    fusion_of,
+    has_plain_functions,
+    is_barrier,
+    is_recomputable,
+    operator_of,
+    register_rule,
+    rule_of,
+)
 
 __all__ = [
     "Bottleneck",
@@ -30,7 +40,10 @@ __all__ = [
     "find_rule",
     "fused",
     "fusion_of",
+    "has_plain_functions",
+    "host",
     "indexing",
+    "is_barrier",
     "is_recomputable",
     "layers",
     "operator_of",

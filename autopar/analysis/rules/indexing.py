@@ -9,7 +9,7 @@ from torch import Tensor
 from autopar.analysis.rules.piece import Piece
 from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Rule
 from autopar.analysis.rules.signature import dims_except, signature
-from autopar.analysis.rules.table import register_rule
+from autopar.analysis.rules.table import describe, register_rule
 from autopar.ir.graph import Call, TensorType
 from autopar.ir.layout import P, Placement, R, Shard
 
@@ -119,3 +119,6 @@ def index_put(
         if size > 1 and (own is not None or (accumulate and x.dtype != torch.bool)):
             factors.append(Factor(f"d{dim}", size, (target, *picks, _from_right(values, dim - len(dims))), (target,)))
     return Rule(tuple(factors))
+
+
+describe(aten.nonzero_static.default, recomputable=False)  # a mask that rounds another way would have another count

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import ops
 from autopar.analysis.rules import scratch
 from autopar.analysis.rules.piece import Piece
 from autopar.analysis.rules.rule import Bottleneck, Fusion, Rule
@@ -30,6 +31,31 @@ def bmm(*_: Any) -> str:
 @register_rule(aten.addmm.default, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul)
 def addmm(_call: Call, bias: TensorType, *_: Any, **__: Any) -> str:
     return f"+{'m n' if bias.ndim == 2 else 'n'}, m k, k n -> m n"
+
+
+def _grouped_flops(call: Call) -> int:
+    return 2 * math.prod(call.operands[0].shape) * call.results[0].shape[-1]
+
+
+@register_rule(ops.grouped_mm, ops.grouped_outer, flops=_grouped_flops)
+def grouped(call: Call, *_: Any) -> Rule:
+    def local(piece: Piece, x: Tensor, y: Tensor, ends: Tensor) -> Any:
+        if piece.operands[0].is_split(0):
+            ends = torch.searchsorted(piece.operands[0].positions(0), ends.long())
+        return call.op(x, y, ends)
+
+    text = "m k, _ k n, _ -> m n" if call.op is ops.grouped_mm else "m k, m n, _ -> _ k n"
+    return signature(call, text, local=local)
+
+
+@register_rule(ops.ctc, scratch=scratch.ctc)
+def ctc(*_: Any) -> str:
+    return "_ row _, _, row, row, row -> row, _ row _"
+
+
+@register_rule(aten.linalg_solve_triangular.default)
+def solve_triangular(*_: Any, **__: Any) -> str:
+    return "... _ _, ... _ _ -> ... _ _"
 
 
 def _convolution_terms(transposed: bool, groups: int) -> tuple[str, str, str, str]:

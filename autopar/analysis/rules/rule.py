@@ -64,6 +64,8 @@ class Operator:
     """Gives the `Rule` of a call, as `register_rule` describes."""
     flops: Callable[[Call], int] | None = None
     """By default, what `torch.utils.flop_counter` says."""
+    effort: Callable[[Call], tuple[float, int]] | None = None
+    """For one that is many kernels: how many times its own bytes a call moves, and in how many kernels."""
     bottleneck: Bottleneck = Bottleneck.MEMORY
     scratch: Callable[..., int] | None = None
     """`scratch(device, result, **arguments)`, given fake tensors: the bytes that a call allocates and frees inside."""

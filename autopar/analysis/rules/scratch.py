@@ -82,6 +82,12 @@ def attention(
     return int(bias + reordering + q.numel() * 4 + per_query_head)  # dq accumulates in float32
 
 
+def ctc(_device: str, _result: Any, /, log_probs: Tensor, targets: Tensor, **_: Any) -> int:
+    """Two tables of each frame by each place in the longest target. One that is longer than the frames cannot match."""
+    frames, rows, _classes = log_probs.shape
+    return int(2 * rows * frames * (2 * min(frames, len(targets)) + 1) * log_probs.element_size())
+
+
 def norm_kernel_backward(_device: str, _result: Any, /, x: Tensor, **_: Any) -> int:
     """Each Triton program's share of the weight's and the bias's gradients."""
     return 8 * x.size(-1) * min(512, x.numel() // x.size(-1))

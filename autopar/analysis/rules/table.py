@@ -11,7 +11,8 @@ from autopar import _torch
 from autopar.analysis.rules.rule import Fusion, Operator, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.errors import UsageError
-from autopar.ir.graph import Call, Node
+from autopar.ir.graph import Call, Graph, Node
+from autopar.ops.host import BARRIERS, plain
 
 F = TypeVar("F", bound=Callable[..., Rule | str | None])
 
@@ -72,6 +73,14 @@ def fusion_of(call: Call) -> Fusion:
 
 def is_recomputable(node: Node) -> bool:
     return node.call is not None and operator_of(node.call.op).recomputable
+
+
+def is_barrier(node: Node) -> bool:
+    return node.call is not None and node.call.op in BARRIERS
+
+
+def has_plain_functions(graph: Graph) -> bool:
+    return any(node.call and node.call.op is plain for node in graph.nodes)
 
 
 def _overloads(operators: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from autopar.codegen.program import Program, link
 from autopar.ir.plan import ModelEntry
 from autopar.ir.sizes import Lengths
 from autopar.planning.bind import bind
+from autopar.planning.tracing import Traced
 from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.jit.request import Request
@@ -24,20 +25,19 @@ class Driver:
         self._kernels: dict[ModelEntry, set[Any]] = {}
         """For each mode that the model has run in, the Triton kernels that won for its first shape."""
 
-    def compile(self, request: Request, lengths: Lengths | None = None) -> Program:
+    def compile(self, request: Request, traced: Traced, lengths: Lengths | None) -> Program:
         """This rank's program for a call. All ranks compile together, and if one fails, all raise.
 
-        If the request's sizes are symbols, so are the program's, and its plan is made for these `lengths`.
+        `traced` is `request.trace()`. If its sizes are symbols, so are the program's, and the plan is for `lengths`.
         """
-        traced = request.trace()
         plan = self.planner.plan(request, traced.at(lengths))
         world, mode = self.planner.world, replace(traced.model, fingerprint="")
         library = self._library if lengths or mode in self._kernels else None  # a second shape will not be the last
         with world.all_or_none():
             decisions = bind(plan, traced.graph, lengths)
             schedule = verify(lower(traced.graph, decisions))
-            if request.ragged:
-                check_ragged(schedule)
+            if rows := traced.own_rows:
+                check_ragged(schedule, rows.whole, rows.lengths | {rows.own})
             code = emit(schedule, world.place, self.planner.options.backend)
             program = link(code, plan, world.device, library)
         choose_kernels(program, world, self._kernels.get(mode))

@@ -1,9 +1,10 @@
-"""Calls that differ only in their lengths. From the second length on, one symbolic trace serves them all."""
+"""Calls that differ only in their shapes. From the second on, one symbolic trace serves them all."""
 
 import contextlib
 import functools
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import sympy
@@ -13,99 +14,168 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError
 from autopar.ir.graph import Graph
-from autopar.ir.sizes import Lengths, Symbols
+from autopar.ir.sizes import Lengths, Symbols, is_symbolic
+from autopar.passes.own_rows import with_own_rows
 from autopar.planning.tracing import Traced
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.request import Request, shapes_of
 from autopar.runtime.local_batch import Shapes
 
-MAX_TRACES = 4
-"""A model that needs more symbolic traces than this gains nothing from them."""
+log = logging.getLogger("autopar")
+
+MAX_USELESS = 4
+"""After this many symbolic traces that served one shape or none, a model gets no more."""
 MAX_SEEN = 64
 PADDING = 8
 """Lengths that have all been multiples of at least this are taken to stay so, and can then be sharded."""
 
+Place = tuple[int, int]
+"""One of a call's tensors, and one of its dims."""
+
 
 @dataclass(frozen=True)
 class _Unknown:
-    """These dims of these tensors are all `step` times the symbol."""
+    """These dims are all `step` times the symbol."""
 
     symbol: int
     step: int
-    places: Sequence[tuple[int, int]]
+    places: Sequence[Place]
+
+    @property
+    def is_batch(self) -> bool:
+        return self.places[0][1] == 0
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a family's program needs to run one call."""
+
+    lengths: Sequence[Lengths]
+    """Of each rank, or one for all."""
+    counts: tuple[int, ...] = ()
+    """Of each rank's rows, if it runs on its own."""
 
 
 class Family:
     """One symbolic trace, and the latest program for it."""
 
-    def __init__(self, seen: Sequence[Shapes], request: Request, ranks: int) -> None:
-        """Each group of dims that has varied together among the `seen` shapes gets a symbol."""
-        self.symbols, self._example = Symbols(), shapes_of(request.example)
+    def __init__(self, groups: Sequence[tuple[int, Sequence[Place]]], request: Request, ranks: int) -> None:
+        """Each group of dims, given with its step, gets a symbol. Several `ranks` share out the first's rows."""
+        self.symbols, self._example, self.ranks = Symbols(), shapes_of(request.example), ranks
         self.program: Program | None = None
-        self._planned, self.serial = self.symbols.hints, 0
-        self.lengths, self.serves = functools.lru_cache(2**12)(self._lengths), functools.lru_cache(2**12)(self._serves)
-        self._unknowns = []
-        shapes = list(map(list, self._example))
-        for sizes, places in _varying(seen).items():
-            step = _step(sizes, ranks)
-            symbol = self.symbols.new(_size(self._example, places) // step)
-            self._unknowns.append(_Unknown(symbol, step, places))
-            for tensor, dim in places:
-                shapes[tensor][dim] = step * symbol
+        self.planned, self.serial = self.symbols.hints, 0
+        self._members, self._serves = (functools.lru_cache(2**12)(each) for each in (self._member, self._fits))
+        self.unknowns = [_Unknown(self.symbols.new(_size(self._example, at) // step), step, at) for step, at in groups]
+        shapes = self._shapes([each.symbol for each in self.unknowns])
         with _torch.clean_slate(), self.symbols.fake_mode():
             pairs = zip(shapes, request.example.tensors, strict=True)
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad) for s, x in pairs]
-        self.request = replace(request, example=replace(request.example, tensors=fakes))
-        self.traced = self.request.trace()
-        is_alike = self.request.state.names == request.state.names
-        if not is_alike or self.traced.at(self.symbols.hints).model != request.trace().model:
+        self.request = request.but(example=replace(request.example, tensors=fakes))
+        self.traced, plain = self.request.trace(), request.trace()
+        at_hints = plain.at(plain.graph.symbols and plain.graph.symbols.hints)
+        if (
+            self.request.state.names != request.state.names
+            or self.traced.at(self.symbols.hints).model != at_hints.model
+        ):
             raise CaptureError("the model does other work when its lengths are symbols")
+        if ranks > 1:
+            self.traced = self._with_own_rows(bool(request.ragged))
+
+    @property
+    def is_useful(self) -> bool:
+        return any(is_symbolic(size) for value in self.traced.graph.producer for size in value.type.shape)
+
+    def member(self, request: Request) -> Member | None:
+        """None if the trace does not hold for the call's shapes."""
+        return self._members(request.shapes, request.counts)  # type: ignore[return-value]
+
+    def serves(self, request: Request) -> bool:
+        return bool(self._serves(request.shapes, request.counts))
 
     def adopt(self, program: Program, planned: Lengths, serial: int) -> None:
         """Serve calls with this program from now on. Emitting it may have added guards, so old answers are dropped."""
-        self.program, self._planned, self.serial = program, planned, serial
-        self.lengths.cache_clear()
-        self.serves.cache_clear()
+        self.program, self.planned, self.serial = program, planned, serial
+        self._members.cache_clear()
+        self._serves.cache_clear()
 
-    def _lengths(self, shapes: Shapes) -> Lengths | None:
-        """None if the trace does not hold for these shapes."""
-        values = [_size(shapes, each.places) // each.step for each in self._unknowns]
-        wanted = list(map(list, self._example))
-        for unknown, value in zip(self._unknowns, values, strict=True):
-            for tensor, dim in unknown.places:
-                wanted[tensor][dim] = unknown.step * value
-        return self._admitted(values) if wanted == list(map(list, shapes)) else None
-
-    def _serves(self, shapes: Shapes) -> bool:
-        """Beyond the plan's lengths, all but the state is taken to grow as the fastest-growing tensor does."""
-        if self.program is None or (lengths := self.lengths(shapes)) is None:
-            return False
-        predicted, factor = self.program.plan.predicted, _growth(self.traced.graph, self._planned, lengths)
-        state = predicted.memory.get("parameters", 0) + predicted.memory.get("optimizer", 0)
-        return state + (predicted.peak_memory - state) * factor <= predicted.memory_cap
-
-    def viewed(self, lengths: Lengths) -> Traced:
-        """The trace, with the sizes in the model's result filled in for one call."""
-        capture = self.traced.capture
-        result = replace(capture.result, references=tuple(map(lengths, capture.result.references)))
-        return replace(self.traced, capture=capture.with_result(result))
-
-    def candidates(self, seen: Sequence[Shapes], needed: Sequence[Shapes]) -> Iterator[Lengths]:
+    def candidates(self, seen: Sequence[Shapes], request: Request) -> Iterator[Lengths]:
         """Lengths to plan for, the longest first. Primes keep the solver from splits that would work only by luck."""
-        longest, least = (self._longest(each) for each in (seen, needed))
+        longest, least = (self._longest(each) for each in (seen, request.shapes))
         ahead = [[value * 5 // 4 for value in longest]] if self.program else []
-        options = [*(_primes(values, 1) for values in (*ahead, longest)), _primes(longest, -1), _primes(least, 1)]
-        for values in dict.fromkeys(map(tuple, (*options, least))):
-            if (lengths := self._admitted(values)) is not None:
-                yield lengths
+        options = [self._primes(values, 1) for values in (*ahead, longest)]
+        options += [self._primes(longest, -1), self._primes(least, 1), least]
+        for values in dict.fromkeys(map(tuple, options)):
+            own = max(2, -(-values[0] // self.ranks), *request.counts)
+            if (lengths := self._admitted(values, own)) is not None:
+                yield self.symbols.reserving(lengths)
+
+    def _with_own_rows(self, is_ragged: bool) -> Traced:
+        traced, (batch, *others) = self.traced, self.unknowns
+        first = len(traced.capture.names) - len(traced.inputs)
+        ports = [port for port, index in enumerate(traced.used) if (index - first, 0) in batch.places]
+        lengths = [self.symbols.symbol(each.symbol) for each in others if is_ragged]
+        returned = len(traced.reach) - traced.capture.stored
+        graph, rows = with_own_rows(traced.graph, batch.symbol, self.ranks, ports, lengths, returned)
+        return replace(traced, graph=graph, own_rows=rows)
+
+    def _shapes(self, values: Sequence[int]) -> list[list[int]]:
+        shapes = list(map(list, self._example))
+        for unknown, value in zip(self.unknowns, values, strict=True):
+            for tensor, dim in unknown.places:
+                shapes[tensor][dim] = unknown.step * value
+        return shapes
+
+    def _values(self, shapes: Shapes) -> list[int] | None:
+        values = [_size(shapes, each.places) // each.step for each in self.unknowns]
+        return values if self._shapes(values) == list(map(list, shapes)) else None
+
+    def _member(self, calls: Sequence[Shapes], counts: tuple[int, ...]) -> Member | None:
+        values = [found for found in map(self._values, calls) if found]
+        if len(values) < len(calls):
+            return None
+        if (rows := self.traced.own_rows) is None:
+            return (only := self._admitted(values[0], 0)) and Member([only])
+        counts = counts or tuple((values[0][0] + rank) // self.ranks for rank in range(self.ranks))
+        pairs = zip(values * (self.ranks // len(values)), counts, strict=True)
+        found = [lengths for lengths in (self._admitted(*pair) for pair in pairs) if lengths]
+        if len(found) < self.ranks or min(counts) < 1:
+            return None
+        pool = rows.whole, [each.unknowns | {rows.whole: each.unknowns[rows.own]} for each in found]
+        found = [each.given({}) for each in found]
+        for lengths in found if rows.lengths else ():
+            lengths.pool = pool
+        return Member(found, counts)
+
+    def _fits(self, calls: Sequence[Shapes], counts: tuple[int, ...]) -> bool:
+        if self.program is None or (member := self._members(calls, counts)) is None:
+            return False
+        distinct = {tuple(each.unknowns.values()): each for each in member.lengths}.values()  # type: ignore[union-attr]
+        return all(fits(self.program, self.planned, self.symbols.reserving(each)) for each in distinct)
 
     def _longest(self, calls: Sequence[Shapes]) -> list[int]:
-        found = [lengths for lengths in map(self.lengths, calls) if lengths is not None]
-        return [max(lengths(each.symbol) for lengths in found) for each in self._unknowns]
+        found = [values for values in map(self._values, calls) if values and self._admitted(values, 0)]
+        return [max(column) for column in zip(*found, strict=True)]
 
-    def _admitted(self, values: Sequence[int]) -> Lengths | None:
-        lengths = self.symbols.lengths(zip((each.symbol for each in self._unknowns), values, strict=True))
-        return lengths if self.symbols.admits(lengths) else None
+    def _admitted(self, values: Sequence[int], own: int) -> Lengths | None:
+        """Without `own` rows, as if the ranks had as many as they can."""
+        lengths = self.symbols.lengths(zip((each.symbol for each in self.unknowns), values, strict=True))
+        if rows := self.traced.own_rows:
+            lengths = lengths.given({rows.own: own or -(-values[0] // self.ranks)})
+        return lengths if self.symbols.admits(lengths, is_final=not self.symbols.late) else None
+
+    def _primes(self, values: Sequence[int], direction: int) -> list[int]:
+        """Distinct ones. A length's is at least 11, as less divides too many widths. A batch's divides none."""
+        widths = {n for value in self.traced.graph.producer for n in value.type.shape if not is_symbolic(n) and n}
+        found: list[int] = []
+        for value, unknown in zip(values, self.unknowns, strict=True):
+            if unknown is self.unknowns[0] and self.ranks > 1:  # the solver does not choose how rows split
+                found.append(-(-value // self.ranks) * self.ranks)
+                continue
+            value = max(value, 3 if unknown.is_batch else 11) if direction > 0 else value
+            while value > 2 and (value in found or not sympy.isprime(value) or _divides_any(value, widths, direction)):
+                value += direction
+            found.append(value)
+        return found
 
 
 class History:
@@ -114,49 +184,94 @@ class History:
     def __init__(self, ranks: int, serial: int) -> None:
         self.serial = serial
         self.seen: list[Shapes] = []
-        self.families: list[Family] = []
-        self._ranks, self._traces = ranks, 0
+        self._families: list[Family] = []
+        self._ranks, self._useless, self._tries_own_rows = ranks, 0, ranks > 1
 
-    def serving(self, calls: Sequence[Shapes]) -> Family | None:
-        return next((family for family in reversed(self.families) if all(map(family.serves, calls))), None)
-
-    def admitting(self, calls: Sequence[Shapes]) -> Family | None:
-        found = (f for f in reversed(self.families) if all(f.lengths(shapes) is not None for shapes in calls))
-        return next(found, None)
+    @property
+    def families(self) -> list[Family]:
+        """Those that share the rows out furthest come first, and then the latest."""
+        return sorted(self._families, key=lambda family: family.ranks * _batch_step(family.unknowns))[::-1]
 
     def note(self, calls: Sequence[Shapes]) -> None:
         self.seen = list(dict.fromkeys([*self.seen[-MAX_SEEN:], *calls]))
 
-    def is_worth_a_trace(self, shapes: Shapes) -> bool:
-        varying = _varying(self.seen)
-        are_long = all(_size(shapes, at) >= 2 * _step(sizes, self._ranks) for sizes, at in varying.items())
-        return bool(varying) and are_long and self._traces < MAX_TRACES
-
-    def extend(self, request: Request, driver: Driver, serials: Iterator[int]) -> Family:
+    def extend(
+        self, request: Request, driver: Driver, serials: Iterator[int], suits: Callable[[Family], bool]
+    ) -> Family:
         """On all ranks together: a family with a program that serves the request. Raises AutoparError."""
-        if (family := self.admitting(request.shapes)) is None:
-            self._traces += 1
-            with driver.planner.world.all_or_none(), _as_capture_error():
-                family = Family(self.seen, request, self._ranks)
-        if None in map(family.lengths, request.shapes):
-            raise CaptureError("the model does other work at some of these lengths")
-        failure: AutoparError = PlanError("no plan holds for all of these lengths")
-        for lengths in family.candidates(self.seen, request.shapes):
+        if known := next((each for each in self.families if each.member(request) and suits(each)), None):
+            return self._compiled(known, request, driver, serials)
+        if request.ragged:
+            return self._compiled(self._traced(request, driver, self._ranks), request, driver, serials)
+        sharing = driver.planner.ranks_by_rows()
+        if self._tries_own_rows and sharing == self._ranks and self._has_rows_for_all(request):
             try:
-                with _as_capture_error():
-                    family.adopt(driver.compile(family.request, lengths), lengths, next(serials))
+                return self._compiled(self._traced(request, driver, sharing), request, driver, serials)
+            except AutoparError as error:
+                log.info("the ranks cannot each run a number of rows of their own: %s", error)
+                self._tries_own_rows = False
+        return self._compiled(self._traced(request, driver, 1, sharing), request, driver, serials)
+
+    def _has_rows_for_all(self, request: Request) -> bool:
+        places = self._batch(request)
+        if not places or len({_size(shapes, places) for shapes in self.seen}) == 1:
+            return False
+        return min(request.counts or [_size(request.shapes[0], places) // self._ranks]) > 0
+
+    def _batch(self, request: Request) -> list[Place]:
+        """The first dims that are the batch: under `batch="global"`, the most that have varied together."""
+        if request.batch:
+            return [(tensor, 0) for tensor, has in enumerate(request.batch.has_rows) if has]
+        return max((at for _, at in _varying(self.seen) if at[0][1] == 0), key=len, default=[])
+
+    def _traced(self, request: Request, driver: Driver, ranks: int, sharing: int = 1) -> Family:
+        """With one of the `ranks`, the batch is a multiple of `sharing` if it is so now."""
+        example, batch = shapes_of(request.example), self._batch(request) if ranks > 1 else []
+        groups = [(1, batch)] if batch else []
+        for sizes, places in (group for group in _varying(self.seen) if group[1][0] not in batch):
+            size = _size(example, places)
+            step = _step(sizes, self._ranks) if places[0][1] or min(sizes) > 16 * PADDING else sharing
+            step = step if places[0][1] or (size % step == 0 and size >= 2 * step) else 1
+            groups += [(step, places)] * (size >= 2 * step)
+        if not groups or (self._useless >= MAX_USELESS and not request.ragged):
+            raise CaptureError("symbols would gain nothing")
+        self._useless += 1
+        with driver.planner.world.all_or_none(), as_capture_error():
+            family = Family(groups, request, ranks)
+        if family.member(request) is None:
+            raise CaptureError("the model does other work at some of these lengths")
+        return family
+
+    def _compiled(self, family: Family, request: Request, driver: Driver, serials: Iterator[int]) -> Family:
+        failure: AutoparError = PlanError("no plan holds for all of these lengths")
+        for lengths in family.candidates(self.seen, request):
+            try:
+                with as_capture_error():
+                    family.adopt(driver.compile(family.request, family.traced, lengths), lengths, next(serials))
             except InfeasibleError as error:
                 failure = error
                 continue
-            self.families += [family] * (family not in self.families)
-            if all(driver.planner.world.gather(all(map(family.serves, request.shapes)))):
+            if family not in self._families:
+                self._families = [*self._families[-MAX_SEEN:], family]
+                self._useless -= family.is_useful
+            if all(driver.planner.world.gather(family.serves(request))):
                 return family
         raise failure
 
 
+def fits(program: Program, planned: Lengths, lengths: Lengths) -> bool:
+    """Beyond the plan's lengths, all but the state is taken to grow as the fastest-growing tensor does."""
+    if all(value <= planned.unknowns.get(symbol, value) for symbol, value in lengths.unknowns.items()):
+        return True
+    complete = planned.given(lengths.unknowns)
+    predicted, factor = program.plan.predicted, _growth(program.schedule.graph, planned, complete)
+    state = predicted.memory.get("parameters", 0) + predicted.memory.get("optimizer", 0)
+    return state + (predicted.peak_memory - state) * factor <= predicted.memory_cap
+
+
 @contextlib.contextmanager
-def _as_capture_error() -> Iterator[None]:
-    """Any code may balk at a symbolic size, and in any way. That only means that the lengths must stay numbers."""
+def as_capture_error() -> Iterator[None]:
+    """Any code may balk at a symbolic size, and in any way. That only means that the sizes must stay numbers."""
     try:
         yield
     except (AutoparError, torch.distributed.DistError):
@@ -167,21 +282,20 @@ def _as_capture_error() -> Iterator[None]:
 
 def _growth(graph: Graph, before: Lengths, after: Lengths) -> float:
     """The most that any tensor grows by."""
-    types = {use.type for node in graph.nodes for use in node.uses} | {value.type for value in graph.producer}
-    return max(type.at(after).nbytes / max(1, type.at(before).nbytes) for type in types)
+    return max(type.at(after).nbytes / max(1, type.at(before).nbytes) for type in graph.types)
 
 
-def _varying(seen: Sequence[Shapes]) -> dict[tuple[int, ...], list[tuple[int, int]]]:
-    """The dims that have changed, grouped by the sizes that they have had. Dim 0 is the batch, and no length."""
-    groups: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+def _varying(seen: Sequence[Shapes]) -> list[tuple[tuple[int, ...], list[Place]]]:
+    """The dims that have changed, grouped by the sizes that they have had. First dims stay apart, and come first."""
+    groups: dict[tuple[bool, tuple[int, ...]], list[Place]] = {}
     for tensor, shapes in enumerate(zip(*seen, strict=True)):
         for dim, sizes in enumerate(zip(*shapes, strict=True)):
-            if dim and len(set(sizes)) > 1:
-                groups.setdefault(sizes, []).append((tensor, dim))
-    return groups
+            if len(set(sizes)) > 1:
+                groups.setdefault((dim > 0, sizes), []).append((tensor, dim))
+    return [(sizes, places) for (_, sizes), places in sorted(groups.items(), key=lambda group: group[0][0])]
 
 
-def _size(shapes: Shapes, places: Sequence[tuple[int, int]]) -> int:
+def _size(shapes: Shapes, places: Sequence[Place]) -> int:
     tensor, dim = places[0]
     return shapes[tensor][dim]
 
@@ -191,12 +305,9 @@ def _step(sizes: Sequence[int], ranks: int) -> int:
     return step if step >= PADDING else 1
 
 
-def _primes(values: Sequence[int], direction: int) -> list[int]:
-    """Distinct ones, from 11 up as smaller ones divide too many widths."""
-    found: list[int] = []
-    for value in values:
-        value = max(value, 11) if direction > 0 else value
-        while value > 2 and (value in found or not sympy.isprime(value)):
-            value += direction
-        found.append(value)
-    return found
+def _batch_step(unknowns: Sequence[_Unknown]) -> int:
+    return max((each.step for each in unknowns if each.is_batch), default=1)
+
+
+def _divides_any(prime: int, widths: set[int], direction: int) -> bool:
+    return direction > 0 and prime < 11 and any(width % prime == 0 for width in widths)

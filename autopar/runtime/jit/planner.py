@@ -14,7 +14,7 @@ from autopar.cache import cached
 from autopar.errors import CaptureError, InfeasibleError
 from autopar.frontend.state import State
 from autopar.ir.hardware import Hardware, as_configured
-from autopar.ir.layout import local_shape, parse_layout, stored, stored_dims
+from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, stored_dims
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.planning.plan import Plan
@@ -28,6 +28,9 @@ from autopar.runtime.world import World
 from autopar.solver.by_batch import split_by_batch
 
 log = logging.getLogger("autopar")
+
+MOST = 0.8
+"""Of a plan's FLOPs."""
 
 
 class Planner:
@@ -52,14 +55,30 @@ class Planner:
     def plan(self, request: Request, traced: Traced) -> Plan:
         """The plan for `traced`, which is the request's graph at given lengths. The first rank solves for all."""
         self._forget_reshaped(traced)
-        plan = self._by_batch(request, traced) if request.ragged else self._freely(request, traced)
+        plan = self._by_batch(request, traced) if traced.own_rows else self._freely(request, traced)
         self._reshape_world(plan)
         return plan
 
     def lay_out_parameters(self, request: Request) -> None:
         """See to it that the mesh's shape and the parameters' layouts are decided, as if the lengths were equal."""
         if not self._is_settled:
-            self._reshape_world(self._freely(request, request.trace()))
+            self._reshape_world(self._freely(request, request.trace().planned))
+
+    def ranks_by_rows(self) -> int:
+        """Among how many ranks the first plan shares out the rows, or would if their number allowed it."""
+        if (plan := self.first) is None or self.options.strategy in ("ddp", "fsdp"):
+            return self.world.size
+        heavy = [node for region in plan.regions for node in region.nodes if node.flops and ":grad." not in node.name]
+        results = [(node.flops, parse_layout(node.strategy.partition(" =")[0].split(" ")[0])) for node in heavy]
+        rows = max((entry.shape[:1] for entry in plan.inputs.values()), default=()) or (1,)
+        total, ranks = sum(flops for flops, _ in results), 1
+        for axis, size in enumerate(plan.mesh.shape):
+            by_rows = sum(flops for flops, layout in results if layout[axis] == Shard(0, ranks))
+            by_tokens = sum(
+                flops for flops, layout in results if getattr(layout[axis], "dim", 1) == 0 or layout[axis] == R
+            )
+            ranks *= size if max(by_rows, by_tokens * bool(rows[0] % (ranks * size))) > MOST * total else 1
+        return ranks
 
     def _reshape_world(self, plan: Plan) -> None:
         if plan.mesh.shape != self.world.mesh:
@@ -124,7 +143,9 @@ class Planner:
             traced.model.training,
             traced.model.grad,
         )
-        return plan.model.fingerprint == traced.model.fingerprint or (same_call and not self._has_run)
+        return plan.model.fingerprint == traced.model.fingerprint or (
+            same_call and not (self._has_run or traced.capture.guards)
+        )
 
     def _solve(self, traced: Traced, request: Request, hardware: Hardware) -> Plan:
         options, resident = self.options, 0
@@ -134,7 +155,7 @@ class Planner:
         if not traced.model.grad and not options.inference:
             if not self._is_settled and self.world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
-                    training = replace(request, mode=replace(request.mode, grad=True)).trace()
+                    training = request.but(mode=replace(request.mode, grad=True)).trace().planned
                     self._settle(self._smallest_if_need_be(training, hardware))
             resident = self._optimizer_bytes(request.state)
         for earlier in reversed(self._solved):

@@ -3,15 +3,16 @@
 import functools
 import zlib
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from autopar.frontend.capture import Mode
+from autopar.frontend.lessons import Knowledge
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
+from autopar.frontend.tracer import Mode
 from autopar.planning.tracing import Traced, trace
 from autopar.runtime.local_batch import LocalBatch, Shapes
 
@@ -24,6 +25,8 @@ class Request:
     """What is traced: the whole batch, or stand-ins for it. Their shapes are the same on all ranks."""
     mode: Mode
     batch: LocalBatch | None = None
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    """Tracing adds to its lessons."""
 
     def trace(self) -> Traced:
         """Only the first call traces."""
@@ -36,7 +39,17 @@ class Request:
 
     @functools.cached_property
     def _traced(self) -> tuple[Traced, State]:
-        return trace(self.model, self.forward, self.example, self.mode)
+        return trace(self.model, self.forward, self.example, self.mode, self.knowledge)
+
+    def but(self, **changes: Any) -> "Request":
+        """Another request, whose trace teaches this one nothing."""
+        knowledge = replace(self.knowledge, arguments=self.knowledge.arguments or self.example.tensors)
+        return replace(self, **{"knowledge": replace(knowledge, lessons=knowledge.lessons.copy()), **changes})
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """Of the rows that each rank's script holds, if it holds only its own."""
+        return self.batch.counts if self.batch else ()
 
     @property
     def ragged(self) -> LocalBatch | None:
@@ -50,8 +63,8 @@ class Request:
 
     @functools.cached_property
     def kind(self) -> Hashable:
-        """Equal for calls that differ only in their lengths."""
-        types = tuple((t.shape[:1], t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
+        """Equal for calls that differ only in their shapes."""
+        types = tuple((t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
         return self.forward, self.example.parts, types, self.mode, torch.get_default_dtype(), self.ragged is None
 
     @property

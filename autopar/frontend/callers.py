@@ -1,0 +1,106 @@
+"""The model's functions that are running at some point of a trace, and how to put others in their place."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from autopar.frontend.origin import is_users
+from autopar.frontend.watch import assign
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    code: CodeType | None = None
+    bindings: tuple[tuple[Any, str], ...] = field(default=(), compare=False)
+    """The namespaces and classes through which it is called, each with its name there."""
+
+    @property
+    def is_forward(self) -> bool:
+        return self is MODEL or self.name.endswith(".forward")
+
+
+MODEL = Function("the model's forward")
+
+
+def running(frame: FrameType | None = None) -> list[FrameType]:
+    """The frames of the model's code and of torch's layers, innermost first."""
+    found, frame = [], frame or sys._getframe()
+    while frame and frame.f_code.co_name != "_run_model":
+        is_layer = frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module)
+        found += [frame] * (is_users(frame.f_code.co_filename) or is_layer)
+        frame = frame.f_back
+    return found if frame else []
+
+
+def running_at(error: BaseException) -> list[FrameType]:
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return running(trace.tb_frame) if trace else []
+
+
+def callers(frames: list[FrameType], model: nn.Module) -> Iterator[tuple[Function, FrameType | None]]:
+    """Those of the frames' functions that can be replaced, and last the `MODEL`."""
+    for index, frame in enumerate(frames):
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if owner is model and code.co_name == "forward":
+            break
+        places = [*type(owner).__mro__, *(each.f_globals for each in frames[index:])]
+        places += [vars(owner)] if isinstance(owner, nn.Module) else []
+        found = {id(place): place for place in places if _leads_to(_table(place).get(code.co_name), code)}
+        if found:
+            yield Function(code.co_qualname, code, tuple((place, code.co_name) for place in found.values())), frame
+    yield MODEL, None
+
+
+@contextlib.contextmanager
+def replaced(functions: Iterable[Function], call: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, each of them is `call(function, original, args, kwargs)`."""
+    with contextlib.ExitStack() as stack:
+        for function in functions:
+            for place, name in function.bindings:
+                if (original := _table(place).get(name)) is not None:
+                    assign(place, name, _Replacement(function, original, call))
+                    stack.callback(assign, place, name, original)
+        yield
+
+
+class _Replacement:
+    def __init__(self, function: Function, original: Any, call: Callable[..., Any]) -> None:
+        self._function, self._original, self._call = function, original, call
+        self.__wrapped__ = getattr(original, "__func__", original) if isinstance(original, staticmethod) else original
+
+    def __get__(self, instance: object, _owner: type) -> Any:
+        return (
+            self if instance is None or isinstance(self._original, staticmethod) else types.MethodType(self, instance)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._function, self.__wrapped__, args, kwargs)
+
+
+def _table(place: Any) -> Any:
+    return vars(place) if isinstance(place, type) else place
+
+
+def _leads_to(item: Any, code: CodeType, depth: int = 6) -> bool:
+    """Whether it is the function with this code, perhaps decorated."""
+    if isinstance(item, staticmethod | _Replacement):
+        return _leads_to(item.__wrapped__, code, depth)
+    if not isinstance(item, types.FunctionType) or not depth:
+        return False
+    inner = [getattr(item, "__wrapped__", None)]
+    with contextlib.suppress(ValueError):  # an empty cell
+        inner += [cell.cell_contents for cell in item.__closure__ or ()]
+    return item.__code__ is code or any(_leads_to(each, code, depth - 1) for each in inner)

@@ -1,0 +1,110 @@
+"""What earlier traces and runs of a model have shown, which decides how its next trace treats values.
+
+A number that Python takes from a tensor starts as a constant, becomes a symbol once it has changed, and if traces still
+do not last, its function leaves the graph and runs in plain PyTorch.
+"""
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from autopar.frontend.callers import MODEL, Function
+
+MAX_ANSWERS = 6
+"""A line of the model may cost this many traces."""
+
+Site = tuple[CodeType | str, int]
+"""A function, and an instruction in it."""
+Key = tuple[Site, int]
+"""A site, and how often the trace has passed it before."""
+
+
+class Retrace(BaseException):
+    """The lessons have changed, so the trace starts again. The model's own `except` must not catch this."""
+
+
+class Reason(StrEnum):
+    """Why a function runs in plain PyTorch."""
+
+    BOOKKEEPING = "it only works out positions or sizes from the inputs"
+    LOOP = "it loops over positions"
+    VALUES = "it depends on values in a way that no graph can"
+    CHANCE = "it draws random numbers on the host"
+    COUNTER = "it changes at every call"
+    OPAQUE = "it cannot be traced"
+
+    @property
+    def is_optional(self) -> bool:
+        return self in (Reason.BOOKKEEPING, Reason.LOOP)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a guard finds."""
+
+    numbers: tuple[Any, ...]
+    form: Any = None
+    """Of a plain function's results: all about them but their numbers and sizes."""
+
+
+@dataclass
+class Lessons:
+    plain: dict[Function, Reason] = field(default_factory=dict)
+    declined: set[tuple[Function, Reason]] = field(default_factory=set)
+    """Functions that could not run plain for that reason."""
+    varying: set[Hashable] = field(default_factory=set)
+    """Sites whose numbers are symbols. For a plain function, with the number's position."""
+    latest: dict[Key, Answer] = field(default_factory=dict)
+    needs: dict[Function, frozenset[str]] = field(default_factory=dict)
+    """The model's tensors that a plain function has been seen to read."""
+    counters: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    """Numbers that the forward pass changes at every call: by the id of a dict and their key, that dict."""
+    draws: set[Site] = field(default_factory=set)
+    """Random scalars that decide a branch."""
+    surprises: dict[Site, frozenset[str]] = field(default_factory=dict)
+    reversed: set[Key] = field(default_factory=set)
+    """Branches whose first guess made the trace fail."""
+    bans_patterns: bool = False
+    """The model looks at gradients inside its forward pass, so none of its tensors may be bypassed."""
+    has_symbols: bool = False
+    bans_symbols: bool = False
+    bans_pieces: bool = False
+    uses_host_chance: bool = False
+
+    def copy(self) -> "Lessons":
+        return Lessons(*(copy.copy(getattr(self, each.name)) for each in fields(self)))
+
+    def run_plain(self, callers: Iterable[Function], reason: Reason) -> bool:
+        """Have the innermost of these run plain that does not yet. Returns False if there is none."""
+        for function in callers:
+            is_settled = function in self.plain and (reason.is_optional or not self.plain[function].is_optional)
+            if not is_settled and (function, reason) not in self.declined:
+                self.plain[function] = reason
+                return True
+        return False
+
+    def decline(self, function: Function) -> None:
+        self.declined.add((function, self.plain.pop(function)))
+
+    def note_surprise(self, site: Site, answers: Mapping[Key, Answer], callers: Sequence[Function]) -> None:
+        """A call has come to answers that no trace holds for, the last of them at this site."""
+        self.surprises[site] = self.surprises.get(site, frozenset()) | {repr([x.numbers for x in answers.values()])}
+        if len(self.surprises[site]) >= MAX_ANSWERS and MODEL not in self.plain:
+            self.run_plain(callers, Reason.VALUES)
+            del self.surprises[site]
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a trace may know of values."""
+
+    lessons: Lessons = field(default_factory=Lessons)
+    answers: Mapping[Key, Answer] = field(default_factory=dict)
+    """Those that this very call has given already, to a program that then stopped."""
+    arguments: Sequence[Tensor] | None = None
+    """The call's tensors, if those that are traced only stand in for them."""

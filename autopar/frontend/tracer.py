@@ -1,0 +1,328 @@
+"""One attempt to trace a model's forward pass together with its backward, on fake CPU tensors."""
+
+import contextlib
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopar import _torch
+from autopar.errors import CaptureError
+from autopar.frontend import chance
+from autopar.frontend.autocast import Autocast
+from autopar.frontend.callers import MODEL, Function, replaced
+from autopar.frontend.effects import Effect, effect_of, matters
+from autopar.frontend.features import Feature
+from autopar.frontend.functional import DECOMPOSITIONS
+from autopar.frontend.functionalize import functionalize
+from autopar.frontend.gradients import differentiate, runs_users_code
+from autopar.frontend.guards import Guard, Guards
+from autopar.frontend.intercept import Interceptor
+from autopar.frontend.lessons import Answer, Key, Knowledge, Reason, Retrace
+from autopar.frontend.origin import Recorder, is_users
+from autopar.frontend.plain import Plain, Surroundings
+from autopar.frontend.reads import Reader, Reads
+from autopar.frontend.state import State
+from autopar.frontend.structure import Arguments, Template, scalars_only, split
+from autopar.frontend.values import Values
+from autopar.frontend.watch import Change
+from autopar.ir.sizes import Symbols, fake_mode, symbols_of
+from autopar.ops import host
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a call is made, apart from its arguments and the model's state."""
+
+    grad: bool
+    autocast: Autocast = field(default_factory=Autocast)
+    all_outputs: bool = False
+    fuses_loss: bool = True
+    features: frozenset[Feature] = frozenset()
+
+
+@dataclass
+class Capture:
+    """`module` takes the state's tensors, then the arguments'. It returns the outputs, then each input's gradient."""
+
+    names: list[str]
+    parameters: int
+    """How many of the inputs, from the first, are parameters."""
+    symbols: Symbols | None
+    module: fx.GraphModule = field(init=False)
+    result: Template = field(init=False)
+    blanked: list[str] = field(default_factory=list)
+    """Fields of the model's result that are not computed."""
+    updates_arguments: bool = False
+    """If so, the result is a pair: the model's own, and for each argument the entries that the model set in it."""
+    effects: list[Effect] = field(default_factory=list)
+    """The last outputs are the tensors that these store, in order."""
+    guards: list[Guard] = field(default_factory=list)
+    """By handle, which is the order in which a program comes to them."""
+    answers: dict[Key, Answer] = field(default_factory=dict)
+    """Those that the trace went on with."""
+    plain_only: frozenset[int] = frozenset()
+    """The parameters that only plain functions read. Whether they get a gradient is known only afterwards."""
+    reads: Reads = field(init=False)
+    reach: list[frozenset[int]] = field(default_factory=list)
+    """For each output, the inputs that get a gradient through it."""
+
+    @functools.cached_property
+    def last_guard(self) -> Guard | None:
+        return next((guard for guard in reversed(self.guards) if not guard.is_loop), None)
+
+    @property
+    def stored(self) -> int:
+        return sum(effect.tensors for effect in self.effects)
+
+
+class Conversion(BaseException):
+    """The forward pass gives a module another dtype, which must happen to the real one."""
+
+    def __init__(self, module: nn.Module, dtypes: dict[torch.dtype, torch.dtype]) -> None:
+        self.module, self.dtypes = module, dtypes
+
+
+class Tracer:
+    """It leaves Python state, and the random generators, as they were."""
+
+    _plain: Plain
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        state: State,
+        arguments: Arguments,
+        mode: Mode,
+        knowledge: Knowledge,
+    ) -> None:
+        self._model, self._forward, self._state, self._arguments, self._mode = model, forward, state, arguments, mode
+        self._knowledge, self._lessons = knowledge, knowledge.lessons
+        symbols = symbols_in(arguments.tensors) or (Symbols() if self._lessons.has_symbols else None)
+        self.guards = Guards(model, knowledge, symbols)
+        self._captured = Capture([*state.names, *arguments.names], state.parameters, symbols)
+
+    def run(self) -> Capture:
+        captured, real = self._captured, [*self._state.tensors, *self._arguments.tensors]
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._mode.grad),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+            _torch.without_dispatch_modes(),
+            _torch.checkpointing_ignored(),
+            _torch.conversions_seen(self._see_conversion),
+            _torch.view_replay(),
+            _torch.lists_seen(),
+            self._with_plain_functions(),
+            Autocast().entered(),
+            chance.undone(torch.device("cpu")) as before,
+        ):
+            mode = fake_mode(captured.symbols)
+            fakes = _make_fakes(real, captured.names, mode)
+            module = _torch.trace(self._step, fakes, DECOMPOSITIONS | self.guards.decompositions(), mode)
+            self._learn_from(module, chance.host_state() != before.host)
+            parameters = module.graph.find_nodes(op="placeholder")[: captured.parameters]
+            captured.plain_only = frozenset(i for i, node in enumerate(parameters) if _only_plain_reads(node))
+            captured.module = functionalize(module)
+        captured.guards, captured.answers = self.guards.found, self.guards.answers
+        return captured
+
+    def _step(self, *inputs: Tensor) -> list[Tensor | None]:
+        captured, state, arguments, mode = self._captured, self._state, self._arguments, self._mode
+        real = [*state.tensors, *(self._knowledge.arguments or arguments.tensors)]
+        self.guards.values = Values(inputs, real, state.parameters)
+        recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
+        with state.substituted(inputs), _undoing(before := State(self._model)), _unchanged(before.generators):
+            reader = Reader(before.walk_globals)
+            interceptor = Interceptor(fakes, mode.autocast, mode.features, reader, recorder, self.guards)
+            around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
+            self._plain = interceptor.plain = plain = Plain(self.guards, around)
+            with recorder.forward():
+                self._read_counters(plain, before)
+                args, kwargs = arguments.fill(inputs[len(state.tensors) :])
+                given, forward = _Given(arguments, args, kwargs), self._forward
+                if MODEL in self._lessons.plain:
+                    forward = functools.partial(_run_plain, plain, self._model, forward)
+                with mode.autocast.entered(), interceptor, reader.reading():
+                    result = _run_model(forward, args, kwargs)
+                outputs = _keep_result(captured, result, given.updates(), mode)
+                changes, places = before.watch.changes(), {id(x): i for i, x in enumerate(inputs[: len(state.tensors)])}
+                for effect, tensors in (effect_of(change, places) for change in changes if matters(change)):
+                    captured.effects.append(effect)
+                    outputs += tensors
+                outputs = list(map(interceptor.own, outputs))
+            self.guards.is_open = False
+            is_watched = self._lessons.bans_patterns or runs_users_code(outputs)
+            with reader.reading() if is_watched else contextlib.nullcontext():
+                gradients = differentiate(outputs, inputs, captured.reach)
+            _refuse_later_changes(changes, before.watch.changes())
+        reads = reader.reads([item for part in arguments.parts for item in part.template.references])
+        captured.reads = replace(reads, counters=frozenset(self._lessons.counters))
+        return [*outputs, *gradients]
+
+    def _device(self) -> torch.device:
+        cards = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)
+        return next(cards, torch.device("cpu"))
+
+    @contextlib.contextmanager
+    def _with_plain_functions(self) -> Iterator[None]:
+        def call(*given: Any) -> Any:
+            return self._plain.call(*given)
+
+        def draw(function: Function, original: Any, args: Any, kwargs: Any) -> Any:
+            is_models = is_users(sys._getframe(2).f_code.co_filename)
+            return call(function, original, args, kwargs, Reason.CHANCE) if is_models else original(*args, **kwargs)
+
+        with replaced(self._lessons.plain, call), replaced(chance.DRAWS * self._lessons.uses_host_chance, draw):
+            yield
+
+    def _read_counters(self, plain: Plain, before: State) -> None:
+        for (_, name), table in self._lessons.counters.items():
+            if type(table.get(name)) in (int, float):
+                before.watch.entry("", table, name)
+                read = functools.partial(table.__getitem__, name)
+                table[name] = plain.call(Function(f"the counter {name}"), read, (), {}, Reason.COUNTER)
+
+    def _see_conversion(self, module: nn.Module, convert: Callable[..., Tensor]) -> bool:
+        if not any(module is own for own in self._model.modules()):
+            return False
+        with _torch.outside_trace():
+            dtypes = {x.dtype for x in chain(module.parameters(), module.buffers())}
+            found = {dtype: convert(torch.empty(0, dtype=dtype, device="cpu")).dtype for dtype in dtypes}
+        if any(old != new for old, new in found.items()):
+            raise Conversion(module, found)
+        return True
+
+    def _learn_from(self, module: fx.GraphModule, has_drawn: bool) -> None:
+        """A trace that came to its end may still be one that cannot last."""
+        lessons, symbols = self._lessons, self._captured.symbols
+        if has_drawn and not lessons.uses_host_chance:
+            lessons.uses_host_chance = True
+            raise Retrace
+        if has_drawn and lessons.run_plain([MODEL], Reason.CHANCE):
+            raise Retrace
+        constants = (getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr", sort=False))
+        if not lessons.bans_pieces and any(isinstance(x, _torch.FakeTensor) for x in constants):
+            lessons.bans_pieces = True
+            raise Retrace
+        stored = (effect.change for effect in self._captured.effects if effect.is_number)
+        counters = {(id(c.container), c.key): c.container for c in stored if isinstance(c.container, dict)}
+        if counters.keys() - lessons.counters.keys() and not symbols_in(self._arguments.tensors):
+            lessons.counters |= counters
+            raise Retrace
+        for guard in self.guards.found if symbols else ():
+            is_pinned = any(symbols and symbols.is_pinned(symbol) for symbol in guard.floats)
+            if is_pinned and lessons.run_plain(guard.callers, Reason.VALUES):
+                raise Retrace
+
+
+def symbols_in(tensors: Sequence[Tensor]) -> Symbols | None:
+    return symbols_of(*(size for tensor in tensors if isinstance(tensor, _torch.FakeTensor) for size in tensor.shape))
+
+
+def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str], mode: _torch.FakeTensorMode) -> list[Tensor]:
+    fakes = []
+    for tensor, name in zip(tensors, names, strict=True):
+        if nn.parameter.is_lazy(tensor):
+            raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise CaptureError(f"{name} is sparse, nested or quantized. Only dense tensors are supported.")
+        with mode:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        fakes.append(nn.Parameter(fake, False) if isinstance(tensor, nn.Parameter) else fake)
+        fakes[-1].requires_grad_(tensor.requires_grad)
+    return fakes
+
+
+def _run_model(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`Recorder` looks for the model's source lines above this frame."""
+    return forward(*args, **kwargs)
+
+
+def _run_plain(plain: Plain, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The model is passed along, so that the function is given its tensors."""
+    return plain.call(MODEL, lambda _, args, kwargs: forward(*args, **kwargs), (model, args, kwargs), {})
+
+
+def _only_plain_reads(node: fx.Node) -> bool:
+    aliases = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+    return bool(node.users) and all(
+        user.target is host.plain or (user.target in aliases and (not user.users or _only_plain_reads(user)))
+        for user in node.users
+    )
+
+
+@contextlib.contextmanager
+def _unchanged(generators: dict[str, Any]) -> Iterator[None]:
+    before = {path: pickle.dumps(generator) for path, generator in generators.items()}
+    yield
+    for path in (path for path, state in before.items() if pickle.dumps(generators[path]) != state):
+        raise CaptureError(
+            f"the forward pass draws from a random generator of its own, {path}, which the ranks cannot keep in step."
+            " Draw with torch, `random` or `numpy.random` themselves, or outside the model."
+        )
+
+
+class _Given:
+    """The model's arguments, as they were before it ran."""
+
+    def __init__(self, arguments: Arguments, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._items = dict(zip((part.name for part in arguments.parts), (*args, *kwargs.values()), strict=True))
+        self._entries = {name: dict(x) for name, x in self._items.items() if isinstance(x, MutableMapping)}
+        self._contents = self._read()
+
+    def updates(self) -> list[dict[Any, Any]]:
+        """For each argument, the entries that the model has set in it. Any other change is refused."""
+        for name, (old, new) in zip(self._items, zip(self._contents, self._read(), strict=True), strict=True):
+            if old != new or (name in self._entries and self._entries[name].keys() - self._items[name].keys()):
+                raise CaptureError(
+                    f"the forward pass changes its argument {name!r}, and the caller would not see that."
+                    " Return the new value instead, or work on a copy."
+                )
+        return [
+            {k: x for k, x in item.items() if x is not self._entries[name].get(k, self)}
+            if name in self._entries
+            else {}
+            for name, item in self._items.items()
+        ]
+
+    def _read(self) -> list[tuple[Template, list[int]]]:
+        parts = (split(self._entries.get(name, item)) for name, item in self._items.items())
+        return [(template, list(map(id, tensors))) for template, tensors in parts]
+
+
+def _keep_result(captured: Capture, result: Any, updates: list[dict[Any, Any]], mode: Mode) -> list[Tensor]:
+    """Returns the tensors in it."""
+    if not mode.all_outputs:
+        result, captured.blanked = scalars_only(result)
+    captured.updates_arguments = any(updates)
+    captured.result, outputs = split((result, updates) if any(updates) else result)
+    return outputs
+
+
+@contextlib.contextmanager
+def _undoing(state: State) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for change in state.watch.changes():
+            with contextlib.suppress(AssertionError):  # one that cannot be undone has been refused
+                change.undo()
+
+
+def _refuse_later_changes(forward: Sequence[Change], both: Sequence[Change]) -> None:
+    def marks(changes: Sequence[Change]) -> dict[str, object]:
+        return {c.name: list(map(id, c.new)) if isinstance(c.new, list) else id(c.new) for c in changes}
+
+    if names := [name for name, mark in marks(both).items() if marks(forward).get(name) != mark]:
+        raise CaptureError(
+            f"the backward pass changes Python state ({', '.join(names[:3])}), as a hook that collects gradients does,"
+            " and a graph cannot repeat that. Hook the parameters or the model's outputs instead."
+        )

@@ -1,0 +1,77 @@
+"""Letting each rank run a symbolic graph on a number of rows, and at lengths, of its own.
+
+A rank runs the graph as if every rank had what it has. So in shapes, the batch becomes the number of ranks times its
+own rows. A number that is computed with, such as the count that a mean divides by, stays the whole batch's:
+
+    div(sum(x[B, L]), B * L)    ->    div(sum(x[2 * b, L]), B * L)
+
+schedule/ragged.py then checks that nothing of one rank's size reaches another.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+
+from autopar import _torch
+from autopar.errors import UsageError
+from autopar.ir.graph import Call, Graph, Role, map_leaves
+from autopar.ir.sizes import counts_in, is_same, is_symbolic
+from autopar.passes.specialize import specialize
+
+aten = torch.ops.aten
+
+_RANGES = (aten.arange, aten.linspace, aten.logspace)
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    whole: sympy.Symbol
+    own: sympy.Symbol
+    lengths: frozenset[sympy.Symbol]
+    """Those that differ between the ranks."""
+    ends: frozenset[str]
+    """The inputs and outputs that have rows."""
+
+
+def with_own_rows(
+    graph: Graph, batch: Any, ranks: int, inputs: Collection[int], lengths: Collection[sympy.Symbol], returned: int
+) -> tuple[Graph, OwnRows]:
+    """`batch` is the symbol for the rows of the `inputs`, by port, and of some of the first `returned` outputs."""
+    symbols = graph.symbols
+    assert symbols is not None
+    whole, own = symbols.symbol(batch), symbols.new_rows(batch, ranks)
+
+    def size(item: Any) -> Any:
+        if not is_symbolic(item) or whole not in (expression := item.node.expr).free_symbols:
+            return item
+        return symbols.size(expression.xreplace({whole: ranks * own}))
+
+    def number(item: Any) -> Any:
+        for count in counts_in(item.node.expr) if is_symbolic(item) and whole in item.node.expr.free_symbols else ():
+            rest, once = count.xreplace({whole: 0}), count.xreplace({whole: 1})
+            is_sum = rest.is_number and sympy.expand(count - rest - whole * (once - rest)) == 0
+            if not is_sum and not count.free_symbols.isdisjoint(lengths):
+                raise UsageError("the model computes with the batch's size and one length, as if all rows had it")
+        return item
+
+    def call(old: Call) -> Call:
+        new = old.at(size)
+        if old.op.overloadpacket in _RANGES:  # each rank's part starts where it would if all had as many rows
+            if new != old:
+                symbols.require(lambda at: at.unknowns[whole] == ranks * at.unknowns[own])
+            return new
+        is_size = {p.name: "int" in str(p.type).lower() for p in _torch.schema(old.op).arguments}
+        args = [map_leaves(x, size if flag else number) for x, flag in zip(old.args, is_size.values(), strict=False)]
+        kwargs = {name: map_leaves(x, size if is_size[name] else number) for name, x in old.kwargs.items()}
+        return replace(new, args=args, kwargs=kwargs)
+
+    ends = frozenset(
+        node.name
+        for node in graph.nodes
+        if (node.role is Role.INPUT and node.port in inputs)
+        or (node.role is Role.OUTPUT and node.port < returned and is_same(node.type.shape[:1], [batch]))
+    )
+    return replace(specialize(graph, size, call), symbols=symbols), OwnRows(whole, own, frozenset(lengths), ends)

@@ -1,0 +1,173 @@
+"""What a running program asks of Python: to check a guard, or to run a function in plain PyTorch."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.errors import CaptureError, UsageError
+from autopar.frontend.chance import Chance
+from autopar.frontend.guards import Guard
+from autopar.frontend.invocation import Invocation, Missing, Outcome, keeping_nothing
+from autopar.frontend.lessons import Answer, Key, Lessons, Reason
+from autopar.frontend.state import State
+from autopar.ir.sizes import Lengths
+from autopar.runtime.jit.variants import Variant
+from autopar.runtime.world import World
+
+
+class Detour(BaseException):
+    """The program's trace does not hold for this call. All ranks stop at one place, with nothing changed."""
+
+    def __init__(self, guard: Guard, misses: Sequence[int] = (), missing: str | None = None) -> None:
+        self.guard, self.misses, self.missing = guard, misses, missing
+
+
+@dataclass
+class Attempts:
+    """What the programs that were tried for one call have found."""
+
+    answers: dict[Key, Answer] = field(default_factory=dict)
+    stopped: list[Variant] = field(default_factory=list)
+    detour: Detour | None = None
+    chance: Chance | None = None
+    """From before the first plain function ran."""
+
+    def stop(self, variant: Variant, detour: Detour) -> None:
+        """Collectives that were started ahead are finished, as torch keeps their buffers until then."""
+        self.stopped.append(variant)
+        self.detour, trace = detour, detour.__traceback__
+        while trace:
+            for x in (x for x in trace.tb_frame.f_locals.values() if type(x) is Tensor):
+                _torch.collectives.wait_tensor(x)
+            trace = trace.tb_next
+        detour.__traceback__ = detour.__context__ = None
+        if self.chance:
+            self.chance.restore()
+
+    def teach(self, lessons: Lessons) -> None:
+        """Before a new trace."""
+        if (detour := self.detour) is None:
+            return
+        guard, site = detour.guard, detour.guard.key[0]
+        if detour.missing:
+            lessons.needs[guard.call.function] = lessons.needs.get(guard.call.function, frozenset()) | {detour.missing}
+        elif guard.call:
+            lessons.varying.update((site, position) for position in detour.misses)
+        elif not guard.is_branch:
+            lessons.varying.add(site)
+        lessons.note_surprise(site, self.answers, guard.callers)
+
+
+class Host:
+    """For one run of a program."""
+
+    def __init__(self, variant: Variant, state: State, world: World, attempts: Attempts) -> None:
+        self._variant, self._state, self._world, self._attempts = variant, state, world, attempts
+        self._guards = variant.traced.capture.guards
+        self.lengths: Lengths | None = variant.start()
+        self._reached: set[int] = set()
+
+    def unreached(self) -> frozenset[int]:
+        """After a backward pass: the parameters that would have got no gradient, such as an idle expert's."""
+        found, self._reached = self._variant.traced.capture.plain_only - self._reached, set()
+        return found
+
+    def guard(self, handle: int, x: Tensor) -> None:
+        if _torch.is_in_backward():  # a nested region runs again
+            return
+        guard, answers = self._guards[handle], self._attempts.answers
+        is_decided = guard.is_branch and guard.key in answers  # rounding must not send a second program back
+        self._check(guard, answers[guard.key] if is_decided else Answer(self._agreed(tuple(x.flatten().tolist()))))
+
+    def loop(self, handle: int, operands: list[Tensor], shapes: list[list[int]]) -> list[Tensor]:
+        call = self._guards[handle].call
+        with keeping_nothing():
+            results = self._run(call, operands).results
+        if [list(x.shape) for x in results] != shapes:
+            raise RuntimeError(f"{call.function.name} has given other shapes than when it was traced")
+        return self._fresh(results)
+
+    def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]:
+        guard = self._guards[handle]
+        try:
+            with self._in_step(guard.call):
+                outcome = self._run(guard.call, operands)
+        except Missing as missing:
+            raise Detour(guard, missing=self._state.names[missing.place]) from None
+        form = outcome.answer.form
+        if len(set(self._world.meet("running a plain function", form.checksum)[0])) > 1:
+            raise UsageError(f"{guard.call.function.name} gives other results on different ranks")
+        self._check(guard, Answer(self._agreed(outcome.answer.numbers), form))
+        tape: Any = torch.empty(0, dtype=torch.uint8, device=self._world.device)
+        tape.outcome = outcome  # the plan takes the tensor to be as large as what this keeps
+        return [*self._fresh(outcome.results), tape]
+
+    def backward(self, handle: int, operands: list[Tensor], given: Sequence[int]) -> list[Tensor]:
+        guard, kept, tangents = self._guards[handle], operands[: -len(given)], operands[-len(given) :]
+        outcome: Outcome = self._run(guard.call, kept) if guard.is_loop else kept[0].outcome  # type: ignore[attr-defined]
+        pairs = [
+            (outcome.results[i], x) for i, x in zip(given, tangents, strict=True) if outcome.results[i].requires_grad
+        ]
+        leaves = {index: x for index, x in enumerate(outcome.leaves) if x.requires_grad}
+        found: Sequence[Tensor | None] = [None] * len(leaves)
+        if pairs:
+            roots, seeds = [root for root, _ in pairs], [x.to(root.device) for root, x in pairs]
+            found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
+        places = dict(enumerate(guard.call.places, len(outcome.leaves) - len(guard.call.places)))
+        self._reached.update(places[i] for i, x in zip(leaves, found, strict=True) if x is not None and i in places)
+        return self._fresh(
+            [torch.zeros_like(x) if g is None else g for x, g in zip(leaves.values(), found, strict=True)]
+        )
+
+    def _check(self, guard: Guard, answer: Answer) -> None:
+        self._attempts.answers[guard.key] = answer
+        misses = guard.misses(answer, self.lengths)
+        if not self._variant.passes(guard, answer, self.lengths):
+            raise Detour(guard, misses)
+
+    def _agreed(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The first rank's, as the others' may have rounded another way."""
+        (sums,) = self._world.meet("checking a guard", zlib.crc32(repr(numbers).encode()))
+        return numbers if len(set(sums)) == 1 else self._world.gather(numbers)[0]
+
+    def _run(self, call: Invocation, operands: Sequence[Tensor]) -> Outcome:
+        def resolve(item: Any) -> Any:
+            return (
+                self._world.device if isinstance(item, torch.device) else self.lengths(item) if self.lengths else item
+            )
+
+        try:
+            return call.run(operands, self._state, resolve, self._check_generator)
+        except CaptureError as error:
+            raise CaptureError(f"{error}, which it did not do when it was traced. Return the new value.") from None
+
+    def _check_generator(self, generator: torch.Generator) -> None:
+        if len(set(self._world.meet("drawing", zlib.crc32(generator.get_state().numpy().tobytes()))[0])) > 1:
+            raise UsageError("the model draws from a torch.Generator of its own, and the ranks must seed that alike")
+
+    @contextlib.contextmanager
+    def _in_step(self, call: Invocation) -> Iterator[None]:
+        """All ranks draw what the first one does. One whose generators were elsewhere gets them back."""
+        if call.reason is Reason.COUNTER:
+            yield
+            return
+        world, own = self._world, Chance.now(self._world.device)
+        self._attempts.chance = self._attempts.chance or own
+        (sums,) = world.meet("running a plain function", own.checksum)
+        if len(set(sums)) > 1:
+            world.gather(own)[0].restore(world.device)
+        try:
+            yield
+        finally:
+            if sums[world.rank] != sums[0]:
+                own.restore()
+
+    def _fresh(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The program may write over them."""
+        return [x.detach().to(self._world.device, copy=True, memory_format=torch.contiguous_format) for x in tensors]

@@ -1,0 +1,262 @@
+"""Code that depends on the values in tensors, and stays in the graph."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import autopar
+from autopar.runtime.host import Host
+from tests.models import Lambda
+from tests.parity import assert_same_step, pair
+
+
+def layers(**more):
+    return {"a": nn.Linear(8, 8).double(), "b": nn.Linear(8, 8).double(), **more}
+
+
+def draws(count, rows=6):
+    return [torch.randn(rows, 8, dtype=torch.float64) + shift for shift in torch.linspace(-1, 1, count)]
+
+
+def programs_for(compiled, plain, batches):
+    programs = set()
+    for batch in batches:
+        assert_same_step(compiled, plain, *(batch if isinstance(batch, tuple) else [batch]))
+        programs.add(compiled.graphs[0])
+    return len(programs)
+
+
+def branches(m, x):
+    h = m.a(x)
+    return m.b(h).tanh() if h.sum() + x.sum() > 0 else h
+
+
+def picks_rows(m, x):
+    h = m.a(x)
+    return m.b(h[h[:, 0] > h[:, 0].median()]).square().mean() + m.b(h[x[:, 1] > x[:, 1].min()]).sum()
+
+
+def writes_rows(m, x):
+    h, mask = m.a(x).clone(), x.sum(1) > x.sum(1).mean()
+    h[mask] = m.b(h[mask])
+    h[~mask] += m.a.bias
+    return h
+
+
+def selects(m, x):
+    return m.a(x).masked_select(x > x.mean()).square().mean()
+
+
+def finds(m, x):
+    rows, columns = (x > x.mean()).nonzero(as_tuple=True)
+    return m.a(x)[rows, columns].sin().sum() / rows.size(0)
+
+
+def scatters(m, x):
+    mask = (x[:, :1] >= x[:, 0].topk(3).values[-1]).expand_as(x)
+    return m.b(m.a(x).masked_scatter(mask, m.b(x[:4])))
+
+
+def repeats(m, x):
+    return m.b(m.a(x).repeat_interleave((m.a(x).detach().abs().sum(1) % 2).long() + 1, 0)).mean()
+
+
+def scales(m, x):
+    h = m.a(x)
+    m.largest = h.abs().max().item()
+    return m.b(h / m.largest)
+
+
+def cuts(m, x):
+    return m.b(m.a(x)[: (x > x.mean()).sum(0).max().item()]).square().mean()
+
+
+def counts(m, x):
+    m.calls += 1
+    return m.a(x) * m.calls * (2 if m.calls % 4 == 0 else 1)
+
+
+CASES = [
+    *((branches, 2), (picks_rows, 1), (writes_rows, 2), (selects, 1), (finds, 1), (scatters, 1)),
+    *((repeats, 1), (scales, 1), (cuts, 2), (counts, 2)),
+]
+
+
+def stays_in_the_graph(forward, most):
+    compiled, plain = pair(Lambda(forward, **layers(calls=0, largest=0.0)))
+    assert programs_for(compiled, plain, draws(8)) <= most
+    assert (compiled.calls, compiled.largest) == (plain.calls, pytest.approx(plain.largest))
+    assert all(entry.name.startswith("the counter") for entry in compiled.plan.plain)
+
+
+@pytest.mark.parametrize(("forward", "most"), CASES)
+def test_values_take_few_programs(forward, most, two):
+    two.run(stays_in_the_graph, forward, most)
+
+
+def test_counts_go_through_inductor():
+    assert programs_for(*pair(Lambda(selects, **layers()), backend="inductor"), draws(3)) == 1
+
+
+def test_a_mask_may_pick_one_row_or_none():
+    models = pair(Lambda(lambda m, x, mask: m.a(x)[mask].square().sum(), **layers()))
+    programs_for(*models, [(x, torch.arange(6) < n) for x, n in zip(draws(5), (3, 0, 1, 6, 0), strict=True)])
+
+
+def test_the_plan_has_room_for_the_most_that_a_mask_picks():
+    def peak(forward):
+        examples = torch.randn(509, 8).double(), torch.arange(509) < 3
+        model = Lambda(forward, a=nn.Linear(8, 4096).double())
+        return autopar.plan(model, 1, example_args=examples, backend="eager", recompute="none").peak_memory
+
+    assert peak(lambda m, x, mask: m.a(x[mask]).sin().sum()) >= peak(lambda m, x, mask: m.a(x).sin().sum())
+
+
+def checks(m, x):
+    h = m.a(x)
+    if not h.isfinite().all():
+        raise FloatingPointError("not finite")
+    torch._check_tensor_all(x < 50, lambda: "too large")
+    return m.norm(h)
+
+
+def failed_assertions():
+    compiled, plain = pair(Lambda(checks, **layers(norm=nn.BatchNorm1d(8).double())))
+    first, second = draws(2)
+    assert_same_step(compiled, plain, first)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        compiled(first / 0)
+    with pytest.raises(RuntimeError, match="too large"):
+        compiled(first + 100)
+    assert_same_step(compiled, plain, second)
+
+
+def test_a_failed_assertion_raises_the_models_own_error_on_every_rank(two):
+    two.run(failed_assertions)
+
+
+def normalizes_and_branches(m, x):
+    h = m.norm(m.a(x))
+    return m.b(h) if x.sum() + 0 * h.sum() > 0 else h.sin()
+
+
+def one_rank_disagrees(batch):
+    compiled, plain = pair(Lambda(normalizes_and_branches, **layers(norm=nn.BatchNorm1d(8).double())), batch=batch)
+    check = Host.guard
+
+    def lopsided(self, handle, x):
+        check(self, handle, ~x if dist.get_rank() == 1 else x)
+
+    with mock.patch.object(Host, "guard", lopsided):
+        for step, x in enumerate(draws(2) * 2, 1):
+            rows = x.chunk(2)[dist.get_rank()] if batch == "local" else x
+            wanted = plain(x).chunk(2)[dist.get_rank()] if batch == "local" else plain(x)
+            torch.testing.assert_close(compiled(rows), wanted)
+            torch.testing.assert_close(dict(compiled.named_buffers()), dict(plain.named_buffers()))
+            assert compiled.norm.num_batches_tracked == step
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+def test_a_guard_that_fails_on_one_rank_sends_all_one_way_and_updates_buffers_once(batch, two):
+    two.run(one_rank_disagrees, batch)
+
+
+def transcribes(m, x, labels):
+    sizes, frames = (labels > 0).sum(1), torch.tensor([9, 7, 8, 2])
+    log_probs = m.a(x).log_softmax(-1).transpose(0, 1)
+    flat = F.ctc_loss(log_probs, labels.masked_select(labels > 0), frames, sizes, zero_infinity=True)
+    return flat + F.ctc_loss(log_probs, labels, frames, sizes, reduction="sum", zero_infinity=True)
+
+
+def ctc():
+    def batch():
+        labels = torch.randint(1, 8, (4, 5)) * (torch.arange(5) < torch.randint(1, 6, (4, 1)))
+        return torch.randn(4, 9, 8, dtype=torch.float64), labels
+
+    assert programs_for(*pair(Lambda(transcribes, **layers())), [batch() for _ in range(4)]) == 1
+
+
+def test_ctc_loss(two):
+    two.run(ctc)
+
+
+def packs(m, x, lengths):
+    q = m.a(x).view(1, -1, 2, 4).transpose(1, 2)
+    pieces = zip(*(torch.split(each, lengths.tolist(), dim=2) for each in (q, q.sin(), q.cos())), strict=True)
+    found = [F.scaled_dot_product_attention(*each).transpose(1, 2).contiguous() for each in pieces]
+    return m.b(torch.cat(found, 1).flatten(2))
+
+
+def test_attention_within_pieces_is_one_operator():
+    compiled, plain = pair(Lambda(packs, **layers()))
+    cuts = [(4, 4, 4), (2, 7, 3), (5, 2, 5), (3, 3, 6)]
+    assert programs_for(compiled, plain, zip(draws(4, 12), map(torch.tensor, cuts), strict=True)) == 2
+    assert sum(node.name.endswith(":attention") for region in compiled.plan.regions for node in region.nodes) == 1
+
+
+def test_a_piece_that_is_used_otherwise_is_a_slice():
+    def forward(m, x, lengths):
+        first, second = m.a(x).split(lengths.tolist())
+        return first.sum(0) * second.mean(0), second
+
+    programs_for(*pair(Lambda(forward, **layers())), zip(draws(3), torch.tensor([[2, 4], [3, 3], [1, 5]]), strict=True))
+
+
+def test_torchs_transformer_looks_at_its_mask():
+    model = nn.Transformer(8, 2, 1, 1, 16, 0.0, batch_first=True).double()
+    compiled, plain = pair(model)
+    x, causal = torch.randn(2, 5, 8).double(), model.generate_square_subsequent_mask(5).double()
+    for mask in (causal, causal.T, causal):
+        assert_same_step(compiled, plain, x, x, tgt_mask=mask)
+
+
+def test_a_module_may_be_converted_in_the_forward_pass():
+    compiled, plain = pair(
+        Lambda(lambda m, x: m.b.to(torch.float64)(m.a(x)), a=nn.Linear(8, 8).double(), b=nn.Linear(8, 8))
+    )
+    assert programs_for(compiled, plain, draws(2)) == 1
+
+
+def seeded(model, seed, *args):
+    random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+    return model(*args)
+
+
+def host_draws(draw):
+    def forward(m, x):
+        for layer in (m.a, m.b):
+            x = x if draw() < 0.4 else layer(x)
+        return m.a(x) * draw()
+
+    compiled, plain = pair(Lambda(forward, **layers()))
+    for seed, x in enumerate(draws(8)):
+        # The other rank's generators are elsewhere, and must not matter.
+        assert_same_step(Seeded(compiled, seed + 100 * dist.get_rank()), Seeded(plain, seed), x)
+
+
+class Seeded:
+    def __init__(self, model, seed):
+        self.named_parameters, self.named_buffers = model.named_parameters, model.named_buffers
+        self._model, self._seed = model, seed
+
+    def __call__(self, *args):
+        return seeded(self._model, self._seed, *args)
+
+
+def python_draw():
+    return random.random()
+
+
+def numpy_draw():
+    return np.random.uniform(0, 1)
+
+
+@pytest.mark.parametrize("draw", [python_draw, numpy_draw])
+def test_draws_on_the_host_are_the_first_ranks(draw, two):
+    two.run(host_draws, draw)
