@@ -7,7 +7,7 @@ import math
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,8 +87,18 @@ class SizeEnvironment:
 
     def size(self, expression: Any, hint: Any) -> Any:
         if isinstance(hint, float):
-            return self.symbols.setdefault(expression, self.shapes.create_symfloatnode(expression, hint=hint))
+            number: Any = self.shapes.create_symfloatnode(expression, hint=hint)
+            return self.symbols.setdefault(expression, number)
         return self.shapes.create_symintnode(expression, hint=hint)
+
+    def solve(self, symbols: Container[Any]) -> None:
+        """Do without each of these that a guard gives in terms of older ones. Torch does so for simple guards."""
+        for guard in (guard for guard in self.guards if guard.is_Equality):
+            difference = self.shapes.replace(guard.lhs - guard.rhs)
+            newest: Any = max(difference.free_symbols, key=list(self.symbols).index, default=None)
+            slope = difference.coeff(newest) if newest in symbols and newest.is_integer else 0
+            if slope in (1, -1) and newest not in (rest := difference - slope * newest).free_symbols:
+                self.shapes._set_replacement(newest, -rest * slope, "")
 
     @property
     def guards(self) -> list[Any]:
@@ -179,6 +189,34 @@ def follow(number: torch.SymInt | torch.SymFloat) -> None:
     """From inside a traced function: let operators take a symbol that is newer than the trace."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
     track_tensor_tree(number, tracer.create_proxy("call_function", int, (), {}), constant=None, tracer=tracer)
+
+
+def tracked(fake: torch.Tensor, node: torch.fx.Node) -> torch.Tensor:
+    """From inside a traced function: `fake`, as the value of a node that was added by hand."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    return track_tensor_tree(fake, torch.fx.Proxy(node, tracer), constant=None, tracer=tracer)
+
+
+@contextlib.contextmanager
+def functionalizing() -> Iterator[None]:
+    torch._enable_functionalization(reapply_views=True)
+    try:
+        yield
+    finally:
+        torch._disable_functionalization()
+
+
+def to_functional(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._to_functional_tensor(tensor)
+
+
+def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """Its value now. Any other tensor stays as it is."""
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    with functionalizing():
+        torch._functionalize_sync(tensor)
+    return torch._from_functional_tensor(tensor)
 
 
 def stand_in(like: Any, shape: Sequence[int]) -> torch.Tensor:
@@ -326,6 +364,10 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_kept(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

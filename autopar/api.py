@@ -109,8 +109,8 @@ def traced_plan(
     plan: Plan | Path | None,
     pin: Any,
     options: dict[str, Any],
-) -> tuple[Plan, Traced, list[Tensor]]:
-    """A plan, its graph, and that graph's inputs."""
+) -> tuple[Plan, Traced, State, list[Tensor]]:
+    """A plan, its graph, the model's state, and the graph's inputs."""
     _check_model(model)
     model = original(model)
     settings = settle(model, mesh, hardware, plan, pin, options)
@@ -128,7 +128,7 @@ def traced_plan(
     if settings.given:
         bind(settings.given, traced.graph)
     found = settings.given or make_plan(traced, settings.mesh, machine, settings.options, settings.pins, compares=True)
-    return found, traced, traced.ports([*state.tensors, *arguments.tensors])
+    return found, traced, state, traced.ports([*state.tensors, *arguments.tensors])
 
 
 def _check_model(model: object) -> None:

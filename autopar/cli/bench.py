@@ -12,6 +12,7 @@ from torch import Tensor
 from autopar.cli.measure import peak_bytes
 from autopar.codegen.emit import emit
 from autopar.codegen.program import Program, link
+from autopar.frontend.state import State
 from autopar.ir.layout import local_shape
 from autopar.ir.units import show_bytes, show_seconds
 from autopar.planning.bind import bind
@@ -19,7 +20,9 @@ from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced
 from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
+from autopar.runtime.host import Attempts, Host
 from autopar.runtime.jit.kernels import choose_kernels
+from autopar.runtime.jit.variants import Variant
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.world import World
 from autopar.schedule.lower import lower
@@ -28,14 +31,21 @@ from autopar.schedule.verify import verify
 log = logging.getLogger("autopar")
 
 
-def bench(traced: Traced, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
+class _Trusting(Host):
+    """Made-up values need not take the side of a branch that was traced."""
+
+    def guard(self, handle: int, x: Tensor) -> None:
+        x.tolist()
+
+
+def bench(traced: Traced, model: State, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
     """`given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up."""
     is_alone = not world.place.groups
     with world.all_or_none():
         schedule = verify(lower(traced.graph, bind(plan, traced.graph)))
         program = link(emit(schedule, world.place, plan.options.backend), plan, world.device)
     choose_kernels(program, world)
-    inputs, step = _prepared(traced, program, given, world)
+    inputs, step = _prepared(traced, model, program, given, world)
     state = [tensor for tensor in inputs if tensor.requires_grad]
     optimizer = (
         (torch.optim.AdamW if plan.options.optimizer_bytes(4) else torch.optim.SGD)(state, lr=0) if state else None
@@ -74,7 +84,7 @@ def _compared(predicted: float, measured: float, show: Callable[[float], str]) -
 
 
 def _prepared(
-    traced: Traced, program: Program, given: list[Tensor], world: World
+    traced: Traced, state: State, program: Program, given: list[Tensor], world: World
 ) -> tuple[list[Tensor], Callable[[], None]]:
     inputs = []
     for port, like in enumerate(given):
@@ -96,7 +106,8 @@ def _prepared(
     exits = [AS_IT_IS] * len(program.outputs)
 
     def step() -> None:
-        results = Execution(program, traced.reach, inputs, exits, seeds, world, Accumulation(1), number=0).run()
+        host = _Trusting(Variant(traced, program, 0), state, world, Attempts())
+        results = Execution(program, traced.reach, inputs, exits, seeds, world, Accumulation(1), 0, host=host).run()
         outputs = [output for output in results if output.requires_grad]
         if outputs:
             torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))

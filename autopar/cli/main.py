@@ -23,6 +23,7 @@ from autopar.cli.models import Wanted, load_model
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.files import write_atomically
+from autopar.frontend.state import State
 from autopar.ir.hardware import PRESETS, Hardware, load_hardware
 from autopar.ir.mesh import Mesh, parse_mesh
 from autopar.ir.options import CHOICES, Options
@@ -131,7 +132,7 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
 def _plan(args: argparse.Namespace) -> None:
     _check_writable(args.output, args.html)
     with _progress():
-        plan, traced, _ = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)
+        plan, traced, _, _ = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)
     if args.output:
         plan.save(args.output)
     if args.html:
@@ -144,7 +145,7 @@ def _plan(args: argparse.Namespace) -> None:
 
 def _planned(
     args: argparse.Namespace, mesh: Mesh | int, hardware: Hardware | str | None, given: Plan | None
-) -> tuple[Plan, Traced, list[Tensor]]:
+) -> tuple[Plan, Traced, State, list[Tensor]]:
     names = ("memory", "optimizer", "precision", "strategy", "recompute", "backend", "inference", "timeout")
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     # Mistakes that are quick to find come before the slow work.
@@ -183,11 +184,20 @@ def _bench(args: argparse.Namespace) -> None:
     with _progress() if world.is_first else contextlib.nullcontext():
         if world.control is not None and given is None:
             given = Plan.from_json(world.from_first(lambda: _planned(args, mesh, hardware, None)[0].to_json()))
-        plan, traced, inputs = world.together(lambda: _planned(args, mesh, hardware, given))
+        plan, traced, state, inputs = world.together(lambda: _planned(args, mesh, hardware, given))
+        if traced.capture.guards and (
+            traced.capture.symbols or not all(g.call is None or g.is_loop for g in traced.capture.guards)
+        ):
+            raise UsageError("what this model does depends on values, and `bench` makes those up. Time a real step.")
         if args.one_rank:
             world = World(world.device, replace(Place.first(plan.mesh.shape, world.device.type), groups=()))
         table = bench(
-            traced, plan, inputs, world if args.one_rank else join(plan.mesh.shape, world.device.type), args.steps
+            traced,
+            state,
+            plan,
+            inputs,
+            world if args.one_rank else join(plan.mesh.shape, world.device.type),
+            args.steps,
         )
     if world.is_first:
         print(*map(printable, heading(plan)), table, sep="\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +26,8 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change
 from autopar.ir.options import Options
+
+log = logging.getLogger("autopar")
 
 MAX_ATTEMPTS = 100
 
@@ -68,6 +71,7 @@ def capture(
             if symbols_in(arguments.tensors):  # the attempt has left its guards on them
                 raise CaptureError("the model does other work when its lengths are symbols") from again
             first = first or again.__cause__
+            log.debug("tracing again%s", f": {_explain(again.__cause__)}" if again.__cause__ else "")
         except Refused as refusal:
             cause = refusal.__cause__ or refusal
             why = f"\nIt cannot run in plain PyTorch between graphs either: {cause}" * isinstance(cause, CaptureError)

@@ -1,40 +1,96 @@
-"""Removing mutation from a traced graph."""
+"""Removing mutation from a traced graph.
 
+Only the operators on memory that is written to run again, under torch's functionalization. The rest are copied,
+which is far quicker.
+"""
+
+import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.frontend.origin import Origin, origin
+from autopar.ir.graph import map_leaves
 
 
 def is_mutation(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable
 
 
-class _Replay(fx.Interpreter):
-    """Runs a graph under a new trace, whose nodes inherit the origins of the old."""
-
-    current = Origin()
-
-    def run_node(self, node: fx.Node) -> Any:
-        self.current = origin(node)
-        return super().run_node(node)
-
-
 def functionalize(module: fx.GraphModule) -> fx.GraphModule:
     """The only mutations left are one `copy_` into each input that changes, at the end."""
-    if not any(map(is_mutation, module.graph.nodes)):
+    mutations = list(filter(is_mutation, module.graph.nodes))
+    if not mutations:
         return module
-    replay = _Replay(module)
-    replay.extra_traceback = False
-
-    def run(*inputs: torch.Tensor) -> Any:
-        _torch.on_new_node(lambda node: node.meta.update(origin=replay.current))
-        return torch.func.functionalize(replay.run)(*inputs)
-
+    written = set[int]().union(*(_storages(other) for node in mutations for other in _targets(node)))
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     mode = next(x.fake_mode for node in module.graph.nodes if isinstance(x := node.meta.get("val"), _torch.FakeTensor))
     with torch.no_grad(), _torch.without_autocast(), _torch.enable_python_dispatcher():
-        return _torch.trace(run, [x.new_empty_strided(x.shape, x.stride()) for x in inputs], mode=mode)
+        fakes = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
+        return _torch.trace(_Replay(module, written).run, fakes, mode=mode)
+
+
+class _Replay:
+    """Rebuilds a graph inside a new trace, whose nodes inherit the origins of the old."""
+
+    def __init__(self, module: fx.GraphModule, written: set[int]) -> None:
+        self._module, self._written, self._origin = module, written, Origin()
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self._wrapped: dict[fx.Node, Any] = {}
+        """For the nodes whose memory is written to, functional tensors."""
+
+    def run(self, *inputs: Tensor) -> Any:
+        (graph, root), old = _torch.traced_graph(), self._module.graph
+        _torch.on_new_node(lambda node: node.meta.update(origin=self._origin))
+        given = dict(zip(old.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in old.nodes:
+            self._origin, is_written = origin(node), not self._written.isdisjoint(_storages(node))
+            is_alias = is_written and any(_storages(other) & _storages(node) for other in node.all_input_nodes)
+            if node.op == "output":
+                break
+            if is_mutation(node) or (
+                is_alias and (node.target is not operator.getitem or node.args[0] in self._wrapped)
+            ):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._operand)
+                with _torch.functionalizing():
+                    self._wrapped[node] = node.target(*args, **kwargs)
+                continue
+            if node.op == "get_attr":
+                setattr(root, node.target, getattr(self._module, node.target))
+            self._copies[node] = _torch.node_of(given[node]) if node in given else graph.node_copy(node, self._latest)
+            if is_written and isinstance(node.meta["val"], Tensor):
+                self._wrapped[node] = _torch.to_functional(given[node] if node in given else self._operand(node))
+        results = fx.node.map_arg(node.args[0], lambda x: _torch.from_functional(self._operand(x)))
+        for source in (node for node in self._wrapped if node.op in ("placeholder", "get_attr")):
+            x = given[source] if source in given else getattr(self._module, str(source.target))
+            if (new := _torch.from_functional(self._wrapped[source])) is not x:
+                x.copy_(new)
+        return results
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node in self._wrapped:
+            return self._wrapped[node]
+        if node.op == "get_attr":
+            return getattr(self._module, str(node.target))
+        return _torch.tracked(node.meta["val"], self._copies[node])
+
+    def _latest(self, node: fx.Node) -> fx.Node:
+        if node in self._wrapped:
+            return _torch.node_of(_torch.from_functional(self._wrapped[node]))
+        return self._copies[node]
+
+
+def _targets(node: fx.Node) -> list[fx.Node]:
+    """What a mutation writes to."""
+    named = _torch.named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+    parameters, found = _torch.schema(node.target).arguments, list[fx.Node]()  # type: ignore[arg-type]
+    fx.node.map_arg([named[p.name] for p in parameters if p.alias_info and p.alias_info.is_write], found.append)
+    return found
+
+
+def _storages(node: fx.Node) -> set[int]:
+    leaves: list[object] = []
+    map_leaves(node.meta.get("val"), leaves.append)
+    return {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}

@@ -8,7 +8,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -39,10 +39,14 @@ class Guard:
     key: Key
     callers: tuple[Function, ...]
     expected: tuple[Any, ...]
-    """For each number: itself, a size that it must equal, or the symbol that it gives a value to."""
+    """For each number: itself, a size that it must equal, the symbol that it gives a value to, or None for any."""
     form: Any = None
     call: Any = None
     """If the numbers come from a plain function, its `Invocation`."""
+    is_drawn: bool = False
+    """Whether it is a branch on a scalar that the host draws."""
+    skip: tuple[bool, frozenset[int]] | None = None
+    """If it only reports whether a layer runs: the answer for which it does, and the layer's parameters."""
 
     @property
     def is_branch(self) -> bool:
@@ -76,7 +80,7 @@ class Guard:
         def fits(expected: Any, x: Any) -> bool:
             if isinstance(expected, sympy.Symbol):
                 return math.isfinite(x) and bool(expected.is_integer) == isinstance(x, int)
-            return repr(lengths(expected) if lengths else expected) == repr(x)
+            return expected is None or repr(lengths(expected) if lengths else expected) == repr(x)
 
         if len(self.expected) != len(answer.numbers):
             return list(range(max(len(self.expected), len(answer.numbers))))
@@ -175,6 +179,7 @@ class Guards:
         is_open = not is_branch and (bound is not None or x.is_floating_point() or key[0] in self.lessons.varying)
         pairs = [self.unknown(number, bound) if is_open else (number, number) for number in numbers]
         guard = Guard(key, self.callers(frames), tuple(expected for expected, _ in pairs))
+        guard = replace(guard, is_drawn=is_branch and self.values.is_drawn(x))
         host.guard(self.add(guard, Answer(numbers)), x.detach())
         return [number for _, number in pairs]
 

@@ -23,6 +23,7 @@ from autopar.frontend.origin import Recorder
 from autopar.frontend.pieces import Pieces
 from autopar.frontend.plain import Plain
 from autopar.frontend.reads import Reader
+from autopar.frontend.skips import Skips
 from autopar.frontend.successors import latest
 
 
@@ -68,6 +69,7 @@ _CPU = torch.device("cpu")
 
 class Interceptor(TorchFunctionMode):
     plain: Plain
+    skips: Skips
 
     def __init__(
         self,
@@ -114,8 +116,7 @@ class Interceptor(TorchFunctionMode):
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
         if func in _TRUTHS and args[0].numel() == 1:
-            is_known = any(args[0] is known for known in self._always_false)
-            return not is_known and self._guards.numbers(args[0] if args[0].dtype == torch.bool else args[0] != 0)[0]
+            return self._truth(args[0])
         if func is Tensor.tolist:
             self._pieces.note(args[0], listed := self._guards.to_list(args[0]))
             return listed
@@ -127,13 +128,21 @@ class Interceptor(TorchFunctionMode):
             args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
         is_drawn = func is torch.rand and site_of(running()) in self._lessons.draws
         if is_drawn or func in _UNSPLIT_DRAWS or kwargs.get("generator") is not None:
-            return self.plain.call(_described(func), func, args, kwargs, Reason.CHANCE)
+            result = self.plain.call(_described(func), func, args, kwargs, Reason.CHANCE)
+            _torch.node_of(result).meta["is_drawn"] = is_drawn
+            return result
         try:
             result = self._traced(func, args, kwargs)
         except _torch.DATA_DEPENDENT_ERRORS:
             return self.plain.call(_described(func), func, args, kwargs, Reason.VALUES)
         self._note_certainties(func, args, result)
         return result
+
+    def _truth(self, x: Tensor) -> bool:
+        if any(x is known for known in self._always_false):
+            return False
+        x = x if x.dtype == torch.bool else x != 0
+        return bool(self._guards.numbers(x)[0] if (side := self.skips.branch(x)) is None else side)
 
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:

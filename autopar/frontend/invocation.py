@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -25,6 +26,8 @@ from autopar.frontend.successors import latest
 from autopar.frontend.watch import Watch, assign
 
 _NUMBERS = (int, float, np.integer, np.floating)
+_NORMS = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3, torch.native_batch_norm: 3}
+"""These write to their running statistics, which start at this position, without saying so."""
 _METADATA = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point", "element_size")
 
 
@@ -84,6 +87,8 @@ class Invocation:
     """Those whose attributes it may set."""
     grad: bool
     autocast: Autocast
+    writes: tuple[int, ...] = ()
+    """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
 
     @property
     def tables(self) -> list[dict[str, Any]]:
@@ -111,15 +116,16 @@ class Invocation:
                     stack.enter_context(_assigned(container, key, value))
                 for index, table in enumerate(self.tables):
                     watch.table(str(index), table)
-                stack.callback(lambda: [change.undo() for change in changes])
                 try:
                     with self.autocast.entered(), _Redirector(state, own, self.autocast, see):
                         result = self.original(*args, **kwargs)
                 finally:
                     changes = [] if watch.is_unchanged() else watch.changes()
+                    for change in reversed(changes):
+                        stack.callback(change.undo)
         if _contents(everything) != before:
             raise CaptureError(f"{self.function.name} changes one of its arguments")
-        written = tuple(i for i, x in enumerate(given) if _torch.version(x) != versions[i])
+        written = tuple(i for i, x in enumerate(given) if _torch.version(x) != versions[i] or i in self.writes)
         if any(self.read_only[i] for i in written):
             raise CaptureError(f"{self.function.name} changes a parameter in place")
         changed = tuple((int(change.path), change.key) for change in changes)
@@ -195,6 +201,9 @@ class _Redirector(TorchFunctionMode):
             raise Missing(place)
 
         args, kwargs = map_tensors((args, kwargs), operand)
+        if func in _NORMS:
+            found = [*args[_NORMS[func] : _NORMS[func] + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
+            torch.autograd.graph.increment_version([x for x in found if x is not None])
         if (generator := kwargs.get("generator")) is not None:
             self._see(generator)
         if not (self._autocast.cuda_policy and (narrow := self._autocast.current())) or "autocast" in name:

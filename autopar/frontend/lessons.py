@@ -52,6 +52,22 @@ class Answer:
     """Of a plain function's results: all about them but their numbers and sizes."""
 
 
+@dataclass(frozen=True)
+class Skip:
+    """A branch that only decides whether the next layer runs."""
+
+    runs: bool
+    """The side on which it does."""
+    idle: frozenset[str] = frozenset()
+    """The parameters that get no gradient if their layer is skipped."""
+    parity: int | None = None
+    """In a trial: whether the even or the odd layers are skipped."""
+    pretends: bool = False
+    """In a trial: whether they run all the same, and their results are dropped."""
+    checked: frozenset[Hashable] = frozenset()
+    """The kinds of result for which it has passed the trials."""
+
+
 @dataclass
 class Lessons:
     plain: dict[Function, Reason] = field(default_factory=dict)
@@ -66,6 +82,8 @@ class Lessons:
     """Numbers that the forward pass changes at every call: by the id of a dict and their key, that dict."""
     draws: set[Site] = field(default_factory=set)
     """Random scalars that decide a branch."""
+    skips: dict[Site, Skip | None] = field(default_factory=dict)
+    """None for a branch on such a scalar that does more."""
     surprises: dict[Site, frozenset[str]] = field(default_factory=dict)
     reversed: set[Key] = field(default_factory=set)
     """Branches whose first guess made the trace fail."""

@@ -22,7 +22,7 @@ def set_item(x: Tensor, index: Any, value: Any) -> Any:
     is_whole = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest)
     if not (is_whole and value.ndim <= x.ndim - mask.ndim and mask.shape == x.shape[: mask.ndim]):
         return NotImplemented
-    x.copy_(torch.where(mask[(..., *[None] * (x.ndim - mask.ndim))], value, x))
+    x.copy_(torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), value, x))
     return None
 
 

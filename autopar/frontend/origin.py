@@ -11,18 +11,21 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import mpmath
+import sympy
 import torch
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from autopar import _torch
 
-_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<")
+_FOLDERS = (Path(__file__).parents[1], *(Path(str(package.__file__)).parent for package in (torch, sympy, mpmath)))
+_OURS = (*(f"{folder}{os.sep}" for folder in _FOLDERS), "<")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
 def is_users(filename: str) -> bool:
-    """Whether a file belongs to the model, as opposed to torch, autopar or Python."""
+    """Whether a file belongs to the model, as opposed to autopar, Python, or torch and its algebra of sizes."""
     standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return filename in ("<stdin>", "<string>") or not (standard or filename.startswith(_OURS))
 

@@ -65,8 +65,8 @@ class Patterns:
                 return source
             case ("repeat_interleave", (Tensor() as source, int()), {"dim": 1 | -3}) if x.ndim == 4:
                 return source
-            case ("reshape", (Tensor() as wide, *_), _) if wide.ndim == 5 and (len(x), *x.shape[2:]) == (
-                len(wide),
+            case ("reshape", (Tensor() as wide, *_), _) if wide.ndim == 5 and (x.size(0), *x.shape[2:]) == (
+                wide.size(0),
                 *wide.shape[3:],
             ):
                 match self._call(wide):

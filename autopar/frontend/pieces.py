@@ -17,9 +17,10 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.frontend.lessons import Lessons, Retrace
-from autopar.ir.sizes import is_symbolic
+from autopar.ir.sizes import is_same, is_symbolic
 
 _SPLITS = (torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
+_RESHAPES = (Tensor.reshape, Tensor.view, torch.reshape)
 _FACTS = (
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.__len__),
@@ -77,6 +78,8 @@ class Pieces:
             return func(*args, **kwargs)
         if func is Tensor.contiguous and not kwargs:
             return self._stand_in(replace(piece, whole=self._once(piece, func, piece.whole.contiguous)))
+        if func in _RESHAPES and not kwargs and _keeps_shape(args[0], args[1:]):
+            return args[0]
         if func in (Tensor.transpose, torch.transpose) and len(args) == 3:
             first, second = (dim % piece.whole.ndim for dim in args[1:])
             whole = self._once(piece, (first, second), lambda: piece.whole.transpose(first, second))
@@ -126,7 +129,7 @@ class Pieces:
         wholes, sizes = [piece.whole for piece in pieces], first.cut.sizes
 
         def attend() -> Any:
-            if not any(map(is_symbolic, (*sizes, wholes[0].size(2)))) and len(set(sizes)) == len(wholes[0]) == 1:
+            if not any(map(is_symbolic, (*sizes, wholes[0].size(2)))) and len(set(sizes)) == wholes[0].size(0) == 1:
                 rows = [x[0].unflatten(1, (len(sizes), -1)).transpose(0, 1) for x in wholes]
                 return self._call(F.scaled_dot_product_attention, rows, kwargs).transpose(0, 1).flatten(1, 2)[None]
             positions = torch.arange(wholes[0].size(2), device="cpu")
@@ -141,3 +144,12 @@ class Pieces:
 
 def _same(sizes: Sequence[int], listed: Sequence[int]) -> bool:
     return len(sizes) == len(listed) and all(a is b or str(a) == str(b) for a, b in zip(sizes, listed, strict=True))
+
+
+def _keeps_shape(x: Tensor, sizes: Sequence[Any]) -> bool:
+    sizes = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
+    if len(sizes) != x.ndim or not all(isinstance(size, int | torch.SymInt) for size in sizes):
+        return False
+    return is_same(
+        [own if type(size) is int and size == -1 else size for size, own in zip(sizes, x.shape, strict=True)], x.shape
+    )

@@ -83,6 +83,8 @@ class Plain:
         key = self._guards.key(frames, function.name)
         try:
             invocation, operands = self._invocation(function, reason, original, args, kwargs)
+            if (told := self._guards.knowledge.answers.get(key)) and told.form:
+                invocation = replace(invocation, writes=told.form.written)
             invocation, operands, trial = self._tried(invocation, operands)
         except Exception as error:
             is_broken = reason is Reason.OPAQUE and not isinstance(error, CaptureError)  # it would fail further out too
@@ -320,9 +322,8 @@ class _Call(torch.autograd.Function):
             given=given,
         )
         if operator.is_loop and given[0]:  # its amounts are for each element of the first result
-            share = hint(math.prod(operator.forward.shapes(operator.sizes)[0])) / max(
-                1, hint(tangents[given[0]].numel())
-            )  # type: ignore[union-attr]
+            first: Any = tangents[given[0]]
+            share = hint(math.prod(operator.forward.shapes(operator.sizes)[0])) / max(1, hint(first.numel()))
             amounts = {name: _coarse(getattr(outline, name) * share, 16) for name in ("flops", "traffic", "scratch")}
             outline = replace(outline, **amounts)
         op = host.loop_backward if operator.is_loop else host.plain_backward

@@ -28,6 +28,7 @@ from autopar.frontend.lessons import Answer, Key, Knowledge, Reason, Retrace
 from autopar.frontend.origin import Recorder, is_users
 from autopar.frontend.plain import Plain, Surroundings
 from autopar.frontend.reads import Reader, Reads
+from autopar.frontend.skips import Skips
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.frontend.values import Values
@@ -128,6 +129,8 @@ class Tracer:
             fakes = _make_fakes(real, captured.names, mode)
             module = _torch.trace(self._step, fakes, DECOMPOSITIONS | self.guards.decompositions(), mode)
             self._learn_from(module, chance.host_state() != before.host)
+            if captured.symbols:
+                captured.symbols.simplify()
             parameters = module.graph.find_nodes(op="placeholder")[: captured.parameters]
             captured.plain_only = frozenset(i for i, node in enumerate(parameters) if _only_plain_reads(node))
             captured.module = functionalize(module)
@@ -144,7 +147,8 @@ class Tracer:
             interceptor = Interceptor(fakes, mode.autocast, mode.features, reader, recorder, self.guards)
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
-            with recorder.forward():
+            interceptor.skips = skips = Skips(self._model, state, self.guards)
+            with skips.gating() if self._lessons.skips else contextlib.nullcontext(), recorder.forward():
                 self._read_counters(plain, before)
                 args, kwargs = arguments.fill(inputs[len(state.tensors) :])
                 given, forward = _Given(arguments, args, kwargs), self._forward

@@ -72,6 +72,9 @@ class Values:
         leaves = [node for node in self._needed(_torch.node_of(x)) if self._is_made_up(node)]
         return leaves if all(node.target is torch.ops.aten.rand.default for node in leaves) else []
 
+    def is_drawn(self, x: Tensor) -> bool:
+        return any(node.meta.get("is_drawn") for node in self._needed(_torch.node_of(x)))
+
     def _note(self, node: fx.Node, value: Tensor | None, source: Source) -> None:
         self._known[node], self._sources[node] = value, Source.GUESSES if value is None else source
 
@@ -116,7 +119,8 @@ class Values:
             return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
         is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-        return (torch.reshape if is_view else node.target)(*args, **kwargs)  # type: ignore[operator]
+        function: Any = torch.reshape if is_view else node.target
+        return function(*args, **kwargs)
 
 
 def made_up(like: Tensor) -> Tensor:

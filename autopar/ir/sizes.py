@@ -80,6 +80,10 @@ class Symbols:
         """Of what `new` returned."""
         return self.expressions[size.text]
 
+    def simplify(self) -> None:
+        """After a trace: sizes that it has found to be equal become the same expression."""
+        self._environment.solve(self.late)
+
     def is_pinned(self, symbol: sympy.Symbol) -> bool:
         """Whether the guards leave it only the value that was traced."""
         equations = (guard for guard in self._environment.guards if isinstance(guard, sympy.Eq))

@@ -12,7 +12,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -120,6 +120,6 @@ def _results(_handle: Tensor, _operands: list[Tensor], sizes: list[int], text: s
     return [torch.empty(shape, dtype=getattr(torch, dtype), device="cpu") for shape, (dtype, _) in pairs]
 
 
-torch.library.register_fake(guard, lambda handle, x: None, lib=_library)
+torch.library.register_fake(cast(Any, guard), lambda handle, x: None, lib=_library)
 for _op in FUNCTIONS:
-    torch.library.register_fake(_op, _results, lib=_library)
+    torch.library.register_fake(cast(Any, _op), _results, lib=_library)

@@ -29,5 +29,5 @@ def specialize(graph: Graph, size: Callable[[Any], Any], call: Callable[[Call], 
 
 
 def has_symbols(node: Node) -> bool:
-    shapes = [each.type.shape for each in (*node.uses, *node.results)]
+    shapes = [use.type.shape for use in node.uses] + [value.type.shape for value in node.results]
     return any(map(is_symbolic, (*node.constants, *(size for shape in shapes for size in shape))))

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from autopar.errors import PlanError
 from autopar.files import read_text, write_atomically
@@ -33,8 +34,8 @@ class Plan(PlanData):
     def from_json(text: str, source: str = "the plan") -> "Plan":
         try:
             data = json.loads(text)
-            version = data.get("format_version") if isinstance(data, dict) else None
-            if type(version) not in (int, float) or not 1 <= version < math.inf or version % 1:  # type: ignore[operator]
+            version: Any = data.get("format_version") if isinstance(data, dict) else None
+            if type(version) not in (int, float) or not 1 <= version < math.inf or version % 1:
                 raise ValueError(
                     "it has no format_version" if version is None else f"its format_version is {version!r}"
                 )

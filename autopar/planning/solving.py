@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 
 from autopar.analysis.rules import find_rule
 from autopar.codegen.memory.simulator import Simulator
-from autopar.errors import InfeasibleError, PlanError, UsageError
+from autopar.errors import InfeasibleError, UsageError
 from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware
@@ -19,7 +19,6 @@ from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry
 from autopar.ir.units import show_bytes
 from autopar.planning import describe
-from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced, collecting_seldom
 from autopar.schedule.lower import lower
@@ -32,8 +31,6 @@ from autopar.solver.search import Search, Solution, fixed_rates, solve
 
 log = logging.getLogger("autopar")
 
-MAX_GROWTH = 4
-"""Inputs this many times larger than a plan was made for are worth a solve of their own."""
 WORTH_SOLVING = 0.85
 """Estimates are hopeful. Once there is a plan, another mesh is solved only if estimated below this share of it."""
 
@@ -87,22 +84,6 @@ class _Contest:
         seconds = self.predictor(solution.decisions.mesh).timing(solution.decisions).total if solution else math.inf
         if seconds < self.seconds:
             self.best, self.seconds = solution, seconds
-
-
-def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:
-    """A plan for other sizes of the same graph, with new loops and no solving. None if that does not work or fit."""
-    old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
-    names = [[node.name for node in region.nodes if node.call] for region in traced.graph.regions]
-    is_alike = plan.is_in_mode_of(traced.model) and names == [[n.name for n in region.nodes] for region in plan.regions]
-    if not is_alike or new > MAX_GROWTH * old:
-        return None
-    try:
-        decisions = replace(bind(replace(plan, model=traced.model), traced.graph), chunkings=())
-    except PlanError:
-        return None
-    predictor = Predictor(traced, plan.mesh.shape, hardware, options, None, resident)
-    fitted = predictor.with_loops(Solution(decisions, 0))
-    return predictor.describe(fitted.decisions, plan.predicted.solver_gap) if fitted else None
 
 
 @collecting_seldom()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from autopar.analysis.regions import cut
 from autopar.frontend.capture import capture
 from autopar.frontend.features import Feature
-from autopar.frontend.lessons import Knowledge
+from autopar.frontend.lessons import Knowledge, Lessons
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Capture, Mode, symbols_in
@@ -26,6 +26,7 @@ from autopar.passes.lift import lift
 from autopar.passes.own_rows import OwnRows
 from autopar.passes.specialize import has_symbols, specialize
 from autopar.planning.describe import tensor_entry
+from autopar.planning.skips import settle_skips
 
 log = logging.getLogger("autopar")
 
@@ -64,7 +65,7 @@ class Traced:
     def reserved(self) -> Lengths | None:
         """For inputs of fixed shapes: the sizes to plan for, if some depend on values."""
         symbols = self.graph.symbols
-        return symbols and symbols.reserving(Lengths(symbols, {}))
+        return symbols.reserving(Lengths(symbols, {})) if symbols else None
 
     @functools.cached_property
     def planned(self) -> "Traced":
@@ -102,7 +103,14 @@ def trace(
 ) -> tuple[Traced, State]:
     """Trace `forward`, the model's own, into a graph. Also returns the model's state that the graph holds for."""
     log.info("tracing %s", type(model).__name__)
-    captured, state = capture(model, forward, arguments, mode, knowledge or Knowledge())
+    known = knowledge or Knowledge()
+
+    def attempt(lessons: Lessons) -> Capture:
+        return capture(model, forward, arguments, mode, Knowledge(lessons, {}, known.arguments))[0]
+
+    captured, state = capture(model, forward, arguments, mode, known)
+    while not symbols_in(arguments.tensors) and settle_skips(captured, known.lessons, attempt):
+        captured, state = capture(model, forward, arguments, mode, known)
     lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     is_symbolic = captured.symbols and (symbols_in(arguments.tensors) or any(map(has_symbols, lifted.nodes)))

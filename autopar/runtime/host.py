@@ -72,11 +72,13 @@ class Host:
         self._guards = variant.traced.capture.guards
         self.lengths: Lengths | None = variant.start()
         self._reached: set[int] = set()
+        self._layers: dict[bool, set[int]] = {False: set(), True: set()}
+        """The parameters of the layers that may be skipped, by whether they ran."""
 
     def unreached(self) -> frozenset[int]:
         """After a backward pass: the parameters that would have got no gradient, such as an idle expert's."""
         found, self._reached = self._variant.traced.capture.plain_only - self._reached, set()
-        return found
+        return found | (self._layers[False] - self._layers[True])
 
     def guard(self, handle: int, x: Tensor) -> None:
         if _torch.is_in_backward():  # a nested region runs again
@@ -84,6 +86,8 @@ class Host:
         guard, answers = self._guards[handle], self._attempts.answers
         is_decided = guard.is_branch and guard.key in answers  # rounding must not send a second program back
         self._check(guard, answers[guard.key] if is_decided else Answer(self._agreed(tuple(x.flatten().tolist()))))
+        if guard.skip:
+            self._layers[answers[guard.key].numbers[0] == guard.skip[0]] |= guard.skip[1]
 
     def loop(self, handle: int, operands: list[Tensor], shapes: list[list[int]]) -> list[Tensor]:
         call = self._guards[handle].call

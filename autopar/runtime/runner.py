@@ -223,7 +223,8 @@ class Runner:
             (exit_for if i < count else boundary.exit_for)(at, world) for i, at in enumerate(program.output_layouts)
         ]
         number = world.meeting.count if world.meeting else 0
-        how = (world, self._accumulation, number, [host.lengths] * bool(variant.planned), variant.replay, host)
+        lengths = [host.lengths] if variant.planned and host.lengths else []
+        how = (world, self._accumulation, number, lengths, variant.replay, host)
         outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout

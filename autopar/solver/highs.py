@@ -9,13 +9,15 @@ them, even the relaxation can take minutes. So a large model is narrowed down fi
 3. Branch and bound searches the rest.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import highspy
 import numpy as np
 import pulp
+
+from autopar.errors import PlanError
 
 CONSTANT = -1
 Row = tuple[Mapping[int, float], bool]
@@ -52,13 +54,28 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
         highs.setOptionValue("mip_pscost_minreliable", 0)
         highs.setOptionValue("mip_allow_restart", False)
     highs.setOptionValue("mip_rel_gap", gap)
-    for nodes in (MAX_NODES * (100 if 0 < len(statement.choices) <= SMALL else 1), 2**31 - 1):
-        highs.setOptionValue("mip_max_nodes", nodes)
+    highs.setOptionValue("mip_max_nodes", MAX_NODES * (100 if 0 < len(statement.choices) <= SMALL else 1))
+    for _ in _attempts(highs, statement):
         found = _run(highs)
         if (info := highs.getInfo()).primal_solution_status == highspy.kSolutionStatusFeasible:
             bound = bound if bound is not None else info.mip_dual_bound if any(statement.binary) else found
             return list(highs.getSolution().col_value), max(0.0, found - bound) / max(found, 1e-9)
-    raise AssertionError(f"HiGHS ended with {highs.getModelStatus()}")
+    raise PlanError(
+        f"the solver failed on this model ({highs.getModelStatus()}). Try strategy='fsdp', or another mesh."
+    )
+
+
+def _attempts(highs: Any, statement: Statement) -> Iterator[None]:
+    """The model always has a solution. But where its amounts lie many powers of ten apart, rounding can hide that."""
+    yield
+    highs.setOptionValue("mip_max_nodes", 2**31 - 1)
+    yield
+    highs.setOptionValue("mip_max_improving_sols", 1)
+    highs.setOptionValue("presolve", "off")
+    highs.clearSolver()
+    yield
+    _bound(highs, statement.choices, 0, 1)
+    yield
 
 
 def _sift(master: Any, statement: Statement, gap: float) -> float:

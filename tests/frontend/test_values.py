@@ -223,9 +223,9 @@ def test_a_module_may_be_converted_in_the_forward_pass():
     assert programs_for(compiled, plain, draws(2)) == 1
 
 
-def seeded(model, seed, *args):
+def seeded(model, seed, *args, **kwargs):
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-    return model(*args)
+    return model(*args, **kwargs)
 
 
 def host_draws(draw):
@@ -245,8 +245,8 @@ class Seeded:
         self.named_parameters, self.named_buffers = model.named_parameters, model.named_buffers
         self._model, self._seed = model, seed
 
-    def __call__(self, *args):
-        return seeded(self._model, self._seed, *args)
+    def __call__(self, *args, **kwargs):
+        return seeded(self._model, self._seed, *args, **kwargs)
 
 
 def python_draw():
@@ -260,3 +260,31 @@ def numpy_draw():
 @pytest.mark.parametrize("draw", [python_draw, numpy_draw])
 def test_draws_on_the_host_are_the_first_ranks(draw, two):
     two.run(host_draws, draw)
+
+
+class Dropping(nn.Module):
+    def __init__(self, rescales):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(3))
+        self.head, self.rescales = nn.Linear(8, 8), rescales
+
+    def forward(self, x):
+        for layer in self.layers:
+            if torch.rand([]) >= 0.4:
+                x = layer(x) * 2 if self.rescales else layer(x)
+        return self.head(x)
+
+
+def drops_layers(rescales):
+    compiled, plain = pair(Dropping(rescales).double())
+    programs = set()
+    for seed, x in enumerate(draws(5)):
+        compiled.zero_grad(), plain.zero_grad()
+        assert_same_step(Seeded(compiled, seed), Seeded(plain, seed), x)
+        programs.add(compiled.graphs[0])
+    return len(programs)
+
+
+def test_layer_drop_takes_one_program_if_it_only_skips(two):
+    assert two.run(drops_layers, False) == [1, 1]
+    assert two.run(drops_layers, True)[0] > 1

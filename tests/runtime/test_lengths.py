@@ -45,7 +45,7 @@ def one_rank_changes_an_attribute():
     compiled, plain = pair(Stack().double())
     programs_for(compiled, plain, rows(9, 7, 12))
     if dist.get_rank() == 0:
-        compiled.saved = True
+        compiled.blocks[0].dropout.inplace = 0  # it was False
     assert programs_for(compiled, plain, rows(13, 7, 5, 6, 10))[0] == 2
 
 
@@ -162,10 +162,8 @@ def own_lengths_with_the_loss_outside():
 def own_lengths_that_cannot_work():
     x, layer = rows(5 + dist.get_rank())[0]["x"].float(), nn.Linear(8, 8)
     cases = [
-        (lambda m, x: m.f(x).mean(), {}, "one length, as a mean"),
-        (lambda m, x: m.f(x).sum() * (1 / x.size(1)), {}, "one length, as a mean"),
-        (lambda m, x: F.batch_norm(m.f(x).mT, None, None, training=True), {}, "one length, as a mean"),
-        (lambda m, x: m.f(x).sum() + torch.ones(x.size(1)).sum(), {}, "one length, as a mean"),
+        (lambda m, x: m.f(x).sum() * (1 / x.size(1)), {}, "one length"),
+        (lambda m, x: m.f(x).sum() + torch.ones(x.size(1)).sum(), {}, "one length"),
         (lambda m, x: m.f(x).flip(0), {}, "needed by the other ranks"),
         (lambda m, x: m.f(x) - x.amax(0), {}, "needed by the other ranks"),
         (lambda m, x: m.f(x) * (2 if x.size(1) > 5 else 3), {}, "other work at some of these lengths"),
@@ -175,8 +173,8 @@ def own_lengths_that_cannot_work():
         model = pair(Lambda(forward, f=layer), batch="local", **options)[0]
         with pytest.raises(autopar.UsageError, match=f"split by batch alone, but .*{reason}.*Pad all ranks"):
             model(x)
-    with pytest.raises(autopar.UsageError, match="number of rows or else in their lengths"):
-        model(x[dist.get_rank() :])
+    with pytest.raises(autopar.UsageError, match="if each has some"):
+        model(x[: dist.get_rank()])
 
 
 @pytest.mark.parametrize("case", [own_lengths_with_the_loss_outside, own_lengths_that_cannot_work])

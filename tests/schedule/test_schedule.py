@@ -18,7 +18,7 @@ from tests.programs import program_of, schedule_of
 
 
 def planned(model, x, **options):
-    plan, traced, _ = traced_plan(model, (2,), x, None, replace(SLOW_CHIPS, link_bandwidth=1e6), None, None, options)
+    plan, traced, *_ = traced_plan(model, (2,), x, None, replace(SLOW_CHIPS, link_bandwidth=1e6), None, None, options)
     return traced.graph, plan
 
 

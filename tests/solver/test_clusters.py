@@ -124,7 +124,7 @@ def test_every_rank_of_64_issues_the_same_collectives():
         model = Lambda(lambda m, ids: F.cross_entropy(m.layers(ids), ids), layers=layers)
         inputs = {"ids": torch.empty(128, dtype=torch.int64)}
     options = {"strategy": "tp", "backend": "eager"}
-    plan, traced, _ = traced_plan(model, (8, 8), None, inputs, replace(SLOW_CHIPS, device="cuda"), None, None, options)
+    plan, traced, *_ = traced_plan(model, (8, 8), None, inputs, replace(SLOW_CHIPS, device="cuda"), None, None, options)
 
     def collectives(module):
         for node in module.graph.nodes:

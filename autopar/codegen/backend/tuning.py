@@ -20,6 +20,8 @@ from autopar.ops.choice import agree, seconds
 log = logging.getLogger("autopar")
 
 ROUNDS, CALLS = 5, 10
+HOPELESS = 8
+"""A kernel whose first call is this many times slower is timed no further."""
 
 
 def describe(call: fx.Node) -> str:
@@ -67,11 +69,11 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
             log.warning("autopar: %s differs from Inductor's code, which is used instead", describe(call))
             return False
         del wanted
-        ratios = [
-            seconds(lambda: ours(*inputs), device, CALLS) / seconds(lambda: theirs(list(inputs)), device, CALLS)
-            for _ in range(ROUNDS)
-        ]
-    return statistics.median(ratios) < 1
+
+        def ratio(calls: int) -> float:
+            return seconds(lambda: ours(*inputs), device, calls) / seconds(lambda: theirs(list(inputs)), device, calls)
+
+        return ratio(1) < HOPELESS and statistics.median(ratio(CALLS) for _ in range(ROUNDS)) < 1
 
 
 def _bound(call: fx.Node, function: Any) -> Callable[..., list[Tensor]]:

@@ -72,7 +72,7 @@ class Family:
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad) for s, x in pairs]
         self.request = request.but(example=replace(request.example, tensors=fakes))
         self.traced, plain = self.request.trace(), request.trace()
-        at_hints = plain.at(plain.graph.symbols and plain.graph.symbols.hints)
+        at_hints = plain.at(plain.graph.symbols.hints if plain.graph.symbols else None)
         if (
             self.request.state.names != request.state.names
             or self.traced.at(self.symbols.hints).model != at_hints.model
@@ -134,7 +134,7 @@ class Family:
         if len(values) < len(calls):
             return None
         if (rows := self.traced.own_rows) is None:
-            return (only := self._admitted(values[0], 0)) and Member([only])
+            return Member([only]) if (only := self._admitted(values[0], 0)) else None
         counts = counts or tuple((values[0][0] + rank) // self.ranks for rank in range(self.ranks))
         pairs = zip(values * (self.ranks // len(values)), counts, strict=True)
         found = [lengths for lengths in (self._admitted(*pair) for pair in pairs) if lengths]

@@ -17,8 +17,9 @@ from autopar.ir.hardware import Hardware, as_configured
 from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, stored_dims
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
+from autopar.planning.adapting import adapt_plan
 from autopar.planning.plan import Plan
-from autopar.planning.solving import adapt_plan, complete_plan, make_plan
+from autopar.planning.solving import complete_plan, make_plan
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request

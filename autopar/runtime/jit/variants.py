@@ -236,7 +236,7 @@ def _asks(guard: Guard) -> bool:
 
 
 def _nothing_read(traced: Traced) -> Lengths | None:
-    return traced.capture.symbols and Lengths(traced.capture.symbols, {})
+    return Lengths(traced.capture.symbols, {}) if traced.capture.symbols else None
 
 
 def _remember(cache: dict[K, T], key: K, item: T) -> T:

@@ -1,0 +1,110 @@
+"""Batches whose number of rows changes from call to call, or from rank to rank."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import autopar
+from autopar.runtime.jit import driver, planner
+from tests.models import Lambda, Stack, one_layer, text
+from tests.parity import assert_same_state, assert_same_step, pair
+
+
+def rows(count, length=6):
+    return torch.randn(count, length, 8, dtype=torch.float64)
+
+
+def work_for(compiled, plain, batches):
+    """How many solves, and how many compilations, the batches take."""
+    with (
+        mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as free,
+        mock.patch.object(planner, "complete_plan", wraps=planner.complete_plan) as by_rows,
+        mock.patch.object(driver, "emit", wraps=driver.emit) as emit,
+    ):
+        for batch in batches:
+            assert_same_step(compiled, plain, **batch)
+    return free.call_count + by_rows.call_count, emit.call_count
+
+
+def fifty_batches(least, **options):
+    draw = random.Random(0).randint
+    models = pair(one_layer(), hardware=autopar.Hardware(1e9, 2**34, 1e9, 1e12, 0), **options)
+    solves, compilations = work_for(*models, (text(draw(least, 12), draw(4, 60)) for _ in range(50)))
+    assert solves <= 2 and compilations <= 3
+    return any(node.strategy.startswith("S0 =") for region in models[0].plan.regions for node in region.nodes)
+
+
+def test_fifty_batches_of_any_size_take_two_solves_and_three_compilations(two):
+    fifty_batches(1, mesh=1)
+    assert two.run(fifty_batches, 2, strategy="fsdp") == [True, True]
+
+
+def normalized(m, x):
+    return F.batch_norm(m.f(x).mT, None, None, training=True).square().mean() + m.f(x).var()
+
+
+def numbered(m, x):
+    return m.f(x) * torch.arange(x.size(0))[:, None, None]
+
+
+def odd_or_even(m, x):
+    return m.f(x) * (2 if x.size(0) % 2 else 3) / x.size(0)
+
+
+def contrasts(m, x):
+    h = m.f(x).mean(1)
+    return F.cross_entropy(h @ h.T, torch.arange(h.size(0)))
+
+
+def any_rows(forward):
+    compiled, plain = pair(Lambda(forward, f=Stack().double()), strategy="ddp")
+    for count in (4, 7, 3, 6, 2, 1, 5):
+        x = rows(count).requires_grad_()
+        gradients = [torch.autograd.grad(model(x).sin().sum(), x) for model in (compiled, plain)]
+        torch.testing.assert_close(*gradients)
+        assert_same_step(compiled, plain, x)
+
+
+@pytest.mark.parametrize("forward", [normalized, numbered, odd_or_even, contrasts])
+def test_what_depends_on_the_number_of_rows_is_the_whole_batchs(forward, two):
+    two.run(any_rows, forward)
+
+
+def pooled(m, x):
+    h = m.f(x)
+    return F.batch_norm(h.flatten(0, 1), None, None, training=True).sin().mean() + F.mse_loss(h, x)
+
+
+def own_rows_and_lengths():
+    compiled, plain = pair(Lambda(pooled, f=Stack().double()), batch="local")
+    programs = set()
+    for shapes in ([(3, 5), (2, 9)], [(1, 7), (4, 4)], [(2, 6), (2, 3)]):
+        parts = [rows(*shape) for shape in shapes]
+        losses = compiled(parts[dist.get_rank()]), plain(torch.cat([x.flatten(0, 1) for x in parts])[None])
+        torch.testing.assert_close(*losses)
+        torch.autograd.backward(losses)
+        assert_same_state(compiled, plain)
+        programs.add(compiled.graphs[0])
+    assert len(programs) == 1
+
+
+def test_a_mean_is_over_all_ranks_elements_whatever_their_rows_and_lengths(two):
+    two.run(own_rows_and_lengths)
+
+
+def dropout_on_unequal_rows():
+    model = pair(Lambda(lambda m, x: F.dropout(x * m.w), w=nn.Parameter(torch.ones(8))), batch="local", strategy="ddp")[
+        0
+    ]
+    model(torch.ones(2, 32, 8))
+    return (model(torch.ones(3 - dist.get_rank(), 32, 8)) == 0).flatten(1).tolist()
+
+
+def test_no_two_rows_share_a_dropout_mask(two):
+    masks = [tuple(row) for rank in two.run(dropout_on_unequal_rows) for row in rank]
+    assert len(set(masks)) == 5
