@@ -118,7 +118,8 @@ class Guards:
         }
 
     def to_list(self, x: Tensor) -> Any:
-        return np.array(self.numbers(x), dtype=object).reshape([int(size) for size in x.shape]).tolist()
+        shape = [int(size) for size in x.shape]  # first, as it changes how `_once` knows the tensor
+        return np.array(self.numbers(x), dtype=object).reshape(shape).tolist()
 
     def numbers(self, x: Tensor) -> list[Any]:
         """The elements of `x`, flat."""

@@ -32,7 +32,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
         return NotImplemented
     mask = mask.expand(x.shape)
     dims = max((dim + 1 for dim, stride in enumerate(mask.stride()) if not surely(stride == 0)), default=0)
-    picks, width = mask[(..., *[0] * (x.ndim - dims))], math.prod(x.shape[dims:])
+    first: Any = (..., *[0] * (x.ndim - dims))
+    picks, width = mask[first], math.prod(x.shape[dims:])
     if not 0 < width <= source.numel() or source.numel() % width:
         return NotImplemented
     rows = source.reshape(-1, width)

@@ -89,6 +89,13 @@ class Symbols:
         equations = (guard for guard in self._environment.guards if isinstance(guard, sympy.Eq))
         return any(symbol in (guard.lhs, guard.rhs) and guard.free_symbols == {symbol} for guard in equations)
 
+    def divisor(self, size: Any) -> int:
+        """The greatest number that the guards require what `new` returned to be a multiple of."""
+        symbol, guards = self.symbol(size), self._environment.guards
+        remainders = (g.lhs for g in guards if isinstance(g, sympy.Eq) and g.rhs == 0 and "Mod" in type(g.lhs).__name__)
+        ratios = (sympy.simplify(x.args[1] * symbol / x.args[0]) for x in remainders if x.free_symbols == {symbol})
+        return math.lcm(*(int(ratio.p) for ratio in ratios if ratio.is_Rational))
+
     def size(self, expression: sympy.Expr, like: Any = None) -> Any:
         if not expression.free_symbols:
             return int(expression) if expression.is_integer else float(expression)

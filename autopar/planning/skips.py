@@ -8,6 +8,7 @@ from autopar.errors import CaptureError
 from autopar.frontend.lessons import Lessons, Site, Skip
 from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Role, Value
+from autopar.ir.sizes import hint
 from autopar.passes.lift import lift
 
 Attempt = Callable[[Lessons], Capture]
@@ -50,10 +51,11 @@ def _proved(site: Site, runs: bool, lessons: Lessons, attempt: Attempt) -> Skip 
 def _meaning(captured: Capture) -> Hashable:
     """Equal for traces that compute and return the same, whatever their nodes are called."""
     lifted, hashes, results = lift(captured), dict[Value, int](), []
-    for node in lifted.nodes:
-        uses = tuple((hashes[use.value], use.views) for use in node.uses)
+    for node in lifted.nodes:  # each trace has symbols of its own, so their values are compared
+        uses = tuple((hashes[use.value], tuple(view.at(hint) for view in use.views)) for use in node.uses)
+        call, types = node.call and node.call.at(hint), [x.type.at(hint) for x in node.results]
         is_named = node.role is Role.TANGENT or (node.port >= 0 and node.name in captured.names)
-        own = hash((node.call, node.name if is_named else node.role, uses, *(x.type for x in node.results)))
+        own = hash((call, node.name if is_named else node.role, uses, *types))
         hashes.update((value, hash((own, index))) for index, value in enumerate(node.results))
         is_same = (
             node.role is Role.UPDATE and node.name == f"{node.uses[0].value.name}.update" and not node.uses[0].views

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.analysis.regions import cut
+from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
 from autopar.frontend.features import Feature
 from autopar.frontend.lessons import Knowledge, Lessons
@@ -111,7 +112,14 @@ def trace(
     captured, state = capture(model, forward, arguments, mode, known)
     while not symbols_in(arguments.tensors) and settle_skips(captured, known.lessons, attempt):
         captured, state = capture(model, forward, arguments, mode, known)
-    lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
+    try:
+        lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
+    except AutoparError as error:
+        if not (captured.symbols and captured.symbols.late) or symbols_in(arguments.tensors):
+            raise
+        log.info("sizes that depend on values stay numbers: %s", error)
+        known.lessons.bans_symbols = True
+        return trace(model, forward, arguments, mode, known)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     is_symbolic = captured.symbols and (symbols_in(arguments.tensors) or any(map(has_symbols, lifted.nodes)))
     graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols if is_symbolic else None)

@@ -1,6 +1,7 @@
 """What a running program asks of Python: to check a guard, or to run a function in plain PyTorch."""
 
 import contextlib
+import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from autopar.frontend.state import State
 from autopar.ir.sizes import Lengths
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.world import World
+
+log = logging.getLogger("autopar")
 
 
 class Detour(BaseException):
@@ -40,6 +43,7 @@ class Attempts:
 
     def stop(self, variant: Variant, detour: Detour) -> None:
         """Collectives that were started ahead are finished, as torch keeps their buffers until then."""
+        log.debug("a program stops in %s", next((each.name for each in detour.guard.callers), "the model"))
         self.stopped.append(variant)
         self.detour, trace = detour, detour.__traceback__
         while trace:

@@ -85,7 +85,7 @@ def attention(
 def ctc(_device: str, _result: Any, /, log_probs: Tensor, targets: Tensor, **_: Any) -> int:
     """Two tables of each frame by each place in the longest target. One that is longer than the frames cannot match."""
     frames, rows, _classes = log_probs.shape
-    return int(2 * rows * frames * (2 * min(frames, len(targets)) + 1) * log_probs.element_size())
+    return int(2 * rows * frames * (2 * min(frames, targets.size(0)) + 1) * log_probs.element_size())
 
 
 def norm_kernel_backward(_device: str, _result: Any, /, x: Tensor, **_: Any) -> int:
@@ -114,7 +114,7 @@ def _attention_by_blocks(
     if device != "cpu" and mask is None:  # the variable-length kernel, on gathered tokens; tiles need less
         return (8 * _dense(q) + 4 * _dense(k)) if backward else 2 * (_dense(q) + _dense(k))
     rows = min(BLOCK, q.size(2))
-    tiles = max(len(query_marks), len(key_marks)) if mask is None else len(q) * mask.size(1)
+    tiles = max(len(query_marks), len(key_marks)) if mask is None else q.size(0) * mask.size(1)
     block = tiles * rows * k.size(2) * (2 + q.element_size()) + (1 + backward) * _dense(q) * rows // q.size(2)
     return int(block + backward * 2 * (_dense(k) + (k.numel() * 4 if k.element_size() < 4 else 0)))
 

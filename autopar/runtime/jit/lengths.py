@@ -31,6 +31,8 @@ PADDING = 8
 
 Place = tuple[int, int]
 """One of a call's tensors, and one of its dims."""
+Group = tuple[int, Sequence[Place]]
+"""A step, and dims that all have the same multiple of it."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,15 @@ class Member:
 class Family:
     """One symbolic trace, and the latest program for it."""
 
-    def __init__(self, groups: Sequence[tuple[int, Sequence[Place]]], request: Request, ranks: int) -> None:
-        """Each group of dims, given with its step, gets a symbol. Several `ranks` share out the first's rows."""
+    def __init__(self, groups: Sequence[Group], request: Request, ranks: int) -> None:
+        """Each group gets a symbol. Several `ranks` share out the first's rows."""
         self.symbols, self._example, self.ranks = Symbols(), shapes_of(request.example), ranks
         self.program: Program | None = None
         self.planned, self.serial = self.symbols.hints, 0
         self._members, self._serves = (functools.lru_cache(2**12)(each) for each in (self._member, self._fits))
         self.unknowns = [_Unknown(self.symbols.new(_size(self._example, at) // step), step, at) for step, at in groups]
+
+    def trace(self, request: Request) -> None:
         shapes = self._shapes([each.symbol for each in self.unknowns])
         with _torch.clean_slate(), self.symbols.fake_mode():
             pairs = zip(shapes, request.example.tensors, strict=True)
@@ -78,8 +82,18 @@ class Family:
             or self.traced.at(self.symbols.hints).model != at_hints.model
         ):
             raise CaptureError("the model does other work when its lengths are symbols")
-        if ranks > 1:
+        if self.ranks > 1:
             self.traced = self._with_own_rows(bool(request.ragged))
+
+    def coarser(self) -> list[Group] | None:
+        """If the model has needed a size to be a multiple of something, the groups with that in their steps."""
+        divisors = [
+            1 if self.ranks > 1 and i == 0 else self.symbols.divisor(x.symbol) for i, x in enumerate(self.unknowns)
+        ]
+        groups = [(x.step * divisor, x.places) for x, divisor in zip(self.unknowns, divisors, strict=True)]
+        return (
+            groups if max(divisors) > 1 and all(_size(self._example, at) >= 2 * step for step, at in groups) else None
+        )
 
     @property
     def is_useful(self) -> bool:
@@ -181,9 +195,8 @@ class Family:
 class History:
     """The shapes that one kind of call has had. The ranks keep equal histories, and so choose alike."""
 
-    def __init__(self, ranks: int, serial: int) -> None:
-        self.serial = serial
-        self.seen: list[Shapes] = []
+    def __init__(self, ranks: int, serial: int, seen: Sequence[Shapes] = ()) -> None:
+        self.serial, self.seen = serial, list(seen)
         self._families: list[Family] = []
         self._ranks, self._useless, self._tries_own_rows = ranks, 0, ranks > 1
 
@@ -227,7 +240,7 @@ class History:
     def _traced(self, request: Request, driver: Driver, ranks: int, sharing: int = 1) -> Family:
         """With one of the `ranks`, the batch is a multiple of `sharing` if it is so now."""
         example, batch = shapes_of(request.example), self._batch(request) if ranks > 1 else []
-        groups = [(1, batch)] if batch else []
+        groups: list[Group] = [(1, batch)] if batch else []
         for sizes, places in (group for group in _varying(self.seen) if group[1][0] not in batch):
             size = _size(example, places)
             step = _step(sizes, self._ranks) if places[0][1] or min(sizes) > 16 * PADDING else sharing
@@ -237,7 +250,7 @@ class History:
             raise CaptureError("symbols would gain nothing")
         self._useless += 1
         with driver.planner.world.all_or_none(), as_capture_error():
-            family = Family(groups, request, ranks)
+            family = _traced_family(groups, request, ranks)
         if family.member(request) is None:
             raise CaptureError("the model does other work at some of these lengths")
         return family
@@ -257,6 +270,19 @@ class History:
             if all(driver.planner.world.gather(family.serves(request))):
                 return family
         raise failure
+
+
+def _traced_family(groups: Sequence[Group], request: Request, ranks: int) -> Family:
+    """`x.view(-1, 4)` of n elements leaves sizes such as n // (n // 4), which a symbol for n / 4 avoids."""
+    family = Family(groups, request, ranks)
+    try:
+        family.trace(request)
+    except Exception:
+        if family.coarser() is None:
+            raise
+    if coarser := family.coarser():
+        (family := Family(coarser, request, ranks)).trace(request)
+    return family
 
 
 def fits(program: Program, planned: Lengths, lengths: Lengths) -> bool:

@@ -89,7 +89,7 @@ class Variants:
         self._model, self._driver, self._agreement = model, driver, agreement
         self._known: dict[tuple[Hashable, Hashable], list[Variant]] = {}
         """Those under one key differ in their guards. The most recently used is the first."""
-        self._histories: dict[Hashable, History] = {}
+        self._histories: dict[tuple[Hashable, ...], History] = {}
         self._serials = itertools.count(1)
         self._reported: set[str] = set()
 
@@ -135,7 +135,7 @@ class Variants:
         _remember(self._known, at, [variant, *others][:MAX_KEPT])
         return variant
 
-    def _key(self, request: Request) -> Hashable:
+    def _key(self, request: Request) -> tuple[Hashable, ...]:
         return self.state.reads, self.state.key, request.kind
 
     def _all(self) -> Iterator[Variant]:
@@ -202,13 +202,12 @@ class Variants:
 
     def _history(self, request: Request) -> History:
         """With this call noted. If the ranks' histories differ, say as one changed the config, all start a new one."""
-        key, fresh = self._key(request), History(self._world.size, next(self._serials))
-        history = self._histories.get(key, fresh)
-        if len(set(self._world.gather(history.serial))) > 1:
-            history, self._known = (
-                fresh,
-                {at: v for at, v in self._known.items() if not (v[0].planned and at[0] == key)},
-            )
+        key, serial = self._key(request), next(self._serials)
+        alike = [x for (_, _, kind), x in self._histories.items() if kind == request.kind][-1:]
+        history = self._histories.get(key) or History(self._world.size, serial, alike[0].seen if alike else ())
+        if len(set(self._world.gather((history.serial, tuple(history.seen))))) > 1:
+            history = History(self._world.size, serial)
+            self._known = {at: v for at, v in self._known.items() if not (v[0].planned and at[0] == key)}
         history.note(request.shapes)
         return _remember(self._histories, key, history)
 
