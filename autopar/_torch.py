@@ -287,6 +287,13 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor`."""
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    return getattr(packet, op._overloadname, None)
+
+
 def overload_of(operator: Any) -> Any:
     """The ATen-style operator behind the result of `torch.library.custom_op`; anything else as it is."""
     return getattr(operator, "_opoverload", operator)
@@ -392,6 +399,17 @@ def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+
+
+def refuse_pointers(tensor: torch.Tensor) -> None:
+    """C++ code that asks a `wrapper` for its memory gets an error, and not a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+def set_sizes(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a `wrapper` the sizes and strides of another tensor."""
+    with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch.DispatchKey.Meta):
+        tensor.as_strided_(like.shape, like.stride(), 0)
 
 
 def allow_foreach(cls: Any) -> None:

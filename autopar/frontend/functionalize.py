@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from autopar import _torch
 from autopar.frontend.origin import Origin, origin
 from autopar.ir.graph import map_leaves
+from autopar.ops.pure import pure_form, written_by
 
 
 def is_mutation(node: fx.Node) -> bool:
@@ -50,12 +51,10 @@ class _Replay:
             is_alias = is_written and any(_storages(other) & _storages(node) for other in node.all_input_nodes)
             if node.op == "output":
                 break
-            if is_mutation(node) or (
-                is_alias and (node.target is not operator.getitem or node.args[0] in self._wrapped)
-            ):
+            if is_mutation(node) or (node.args[0] in self._wrapped if node.target is operator.getitem else is_alias):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._operand)
                 with _torch.functionalizing():
-                    self._wrapped[node] = node.target(*args, **kwargs)
+                    self._wrapped[node] = _run(node.target, args, kwargs)
                 continue
             if node.op == "get_attr":
                 setattr(root, node.target, getattr(self._module, node.target))
@@ -82,11 +81,27 @@ class _Replay:
         return self._copies[node]
 
 
+def _run(op: Any, args: Any, kwargs: Any) -> Any:
+    """Torch has no pure form of another library's operator, but it has one of `copy_`."""
+    if (pure := pure_form(op)) is op:
+        return op(*args, **kwargs)
+    found, named, count = (
+        pure(*args, **kwargs),
+        _torch.named_arguments(op, args, kwargs),
+        len(_torch.schema(op).returns),
+    )
+    results = found if isinstance(found, tuple) else (found,)
+    for each, new in zip(written_by(op), results[count:], strict=True):
+        if new is not None:
+            named[each.name].copy_(new)
+    return results[0] if count == 1 else results[:count]
+
+
 def _targets(node: fx.Node) -> list[fx.Node]:
     """What a mutation writes to."""
     named = _torch.named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
-    parameters, found = _torch.schema(node.target).arguments, list[fx.Node]()  # type: ignore[arg-type]
-    fx.node.map_arg([named[p.name] for p in parameters if p.alias_info and p.alias_info.is_write], found.append)
+    found: list[fx.Node] = []
+    fx.node.map_arg([named[each.name] for each in written_by(node.target)], found.append)
     return found
 
 

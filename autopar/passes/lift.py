@@ -21,9 +21,10 @@ from autopar.errors import CaptureError
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.origin import Origin, origin
 from autopar.frontend.tracer import Capture
-from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value, map_leaves
-from autopar.ir.sizes import Symbols, fake_mode, is_same, settled
+from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
+from autopar.ir.sizes import Symbols, fake_mode, is_same
 from autopar.ops.host import BARRIERS
+from autopar.passes.calls import describe_call, with_defaults
 from autopar.passes.masks import MaskReader, stack_marks
 from autopar.passes.rewrites import REWRITES
 from autopar.passes.strided import STRIDED, without_strides
@@ -121,8 +122,8 @@ class _Lifter:
             args = [args[0], _without_row_index(args[0], args[1], self.producer)]
         value = node.meta.get("val")
         returns = list(value) if isinstance(value, list | tuple) else [value]
-        args, kwargs = _with_defaults(op, args, kwargs)
-        call, uses = _describe(op, args, kwargs, returns)
+        args, kwargs = with_defaults(op, args, kwargs)
+        call, uses = describe_call(op, args, kwargs, returns)
         results = as_views(call, args) or self.fill(call) or self.expand(node, call, uses) or self.emit(call, uses)
         by_position = dict(zip(call.returned, results, strict=True))
         everything = [by_position.get(position) for position in range(len(returns))]
@@ -266,38 +267,6 @@ def _without_row_index(x: Use, indices: Sequence[Use | None], producer: Mapping[
             if counts and is_outer and columns.type.ndim > 1 and columns.type.dtype == torch.int64:
                 return [None, reshape(columns, columns.type.shape[1:])]
     return indices
-
-
-def _with_defaults(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Every argument, positional wherever the schema allows it."""
-    positional, named = list(args), {}
-    for parameter in _torch.schema(op).arguments[len(args) :]:
-        value = kwargs.get(parameter.name, parameter.default_value)
-        if parameter.name not in kwargs and value is not None and "ScalarType" in str(parameter.real_type):
-            value = None  # the schema holds a dtype as a number; None means the same default
-        if not parameter.kwarg_only:
-            positional.append(value)
-        elif parameter.name not in ("memory_format", "pin_memory", "layout"):
-            named[parameter.name] = value
-    return positional, named
-
-
-def _describe(op: Any, args: list[Any], kwargs: dict[str, Any], returns: list[Any]) -> tuple[Call, list[Use]]:
-    uses: list[Use] = []
-
-    def slot(leaf: Any) -> Any:
-        if not isinstance(leaf, Use):
-            return settled(leaf)
-        uses.append(leaf)
-        return Slot(len(uses) - 1)
-
-    args, kwargs = map_leaves((args, kwargs), slot)
-    names = [parameter.name for parameter in _torch.schema(op).arguments]
-    wanted = args[names.index("output_mask")] if "output_mask" in names else []
-    wanted = wanted if len(wanted) == len(returns) else [True] * len(returns)
-    returned = tuple(i for i, item in enumerate(returns) if isinstance(item, Tensor) and wanted[i])
-    results = tuple(TensorType.of(returns[i]) for i in returned)
-    return Call(op, args, kwargs, tuple(use.type for use in uses), results, returned), uses
 
 
 def _trace(function: Callable[..., Any], call: Call, symbols: Symbols | None) -> fx.GraphModule | None:

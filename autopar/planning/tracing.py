@@ -21,7 +21,7 @@ from autopar.frontend.tracer import Capture, Mode, symbols_in
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry, TensorEntry
-from autopar.ir.sizes import Lengths
+from autopar.ir.sizes import Lengths, hint
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.lift import lift
 from autopar.passes.own_rows import OwnRows
@@ -30,6 +30,9 @@ from autopar.planning.describe import tensor_entry
 from autopar.planning.skips import settle_skips
 
 log = logging.getLogger("autopar")
+
+LARGE_OUTPUT = 4 * 2**20
+"""In bytes. A smaller one takes less time to gather than the ranks would spend agreeing not to."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +76,31 @@ class Traced:
         return self.at(self.reserved)
 
     def batched(self, options: Options) -> frozenset[Node]:
-        """The inputs and outputs of which each rank's script holds only its own rows."""
+        """The inputs and outputs of which each rank holds only its own rows."""
         if self.own_rows:
             return frozenset(node for node in self.graph.nodes if node.name in self.own_rows.ends)
         arguments = enumerate(self.inputs.items(), len(self.capture.names) - len(self.inputs))
         rows = {index: x.shape[:1] for index, (name, x) in arguments if options.has_own_rows(name, len(x.shape))}
-        returned = len(self.reach) - self.capture.stored
-        return frozenset(
-            node
-            for node in self.graph.nodes
-            if (node.role is Role.INPUT and self.used[node.port] in rows)
-            or (node.role is Role.OUTPUT and node.port < returned and node.type.shape[:1] in rows.values())
-        )
+
+        def has_rows(node: Node) -> bool:
+            if node.role is Role.INPUT:
+                return self.used[node.port] in rows
+            if node.role is not Role.OUTPUT or node.port >= self.returned or not node.type.ndim:
+                return False
+            is_large = self.is_for_a_loss(node.port, options) and hint(node.type.nbytes) >= LARGE_OUTPUT
+            return is_large or node.type.shape[:1] in rows.values()
+
+        return frozenset(filter(has_rows, self.graph.nodes))
+
+    @property
+    def returned(self) -> int:
+        """How many of the outputs, from the first, the caller gets. The model stores the others."""
+        return len(self.reach) - self.capture.stored
+
+    def is_for_a_loss(self, output: int, options: Options) -> bool:
+        """Whether an output has a gradient, and need not be whole until the script reads it so."""
+        is_free = options.batch == "global" and options.outputs == "auto" and output < self.returned
+        return is_free and bool(self.reach[output])
 
 
 @contextlib.contextmanager

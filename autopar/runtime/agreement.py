@@ -81,7 +81,7 @@ class Agreement:
 
     def are_same(self, tensors: Sequence[Tensor], rest: str, may_differ: bool) -> bool:
         """Of the ranks' arguments to a call that has no graph. Unless they `may_differ`, that raises."""
-        (checksums,) = self._world.meet("generating", zlib.crc32(rest.encode(), _sum_of(tensors)))
+        (checksums,) = self._world.meet("generating", zlib.crc32(rest.encode(), checksum_of(tensors)))
         if not may_differ:
             _check_batches(checksums)
         return len(set(checksums)) == 1
@@ -93,7 +93,7 @@ class Agreement:
         """Of the model's tensors other than its parameters. A graph takes every rank's copy to be the same."""
         if self._world.meeting is None:
             return
-        first, *others = self._world.gather({name: _sum_of([x]) for name, x in tensors.items()})
+        first, *others = self._world.gather({name: checksum_of([x]) for name, x in tensors.items()})
         for rank, sums in enumerate(others, 1):
             for name in (name for name in first if sums.get(name, first[name]) != first[name]):
                 raise UsageError(
@@ -108,7 +108,7 @@ class Agreement:
     def _changed(self, state: State) -> int:
         """A checksum of the tensors other than parameters that the script has changed since `settle`."""
         known = set(self._versions)
-        return _sum_of([x for x in state.tensors[state.parameters :] if (id(x), _torch.version(x)) not in known])
+        return checksum_of([x for x in state.tensors[state.parameters :] if (id(x), _torch.version(x)) not in known])
 
     def _checksum(self, arguments: Sequence[Tensor]) -> int:
         """Inputs on a GPU are compared one call late, after the first, so that the host never waits for them."""
@@ -136,7 +136,7 @@ def _odd_one(numbers: Sequence[int]) -> int:
     return next(rank for rank, number in enumerate(numbers) if number != numbers[0])
 
 
-def _sum_of(tensors: Sequence[Tensor]) -> int:
+def checksum_of(tensors: Sequence[Tensor]) -> int:
     with _torch.without_dispatch_modes():
         dense = (x.detach() for x in tensors if not (isinstance(x, Spread) or x.is_meta) and x.layout == torch.strided)
         return zlib.crc32(b"".join(_sample(x).cpu().view(torch.uint8).numpy().tobytes() for x in dense))

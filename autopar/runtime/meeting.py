@@ -32,6 +32,8 @@ NOTICE = 1.0
 """A rank that has waited for this many seconds leaves word of where it is."""
 ABSENT = -1
 """The tag of a rank that has no batches left under `Join`, and goes along with whatever the others do."""
+READING = "reading an output that is sharded"
+"""The one thing that a rank may do alone. Its number says which small result it wants, or if 0, the whole output."""
 
 Whereabouts = tuple[str, str]
 """What a rank is doing, and at which line of the user's script."""
@@ -46,6 +48,19 @@ class Mirror(Protocol):
     def doing(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]: ...
 
 
+class Lender(Protocol):
+    """Has this rank's rows of the outputs that stay sharded. See runtime/outputs/lending.py."""
+
+    def in_use(self) -> int:
+        """A bit for each that this rank's script still holds."""
+
+    def keep(self, uses: Sequence[int]) -> None:
+        """Drop those that no rank's script holds."""
+
+    def hand_over(self) -> None:
+        """On all ranks together: make them whole."""
+
+
 class Meeting:
     """One for each set of ranks, whatever models they run."""
 
@@ -55,6 +70,7 @@ class Meeting:
         self.count = 0
         """How many meetings have begun, which is the same on all ranks."""
         self.mirror: Mirror | None = None
+        self.lender: Lender | None = None
         self.carriers: set[dist.ProcessGroup] = {group}
         """The groups that a rank may be stuck in."""
         self._verdict: str | None = None
@@ -63,16 +79,12 @@ class Meeting:
         """Each rank's tag and numbers. Raises on all ranks if they differ in `what`, or if one does not come."""
         if self._verdict:
             raise AutoparError(self._verdict)
-        self.count += 1
-        tag = zlib.crc32(what.encode()) if tag is None else tag
-        with _torch.without_dispatch_modes():
-            table = torch.zeros(self.group.size(), 1 + WIDTH, dtype=torch.int64, device="cpu")
-            own = torch.tensor([tag, *numbers, *[0] * (WIDTH - len(numbers))], device="cpu")
-            try:
-                self._wait(dist.all_gather(list(table), own, group=self.group, async_op=True), what, timeout)
-            except RuntimeError as error:
-                raise self._give_up(what, timeout) from error
-            rows = table.tolist()
+        tag = _tag(what) if tag is None else tag
+        rows = self._exchange(what, [tag, *numbers, *[0] * (WIDTH - len(numbers))], timeout)
+        wishes = {row[1] if row[0] == _tag(READING) else None for row in rows}
+        if self.lender and (len(wishes) > 1 or wishes == {0}):
+            self.lender.hand_over()
+            return rows if what == READING else self.hold(what, numbers, timeout, tag)
         if len({row[0] for row in rows} - {ABSENT}) > 1:
             everyone: list[Any] = [None] * len(rows)
             with _torch.without_dispatch_modes():
@@ -108,6 +120,20 @@ class Meeting:
                 error.add_note(f"autopar: {verdict}")
             raise
 
+    def _exchange(self, what: str, numbers: list[int], timeout: float) -> list[list[int]]:
+        self.count += 1
+        with _torch.without_dispatch_modes():
+            own = torch.tensor([*numbers, self.lender.in_use() if self.lender else 0], device="cpu")
+            table = own.new_zeros(self.group.size(), len(own))
+            try:
+                self._wait(dist.all_gather(list(table), own, group=self.group, async_op=True), what, timeout)
+            except RuntimeError as error:
+                raise self._give_up(what, timeout) from error
+            rows = table.tolist()
+        if self.lender:
+            self.lender.keep([row[-1] for row in rows])
+        return [row[:-1] for row in rows]
+
     def _wait(self, work: Any, what: str, timeout: float) -> None:
         start = time.monotonic()
         for limit in sorted({min(seconds, timeout) for seconds in (NOTICE, WARN_AFTER, timeout)}):
@@ -129,7 +155,7 @@ class Meeting:
         self._leave_word(what)
         self._verdict = (
             f"{self._who_is_where(what)}. A rank gives up when another has ended or has not come within {timeout:g} s,"
-            f" and the run cannot go on after that. {_ADVICE}"
+            f" and the run cannot go on after that. {_READING_ADVICE if what == READING else _ADVICE}"
         )
         for group in self.carriers:
             _torch.disconnect(group)
@@ -153,6 +179,11 @@ class Meeting:
 
 
 _ADVICE = "Every rank must call the model, run backward, read whole parameters, save and load at the same points."
+_READING_ADVICE = "To read it on one rank while the others wait elsewhere, compile with outputs='all'."
+
+
+def _tag(what: str) -> int:
+    return zlib.crc32(what.encode())
 
 
 def users_line() -> str:

@@ -18,6 +18,7 @@ from autopar.frontend.lessons import Knowledge
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
+from autopar.ir.layout import by_rows
 from autopar.ir.sizes import Lengths
 from autopar.planning.plan import Plan
 from autopar.runtime import boundary
@@ -29,6 +30,7 @@ from autopar.runtime.jit.planner import Planner
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant, Variants
 from autopar.runtime.local_batch import LocalBatch, local_batch
+from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import run_gathered
 from autopar.runtime.parameters.store import ParameterStore
@@ -59,6 +61,7 @@ class Runner:
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
+        self._gathers_outputs = False
         self._entries: dict[int, _Entry] = {}
         self.store = ParameterStore(world)
         self._start(planner or Planner(world, settings))
@@ -149,6 +152,10 @@ class Runner:
         self._follow_parameters()
         with self._agreement.or_fail():
             arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs)
+        if any(isinstance(x, SplitTensor) for x in arguments.tensors):
+            arguments = replace(
+                arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
+            )
         mode = current_mode(self.options, self.world.device.type, grad, self.settings.features(self.world.place.device))
         if self.options.batch == "global" or self.world.control is None:
             return arguments, Request(self.model, entry, arguments, mode)
@@ -218,10 +225,10 @@ class Runner:
             raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
 
         seeds = self._seeds(seed, program, bool(variant.counts))
-        exit_for, count = batch.exit_for if batch else boundary.exit_for, len(program.outputs) - traced.capture.stored
-        exits = [
-            (exit_for if i < count else boundary.exit_for)(at, world) for i, at in enumerate(program.output_layouts)
-        ]
+        exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
+        exits = [(exit_for if i < traced.returned else boundary.exit_for)(at, world) for i, at in layouts]
+        split = self._staying_split(variant)
+        exits = [boundary.AS_IT_IS if i in split else way for i, way in enumerate(exits)]
         number = world.meeting.count if world.meeting else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self._accumulation, number, lengths, variant.replay, host)
@@ -229,7 +236,18 @@ class Runner:
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
-        return outputs
+        return [split_output(x, world, self._gather_outputs) if i in split else x for i, x in enumerate(outputs)]
+
+    def _staying_split(self, variant: Variant) -> set[int]:
+        """The outputs that the script may get without a gather, if they are large."""
+        if self._gathers_outputs or self.world.size == 1 or len(set(variant.counts)) > 1:
+            return set()
+        rows, layouts = by_rows(self.world.mesh), enumerate(variant.program.output_layouts)
+        return {i for i, layout in layouts if layout == rows and variant.traced.is_for_a_loss(i, self.options)}
+
+    def _gather_outputs(self) -> None:
+        """The script has needed one whole, and is likely to again."""
+        self._gathers_outputs = True
 
     def _follow_parameters(self) -> None:
         """If the script has moved the model, as `.cuda()` does, start again on that kind of device."""

@@ -131,3 +131,55 @@ def test_the_demo_learns_under_torchrun():
     assert done.returncode == 0, done.stderr
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines()]
     assert losses[-1] < losses[0] / 4
+
+
+SMALL = {"model_type": "llama", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+FLAGS = ["--mesh", "2", "--hardware", "h100", "--seq", "32"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_people_save_them_give_the_clean_files_result(encoding, tmp_path, capsys):
+    config, saved = tmp_path / "config.json", tmp_path / "plan.json"
+    config.write_text(json.dumps(SMALL))
+    assert main(["plan", str(config), *FLAGS, "-o", str(saved)]) == 0
+    clean = capsys.readouterr().out
+    config.write_text(json.dumps(SMALL, indent=2), encoding, newline="\r\n")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 1.0}), encoding)
+    for command in (["plan", str(config), *FLAGS], ["show", str(saved)]):
+        assert main(command) == 0
+        assert capsys.readouterr().out == clean
+
+
+def test_a_quantized_config_is_not_planned_as_a_dense_one(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | {"quantization_config": {"quant_method": "awq"}}))
+    assert main(["plan", str(tmp_path), *FLAGS]) == 1
+    assert "quantization_config (awq)" in capsys.readouterr().err
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, capsys):
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"}
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | {"model_type": "own", "auto_map": auto_map}))
+    (tmp_path / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    assert main(["plan", str(tmp_path), *FLAGS]) == 1
+    assert "--trust-remote-code" in capsys.readouterr().err
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")):
+        assert main(["plan", str(tmp_path), *FLAGS, "--trust-remote-code"]) == 0
+    assert "Own" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fields", "wanted"),
+    [
+        ({"model_type": "t5", "num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 0}, "labels int64"),
+        ({"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}, "input_features float32[2, 80, 3000]"),
+        ({"model_type": "llava", "text_config": SMALL, "vision_config": {"num_hidden_layers": 2}}, "pixel_values"),
+    ],
+)
+def test_it_makes_up_inputs_of_the_models_kind(fields, wanted, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert main(["plan", str(tmp_path), "--mesh", "1", "--batch", "2", "--hardware", "h100"]) == 0
+    assert wanted in capsys.readouterr().out

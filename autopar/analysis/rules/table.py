@@ -13,6 +13,7 @@ from autopar.analysis.rules.signature import signature
 from autopar.errors import UsageError
 from autopar.ir.graph import Call, Graph, Node
 from autopar.ops.host import BARRIERS, plain
+from autopar.ops.pure import pure_form
 
 F = TypeVar("F", bound=Callable[..., Rule | str | None])
 
@@ -86,8 +87,8 @@ def has_plain_functions(graph: Graph) -> bool:
 def _overloads(operators: Any) -> Iterator[Any]:
     for operator in map(_torch.overload_of, operators):
         if isinstance(operator, _torch.OpOverloadPacket):
-            yield from (getattr(operator, name) for name in operator.overloads())
+            yield from (pure_form(getattr(operator, name)) for name in operator.overloads())
         elif isinstance(operator, _torch.OpOverload | torch.Tag):
-            yield operator
+            yield pure_form(operator)
         else:
             raise UsageError(f"{operator!r} is not an operator. Define it with torch.library.custom_op first.")

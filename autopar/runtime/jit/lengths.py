@@ -128,8 +128,7 @@ class Family:
         first = len(traced.capture.names) - len(traced.inputs)
         ports = [port for port, index in enumerate(traced.used) if (index - first, 0) in batch.places]
         lengths = [self.symbols.symbol(each.symbol) for each in others if is_ragged]
-        returned = len(traced.reach) - traced.capture.stored
-        graph, rows = with_own_rows(traced.graph, batch.symbol, self.ranks, ports, lengths, returned)
+        graph, rows = with_own_rows(traced.graph, batch.symbol, self.ranks, ports, lengths, traced.returned)
         return replace(traced, graph=graph, own_rows=rows)
 
     def _shapes(self, values: Sequence[int]) -> list[list[int]]:

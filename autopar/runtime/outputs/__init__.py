@@ -1,0 +1,1 @@
+"""Large outputs, which stay split by rows until the script needs them whole."""
