@@ -114,9 +114,10 @@ def environment_of(shapes: ShapeEnv | None) -> Any:
 
 
 def fake_mode(environment: SizeEnvironment | None = None) -> FakeTensorMode:
-    return FakeTensorMode(
-        allow_non_fake_inputs=True, shape_env=environment.shapes if environment else None, static_shapes=True
-    )
+    shapes = environment.shapes if environment else None
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
+    mode.cache_enabled &= not environment  # with symbols, keeping the cache costs more than it saves
+    return mode
 
 
 def trace(

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 import autopar
 from autopar import ops
 from autopar.analysis.rules import Part, signature, table
+from autopar.frontend.functional import grouped_mm
 from autopar.ir.layout import Shard
+from autopar.ops import host
 from autopar.testing import check_rules
 from tests.models import Lambda, rotate
 
@@ -181,6 +183,16 @@ CASES = {
         ),
         *(r(2, 2, 8, 4), r(2, 2, 8, 4), r(2, 2, 8, 4), i(2, 2, 8)),
     ),
+    "grouped matmul": (lambda x, w: grouped_mm(x, w, torch.tensor([5, 5, 7, 12]).int()), r(12, 6), r(4, 6, 12)),
+    "ctc": (
+        lambda x, y: F.ctc_loss(x.log_softmax(-1), y + 1, torch.tensor([9, 7] * 3), torch.tensor([3, 1, 2] * 2)),
+        *(r(9, 6, 5), i(4, 6, 3)),
+    ),
+    "triangular solve": (
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True),
+        r(6, 3, 3),
+        r(6, 3, 4),
+    ),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),
     "no rule": (lambda x: torch.linalg.matrix_exp(x), r(2, 3, 3)),
 }
@@ -203,7 +215,7 @@ def test_every_rule_has_a_case():
         for op, known in table.OPERATORS.items()
         if known.rule and getattr(op, "namespace", None) in ("aten", "autopar")
     }
-    assert ours - covered == set()
+    assert ours - covered == {*host.FUNCTIONS, host.guard}  # these call the model's own code: see test_plain.py
 
 
 @pytest.mark.parametrize(

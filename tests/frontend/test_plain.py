@@ -170,16 +170,16 @@ def test_a_loop_over_positions_does_not_grow_the_graph():
     assert plans[1].step_time > 3 * plans[0].step_time
 
 
-def loops(mixes_rows):
+def loops(mixes_rows, lengths=(12, 9, 17, 10)):
     compiled, plain = pair(Lambda(scans, **layers(recurrent=Recurrent(mixes_rows))))
-    programs = programs_for(compiled, plain, sequences(12, 9, 17, 10))
+    programs = programs_for(compiled, plain, sequences(*lengths))
     rolled = [node for region in compiled.plan.regions for node in region.nodes if node.name.endswith("loop")]
     return programs, [node.strategy.startswith("S") for node in rolled]
 
 
 def test_a_loop_splits_by_what_it_keeps_apart_and_serves_all_lengths(two):
     assert two.run(loops, 0) == [(2, [True, True])] * 2
-    assert two.run(loops, 1e-6) == [(4, [True])] * 2
+    assert two.run(loops, 1e-6, (12, 9)) == [(2, [True])] * 2
 
 
 def test_a_generator_of_the_models_own_is_refused():

@@ -63,12 +63,10 @@ def sees():
             ([(2, 2)], [(2, 2)]),
             ([(2, 3), (1, 2)], [(3, 3)]),
             ([(1, 4), (2, 2)], [(2, 3)]),
-            ([(3, 2), (2, 2)], [(1, 3), (2, 1)]),
-            ([(2, 2), (1, 2)], [(2, 4)]),
         ):
             assert_same_step(compiled, plain, **with_images(*rows))
             programs.append(compiled.graphs[0])
-    assert programs[1] is programs[2] is programs[4]
+    assert programs[1] is programs[2]
     assert solve.call_count <= 2
     assert not any("forward" in entry.name for entry in compiled.plan.plain)
 

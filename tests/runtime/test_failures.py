@@ -26,9 +26,7 @@ FAULTS = {
     r"up.weight is float32\[16, 8\] on rank 0": lambda rank: compiled(Stack(hidden=16 + rank)),
     "the option strategy": lambda rank: compiled(strategy=("ddp", "fsdp")[rank]),
     "strategy must be one of": lambda rank: compiled(strategy=("ddp", "zero")[rank]),
-    "depend on the values": lambda rank: compiled(Lambda(lambda m, x: x * (x.sum().item() if rank else 1)))(
-        torch.ones(2)
-    ),
+    "cannot be traced": lambda rank: compiled(Lambda(lambda m, x: x.view(3 if rank else 2)))(torch.ones(2)),
     "no plan fits": lambda rank: compiled(memory=100)(torch.ones(4, 8)),
     "4 devices, but the world size is 2": lambda rank: compiled(mesh=(2, 2)),
     "meta device": lambda rank: compiled(nn.Linear(2, 2, device=("cpu", "meta")[rank])),

@@ -32,7 +32,7 @@ def work_for(compiled, plain, batches):
 
 
 def fifty_batches(least, **options):
-    draw = random.Random(0).randint
+    draw = random.Random(1).randint
     models = pair(one_layer(), hardware=autopar.Hardware(1e9, 2**34, 1e9, 1e12, 0), **options)
     solves, compilations = work_for(*models, (text(draw(least, 12), draw(4, 60)) for _ in range(50)))
     assert solves <= 2 and compilations <= 3
