@@ -446,14 +446,14 @@ def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None
     _ATEN.impl(op, kernel, "PythonTLSSnapshot")
 
 
-def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Sequence[list[Any]]], None]) -> None:
-    """Torch's optimizers collect a group's parameters, gradients and state in lists, which `edit` may then change."""
+def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequence[list[Any]]], None]) -> None:
+    """Torch's optimizers collect a group's parameters, gradients and state in lists, which `edit` may change."""
     collect = type(optimizer)._init_group  # type: ignore[attr-defined]
     reference = weakref.ref(optimizer)
 
     def collect_and_edit(group: Any, *lists: list[Any]) -> Any:
         result = collect(reference(), group, *lists)
-        edit(lists)
+        edit(group, lists)
         return result
 
     optimizer._init_group = collect_and_edit  # type: ignore[attr-defined]
@@ -495,6 +495,17 @@ def group_named(name: str) -> torch.distributed.ProcessGroup:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def register_group(name: str, group: torch.distributed.ProcessGroup) -> None:
+    """So that functional collectives find it."""
+    torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+
+
+def finished_work(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
 def disconnect(group: torch.distributed.ProcessGroup) -> None:
     """Close a group's gloo connections, which it does when a receive times out. NCCL's cannot be closed from here."""
     with contextlib.suppress(RuntimeError):
@@ -518,6 +529,10 @@ def has_cuda_autocast(op: OpOverload) -> bool:
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_to_each(tensors: Sequence[torch.Tensor], amount: float) -> None:
+    torch._foreach_add_(list(tensors), amount)
 
 
 def when_cuda_starts(callback: Callable[[], object]) -> None:
@@ -551,6 +566,22 @@ def bytes_allocated_by(compiled: Any) -> int:
     )
 
 
+def _keyed_by_vector_width() -> contextlib.AbstractContextManager[None]:
+    """Inductor's cache would hand code that was written for AVX2 to an AVX-512 build, which corrupts the heap."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {pick_vec_isa()}")  # type: ignore[no-any-return]
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
+    """As a back end for `torch.compile`."""
+    from torch._inductor.compile_fx import compile_fx
+
+    with _keyed_by_vector_width():
+        return compile_fx(module, inputs)
+
+
 def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
     """Compile for these inputs' strides, as one graph. The result empties the list that it is called with."""
     from torch._guards import TracingContext, tracing
@@ -568,5 +599,5 @@ def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callab
         lowered.recompile()
         output = lowered.graph.output_node()  # so that they keep the strides that they were traced with
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
-        with V.set_fake_mode(mode), tracing(TracingContext(mode)):
+        with V.set_fake_mode(mode), tracing(TracingContext(mode)), _keyed_by_vector_width():
             return compile_fx_inner(lowered, fakes)

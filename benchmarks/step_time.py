@@ -19,7 +19,7 @@ import hand_tuned
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from workloads import Workload, gpt2, llama, padded, trainer, vit
+from workloads import Workload, bert, convnext, gpt2, llama, padded, trainer, vit
 
 import autopar
 
@@ -27,6 +27,9 @@ WORKLOADS = {
     "llama-wide": llama(hidden=1024, layers=4, vocab=4096, batch=2, seq=128),
     "llama-long": llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024),
     "llama-padded": padded(llama(hidden=384, layers=3, vocab=32000, batch=4, seq=384)),
+    "llama-small": llama(hidden=512, layers=6, vocab=8192, batch=6, seq=192),
+    "bert": bert(hidden=384, layers=4, vocab=16384, batch=8, seq=128),
+    "convnext": convnext(batch=16, size=128),
     "gpt2": gpt2(hidden=512, layers=4, vocab=8192, batch=4, seq=256),
     "vit": vit(hidden=384, layers=4, batch=8),
 }

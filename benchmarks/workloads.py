@@ -80,6 +80,27 @@ def t5(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
     return Workload(lambda: transformers.T5ForConditionalGeneration(config), tokens(vocab, batch, seq))
 
 
+def bert(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    """A masked language model: 15% of the tokens have a label."""
+    sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_hidden_layers": layers, "vocab_size": vocab}
+    config = transformers.BertConfig(
+        **sizes, num_attention_heads=8, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+
+    def draw() -> Batch:
+        ids = torch.randint(vocab, (batch, seq))
+        labelled = torch.rand(batch, seq).argsort(-1) < 0.15 * seq
+        return {"input_ids": ids, "labels": ids.masked_fill(~labelled, -100)}
+
+    return Workload(lambda: transformers.BertForMaskedLM(config), draw)
+
+
+def convnext(batch: int, size: int) -> Workload:
+    import timm
+
+    return Workload(lambda: Classifier(timm.create_model("convnext_atto")), images(batch, size))
+
+
 def resnet(batch: int, size: int) -> Workload:
     import torchvision
 

@@ -141,10 +141,14 @@ class Costs:
         return moved / self.hardware.memory_bandwidth
 
     def optimizer(self, type: TensorType, layout: Layout, state_bytes: float) -> float:
-        """SGD passes over three tensors. AdamW, unless it is fused, takes twenty passes, or ten over its state."""
+        """SGD passes over three tensors. AdamW, unless it is fused, takes twenty passes; fused, seven."""
         elements = math.prod(local_shape(type.shape, layout, self.mesh))
-        calls = self.hardware.optimizer_latency if math.prod(self.mesh) > 1 and state_bytes else 0
-        return calls + elements * max(3 * type.dtype.itemsize, 10 * state_bytes) / self.hardware.memory_bandwidth
+        is_fused = self._fuses and type.dtype == torch.float32
+        calls = self.hardware.optimizer_latency if math.prod(self.mesh) > 1 and state_bytes and not is_fused else 0
+        moved = (
+            3 * type.dtype.itemsize + 2 * state_bytes if is_fused else max(3 * type.dtype.itemsize, 10 * state_bytes)
+        )
+        return calls + elements * moved / self.hardware.memory_bandwidth
 
     def _read_bytes(self, use: Use, layout: Layout) -> int:
         root = read_through(use.views, layout, self.mesh).root

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from autopar.errors import UsageError
+from autopar.errors import CaptureError, UsageError
 from autopar.files import read_text
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Mode
@@ -154,11 +154,17 @@ def _with_text(model: Any, takes: Any, media: dict[str, Tensor], sizes: Sizes, i
     kind = "image" if "pixel_values" in media else "audio"
     if not media or (token := getattr(config, f"{kind}_token_id", None)) is None:
         return media | {"input_ids": ids}
-    width = model.get_input_embeddings().weight.size(1)
-    if (features := _features(model, takes, sizes.patches) if kind == "image" else None) and features[1] != width:
-        log.warning("the vision tower is %d wide and the text model %d: planning for text alone", features[1], width)
-        return {"input_ids": ids}
-    count = images * features[0] if features else media["feature_attention_mask"].size(1) // 4
+    try:
+        count = (
+            images * _image_tokens(model, takes, sizes.patches)
+            if kind == "image"
+            else media["feature_attention_mask"].size(1) // 4
+        )
+    except CaptureError as error:  # some default configs have a vision tower that does not fit the rest
+        if sizes.images is not None:
+            raise
+        log.warning("planning for text alone, as this config cannot take an image: %s", str(error).splitlines()[-1])
+        return {"input_ids": ids} | {name: torch.zeros_like(ids) for name in takes if name.endswith("token_type_ids")}
     if count >= ids.size(1):
         raise UsageError(f"a row's {kind} takes {count} tokens, so --seq must be larger than that")
     ids[:, :count] = token
@@ -167,14 +173,16 @@ def _with_text(model: Any, takes: Any, media: dict[str, Tensor], sizes: Sizes, i
     )
 
 
-def _features(model: Any, takes: Any, patches: int) -> tuple[int, int]:
-    """How many tokens one image becomes, and how wide they are."""
+def _image_tokens(model: Any, takes: Any, patches: int) -> int:
+    """How many one image becomes."""
     arguments = Arguments.of((), (), _images(model.config, takes, 1, patches))
     traced = trace(model, model.get_image_features, arguments, Mode(grad=False))[0].planned
     outputs = {node.port: node.type.shape for node in traced.graph.nodes if node.role is Role.OUTPUT}
     result = traced.capture.result.fill([_floats(*outputs[port]) for port in sorted(outputs)])
     pooled = split(getattr(result, "pooler_output", result))[1]
-    return sum(math.prod(x.shape[:-1]) for x in pooled), pooled[0].size(-1)
+    if pooled[0].size(-1) != (width := model.get_input_embeddings().weight.size(1)):
+        raise CaptureError(f"its vision tower is {pooled[0].size(-1)} wide, and its text model {width}")
+    return sum(math.prod(x.shape[:-1]) for x in pooled)
 
 
 def _labels(task: str, inputs: dict[str, Tensor], targets: Tensor, rows: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autopar.codegen.backend import matmuls, tuning
+from autopar.codegen.backend import live, matmuls, tuning
 from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.chunks import ChunkLoop, LoopCode
@@ -106,6 +106,8 @@ class Linker:
         graph = _boxed(code.module.graph, prefix, self._is_symbolic)
         if self._uses_onednn:
             matmuls.use_onednn(graph, self._spare)
+        if self._device.type == "cpu":
+            live.skip_dead_tokens(graph, self._spare, self._uses_onednn)
         if self._device.type == "cuda":
             batch_calls(graph)
         self.graphs.append(

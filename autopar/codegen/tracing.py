@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar.codegen.peephole.formats import CHANNELS_LAST
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.peephole.kernels import SUBSTITUTES, absorb_neighbours
@@ -88,6 +89,7 @@ class Tracer:
             return [found[local] for local in outputs]
 
         definitions = SUBSTITUTES | {torch.ops.aten.mm.default: with_odd_sizes} if self.is_tuned else ops.DEFINITIONS
+        definitions = definitions | CHANNELS_LAST if self.fuses else definitions
         with _torch.clean_slate():
             module = _torch.trace(run, inputs, definitions, fake_mode(self.symbols))
         for node, label in labels.items():

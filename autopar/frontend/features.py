@@ -12,15 +12,16 @@ class Feature(StrEnum):
     WIDE_NORMS = "wide-norms"  # under CUDA's autocast, `rms_norm` and `linalg`'s norms follow torch's policy too
     ROLLED_LOOPS = "rolled-loops"  # a function that loops over positions is one operator
     ROUTED_ROWS = "routed-rows"  # grouped matmuls and `masked_scatter` take forms that split
+    LIVE_TOKENS = "live-tokens"  # matmuls are told which tokens can reach the loss
 
 
 def features_for(device_type: str) -> frozenset[Feature]:
-    """On a CPU, Inductor's code for plain operators beats `general_attention`, and marks need no preparing."""
-    return (
-        frozenset(Feature)
-        if device_type == "cuda"
-        else frozenset(Feature) - {Feature.SHARED_MARKS, Feature.GENERAL_ATTENTION}
-    )
+    """On a CPU, Inductor's code for plain operators beats `general_attention`, and marks need no preparing.
+
+    On a GPU, the host would have to wait for the card to learn which tokens are live.
+    """
+    others = {Feature.LIVE_TOKENS} if device_type == "cuda" else {Feature.SHARED_MARKS, Feature.GENERAL_ATTENTION}
+    return frozenset(Feature) - others
 
 
 def parse_features(names: Iterable[str]) -> frozenset[Feature]:

@@ -18,6 +18,7 @@ from autopar.ops.layers import (
     sum_exp,
     top_logit,
 )
+from autopar.ops.live import live_mm, live_outer, live_outer_, seen_tokens
 from autopar.ops.markers import tangent, uniform
 
 __all__ = [
@@ -31,11 +32,15 @@ __all__ = [
     "general_attention_backward",
     "grouped_mm",
     "grouped_outer",
+    "live_mm",
+    "live_outer",
+    "live_outer_",
     "logits_gradient",
     "rms_norm",
     "rms_norm_backward",
     "rotary",
     "rotary_backward",
+    "seen_tokens",
     "sum_exp",
     "tangent",
     "top_logit",

@@ -49,7 +49,7 @@ def fuse_loss(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
     early = _with_ancestors(head, origins, producer)
     carried = {tangent}
     for node in (node for node in origins if node in early and any(use.value in carried for use in node.uses)):
-        if not _is_linear(node, {i for i, use in enumerate(node.uses) if use.value in carried}, producer):
+        if not is_linear(node, {i for i, use in enumerate(node.uses) if use.value in carried}, producer):
             return origins
         carried.update(node.results)
     left = {use.value for node in origins if node not in early for use in node.uses} & carried - {tangent}
@@ -80,7 +80,8 @@ def _with_ancestors(nodes: set[Node], origins: Mapping[Node, Origin], producer: 
     return found
 
 
-def _is_linear(node: Node, positions: set[int], producer: Mapping[Value, Node]) -> bool:
+def is_linear(node: Node, positions: set[int], producer: Mapping[Value, Node]) -> bool:
+    """In the operands at these positions together, while the others are constant."""
     assert node.call is not None
     if node.call.op is aten.constant_pad_nd.default:
         return not node.call.args[2]

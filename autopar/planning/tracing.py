@@ -24,6 +24,7 @@ from autopar.ir.plan import ModelEntry, TensorEntry
 from autopar.ir.sizes import Lengths, hint
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.lift import lift
+from autopar.passes.live_tokens import skip_dead_tokens
 from autopar.passes.own_rows import OwnRows
 from autopar.passes.specialize import has_symbols, specialize
 from autopar.planning.describe import tensor_entry
@@ -138,7 +139,9 @@ def trace(
         return trace(model, forward, arguments, mode, known)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     is_symbolic = captured.symbols and (symbols_in(arguments.tensors) or any(map(has_symbols, lifted.nodes)))
-    graph = cut(fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes, captured.symbols if is_symbolic else None)
+    nodes = fuse_loss(lifted.nodes) if mode.fuses_loss else lifted.nodes
+    nodes = skip_dead_tokens(nodes) if Feature.LIVE_TOKENS in mode.features else nodes
+    graph = cut(nodes, captured.symbols if is_symbolic else None)
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
     features = tuple(sorted(feature.value for feature in mode.features))
     entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, features)

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from autopar import _torch
 from autopar.errors import AutoparError, UsageError
 from autopar.frontend.origin import is_users
+from autopar.runtime.shared_memory import SharedGroup
 
 log = logging.getLogger("autopar")
 
@@ -71,8 +72,8 @@ class Meeting:
         """How many meetings have begun, which is the same on all ranks."""
         self.mirror: Mirror | None = None
         self.lender: Lender | None = None
-        self.carriers: set[dist.ProcessGroup] = {group}
-        """The groups that a rank may be stuck in."""
+        self.carriers: set[dist.ProcessGroup] = set()
+        """The other groups that a rank may be stuck in."""
         self._verdict: str | None = None
 
     def hold(self, what: str, numbers: Sequence[int], timeout: float, tag: int | None = None) -> list[list[int]]:
@@ -157,8 +158,9 @@ class Meeting:
             f"{self._who_is_where(what)}. A rank gives up when another has ended or has not come within {timeout:g} s,"
             f" and the run cannot go on after that. {_READING_ADVICE if what == READING else _ADVICE}"
         )
+        _torch.disconnect(self.group)  # first, or a rank that is woken could still complete this meeting
         for group in self.carriers:
-            _torch.disconnect(group)
+            group.disconnect() if isinstance(group, SharedGroup) else _torch.disconnect(group)
         return AutoparError(self._verdict)
 
     def _leave_word(self, what: str) -> None:

@@ -35,7 +35,7 @@ def quick_profile(world: World) -> Hardware:
     """Of this mesh's axes, from a few repeats. It is kept on disk, so that plans repeat."""
     if world not in _MEASURED:
         estimate = this_machine(world.device)
-        key = (as_configured(estimate), world.mesh, world.gather(socket.gethostname()))
+        key = (as_configured(estimate), world.mesh, world.shares_memory, world.gather(socket.gethostname()))
         known = world.from_first(lambda: cache.load("hardware", key, Hardware.from_json))
         if known is None:
             axes = (axis for axis, size in enumerate(world.mesh) if size > 1)
@@ -58,6 +58,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
         **_rates(world, repeats),
         devices_per_node=together if together < len(hosts) else None,
         links=tuple(links),
+        overlap=0.0 if any(world.shares_memory) and all(world.shares_memory) else estimate.overlap,
     )
     # Groups that were not measured go by the largest that were.
     for link in sorted(

@@ -63,7 +63,7 @@ class Runner:
         """While the model holds whole parameters, as for saving, a call is a plain one."""
         self._gathers_outputs = False
         self._entries: dict[int, _Entry] = {}
-        self.store = ParameterStore(world)
+        self.store = ParameterStore(world, fuses=self.options.backend == "inductor")
         self._start(planner or Planner(world, settings))
 
     def _start(self, planner: Planner) -> None:

@@ -21,12 +21,14 @@ from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
 from autopar.runtime.cards import select_own_card
 from autopar.runtime.meeting import WIDTH, Meeting, name_ranks, users_line
+from autopar.runtime.shared_memory import shared_group
 
 T = TypeVar("T")
 MeshLike = DeviceMesh | Sequence[int] | int | str | None
 
 TIMEOUT = datetime.timedelta(minutes=30)
 """How long a rank waits for the others, if autopar starts the process group. Solving and compiling count."""
+SHARED = "shared-"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class World:
     @property
     def rank(self) -> int:
         return sum(index * stride_of(self.mesh, axis) for axis, index in enumerate(self.place.coordinate))
+
+    @property
+    def shares_memory(self) -> tuple[bool, ...]:
+        """For each axis, whether its collectives go through shared memory."""
+        return tuple(name.startswith(SHARED) for name in self.place.groups)
 
     @property
     def is_first(self) -> bool:
@@ -175,8 +182,13 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
         meeting = _meeting(everyone, tuple(members), timeout)
         meeting.hold(f"joining the {device_type} mesh {show_mesh(shape)}", (), timeout)
         device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
-        meeting.carriers.update(device_mesh.get_group(axis) for axis in range(device_mesh.ndim))
-        return World(device, place_on(device_mesh), device_mesh, meeting, timeout)
+        place, groups = place_on(device_mesh), [device_mesh.get_group(axis) for axis in range(device_mesh.ndim)]
+        meeting.carriers.update(groups)
+        if device_type == "cpu":
+            names, carriers = zip(*map(_quickest, groups), strict=True)
+            place = replace(place, groups=names)
+            meeting.carriers.update(carriers)
+        return World(device, place, device_mesh, meeting, timeout)
 
 
 def place_on(device_mesh: DeviceMesh) -> Place:
@@ -216,6 +228,16 @@ def _leave() -> None:
 @functools.cache
 def _device_mesh(_everyone: dist.ProcessGroup, device_type: str, shape: Mesh) -> DeviceMesh:
     return init_device_mesh(device_type, shape)
+
+
+@functools.cache
+def _quickest(group: dist.ProcessGroup) -> tuple[str, dist.ProcessGroup]:
+    """What carries CPU tensors between the group's ranks, and its name."""
+    with _torch.clean_slate():
+        if group.size() == 1 or (shared := shared_group(group)) is None:
+            return group.group_name, group
+    _torch.register_group(name := f"{SHARED}{group.group_name}", shared)
+    return name, shared
 
 
 def _meeting(everyone: dist.ProcessGroup, ranks: tuple[int, ...], timeout: float) -> Meeting:

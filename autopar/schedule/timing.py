@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from autopar import ops
 from autopar.analysis.conversions import Hop, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.ir.graph import Role, TensorType
@@ -128,7 +129,7 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
         for local in instruction.outputs:
             if isinstance(loop.placements[local], Partial):
                 is_wide = local.value.type.dtype.itemsize >= 4 or costs.hardware.device == "cuda"
-                adds_itself = call and call.op is torch.ops.aten.mm.default and is_wide
+                adds_itself = call and call.op in (torch.ops.aten.mm.default, ops.live_outer) and is_wide
                 turn += (1 if adds_itself else 4) * moving(local)
             elif local in whole:
                 once += 2 * moving(local)

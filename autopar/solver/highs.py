@@ -47,10 +47,12 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
     if len(statement.choices) > SMALL:
         highs.setOptionValue("solve_relaxation", True)
         highs.setOptionValue("simplex_dual_edge_weight_strategy", 1)  # Devex, a third faster here
+        highs.setOptionValue("presolve", "off")  # undoing it can take minutes on a relaxation that takes 0.1 s
         bound = _run(highs) if statement.coupling is None else _sift(highs, statement, gap)
         _dive(highs, statement.choices)
         highs.clearSolver()
         highs.setOptionValue("solve_relaxation", False)
+        highs.setOptionValue("presolve", "choose")
         highs.setOptionValue("mip_pscost_minreliable", 0)
         highs.setOptionValue("mip_allow_restart", False)
     highs.setOptionValue("mip_rel_gap", gap)

@@ -193,6 +193,14 @@ CASES = {
         r(6, 3, 3),
         r(6, 3, 4),
     ),
+    "live tokens": (
+        lambda a, b, c, live, marks: (
+            ops.live_mm(c, a, b, live.flatten()),
+            ops.live_outer(a.T, a, live.flatten()),
+            ops.seen_tokens(live, marks, marks[:1], True),
+        ),
+        *(r(12, 6).detach(), r(6, 6).detach(), r(6).detach(), i(2, 6, 2).bool(), i(3, 6, 2, 2)),
+    ),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),
     "no rule": (lambda x: torch.linalg.matrix_exp(x), r(2, 3, 3)),
 }

@@ -33,6 +33,27 @@ def addmm(_call: Call, bias: TensorType, *_: Any, **__: Any) -> str:
     return f"+{'m n' if bias.ndim == 2 else 'n'}, m k, k n -> m n"
 
 
+def _live_flops(call: Call) -> int:
+    """As if every token were live."""
+    return 2 * math.prod(call.named["a"].shape) * call.results[0].shape[-1]
+
+
+@register_rule(ops.live_mm, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=_live_flops)
+def live_mm(*_: Any) -> str:
+    return "+n, m k, k n, m -> m n"
+
+
+@register_rule(ops.live_outer, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=_live_flops)
+def live_outer(*_: Any) -> str:
+    return "m k, k n, k -> m n"
+
+
+@register_rule(ops.seen_tokens)
+def seen_tokens(_call: Call, _live: TensorType, queries: TensorType | None, keys: TensorType | None, *_: Any) -> str:
+    first, second = ("b" if marks and marks.shape[0] != 1 else "_" for marks in (queries, keys))
+    return f"b, {first}, {second} -> b"
+
+
 def _grouped_flops(call: Call) -> int:
     return 2 * math.prod(call.operands[0].shape) * call.results[0].shape[-1]
 

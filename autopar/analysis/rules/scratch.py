@@ -19,7 +19,7 @@ _GLOO_RING_BUFFERS = 2 * 2**20
 
 def matmul(_device: str, _result: Tensor, /, **arguments: Any) -> int:
     """BLAS needs a copy of a matrix that is broadcast, or dense along neither dim."""
-    matrices = _tensors(arguments)[-2:]
+    matrices = [x for x in _tensors(arguments) if x.ndim > 1][-2:]
     return sum(_dense(x) for x in matrices if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
 
 

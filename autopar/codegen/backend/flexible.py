@@ -40,7 +40,7 @@ class Library:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lifted)  # type: ignore[assignment, misc]
         general = fx.GraphModule({}, graph)
         if general.code not in self._functions:
-            self._functions[general.code] = torch.compile(general.forward, fullgraph=True)
+            self._functions[general.code] = torch.compile(general.forward, fullgraph=True, backend=_torch.inductor)
         return _Flexible(self._functions[general.code], numbers, varying)
 
 

@@ -40,12 +40,14 @@ def use_onednn(graph: fx.Graph, spare: int) -> None:
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scratch: int) -> Tensor:
-    takes = _takes(a, b) and (bias is None or (bias.shape == b.shape[1:] and bias.is_contiguous()))
-    if takes and (a.is_contiguous() or a.nbytes <= scratch):  # it copies any other
+    if _takes(a, b, bias) and (a.is_contiguous() or a.nbytes <= scratch):  # it copies any other
         return _torch.onednn_linear(a, b.T, bias)
-    if not takes or not (rows := _rows(b, scratch)):
-        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
-    result = a.new_empty(len(a), b.size(1))
+    return matmul_into(a.new_empty(len(a), b.size(1)), a, b, bias, scratch)
+
+
+def matmul_into(result: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scratch: int) -> Tensor:
+    if not (rows := _rows(b, scratch)) or not _takes(a, b, bias):
+        return torch.mm(a, b, out=result) if bias is None else torch.addmm(bias, a, b, out=result)
     for part, block in zip(result.split(rows), a.split(rows), strict=True):
         part.copy_(_torch.onednn_linear(block, b.T, bias))
     return result
@@ -59,7 +61,9 @@ def add_matmul(a: Tensor, b: Tensor, total: Tensor, scratch: int) -> Tensor:
     return total
 
 
-def _takes(a: Tensor, b: Tensor) -> bool:
+def _takes(a: Tensor, b: Tensor, bias: Tensor | None = None) -> bool:
+    if bias is not None and not (bias.shape == b.shape[1:] and bias.is_contiguous()):
+        return False
     is_dense = b.is_contiguous() or b.T.is_contiguous()  # or else it falls back on code a thousand times slower
     return a.dtype == torch.float32 and is_dense and len(a) * b.numel() >= MIN_WORK and min(b.shape) >= 16
 

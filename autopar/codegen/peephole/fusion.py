@@ -14,7 +14,7 @@ import networkx as nx
 import torch
 from torch import Tensor, fx
 
-from autopar import _torch
+from autopar import _torch, ops
 from autopar.analysis.rules import Fusion, operator_of
 from autopar.codegen.peephole.nodes import base, elements, is_mutation, is_view, last_reads, readers, storages, tensors
 
@@ -126,11 +126,15 @@ def _split_biases(graph: fx.Graph) -> None:
     """Where only the next run reads a linear layer's result, that run adds the bias as it goes."""
     for (_, before), (is_fusible, run) in list(pairwise(_runs(graph))):
         node = before[-1]
-        if not is_fusible or node.target is not aten.addmm.default or set(node.kwargs.values()) - {1}:
+        has_bias = node.target in (aten.addmm.default, ops.live_mm) and node.args[0] is not None
+        if not is_fusible or not has_bias or set(node.kwargs.values()) - {1}:
             continue
         if all(reader in run for reader in readers(node)):
             with graph.inserting_before(node):
-                product = graph.call_function(aten.mm.default, node.args[1:])
+                is_live = node.target is ops.live_mm
+                product = graph.call_function(
+                    *((ops.live_mm, (None, *node.args[1:])) if is_live else (aten.mm.default, node.args[1:]))
+                )
             with _torch.clean_slate():
                 product.meta["val"] = torch.empty_like(node.meta["val"])
             node.target, node.args, node.kwargs = aten.add.Tensor, (product, node.args[0]), {}

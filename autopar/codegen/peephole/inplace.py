@@ -5,9 +5,12 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
+from autopar import ops
 from autopar.codegen.peephole.nodes import base, elements, is_mutation, is_wait, last_reads, storages
 
 aten = torch.ops.aten
+
+_ADDING = {aten.mm.default: aten.addmm_.default, ops.live_outer: ops.live_outer_}
 
 
 def drop_copies(graph: fx.Graph, donated: Collection[fx.Node]) -> None:
@@ -34,11 +37,8 @@ def accumulate_matmuls(graph: fx.Graph) -> None:
     """`total += a @ b` as one call, so that the product never exists."""
     for node in graph.find_nodes(op="call_function", target=aten.add_.Tensor):
         total, product = node.args
-        is_alone = product.target is aten.mm.default and len(product.users) == 1 and total.op == "placeholder"
+        is_alone = product.target in _ADDING and len(product.users) == 1 and total.op == "placeholder"
         if is_alone and total.meta["val"].dtype == product.meta["val"].dtype:
-            product.target, product.args, product.meta["val"] = (
-                aten.addmm_.default,
-                (total, *product.args),
-                node.meta["val"],
-            )
+            product.target, product.args = _ADDING[product.target], (total, *product.args)
+            product.meta["val"] = node.meta["val"]
             graph.erase_node(node)

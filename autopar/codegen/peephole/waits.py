@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from autopar import ops
 from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, readers, storages
 
 
@@ -13,7 +14,9 @@ def fill_waits(graph: fx.Graph) -> None:
     """A matmul that nothing here reads, such as a weight's gradient, is put off until a collective has started."""
     spare: list[fx.Node] = []
     for node in list(graph.nodes):
-        if node.target is torch.ops.aten.mm.default and all(reader.op == "output" for reader in readers(node)):
+        if node.target in (torch.ops.aten.mm.default, ops.live_outer) and all(
+            reader.op == "output" for reader in readers(node)
+        ):
             spare = _with_views(node)
         elif is_wait(node):
             for other in (other for other in spare if other < node):

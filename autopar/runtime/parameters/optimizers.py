@@ -1,12 +1,14 @@
-"""Letting torch's elementwise optimizers step on the plain local shards, at a plain optimizer's speed."""
+"""Letting torch's elementwise optimizers step on the plain local shards, and Adam in one pass over memory."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 
 from autopar import _torch
 from autopar.runtime.parameters.tensors import Sharded
@@ -21,20 +23,22 @@ ELEMENTWISE = (
 _LOCAL, _FORM = operator.attrgetter("share.local"), operator.attrgetter("share.form")
 
 
-def step_on_shards(optimizer: Optimizer) -> None:
+def speed_up(optimizer: Optimizer, fuses: bool) -> None:
     if type(optimizer) not in ELEMENTWISE:
         return
     stand_ins: list[Tensor] = []
 
     files_again = type(optimizer) is optim.SGD
+    fuses = fuses and isinstance(optimizer, optim.Adam)
 
-    def unwrap(lists: Sequence[list[Any]]) -> None:
-        if not (sharded := _aligned(lists)):
-            return
-        torch.autograd.graph.increment_version(lists[0])  # so that autograd still notices a step before backward
-        for items in sharded:
-            items[:] = map(_LOCAL, items)
-        stand_ins.extend(lists[0] if files_again else ())
+    def unwrap(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
+        if sharded := _aligned(lists):
+            torch.autograd.graph.increment_version(lists[0])  # so that autograd still notices a step before backward
+            for items in sharded:
+                items[:] = map(_LOCAL, items)
+            stand_ins.extend(lists[0] if files_again else ())
+        if fuses and not (group["fused"] or group["capturable"] or group["differentiable"]):
+            _step_fused(group, lists)
 
     def tidy(optimizer: Optimizer, *_: Any) -> None:
         """SGD files its momentum under the tensors that it stepped. It is already under the parameters."""
@@ -44,6 +48,33 @@ def step_on_shards(optimizer: Optimizer) -> None:
 
     _torch.after_collecting(optimizer, unwrap)
     optimizer.register_step_post_hook(tidy)
+
+
+def _step_fused(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
+    """Step with torch's fused kernel where that differs only in rounding, and take those tensors off Adam's lists."""
+    *states, steps = lists
+    numbers = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    numbers |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
+    rows = list(zip(*filter(None, states), strict=True))
+    if not rows or any(isinstance(x, Tensor) for x in numbers.values()):
+        return
+    device = rows[0][0].device
+    suits = [
+        all(_is_dense_float(x, device) for x in row) and step.is_cpu for row, step in zip(rows, steps, strict=True)
+    ]
+    if not any(suits):
+        return
+    *tensors, counts = ([*itertools.compress(items, suits)] for items in lists)
+    on_device = torch.stack(counts).to(device, torch.float32, non_blocking=True).unbind()
+    adam(*tensors, list(on_device), fused=True, decoupled_weight_decay=group["decoupled_weight_decay"], **numbers)  # type: ignore[misc, arg-type]
+    _torch.add_to_each(counts, 1)
+    torch.autograd.graph.increment_version(tensors[0])
+    for items in lists:
+        items[:] = [x for x, is_done in zip(items, suits, strict=False) if not is_done]
+
+
+def _is_dense_float(x: Tensor, device: torch.device) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32 and x.device == device and x.is_contiguous()
 
 
 def _aligned(lists: Sequence[list[Any]]) -> list[list[Sharded]]:

@@ -19,7 +19,7 @@ from autopar.frontend import successors
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.parameters import shards
-from autopar.runtime.parameters.optimizers import step_on_shards
+from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, gathered, shard, shard_gradient
 from autopar.runtime.world import World
@@ -31,8 +31,9 @@ class ParameterStore:
     Optimizers are not searched for. Each comes forward when it steps, or is passed to `save` or `load`.
     """
 
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, world: World, fuses: bool = False) -> None:
+        """If it `fuses`, Adam's steps run as one kernel."""
+        self.world, self._fuses = world, fuses
         self.steps = 0
         """A checksum of the optimizers' steps and learning rates since the last call, for the ranks to compare."""
         self._parameters: dict[int, Tensor] = {}
@@ -123,8 +124,8 @@ class ParameterStore:
             for index, held in enumerate(group["params"]):
                 if id(parameter := successors.current(held, self._parameters)) not in self._parameters:
                     continue
-                if optimizer not in self._optimizers and self.world.device_mesh:
-                    step_on_shards(optimizer)
+                if optimizer not in self._optimizers and (self.world.device_mesh or self._fuses):
+                    speed_up(optimizer, self._fuses)
                 self._optimizers[optimizer] = seen
                 if parameter is not held:  # it was built before `compile`
                     group["params"][index] = parameter

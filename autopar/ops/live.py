@@ -1,0 +1,44 @@
+"""Matmuls that may leave out tokens which cannot reach the loss. passes/live_tokens.py proves where that is exact.
+
+`live` has a flag for each token. An operator is free to ignore it, as these definitions do. On a CPU the linker puts
+codegen/backend/live.py in their place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("autopar", "FRAGMENT")
+
+
+def _operator(schema: str, definition: Callable[..., Any]) -> Any:
+    op = getattr(torch.ops.autopar, _library.define(schema)).default
+    _library.impl(op, definition, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, definition, lib=_library)
+    return op
+
+
+def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | None, causal: bool) -> Tensor:
+    """`live`, and the keys that any query may see; if `causal`, only those before a row's last live token."""
+    seen = live.flip(1).cumsum(1).flip(1) > 0 if causal else torch.ones_like(live)
+    if query_marks is not None and key_marks is not None:
+        seen = seen & (key_marks <= query_marks.amax(1, keepdim=True)).all(-1)
+    return live | seen
+
+
+seen_tokens = _operator(
+    "seen_tokens(Tensor live, Tensor? query_marks, Tensor? key_marks, bool causal) -> Tensor", _seen_tokens
+)
+# The rows of `a` are tokens. The result's other rows may be zero.
+live_mm = _operator(
+    "live_mm(Tensor? bias, Tensor a, Tensor b, Tensor live) -> Tensor",
+    lambda bias, a, b, live: torch.mm(a, b) if bias is None else torch.addmm(bias, a, b),
+)
+# The sum is over tokens, and the others add zero.
+live_outer = _operator("live_outer(Tensor a, Tensor b, Tensor live) -> Tensor", lambda a, b, live: torch.mm(a, b))
+live_outer_ = _operator(
+    "add_live_outer_(Tensor(a!) total, Tensor a, Tensor b, Tensor live) -> Tensor(a!)",
+    lambda total, a, b, live: total.addmm_(a, b),
+)

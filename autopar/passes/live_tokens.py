@@ -1,0 +1,367 @@
+"""Letting matmuls leave out the tokens that cannot reach the loss: those without a label in the head, and padding in
+all layers.
+
+    mm(x, w)    ->    live_mm(x, w, live)
+
+It is done only if the whole step, backward included, provably gives the same results. The proof follows each tensor's
+tokens through the operators' rules, as if every token had a device of its own, and tracks two things: in which
+tokens a tensor may be wrong though finite, and in which it is surely zero. A wrong token must be multiplied by a zero
+before tokens are mixed or anything is returned.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from autopar import ops
+from autopar.analysis.cost import is_heavy
+from autopar.analysis.rules import is_barrier, is_recomputable
+from autopar.analysis.strategies import split_call, splits_giving, through
+from autopar.frontend.origin import Origin
+from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
+from autopar.ir.layout import Layout, Shard
+from autopar.ir.sizes import hint, is_same, settled
+from autopar.passes.fused_loss import is_linear
+from autopar.passes.views import reshape
+
+aten = torch.ops.aten
+
+MIN_WEIGHT = 2**14
+"""Elements. With a smaller weight, finding the live tokens takes as long as multiplying them all."""
+
+_ATTENTIONS = (ops.attention, ops.attention_backward)
+_FINITE = frozenset(
+    """_to_copy add sub rsub mul neg sum where cat constant_pad_nd gather mm addmm tanh sigmoid relu gelu silu
+    tanh_backward sigmoid_backward threshold_backward gelu_backward silu_backward native_layer_norm
+    native_layer_norm_backward rms_norm rms_norm_backward rotary rotary_backward gated gated_backward top_logit sum_exp
+    logits_gradient""".split()
+)
+"""Operators that give finite results for any finite floats."""
+
+
+class Dead(IntEnum):
+    """Each set of tokens has those before it."""
+
+    NONE = 0
+    UNSEEN = 1  # without a label, and no token that has one can see them, even through others
+    UNLABELLED = 2
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """What is known of one tensor. A tensor of which nothing is known is right everywhere."""
+
+    layout: Layout
+    wrong: Dead
+    zero: Dead
+
+
+class _Unproved(Exception):
+    pass
+
+
+def skip_dead_tokens(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
+    losses = [node for node in origins if node.call and node.call.op is ops.top_logit]
+    if len(losses) != 1:
+        return origins
+    for in_all_layers in (True, False):
+        try:
+            return _Proof(origins, losses[0], in_all_layers).rewritten()
+        except _Unproved:
+            continue
+    return origins
+
+
+class _Proof:
+    def __init__(self, origins: Mapping[Node, Origin], loss: Node, in_all_layers: bool) -> None:
+        """Raises _Unproved."""
+        self._origins, self._logits = origins, loss.uses[0].type
+        self._producer = {value: node for node in origins for value in node.results}
+        self._labelled = self._find_labelled(loss)
+        self._count = math.prod(self._logits.shape[:-1])
+        attentions = [node for node in origins if node.call and node.call.op is ops.attention] * in_all_layers
+        self._attentions = [node for node in attentions if self._is_over_tokens(node)]
+        shapes = {(node.uses[0].type.shape[0], node.uses[0].type.shape[2]) for node in self._attentions}
+        if in_all_layers and (len(shapes) != 1 or not all(_hides_keys(node) for node in self._attentions)):
+            raise _Unproved
+        rows = (node.results[0].type.shape[:-1] for node in origins if not self._around_logits.isdisjoint(node.results))
+        self._grid = next(iter(shapes), None) or max(
+            (x for x in rows if is_same([math.prod(x)], [self._count])), key=len, default=(self._count,)
+        )
+        self._mesh = tuple(hint(size) for size in self._grid if hint(size) > 1)
+        self._known: dict[Value, _Tokens] = {}
+        self._skips: dict[Node, tuple[Any, Dead]] = {}
+        self._start = max((i + 1 for i, node in enumerate(origins) if is_barrier(node)), default=0)
+        for index, node in enumerate(origins):
+            self._see(node, index >= self._start)
+        if not self._mesh or not self._skips:
+            raise _Unproved
+
+    def rewritten(self) -> dict[Node, Origin]:
+        """The flags come first, so that equal blocks stay equal."""
+        flags = _Flags(self._producer)
+        live = {Dead.UNLABELLED: reshape(flags.copied(self._labelled), self._grid)}
+        live[Dead.UNSEEN], is_causal = live[Dead.UNLABELLED], all(_named(x)["causal"] for x in self._attentions)
+        marks = ([_named(node)[side] for side in ("query_marks", "key_marks")] for node in self._attentions)
+        for pair in dict.fromkeys(tuple(use and flags.copied(use) for use in each) for each in marks):
+            live[Dead.UNSEEN] = flags.made(
+                ops.seen_tokens, [live[Dead.UNSEEN], *pair, is_causal], live[Dead.UNSEEN].type
+            )
+        nodes = list(self._origins)
+        at = next(i for i, node in enumerate(nodes) if i >= self._start and node.call)
+        origin = replace(self._origins[nodes[at - 1 if self._start else at]], backward=False)
+        found = {node: self._origins[node] for node in nodes[:at]} | dict.fromkeys(flags.nodes, origin)
+        for node in nodes[at:]:
+            op, dead = self._skips.get(node, (None, Dead.NONE))
+            new = _with_flags(node, op, reshape(live[dead], (settled(self._count),))) if op else node
+            found[new] = self._origins[node]
+        return found
+
+    def _find_labelled(self, loss: Node) -> Use:
+        """`cross_entropy` looks each target up as `where(labelled, target, 0)`."""
+        lookups = (
+            n for n in self._origins if n.call and n.call.op is aten.gather.default and n.uses[0] == loss.uses[0]
+        )
+        for choice in (self._producer[node.uses[1].value] for node in lookups):
+            if choice.call and choice.call.op is aten.where.self:
+                return choice.uses[0]
+        raise _Unproved
+
+    def _is_over_tokens(self, attention: Node) -> bool:
+        q, k = (_named(attention)[name].type.shape for name in "qk")
+        return is_same([q[0] * q[2], k[2]], [self._count, q[2]])
+
+    def _layout(self, dim: int) -> Layout:
+        """Of a tensor that has all tokens along one dim, in order."""
+        return tuple(Shard(dim, math.prod(self._mesh[:axis])) for axis in range(len(self._mesh)))
+
+    def _moved(self, layout: Layout, views: Sequence[Call]) -> Any:
+        found = tuple(through([_hinted(view) for view in views], p, n) for p, n in zip(layout, self._mesh, strict=True))
+        return None if None in found else found
+
+    def _read(self, use: Use) -> _Tokens | None:
+        if (known := self._known.get(use.value)) and (layout := self._moved(known.layout, use.views)):
+            return replace(known, layout=layout)
+        if known and known.wrong:
+            raise _Unproved
+        if use == self._labelled:
+            flat = Use(Value("", TensorType((self._count,), torch.bool)))
+            layout = self._moved(self._layout(0), reshape(flat, use.type.shape).views)
+            return layout and _Tokens(layout, Dead.NONE, Dead.UNLABELLED)  # type: ignore[no-any-return]
+        return None
+
+    def _see(self, node: Node, may_skip: bool) -> None:
+        operands = {i: tokens for i, tokens in enumerate(map(self._read, node.uses)) if tokens}
+        wrong = max((x.wrong for x in operands.values()), default=Dead.NONE)
+        if wrong and not (node.call and (node.call.op in _ATTENTIONS or self._stays_finite(node, operands))):
+            raise _Unproved
+        if node.call and node.call.op in _ATTENTIONS:
+            self._see_attention(node, operands, wrong)
+        elif node.call and operands:
+            self._see_others(node, operands, wrong)
+        if may_skip and (skip := self._skip(node, operands)):
+            self._skips[node] = op, dead = skip
+            known = self._known.get(node.results[0], _Tokens(self._layout(0), Dead.NONE, Dead.NONE))
+            if op is ops.live_mm and known.zero < dead:
+                if known.layout != self._layout(0):
+                    raise _Unproved
+                self._known[node.results[0]] = replace(known, wrong=max(known.wrong, dead))
+
+    def _see_others(self, node: Node, operands: dict[int, _Tokens], wrong: Dead) -> None:
+        assert node.call is not None
+        call, (position, first) = _hinted(node.call), max(operands.items(), key=lambda item: item[1].wrong)
+        pairs: Any = zip(first.layout, self._mesh, strict=True)
+        strategy = split_call(
+            call, tuple(next(splits_giving(call, position, *pair), None) for pair in pairs), self._mesh
+        )
+        aligned = {i: x for i, x in operands.items() if strategy and x.layout == strategy.operands[i]}
+        if any(x.wrong for i, x in operands.items() if i not in aligned):
+            raise _Unproved
+        zero = max(
+            (dead for dead in Dead if self._gives_zero(node, {i for i, x in aligned.items() if x.zero >= dead})),
+            default=Dead.NONE,
+        )
+        wrong = Dead.NONE if zero >= wrong else wrong
+        for value, layout in zip(node.results, strategy.results if aligned and strategy else (), strict=False):
+            if all(isinstance(p, Shard) for p in layout) and (value.type.dtype.is_floating_point or not wrong):
+                self._known.update({value: _Tokens(layout, wrong, zero)} if wrong or zero else {})
+            elif wrong:
+                raise _Unproved
+
+    def _see_attention(self, node: Node, operands: dict[int, _Tokens], wrong: Dead) -> None:
+        """A query that is not dead sees no dead key, so a dead key gets gradients only from dead queries."""
+        assert node.call is not None
+        is_backward, axes = node.call.op is ops.attention_backward, zip((0, 2), self._grid, strict=False)
+        layout = tuple(Shard(dim) for dim, size in axes if hint(size) > 1)
+        marks = [_named(node)[name] for name in ("query_marks", "key_marks", "causal")]
+        is_counted = any(
+            marks == [_named(x)[n] for n in ("query_marks", "key_marks", "causal")] for x in self._attentions
+        )
+        fits = is_counted and self._is_over_tokens(node) and all(x.layout == layout for x in operands.values())
+        is_zero = is_backward and 0 in operands and operands[0].zero > Dead.NONE
+        if wrong and not (
+            fits and wrong == Dead.UNSEEN and is_zero == is_backward and max(operands) < 3 + 3 * is_backward
+        ):
+            raise _Unproved
+        if fits and (wrong or is_zero):
+            known = _Tokens(layout, Dead.NONE, Dead.UNSEEN) if is_backward else _Tokens(layout, wrong, Dead.NONE)
+            self._known.update(dict.fromkeys(node.results, known))
+
+    def _gives_zero(self, node: Node, zeros: set[int]) -> bool:
+        """Whether a token's results are zero if these operands are."""
+        assert node.call is not None
+        if node.call.op is aten.where.self:
+            return (0 in zeros or 1 in zeros) and (2 in zeros or _is_zeros(self._producer[node.uses[2].value]))
+        if node.call.op is aten.cat.default:
+            return len(zeros) == len(node.uses)
+        if node.call.name.endswith("_backward") and (node.call.name in _FINITE or node.call.name.startswith("embed")):
+            return 0 in zeros
+        if node.call.op in (aten.add.Tensor, aten.sub.Tensor) and len(node.uses) < 2:
+            return False
+        subsets = ({0}, {1}, {0, 1}, {2, 4})
+        return any(each <= zeros and is_linear(node, each, self._producer) for each in subsets)
+
+    def _stays_finite(self, node: Node, operands: dict[int, _Tokens]) -> bool:
+        assert node.call is not None
+        name, named = node.call.name, node.call.named
+        if name in ("log", "div"):
+            last = self._producer[node.uses[-1].value].call
+            is_safe = name == "div" and (len(node.uses) == 1 or not (1 in operands and operands[1].wrong))
+            return is_safe or bool(last and last.op is ops.sum_exp)
+        if name == "rsqrt":  # as in a norm that was not recognized
+            return self._is_square(node.uses[0].value, is_raised=True)
+        if node.call.op is aten.pow.Tensor_Scalar:
+            return named["exponent"] in (0, 1, 2, 3)
+        return name in _FINITE and node.call.op.namespace in ("aten", "autopar") and named.get("eps", 1) > 0
+
+    def _is_square(self, value: Value, is_raised: bool = False) -> bool:
+        """Whether it is a mean or sum of squares; if it `is_raised`, with a positive number added."""
+        if (call := (node := self._producer[value]).call) is None or not node.uses:
+            return False
+        is_by_number = len(node.uses) == 1 and call.name in ("add", "div") and (call.args[1] > 0) is True
+        if is_raised:
+            return is_by_number and call.name == "add" and self._is_square(node.uses[0].value)
+        if call.name == "sum" or (is_by_number and call.name == "div"):
+            return self._is_square(node.uses[0].value)
+        return (call.op is aten.pow.Tensor_Scalar and call.args[1] == 2) or (
+            call.name == "mul" and node.uses[1:] == node.uses[:1]
+        )
+
+    def _skip(self, node: Node, operands: dict[int, _Tokens]) -> tuple[Any, Dead] | None:
+        """The operator that a matmul becomes, and the tokens that it leaves out."""
+        if node.call is None or node.call.op not in (aten.mm.default, aten.addmm.default):
+            return None
+        (a, b), first = (use.type.shape for use in node.uses[-2:]), len(node.uses) - 2
+        if set(node.call.kwargs.values()) - {1} or (first and node.uses[0].type.ndim != 1):
+            return None
+        is_head = any(is_same(shape, (self._count, self._logits.shape[-1])) for shape in (a, a[::-1], b, (a[0], b[1])))
+        dead = (
+            Dead.UNLABELLED
+            if is_head and self._touches_logits(node)
+            else Dead.UNSEEN
+            if self._attentions
+            else Dead.NONE
+        )
+        zeros = {(i - first, x.layout) for i, x in operands.items() if x.zero >= dead}
+        if dead and not first and zeros & {(0, self._layout(1)), (1, self._layout(0))}:
+            return (ops.live_outer, dead) if hint(a[0] * b[1]) >= MIN_WEIGHT else None
+        is_backward = self._origins[node].backward or any(x.zero for x in operands.values())
+        has_tokens = is_same(a[:1], [self._count]) and hint(math.prod(b)) >= MIN_WEIGHT
+        is_weight = self._is_weight(node.uses[-1].value)
+        return (
+            (ops.live_mm, dead)
+            if dead and has_tokens and is_weight and ((0, self._layout(0)) in zeros or not is_backward)
+            else None
+        )
+
+    def _is_weight(self, value: Value) -> bool:
+        node = self._producer[value]
+        return node.role is Role.PARAMETER or (len(node.uses) == 1 and self._is_weight(node.uses[0].value))
+
+    def _touches_logits(self, node: Node) -> bool:
+        return not self._around_logits.isdisjoint((*node.results, *(use.value for use in node.uses)))
+
+    @functools.cached_property
+    def _around_logits(self) -> set[Value]:
+        """The logits and their gradient, with what lies between those and the nearest matmuls."""
+        calls = [(node, node.call.op) for node in self._origins if node.call]
+        found, stack = set(), [node.uses[0].value for node, op in calls if op is ops.top_logit]
+        while stack:
+            found.add(value := stack.pop())
+            if not is_heavy(node := self._producer[value]):
+                stack += [
+                    x.value for x in node.uses if hint(math.prod(x.type.shape)) == hint(math.prod(self._logits.shape))
+                ]
+        later = set[Value]()
+        for node, op in calls:
+            if op is ops.logits_gradient or not (is_heavy(node) or later.isdisjoint(use.value for use in node.uses)):
+                later.update(node.results)
+        return found | later
+
+
+class _Flags:
+    """New nodes, and copies of the cheap ones that they need, as those may come late."""
+
+    def __init__(self, producer: Mapping[Value, Node]) -> None:
+        self._producer = producer
+        self._made: dict[Any, Node] = {}
+        self._copies: dict[Node, Node] = {}
+
+    @property
+    def nodes(self) -> Iterable[Node]:
+        return self._made.values()
+
+    def copied(self, use: Use) -> Use:
+        node = self._producer[use.value]
+        if node.role is Role.INPUT:
+            return use
+        if node.call is None or is_heavy(node) or not is_recomputable(node):
+            raise _Unproved
+        if node not in self._copies:
+            self._copies[node] = self._node(node.call, tuple(map(self.copied, node.uses)))
+        return Use(self._copies[node].results[node.results.index(use.value)], use.views)
+
+    def made(self, op: Any, args: Sequence[Any], result: TensorType) -> Use:
+        return Use(self._node(*_call(op, args, result)).results[0])
+
+    def _node(self, call: Call, uses: tuple[Use, ...]) -> Node:
+        if (call, uses) not in self._made:
+            name = f":live.{call.name}.{len(self._made)}"
+            results = tuple(Value(name + f".{i}" * (i > 0), type) for i, type in enumerate(call.results))
+            self._made[call, uses] = Node(name, Role.COMPUTE, uses, results, call)
+        return self._made[call, uses]
+
+
+def _with_flags(node: Node, op: Any, live: Use) -> Node:
+    bias = [None] * (op is ops.live_mm and len(node.uses) == 2)
+    call, uses = _call(op, [*bias, *node.uses, live], node.results[0].type)
+    return replace(node, uses=uses, call=call)
+
+
+def _call(op: Any, args: Sequence[Any], result: TensorType) -> tuple[Call, tuple[Use, ...]]:
+    uses, slots = tuple(x for x in args if isinstance(x, Use)), map(Slot, range(len(args)))
+    given = [next(slots) if isinstance(x, Use) else x for x in args]
+    return Call(op, given, {}, tuple(use.type for use in uses), (result,), (0,)), uses
+
+
+def _named(node: Node) -> dict[str, Any]:
+    """A call's arguments, with a `Use` for each tensor."""
+    assert node.call is not None
+    return dict(zip(node.call.named, node.call.bind(node.uses)[0], strict=True))
+
+
+def _hides_keys(attention: Node) -> bool:
+    return bool(_named(attention)["causal"] or _named(attention)["key_marks"])
+
+
+def _is_zeros(node: Node) -> bool:
+    return node.call is not None and node.call.op is aten.full.default and node.call.args[1] == 0
+
+
+def _hinted(call: Call) -> Call:
+    return call.at(hint)

@@ -1,0 +1,165 @@
+"""Collectives between the CPU ranks of one node, through shared memory.
+
+gloo sends through the kernel's network stack, from threads that need the cores that compute. Here a rank copies into a
+small buffer that the other has mapped, and says so through a pipe. Each collective is over when its call returns.
+"""
+
+import mmap
+import os
+import select
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopar import _torch
+from autopar.codegen.transport import FEW
+
+BUFFER = 2**20
+"""Bytes that a rank has in flight to all others. More would leave the cache, and it is not counted under the cap."""
+SPIN = 2e-3
+"""Seconds that a rank polls before it sleeps, as waking a core takes longer than most waits."""
+_CLOSED = (-1).to_bytes(8, "little", signed=True)
+
+Combine = Callable[[Tensor, Tensor], object]
+
+
+class _Channel:
+    """To and from one other rank. Each direction has two slots, so one can be filled while the other is read."""
+
+    def __init__(self, slot: int) -> None:
+        self._turn = 0
+        self._memory, (self._bell, self._spare) = os.memfd_create("autopar"), os.pipe()
+        os.ftruncate(self._memory, 2 * slot)
+        self._inbox = _mapped(self._memory)
+        self._inbox[0, :16] = torch.tensor(list(token := uuid.uuid4().bytes), device="cpu")
+        self.address = (f"/proc/{os.getpid()}/fd/{self._memory}", f"/proc/{os.getpid()}/fd/{self._spare}", token)
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+
+    def connect(self, memory: str, bell: str, token: bytes) -> None:
+        """Raises OSError if the paths do not lead to the other rank, as from another container."""
+        if not os.readlink(memory).startswith("/memfd:autopar"):
+            raise OSError("it is another program's")
+        with open(memory, "r+b") as file:
+            if file.read(len(token)) != token:
+                raise OSError("it is another run's")
+            self._outbox = _mapped(file.fileno())
+        self._rope = os.open(bell, os.O_WRONLY)
+
+    def seal(self) -> None:
+        """From now on only the other rank can ring, so its end is noticed."""
+        os.close(self._spare)
+        os.close(self._memory)
+
+    def send(self, part: Tensor) -> None:
+        self._turn += 1
+        if part.nbytes:
+            self._outbox[self._turn % 2, : part.nbytes].view(part.dtype).copy_(part)
+        try:
+            os.write(self._rope, part.nbytes.to_bytes(8, "little"))
+        except BrokenPipeError:
+            raise dist.DistError("another rank has ended") from None
+
+    def receive(self, like: Tensor, timeout: float) -> Tensor:
+        """It stays valid until the next `send`."""
+        end = time.monotonic() + SPIN
+        while not self._poll.poll(0) and time.monotonic() < end:
+            os.sched_yield()
+        if not self._poll.poll(min(1000 * timeout, 2**31 - 1)):
+            raise dist.DistError(f"another rank has not come to a collective within {timeout:g} s")
+        if os.read(self._bell, 8) != like.nbytes.to_bytes(8, "little"):
+            raise dist.DistError("another rank has ended, or has left a collective")
+        return self._inbox[self._turn % 2, : like.nbytes].view(like.dtype)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.write(self._rope, _CLOSED)
+
+
+class SharedGroup(dist.ProcessGroup):
+    """Has the collectives that codegen/transport.py uses between few CPUs."""
+
+    def __init__(self, rank: int, channels: dict[int, _Channel], slot: int, timeout: float) -> None:
+        super().__init__(rank, len(channels) + 1)  # type: ignore[call-arg, arg-type]
+        self._own, self._channels, self._slot, self._timeout = rank, channels, slot, timeout
+
+    def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
+        x, ranks = tensors[0].view(-1), range(self.size())
+        sent = [x if self._own == options.rootRank else x[:0] for _ in ranks]
+        self._exchange(sent, [x if rank == options.rootRank else x[:0] for rank in ranks], Tensor.copy_)
+        return _torch.finished_work(tensors)
+
+    def all_to_all_single(self, result: Tensor, x: Tensor, received: list[int], sent: list[int], _: Any) -> Any:  # type: ignore[override]
+        shares, targets = ([part.view(-1) for part in y.split(n)] for y, n in ((x, sent), (result, received)))
+        targets[self._own].copy_(shares[self._own])
+        self._exchange(shares, targets, Tensor.copy_)
+        return _torch.finished_work(result)
+
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
+        """Each rank reduces one share and hands it out, so all get the same bits."""
+        kinds = (
+            (dist.ReduceOp.SUM, Tensor.add_),
+            (dist.ReduceOp.MAX, Tensor.clamp_min_),
+            (dist.ReduceOp.MIN, Tensor.clamp_max_),
+        )
+        shares = tensors[0].view(-1).tensor_split(self.size())
+        own = [shares[self._own]] * self.size()
+        self._exchange(shares, own, next(combine for kind, combine in kinds if options.reduceOp == kind))
+        self._exchange(own, shares, Tensor.copy_)
+        return _torch.finished_work(tensors)
+
+    def disconnect(self) -> None:
+        """Wakes the other ranks from any collective, now or later."""
+        for channel in self._channels.values():
+            channel.close()
+
+    def _exchange(self, sent: Sequence[Tensor], targets: Sequence[Tensor], combine: Combine) -> None:
+        """Both have a flat tensor for each rank."""
+        step = self._slot // sent[0].element_size()
+        lengths = {rank: max(sent[rank].numel(), targets[rank].numel()) for rank in self._channels}
+        for start in range(0, max(lengths.values()), step):
+            active = [(rank, channel) for rank, channel in self._channels.items() if start < lengths[rank]]
+            for rank, channel in active:
+                channel.send(sent[rank][start : start + step])
+            for rank, channel in active:
+                target = targets[rank][start : start + step]
+                combine(target, channel.receive(target, self._timeout))
+
+
+def shared_group(group: dist.ProcessGroup) -> SharedGroup | None:
+    """On all of the group's ranks together. None unless torchrun started them as one node, and they can share."""
+    rank, size = group.rank(), group.size()
+
+    def gather(item: Any) -> list[Any]:
+        items = [None] * size
+        dist.all_gather_object(items, item, group)
+        return items
+
+    is_possible = sys.platform == "linux" and 1 < size <= FEW and os.environ.get("AUTOPAR_SHARED_MEMORY") != "0"
+    if set(gather((is_possible, os.environ.get("GROUP_RANK")))) != {(True, os.environ.get("GROUP_RANK"))}:
+        return None
+    slot = BUFFER // (2 * (size - 1)) // mmap.PAGESIZE * mmap.PAGESIZE
+    channels = {other: _Channel(slot) for other in range(size) if other != rank}
+    addresses, is_connected = gather({other: channel.address for other, channel in channels.items()}), False
+    with suppress(OSError):
+        for other, channel in channels.items():
+            channel.connect(*addresses[other][rank])
+        is_connected = True
+    are_connected = all(gather(is_connected))
+    for channel in channels.values():
+        channel.seal()
+    return SharedGroup(rank, channels, slot, _torch.timeout_of(group).total_seconds()) if are_connected else None
+
+
+def _mapped(file: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8).view(2, -1)

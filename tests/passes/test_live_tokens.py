@@ -1,0 +1,126 @@
+"""Tokens that cannot reach the loss are left out of matmuls, but only where nothing changes by that."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autopar.codegen.backend import live
+from autopar.passes import live_tokens
+from tests.models import Lambda, llama
+from tests.parity import assert_same_step, loss_of, pair
+
+
+class Multiplications(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.count += args[-2].numel() * args[-1].size(1)
+        return op(*args, **kwargs or {})
+
+
+def padded(length=24, left=False):
+    ids, mask = torch.randint(3, 50, (4, length)), torch.arange(length) < torch.tensor([[length], [6], [13], [3]])
+    mask = mask.flip(1) if left else mask
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask | (ids < 12), -100)}
+
+
+def skipping(model, *batches, **options):
+    """How many matmuls are of each kind, after steps that are compared with the plain model's."""
+    with mock.patch.object(live_tokens, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
+        compiled, plain = pair(model, **options)
+        for batch in batches:
+            assert_same_step(compiled, plain, **batch)
+        with Multiplications() as ours:
+            loss_of(compiled(**batch)).backward()
+    with Multiplications() as theirs:
+        loss_of(plain(**batch)).backward()
+    calls = (node.call for node in compiled._autopar_runner.program.schedule.graph.nodes if node.call)
+    return Counter(call.name for call in calls if "mm" in call.name or "outer" in call.name), ours, theirs
+
+
+def gemma():
+    """It has a sliding window, soft-capped logits, and norms of its own."""
+    sizes = {"vocab_size": 53, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 4}
+    return hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**sizes, final_logit_softcapping=3.0, sliding_window_pattern=2))
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=53, n_embd=16, n_layer=1, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    )
+
+
+def bert():
+    sizes = {"vocab_size": 53, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return hf.BertForMaskedLM(hf.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+
+
+MODELS = {"llama": lambda: llama(num_hidden_layers=2), "gemma": gemma, "gpt2": gpt2, "bert": bert}
+
+
+@pytest.mark.parametrize(
+    ("name", "left"), [("llama", False), ("llama", True), ("gemma", False), ("gpt2", False), ("bert", False)]
+)
+def test_padding_is_left_out_of_every_layer(name, left):
+    kinds, ours, theirs = skipping(MODELS[name](), padded(left=left), recompute="none")
+    assert kinds.keys() - {"bmm"} == {"live_mm", "live_outer"}
+    assert 0 < ours.count < 0.7 * theirs.count
+
+
+def sharded(strategy, lengths):
+    return skipping(llama(num_hidden_layers=1), *map(padded, lengths), strategy=strategy)[0]["live_outer"]
+
+
+@pytest.mark.parametrize(("strategy", "lengths"), [("fsdp", (24, 17, 30)), ("tp", (24,))])
+def test_it_works_sharded_and_at_any_length(two, strategy, lengths):
+    assert two.run(sharded, strategy, lengths) == [8, 8]
+
+
+def classified(between):
+    def forward(m, x, labels):
+        return F.cross_entropy(m.head(between(m.first(x))).flatten(0, 1), labels.flatten())
+
+    return Lambda(forward, first=nn.Linear(8, 8), head=nn.Linear(8, 20)).double()
+
+
+@pytest.mark.parametrize("mixed", [lambda h: h + h.mean(1, keepdim=True), lambda h: h.roll(1, 1), lambda h: h])
+def test_the_head_skips_unlabelled_tokens_whatever_comes_before(mixed):
+    batch = {"x": torch.randn(4, 24, 8).double(), "labels": padded()["labels"].clamp(max=19)}
+    kinds = skipping(classified(mixed), batch)[0]
+    assert (kinds["live_mm"], kinds["live_outer"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, y: F.cross_entropy(logits, y) + logits.logsumexp(-1).square().mean(),
+        lambda logits, y: F.cross_entropy(logits / logits.norm(dim=-1, keepdim=True), y),
+        lambda logits, y: F.cross_entropy(logits.flip(0), y),
+        lambda logits, y: F.cross_entropy(logits.view(4, 24, 20).transpose(0, 1).flatten(0, 1), y),
+        lambda logits, y: (F.cross_entropy(logits, y), logits),
+    ],
+)
+def test_nothing_is_left_out_if_it_could_matter(loss):
+    model = Lambda(lambda m, x, y: loss(m.head(x), y), head=nn.Linear(8, 20)).double()
+    batch = {"x": torch.randn(96, 8).double(), "y": padded()["labels"].clamp(max=19).flatten()}
+    assert not skipping(model, batch)[0]["live_mm"]
+
+
+@pytest.mark.parametrize("pattern", ["none", "all", "runs", "scattered"])
+@pytest.mark.parametrize("scratch", [0, 2**12, 2**20])
+def test_the_kernels_give_the_live_tokens_results(pattern, scratch):
+    index = torch.arange(400)
+    flags = {"none": index < 0, "all": index >= 0, "runs": index % 200 > 120, "scattered": index % 7 == 0}[pattern]
+    a, b, bias, grad = torch.randn(400, 6), torch.randn(6, 5), torch.randn(5), torch.randn(400, 5) * flags[:, None]
+    torch.testing.assert_close(live.live_mm(bias, a, b, flags, scratch, None)[flags], (a @ b + bias)[flags])
+    torch.testing.assert_close(live.live_mm(None, grad, b.T, flags, scratch, None), grad @ b.T)
+    torch.testing.assert_close(live.live_outer(a.T, grad, flags, scratch, None), a.T @ grad)
+    torch.testing.assert_close(live.add_live_outer(b.clone(), a.T, grad, flags, scratch, None), b + a.T @ grad)
