@@ -24,6 +24,7 @@ from autopar.runtime.local_batch import as_if_joined
 from autopar.runtime.module import CompiledModule, original, runner_of, wrap
 from autopar.runtime.parameters.loading import materialize
 from autopar.runtime.parameters.weights import Weights
+from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.runner import Runner, device_of
 from autopar.runtime.settings import Path, check_ranks_agree, settle
 from autopar.runtime.world import MeshLike, join
@@ -123,11 +124,14 @@ def traced_plan(
         devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
         arguments = as_if_joined(arguments, settings.options, devices)
     mode = current_mode(settings.options, device.type, True, settings.features(machine.device))
-    traced, state = trace(model, model.forward, arguments, mode)
-    traced = traced.planned
-    if settings.given:
-        bind(settings.given, traced.graph)
-    found = settings.given or make_plan(traced, settings.mesh, machine, settings.options, settings.pins, compares=True)
+    with progress_on_terminal():
+        traced, state = trace(model, model.forward, arguments, mode)
+        traced = traced.planned
+        if settings.given:
+            bind(settings.given, traced.graph)
+        found = settings.given or make_plan(
+            traced, settings.mesh, machine, settings.options, settings.pins, compares=True
+        )
     return found, traced, state, traced.ports([*state.tensors, *arguments.tensors])
 
 

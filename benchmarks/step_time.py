@@ -45,6 +45,9 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     torch.manual_seed(0)
     model, batch = workload.build().train(), workload.draw()
     kind, _, compiled = name.partition("+")
+    if "images" in batch and kind in BASELINES:
+        model.to(memory_format=torch.channels_last if kind != "FSDP2" else torch.contiguous_format)
+        batch["images"] = batch["images"].contiguous(memory_format=torch.channels_last)
     if kind in ("DDP", "FSDP2"):
         batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
     if name == "autopar+MKL":

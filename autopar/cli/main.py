@@ -3,11 +3,9 @@
 import argparse
 import contextlib
 import io
-import logging
 import os
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +31,7 @@ from autopar.planning.tracing import Traced
 from autopar.report.page import page
 from autopar.report.text import heading, printable, report_modules
 from autopar.runtime.profile import profile, quick_profile
+from autopar.runtime.progress import progress
 from autopar.runtime.world import World, join, wanted_mesh
 from autopar.schedule.listing import listing
 from autopar.schedule.lower import lower
@@ -131,7 +130,7 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
 
 def _plan(args: argparse.Namespace) -> None:
     _check_writable(args.output, args.html)
-    with _progress():
+    with progress():
         plan, traced, _, _ = _planned(args, args.devices or parse_mesh(args.mesh), args.hardware, None)
     if args.output:
         plan.save(args.output)
@@ -181,7 +180,7 @@ def _bench(args: argparse.Namespace) -> None:
     mesh = args.devices or (parse_mesh(args.mesh) if args.mesh else given.mesh.shape if given else wanted_mesh(None))
     world = join(1 if args.one_rank else mesh, _device_type(args))
     hardware = args.hardware or (given.hardware if given else quick_profile(world))
-    with _progress() if world.is_first else contextlib.nullcontext():
+    with progress() if world.is_first else contextlib.nullcontext():
         if world.control is not None and given is None:
             given = Plan.from_json(world.from_first(lambda: _planned(args, mesh, hardware, None)[0].to_json()))
         plan, traced, state, inputs = world.together(lambda: _planned(args, mesh, hardware, given))
@@ -225,26 +224,6 @@ def _check_writable(*paths: Path | None) -> None:
     for path in filter(None, paths):
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[None]:
-    start = time.time()
-
-    class Elapsed(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return f"[{record.created - start:5.1f} s] {record.getMessage()}"
-
-    log, handler = logging.getLogger("autopar"), logging.StreamHandler()
-    handler.setFormatter(Elapsed())
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
 
 
 def _positive(text: str) -> int:

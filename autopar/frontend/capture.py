@@ -63,7 +63,7 @@ def capture(
                 raise
             raise CaptureError(_explain(error)) from error
 
-    first, converted = None, list[nn.Module]()
+    first, converted, knowledge.lessons.splits = None, list[nn.Module](), {}
     for _ in range(MAX_ATTEMPTS):
         try:
             return _settled(model, trace, knowledge.lessons)

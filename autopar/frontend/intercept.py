@@ -89,7 +89,7 @@ class Interceptor(TorchFunctionMode):
         routed = _ROUTED_ROWS if Feature.ROUTED_ROWS in features else {}
         self._replacements = _REPLACEMENTS | routed | {F.scaled_dot_product_attention: attention}
         self._patterns = None if self._lessons.bans_patterns else patterns.Patterns()
-        self._pieces = Pieces(self._lessons, self._call)
+        self._pieces = Pieces(self._lessons, self._call, Feature.ROLLED_LOOPS in features)
         self._loops = LoopFinder() if Feature.ROLLED_LOOPS in features else None
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
@@ -102,9 +102,9 @@ class Interceptor(TorchFunctionMode):
         with self._reader.paused():
             if (result := self._pieces.see(func, args, kwargs or {})) is NotImplemented:
                 result = self._call(func, args, kwargs or {})
-            frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
-            if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
-                raise Retrace
+                frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
+                if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
+                    raise Retrace
             return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:

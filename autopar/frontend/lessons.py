@@ -84,6 +84,8 @@ class Lessons:
     """Random scalars that decide a branch."""
     skips: dict[Site, Skip | None] = field(default_factory=dict)
     """None for a branch on such a scalar that does more."""
+    splits: dict[Hashable, Any] = field(default_factory=dict)
+    """How loops have proved to split. It lasts for the attempts at one trace, as the model may change afterwards."""
     surprises: dict[Site, frozenset[str]] = field(default_factory=dict)
     reversed: set[Key] = field(default_factory=set)
     """Branches whose first guess made the trace fail."""
@@ -92,6 +94,7 @@ class Lessons:
     has_symbols: bool = False
     bans_symbols: bool = False
     bans_pieces: bool = False
+    bans_chunks: bool = False
     uses_host_chance: bool = False
 
     def copy(self) -> "Lessons":

@@ -6,7 +6,7 @@ same parts of the results, and NaNs in one part reach no other.
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -22,7 +22,7 @@ from autopar.ir.layout import Shape
 
 MAX_TURNS = 6
 """Shorter loops stay in the graph."""
-SMALL = 8
+SMALL = 4
 MAX_TRIAL_BYTES = 2**31
 
 Dims = tuple[int | None, ...]
@@ -63,8 +63,8 @@ class Study:
     splits: tuple[Dims, ...]
 
 
-def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Study:
-    """It needs no memory for the true sizes."""
+def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], splits: tuple[Dims, ...] | None) -> Study:
+    """It needs no memory for the true sizes. Unless the `splits` are known, they are tried out."""
     with Meter() as meter, keeping_nothing():
         run(_empty(shapes, dtypes))
     with Meter() as both:
@@ -74,7 +74,7 @@ def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> S
             leaves = [x for x in outcome.leaves if x.requires_grad]
             _ = roots and torch.autograd.grad(roots, leaves, list(map(torch.empty_like, roots)), allow_unused=True)
     trial = _Trial(run, shapes, dtypes, [tuple(x.shape) for x in outcome.results], meter.cost)
-    return Study(outcome, meter.cost, both.cost, trial.splits() if outcome.results else ())
+    return Study(outcome, meter.cost, both.cost, trial.splits() if splits is None and outcome.results else splits or ())
 
 
 def on_meta(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> list[Shape]:
@@ -127,16 +127,15 @@ class _Trial:
         """On small tensors. Dims that the loop may run along keep their sizes."""
         own = set(enumerate(dims))
 
-        def shrunk(shrinks: Callable[[int, int, int], bool], to: int) -> list[Shape]:
-            shapes = enumerate(self._shapes)
-            return [tuple(min(n, to) if shrinks(i, d, n) else n for d, n in enumerate(shape)) for i, shape in shapes]
+        def shrunk(few: Container[tuple[int, int | None]], shrinks_others: bool) -> list[Shape]:
+            def size(place: tuple[int, int], n: int) -> int:
+                is_other = shrinks_others and (place in free or n not in kept)
+                return min(n, 3) if place in few else min(n, SMALL) if is_other else n
+
+            return [tuple(size((i, d), n) for d, n in enumerate(shape)) for i, shape in enumerate(self._shapes)]
 
         first = {(i, d) for i, d in free if d == 0 and self._shapes[i][0] == self._results[0][0]}
-        for shapes in (
-            shrunk(lambda i, d, n: (i, d) in free or n not in kept, SMALL),
-            shrunk(lambda i, d, _: (i, d) in free, 3),
-            shrunk(lambda i, d, _: (i, d) in own | first, 3),
-        ):
+        for shapes in (shrunk(first, True), shrunk(free, False), shrunk(own | first, False)):
             share = sum(map(math.prod, shapes)) / sum(map(math.prod, self._shapes))
             with contextlib.suppress(Exception):
                 if self._cost.peak * share <= MAX_TRIAL_BYTES:

@@ -1,7 +1,8 @@
-"""Code that cuts a packed sequence by a tensor of lengths, attends within each piece, and joins the pieces again.
+"""Code that cuts a tensor into pieces, does the same to each, and joins them again.
 
     pieces = torch.split(x, lengths.tolist())
     torch.cat([attend(piece) for piece in pieces])    ->    attend(x, mask=in the same piece)
+    torch.cat([(2 * piece).sum(1) for piece in x.split(64)])    ->    (2 * x).sum(1)
 
 Pieces are stand-ins that the trace never sees, so the graph has neither their number nor their sizes. A piece that
 anything else is done to becomes the slice that it stands for.
@@ -16,11 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import _torch
+from autopar.frontend.autocast import map_tensors
 from autopar.frontend.lessons import Lessons, Retrace
-from autopar.ir.sizes import is_same, is_symbolic
+from autopar.frontend.loops import MAX_TURNS
+from autopar.ir.sizes import hint, is_same, is_symbolic, surely
 
 _SPLITS = (torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
 _RESHAPES = (Tensor.reshape, Tensor.view, torch.reshape)
+_ELEMENTWISE = (
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in "add sub mul div exp square tanh sigmoid".split()),
+    *(getattr(Tensor, name) for name in "to float __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__".split()),
+)
 _FACTS = (
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.__len__),
@@ -29,7 +36,8 @@ _FACTS = (
 
 @dataclass(frozen=True, eq=False)
 class _Cut:
-    lengths: Tensor
+    lengths: Tensor | None
+    """None if the pieces have a fixed size."""
     sizes: tuple[int, ...]
 
 
@@ -42,12 +50,15 @@ class _Piece:
 
 
 class Pieces:
-    def __init__(self, lessons: Lessons, call: Callable[..., Any]) -> None:
-        """`call(function, args, kwargs)` traces an operator."""
-        self._lessons, self._call = lessons, call
+    def __init__(self, lessons: Lessons, call: Callable[..., Any], takes_chunks: bool) -> None:
+        """`call(function, args, kwargs)` traces an operator. Chunks are many pieces of a fixed size."""
+        self._lessons, self._call, self._takes_chunks = lessons, call, takes_chunks and not lessons.bans_chunks
+        self._chunks: dict[str, _Cut] = {}
         self._cuts: dict[int, tuple[list[int], _Cut]] = {}
         self._pieces: dict[int, tuple[Tensor, _Piece]] = {}
         self._wholes: dict[Hashable, Tensor] = {}
+        self._read: list[Any] = []
+        """Kept alive, as keys have their ids."""
 
     def note(self, lengths: Tensor, listed: Any) -> None:
         """What `lengths.tolist()` gave."""
@@ -59,6 +70,9 @@ class Pieces:
         if id(x) not in self._pieces:
             return x
         piece = self._pieces[id(x)][1]
+        if piece.cut.lengths is None:  # it may be a true loop, which `LoopFinder` must see
+            self._lessons.bans_chunks = True
+            raise Retrace
         if piece.whole.requires_grad and not torch.is_grad_enabled():  # as inside an autograd.Function
             self._lessons.bans_pieces = True
             raise Retrace
@@ -66,7 +80,9 @@ class Pieces:
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The call's result, or NotImplemented if it must be traced."""
-        if not self._cuts or not args:
+        if self._takes_chunks and func in _SPLITS and len(args) > 1 and isinstance(args[1], int):
+            return self._chunked(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("dim", 0))
+        if not (self._cuts or self._chunks) or not args:
             return NotImplemented
         if func in _SPLITS and len(args) > 1 and id(args[1]) in self._cuts:
             return self._split(self.real(args[0]), args[1], args[2] if len(args) > 2 else kwargs.get("dim", 0))
@@ -86,6 +102,8 @@ class Pieces:
             return self._stand_in(
                 replace(piece, whole=whole, dim={first: second, second: first}.get(piece.dim, piece.dim))
             )
+        if piece.cut.lengths is None:
+            return self._by_rows(piece, func, args, kwargs)
         if func is F.scaled_dot_product_attention and len(args) == 3 and kwargs.get("attn_mask") is None:
             return self._attend(list(map(self._piece, args)), kwargs)
         return NotImplemented
@@ -107,10 +125,43 @@ class Pieces:
 
     def _split(self, x: Tensor, listed: list[int], dim: int) -> Any:
         cut = self._cuts[id(listed)][1]
-        if not _same(cut.sizes, listed):
+        if cut.lengths is None or not _same(cut.sizes, listed):
             return NotImplemented
         torch._assert_async(cut.lengths.sum() == x.size(dim), "split: the sizes do not add up to the tensor's")
         return tuple(self._stand_in(_Piece(x, dim % x.ndim, cut, index)) for index in range(len(listed)))
+
+    def _chunked(self, x: Tensor, size: int, dim: int) -> Any:
+        if self._piece(x) or not isinstance(x, _torch.FakeTensor) or not 0 < MAX_TURNS * size < hint(x.size(dim)):
+            return NotImplemented
+        count = int((x.size(dim) - 1) // size)
+        sizes = (*[size] * count, x.size(dim) - size * count)
+        cut = self._chunks.setdefault(repr(sizes), _Cut(None, sizes))
+        return tuple(self._stand_in(_Piece(x, dim % x.ndim, cut, index)) for index in range(len(sizes)))
+
+    def _by_rows(self, piece: _Piece, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that keeps the cut dim's indices apart runs once, on the whole."""
+        name, ndim = getattr(func, "__name__", ""), piece.whole.ndim
+        given, dim = (*args[1:], *kwargs.values()), piece.dim
+        if name in ("sum", "mean", "unsqueeze") and len(given) == 1 and type(given[0]) is int:
+            is_added = name == "unsqueeze"
+            if (other := given[0] % (ndim + is_added)) == dim and not is_added:
+                return NotImplemented
+            dim += (1 if is_added else -1) * (other <= dim)
+        elif func in _ELEMENTWISE and all(self._lines_up(x, piece) for x in given):
+            dim += max(x.ndim for x in (piece.whole, *given) if isinstance(x, Tensor)) - ndim
+        else:
+            return NotImplemented
+        wholes = map_tensors((list(args), kwargs), lambda x: p.whole if (p := self._piece(x)) else x)
+        key = (func, repr(map_tensors(wholes, lambda x: (id(x), _torch.version(x)))), torch.is_autocast_enabled("cpu"))  # type: ignore[arg-type, return-value]
+        self._read.append(wholes)
+        return self._stand_in(replace(piece, whole=self._once(piece, key, lambda: self._call(func, *wholes)), dim=dim))
+
+    def _lines_up(self, x: Any, piece: _Piece) -> bool:
+        """Whether it is the same piece of another tensor, or the same for all pieces."""
+        back = piece.dim - piece.whole.ndim
+        if other := self._piece(x):
+            return (other.cut, other.index, other.dim - x.ndim) == (piece.cut, piece.index, back)
+        return not isinstance(x, Tensor) or x.ndim < -back or surely(x.size(back) == 1)
 
     def _cat(self, tensors: Sequence[Any], dim: int) -> Any:
         if not tensors or (first := self._piece(tensors[0])) is None or dim % first.whole.ndim != first.dim:

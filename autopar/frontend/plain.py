@@ -199,9 +199,12 @@ class Plain:
         key = (invocation.function, arguments, invocation.requires_grad, invocation.autocast, *shapes, *dtypes)
         if key not in self._studies:
             with self._trying(torch.device("cpu")) as before:
-                self._studies[key] = loops.study(self._runner(invocation, hint), shapes, dtypes)
+                self._studies[key] = loops.study(
+                    self._runner(invocation, hint), shapes, dtypes, self._lessons.splits.get(key)
+                )
                 is_random = chance.host_state() != before.host
             study = self._studies[key]
+            self._lessons.splits[key] = study.splits
             form: Form = study.outcome.answer.form
             _check_leaves(invocation, study.outcome)
             if is_random or study.forward.is_random or form.changed or Number in form.result.references:

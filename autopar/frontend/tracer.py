@@ -214,7 +214,7 @@ class Tracer:
             raise Retrace
         constants = (getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr", sort=False))
         if not lessons.bans_pieces and any(isinstance(x, _torch.FakeTensor) for x in constants):
-            lessons.bans_pieces = True
+            lessons.bans_pieces = lessons.bans_chunks = True
             raise Retrace
         stored = (effect.change for effect in self._captured.effects if effect.is_number)
         counters = {(id(c.container), c.key): c.container for c in stored if isinstance(c.container, dict)}

@@ -24,7 +24,7 @@ from autopar.analysis.rules import is_barrier, is_recomputable
 from autopar.analysis.strategies import split_call, splits_giving, through
 from autopar.frontend.origin import Origin
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
-from autopar.ir.layout import Layout, Shard
+from autopar.ir.layout import Layout, Shape, Shard
 from autopar.ir.sizes import hint, is_same, settled
 from autopar.passes.fused_loss import is_linear
 from autopar.passes.views import reshape
@@ -89,10 +89,7 @@ class _Proof:
         shapes = {(node.uses[0].type.shape[0], node.uses[0].type.shape[2]) for node in self._attentions}
         if in_all_layers and (len(shapes) != 1 or not all(_hides_keys(node) for node in self._attentions)):
             raise _Unproved
-        rows = (node.results[0].type.shape[:-1] for node in origins if not self._around_logits.isdisjoint(node.results))
-        self._grid = next(iter(shapes), None) or max(
-            (x for x in rows if is_same([math.prod(x)], [self._count])), key=len, default=(self._count,)
-        )
+        self._grid: Shape = shapes.pop() if shapes else self._grid_of_logits()
         self._mesh = tuple(hint(size) for size in self._grid if hint(size) > 1)
         self._known: dict[Value, _Tokens] = {}
         self._skips: dict[Node, tuple[Any, Dead]] = {}
@@ -131,6 +128,11 @@ class _Proof:
             if choice.call and choice.call.op is aten.where.self:
                 return choice.uses[0]
         raise _Unproved
+
+    def _grid_of_logits(self) -> Shape:
+        """The finest way in which they are viewed, such as by row and position."""
+        grids = (value.type.shape[:-1] for value in self._producer if value in self._around_logits)
+        return max((x for x in grids if is_same([math.prod(x)], [self._count])), key=len, default=(self._count,))
 
     def _is_over_tokens(self, attention: Node) -> bool:
         q, k = (_named(attention)[name].type.shape for name in "qk")

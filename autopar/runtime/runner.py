@@ -35,6 +35,7 @@ from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import run_gathered
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
 
@@ -194,7 +195,8 @@ class Runner:
             attempts.teach(lessons := self._variants.lessons.copy())
             values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
             request = replace(request, knowledge=Knowledge(lessons, dict(attempts.answers), values))
-            variant = self._variants.add(request, attempts.stopped)
+            with progress_on_terminal(self.world.is_first):
+                variant = self._variants.add(request, attempts.stopped)
             self._agreement.check_same_state(self._state)
             seed = self.world.gather(drawn or _draw_seed(variant))[0]
 

@@ -192,6 +192,7 @@ class Search:
         for attempt in range(CORRECTIONS):
             checked = self.chunk(self.recompute(sharded, goal), goal.chunks, cap)
             margins, peak = _margins(checked), checked.footprint.peak
+            log.info("a plan needs %s, with a gap of %.1f%%", show_bytes(peak), 100 * checked.solution.gap)
             if peak <= cap:
                 fitting.append(checked)
                 if attempt or peak > 0.97 * cap:

@@ -193,3 +193,20 @@ def test_a_mistake_in_the_model_is_reported_with_its_line():
     with pytest.raises(autopar.CaptureError, match=r"test_plain.py:\d+"):
         model(*draws(1))
     assert type(model.a.weight) is nn.Parameter
+
+
+def weighted(m, x):
+    pairs = zip(m.a(x).split(2, 1), x.mean(-1).split(2, 1), strict=True)
+    return torch.cat([(h * w.unsqueeze(-1) + m.b.bias).sum(dim=0).to(x.dtype) for h, w in pairs])
+
+
+def numbered(m, x):
+    return torch.cat([h * index for index, h in enumerate(m.a(x).split(2, 1))], 1)
+
+
+@pytest.mark.parametrize(("forward", "is_joined"), [(weighted, True), (numbered, False)])
+def test_the_same_work_on_each_chunk_is_done_once_on_the_whole(forward, is_joined):
+    compiled, plain = pair(Lambda(forward, **layers()))
+    assert_same_step(compiled, plain, *sequences(31))
+    nodes = [node.name for region in compiled.plan.regions for node in region.nodes]
+    assert (not compiled.plan.plain and not any("cat" in name for name in nodes)) == is_joined

@@ -1,6 +1,7 @@
 """Ordinary training loops, on two ranks, against the same loop on plain PyTorch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -220,3 +221,34 @@ def generates():
 
 def test_generate_gives_the_originals_tokens(two):
     two.run(generates)
+
+
+def steps_with_adam(kind, options):
+    compiled, plain = pair(
+        nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 4).requires_grad_(False), nn.Linear(4, 2)),
+        backend="inductor",
+        strategy="fsdp",
+    )
+    optimizers = [kind(model.parameters(), 0.1, weight_decay=0.1, **options) for model in (compiled, plain)]
+    with (
+        mock.patch.object(torch, "_fused_adam_", wraps=torch._fused_adam_) as adam,
+        mock.patch.object(torch, "_fused_adamw_", wraps=torch._fused_adamw_) as adamw,
+    ):
+        for x in torch.randn(3, 4, 8):
+            for model, optimizer in zip((compiled, plain), optimizers, strict=True):
+                model(x).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    torch.testing.assert_close(list(map(whole, compiled.parameters())), list(plain.parameters()))
+    ours, theirs = (optimizer.state_dict() for optimizer in optimizers)
+    assert ours["param_groups"] == theirs["param_groups"]
+    for index, state in theirs["state"].items():
+        torch.testing.assert_close({name: whole(x) for name, x in ours["state"][index].items()}, state)
+    return adam.call_count + adamw.call_count
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(torch.optim.AdamW, {}), (torch.optim.Adam, {"amsgrad": True, "maximize": True})]
+)
+def test_adam_steps_in_one_kernel_and_keeps_its_own_state(two, kind, options):
+    assert two.run(steps_with_adam, kind, options) == [3, 3]

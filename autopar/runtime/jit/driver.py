@@ -1,5 +1,6 @@
 """The compiler, from top to bottom."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from autopar.schedule.lower import lower
 from autopar.schedule.ragged import check_ragged
 from autopar.schedule.verify import verify
 
+log = logging.getLogger("autopar")
+
 
 class Driver:
     def __init__(self, planner: Planner) -> None:
@@ -33,6 +36,7 @@ class Driver:
         plan = self.planner.plan(request, traced.at(lengths))
         world, mode = self.planner.world, replace(traced.model, fingerprint="")
         library = self._library if lengths or mode in self._kernels else None  # a second shape will not be the last
+        log.info("emitting the program; its kernels compile when they first run")
         with world.all_or_none():
             decisions = bind(plan, traced.graph, lengths)
             schedule = verify(lower(traced.graph, decisions))
