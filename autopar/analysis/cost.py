@@ -23,6 +23,8 @@ aten = torch.ops.aten
 
 FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
+EXCHANGED = 8
+"""About this many of a block's weights are gathered, or gradients reduced, with one wait for the slowest rank."""
 BUCKETED_BYTES = 2**20
 """Between CPUs, parameters and gradients up to this size travel together. Between GPUs, all do."""
 
@@ -125,13 +127,14 @@ class Costs:
         sharing = 4 if exchanged and (self.hardware.device == "cuda" or type.nbytes <= BUCKETED_BYTES) else 1
         sending = hop.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
         if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
-            return link.latency / sharing + sending / link.bandwidth
+            waiting = self.hardware.skew / (EXCHANGED if exchanged else 1)
+            return waiting + link.latency / sharing + sending / link.bandwidth
         copying = 2 * local_bytes(type, hop.after, self.mesh) / self.hardware.memory_bandwidth
         return self.latency(hop) / sharing + copying + sending / self.hardware.link(self.mesh, hop.axis)[0]
 
     def latency(self, hop: Hop) -> float:
         if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
-            return link.latency
+            return self.hardware.skew + link.latency
         hops = (self.mesh[hop.axis] - 1) * (2 if hop.move is Move.ALL_REDUCE else hop.move.is_collective)
         return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, hop.axis)[1]
 

@@ -64,6 +64,8 @@ class Hardware:
     """Measurements, which go before the figures above."""
     overlap: float = 0.8
     """The share of a collective's time that compute can hide. The rest slows that compute down."""
+    skew: float = 0.0
+    """Seconds that a rank waits for the slowest, at a collective that follows some compute."""
     kernel_latency: float = 0.0
     """Seconds that even the smallest kernel takes."""
     optimizer_latency: float = 0.0
@@ -86,7 +88,7 @@ class Hardware:
             elif field.name == "links":
                 valid = isinstance(value, tuple) and all(isinstance(link, Link) for link in value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
-                may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap", "packing")
+                may_be_zero = field.name.endswith("latency") or field.name in ("reserve", "overlap", "packing", "skew")
                 is_whole = field.type in (int, int | None)
                 valid = value < (2**63 if is_whole else 1e300) and (value >= 1 if is_whole else value > 1e-300)
                 if valid := valid or (value == 0 and may_be_zero):

@@ -58,6 +58,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
         **_rates(world, repeats),
         devices_per_node=together if together < len(hosts) else None,
         links=tuple(links),
+        skew=_skew(world, repeats),
         overlap=0.0 if any(world.shares_memory) and all(world.shares_memory) else estimate.overlap,
     )
     # Groups that were not measured go by the largest that were.
@@ -110,6 +111,16 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
         }
 
 
+def _skew(world: World, repeats: int) -> float:
+    """Equal work takes CPU ranks unequal times. This is for about as much as lies between a block's collectives."""
+    if world.device.type != "cpu" or world.size == 1:
+        return 0.0
+    with _torch.clean_slate():
+        x = torch.ones(768, 768, device="cpu")
+        rounds = _times(world, lambda: x @ x, max(16, repeats))
+    return statistics.fmean(sorted(max(times) - statistics.fmean(times) for times in rounds)[:-1])
+
+
 def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
     size = world.mesh[axis]
     if world.device.type == "cpu":  # from then on malloc reuses smaller blocks, as it does in a training loop
@@ -128,6 +139,11 @@ def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
 
 def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:
     """A step waits for its slowest rank and pays for stalls, so this is the mean of the slowest, less the worst run."""
+    return statistics.fmean(sorted(map(max, _times(world, run, repeats)))[:-1])
+
+
+def _times(world: World, run: Callable[[], object], repeats: int) -> list[list[float]]:
+    """Each rank's seconds, for each run after the first."""
     synchronize, times = torch.get_device_module(world.device).synchronize, []
     for _ in range(repeats + 1):
         synchronize()
@@ -136,5 +152,4 @@ def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:
         run()
         synchronize()
         times.append(time.perf_counter_ns() - start)
-    slowest = sorted(map(max, zip(*world.gather_numbers(times[1:]), strict=True)))
-    return statistics.fmean(slowest[:-1]) / 1e9
+    return [[x / 1e9 for x in each] for each in zip(*world.gather_numbers(times[1:]), strict=True)]
