@@ -1,0 +1,90 @@
+"""Every private torch API that autopar uses, so that a new torch release breaks one folder."""
+
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_statically_true
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+from autopar._torch.autograd import (
+    after_backward,
+    backward_retains_graph,
+    is_in_backward,
+    next_autograd_number,
+    running_autograd_number,
+    storage_id,
+    version,
+    version_kept,
+    view_replay,
+    without_autocast,
+)
+from autopar._torch.groups import (
+    backend_name,
+    collectives,
+    default_store,
+    disconnect,
+    finished_work,
+    group_named,
+    register_group,
+    timeout_of,
+)
+from autopar._torch.kernels import (
+    add_to_each,
+    bytes_allocated_by,
+    compile_boxed,
+    copy_each,
+    has_cuda_autocast,
+    inductor,
+    onednn_linear,
+    recompilations,
+    when_cuda_starts,
+    with_dynamic_dims,
+)
+from autopar._torch.sizes import SizeEnvironment, environment_of
+from autopar._torch.subclasses import (
+    after_collecting,
+    allow_foreach,
+    before_set_data,
+    data_of,
+    dtensor_spec,
+    local_of,
+    move_attributes,
+    prepend_hook,
+    refuse_pointers,
+    set_data,
+    set_sizes,
+    wrapper,
+)
+from autopar._torch.tracing import (
+    DATA_DEPENDENT_ERRORS,
+    LOOKED_AT_VALUE,
+    checkpointing_ignored,
+    clean_slate,
+    conversions_seen,
+    convert,
+    decomposition,
+    fake_mode,
+    follow,
+    from_functional,
+    function_class,
+    functionalizing,
+    global_hooks,
+    is_under_dispatch_mode,
+    lists_seen,
+    module_tables,
+    named_arguments,
+    node_of,
+    on_new_node,
+    out_of_place,
+    outside_trace,
+    overload_of,
+    schema,
+    stand_in,
+    to_functional,
+    trace,
+    traced_graph,
+    tracked,
+)

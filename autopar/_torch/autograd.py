@@ -1,0 +1,52 @@
+"""The autograd engine and version counters."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers its nodes in the order that the forward pass makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def view_replay() -> contextlib.AbstractContextManager[None]:
+    """Differentiate writes to views by replaying the views, not by `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call `callback` once it has stored all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_retains_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()  # type: ignore[return-value]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def version_kept(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return int(tensor.untyped_storage()._cdata)

@@ -1,0 +1,106 @@
+"""Tensor subclasses, and the parts of torch that must be told about them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+
+def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor) -> DTensorSpec:
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(like.shape, stride, like.dtype))
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has the sizes, strides and dtype of `like`, and no memory."""
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def refuse_pointers(tensor: torch.Tensor) -> None:
+    """C++ code that asks a `wrapper` for its memory gets an error, and not a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+def set_sizes(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a `wrapper` the sizes and strides of another tensor."""
+    with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch.DispatchKey.Meta):
+        tensor.as_strided_(like.shape, like.stride(), 0)
+
+
+def allow_foreach(cls: Any) -> None:
+    """Let optimizers and clipping take their quick forms on this tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, past any override."""
+    return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, past any override."""
+    torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
+
+
+_ATEN = torch.library.Library("aten", "IMPL")
+
+
+def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call `check(x, y)` at each `x.data = y` in which either is a tensor subclass with its own dispatch."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, data: torch.Tensor) -> Any:
+        check(target, data)
+        return op.decompose(target, data)
+
+    _ATEN.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequence[list[Any]]], None]) -> None:
+    """Torch's optimizers collect a group's parameters, gradients and state in lists, which `edit` may change."""
+    collect = type(optimizer)._init_group  # type: ignore[attr-defined]
+    reference = weakref.ref(optimizer)
+
+    def collect_and_edit(group: Any, *lists: list[Any]) -> Any:
+        result = collect(reference(), group, *lists)
+        edit(group, lists)
+        return result
+
+    optimizer._init_group = collect_and_edit  # type: ignore[attr-defined]
+
+
+def prepend_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """A gradient hook that runs before the others, and also if the tensor is frozen now and trained later."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return
+    was = tensor.requires_grad
+    tensor.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
+    tensor.requires_grad_(was)
+    hooks: Any = tensor._backward_hooks
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+
+
+def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
+    vars(new).update(
+        {name: item for name, item in vars(old).items() if name not in ("share", "steps", "_shards_gradients")}
+    )
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
