@@ -24,6 +24,7 @@ PARTS = {
     "step:torch.compile": 120,
     "step:Liger": 40,
     "sharded": 80,
+    "experts": 50,
     "attention": 60,
     "kernels": 100,
     "small": 70,

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from workloads import Workload, gpt2, llama, padded, t5, trainer
+from workloads import Workload, gpt2, llama, padded, qwen_moe, t5, trainer
 
 import autopar
 from autopar import ops
@@ -148,6 +148,27 @@ def measure(run: "Run", name: str, workload: Workload, prefix: str = "") -> None
     if name == "autopar":
         plan = model.plan
         run.write(f"{prefix}(predicted)", tokens_per_second=tokens / plan.step_time, peak_gib=plan.peak_memory / 2**30)
+
+
+def experts(run: "Run") -> None:
+    """Forward and backward of a layer of Qwen3-30B-A3B's experts, beside transformers' grouped matmuls."""
+    tokens, hidden, count, choices = (8, 64, 4, 2) if run.is_tiny else (16384, 2048, 128, 8)
+    with torch.device(run.device):
+        plain = qwen_moe(hidden, 1, 32, 1, 1, count, choices).build().bfloat16().model.layers[0].mlp.experts
+        x = torch.randn(tokens, hidden, dtype=torch.bfloat16, requires_grad=True)
+        gates, chosen = torch.rand(tokens, count, dtype=torch.bfloat16).topk(choices)
+    plain.config._experts_implementation = "grouped_mm"
+    layers = {"autopar_ms": autopar.compile(copy.deepcopy(plain), **options(run)), "transformers_ms": plain}
+
+    def both(layer: torch.nn.Module) -> Callable[[], Any]:
+        return lambda: torch.autograd.grad(layer(x, chosen, gates), (x, gates, *layer.parameters()), x)
+
+    gates.requires_grad_()
+    ours, theirs = (both(layer)() for layer in layers.values())
+    error = max(float((a - b).float().norm() / b.float().norm()) for a, b in zip(ours, theirs, strict=True))
+    times = {name: gpu_kernels.seconds(both(layer), run.device, run.is_tiny) * 1e3 for name, layer in layers.items()}
+    run.write("experts", **times, speed=times["transformers_ms"] / times["autopar_ms"], worst_gradient=error)
+    assert error < 5e-2
 
 
 def attention(run: "Run") -> None:

@@ -1,16 +1,21 @@
 """Step time of autopar beside DDP, FSDP2 and tensor parallelism, each with and without torch.compile.
 
+    export ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
     torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 benchmarks/step_time.py [WORKLOAD ...]
 
-With one process, `--against plain+compile` sets it beside torch.compile. `autopar+MKL` is autopar with the
-matmul library of the other set-ups, and shows how much is owed to oneDNN.
+The three settings give all set-ups one matmul library. Without them, `--against autopar+MKL` shows how much autopar
+gains by picking another. `autopar+gloo` is autopar without shared memory. With one process, `--against plain+compile`
+sets it beside torch.compile.
 
 The set-ups take turns, and each figure is the median over the rounds of its time divided by autopar's in that round.
 """
 
 import argparse
 import datetime
+import functools
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from unittest import mock
@@ -19,7 +24,8 @@ import hand_tuned
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from workloads import Workload, bert, convnext, gpt2, llama, padded, trainer, vit
+from torch.distributed.device_mesh import DeviceMesh
+from workloads import Workload, bert, convnext, gpt2, llama, padded, qwen_moe, trainer, vit
 
 import autopar
 
@@ -33,10 +39,14 @@ WORKLOADS = {
     "gpt2": gpt2(hidden=512, layers=4, vocab=8192, batch=4, seq=256),
     "vit": vit(hidden=384, layers=4, batch=8),
 }
+EXPERTS = {"qwen-moe": qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)}
+"""Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared."""
 BASELINES = {
     "DDP": hand_tuned.ddp,
     "FSDP2": hand_tuned.fsdp,
     "TP": hand_tuned.tensor_parallel,
+    "EP": hand_tuned.expert_parallel,
+    "EP-shared": functools.partial(hand_tuned.expert_parallel, shares_batch=True),
     "plain": hand_tuned.alone,
 }
 
@@ -48,13 +58,16 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     if "images" in batch and kind in BASELINES:
         model.to(memory_format=torch.channels_last if kind != "FSDP2" else torch.contiguous_format)
         batch["images"] = batch["images"].contiguous(memory_format=torch.channels_last)
-    if kind in ("DDP", "FSDP2"):
+    if kind in ("DDP", "FSDP2", "EP"):
         batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
     if name == "autopar+MKL":
         with mock.patch("autopar.codegen.backend.matmuls.prefers_onednn", return_value=False):
             return trainer(autopar.compile(model, example_kwargs=batch), model, batch)
+    if name == "autopar+gloo":
+        with mock.patch.dict(os.environ, AUTOPAR_SHARED_MEMORY="0"):
+            return trainer(autopar.compile(model, DeviceMesh.from_group(dist.new_group(), "cpu")), model, batch)
     parallel = autopar.compile(model) if kind == "autopar" else BASELINES[kind](model, bool(compiled))
-    return trainer(parallel, model, batch)
+    return trainer(parallel, parallel, batch)
 
 
 def measure(workload: Workload, names: list[str], rounds: int) -> dict[str, list[float]]:
@@ -83,11 +96,14 @@ def take_turns(steps: dict[str, Callable[[], Tensor]], rounds: int) -> dict[str,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | EXPERTS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile,autopar+MKL")
+    parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile,autopar+gloo")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    # torch.compile would take code for one vector width out of the cache for another.
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/autopar-benchmarks")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{torch.backends.cpu.get_cpu_capability()}"
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=20))
     others = args.against.split(",")
 
@@ -99,7 +115,7 @@ def main() -> None:
     row(*["---"] * (len(others) + 2))
     least = []
     for name in args.workloads:
-        times = measure(WORKLOADS[name], ["autopar", *others], args.rounds)
+        times = measure((WORKLOADS | EXPERTS)[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
         least.append(min(ratio for other, ratio in zip(others, ratios, strict=True) if "autopar" not in other))

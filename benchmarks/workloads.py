@@ -49,6 +49,21 @@ def llama(hidden: int, layers: int, vocab: int, batch: int, seq: int, heads: int
     return Workload(lambda: transformers.LlamaForCausalLM(config), tokens(vocab, batch, seq))
 
 
+def qwen_moe(hidden: int, layers: int, vocab: int, batch: int, seq: int, experts: int, choices: int) -> Workload:
+    """In the proportions of Qwen3-30B-A3B."""
+    config = transformers.Qwen3MoeConfig(
+        hidden_size=hidden,
+        moe_intermediate_size=hidden * 3 // 8,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        num_experts=experts,
+        num_experts_per_tok=choices,
+        vocab_size=vocab,
+    )
+    return Workload(lambda: transformers.Qwen3MoeForCausalLM(config), tokens(vocab, batch, seq))
+
+
 def padded(workload: Workload) -> Workload:
     """Every other row is half padding, as in fine-tuning."""
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.analysis.strategies import boundary, read_through
+from autopar.analysis.rules.experts import is_experts
+from autopar.analysis.strategies import boundary, read_through, with_ties
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy, Decisions
@@ -77,8 +78,11 @@ class RandomModel(nn.Module):
         return F.cross_entropy(self.head(values[-1]).mT, labels), values[len(values) // 2].sum(1)
 
 
-def random_plan(traced, mesh, seed):
-    """Any strategy for each node, any nodes recomputed, any copies held, any loops, and overlap or nested regions."""
+def random_plan(traced, mesh, seed, experts=()):
+    """Any strategy for each node, any nodes recomputed, any copies held, any loops, and overlap or nested regions.
+
+    `experts` has the factors by which layers of experts are split.
+    """
     rng, options = random.Random(seed), Options(backend="eager")
     graph = traced.graph
     problem = Problem(graph, mesh, SLOW_CHIPS, options, {})
@@ -88,7 +92,9 @@ def random_plan(traced, mesh, seed):
     for node in graph.nodes:
         if parameter := graph.parameter_of(node):
             strategies[node] = boundary(node, mesh, strategies[parameter].results[0])
-    share = rng.random()
+        elif is_experts(node):
+            strategies[node] = next(x for x in choices[node] if x.factors == experts)
+    strategies, share = with_ties(graph, strategies, mesh), rng.random()
     again = frozenset(node for node in graph.nodes if node.call and graph.is_forward(node) and rng.random() < share)
     held = frozenset(
         Copy(graph.region_of(node), use.value, read_through(use.views, layout, mesh).root)

@@ -72,6 +72,7 @@ from autopar._torch.tracing import (
     function_class,
     functionalizing,
     global_hooks,
+    has_hooks,
     is_under_dispatch_mode,
     lists_seen,
     module_tables,

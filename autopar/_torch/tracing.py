@@ -221,6 +221,10 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def global_hooks() -> dict[str, Any]:
     """The tables of the hooks that run around every module's forward and backward."""
     names = vars(torch.nn.modules.module)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch, ops
 from autopar.analysis.conversions import Hop, Move, convert
-from autopar.analysis.rules import Bottleneck, Fusion, fusion_of, operator_of
+from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
 from autopar.analysis.strategies import read_through
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
@@ -110,9 +110,21 @@ class Costs:
         rate *= self.hardware.attention_share if bottleneck is Bottleneck.ATTENTION else 1
         is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
         rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
-        times = self._local_flops(node.call, strategy) / rate, passes * moved / self.hardware.memory_bandwidth
+        share = _share(node.call, strategy, self.mesh)
+        times = flops(node.call) * share / rate, passes * moved / self.hardware.memory_bandwidth
+        if shuffled := operator_of(node.call.op).shuffled:
+            seconds += shuffled(node.call) * share / self.hardware.memory_bandwidth
+        seconds += sum(exposed for _, _, exposed in self.traffic(node, strategy))
         launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
         return seconds + launch + max(times) + self.hardware.packing * min(times)
+
+    def traffic(self, node: Node, strategy: Strategy) -> Iterator[tuple[Traffic, float, float]]:
+        """What a node sends itself, with the seconds that takes, and those of them that `compute` includes."""
+        if node.call and (sends := operator_of(node.call.op).traffic):
+            for traffic in sends(node.call, strategy.factors, self.mesh):
+                seconds = all_to_all_seconds(traffic, self.mesh, self.hardware)
+                in_rounds = self.hardware.device == "cuda" and self._fuses  # one travels while the other computes
+                yield traffic, seconds, seconds * (1 - in_rounds * self.hardware.overlap / 2)
 
     def conversion(self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False) -> float:
         key = (type, source, target, exchanged)
@@ -161,10 +173,20 @@ class Costs:
         """The time of slicing an operand after its views, where they cannot pass a shard through."""
         return self.conversion(use.type, read_through(use.views, layout, self.mesh).layouts[-1], layout)
 
-    def _local_flops(self, call: Call, strategy: Strategy) -> float:
-        layouts: Sequence[Layout] = (*strategy.operands, *strategy.results)
-        sharing = [size for axis, size in enumerate(self.mesh) if any(isinstance(x[axis], Shard) for x in layouts)]
-        return flops(call) * _imbalance(call, strategy, self.mesh) / math.prod(sharing)
+
+def all_to_all_seconds(traffic: Traffic, mesh: Mesh, hardware: Hardware) -> float:
+    """Ranks wait for each other when tokens leave, and when they return."""
+    if link := hardware.measured(Move.ALL_TO_ALL, mesh, traffic.axis):
+        return 2 * hardware.skew + traffic.calls * link.latency + traffic.bytes / link.bandwidth
+    bandwidth, latency = hardware.all_to_all(mesh, traffic.axis)
+    return traffic.calls * (hardware.kernel_latency + latency) + traffic.bytes / bandwidth
+
+
+def _share(call: Call, strategy: Strategy, mesh: Mesh) -> float:
+    """Of a call's work, on the busiest device."""
+    layouts: Sequence[Layout] = (*strategy.operands, *strategy.results)
+    sharing = [size for axis, size in enumerate(mesh) if any(isinstance(x[axis], Shard) for x in layouts)]
+    return _imbalance(call, strategy, mesh) / math.prod(sharing)
 
 
 def _imbalance(call: Call, strategy: Strategy, mesh: Mesh) -> float:

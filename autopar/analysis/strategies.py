@@ -1,13 +1,13 @@
 """From rules to layouts: what a choice of splits means for a node, and for the views that it reads through."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autopar.analysis.rules import Rule, rule_of
 from autopar.ir.decisions import Split, Splits, Strategy
-from autopar.ir.graph import Call, Node, Role
-from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_valid, local_shape, replicated, stored
+from autopar.ir.graph import Call, Graph, Node, Role
+from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_uneven, is_valid, local_shape, replicated, stored
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import divides, is_same
 
@@ -19,7 +19,7 @@ def split_call(call: Call, splits: Splits, mesh: Mesh) -> Strategy | None:
 
 @functools.lru_cache(maxsize=2**16)
 def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | None:
-    factors = rule.by_name
+    factors, types = rule.by_name, (*call.operands, *call.results)
     columns: list[Sequence[Placement]] = []
     for split, size in zip(splits, mesh, strict=True):
         factor = factors.get(split.factor) if split else None
@@ -33,12 +33,33 @@ def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | Non
         ):
             return None
         else:
-            columns.append([_within(placement, split.outer) for placement in (*factor.operands, *factor.results)])
+            placements = enumerate((*factor.operands, *factor.results))
+            columns.append([p if index in factor.anchored else _within(p, split.outer) for index, p in placements])
+            if any(is_uneven(columns[-1][index], types[index].shape, size) for index in factor.anchored):
+                return None
     layouts = tuple(zip(*columns, strict=True))
-    types = (*call.operands, *call.results)
     if not all(is_valid(layout, type.shape, mesh) for layout, type in zip(layouts, types, strict=True)):
         return None
     return Strategy(splits, layouts[: len(call.operands)], layouts[len(call.operands) :])
+
+
+def tied_to(graph: Graph, node: Node) -> Node | None:
+    """The node whose splits this one must take too, as it reads something that only that node can lay out."""
+    position = rule_of(node.call).tied if node.call else None
+    return None if position is None else graph.producer[node.uses[position].value]
+
+
+def split_alike(node: Node, other: Strategy, mesh: Mesh) -> Strategy:
+    """The strategy of a node that is tied to one with the `other`."""
+    strategy = split_call(node.call, other.splits, mesh) if node.call else None
+    assert strategy is not None, f"{node.name} lacks the factors of the node that it is tied to"
+    return strategy
+
+
+def with_ties(graph: Graph, strategies: Mapping[Node, Strategy], mesh: Mesh) -> dict[Node, Strategy]:
+    """The strategies, with each tied node's made to follow."""
+    tied = ((node, other) for node in graph.nodes if (other := tied_to(graph, node)))
+    return {**strategies, **{node: split_alike(node, strategies[other], mesh) for node, other in tied}}
 
 
 def store(shape: Shape, dims: tuple[int | None, ...], mesh: Mesh) -> Layout | None:

@@ -1,7 +1,10 @@
 """Which values are weights, and which are gradients that the step returns."""
 
+import math
+
 import torch
 
+from autopar.analysis.rules import experts
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, R
 
@@ -17,6 +20,23 @@ def weights(graph: Graph) -> dict[Value, Node]:
         if node.uses[0].value in found:
             found[node.results[0]] = found[node.uses[0].value]
     return found
+
+
+def expert_count(graph: Graph) -> int:
+    """The largest number that divides the experts of every layer. 0 if there is no such layer."""
+    return math.gcd(*(node.call.named["up"].shape[0] for node in graph.nodes if node.call and experts.is_experts(node)))
+
+
+def expert_weights(graph: Graph) -> set[Node]:
+    """The parameters that routed experts read: as they are, cast, or with an adapter's weights added."""
+    layers = ((node, node.call) for node in graph.nodes if node.call and experts.is_experts(node))
+    named = (pair for node, call in layers for pair in zip(experts.tensor_names(call), node.uses, strict=False))
+    stack, found = [use.value for name, use in named if name in experts.WEIGHTS], set()
+    while stack:
+        maker = graph.producer[value := stack.pop()]
+        found.add(maker)
+        stack += [use.value for use in maker.uses if use.value.type.shape == value.type.shape]
+    return {node for node in found if node.role is Role.PARAMETER}
 
 
 def exchanged(graph: Graph) -> frozenset[Value]:

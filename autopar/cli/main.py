@@ -121,6 +121,7 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
     _add_model_arguments(parser)
     add("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
     add("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
+    add("--accumulate", type=int, help="backward passes for each optimizer step")
     for name in ("precision", "strategy", "recompute", "backend"):
         default = getattr(Options, name) or "the model's"
         add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
@@ -145,7 +146,17 @@ def _plan(args: argparse.Namespace) -> None:
 def _planned(
     args: argparse.Namespace, mesh: Mesh | int, hardware: Hardware | str | None, given: Plan | None
 ) -> tuple[Plan, Traced, State, list[Tensor]]:
-    names = ("memory", "optimizer", "precision", "strategy", "recompute", "backend", "inference", "timeout")
+    names = (
+        "memory",
+        "optimizer",
+        "accumulate",
+        "precision",
+        "strategy",
+        "recompute",
+        "backend",
+        "inference",
+        "timeout",
+    )
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     # Mistakes that are quick to find come before the slow work.
     Options.parse(options)

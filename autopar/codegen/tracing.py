@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
 from autopar.codegen.peephole.formats import CHANNELS_LAST
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
@@ -96,6 +97,7 @@ class Tracer:
             node.meta["label"] = label
         merge_reshapes(module.graph)
         absorb_neighbours(module.graph)
+        fold_recomputation(module.graph)
         if fills:
             fill_waits(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -103,6 +105,7 @@ class Tracer:
         accumulate_matmuls(module.graph)
         if self.is_tuned:
             fold_into_matmuls(module.graph)
+            allow_kernels(module.graph)
         if self.fuses:
             module = fuse(module)
         if self.is_tuned:

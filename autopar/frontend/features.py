@@ -12,6 +12,9 @@ class Feature(StrEnum):
     WIDE_NORMS = "wide-norms"  # under CUDA's autocast, `rms_norm` and `linalg`'s norms follow torch's policy too
     ROLLED_LOOPS = "rolled-loops"  # a function that loops over positions is one operator
     ROUTED_ROWS = "routed-rows"  # grouped matmuls and `masked_scatter` take forms that split
+    ROUTED_EXPERTS = "routed-experts"  # a layer of experts is one operator
+    PICKED_TOKEN = "picked-token"  # only the token that the model picks goes through the last layers
+    NARROW_VALUES = "narrow-values"  # attention whose values are narrower than its keys is one operator
     LIVE_TOKENS = "live-tokens"  # matmuls are told which tokens can reach the loss
 
 

@@ -4,6 +4,7 @@ Each returns NotImplemented for arguments it leaves to PyTorch.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -100,6 +101,17 @@ def attention(
     return (
         torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
     )
+
+
+def with_padded_values(
+    attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """The fused kernels want values as wide as the keys, and latent attention has narrower ones."""
+    width = value.size(-1)
+    if query.ndim != 4 or not width < key.size(-1) <= MAX_WIDTH:
+        return attend(query, key, value, *args, **kwargs)
+    result = attend(query, key, torch.constant_pad_nd(value, [0, key.size(-1) - width]), *args, **kwargs)
+    return result if result is NotImplemented else result[..., :width].contiguous()
 
 
 class _RowLosses(torch.autograd.Function):

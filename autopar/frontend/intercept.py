@@ -86,6 +86,8 @@ class Interceptor(TorchFunctionMode):
         self._guards, self._lessons = guards, guards.lessons
         self._exempt = () if Feature.WIDE_NORMS in features else _NORMS
         attention = functools.partial(functional.attention, Feature.GENERAL_ATTENTION in features)
+        if Feature.NARROW_VALUES in features:
+            attention = functools.partial(functional.with_padded_values, attention)
         routed = _ROUTED_ROWS if Feature.ROUTED_ROWS in features else {}
         self._replacements = _REPLACEMENTS | routed | {F.scaled_dot_product_attention: attention}
         self._patterns = None if self._lessons.bans_patterns else patterns.Patterns()

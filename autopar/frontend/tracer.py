@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend import chance
+from autopar.frontend import chance, transformers_experts
 from autopar.frontend.autocast import Autocast
 from autopar.frontend.callers import MODEL, Function, replaced
 from autopar.frontend.effects import Effect, effect_of, matters
@@ -94,6 +94,7 @@ class Tracer:
     """It leaves Python state, and the random generators, as they were."""
 
     _plain: Plain
+    _interceptor: Interceptor
 
     def __init__(
         self,
@@ -122,6 +123,7 @@ class Tracer:
             _torch.view_replay(),
             _torch.lists_seen(),
             self._with_plain_functions(),
+            self._with_routed_experts(),
             Autocast().entered(),
             chance.undone(torch.device("cpu")) as before,
         ):
@@ -145,6 +147,7 @@ class Tracer:
         with state.substituted(inputs), _undoing(before := State(self._model)), _unchanged(before.generators):
             reader = Reader(before.walk_globals)
             interceptor = Interceptor(fakes, mode.autocast, mode.features, reader, recorder, self.guards)
+            self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.skips = skips = Skips(self._model, state, self.guards)
@@ -186,6 +189,11 @@ class Tracer:
 
         with replaced(self._lessons.plain, call), replaced(chance.DRAWS * self._lessons.uses_host_chance, draw):
             yield
+
+    def _with_routed_experts(self) -> contextlib.AbstractContextManager[None]:
+        if Feature.ROUTED_EXPERTS not in self._mode.features:
+            return contextlib.nullcontext()
+        return transformers_experts.as_one_operator(self._mode.autocast, lambda x: self._interceptor.own(x))
 
     def _read_counters(self, plain: Plain, before: State) -> None:
         for (_, name), table in self._lessons.counters.items():

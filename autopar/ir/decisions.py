@@ -36,6 +36,10 @@ class Strategy:
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
 
+    @property
+    def factors(self) -> tuple[str | None, ...]:
+        return tuple(split.factor if split else None for split in self.splits)
+
     def __str__(self) -> str:
         results = " & ".join(map(show_layout, self.results))
         return " = ".join(filter(None, (results, " x ".join(map(show_layout, self.operands)))))

@@ -133,6 +133,15 @@ class Hardware:
         hop = self.link_latency if self.network_latency is None else self.network_latency
         return bandwidth, (hop + (together - 1) * self.link_latency) / together
 
+    def all_to_all(self, mesh: Mesh, axis: int) -> tuple[float, float]:
+        """Bandwidth and latency when each device sends to all others on `axis`, through its own network card."""
+        size, stride, node = mesh[axis], stride_of(mesh, axis), self.devices_per_node
+        if node is None or math.prod(mesh) <= node or node % (stride * size) == 0:
+            return self.link_bandwidth, self.link_latency
+        remote = (size - max(1, min(size, node // stride))) / (size - 1)
+        seconds = max(remote / (self.network_bandwidth or self.link_bandwidth), (1 - remote) / self.link_bandwidth)
+        return 1 / seconds, self.link_latency if self.network_latency is None else self.network_latency
+
 
 _AMPERE, _HOPPER = (0.76, 0.75), (0.65, 0.6)
 """The share of the peak that matmuls reach, and the share of that which flash attention does. See docs/clusters.md."""

@@ -10,7 +10,7 @@ from autopar.ir.pins import matches
 from autopar.ir.units import parse_bytes
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "strategy": ("auto", "ddp", "fsdp", "tp"),
+    "strategy": ("auto", "ddp", "fsdp", "tp", "ep"),
     "recompute": ("auto", "none", "selective", "full"),
     "outputs": ("auto", "all"),
     "precision": (None, "bf16"),

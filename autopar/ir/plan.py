@@ -133,6 +133,18 @@ class PlainEntry:
 
 
 @dataclass(frozen=True)
+class ExpertsEntry:
+    """A layer of routed experts."""
+
+    name: str
+    experts: int
+    splits: tuple[str | None, ...]
+    """The factor that each axis splits."""
+    bytes: int
+    """That a device sends in the layer's all-to-alls in a step, if the load is even."""
+
+
+@dataclass(frozen=True)
 class BaselineEntry:
     name: str
     mesh: tuple[int, ...]
@@ -161,6 +173,7 @@ class PlanData:
     boundary: dict[str, str] = field(default_factory=dict)
     """The layouts of the inputs and outputs that are not replicated."""
     plain: tuple[PlainEntry, ...] = ()
+    experts: tuple[ExpertsEntry, ...] = ()
 
     def __post_init__(self) -> None:
         axes = len(parse_mesh(self.mesh.shape))

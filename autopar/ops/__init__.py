@@ -5,6 +5,7 @@ They stand in for what PyTorch would lower differently on each device, so that o
 
 from autopar.ops.attention import attention, attention_backward, general_attention, general_attention_backward
 from autopar.ops.ctc import ctc
+from autopar.ops.experts.operators import routed_experts, routed_experts_backward
 from autopar.ops.grouped import grouped_mm, grouped_outer
 from autopar.ops.layers import (
     DEFINITIONS,
@@ -40,6 +41,8 @@ __all__ = [
     "rms_norm_backward",
     "rotary",
     "rotary_backward",
+    "routed_experts",
+    "routed_experts_backward",
     "seen_tokens",
     "sum_exp",
     "tangent",

@@ -14,7 +14,7 @@ from torch import Tensor
 @torch.library.custom_op("autopar::grouped_mm", mutates_args=())
 def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """(rows, k) by (groups, k, n) gives (rows, n)."""
-    if _has_kernel(x, *weights.shape[1:]):
+    if len(x) > 1 and has_kernel(x, *weights.shape[1:]):
         result = F.grouped_mm(x.contiguous(), _dense_along_one_dim(weights), offs=ends.int())
         return result.masked_fill_((torch.arange(len(x), device=x.device) >= ends[-1])[:, None], 0).contiguous()
     result = x.new_zeros(len(x), weights.size(2))
@@ -26,7 +26,7 @@ def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 @torch.library.custom_op("autopar::grouped_outer", mutates_args=())
 def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
     """(rows, k) and (rows, n) give (groups, k, n): the weights' gradient."""
-    if _has_kernel(x, x.size(1), y.size(1)):
+    if len(x) > 1 and has_kernel(x, x.size(1), y.size(1)):
         return F.grouped_mm(x.contiguous().T, y.contiguous(), offs=ends.int()).contiguous()
     result = x.new_zeros(len(ends), x.size(1), y.size(1))
     for group, rows in _groups(ends):
@@ -34,9 +34,9 @@ def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
-def _has_kernel(x: Tensor, *widths: int) -> bool:
-    """Without torch's kernel, the host must wait for `ends`."""
-    is_aligned = all(width % 8 == 0 for width in widths) and len(x) > 1
+def has_kernel(x: Tensor, *widths: int) -> bool:
+    """Without torch's grouped kernel, the host must wait to learn where the groups end."""
+    is_aligned = all(width % 8 == 0 for width in widths)
     return x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device)[0] >= 9
 
 

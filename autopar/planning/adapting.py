@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autopar.analysis.strategies import boundary, split_call
+from autopar.analysis.strategies import boundary, split_call, with_ties
 from autopar.errors import PlanError
 from autopar.ir.decisions import Copy, Decisions, Split, Strategy
 from autopar.ir.graph import Graph, Node, Role
@@ -70,7 +70,9 @@ def _by_name(plan: Plan, traced: Traced, options: Options) -> Decisions | None:
     again = {name for region in plan.regions for name in region.recompute}
     recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
     held, accumulates = frozenset(_held(plan, graph)), options.accumulate > 1
-    return Decisions(mesh, strategies, recompute, held, overlap=plan.overlap, accumulates=accumulates)
+    return Decisions(
+        mesh, with_ties(graph, strategies, mesh), recompute, held, overlap=plan.overlap, accumulates=accumulates
+    )
 
 
 def _changes(plan: Plan, traced: Traced) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from autopar.analysis.rules import has_plain_functions, rule_of
-from autopar.analysis.strategies import boundary, split_call, store
+from autopar.analysis.strategies import boundary, split_call, store, with_ties
 from autopar.errors import PlanError
 from autopar.ir.decisions import Chunking, Copy, Decisions, Split, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role, TensorType
@@ -47,6 +47,9 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
         if found is None:
             raise PlanError(f"the plan is damaged: it has no valid strategy for {node.name}")
         strategies[node] = found
+    for node, strategy in with_ties(graph, strategies, plan.mesh.shape).items():
+        if strategy != strategies[node]:
+            raise PlanError(f"the plan is damaged: {node.name} must be split as its forward pass is")
     again = {name for region in plan.regions for name in region.recompute}
     values = {value.name: value for value in graph.producer}
     held = [(index, entry) for index, region in enumerate(plan.regions) for entry in region.held]

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from autopar.analysis.cost import Costs, flops
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import repeats
+from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.rules.host import outline_of
+from autopar.analysis.strategies import tied_to
 from autopar.frontend.guards import Guard
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
@@ -14,6 +16,7 @@ from autopar.ir.plan import (
     AlternativeEntry,
     ChunkEntry,
     CollectiveEntry,
+    ExpertsEntry,
     HeldEntry,
     NodeEntry,
     ParameterEntry,
@@ -58,6 +61,17 @@ def plain_entries(graph: Graph, decisions: Decisions, costs: Costs, guards: Sequ
         seconds = sum(costs.compute(node, decisions.strategies[node]) for node in nodes)
         is_split = any(any(decisions.strategies[node].splits) for node in nodes)
         yield PlainEntry(name, str(reasons[name]), sum(map(graph.is_forward, nodes)), _rounded(seconds), is_split)
+
+
+def experts_entries(schedule: Schedule, costs: Costs) -> Iterator[ExpertsEntry]:
+    sent: dict[Node, float] = {}
+    for run in (each for phase in schedule.order for each in phase if isinstance(each, Run) and is_experts(each.node)):
+        layer = tied_to(schedule.graph, run.node) or run.node
+        sent[layer] = sent.get(layer, 0) + sum(traffic.bytes for traffic, *_ in costs.traffic(run.node, run.strategy))
+    for node, size in sent.items():
+        assert node.call is not None
+        splits = schedule.decisions.strategies[node].factors
+        yield ExpertsEntry(node.module or node.name, node.call.named["up"].shape[0], splits, int(size))
 
 
 def region_entries(schedule: Schedule, costs: Costs, priced: Pricing) -> Iterator[RegionEntry]:

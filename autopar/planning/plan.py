@@ -26,7 +26,9 @@ class Plan(PlanData):
 
     def to_json(self) -> str:
         fields = {
-            name: item for name, item in records.encode(self).items() if item or name not in ("boundary", "plain")
+            name: item
+            for name, item in records.encode(self).items()
+            if item or name not in ("boundary", "plain", "experts")
         }
         return _dump({"format_version": FORMAT_VERSION, **fields}) + "\n"
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from autopar.analysis.rules import find_rule
+from autopar.analysis.weights import expert_count
 from autopar.codegen.memory.simulator import Simulator
 from autopar.errors import InfeasibleError, UsageError
 from autopar.ir.decisions import Decisions
@@ -51,7 +52,7 @@ def make_plan(
     With `compares`, the plan lists hand-written set-ups as baselines.
     """
     contest = _Contest(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
-    shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {})
+    shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {}, options)
     cap, devices = contest.predictor(fallback).cap, math.prod(fallback)
     searches = [contest.predictor(shape).search for shape in shapes]
     for search in sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches:
@@ -98,13 +99,23 @@ def complete_plan(traced: Traced, sharded: Decisions, hardware: Hardware, option
     raise InfeasibleError(f"the activations then take the peak to {show_bytes(least.peak)}, past the cap", least.peak)
 
 
-def _shapes(graph: Graph, mesh: Mesh | int, hardware: Hardware, storage: Storage) -> tuple[list[Mesh], Mesh]:
+def _shapes(
+    graph: Graph, mesh: Mesh | int, hardware: Hardware, storage: Storage, options: Options
+) -> tuple[list[Mesh], Mesh]:
     """The mesh shapes to try, and one to fall back on if none fits the cap, which is the same on every machine."""
-    axes = next(map(len, storage.values()), None)
+    axes, experts = next(map(len, storage.values()), None), expert_count(graph) if options.strategy == "ep" else 0
+    if options.strategy == "ep" and not experts and not storage:
+        raise UsageError("strategy='ep' needs a layer of routed experts that it can split, and this model has none")
+
+    def is_allowed(shape: Mesh) -> bool:
+        return axes in (None, len(shape)) and experts % shape[-1] == 0
+
     if isinstance(mesh, int):
-        shapes, fixed = (promising(graph, mesh, rates, axes) for rates in (hardware, fixed_rates(hardware)))
+        shapes, fixed = (promising(graph, mesh, rates, is_allowed) for rates in (hardware, fixed_rates(hardware)))
     else:
-        shapes = fixed = [mesh] * (axes in (None, len(mesh)))
+        shapes = fixed = [mesh] * is_allowed(mesh)
+    if not shapes and experts % (mesh if isinstance(mesh, int) else mesh[-1]):
+        raise UsageError(f"strategy='ep' needs a last axis that divides the {experts} experts, and the mesh is {mesh}")
     if not shapes:
         raise UsageError(f"the pins have placements for {axes} axes, and the mesh {mesh} cannot have that many")
     return shapes, fixed[0]
@@ -161,4 +172,5 @@ class Predictor:
             decisions.overlap,
             boundary=describe.boundary_entries(graph, decisions),
             plain=tuple(describe.plain_entries(graph, decisions, costs, traced.capture.guards)),
+            experts=tuple(describe.experts_entries(schedule, costs)),
         )

@@ -33,6 +33,7 @@ def page(plan: PlanData) -> str:
         _tag("h1", title),
         _tag("p", f"{inputs}. {totals} {report.gap(plan)}"),
         *((_tag("h2", "Beside hand-written layouts"), _table(*report.comparison(plan))) if plan.baselines else ()),
+        *((_tag("h2", "Experts"), _table(*report.experts(plan))) if plan.experts else ()),
         _tag("h2", "Memory over the step"),
         _memory(plan),
         _tag(

@@ -3,6 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from autopar.errors import UsageError
 from autopar.ir.mesh import show_mesh
@@ -11,6 +13,13 @@ from autopar.ir.plan import BaselineEntry, ChunkEntry, NodeEntry, PlanData, Regi
 from autopar.ir.units import show_bytes, show_seconds
 
 LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
+
+_WAYS = {
+    "token": "all experts, own tokens",
+    "exchange": "own experts, tokens exchanged",
+    "expert": "own experts, all tokens",
+    "inner": "inner dim split",
+}
 
 
 def report(plan: PlanData) -> str:
@@ -23,6 +32,7 @@ def report(plan: PlanData) -> str:
         _table(*comparison(plan)) if plan.baselines else (),
         _collectives(plan),
         _regions(list(groups.values())),
+        _table(*experts(plan)) if plan.experts else (),
     ]
     if groups:
         main = max(groups.values(), key=lambda group: (len(group) > 1, len(group) * _flops(group[0].nodes)))
@@ -75,6 +85,16 @@ def comparison(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     return ["Predicted", "mesh", "recompute", "time", "tokens/s", "MFU", "memory"], list(
         map(row, (ours, *plan.baselines))
     )
+
+
+def experts(plan: PlanData) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a table of the layers of experts. Neighbours that are alike share a row."""
+    rows = []
+    for entry, run in groupby(plan.experts, lambda entry: replace(entry, name="")):
+        first, *others = run
+        ways = "; ".join(_WAYS.get(split or "", "whole") for split in entry.splits)
+        rows.append([first.name, f"x{1 + len(others)}", str(entry.experts), ways, show_bytes(entry.bytes)])
+    return ["Experts", "", "count", "along each axis", "all-to-all, each"], rows
 
 
 def _tokens(plan: PlanData) -> int:

@@ -42,10 +42,12 @@ def record(run: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Seq
 
 
 def suits(program: Program) -> bool:
-    """A library's own operator may do work on the host, which a replay would leave out."""
+    """A library's own operator may do work on the host, which a replay would leave out. So may experts."""
     plan, graph = program.plan, program.schedule.graph
     is_small = plan.step_time <= MAX_SECONDS and COPIES * plan.peak_memory <= plan.predicted.memory_cap
-    is_ours = all(node.call.op.namespace in ("aten", "autopar") for node in graph.nodes if node.call)
+    is_ours = not plan.experts and all(
+        node.call.op.namespace in ("aten", "autopar") for node in graph.nodes if node.call
+    )
     return is_small and is_ours and graph.symbols is None and plan.options.backend == "inductor"
 
 

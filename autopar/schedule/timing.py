@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from autopar import ops
-from autopar.analysis.conversions import Hop, convert
+from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.ir.graph import Role, TensorType
 from autopar.ir.layout import Partial, Shard
@@ -97,7 +97,13 @@ class _Clock:
     def _node(self, run: Run, kind: str) -> None:
         costs = self._costs
         keeping = sum(costs.keeping(x.value, x.layout) for x in run.outputs if x in self._kept)
-        self.work(kind, costs.compute(run.node, run.strategy) + keeping)
+        seconds = costs.compute(run.node, run.strategy) + keeping
+        for traffic, whole, exposed in costs.traffic(run.node, run.strategy):
+            calls = self.timing.collectives[Move.ALL_TO_ALL.value, traffic.axis]
+            calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * traffic.calls
+            self.timing.kinds["communication"] += exposed
+            seconds -= exposed
+        self.work(kind, seconds)
         if run.node.role is Role.GRADIENT and self._graph.parameter_of(run.node):
             type = run.node.uses[0].type
             seconds = costs.optimizer(type, run.outputs[0].layout, self._options.optimizer_bytes(type.dtype.itemsize))

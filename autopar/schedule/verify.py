@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from autopar.analysis.strategies import read_through
+from autopar.analysis.strategies import read_through, tied_to
 from autopar.ir.graph import Role
 from autopar.ir.layout import is_valid
 from autopar.ir.mesh import Mesh
@@ -43,9 +43,12 @@ def _faults(schedule: Schedule) -> Iterator[str]:
         yield from _layouts(instruction, schedule.decisions.mesh)
     made = {local.value.name if is_sink(each) else local.value for each in instructions for local in each.outputs}
     ran = {each.node for each in instructions if isinstance(each, Run)}
+    strategies = schedule.decisions.strategies
     for node in schedule.graph.nodes:
         if node.uses and node not in ran and made.isdisjoint(node.results or [node.name]):
             yield f"{node.name} never runs"
+        if (other := tied_to(schedule.graph, node)) and strategies[node].splits != strategies[other].splits:
+            yield f"{node.name} is not split as {other.name} is"
 
 
 def _dataflow(segments: Sequence[Segment], alive: set[Local]) -> Iterator[str]:

@@ -1,9 +1,10 @@
-"""What people write by hand, predicted by the same models: DDP, FSDP, and FSDP with tensor parallelism."""
+"""What people write by hand, predicted by the same models: DDP, and FSDP alone or with tensor or expert parallelism."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from autopar.analysis.weights import expert_count
 from autopar.ir.plan import BaselineEntry
 from autopar.schedule.lower import lower
 from autopar.schedule.timing import time_step
@@ -11,22 +12,19 @@ from autopar.solver.meshes import by_node
 from autopar.solver.problem import Problem
 from autopar.solver.search import Goal, Search, Simulate, Solution
 
-NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP"}
+NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP", "ep": "FSDP+EP"}
 
 Baseline = tuple[BaselineEntry, Solution | None]
 
 
 def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[Baseline]:
     """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
-    devices = math.prod(problem.mesh)
+    devices, experts = math.prod(problem.mesh), expert_count(problem.graph)
+    two_axes = problem.mesh if len(problem.mesh) == 2 else by_node(devices, problem.hardware)
     for strategy, name in NAMES.items():
-        mesh = (
-            (devices,)
-            if strategy != "tp"
-            else problem.mesh
-            if len(problem.mesh) == 2
-            else by_node(devices, problem.hardware)
-        )
+        mesh = two_axes if strategy in ("tp", "ep") else (devices,)
+        if strategy == "ep" and (not experts or experts % mesh[-1]):
+            continue
         options = replace(problem.options, strategy=strategy)
         yield _baseline(name, replace(problem, mesh=mesh, options=options, storage={}), cap, simulate)
 

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from autopar.analysis.rules import rule_of
-from autopar.analysis.strategies import boundary, read_through, split_call, splits_giving, through
-from autopar.ir.decisions import Decisions, Split
+from autopar.analysis.strategies import boundary, read_through, split_call, splits_giving, through, with_ties
+from autopar.analysis.weights import weights
+from autopar.ir.decisions import Decisions, Split, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, Placement, R, Shard, by_rows
 from autopar.ir.mesh import Mesh
@@ -15,6 +16,7 @@ from autopar.ir.mesh import Mesh
 def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts: Mapping[str, Layout]) -> Decisions:
     """`batched` has the inputs and outputs with rows, and `layouts` those of the parameters."""
     splits, strategies = _propagated(graph, math.prod(mesh), batched), {}
+    stored = {value: parameter.name for value, parameter in weights(graph).items()}
     for node in graph.nodes:
         if node.call is None:
             leader = graph.leader_of(node)
@@ -27,8 +29,23 @@ def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts:
             nested.append(Split(split.factor, split.outer * outer) if split and size > 1 else None)
         strategy = split_call(node.call, tuple(nested), mesh)
         assert strategy is not None
-        strategies[node] = strategy
-    return Decisions(mesh, strategies)
+        strategies[node] = _as_stored(node, strategy, mesh, [layouts.get(stored.get(x.value, "")) for x in node.uses])
+    return Decisions(mesh, with_ties(graph, strategies, mesh))
+
+
+def _as_stored(node: Node, strategy: Strategy, mesh: Mesh, stored: Sequence[Layout | None]) -> Strategy:
+    """On the last axis, a variant of the split that reads the weights as they are stored, if there is one."""
+    assert node.call is not None
+    *outer, last = strategy.splits
+    for factor in rule_of(node.call).factors:
+        if last and factor.variant_of == last.factor:
+            other = split_call(node.call, (*outer, Split(factor.name, last.outer)), mesh)
+            matches = (
+                [at[-1] == wanted[-1] for at, wanted in zip(stored, other.operands, strict=True) if at] if other else []
+            )
+            if other and matches and all(matches):
+                return other
+    return strategy
 
 
 def _propagated(graph: Graph, ranks: int, batched: Collection[Node]) -> dict[Node, Split]:

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from autopar.analysis.strategies import boundary, split_call, store
+from autopar.analysis.rules import Rule, rule_of
+from autopar.analysis.strategies import boundary, split_alike, split_call, store, tied_to
 from autopar.errors import PlanError
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.graph import Node, Role
@@ -14,7 +15,8 @@ from autopar.solver.problem import Problem
 from autopar.solver.restrictions import Restrictions
 
 Choices = dict[Node, list[Strategy]]
-"""The simplest strategy comes first. A gradient's or an update's line up with its parameter's."""
+"""The simplest strategy comes first. A gradient's or an update's line up with its parameter's, and a tied
+node's with the other's."""
 
 
 class Chooser:
@@ -39,6 +41,8 @@ class Chooser:
         for node in twins.count:
             if parameter := graph.parameter_of(node):
                 leaders[node] = [boundary(node, mesh, stored.results[0]) for stored in leaders[twins.node[parameter]]]
+            elif other := tied_to(graph, node):
+                leaders[node] = [split_alike(node, strategy, mesh) for strategy in leaders[twins.node[other]]]
         return {node: leaders[twin] for node, twin in twins.node.items()}
 
     def _storages(self, node: Node, axes: Sequence[int], current: Strategy | None) -> Iterator[Strategy]:
@@ -64,6 +68,14 @@ class Chooser:
                 # Below a digit that another axis has taken lies another digit of the same factor.
                 nested = [s and Split(s.factor, s.outer * size) for s, size in zip(splits, mesh, strict=True)]
                 options = dict.fromkeys([None, *nested[:axis], *self._splits(mesh[axis])[node], fixed[axis], *nested])
+                options |= dict.fromkeys(_variants(rule_of(node.call), list(filter(None, options))))
                 extended += [(*splits[:axis], option, *splits[axis + 1 :]) for option in options]
             candidates = [splits for splits in extended if split_call(node.call, splits, mesh)]
         return filter(None, (split_call(node.call, splits, mesh) for splits in candidates))
+
+
+def _variants(rule: Rule, splits: Sequence[Split]) -> Iterator[Split]:
+    """The same digits, shared out in the loop's other ways."""
+    for factor in (factor for factor in rule.factors if factor.variant_of):
+        names = (factor.name, factor.variant_of)
+        yield from (Split(name, split.outer) for split in splits if split.factor in names for name in names)

@@ -20,7 +20,7 @@ from itertools import chain
 
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.rules import is_recomputable
-from autopar.analysis.strategies import read_through
+from autopar.analysis.strategies import read_through, tied_to
 from autopar.analysis.weights import is_gradient, unreduced
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
@@ -82,7 +82,7 @@ class IntegerProgram:
         """By leading region, the value as it reads it, and the twin of the value that one of its repeats reads."""
         self.kept: dict[Value, tuple[Linear, Linear]] = {}
         """Bytes kept of a leading value for any region's backward, and for its own region's."""
-        for node in sorted(twins.count, key=lambda node: self._graph.parameter_of(node) is not None):
+        for node in sorted(twins.count, key=lambda node: self._leader(node) is not None):
             self._choose(node)
         for region in twins.groups:
             self._choose_recomputation(region)
@@ -131,10 +131,14 @@ class IntegerProgram:
         options = zip(self.choices[sink], self.chosen[self.twins.node[sink]], strict=True)
         return self.size(sink.uses[0], _shares((strategy.operands[0], option) for strategy, option in options))
 
+    def _leader(self, node: Node) -> Node | None:
+        """The node whose choice decides this one's."""
+        return self._graph.parameter_of(node) or tied_to(self._graph, node)
+
     def _choose(self, node: Node) -> None:
         strategies, count = self.choices[node], self.twins.count[node]
-        if parameter := self._graph.parameter_of(node):
-            self.chosen[node] = self.chosen[self.twins.node[parameter]]
+        if leader := self._leader(node):
+            self.chosen[node] = self.chosen[self.twins.node[leader]]
         else:
             self.chosen[node] = self.model.one_of(len(strategies))
             self._ranks += [option * (rank * count) for rank, option in enumerate(self.chosen[node])]

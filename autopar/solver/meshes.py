@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
-from autopar.analysis.cost import flops
-from autopar.analysis.rules import Factor, rule_of
+from autopar.analysis.cost import all_to_all_seconds, flops
+from autopar.analysis.rules import Factor, operator_of, rule_of
+from autopar.analysis.strategies import split_call
 from autopar.analysis.weights import weights as weights_of
+from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Shard
@@ -35,8 +37,8 @@ def by_node(devices: int, hardware: Hardware) -> Mesh:
     return (devices // together, together) if 1 < together < devices else (devices,)
 
 
-def promising(graph: Graph, devices: int, hardware: Hardware, axes: int | None = None) -> list[Mesh]:
-    """The best by the estimate, then the two usual shapes unless they are hopeless. `axes` fixes how many it has."""
+def promising(graph: Graph, devices: int, hardware: Hardware, is_allowed: Callable[[Mesh], bool]) -> list[Mesh]:
+    """The best by the estimate, then the two usual shapes unless they are hopeless."""
     weights = weights_of(graph)
     sizes = {tuple(sorted(node.results[0].type.shape)) for node in graph.parameters.values()}
     work: Work = Counter()
@@ -44,7 +46,7 @@ def promising(graph: Graph, devices: int, hardware: Hardware, axes: int | None =
         if node.call and flops(node.call):
             gradients = (":grad." in node.name and tuple(sorted(type.shape)) in sizes for type in node.call.results)
             work[node.call, (*(use.value in weights for use in node.uses), *gradients)] += 1
-    candidates = (shape for shape in shapes(devices) if axes in (None, len(shape)))
+    candidates = filter(is_allowed, shapes(devices))
     estimates = {shape: _estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
     best = sorted(estimates, key=estimates.__getitem__)[:1]
     usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
@@ -56,13 +58,20 @@ def _estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:
     total = 0.0
     for (call, are_weights), count in work.items():
         factors = [None, *(factor for factor in rule_of(call).factors if factor.size)]
-        options = (splits for splits in product(factors, repeat=len(mesh)) if _divides(splits, mesh))
+        options = (splits for splits in product(factors, repeat=len(mesh)) if _divides(call, splits, mesh))
         total += count * min(_seconds(call, are_weights, splits, mesh, hardware) for splits in options)
     return total
 
 
-def _divides(splits: tuple[Factor | None, ...], mesh: Mesh) -> bool:
-    return all(f.size % math.prod(n for g, n in zip(splits, mesh, strict=True) if g is f) == 0 for f in splits if f)
+def _divides(call: Call, splits: tuple[Factor | None, ...], mesh: Mesh) -> bool:
+    """Whether the axes can take these factors, the outer ones the leading digits."""
+    loops = [factor and (factor.variant_of or factor.name) for factor in splits]
+    outers = (
+        math.prod(n for other, n in zip(loops[:axis], mesh, strict=False) if other == loop)
+        for axis, loop in enumerate(loops)
+    )
+    nested = (Split(f.name, outer) if f and n > 1 else None for f, outer, n in zip(splits, outers, mesh, strict=True))
+    return split_call(call, tuple(nested), mesh) is not None
 
 
 def _seconds(
@@ -70,7 +79,9 @@ def _seconds(
 ) -> float:
     active = [(axis, factor) for axis, factor in enumerate(splits) if factor]
     compute = flops(call) / hardware.matmul_rate(call.operands[0].dtype) / math.prod(mesh[axis] for axis, _ in active)
-    exposed = hideable = 0.0
+    sends = operator_of(call.op).traffic
+    traffic = sends(call, [factor.name if factor else None for factor in splits], mesh) if sends else ()
+    exposed, hideable = sum(all_to_all_seconds(each, mesh, hardware) for each in traffic), 0.0
     for position, type in enumerate((*call.operands, *call.results)):
         whole = [axis for axis, f in active if not isinstance((*f.operands, *f.results)[position], Shard)]
         size = type.nbytes / math.prod(mesh[axis] for axis, _ in active if axis not in whole)

@@ -10,8 +10,9 @@ import torch
 from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.rules.experts import BY_EXPERT, is_experts
 from autopar.analysis.strategies import read_through
-from autopar.analysis.weights import is_cast, weights
+from autopar.analysis.weights import expert_weights, is_cast, weights
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
 from autopar.ir.layout import Layout, R, Shard
@@ -29,6 +30,7 @@ class Restrictions:
             for value, parameter in self._weights.items()
             if parameter.results[0].type.ndim > 1 and any(map(_multiplies, self._graph.consumers[value]))
         }
+        self._experts = expert_weights(self._graph) if self._options.strategy == "ep" else set()
         self._narrow_gradients = frozenset(self._find_narrow_gradients() if self._options.precision else ())
 
     def broken_by(self, node: Node, strategy: Strategy) -> int:
@@ -37,15 +39,18 @@ class Restrictions:
             return 0
         if node.role is Role.PARAMETER:
             return self._misplaced(node, strategy.results[0], stored=True)
-        return sum(
+        last = strategy.splits[-1]
+        is_unsplit = bool(self._experts) and is_experts(node) and not (last and last.factor in BY_EXPERT)
+        return is_unsplit + sum(
             self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, is_cast(node))
             for use, layout in zip(node.uses, strategy.operands, strict=True)
             if use.value in self._weights
         )
 
     def forbids(self, value: Value, source: Layout, target: Layout) -> bool:
-        """Whether a conversion gathers a tensor-parallel weight, or reduces a gradient in 16 bits."""
+        """Whether a conversion gathers a tensor-parallel weight or an expert's, or reduces a gradient in 16 bits."""
         is_matrix = self._options.strategy == "tp" and self._weights.get(value) in self._matrices
+        is_matrix |= self._weights.get(value) in self._experts
         if not is_matrix and value not in self._narrow_gradients:
             return False
         hops = convert(value.type.shape, source, target, self._mesh)
@@ -70,6 +75,10 @@ class Restrictions:
         for axis, placement in enumerate(layout):
             if style == "tp" and axis == len(layout) - 1:
                 count += parameter in self._matrices and not isinstance(placement, Shard)
+            elif parameter in self._experts and axis == len(layout) - 1:
+                count += (getattr(placement, "dim", None) != 0) + (placement != Shard(0))
+            elif parameter in self._experts and stored:
+                count += getattr(placement, "dim", 0) == 0  # the last axis is to have the experts' dim alone
             else:
                 count += not isinstance(placement, Shard) if stored and style != "ddp" else placement != R
         return count

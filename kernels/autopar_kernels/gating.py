@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autopar_kernels.strides import load_row, strided
+from autopar_kernels.strides import load_row, place, row_blocks, strided
 
 BLOCK = 1024
 
@@ -25,14 +25,8 @@ def _gate(x, KIND: tl.constexpr):
 
 
 @triton.jit
-def _place(width, BLOCK: tl.constexpr):
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
-    return program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
 def forward_kernel(gate, gate_row, gate_step, up, up_row, up_step, y, width, KIND: tl.constexpr, BLOCK: tl.constexpr):
-    row, columns = _place(width, BLOCK)
+    row, columns = place(width, BLOCK)
     inside = columns < width
     x = load_row(gate, gate_row, gate_step, row, columns, inside)
     factor, _ = _gate(x, KIND)
@@ -45,7 +39,7 @@ def backward_kernel(
     grad, grad_row, grad_step, gate, gate_row, gate_step, up, up_row, up_step, dgate, dup, width,
     KIND: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, columns = _place(width, BLOCK)
+    row, columns = place(width, BLOCK)
     inside = columns < width
     given = load_row(grad, grad_row, grad_step, row, columns, inside)
     x = load_row(gate, gate_row, gate_step, row, columns, inside)
@@ -55,13 +49,11 @@ def backward_kernel(
     tl.store(dup + row * width + columns, (given * x * factor).to(dup.dtype.element_ty), mask=inside)
 
 
-def _grid(x: Tensor) -> tuple[int]:
-    return (x.numel() // x.size(-1) * triton.cdiv(x.size(-1), BLOCK),)
-
-
 def gated(y: Tensor, gate: Tensor, up: Tensor, kind: str) -> None:
-    forward_kernel[_grid(gate)](*strided(gate), *strided(up), y, gate.size(-1), kind, BLOCK)
+    forward_kernel[row_blocks(gate, BLOCK)](*strided(gate), *strided(up), y, gate.size(-1), kind, BLOCK)
 
 
 def gated_backward(results: tuple[Tensor, Tensor], grad: Tensor, gate: Tensor, up: Tensor, kind: str) -> None:
-    backward_kernel[_grid(gate)](*strided(grad), *strided(gate), *strided(up), *results, gate.size(-1), kind, BLOCK)
+    backward_kernel[row_blocks(gate, BLOCK)](
+        *strided(grad), *strided(gate), *strided(up), *results, gate.size(-1), kind, BLOCK
+    )

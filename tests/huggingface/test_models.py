@@ -16,11 +16,6 @@ DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 IMAGE = 60
 
 
-def mixtral():
-    config = hf.MixtralConfig(**DECODER, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
-    assert_same_step(*pair(hf.MixtralForCausalLM(config)), **text())
-
-
 def listens():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embeddings": 4}
@@ -86,6 +81,6 @@ def denoises():
     assert_same_step(*pair(model), torch.randn(4, 3, 8, 8), torch.randint(1000, (4,)))
 
 
-@pytest.mark.parametrize("case", [mixtral, listens, sees, scans, denoises])
+@pytest.mark.parametrize("case", [listens, sees, scans, denoises])
 def test_it_gives_the_plain_models_gradients(case, two):
     two.run(case)

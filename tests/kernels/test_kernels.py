@@ -26,6 +26,26 @@ def test_on_a_gpu(dtype):
     assert check(dtype, "cuda")
 
 
+def route(dtype, device="cpu"):
+    """What the kernels give for a run of the slots, on odd sizes and strides, and what they should."""
+    from autopar_kernels.routing import combine_, permute
+
+    x, slots = torch.randn(5, 2063, device=device).to(dtype)[:, 1::2], torch.randperm(15, device=device).view(5, 3) - 1
+    tokens, gates = torch.tensor([4, 0, 0, 2, 3, 1, 4], device=device), torch.rand(3, 5, device=device).T
+    found, wanted = [permute(x, tokens)], [x[tokens]]
+    for weights in (gates, None):
+        combine_(total := x.float().contiguous(), wanted[0], slots, 4, weights)
+        shares = ((slots >= 4) & (slots < 11)) * (1 if weights is None else weights)
+        found.append(total)
+        wanted.append(x.float() + (wanted[0][(slots - 4).clamp(0, 6)].float() * shares[..., None]).sum(1))
+    return found, wanted
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_permute_unpermute_and_combine(interpreter, dtype):
+    torch.testing.assert_close(*(route(dtype, "cuda") if torch.cuda.is_available() else interpreter(route, dtype)))
+
+
 def rows_shared_unevenly():
     x, scale = torch.randn(7, 5), torch.rand(7, 1)
     args = (x.cos(), x, None, x[0], None, scale, torch.float32)
@@ -70,7 +90,8 @@ def test_each_kernel_compiles(architecture):
             op(*args)
         grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), torch.bfloat16, 64, 2, True, True, True)
         tiles.backward(grad, q, k, v, *tiles.forward(q, k, v, scoring), scoring, True)
-    assert len(built) == len(kernels.REFERENCES) + 3 and all(built.values())
+        route(torch.bfloat16)
+    assert len(built) == len(kernels.REFERENCES) + 5 and all(built.values())
 
 
 def judged(fault):

@@ -1,13 +1,15 @@
 """The peak memory that the operating system sees stays under the cap."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import transformers as hf
 
 import autopar
 from autopar.cli.measure import peak_bytes
-from tests.models import Stack
+from tests.models import Lambda, Stack
 from tests.ranks import Ranks
 
 
@@ -16,7 +18,25 @@ def peaks(share):
     x, options = torch.randn(8192, 128), {"backend": "eager"}
     model = Stack(128, 1024, depth=4)
     cap = int(share * autopar.plan(model, example_args=x, **options).peak_memory)
-    model = autopar.compile(model, memory=cap, **options)
+    return measured(autopar.compile(model, memory=cap, **options), x, cap)
+
+
+def skewed_peaks(factor):
+    """Under a cap with nothing to spare, and with all tokens sent to the first rank's experts."""
+    config = hf.Qwen3MoeConfig(hidden_size=256, moe_intermediate_size=128, num_experts=8)
+    experts = hf.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts(config)
+    for weight in experts.parameters():
+        torch.nn.init.normal_(weight, std=0.02)
+    model = Lambda(lambda m, x: m.experts(x, x[:, :1].abs().long() % 2, x[:, :1]).square().mean(), experts=experts)
+    x, options = torch.randn(16384, 256), {"backend": "eager", "strategy": "ep", "batch": "local"}
+    with mock.patch("autopar.solver.restrictions.BY_EXPERT", [factor]):
+        cap = autopar.plan(model, example_args=x, **options).peak_memory
+        model = autopar.compile(model, memory=cap, **options)
+        peak = measured(model, x, cap)[2]
+    return cap, model.plan.experts[0].splits, peak
+
+
+def measured(model, x, cap):
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
@@ -27,8 +47,8 @@ def peaks(share):
     def state():
         return [x, *model.parameters(), *(tensor for entry in optimizer.state.values() for tensor in entry.values())]
 
-    measured = peak_bytes(step, state)
-    return cap, model.plan.peak_memory, measured
+    peak = peak_bytes(step, state)
+    return cap, model.plan.peak_memory, peak
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
@@ -36,7 +56,10 @@ def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(monkeypatch)
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that what is freed leaves the resident set
     ranks = Ranks(2, "spawn")
     try:
-        for cap, predicted, measured in (found for share in (1, 0.4) for found in ranks.run(peaks, share)):
-            assert 0.8 * predicted <= measured <= cap
+        for cap, predicted, peak in (found for share in (1, 0.4) for found in ranks.run(peaks, share)):
+            assert 0.8 * predicted <= peak <= cap
+        for factor in ("exchange", "expert"):
+            for cap, splits, peak in ranks.run(skewed_peaks, factor):
+                assert splits == (factor,) and peak <= cap
     finally:
         ranks.close()

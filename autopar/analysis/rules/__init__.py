@@ -4,6 +4,7 @@ from autopar.analysis.rules import (
     attention,
     constructors,
     emitted,
+    experts,
     fused,
     host,
     indexing,
@@ -13,7 +14,7 @@ from autopar.analysis.rules import (
     shapes,
 )
 from autopar.analysis.rules.piece import Part, Piece
-from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Operator, Rule
+from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Operator, Rule, Traffic
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import (
     find_rule,
@@ -34,9 +35,11 @@ __all__ = [
     "Part",
     "Piece",
     "Rule",
+    "Traffic",
     "attention",
     "constructors",
     "emitted",
+    "experts",
     "find_rule",
     "fused",
     "fusion_of",

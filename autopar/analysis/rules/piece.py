@@ -66,6 +66,8 @@ class Part:
 class Piece:
     operands: tuple[Part, ...]
     results: tuple[Part, ...]
+    groups: tuple[str, ...] = ()
+    """The name of the process group along each axis. With none, the device runs alone."""
 
     @property
     def shape(self) -> list[int]:

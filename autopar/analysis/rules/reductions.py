@@ -78,3 +78,8 @@ def topk(call: Call, x: TensorType, _k: int, dim: int, *_: Any) -> str:
 @register_rule(aten.roll.default)
 def roll(call: Call, x: TensorType, _shifts: Sequence[int], dims: Sequence[int]) -> str:
     return along(call, x, dims)
+
+
+@register_rule(aten.histc.default)
+def histogram(_call: Call, _x: TensorType, _bins: int, low: float, high: float) -> str | None:
+    return "... -> _" if low != high else None  # equal bounds stand for the data's own

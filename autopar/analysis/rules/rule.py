@@ -1,6 +1,6 @@
 """What autopar knows about an operator: how its work divides, what it costs, and how it may be run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -8,6 +8,7 @@ from typing import Any
 
 from autopar.ir.graph import Call
 from autopar.ir.layout import Placement
+from autopar.ir.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Factor:
     results: tuple[Placement, ...]
     loops: bool = True
     """False if its pieces are not all computed by the same code, so that a chunk loop cannot take it."""
+    anchored: frozenset[int] = frozenset()
+    """The tensors, counting operands and then results, whose leading digit is split whichever the loop's is."""
+    variant_of: str = ""
+    """The factor whose loop this one shares out in another way. Two axes may take a digit of it each."""
 
 
 class Fusion(Enum):
@@ -50,10 +55,21 @@ class Rule:
     """`local(piece, *args, **kwargs)` computes one device's piece, if calling the operator on it would not."""
     fusion: Fusion = Fusion.NONE
     """If set, the cost model takes it in place of the operator's."""
+    tied: int | None = None
+    """The operand that only its maker can lay out. The call must then be split by the same factors as that maker."""
 
     @cached_property
     def by_name(self) -> dict[str, Factor]:
         return {factor.name: factor for factor in self.factors}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """All-to-alls that an operator makes itself."""
+
+    axis: int
+    bytes: float
+    calls: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,10 @@ class Operator:
     """By default, what `torch.utils.flop_counter` says."""
     effort: Callable[[Call], tuple[float, int]] | None = None
     """For one that is many kernels: how many times its own bytes a call moves, and in how many kernels."""
+    shuffled: Callable[[Call], int] | None = None
+    """The bytes that a call moves through buffers of its own. They divide among the devices as its FLOPs do."""
+    traffic: Callable[[Call, Sequence[str | None], Mesh], Iterable[Traffic]] | None = None
+    """For one that communicates: what a device sends, given the factor that each axis splits."""
     bottleneck: Bottleneck = Bottleneck.MEMORY
     scratch: Callable[..., int] | None = None
     """`scratch(device, result, **arguments)`, given fake tensors: the bytes that a call allocates and frees inside."""

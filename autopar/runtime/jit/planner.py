@@ -67,7 +67,7 @@ class Planner:
 
     def ranks_by_rows(self) -> int:
         """Among how many ranks the first plan shares out the rows, or would if their number allowed it."""
-        if (plan := self.first) is None or self.options.strategy in ("ddp", "fsdp"):
+        if (plan := self.first) is None or self.options.strategy in ("ddp", "fsdp", "ep"):
             return self.world.size
         heavy = [node for region in plan.regions for node in region.nodes if node.flops and ":grad." not in node.name]
         results = [(node.flops, parse_layout(node.strategy.partition(" =")[0].split(" ")[0])) for node in heavy]

@@ -15,6 +15,7 @@ from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
+from autopar.runtime.parameters.transformers_names import add_converted
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.world import World
 
@@ -55,6 +56,7 @@ def _names(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], weights: Weights) -> dict[int, str]:
+    add_converted(weights, model)
     keys, faults = {}, []
     for index, names in saved.items():
         key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)

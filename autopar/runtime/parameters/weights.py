@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,22 @@ _PLAIN = ("F64", "F32", "F16", "BF16")
 _SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class Tile:
+    """A stored tensor, as a part of one of the model's."""
+
+    key: str
+    start: Shape
+    dims: tuple[int | None, ...]
+    """For each dim of the model's tensor, which of its own that is. None for one along which tiles are stacked."""
+
+
 class Weights:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         """A file, an index, a folder that has either, or the name of a model on the Hugging Face hub."""
         self.source = os.fspath(source)
         self._where: dict[str, tuple[Path, Shape, str]] = {}
+        self._assembled: dict[str, tuple[Shape, Sequence[Tile]]] = {}
         try:
             for path in _files(self.source):
                 with _open(path) as file:
@@ -36,20 +48,45 @@ class Weights:
     def find(self, names: Sequence[str], prefix: str) -> str | None:
         """The key for a tensor with these names. A file's model may have its head or not, and so `prefix`."""
         others = (other for name in names for other in (name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
-        return next((key for key in (*names, *others) if key in self._where), None)
+        return next((key for key in (*names, *others) if key in self._where or key in self._assembled), None)
+
+    def stored(self) -> dict[str, Shape]:
+        return {key: shape for key, (_, shape, _) in self._where.items()}
+
+    def assemble(self, key: str, shape: Shape, tiles: Sequence[Tile]) -> None:
+        """From now on, `key` names a tensor that these make up."""
+        self._assembled[key] = shape, tiles
 
     def shape(self, key: str) -> Shape:
-        return self._where[key][1]
+        return self._assembled[key][0] if key in self._assembled else self._where[key][1]
 
     def quantized_as(self, key: str, wanted: torch.dtype) -> str | None:
         """The stored dtype, if its numbers are codes that a cast to the model's dtype would turn into garbage."""
-        stored = self._where[key][2]
+        stored = self._where[self._assembled[key][1][0].key if key in self._assembled else key][2]
         if stored in _PLAIN or not wanted.is_floating_point or wanted.itemsize == 1 or stored == "BOOL":
             return None
         is_scaled = any(map(_SCALE.search, self._where))
         return stored if stored in ("I8", "U8") or (is_scaled and not stored.startswith("I6")) else None
 
     def read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
+        """Tiles outside the `part` are not opened."""
+        if key not in self._assembled:
+            return self._read(key, part, into)
+        for tile in self._assembled[key][1]:
+            sizes = (1 if dim is None else self._where[tile.key][1][dim] for dim in tile.dims)
+            spans = [
+                (max(cut.start, at), min(cut.stop, at + n)) for cut, at, n in zip(part, tile.start, sizes, strict=True)
+            ]
+            if all(first < last for first, last in spans):
+                target = into[
+                    tuple(slice(a - cut.start, b - cut.start) for (a, b), cut in zip(spans, part, strict=True))
+                ]
+                order = sorted(range(len(spans)), key=lambda i: -1 if tile.dims[i] is None else tile.dims[i])  # type: ignore[arg-type, return-value]
+                own = (slice(*(end - tile.start[i] for end in spans[i])) for i in order if tile.dims[i] is not None)
+                self._read(tile.key, tuple(own), target.permute(order))
+        return None
+
+    def _read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
         """The file is mapped only for this one read, so that its pages do not add up."""
         with _open(self._where[key][0]) as file:
             into.copy_(file.get_slice(key)[part] if part else file.get_tensor(key))

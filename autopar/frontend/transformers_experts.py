@@ -1,0 +1,90 @@
+"""Tracing transformers' layers of experts as one operator. They all get their forward from one table of functions."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch, ops
+from autopar.frontend.autocast import Autocast
+from autopar.frontend.callers import Function, replaced
+from autopar.ops.experts.activation import describe
+from autopar.ops.experts.operators import kept_shape
+
+
+def as_one_operator(autocast: Autocast, own: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
+    """`own` gives the trace's tensor for one that the model holds. A function of the user's in the table stays."""
+    if (library := sys.modules.get("transformers.integrations.moe")) is None:
+        return contextlib.nullcontext()
+
+    def look_up(_: Function, original: Any, args: Any, kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        is_stock = getattr(found, "__globals__", {}).get("__name__", "").startswith("transformers.")
+        return functools.partial(forward, found) if is_stock and args[0] is library.ALL_EXPERTS_FUNCTIONS else found
+
+    def forward(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        given = (*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs))
+        is_usual = len(given) == len(args) + len(kwargs) == 3 and all(isinstance(x, _torch.FakeTensor) for x in given)
+        result = _routed(module, *map(own, given), autocast.current(), own) if is_usual else None  # type: ignore[call-arg, arg-type]
+        return stock(module, *args, **kwargs) if result is None else result
+
+    return replaced([Function("get_interface", None, ((library.ExpertsInterface, "get_interface"),))], look_up)
+
+
+_ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+
+
+def _routed(
+    module: Any, x: Tensor, choices: Tensor, gates: Tensor, narrow: torch.dtype | None, own: Callable[[Tensor], Tensor]
+) -> Tensor | None:
+    """None for a layer that does more than the operator can, or whose activation the script watches."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    names = [first, f"{first}_bias" * module.has_bias, "down_proj", "down_proj_bias" * module.has_bias]
+    weights = [own(getattr(module, name)) if name else None for name in names]
+    up, down = weights[0], weights[2]
+    assert up is not None and down is not None
+    is_regular = x.ndim == choices.ndim == 2 and choices.shape == gates.shape and x.size(0) == choices.size(0)
+    if getattr(module, "has_post_expert_norm", False) or not is_regular or not x.numel() or _is_watched(module):
+        return None
+    if len({y.dtype for y in weights if y is not None}) > 1 or up.dtype.itemsize < 2:
+        return None
+    dtype = narrow if narrow and up.dtype != torch.float64 else up.dtype
+    hidden, inner = (up.size(2), down.size(1)) if module.is_transposed else (up.size(1), down.size(2))
+    with _torch.outside_trace(), _torch.clean_slate():
+        activation = describe(module._apply_gate if module.has_gate else module.act_fn, hidden, dtype)
+    if activation is None:
+        return None
+    shape = kept_shape(x.size(0), choices.size(1), up.size(0), hidden, inner)
+    keeps = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in (x, gates, *weights))
+    constants = (activation, bool(module.is_transposed), shape if keeps else [0])
+    return _Experts.apply(x.to(dtype), choices, gates, *weights, constants).to(x.dtype)  # type: ignore[no-any-return]
+
+
+def _is_watched(module: torch.nn.Module) -> bool:
+    """The tracer has one hook of each kind on all modules. An activation with weights is left alone, too."""
+    inner = (child for name, child in module.named_modules() if name and not name.startswith("parametrizations"))
+    is_hooked = any(len(table) > ("forward" in name) for name, table in _torch.global_hooks().items())
+    return is_hooked or any(_torch.has_hooks(child) or any(_torch.module_tables(child)) for child in inner)
+
+
+class _Experts(torch.autograd.Function):
+    """It casts the weights itself, so that their gradients are summed and returned in the weights' own dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:
+        *weights, (*ctx.constants, shape) = rest
+        ctx.dtype, weights = weights[0].dtype, [None if y is None else y.to(x.dtype) for y in weights]
+        result, kept = ops.routed_experts(x, choices, gates, *weights, *ctx.constants, shape)
+        ctx.save_for_backward(kept, x, choices, gates, *weights)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        wanted = list(ctx.needs_input_grad[3:7])
+        dx, dgates, *rest = ops.routed_experts_backward(grad, *ctx.saved_tensors, *ctx.constants, wanted, ctx.dtype)
+        return dx, None, dgates, *rest, None

@@ -1,0 +1,152 @@
+"""What an expert does between its two matmuls, as a text that an operator can take as an argument."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import _torch
+from autopar.ops.layers import widened
+
+
+class Pairing(StrEnum):
+    """How the first matmul's columns make up the activation's arguments."""
+
+    SINGLE = "single"
+    HALVES = "halves"
+    INTERLEAVED = "interleaved"
+
+    def parts(self, hidden: Tensor) -> Sequence[Tensor]:
+        if self is Pairing.SINGLE:
+            return (hidden,)
+        return hidden.chunk(2, -1) if self is Pairing.HALVES else (hidden[:, ::2], hidden[:, 1::2])
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        if self is Pairing.SINGLE:
+            return parts[0]
+        return torch.stack(list(parts), 1 if self is Pairing.HALVES else 2).flatten(1)
+
+
+class Activation:
+    """An elementwise function of one or two columns, with its derivative."""
+
+    def __init__(self, text: str) -> None:
+        pairing, forward, backward = json.loads(text)
+        self.pairing, self.steps = Pairing(pairing), len(backward["steps"])
+        self._forward, self._backward = _function(forward), _function(backward)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._forward(*self.pairing.parts(hidden))[0]
+
+    def backward(self, grad: Tensor, hidden: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of `gates * forward(hidden)`: its value, the gradient of `hidden`, and that of `gates`."""
+        active, *parts = self._backward((grad * gates).to(grad.dtype), *self.pairing.parts(hidden))
+        return (active * gates).to(active.dtype), self.pairing.joined(parts), (widened(grad) * active).sum(-1)
+
+
+@functools.cache
+def activation_of(text: str, is_compiled: bool = False) -> Activation:
+    """If it `is_compiled`, each direction is one of Inductor's kernels."""
+    activation = Activation(text)
+    for name in ("forward", "backward") if is_compiled else ():
+        setattr(activation, name, _compiled(getattr(activation, name)))
+    return activation
+
+
+def describe(function: Callable[[Tensor], Tensor], width: int, dtype: torch.dtype) -> str | None:
+    """The text for a function of rows of this width. None unless it is elementwise on columns that pair up."""
+    hidden = torch.empty(2, width, dtype=dtype, device="meta")
+    for pairing in Pairing if width % 2 == 0 else (Pairing.SINGLE,):
+        parts = pairing.parts(hidden)
+        try:
+            with _Recorder(parts, is_strict=True) as recorder:
+                result = function(hidden).to(dtype)
+            if result.shape == parts[0].shape:
+                return _with_derivative(pairing, json.dumps(recorder.program([result])), dtype)
+        except Exception:  # the model's own code fails in its own ways on tensors without values
+            continue
+    return None
+
+
+@functools.cache
+def _with_derivative(pairing: Pairing, text: str, dtype: torch.dtype) -> str:
+    forward = json.loads(text)
+    grad, *parts = (torch.empty(2, 2, dtype=dtype, device="meta") for _ in range(1 + forward["inputs"]))
+    with torch.enable_grad(), _Recorder([grad, *(part.requires_grad_() for part in parts)], False) as recorder:
+        (result,) = _function(forward)(*parts)
+        gradients = torch.autograd.grad(result, parts, grad)
+    return json.dumps([pairing, forward, recorder.program([result, *gradients])])
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    """Writes down the operators that run. A view counts as the known tensor that it is equal to, if there is one."""
+
+    def __init__(self, inputs: Sequence[Tensor], is_strict: bool) -> None:
+        super().__init__()
+        self._inputs, self._is_strict = len(inputs), is_strict
+        self._known = list(inputs)
+        self._steps: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            is_elementwise = torch.Tag.pointwise in op.tags or op is torch.ops.aten._to_copy.default
+            is_pure = not _torch.schema(op).is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+            if op.namespace != "aten" or (self._is_strict and not (is_elementwise and is_pure)):
+                raise NotImplementedError(op)
+            named = {
+                key: x for key, x in (kwargs or {}).items() if key not in ("layout", "pin_memory", "memory_format")
+            }
+            encoded = [list(map(self._encoded, args)), {key: self._encoded(x) for key, x in named.items()}]
+            self._steps.append([str(op).removeprefix("aten."), *encoded])
+            self._known.append(result)
+        return result
+
+    def program(self, results: Sequence[Tensor]) -> dict[str, Any]:
+        return {"inputs": self._inputs, "steps": self._steps, "results": list(map(self._encoded, results))}
+
+    def _encoded(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return {"value": max(index for index, x in enumerate(self._known) if _place(x) == _place(item))}
+        if isinstance(item, torch.dtype):
+            return {"dtype": str(item).removeprefix("torch.")}
+        return {"device": None} if isinstance(item, torch.device) else item
+
+
+def _place(x: Tensor) -> tuple[Any, ...]:
+    return _torch.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def _function(program: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
+    graph = fx.Graph()
+    values = [graph.placeholder(f"x{index}") for index in range(program["inputs"])]
+
+    def decoded(item: Any) -> Any:
+        match item:
+            case {"value": index}:
+                return values[index]
+            case {"dtype": name}:
+                return getattr(torch, name)
+            case {"device": _}:
+                return graph.call_function(getattr, (values[0], "device"))
+        return item
+
+    for name, args, kwargs in program["steps"]:
+        op = functools.reduce(getattr, name.split("."), torch.ops.aten)
+        values.append(graph.call_function(op, tuple(map(decoded, args)), {k: decoded(x) for k, x in kwargs.items()}))  # type: ignore[arg-type]
+    graph.output(list(map(decoded, program["results"])))
+    return fx.GraphModule({}, graph).forward
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(function, fullgraph=True, backend=_torch.inductor)
+
+    def call(*tensors: Tensor) -> Any:
+        with _torch.recompilations(2**20), _torch.without_dispatch_modes():
+            return compiled(*(_torch.with_dynamic_dims(x.detach(), [0]) for x in tensors))
+
+    return call

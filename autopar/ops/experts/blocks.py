@@ -1,0 +1,115 @@
+"""Cutting the pairs, sorted by expert, into blocks of a bounded size, and multiplying those by the weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopar.ops.experts.pairs import Pairs
+
+ONE_EXPERTS_PAIRS = 1024
+GROUPED_ELEMENTS = 2**28
+"""Of a grouped block's inputs and hidden values."""
+
+
+class Sum:
+    """A gradient with a part for each expert. Parts hold anything until they are first written."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.unwritten = tensor, set(range(len(tensor)))
+
+    def finished(self) -> Tensor:
+        for expert in self.unwritten:
+            self.tensor[expert].zero_()
+        return self.tensor
+
+
+@dataclass(frozen=True)
+class OneExpert:
+    pairs: Pairs
+    expert: int
+
+    def after(self, count: int) -> "OneExpert":
+        return replace(self, pairs=self.pairs.part(count))
+
+    def times(self, rows: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
+        weight = weights[self.expert]
+        return torch.mm(rows, weight) if biases is None else torch.addmm(biases[self.expert], rows, weight)
+
+    def own(self, biases: Tensor) -> Tensor:
+        return biases[self.expert]
+
+    def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
+        part, is_first = total.tensor[self.expert].view(a.size(1), b.size(1)), self.expert in total.unwritten
+        if part.dtype == a.dtype:
+            torch.addmm(part, a.T, b, beta=not is_first, out=part)
+        else:
+            (part.copy_ if is_first else part.add_)(a.T @ b)
+        total.unwritten.discard(self.expert)
+
+    def add_rows(self, total: Sum, rows: Tensor) -> None:
+        self.add_outer(total, rows.new_ones(len(rows), 1), rows)
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """For torch's grouped matmul, so that the host need not know where each expert's rows end."""
+
+    pairs: Pairs
+    experts: Tensor
+    """Each pair's."""
+    ends: Tensor
+    """Rows past the last end belong to no expert. Their results may be anything, and nothing reads them."""
+
+    def after(self, count: int) -> "Grouped":
+        return Grouped(self.pairs.part(count), self.experts[count:], (self.ends - count).clamp(min=0))
+
+    def times(self, rows: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
+        result = F.grouped_mm(rows, weights, offs=self.ends)
+        return result if biases is None else result.add_(self.own(biases))
+
+    def own(self, biases: Tensor) -> Tensor:
+        return biases[self.experts]
+
+    def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
+        self._add(total, F.grouped_mm(a.T, b, offs=self.ends))
+
+    def add_rows(self, total: Sum, rows: Tensor) -> None:
+        self._add(total, F.grouped_mm(rows.new_ones(len(rows), 8).T, rows, offs=self.ends)[:, 0])
+
+    def _add(self, total: Sum, part: Tensor) -> None:
+        (total.tensor.copy_ if total.unwritten else total.tensor.add_)(part)
+        total.unwritten.clear()
+
+
+Block = OneExpert | Grouped
+
+
+def grouped_pairs(features: int, hidden: int) -> int:
+    return max(ONE_EXPERTS_PAIRS, GROUPED_ELEMENTS // (features + hidden))
+
+
+def blocks(choices: Tensor, experts: int, count: int | None, grouped: int) -> Iterator[Block]:
+    """A choice of `experts` or more is left out. At most `count` are less; if that is None, the host waits to learn it.
+
+    `grouped` is the size of grouped blocks. With 0 each block has one expert, and the host waits for their sizes.
+    """
+    chosen, order = choices.flatten().sort(stable=True)
+    ends = torch.searchsorted(chosen, torch.arange(experts, device=choices.device), right=True, out_int32=True)
+    pairs = Pairs.of(order, choices < experts, bool(grouped))
+    if not grouped:
+        for expert, (first, last) in enumerate(pairwise([0, *ends.tolist()])):
+            yield from (OneExpert(pairs.part(a, b), expert) for a, b in _runs(first, last, ONE_EXPERTS_PAIRS))
+        return
+    chosen = chosen.clamp(max=experts - 1)
+    for a, b in _runs(0, int(ends[-1]) if count is None else count, grouped):
+        yield Grouped(pairs.part(a, b), chosen[a:b], ends.clamp(a, b) - a)
+
+
+def _runs(first: int, last: int, most: int) -> Iterator[tuple[int, int]]:
+    """As few as possible, and of equal lengths."""
+    count = -((first - last) // most)
+    return pairwise(first + (last - first) * index // count for index in range(count + 1)) if count else iter(())

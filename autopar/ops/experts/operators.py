@@ -1,0 +1,105 @@
+"""`routed_experts` and `routed_experts_backward`.
+
+`up` is (experts, hidden, features) and `down` (experts, features, inner), or if `transposed` the other way round. A
+choice that names no expert adds nothing. The second result, `kept`, has a meaning only for a backward that is split as
+its forward was. The last four arguments are codegen's:
+
+    sparse        the device holds only some of the experts, and the other choices are out of range
+    group, ranks  the experts are divided among these ranks, which exchange their tokens
+    tuned         it is on a GPU: it may use the kernels, and overlap its rounds
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ops.experts.dispatch import Dispatch, Round
+from autopar.ops.experts.layer import Layer, new_total
+
+_library = torch.library.Library("autopar", "FRAGMENT")
+
+_LAYER = """Tensor x, Tensor choices, Tensor gates, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias,
+    str activation, bool transposed"""
+_PLACE = 'bool sparse=False, str group="", int ranks=1, bool tuned=False'
+
+
+def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int) -> list[int]:
+    """Room for every pair's hidden values, in a shape that divides as the tokens, the experts and the inner dim do."""
+    step = math.gcd(inner, 8)
+    return [tokens, experts, math.ceil(choices * hidden / (experts * step)) * step]
+
+
+def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    (*weights, activation, transposed, shape), place = rest[:7], _Place(*rest[7:])
+    layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), place.tuned)
+    choices = place.in_range(choices, layer)
+    if place.ranks == 1:
+        return layer.forward(x, choices, gates, place.count(choices)), kept
+    dispatch, total = place.dispatch(x, choices, layer), new_total(x)
+    dispatch.run(rounds := dispatch.agree(), [x], gates, lambda rows, *rest: [layer.forward(*rows, *rest)], [total])
+    kept.untyped_storage().rounds = rounds  # type: ignore[attr-defined]  # so that backward need not wait for them
+    return total.to(x.dtype), kept
+
+
+def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:
+    (*weights, activation, transposed, wanted, dtype), place = rest[:8], _Place(*rest[8:])
+    layer = Layer(weights, activation, transposed, kept, place.tuned)
+    choices, sums = place.in_range(choices, layer), layer.sums(wanted, dtype)
+    if place.ranks == 1:
+        dx, dgates = layer.backward(grad, x, choices, gates, place.count(choices), sums)
+    else:
+        dispatch, dx, dgates = place.dispatch(x, choices, layer), new_total(x), new_total(gates)
+        rounds: Sequence[Round] | None = None if kept is None else getattr(kept.untyped_storage(), "rounds", None)
+
+        def work(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, count: int) -> Sequence[Tensor]:
+            return layer.backward(rows[0], rows[1], choices, gates, count, sums)
+
+        dispatch.run(dispatch.agree() if rounds is None else rounds, [grad, x], gates, work, [dx, dgates])
+    return dx.to(x.dtype), dgates.to(gates.dtype), *(total and total.finished() for total in sums)
+
+
+class _Place:
+    def __init__(self, sparse: bool = False, group: str = "", ranks: int = 1, tuned: bool = False) -> None:
+        self.sparse, self.group, self.ranks, self.tuned = sparse, group, ranks, tuned
+
+    def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
+        """Those that name no expert become the number of experts."""
+        count = layer.experts * self.ranks
+        return torch.where(choices >= 0, choices.long(), count).clamp(max=count)
+
+    def count(self, choices: Tensor) -> int | None:
+        return None if self.sparse else choices.numel()
+
+    def dispatch(self, x: Tensor, choices: Tensor, layer: Layer) -> Dispatch:
+        return Dispatch(choices, x.size(1), layer.experts, self.group, self.ranks, self.tuned, layer.is_tuned)
+
+
+def _forward_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(rest[8])
+
+
+def _backward_fake(_grad: Tensor, _kept: Tensor | None, x: Tensor, _choices: Tensor, gates: Tensor, *rest: Any) -> Any:
+    weights, (wanted, dtype) = rest[:4], rest[6:8]
+    gradients = (y.new_empty(y.shape, dtype=dtype) if want else None for y, want in zip(weights, wanted, strict=True))
+    return x.new_empty(x.shape), gates.new_empty(gates.shape), *gradients
+
+
+def _operator(schema: str, run: Any, fake: Any) -> Any:
+    op = getattr(torch.ops.autopar, _library.define(schema)).default
+    _library.impl(op, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
+
+
+routed_experts = _operator(
+    f"routed_experts({_LAYER}, SymInt[] shape, {_PLACE}) -> (Tensor, Tensor)", _forward, _forward_fake
+)
+routed_experts_backward = _operator(
+    f"routed_experts_backward(Tensor grad, Tensor? kept, {_LAYER}, bool[] wanted, ScalarType dtype, {_PLACE})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_fake,
+)
