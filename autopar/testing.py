@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopar.analysis.rules import Part, rule_of
+from autopar.analysis.rules import Part, operator_of, rule_of
 from autopar.analysis.strategies import split_call
 from autopar.codegen.local import run
 from autopar.codegen.transport import Place
@@ -98,6 +98,9 @@ def _check_call(call: Call, operands: Sequence[Tensor], results: Sequence[Tensor
 
 
 def _strategies(call: Call, mesh: Mesh) -> Iterator[Strategy]:
+    """None for an operator that communicates itself, as the devices here only take turns."""
+    if operator_of(call.op).traffic:
+        return iter(())
     outers = (1, 2) if len(mesh) > 1 else (1, 2, 3)
     splits = [Split(factor.name, outer) for factor in rule_of(call).factors for outer in outers]
     return filter(None, (split_call(call, choice, mesh) for choice in product(splits, repeat=len(mesh))))

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
-from autopar.codegen.peephole.formats import CHANNELS_LAST
+from autopar.codegen.peephole.formats import CHANNELS_LAST, ON_A_CPU
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.peephole.kernels import SUBSTITUTES, absorb_neighbours
@@ -90,7 +90,8 @@ class Tracer:
             return [found[local] for local in outputs]
 
         definitions = SUBSTITUTES | {torch.ops.aten.mm.default: with_odd_sizes} if self.is_tuned else ops.DEFINITIONS
-        definitions = definitions | CHANNELS_LAST if self.fuses else definitions
+        if self.fuses:
+            definitions = definitions | (CHANNELS_LAST if self.is_tuned else ON_A_CPU)
         with _torch.clean_slate():
             module = _torch.trace(run, inputs, definitions, fake_mode(self.symbols))
         for node, label in labels.items():
@@ -107,7 +108,7 @@ class Tracer:
             fold_into_matmuls(module.graph)
             allow_kernels(module.graph)
         if self.fuses:
-            module = fuse(module)
+            module = fuse(module, self.device)
         if self.is_tuned:
             for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
                 node.meta["has_known_strides"] = index in trusted

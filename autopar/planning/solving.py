@@ -3,11 +3,11 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
-from autopar.analysis.rules import find_rule
+from autopar.analysis.rules import find_rule, operator_of, rule_of
 from autopar.analysis.weights import expert_count
 from autopar.codegen.memory.simulator import Simulator
 from autopar.errors import InfeasibleError, UsageError
@@ -20,6 +20,7 @@ from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry
 from autopar.ir.units import show_bytes
 from autopar.planning import describe
+from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced, collecting_seldom
 from autopar.schedule.lower import lower
@@ -28,12 +29,15 @@ from autopar.solver.alternatives import alternatives
 from autopar.solver.baselines import baselines
 from autopar.solver.meshes import promising
 from autopar.solver.problem import Problem
-from autopar.solver.search import Search, Solution, fixed_rates, solve
+from autopar.solver.search import DoesNotFit, Search, Solution, fixed_rates, solve
 
 log = logging.getLogger("autopar")
 
 WORTH_SOLVING = 0.85
 """Estimates are hopeful. Once there is a plan, another mesh is solved only if estimated below this share of it."""
+
+_SMALLEST: list[tuple[object, Plan]] = []
+"""The plan behind the latest InfeasibleError, with its problem. People's next try is that error's `min_memory`."""
 
 
 @collecting_seldom()
@@ -54,12 +58,16 @@ def make_plan(
     contest = _Contest(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
     shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {}, options)
     cap, devices = contest.predictor(fallback).cap, math.prod(fallback)
-    searches = [contest.predictor(shape).search for shape in shapes]
-    for search in sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches:
-        if not contest.best or search.estimate(cap) < WORTH_SOLVING * contest.seconds:
-            contest.enter(solve(search, cap, tries_hard=shapes == [fallback]))
-    if not contest.best:
-        contest.enter(solve(contest.predictor(fallback).search, cap))
+    problem = (problem_key(traced), mesh, hardware.device, replace(options, memory=None), storage or {}, resident)
+    if known := next((plan for key, plan in _SMALLEST if key == problem and plan.peak_memory == cap), None):
+        contest.enter(Solution(bind(known, traced.graph), known.predicted.solver_gap))
+    try:
+        contest.run(shapes, fallback, cap)
+    except DoesNotFit as failure:
+        _SMALLEST[:] = [
+            (problem, contest.predictor(fallback).describe(failure.smallest.decisions, failure.smallest.gap))
+        ]
+        raise failure.error from None
     assert contest.best is not None
 
     # The search takes several axes one at a time, and can end behind what people write by hand.
@@ -73,6 +81,12 @@ def make_plan(
     return replace(plan, baselines=tuple(entry for entry, _ in by_hand if compares))
 
 
+def problem_key(traced: Traced) -> object:
+    """Equal for graphs that get the same plans. A script may register rules of its own."""
+    calls = filter(None, dict.fromkeys(node.call for node in traced.graph.nodes))
+    return traced.model, traced.inputs, [(rule_of(x).factors, operator_of(x.op).recomputable) for x in calls]
+
+
 class _Contest:
     """Keeps the fastest of the solutions, which may be for different meshes."""
 
@@ -80,6 +94,15 @@ class _Contest:
         self.predictor = cache(predictor)
         self.best: Solution | None = None
         self.seconds = math.inf
+
+    def run(self, shapes: Sequence[Mesh], fallback: Mesh, cap: int) -> None:
+        """Unless there is a solution already."""
+        searches = [] if self.best else [self.predictor(shape).search for shape in shapes]
+        for search in sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches:
+            if not self.best or search.estimate(cap) < WORTH_SOLVING * self.seconds:
+                self.enter(solve(search, cap, tries_hard=list(shapes) == [fallback]))
+        if not self.best:
+            self.enter(solve(self.predictor(fallback).search, cap))
 
     def enter(self, solution: Solution | None) -> None:
         seconds = self.predictor(solution.decisions.mesh).timing(solution.decisions).total if solution else math.inf

@@ -73,8 +73,15 @@ class Checked:
     footprint: Footprint
 
 
+class DoesNotFit(Exception):
+    """The error for the user, with the smallest solution."""
+
+    def __init__(self, error: InfeasibleError, smallest: Solution) -> None:
+        self.error, self.smallest = error, smallest
+
+
 def solve(search: "Search", cap: int, tries_hard: bool = True) -> Solution | None:
-    """If the first search finds no plan, it gives None, or `tries_hard` and finds one or raises."""
+    """If the first search finds no plan, it gives None, or `tries_hard` and finds one or raises DoesNotFit."""
     problem, goal = search.problem, search.goal(cap)
     if cap >= problem.least_state:
         if search.fastest.footprint.peak <= cap:
@@ -91,11 +98,12 @@ def solve(search: "Search", cap: int, tries_hard: bool = True) -> Solution | Non
     anywhere = replace(problem, hardware=fixed_rates(problem.hardware))
     flat, nested = Search(anywhere, search.simulate).smallest()
     if (footprint := (nested or flat).footprint).peak > cap:
-        raise InfeasibleError(
+        error = InfeasibleError(
             f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
             f" (memory={footprint.peak}): {footprint}.{_advice(problem, footprint, cap)}",
             footprint.peak,
         )
+        raise DoesNotFit(error, (nested or flat).solution)
     if nested and flat.footprint.peak > cap:
         return search.least_nested(nested.solution, cap)
     if cap < 1.01 * flat.footprint.peak:

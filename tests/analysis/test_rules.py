@@ -183,6 +183,7 @@ CASES = {
         ),
         *(r(2, 2, 8, 4), r(2, 2, 8, 4), r(2, 2, 8, 4), i(2, 2, 8)),
     ),
+    "histogram": (lambda x: x.detach().histc(5, -1, 2), r(6, 4)),
     "grouped matmul": (lambda x, w: grouped_mm(x, w, torch.tensor([5, 5, 7, 12]).int()), r(12, 6), r(4, 6, 12)),
     "ctc": (
         lambda x, y: F.ctc_loss(x.log_softmax(-1), y + 1, torch.tensor([9, 7] * 3), torch.tensor([3, 1, 2] * 2)),
@@ -223,7 +224,8 @@ def test_every_rule_has_a_case():
         for op, known in table.OPERATORS.items()
         if known.rule and getattr(op, "namespace", None) in ("aten", "autopar")
     }
-    assert ours - covered == {*host.FUNCTIONS, host.guard}  # these call the model's own code: see test_plain.py
+    calling_the_model = {*host.FUNCTIONS, host.guard}  # see test_plain.py
+    assert ours - covered == calling_the_model | {ops.routed_experts, ops.routed_experts_backward}  # need real ranks
 
 
 @pytest.mark.parametrize(

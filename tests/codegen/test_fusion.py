@@ -59,3 +59,16 @@ def test_a_group_that_would_pass_the_cap_is_reported(caplog):
     with mock.patch.object(_torch, "bytes_allocated_by", return_value=2 * 10**6):
         model(torch.randn(64, 32))
     assert "may pass the cap" in caplog.text
+
+
+def test_on_a_cpu_a_pointwise_convolution_is_a_matmul_and_a_lone_gelu_is_compiled():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1, bias=False), nn.Conv2d(4, 4, 1, stride=2))
+    with mock.patch.multiple(_torch, compile_boxed=lambda m, _: lambda xs: m(*xs), bytes_allocated_by=lambda _: 0):
+        compiled, plain = pair(model, backend="inductor")
+        assert_same_step(compiled, plain, torch.randn(2, 3, 5, 6))
+    calls = [(type(graph).__name__, str(node.target)) for graph in compiled.graphs for node in graph.graph.nodes]
+    assert [name for _, name in calls if "conv" in name] == [
+        "aten.convolution.default",
+        "aten.convolution_backward.default",
+    ]
+    assert {where for where, name in calls if "gelu" in name} == {"Fused"}

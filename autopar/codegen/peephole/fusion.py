@@ -20,8 +20,11 @@ from autopar.codegen.peephole.nodes import base, elements, is_mutation, is_view,
 
 aten = torch.ops.aten
 
+_SLOW_ON_A_CPU = (aten.gelu.default, aten.gelu_backward.default)
+"""PyTorch's own kernels for these take several times as long as Inductor's, so each is a group even alone."""
 
-def fuse(module: fx.GraphModule) -> fx.GraphModule:
+
+def fuse(module: fx.GraphModule, device: str) -> fx.GraphModule:
     """The outline of `module`, in which each group is a call of a submodule."""
     _straighten_broadcasts(module.graph)
     _split_biases(module.graph)
@@ -35,7 +38,8 @@ def fuse(module: fx.GraphModule) -> fx.GraphModule:
         return found[node]
 
     for group in _groups(module.graph):
-        if sum(node.target is not operator.getitem for node in group) <= 1:
+        is_slow = device == "cpu" and group[0].target in _SLOW_ON_A_CPU and _is_fusible(group[0])
+        if sum(node.target is not operator.getitem for node in group) <= 1 and not is_slow:
             for node in group:
                 copied(node)
             continue

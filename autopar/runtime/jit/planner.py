@@ -9,7 +9,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from autopar import _torch
-from autopar.analysis.rules import operator_of, rule_of
 from autopar.cache import cached
 from autopar.errors import CaptureError, InfeasibleError
 from autopar.frontend.state import State
@@ -19,7 +18,7 @@ from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.planning.adapting import adapt_plan
 from autopar.planning.plan import Plan
-from autopar.planning.solving import complete_plan, make_plan
+from autopar.planning.solving import complete_plan, make_plan, problem_key
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
@@ -176,9 +175,7 @@ class Planner:
 
     def _make(self, traced: Traced, hardware: Hardware, options: Options, resident: int = 0) -> Plan:
         given = (self._mesh, hardware, options, self._storage, resident)
-        calls = filter(None, dict.fromkeys(node.call for node in traced.graph.nodes))
-        rules = [(rule_of(call).factors, operator_of(call.op).recomputable) for call in calls]
-        key = (traced.model, traced.inputs, rules, given)
+        key = (problem_key(traced), given)
         return cached("plans", key, lambda: make_plan(traced, *given).to_json(), Plan.from_json)
 
     def _smallest_if_need_be(self, traced: Traced, hardware: Hardware) -> Plan:
