@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -89,6 +90,7 @@ class Tracer:
             labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
             return [found[local] for local in outputs]
 
+        definitions: dict[Any, Callable[..., Any]]
         definitions = SUBSTITUTES | {torch.ops.aten.mm.default: with_odd_sizes} if self.is_tuned else ops.DEFINITIONS
         if self.fuses:
             definitions = definitions | (CHANNELS_LAST if self.is_tuned else ON_A_CPU)
