@@ -9,6 +9,7 @@ comes, so a crash or a hang costs one part. The exit status is non-zero if any p
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -80,6 +81,8 @@ def main() -> None:
     if unknown := set(args.parts) - {*PARTS, "step"}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     run = Run("cpu" if args.cpu else "cuda", args.cpu or args.tiny, args.output)
+    if args.cpu:
+        importlib.import_module("gpu_parts")  # once, and not in each part
     minutes = args.minutes or (60 if run.is_tiny else 9.5)
     start, allowed, outcomes = time.monotonic(), 0.0, []
     if outcome("machine", run, 6 * minutes) != "done":

@@ -7,7 +7,7 @@ from unittest import mock
 
 import autopar
 from autopar.ops import choice
-from autopar.runtime.world import join
+from autopar.runtime.world import join, place_on
 from tests.ranks import Ranks
 
 
@@ -26,7 +26,8 @@ def as_on_a_gpu(kernels_win=True, record=None):
 
     def join_cards(*args):
         world = join(*args)
-        return dataclasses.replace(world, place=dataclasses.replace(world.place, device="cuda"))
+        place = place_on(world.device_mesh) if world.device_mesh else world.place  # gloo's groups, for NCCL's
+        return dataclasses.replace(world, place=dataclasses.replace(place, device="cuda"))
 
     def uncompiled(module, _):
         return lambda inputs: module(*inputs)

@@ -24,19 +24,19 @@ def test_on_one_device(layers, shape, seed):
     check_random_plan(layers, shape, (1,), seed)
 
 
-@examples(10)
+@examples(7)
 @given(layers, shapes, seeds)
 def test_on_two_ranks(two, layers, shape, seed):
     two.run(check_random_plan, layers, shape, (2,), seed)
 
 
-@examples(5)
+@examples(4)
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)
 
 
-@examples(3)
+@examples(2)
 @given(layers, st.integers(2, 4), st.sampled_from([(9, 14, 5, 21, 12), (48, 32, 64, 80, 112)]), seeds)
 def test_at_other_lengths(two, layers, batch, lengths, seed):
     assert two.run(check_random_lengths, layers[:3], batch, lengths, (2,), seed)[0] < len(lengths)

@@ -1,5 +1,6 @@
 """What a release stored still opens, and means the same."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -30,4 +31,5 @@ def test_a_plan_for_gpus_fits_its_model_although_new_plans_have_another_graph():
 
 
 def test_a_hardware_profile_keeps_every_field():
-    assert load_hardware(SAMPLES / "hardware.json").to_json() == (SAMPLES / "hardware.json").read_text()
+    stored = json.loads((SAMPLES / "hardware.json").read_text())
+    assert stored.items() <= json.loads(load_hardware(SAMPLES / "hardware.json").to_json()).items()

@@ -78,6 +78,7 @@ from autopar._torch.tracing import (
     module_tables,
     named_arguments,
     node_of,
+    on_fakes,
     on_new_node,
     out_of_place,
     outside_trace,

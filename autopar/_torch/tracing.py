@@ -36,6 +36,13 @@ def fake_mode(environment: SizeEnvironment | None = None) -> FakeTensorMode:
     return mode
 
 
+@contextlib.contextmanager
+def on_fakes(mode: FakeTensorMode) -> Iterator[None]:
+    """The meta kernels in C++ would fix a symbolic size to its present value."""
+    with mode, enable_python_dispatcher() if environment_of(mode.shape_env) else contextlib.nullcontext():
+        yield
+
+
 def trace(
     function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any = None, mode: FakeTensorMode | None = None
 ) -> GraphModule:
@@ -45,7 +52,7 @@ def trace(
     tracer = make_fx(
         lambda *args: function(*args[len(symbols) :]), decompositions, tracing_mode="real", _allow_non_fake_inputs=True
     )
-    with mode, enable_python_dispatcher() if environment else contextlib.nullcontext():
+    with on_fakes(mode):
         module: GraphModule = tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
 

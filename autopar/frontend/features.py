@@ -15,6 +15,7 @@ class Feature(StrEnum):
     ROUTED_EXPERTS = "routed-experts"  # a layer of experts is one operator
     PICKED_TOKEN = "picked-token"  # only the token that the model picks goes through the last layers
     NARROW_VALUES = "narrow-values"  # attention whose values are narrower than its keys is one operator
+    SETTLED_ORDER = "settled-order"  # masks and tables that are made in the order of a set get one order
     LIVE_TOKENS = "live-tokens"  # matmuls are told which tokens can reach the loss
 
 

@@ -27,6 +27,7 @@ from autopar.passes.lift import lift
 from autopar.passes.live_tokens import skip_dead_tokens
 from autopar.passes.own_rows import OwnRows
 from autopar.passes.picked_token import compute_picked_token
+from autopar.passes.settled_order import settle_order
 from autopar.passes.specialize import has_symbols, specialize
 from autopar.planning.describe import tensor_entry
 from autopar.planning.skips import settle_skips
@@ -140,7 +141,8 @@ def trace(
         return trace(model, forward, arguments, mode, known)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     is_symbolic = captured.symbols and (symbols_in(arguments.tensors) or any(map(has_symbols, lifted.nodes)))
-    nodes = compute_picked_token(lifted.nodes) if Feature.PICKED_TOKEN in mode.features else lifted.nodes
+    nodes = settle_order(lifted.nodes) if Feature.SETTLED_ORDER in mode.features else lifted.nodes
+    nodes = compute_picked_token(nodes) if Feature.PICKED_TOKEN in mode.features else nodes
     nodes = fuse_loss(nodes) if mode.fuses_loss else nodes
     nodes = skip_dead_tokens(nodes) if Feature.LIVE_TOKENS in mode.features else nodes
     graph = cut(nodes, captured.symbols if is_symbolic else None)

@@ -74,7 +74,8 @@ class Agreement:
             calls = self._world.gather(_describe(traced))
             other = _odd_one(graphs)
             how = f"rank 0 has {calls[0]}, rank {other} has {calls[other]}"
-            how = how if calls[0] != calls[other] else f"ranks 0 and {other} differ in an attribute or argument"
+            if calls[0] == calls[other]:
+                how = f"ranks 0 and {other} differ in an attribute or argument (or a set's order: fix PYTHONHASHSEED)"
             hint = ". For each rank to pass its own rows, compile with batch='local'."
             raise UsageError(f"every rank must make the same call to the same model, but {how}{hint}")
         self.check_same_tensors({f"of shape {list(x.shape)} (constant {i})": x for i, x in enumerate(traced.constants)})

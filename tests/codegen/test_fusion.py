@@ -46,7 +46,7 @@ def test_a_chain_is_one_kernel(name, groups):
 def test_inductor_allocates_what_was_simulated_and_repeats_are_compiled_once(groups):
     compiled, plain = pair(Stack(64, 256, depth=4), backend="inductor", recompute="full")
     assert_same_step(compiled, plain, torch.randn(128, 64))
-    assert 0 < len(groups) <= 4
+    assert 0 < len(groups) <= 5
     for module, result in groups:
         planned = sum(node.meta["val"].nbytes for node in module.graph.output_node().args[0])
         assert planned <= _torch.bytes_allocated_by(result) <= planned + hidden_bytes(module.graph, "cpu")

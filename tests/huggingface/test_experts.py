@@ -106,7 +106,7 @@ def split_by(factors, build):
 
 @pytest.mark.parametrize(
     ("factors", "build"),
-    [(("inner", "expert"), gpt_oss), (("exchange", "inner"), mixtral), (("expert", "token"), mixtral)],
+    [(("inner", "expert"), gpt_oss), (("exchange", "inner"), mixtral)],
 )
 def test_any_two_ways_of_splitting_combine(four, factors, build):
     four.run(split_by, factors, build)

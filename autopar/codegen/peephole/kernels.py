@@ -225,5 +225,5 @@ def _propagate(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and (given := [t for other in node.all_input_nodes for t in tensors(other)]):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta["val"])
-            with _torch.clean_slate(), given[0].fake_mode:  # type: ignore[attr-defined]
+            with _torch.clean_slate(), _torch.on_fakes(given[0].fake_mode):  # type: ignore[attr-defined]
                 node.meta["val"] = args[0] if is_mutation(node) else node.target(*args, **kwargs)
