@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/demo.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

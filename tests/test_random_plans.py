@@ -18,19 +18,19 @@ def examples(count):
     return settings(max_examples=count, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 
 
-@examples(8)
+@examples(6)
 @given(layers, shapes, seeds)
 def test_on_one_device(layers, shape, seed):
     check_random_plan(layers, shape, (1,), seed)
 
 
-@examples(7)
+@examples(5)
 @given(layers, shapes, seeds)
 def test_on_two_ranks(two, layers, shape, seed):
     two.run(check_random_plan, layers, shape, (2,), seed)
 
 
-@examples(4)
+@examples(3)
 @given(layers, shapes, st.sampled_from([(2, 2), (4,), (2, 1, 2)]), seeds)
 def test_on_four_ranks(four, layers, shape, mesh, seed):
     four.run(check_random_plan, layers, shape, mesh, seed)

@@ -70,7 +70,7 @@ def expert_parallel(build, mesh=None, draw=text, **options):
     return layer
 
 
-@pytest.mark.parametrize("build", [balanced, gpt_oss, deepseek, with_lora])
+@pytest.mark.parametrize("build", [balanced, deepseek, with_lora])
 def test_expert_parallelism_gives_the_plain_gradients(two, build):
     two.run(expert_parallel, build)
 

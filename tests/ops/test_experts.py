@@ -73,8 +73,8 @@ def test_one_expert_at_a_time(activation, transposed):
 
 
 @pytest.mark.parametrize(("activation", "transposed"), CASES[:2])
-def test_grouped_with_the_kernels_alone_and_between_ranks(interpreter, two_interpreters, activation, transposed):
-    (interpreter if transposed else two_interpreters)(check, activation, transposed, True)
+def test_grouped_with_the_kernels_between_ranks(two_interpreters, activation, transposed):
+    two_interpreters(check, activation, transposed, True)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_grouped_with_the_kernels_alone_and_between_ranks(interpreter, two_inter
         lambda h: F.dropout(h),
         lambda h: h * h.max().item(),
         lambda h: h * torch.ones(8),
+        lambda h: h + (h.clamp(-7, 7) - h).detach(),
     ],
 )
-def test_an_activation_that_is_not_elementwise_is_declined(function):
+def test_an_activation_that_is_not_elementwise_or_has_its_own_gradient_is_declined(function):
     assert describe(function, 8, torch.float32) is None

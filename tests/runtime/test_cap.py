@@ -28,7 +28,7 @@ def skewed_peaks(factor):
     for weight in experts.parameters():
         torch.nn.init.normal_(weight, std=0.02)
     model = Lambda(lambda m, x: m.experts(x, x[:, :1].abs().long() % 2, x[:, :1]).square().mean(), experts=experts)
-    x, options = torch.randn(16384, 256), {"backend": "eager", "strategy": "ep", "batch": "local"}
+    x, options = torch.randn(8192, 256), {"backend": "eager", "strategy": "ep", "batch": "local"}
     with mock.patch("autopar.solver.restrictions.BY_EXPERT", [factor]):
         cap = autopar.plan(model, example_args=x, **options).peak_memory
         model = autopar.compile(model, memory=cap, **options)

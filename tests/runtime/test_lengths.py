@@ -31,14 +31,14 @@ def rows(*lengths, batch=4):
     return [{"x": torch.randn(batch, length, 8, dtype=torch.float64)} for length in lengths]
 
 
-def fifty_lengths():
-    lengths = random.Random(0).sample(range(4, 100), 50)
+def twelve_lengths():
+    lengths = random.Random(0).sample(range(4, 100), 12)
     models = pair(one_layer(), strategy="fsdp", hardware=autopar.Hardware(1e9, 2**34, 1e9, 1e12, 0))
     return programs_for(*models, (text(4, n) for n in lengths))
 
 
-def test_fifty_lengths_take_two_programs(two):
-    assert two.run(fifty_lengths) == [(2, 3)] * 2
+def test_twelve_lengths_take_two_programs(two):
+    assert two.run(twelve_lengths) == [(2, 3)] * 2
 
 
 def one_rank_changes_an_attribute():

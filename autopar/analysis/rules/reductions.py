@@ -27,10 +27,8 @@ def combinable(call: Call, x: TensorType, dims: Sequence[int] | None, keepdim: b
     return signature(call, f"{dims_except(x.ndim)} -> {result}", reduce=op, linear=linear)
 
 
-@register_rule(
-    *(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default, aten.prod.dim_int),
-    *(aten.any.dim, aten.all.dim, aten.median.dim),
-)
+@register_rule(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default, recomputable=False)
+@register_rule(aten.prod.dim_int, aten.any.dim, aten.all.dim, aten.median.dim)
 def whole_dims(call: Call, x: TensorType, dims: int | None, keepdim: bool, **_: Any) -> Rule:
     result = dims_except(x.ndim, *_reduced(x, dims), fill="_" if keepdim else "")
     return signature(call, f"{dims_except(x.ndim, *_reduced(x, dims))} -> {result}, {result}")

@@ -66,10 +66,22 @@ def describe(function: Callable[[Tensor], Tensor], width: int, dtype: torch.dtyp
             with _Recorder(parts, is_strict=True) as recorder:
                 result = function(hidden).to(dtype)
             if result.shape == parts[0].shape:
-                return _with_derivative(pairing, json.dumps(recorder.program([result])), dtype)
+                text = _with_derivative(pairing, json.dumps(recorder.program([result])), dtype)
+                return text if _has_same_gradient(function, activation_of(text), width, dtype) else None
         except Exception:  # the model's own code fails in its own ways on tensors without values
             continue
     return None
+
+
+def _has_same_gradient(function: Callable[[Tensor], Tensor], ours: Activation, width: int, dtype: torch.dtype) -> bool:
+    """The operators do not show a `detach`, or the backward of a custom `Function`."""
+    steps = torch.arange(-32, 32, device="cpu")[:, None] + torch.arange(width, device="cpu").sin()
+    hidden = (steps / 6).sinh().to(dtype).requires_grad_()
+    with torch.enable_grad():
+        result = function(hidden).to(dtype)
+    (wanted,) = torch.autograd.grad(result, hidden, ones := torch.ones_like(result))
+    found = ours.backward(ones, hidden.detach(), ones[:, :1])[1]
+    return torch.allclose(found, wanted, rtol=4 * torch.finfo(dtype).eps, atol=1e-6, equal_nan=True)
 
 
 @functools.cache
