@@ -22,6 +22,8 @@ from autopar.runtime.parameters.loading import materialize
 from autopar.runtime.world import World
 
 TOLERANCE = 1e-3
+BUFFER_FLOOR = 1e-3
+"""A buffer may be zero but for rounding, as the running mean of what an earlier norm has centred is."""
 _PACKAGES = ("torch", "triton", "pulp", "highspy", "safetensors", "transformers")
 
 
@@ -75,7 +77,8 @@ def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) 
         for name in ours | {name: None for name in theirs if name.startswith("the gradient")}:
             if name not in ours or name not in theirs:
                 raise AutoparError(f"{name} is missing in {'plain PyTorch' if name in ours else 'the compiled model'}")
-            scale = max(theirs[name].norm(), floor if name.startswith("the gradient") else 0, 1e-30)
+            least = floor if name.startswith("the gradient") else BUFFER_FLOOR * name.startswith("the buffer")
+            scale = max(theirs[name].norm(), least, 1e-30)
             errors.append(float((ours[name] - theirs[name]).norm() / scale))
             if not errors[-1] <= TOLERANCE:
                 raise AutoparError(f"{name} differs from plain PyTorch's by {errors[-1]:.1e} of its norm")

@@ -64,6 +64,12 @@ class Tracer:
         """Whether the code gets the GPU's kernels and the rewrites that save it calls."""
         return self.fuses and self.device == "cuda"
 
+    def _definitions(self) -> dict[Any, Callable[..., Any]]:
+        """What stands in for some operators."""
+        if self.is_tuned:
+            return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST}
+        return {**ops.DEFINITIONS, **(ON_A_CPU if self.fuses else {})}
+
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, fake_mode(self.symbols))
 
@@ -90,12 +96,8 @@ class Tracer:
             labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
             return [found[local] for local in outputs]
 
-        definitions: dict[Any, Callable[..., Any]]
-        definitions = SUBSTITUTES | {torch.ops.aten.mm.default: with_odd_sizes} if self.is_tuned else ops.DEFINITIONS
-        if self.fuses:
-            definitions = definitions | (CHANNELS_LAST if self.is_tuned else ON_A_CPU)
         with _torch.clean_slate():
-            module = _torch.trace(run, inputs, definitions, fake_mode(self.symbols))
+            module = _torch.trace(run, inputs, self._definitions(), fake_mode(self.symbols))
         for node, label in labels.items():
             node.meta["label"] = label
         merge_reshapes(module.graph)

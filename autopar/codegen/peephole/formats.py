@@ -64,4 +64,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: A
     return _image(rows @ weight.flatten(1), x) if wanted[0] else None, dweight, rows.sum(0) if wanted[2] else None
 
 
-ON_A_CPU = {aten.convolution.default: _convolution, aten.convolution_backward.default: _convolution_backward}
+ON_A_CPU: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+}
