@@ -19,6 +19,8 @@ log = logging.getLogger("autopar")
 Ways = Mapping[str, Callable[..., Any]]
 
 ROUNDS, CALLS = 3, 3
+LONG = 0.05
+"""Seconds. A call that takes longer is timed only once."""
 _VERDICTS: dict[Hashable, str] = {}
 
 
@@ -105,6 +107,9 @@ def _ranking(ways: Ways, args: Sequence[Any], device: torch.device, times: bool)
     del wanted
     if not times or len(working) == 1:
         return working[::-1]
+    once = {name: seconds(functools.partial(ways[name], *args), device, 1) for name in working}
+    if max(once.values()) > LONG:
+        return sorted(working, key=once.__getitem__)
     rounds = [
         {name: seconds(functools.partial(ways[name], *args), device, CALLS) for name in working} for _ in range(ROUNDS)
     ]

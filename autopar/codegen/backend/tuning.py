@@ -15,7 +15,7 @@ from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.tracing import fakes, for_device
 from autopar.frontend.functionalize import functionalize
 from autopar.ir.graph import TensorType
-from autopar.ops.choice import agree, seconds
+from autopar.ops.choice import LONG, agree, seconds
 
 log = logging.getLogger("autopar")
 
@@ -70,10 +70,13 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
             return False
         del wanted
 
-        def ratio(calls: int) -> float:
-            return seconds(lambda: ours(*inputs), device, calls) / seconds(lambda: theirs(list(inputs)), device, calls)
+        def timed(calls: int) -> tuple[float, float]:
+            return seconds(lambda: ours(*inputs), device, calls), seconds(lambda: theirs(list(inputs)), device, calls)
 
-        return ratio(1) < HOPELESS and statistics.median(ratio(CALLS) for _ in range(ROUNDS)) < 1
+        own, other = timed(1)
+        if own > LONG or own > HOPELESS * other:
+            return own < other
+        return statistics.median(a / b for a, b in map(timed, [CALLS] * ROUNDS)) < 1
 
 
 def _bound(call: fx.Node, function: Any) -> Callable[..., list[Tensor]]:
