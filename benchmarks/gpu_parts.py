@@ -157,7 +157,8 @@ def experts(run: "Run") -> None:
         plain = qwen_moe(hidden, 1, 32, 1, 1, count, choices).build().bfloat16().model.layers[0].mlp.experts
         x = torch.randn(tokens, hidden, dtype=torch.bfloat16, requires_grad=True)
         gates, chosen = torch.rand(tokens, count, dtype=torch.bfloat16).topk(choices)
-    plain.config._experts_implementation = "grouped_mm"
+    is_emulated = run.is_tiny and run.device == "cuda"  # such a card has no histogram of integers
+    plain.config._experts_implementation = "eager" if is_emulated else "grouped_mm"
     layers = {"autopar_ms": autopar.compile(copy.deepcopy(plain), **options(run)), "transformers_ms": plain}
 
     def both(layer: torch.nn.Module) -> Callable[[], Any]:
