@@ -128,7 +128,7 @@ def traced_plan(
         traced, state = trace(model, model.forward, arguments, mode)
         traced = traced.planned
         if settings.given:
-            bind(settings.given, traced.graph)
+            bind(settings.given, traced.graph_for(settings.given))
         found = settings.given or make_plan(
             traced, settings.mesh, machine, settings.options, settings.pins, compares=True
         )

@@ -26,3 +26,7 @@ class InfeasibleError(AutoparError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class CannotSplit(UsageError):
+    """A call cannot run as microbatches, or as the stages of a pipeline."""

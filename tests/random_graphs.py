@@ -16,7 +16,7 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy, Decisions
 from autopar.ir.options import Options
-from autopar.planning.solving import Predictor
+from autopar.planning.predictor import Predictor
 from autopar.planning.tracing import trace
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.world import join

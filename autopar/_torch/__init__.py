@@ -45,6 +45,7 @@ from autopar._torch.kernels import (
 )
 from autopar._torch.sizes import SizeEnvironment, environment_of
 from autopar._torch.subclasses import (
+    OnOneRank,
     after_collecting,
     allow_foreach,
     before_set_data,

@@ -10,6 +10,23 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 
+class OnOneRank(Placement):
+    """Along an axis, one rank holds the tensor and the others nothing."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.rank = rank
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OnOneRank) and other.rank == self.rank
+
+    def __hash__(self) -> int:
+        return hash((OnOneRank, self.rank))
+
+    def __repr__(self) -> str:
+        return f"OnOneRank({self.rank})"
+
+
 def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor) -> DTensorSpec:
     stride = torch.empty(like.shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(like.shape, stride, like.dtype))

@@ -16,7 +16,7 @@ from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.sizes import hint
 
 aten = torch.ops.aten
@@ -149,6 +149,17 @@ class Costs:
             return self.hardware.skew + link.latency
         hops = (self.mesh[hop.axis] - 1) * (2 if hop.move is Move.ALL_REDUCE else hop.move.is_collective)
         return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, hop.axis)[1]
+
+    def moving(self, type: TensorType, layout: Layout) -> float:
+        """One pass over a tensor."""
+        return local_bytes(type, layout, self.mesh) / self.hardware.memory_bandwidth
+
+    def sending(self, size: int, stages: int) -> float:
+        """Of so many bytes, to another stage of a pipeline."""
+        mesh = with_stages(self.mesh, stages)
+        link = self.hardware.measured(Move.ALL_GATHER, mesh, 0)
+        bandwidth, latency = (link.bandwidth, link.latency / (stages - 1)) if link else self.hardware.link(mesh, 0)
+        return latency + size / bandwidth
 
     def keeping(self, value: Value, layout: Layout) -> float:
         """The extra time of keeping a value for backward: one that would be fused away must be written and read."""

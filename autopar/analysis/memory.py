@@ -16,6 +16,8 @@ class Footprint:
     """The peak bytes of each phase, and last of the optimizer's step."""
     kinds: dict[str, int]
     """What the highest peak is made of."""
+    stages: tuple[int, ...] = ()
+    """With microbatches, each stage's peak. The last phase then also has what runs once, after them all."""
 
     @property
     def peak(self) -> int:

@@ -85,7 +85,7 @@ def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[
             results = tuple((value.type, own.issuperset(graph.consumers[value])) for value in node.results)
             parameter = graph.parameter_of(node)
             tied = parameter and (number[parameter.results[0]] if parameter in own else parameter)
-            key.append((node.role, node.call, uses, results, tied, (extra or {}).get(node)))
+            key.append((node.role, node.when, node.call, uses, results, tied, (extra or {}).get(node)))
         groups[tuple(key)].append(index)
     return list(groups.values())
 

@@ -5,8 +5,10 @@ import math
 import torch
 
 from autopar.analysis.rules import experts
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, R
+from autopar.ops.microbatches import lasting, total
 
 
 def is_cast(node: Node) -> bool:
@@ -14,9 +16,9 @@ def is_cast(node: Node) -> bool:
 
 
 def weights(graph: Graph) -> dict[Value, Node]:
-    """Parameters and their casts, each with its parameter."""
+    """Parameters, their casts and the copies that last for all microbatches, each with its parameter."""
     found = {node.results[0]: node for node in graph.parameters.values()}
-    for node in filter(is_cast, graph.nodes):
+    for node in (node for node in graph.nodes if is_cast(node) or is_marker(node, lasting)):
         if node.uses[0].value in found:
             found[node.results[0]] = found[node.uses[0].value]
     return found
@@ -45,7 +47,12 @@ def exchanged(graph: Graph) -> frozenset[Value]:
 
 
 def is_gradient(graph: Graph, value: Value) -> bool:
-    return {reader.role for reader in graph.consumers[value]} == {Role.GRADIENT}
+    return {ends_a_gradient(graph, reader) for reader in graph.consumers[value]} == {True}
+
+
+def ends_a_gradient(graph: Graph, node: Node) -> bool:
+    """Whether it returns one, or adds a microbatch's to the others'."""
+    return node.role is Role.GRADIENT or (is_marker(node, total) and not graph.is_forward(node))
 
 
 def unreduced(made: Layout, wanted: Layout) -> Layout:

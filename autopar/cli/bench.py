@@ -10,23 +10,21 @@ import torch
 from torch import Tensor
 
 from autopar.cli.measure import peak_bytes
-from autopar.codegen.emit import emit
-from autopar.codegen.program import Program, link
+from autopar.codegen.program import Program
+from autopar.errors import UsageError
 from autopar.frontend.state import State
 from autopar.ir.layout import local_shape
 from autopar.ir.units import show_bytes, show_seconds
-from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced
 from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, Host
+from autopar.runtime.jit.building import build
 from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.world import World
-from autopar.schedule.lower import lower
-from autopar.schedule.verify import verify
 
 log = logging.getLogger("autopar")
 
@@ -41,9 +39,9 @@ class _Trusting(Host):
 def bench(traced: Traced, model: State, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
     """`given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up."""
     is_alone = not world.place.groups
-    with world.all_or_none():
-        schedule = verify(lower(traced.graph, bind(plan, traced.graph)))
-        program = link(emit(schedule, world.place, plan.options.backend), plan, world.device)
+    if is_alone and plan.stages > 1:
+        raise UsageError("--one-rank cannot run a pipeline, whose stages wait for each other")
+    program = world.together(lambda: build(plan, traced, world, plan.options.backend))
     choose_kernels(program, world)
     inputs, step = _prepared(traced, model, program, given, world)
     state = [tensor for tensor in inputs if tensor.requires_grad]

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import torch
@@ -122,7 +122,14 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
     add("--memory", help="the cap for one device, such as 70GiB (default: its memory, less a reserve)")
     add("--optimizer", type=_optimizer, help="adamw (default), sgd, or bytes of state per parameter")
     add("--accumulate", type=int, help="backward passes for each optimizer step")
-    for name in ("precision", "strategy", "recompute", "backend"):
+    add(
+        "--microbatches",
+        type=_count,
+        metavar="N",
+        help="the parts that a batch runs in, one after another (default: auto)",
+    )
+    add("--stages", type=_count, metavar="N", help="of a pipeline along the outermost axis (default: auto)")
+    for name in ("precision", "strategy", "recompute", "schedule", "backend"):
         default = getattr(Options, name) or "the model's"
         add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others to make the same call")
@@ -138,7 +145,8 @@ def _plan(args: argparse.Namespace) -> None:
     if args.html:
         write_atomically(args.html, page(plan))
     if args.listing:
-        print(*map(printable, listing(lower(traced.graph, bind(plan, traced.graph))).split("\n")), sep="\n")
+        graph = traced.graph_for(plan)
+        print(*map(printable, listing(lower(graph, bind(plan, graph))).split("\n")), sep="\n")
     else:
         print(plan)
 
@@ -146,18 +154,11 @@ def _plan(args: argparse.Namespace) -> None:
 def _planned(
     args: argparse.Namespace, mesh: Mesh | int, hardware: Hardware | str | None, given: Plan | None
 ) -> tuple[Plan, Traced, State, list[Tensor]]:
-    names = (
-        "memory",
-        "optimizer",
-        "accumulate",
-        "precision",
-        "strategy",
-        "recompute",
-        "backend",
-        "inference",
-        "timeout",
-    )
-    options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    options = {
+        x.name: value
+        for x in fields(Options)
+        if x.name != "batch" and (value := getattr(args, x.name, None)) is not None
+    }
     # Mistakes that are quick to find come before the slow work.
     Options.parse(options)
     shape, hardware = parse_mesh(mesh), None if hardware is None else load_hardware(hardware)
@@ -241,6 +242,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
     return int(text)
+
+
+def _count(text: str) -> int | str:
+    return text if text == "auto" else _positive(text)
 
 
 def _optimizer(text: str) -> str | float:

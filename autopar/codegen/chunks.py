@@ -134,7 +134,7 @@ class ChunkLoop(nn.Module):
         lengths = inputs.pop() if inputs and isinstance(inputs[-1], Lengths) else None
         value = lengths or int
         size = value(self.size)
-        results = [_accumulator(at, tuple(map(value, shape)), dtype, self._device) for at, shape, dtype in self.joins]
+        results = [accumulator(at, tuple(map(value, shape)), dtype, self._device) for at, shape, dtype in self.joins]
         whole = [(_shaped(inputs[index], self._shapes[index]), cut) for index, cut in self.cuts]
         whole += [(result, join[0]) for result, join in zip(results, self.joins, strict=True)]
         whole = [(x, Shard(cut.dim, value(cut.outer)) if isinstance(cut, Shard) else cut) for x, cut in whole]
@@ -162,7 +162,7 @@ def _shaped(x: Tensor, shape: Shape) -> Tensor:
     return x if x.ndim == len(shape) else x.view(shape)
 
 
-def _accumulator(placement: Placement, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+def accumulator(placement: Placement, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
     result = torch.empty(shape, dtype=accumulator_dtype(placement, dtype), device=device)
     if not isinstance(placement, Partial):
         return result

@@ -2,27 +2,31 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 
 import torch
 from torch import Tensor
 
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import converted, converted_together
 from autopar.codegen.local import read, run
 from autopar.codegen.peephole.reshapes import is_rows
 from autopar.codegen.peephole.waits import cut_at_waits
 from autopar.codegen.tracing import Code, Spec, Tracer
-from autopar.codegen.transport import Place
-from autopar.ir.graph import Graph, TensorType, Value
-from autopar.ir.layout import Shape, local_shape
+from autopar.codegen.transport import Place, combine_into
+from autopar.ir.graph import Graph, TensorType, Value, When
+from autopar.ir.layout import P, Shape, local_shape
 from autopar.ir.sizes import settled
+from autopar.ops.microbatches import total
 from autopar.schedule.instructions import (
+    Accumulate,
     Convert,
     Exchange,
     ExchangePart,
     Instruction,
+    Job,
     Local,
     Loop,
     Schedule,
@@ -92,16 +96,24 @@ class Emitter:
         self._traced: dict[Hashable, Sequence[Code | LoopCode]] = {}
 
     def emit(self, schedule: Schedule) -> Emitted:
-        routines = dict(zip(schedule.segments, self._routines(schedule), strict=True))
+        routines = dict(zip(schedule.segments, self._routines(schedule, schedule.segments), strict=True))
         forward, backward = (tuple(map(routines.__getitem__, side)) for side in (schedule.forward, schedule.backward))
         return Emitted(schedule, forward, backward, self)
 
-    def _routines(self, schedule: Schedule) -> Iterator[Routine]:
+    def emit_stage(self, schedule: Schedule, stage: int) -> dict[Job, tuple[Routine, ...]]:
+        """With microbatches: the tasks that one stage runs. What other stages send it is contiguous."""
+        assert (pipeline := schedule.decisions.pipeline) is not None
+        tasks = schedule.tasks.items()
+        own = {job: task for job, task in tasks if job.when is When.SHARED or job.span % pipeline.stages == stage}
+        routines = self._routines(schedule, [segment for task in own.values() for segment in task.segments])
+        return {job: tuple(islice(routines, len(task.segments))) for job, task in own.items()}
+
+    def _routines(self, schedule: Schedule, segments: Sequence[Segment]) -> Iterator[Routine]:
         """An exchange is traced whole at its first part, and then cut where it waits."""
         made: dict[Local, _Made] = {}
-        results = {s.body.exchange: s.outputs for s in schedule.segments if isinstance(s.body, ExchangePart)}
+        results = {s.body.exchange: s.outputs for s in segments if isinstance(s.body, ExchangePart)}
         unfinished: dict[Exchange, list[Routine]] = {}
-        for segment in schedule.segments:
+        for segment in segments:
             if not isinstance(part := segment.body, ExchangePart):
                 yield from self._parts(schedule, segment, made)
                 continue
@@ -128,10 +140,11 @@ class Emitter:
         inputs = {x: made[x].spec if x in made else self._dense(x) for x in segment.inputs}
         returned = (local for instruction in instructions if is_sink(instruction) for local in instruction.inputs)
         is_exchange = isinstance(segment.body, ExchangePart)
+        totals = {x for x in inputs if x.when is When.AFTER and readers[x] == 2 and _is_total(graph, x)}
         return _Signature(
             inputs,
             segment.outputs,
-            shared=frozenset(x for x in returned if readers[x] > 1 or x in inputs),
+            shared=frozenset(x for x in returned if x not in totals and (readers[x] > 1 or x in inputs)),
             donated=frozenset(x for x in inputs if is_exchange and readers[x] == 1 and _is_made_in_backward(graph, x)),
             trusted=frozenset(x for x in inputs if x in made and made[x].is_trusted),
             fills=schedule.decisions.overlap and any(isinstance(each, Convert) for each in instructions),
@@ -172,7 +185,7 @@ class Emitter:
                 found.update(zip((b for _, b in pairs), converted_together(wanted, self.place), strict=True))
             return found
 
-        name += "-reduce" if is_sink(exchange.instructions[-1]) else "-gather"
+        name += "-reduce" if any(P in local.layout for local in signature.inputs) else "-gather"
         donated = [index for index, local in enumerate(signature.inputs) if local in signature.donated]
         whole = tracer.trace(name, together, tracer.fakes(list(signature.inputs.values())), signature.outputs, donated)
         return [Code(f"{name}-{i}", part) for i, part in enumerate(cut_at_waits(whole.module.graph, exchange.rounds))]
@@ -192,6 +205,9 @@ class Emitter:
     def _results(self, instruction: Instruction, tensors: list[Tensor], is_shared: bool) -> list[Tensor]:
         if isinstance(instruction, Zeros):
             return [torch.zeros(self._shape(x), dtype=x.value.type.dtype, device="cpu") for x in instruction.outputs]
+        if isinstance(instruction, Accumulate):
+            combine_into(tensors[0], tensors[1], instruction.op)
+            return []
         if isinstance(instruction, Convert):
             (source,), (target,) = instruction.inputs, instruction.outputs
             return [converted(tensors[0], source.value.type.shape, source.layout, target.layout, self.place)]
@@ -226,6 +242,11 @@ def _is_made_in_backward(graph: Graph, local: Local) -> bool:
     """Only such a tensor may be written over. What forward keeps may be read again by a second backward pass."""
     producer = graph.producer[local.value]
     return producer.call is not None and not graph.is_forward(producer)
+
+
+def _is_total(graph: Graph, local: Local) -> bool:
+    """One is read once by what adds to it. If only a sink reads it besides, that need not copy it."""
+    return is_marker(maker := graph.producer[local.value], total) and not graph.is_forward(maker)
 
 
 def _in_flight(part: Code | LoopCode) -> tuple[Local, ...]:

@@ -1,6 +1,8 @@
 """One device's program: the forward and backward modules of a step, and the tensors that they take."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -12,20 +14,27 @@ from autopar.codegen.link import Linker
 from autopar.ir.graph import Role
 from autopar.ir.layout import P, R
 from autopar.ir.plan import PlanData
-from autopar.schedule.instructions import Local
+from autopar.schedule.instructions import Local, Schedule
 from autopar.schedule.lower import lower
 from autopar.schedule.order import without_tangents
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 def link(code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None) -> "Program":
     """With a `library`, fused groups take their sizes as arguments, and are compiled once for all sizes."""
+    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter.backend, device, library))
+
+
+def linker_for(
+    plan: PlanData, schedule: Schedule, backend: str, device: torch.device, library: Library | None
+) -> Linker:
     spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-    is_symbolic = code.schedule.graph.symbols is not None
-    return Program(code, plan, Linker(device, max(0, spare), library, code.emitter.backend, is_symbolic))
+    return Linker(device, max(0, spare), library, backend, schedule.graph.symbols is not None)
 
 
-class Program:
-    """Each of its two modules takes a list and empties it. The tensors come in the order of these lists of ports:
+class Program(ABC):
+    """Each of its two passes takes a list and empties it. The tensors come in the order of these lists of ports:
 
     forward:  `reads`, then `seeds`  ->  `outputs`, `updates`, then what it keeps
     backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
@@ -33,11 +42,16 @@ class Program:
     If the graph is symbolic, both take the `Lengths` last.
     """
 
-    def __init__(self, code: Emitted, plan: PlanData, linker: Linker) -> None:
-        self.plan, self.schedule, self.linker, self._emitter = plan, code.schedule, linker, code.emitter
-        ports = code.schedule.ports
-        self._inputs, self._seeds = inputs, seeds = ports(Role.PARAMETER, Role.INPUT), ports(Role.SEED)
-        outputs, updates, gradients = ports(Role.OUTPUT), ports(Role.UPDATE), ports(Role.GRADIENT)
+    forward: Boxed
+    reads: list[int]
+    seeds: list[int]
+    rereads: list[int]
+    reseeds: list[int]
+
+    def __init__(self, schedule: Schedule, plan: PlanData, linker: Linker) -> None:
+        self.plan, self.schedule, self.linker, ports = plan, schedule, linker, schedule.ports
+        self._inputs, self._seeds = ports(Role.PARAMETER, Role.INPUT), ports(Role.SEED)
+        outputs, gradients = ports(Role.OUTPUT), ports(Role.GRADIENT)
 
         self.layouts = [local.layout for local in ports(Role.PARAMETER).values()]
         """Of the parameters, which have the first ports."""
@@ -46,22 +60,39 @@ class Program:
         self.deferred = {port: local.layout for port, local in gradients.items() if P in local.layout}
         """The gradients that are returned as partial sums, with their layouts."""
 
-        self.reads, self.seeds = _read_by(code.forward, inputs), _read_by(code.forward, seeds)
-        self.rereads, self.reseeds = _read_by(code.backward, inputs), _read_by(code.backward, seeds)
-        self.seed_count = max(seeds, default=-1) + 1
-        draws = (node for node in code.schedule.graph.nodes if node.call and node.call.op is ops.uniform)
-        sharded = (node for node in draws if set(code.schedule.decisions.strategies[node].results[0]) != {R})
-        self.sharded_seeds = [code.schedule.graph.producer[node.uses[0].value].port for node in sharded]
-        self.outputs, self.updates = list(outputs), list(updates)
+        self.seed_count = max(self._seeds, default=-1) + 1
+        draws = (node for node in schedule.graph.nodes if node.call and node.call.op is ops.uniform)
+        sharded = (node for node in draws if set(schedule.decisions.strategies[node].results[0]) != {R})
+        self.sharded_seeds = [schedule.graph.producer[node.uses[0].value].port for node in sharded]
+        self.outputs, self.updates = list(outputs), list(ports(Role.UPDATE))
         self.tangents, self.gradients = list(ports(Role.TANGENT)), list(gradients)
 
+    @abstractmethod
+    def backward(self, absent: frozenset[int]) -> Boxed:
+        """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
+
+    @property
+    @abstractmethod
+    def graphs(self) -> list[fx.GraphModule]:
+        """The modules that the passes call, and then each distinct piece of code."""
+
+
+class WholeProgram(Program):
+    """For a step that takes all rows at once. Each pass is one module."""
+
+    forward: fx.GraphModule
+
+    def __init__(self, code: Emitted, plan: PlanData, linker: Linker) -> None:
+        super().__init__(code.schedule, plan, linker)
+        self._emitter, inputs, seeds, ports = code.emitter, self._inputs, self._seeds, code.schedule.ports
+        self.reads, self.seeds = _read_by(code.forward, inputs), _read_by(code.forward, seeds)
+        self.rereads, self.reseeds = _read_by(code.backward, inputs), _read_by(code.backward, seeds)
         given = [*(inputs[port] for port in self.reads), *(seeds[port] for port in self.seeds)]
-        returned = [*outputs.values(), *updates.values(), *self.schedule.kept]
+        returned = [*ports(Role.OUTPUT).values(), *ports(Role.UPDATE).values(), *self.schedule.kept]
         self.forward = linker.link("Forward", code.forward, given, returned)
         self._backwards = {frozenset[int](): self._link_backward(code.backward, frozenset())}
 
     def backward(self, absent: frozenset[int]) -> fx.GraphModule:
-        """The backward pass when the outputs at these ports get no gradient. It does not take their tangents."""
         if absent not in self._backwards:
             whole = self.schedule
             pruned = lower(whole.graph, whole.decisions, without_tangents(whole.order, absent))

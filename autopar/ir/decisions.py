@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 
 from autopar.ir.graph import Node, Value
 from autopar.ir.layout import Layout, show_layout
@@ -66,6 +67,38 @@ class Chunking:
     """If the size is symbolic, the chunks grow with it once there are this many."""
 
 
+class Passes(StrEnum):
+    """How the microbatches' forward and backward passes fall into the call and the script's `backward()`."""
+
+    EARLY = "early"  # both run in the call, and `backward()` scales the gradients
+    KEPT = "kept"  # the call keeps the activations of all microbatches
+    AGAIN = "again"  # the call keeps none, and `backward()` runs both
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """For a graph that is split into microbatches. With one stage, they just take turns."""
+
+    stages: int
+    spans: tuple[int, ...]
+    """For each region, the number of the run of regions that it is in. The spans go round the stages."""
+    homes: Mapping[str, int]
+    """The stage that holds each parameter."""
+    schedule: str
+    passes: Passes
+
+    def stage_of(self, region: int) -> int:
+        return self.spans[region] % self.stages
+
+    def spans_of(self, stage: int) -> range:
+        return range(stage, self.depth * self.stages, self.stages)
+
+    @property
+    def depth(self) -> int:
+        """How many spans a stage has."""
+        return self.spans[-1] // self.stages + 1
+
+
 @dataclass(frozen=True)
 class Decisions:
     """Whatever backward needs from forward is kept as it was produced, except as `recompute` and `held` say."""
@@ -82,3 +115,5 @@ class Decisions:
     """Runs of regions that keep nothing at first. Their forward runs again before the next region's backward."""
     accumulates: bool = False
     """Whether gradients that need only an all-reduce are returned as partial sums, and reduced after a few passes."""
+    pipeline: Pipeline | None = None
+    """With several stages, `mesh` is that of one of them."""

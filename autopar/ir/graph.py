@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from functools import cached_property
 from typing import Any
 
@@ -132,6 +132,28 @@ class Role(StrEnum):
     GRADIENT = "gradient"
 
 
+class When(IntEnum):
+    """When a node runs, in a forward or backward pass that is split into microbatches."""
+
+    SHARED = 0  # once, first, on every stage: light work on the inputs, such as counting the labels
+    BEFORE = 1  # once, on the whole batch
+    EACH = 2  # for each microbatch; and every node of a graph that is not split
+    AFTER = 3  # once, on the microbatches' totals and joined rows
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    """How a graph was split by rows. Its nodes are for one microbatch of `width` rows."""
+
+    sizes: tuple[int, ...]
+    """Each microbatch's rows, the largest first. There are at most two different numbers."""
+    width: int
+    fingerprint: str
+    """Of the graph that it was made from."""
+    is_one_pass: bool
+    """Whether a microbatch's backward can run before the others' forward, given the outputs' gradients."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """An operator call, a *source* that stands for an input of the step, or a *sink* that returns a result."""
@@ -145,6 +167,7 @@ class Node:
     """For a source or sink, which of the capture's inputs, outputs or seeds it stands for."""
     module: str = ""
     line: str = ""
+    when: When = When.EACH
 
     @property
     def type(self) -> TensorType:
@@ -187,6 +210,7 @@ class Graph:
     regions: tuple[Region, ...]
     symbols: Symbols | None = None
     """The unknowns in the graph's sizes, with the guards on them. None if all sizes are numbers."""
+    microbatches: Microbatches | None = None
 
     @cached_property
     def phases(self) -> tuple[tuple[Node, ...], ...]:
@@ -250,8 +274,14 @@ class Graph:
         among = {Role.GRADIENT: sources, Role.UPDATE: sources, Role.TANGENT: outputs}
         return {node: among[node.role][node.port] for node in self.nodes if node.port in among.get(node.role, ())}
 
+    def share_of(self, node: Node) -> float:
+        """How many times a node runs for each microbatch."""
+        return 1 / len(self.microbatches.sizes) if self.microbatches and node.when is not When.EACH else 1
+
     @cached_property
     def fingerprint(self) -> str:
+        if self.microbatches:
+            return self.microbatches.fingerprint
         digest = hashlib.sha256()
         for node in self.nodes:
             uses = [(use.value.name, [view.text for view in use.views]) for use in node.uses]

@@ -52,6 +52,16 @@ class Partial:
         return "P" if self.op == "sum" else f"P{self.op}"
 
 
+@dataclass(frozen=True, slots=True)
+class OnStage:
+    """Along a pipeline's axis: one stage holds the tensor, and the others nothing. Only stored tensors lie so."""
+
+    stage: int
+
+    def __str__(self) -> str:
+        return f"@{self.stage}"
+
+
 @dataclass(frozen=True)
 class Window:
     """In a chunk loop, whose turns are the last mesh axis: the run of coordinates that one turn covers."""
@@ -60,7 +70,7 @@ class Window:
     width: int
 
 
-Placement = Replicate | Shard | Partial
+Placement = Replicate | Shard | Partial | OnStage
 Layout = tuple[Placement, ...]
 
 R = Replicate()
@@ -99,11 +109,15 @@ def is_uneven(placement: Placement, shape: Shape, size: int) -> bool:
 
 def is_even(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
     """Whether all devices hold parts of one shape."""
+    if layout and isinstance(layout[0], OnStage):
+        return False
     return local_shape(shape, layout, mesh) == local_shape(shape, layout, mesh, tuple(size - 1 for size in mesh))
 
 
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh | None = None) -> Shape:
     """The shape on the device at `coordinate`; by default on the first, whose shards are the largest."""
+    if coordinate and isinstance(layout[0], OnStage) and layout[0].stage != coordinate[0]:
+        return (0, *shape[1:])
     local = list(shape)
     for axis, placement in enumerate(layout):
         if isinstance(placement, Shard):

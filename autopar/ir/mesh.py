@@ -8,7 +8,8 @@ from autopar.errors import UsageError
 
 Mesh = tuple[int, ...]
 
-MAX_AXES = 3
+MAX_AXES = 4
+"""A pipeline's, and three for each stage."""
 MAX_DEVICES = 2**20
 
 
@@ -37,3 +38,12 @@ def stride_of(mesh: Mesh, axis: int) -> int:
 
 def show_mesh(mesh: Mesh) -> str:
     return "x".join(map(str, mesh))
+
+
+def of_a_stage(mesh: Mesh, stages: int) -> Mesh:
+    return (mesh[1:] or (1,)) if stages > 1 else mesh
+
+
+def with_stages(mesh: Mesh, stages: int) -> Mesh:
+    """The inverse of `of_a_stage`."""
+    return mesh if stages == 1 else (stages,) if mesh == (1,) else (stages, *mesh)

@@ -17,7 +17,9 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "backend": ("inductor", "eager"),
     "inference": (False, True),
     "batch": ("global", "local"),
+    "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
 }
+MAX_MICROBATCHES = 4096
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Options:
     unbatched: tuple[str, ...] = ()
     accumulate: int = 1
     timeout: float | None = field(default=None, compare=False)
+    microbatches: int | str = "auto"
+    stages: int | str = "auto"
+    schedule: str = "auto"
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -43,6 +48,11 @@ class Options:
                 raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}")
         if type(self.accumulate) is not int or self.accumulate < 1:
             raise UsageError(f"accumulate must be a whole number from 1 up, not {self.accumulate!r}")
+        for name in ("microbatches", "stages"):
+            if (n := getattr(self, name)) != "auto" and not (type(n) is int and 1 <= n <= MAX_MICROBATCHES):
+                raise UsageError(f"{name} must be 'auto' or a whole number from 1 to {MAX_MICROBATCHES}, not {n!r}")
+        if self.schedule != "auto" and self.count_of("stages") == 1:
+            raise UsageError(f"schedule={self.schedule!r} is for a pipeline: give `stages` too")
         if self.timeout is not None and not (type(self.timeout) in (int, float) and 0 < self.timeout < 2**31):
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         object.__setattr__(self, "timeout", self.timeout and float(self.timeout))
@@ -64,6 +74,11 @@ class Options:
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
         sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}
         return Options(**given | sized)
+
+    def count_of(self, name: str) -> int | None:
+        """Of "stages" or "microbatches". None if the planner is to choose, which a named strategy rules out."""
+        given = getattr(self, name)
+        return given if isinstance(given, int) else None if self.strategy == "auto" else 1
 
     def has_own_rows(self, name: str, ndim: int) -> bool:
         """Whether each rank passes its own rows of this input. Scalars, and what `unbatched` names, have none."""

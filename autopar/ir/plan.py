@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from autopar.ir.decisions import Passes
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import parse_layout
-from autopar.ir.mesh import parse_mesh
-from autopar.ir.options import Options
+from autopar.ir.mesh import of_a_stage, parse_mesh
+from autopar.ir.options import CHOICES, MAX_MICROBATCHES, Options
 
 MAX_CHUNKS = 2**16
 
@@ -145,6 +146,30 @@ class ExpertsEntry:
 
 
 @dataclass(frozen=True)
+class StageEntry:
+    peak_memory: int
+    work: str
+    """A letter for each turn: F a forward pass, B a backward one, W the weights' gradients, O what runs once."""
+    starts: tuple[float, ...]
+    ends: tuple[float, ...]
+    """Predicted seconds, for each letter."""
+
+
+@dataclass(frozen=True)
+class PipelineEntry:
+    """The fields of `Pipeline` and `Microbatches`, and the prediction for each stage."""
+
+    schedule: str
+    passes: str
+    rows: tuple[int, ...]
+    spans: tuple[int, ...]
+    homes: dict[str, int]
+    least_regions: int
+    """Regions are cut in two until this many have matmuls."""
+    predicted: tuple[StageEntry, ...]
+
+
+@dataclass(frozen=True)
 class BaselineEntry:
     name: str
     mesh: tuple[int, ...]
@@ -174,9 +199,17 @@ class PlanData:
     """The layouts of the inputs and outputs that are not replicated."""
     plain: tuple[PlainEntry, ...] = ()
     experts: tuple[ExpertsEntry, ...] = ()
+    stages: int = 1
+    microbatches: int = 1
+    pipeline: PipelineEntry | None = None
+    """If there are several of either."""
+    unsplit: str = field(default="", compare=False)
+    """Why there are no microbatches, if the planner would have tried them."""
 
     def __post_init__(self) -> None:
-        axes = len(parse_mesh(self.mesh.shape))
+        parse_mesh(self.mesh.shape)
+        self._check_pipeline()
+        axes = len(self.stage_mesh)
         layouts = [*(entry.layout for entry in self.parameters.values()), *self.boundary.values()]
         for index, region in enumerate(self.regions):
             layouts += [held.layout for held in region.held]
@@ -193,6 +226,29 @@ class PlanData:
             if len(parse_layout(layout)) != axes:
                 raise ValueError(f"the layout {layout!r} is not for a mesh of {axes} axes")
 
+    def _check_pipeline(self) -> None:
+        if (entry := self.pipeline) is None:
+            if (self.stages, self.microbatches) != (1, 1):
+                raise ValueError("it has stages or microbatches, and no pipeline")
+            return
+        Passes(entry.passes)
+        if self.stages not in (1, self.mesh.shape[0]) or entry.schedule not in CHOICES["schedule"][1:]:
+            raise ValueError("its stages do not fit its mesh or schedule")
+        if not 0 < len(entry.rows) == self.microbatches <= MAX_MICROBATCHES or not _are_even(entry.rows):
+            raise ValueError("pipeline.rows does not fit its microbatches")
+        is_ordered = list(entry.spans) == sorted(entry.spans) and max(entry.spans, default=0) < MAX_MICROBATCHES
+        if not is_ordered or not 0 < len(entry.spans) == len(self.regions):
+            raise ValueError("pipeline.spans does not fit its regions")
+        if entry.homes.keys() != self.parameters.keys() or max(entry.homes.values(), default=0) >= self.stages:
+            raise ValueError("pipeline.homes does not give each parameter a stage")
+        if self.boundary or any(region.replay for region in self.regions):
+            raise ValueError("with microbatches, inputs and outputs are whole, and regions do not nest")
+
+    @property
+    def stage_mesh(self) -> tuple[int, ...]:
+        """The axes that layouts and splits speak of."""
+        return of_a_stage(self.mesh.shape, self.stages)
+
     @property
     def step_time(self) -> float:
         """Predicted seconds."""
@@ -205,3 +261,7 @@ class PlanData:
 
     def is_in_mode_of(self, model: ModelEntry) -> bool:
         return replace(self.model, fingerprint=model.fingerprint) == model
+
+
+def _are_even(rows: tuple[int, ...]) -> bool:
+    return len(set(rows)) <= 2 and min(rows) > 0 and list(rows) == sorted(rows, reverse=True)

@@ -24,7 +24,8 @@ def specialize(graph: Graph, size: Callable[[Any], Any], call: Callable[[Call], 
         tuple(
             replace(region, forward=tuple(map(node_at, region.forward)), backward=tuple(map(node_at, region.backward)))
             for region in graph.regions
-        )
+        ),
+        microbatches=graph.microbatches,
     )
 
 

@@ -14,7 +14,7 @@ from autopar.ir.options import Options
 from autopar.ir.plan import NodeEntry
 from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
-from autopar.planning.solving import Predictor
+from autopar.planning.predictor import Predictor
 from autopar.planning.tracing import Traced
 from autopar.solver.search import Solution
 
@@ -29,6 +29,8 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
     if not plan.is_in_mode_of(traced.model) or (new > MAX_GROWTH * old and math.prod(plan.mesh.shape) > 1):
         return None
+    if plan.pipeline:
+        return _pipelined(plan, traced, Predictor(traced, plan.stage_mesh, hardware, options, None, resident))
     exact = _as_it_is(plan, traced)
     if (decisions := exact or _by_name(plan, traced, options)) is None:
         return None
@@ -38,6 +40,16 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     found = predictor.describe(fitted.decisions, plan.predicted.solver_gap)
     is_as_good = _work(found) <= (1 + MAX_LOSS) * _work(plan) and _waiting(found) <= _waiting(plan) + MAX_LOSS
     return found if exact or is_as_good else None
+
+
+def _pipelined(plan: Plan, traced: Traced, predictor: Predictor) -> Plan | None:
+    """Only if the graph has the same nodes, and they can all be split as before."""
+    regions = tuple(replace(region, chunks=()) for region in plan.regions)
+    try:
+        fitted = predictor.with_loops(predictor.adopt(replace(plan, model=traced.model, regions=regions)))
+    except (PlanError, KeyError):
+        return None
+    return predictor.describe(fitted.decisions, fitted.gap) if fitted else None
 
 
 def _as_it_is(plan: Plan, traced: Traced) -> Decisions | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from autopar.analysis.rules import has_plain_functions, rule_of
 from autopar.analysis.strategies import boundary, split_call, store, with_ties
 from autopar.errors import PlanError
-from autopar.ir.decisions import Chunking, Copy, Decisions, Split, Strategy
+from autopar.ir.decisions import Chunking, Copy, Decisions, Passes, Pipeline, Split, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role, TensorType
 from autopar.ir.layout import Shard, is_even, parse_layout, stored_dims
 from autopar.ir.plan import (
@@ -31,10 +31,14 @@ def check_parameters(plan: PlanData, types: Mapping[str, TensorType]) -> None:
 def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisions:
     """The plan's decisions for `graph`. If that is symbolic, the plan is for it at these `lengths`.
 
+    With microbatches, `graph` is `Traced.graph_for(plan)`.
+
     Every strategy is derived anew from its operator's rule, so no edit to a plan can change what the model computes.
     """
     if lengths is not None:
         concrete = specialize(graph, lengths)
+        if split := concrete.microbatches:  # the caller has compared the whole graphs
+            concrete = replace(concrete, microbatches=replace(split, fingerprint=plan.model.fingerprint))
         return _generalized(bind(plan, concrete), concrete, graph, lengths)
     if plan.model.fingerprint != graph.fingerprint:
         raise PlanError(
@@ -47,7 +51,7 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
         if found is None:
             raise PlanError(f"the plan is damaged: it has no valid strategy for {node.name}")
         strategies[node] = found
-    for node, strategy in with_ties(graph, strategies, plan.mesh.shape).items():
+    for node, strategy in with_ties(graph, strategies, plan.stage_mesh).items():
         if strategy != strategies[node]:
             raise PlanError(f"the plan is damaged: {node.name} must be split as its forward pass is")
     again = {name for region in plan.regions for name in region.recompute}
@@ -60,13 +64,28 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
     replays = tuple(range(i, i + region.replay) for i, region in enumerate(plan.regions) if region.replay)
     if replays and has_plain_functions(graph):
         raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
-    chunkings, accumulates = tuple(_chunkings(plan, graph)), plan.options.accumulate > 1
-    return Decisions(plan.mesh.shape, strategies, recompute, copies, chunkings, plan.overlap, replays, accumulates)
+    chunkings, pipeline = tuple(_chunkings(plan, graph)), _pipeline(plan, graph)
+    defers = plan.options.accumulate > 1 and not pipeline
+    return Decisions(plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays, defers, pipeline)
+
+
+def _pipeline(plan: PlanData, graph: Graph) -> Pipeline | None:
+    if (entry := plan.pipeline) is None:
+        return None
+    if len(entry.spans) != len(graph.regions) or (entry.passes == Passes.EARLY and not can_run_early(graph)):
+        raise PlanError("the plan is damaged: its pipeline does not fit the model")
+    return Pipeline(plan.stages, entry.spans, entry.homes, entry.schedule, Passes(entry.passes))
+
+
+def can_run_early(graph: Graph) -> bool:
+    """Whether a graph with microbatches has one scalar to differentiate, and its backward needs no total."""
+    losses = sum(node.role is Role.TANGENT and not node.type.ndim for node in graph.nodes)
+    return graph.microbatches is not None and graph.microbatches.is_one_pass and losses == 1
 
 
 def _boundary(node: Node, graph: Graph, plan: PlanData) -> Strategy | None:
     """The strategy of a source or sink. Only a parameter may be split unevenly."""
-    leader, mesh = graph.leader_of(node), plan.mesh.shape
+    leader, mesh = graph.leader_of(node), plan.stage_mesh
     if leader.role is Role.PARAMETER:
         text = plan.parameters[leader.name].layout
     elif (text := plan.boundary.get(leader.name, "")) == "":
@@ -85,10 +104,10 @@ def _chunkings(plan: PlanData, graph: Graph) -> Iterator[Chunking]:
 
 
 def _strategy(node: Node, entry: NodeEntry | None, plan: PlanData) -> Strategy | None:
-    if entry is None or node.call is None or len(entry.splits) != len(plan.mesh.shape):
+    if entry is None or node.call is None or len(entry.splits) != len(plan.stage_mesh):
         return None
     strategy = split_call(
-        node.call, tuple(None if text is None else Split.parse(text) for text in entry.splits), plan.mesh.shape
+        node.call, tuple(None if text is None else Split.parse(text) for text in entry.splits), plan.stage_mesh
     )
     return strategy if str(strategy) == entry.strategy else None
 

@@ -20,9 +20,11 @@ from autopar.ir.plan import (
     HeldEntry,
     NodeEntry,
     ParameterEntry,
+    PipelineEntry,
     PlainEntry,
     Prediction,
     RegionEntry,
+    StageEntry,
     TensorEntry,
 )
 from autopar.ops import host
@@ -65,9 +67,12 @@ def plain_entries(graph: Graph, decisions: Decisions, costs: Costs, guards: Sequ
 
 def experts_entries(schedule: Schedule, costs: Costs) -> Iterator[ExpertsEntry]:
     sent: dict[Node, float] = {}
+    count = len(split.sizes) if (split := schedule.graph.microbatches) else 1
     for run in (each for phase in schedule.order for each in phase if isinstance(each, Run) and is_experts(each.node)):
         layer = tied_to(schedule.graph, run.node) or run.node
-        sent[layer] = sent.get(layer, 0) + sum(traffic.bytes for traffic, *_ in costs.traffic(run.node, run.strategy))
+        sent[layer] = sent.get(layer, 0) + count * sum(
+            traffic.bytes for traffic, *_ in costs.traffic(run.node, run.strategy)
+        )
     for node, size in sent.items():
         assert node.call is not None
         splits = schedule.decisions.strategies[node].factors
@@ -127,9 +132,12 @@ def _node_entry(node: Node, strategy: Strategy, costs: Costs, others: Sequence[t
     )
 
 
-def predict(timing: Timing, footprint: Footprint, cap: int, gap: float) -> Prediction:
+def predict(timing: Timing, footprint: Footprint, cap: int, gap: float, stages: int) -> Prediction:
+    first = int(stages > 1)  # of a stage's axes
     collectives = tuple(
-        CollectiveEntry(kind, axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls)))
+        CollectiveEntry(
+            kind, first + axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls))
+        )
         for (kind, axis), calls in sorted(timing.collectives.items())
     )
     times = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}
@@ -142,6 +150,22 @@ def predict(timing: Timing, footprint: Footprint, cap: int, gap: float) -> Predi
         collectives,
         round(gap, 4),
         footprint.phases,
+    )
+
+
+def pipeline_entry(schedule: Schedule, timing: Timing, footprint: Footprint, regions: int) -> PipelineEntry | None:
+    pipeline, split = schedule.decisions.pipeline, schedule.graph.microbatches
+    if pipeline is None or split is None:
+        return None
+    stages = []
+    for peak, turns in zip(footprint.stages, timing.turns, strict=True):
+        shown = [(turn, start, end) for turn, start, end in turns if end > start and turn.job.work in "FBW"]
+        work = "".join("O" if turn.number < 0 else turn.job.work for turn, _, _ in shown)
+        starts, ends = (tuple(float(f"{each[side]:.5g}") for each in shown) for side in (1, 2))
+        stages.append(StageEntry(peak, work, starts, ends))
+    homes = dict(pipeline.homes)
+    return PipelineEntry(
+        pipeline.schedule, pipeline.passes.value, split.sizes, pipeline.spans, homes, regions, tuple(stages)
     )
 
 

@@ -13,7 +13,8 @@ from autopar.ir import records
 from autopar.ir.plan import PlanData
 from autopar.report.text import report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A plan that needs nothing of a later format is written in the first, which every release reads."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,9 +29,9 @@ class Plan(PlanData):
         fields = {
             name: item
             for name, item in records.encode(self).items()
-            if item or name not in ("boundary", "plain", "experts")
+            if item or name not in ("boundary", "plain", "experts", "pipeline", "unsplit")
         }
-        return _dump({"format_version": FORMAT_VERSION, **fields}) + "\n"
+        return _dump({"format_version": FORMAT_VERSION if self.pipeline else 1, **fields}) + "\n"
 
     @staticmethod
     def from_json(text: str, source: str = "the plan") -> "Plan":

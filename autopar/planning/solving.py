@@ -1,43 +1,62 @@
-"""From a graph to a plan: solve for each promising mesh, keep the fastest, and write its decisions down."""
+"""From a graph to a plan: solve for each promising mesh and pipeline, and keep the fastest."""
 
+import contextlib
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
-from autopar.analysis.rules import find_rule, operator_of, rule_of
+from autopar.analysis.rules import operator_of, rule_of
 from autopar.analysis.weights import expert_count
-from autopar.codegen.memory.simulator import Simulator
-from autopar.errors import InfeasibleError, UsageError
+from autopar.errors import CannotSplit, InfeasibleError, UsageError
 from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import MAX_AXES, Mesh, of_a_stage, show_mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
-from autopar.ir.plan import MeshEntry
+from autopar.ir.plan import BaselineEntry
 from autopar.ir.units import show_bytes
-from autopar.planning import describe
-from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
+from autopar.planning.predictor import Predictor
 from autopar.planning.tracing import Traced, collecting_seldom
-from autopar.schedule.lower import lower
-from autopar.schedule.timing import Timing, time_step
-from autopar.solver.alternatives import alternatives
+from autopar.solver.arrangements import Arrangement, Estimator
 from autopar.solver.baselines import baselines
 from autopar.solver.meshes import promising
-from autopar.solver.problem import Problem
-from autopar.solver.search import DoesNotFit, Search, Solution, fixed_rates, solve
+from autopar.solver.search import DoesNotFit, Solution, fixed_rates, solve, squeeze
 
 log = logging.getLogger("autopar")
 
 WORTH_SOLVING = 0.85
 """Estimates are hopeful. Once there is a plan, another mesh is solved only if estimated below this share of it."""
+WORTH_SPLITTING = 0.96
+"""Microbatches or stages that nobody asked for must take at most this share of the time without them."""
+NEAR_THE_STATE = 1.03
+"""Microbatches cannot lower a peak that is within this factor of the optimizer step's."""
+TRIES = 3
+"""How many pipelines are solved while none has fitted."""
+FINEST = 64
+"""The microbatches of the smallest plan, at most."""
 
 _SMALLEST: list[tuple[object, Plan]] = []
 """The plan behind the latest InfeasibleError, with its problem. People's next try is that error's `min_memory`."""
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What a model's earlier plans have decided."""
+
+    stages: int = 1
+    homes: dict[str, int] = field(default_factory=dict)
+    schedule: str = "1f1b"
+    least_regions: int = 0
+
+    @staticmethod
+    def by(plan: Plan) -> "Settled":
+        if (entry := plan.pipeline) is None or plan.stages == 1:
+            return Settled()
+        return Settled(plan.stages, entry.homes, entry.schedule, entry.least_regions)
 
 
 @collecting_seldom()
@@ -48,37 +67,33 @@ def make_plan(
     options: Options,
     storage: Storage | None = None,
     resident: int = 0,
+    settled: Settled | None = None,
     compares: bool = False,
 ) -> Plan:
     """The fastest plan that the search finds within the cap. Given a number of devices, it picks the mesh's shape.
 
     `storage` fixes parameters' layouts. `resident` is the bytes of optimizer state beside a call that trains nothing.
+    After the stages are `settled`, a call that cannot have the microbatches asked for gets fewer.
     With `compares`, the plan lists hand-written set-ups as baselines.
     """
-    contest = _Contest(lambda shape: Predictor(traced, shape, hardware, options, storage, resident))
-    shapes, fallback = _shapes(traced.graph, mesh, hardware, storage or {}, options)
-    cap, devices = contest.predictor(fallback).cap, math.prod(fallback)
-    problem = (problem_key(traced), mesh, hardware.device, replace(options, memory=None), storage or {}, resident)
-    if known := next((plan for key, plan in _SMALLEST if key == problem and plan.peak_memory == cap), None):
-        contest.enter(Solution(bind(known, traced.graph), known.predicted.solver_gap))
+    contest = _Contest(traced, mesh, hardware, options, storage or {}, resident, settled)
+    problem = (problem_key(traced), mesh, hardware.device, replace(options, memory=None), storage, resident, settled)
+    if known := next((plan for key, plan in _SMALLEST if key == problem and plan.peak_memory == contest.cap), None):
+        predictor = Predictor(traced, known.stage_mesh, hardware, options, storage, resident)
+        contest.enter(predictor, predictor.adopt(known))
+    elif contest.may_be_plain:
+        contest.try_meshes()
+    by_hand = contest.try_baselines(compares) if contest.best else None
     try:
-        contest.run(shapes, fallback, cap)
-    except DoesNotFit as failure:
-        _SMALLEST[:] = [
-            (problem, contest.predictor(fallback).describe(failure.smallest.decisions, failure.smallest.gap))
-        ]
+        contest.try_pipelines(is_due=known is None)
+        contest.try_hard()
+    except _TooLarge as failure:
+        _SMALLEST[:] = [(problem, failure.predictor.describe(failure.smallest.decisions, failure.smallest.gap))]
         raise failure.error from None
+    by_hand = contest.try_baselines(compares) if by_hand is None else by_hand
     assert contest.best is not None
-
-    # The search takes several axes one at a time, and can end behind what people write by hand.
-    search, may_adopt = contest.predictor(contest.best.decisions.mesh).search, devices > 4 and not storage
-    is_compared = options.strategy == options.recompute == "auto" and (may_adopt or (compares and devices > 1))
-    by_hand = list(baselines(search.problem, cap, search.simulate)) if is_compared else []
-    for entry, theirs in by_hand if may_adopt else ():
-        if theirs and (entry.step_time or 0) < contest.seconds and mesh in (entry.mesh, devices):
-            contest.enter(contest.predictor(entry.mesh).fitted(theirs))
-    plan = contest.predictor(contest.best.decisions.mesh).describe(contest.best.decisions, contest.best.gap)
-    return replace(plan, baselines=tuple(entry for entry, _ in by_hand if compares))
+    predictor, solution = contest.best
+    return replace(predictor.describe(solution.decisions, solution.gap), baselines=by_hand, unsplit=contest.unsplit)
 
 
 def problem_key(traced: Traced) -> object:
@@ -87,27 +102,217 @@ def problem_key(traced: Traced) -> object:
     return traced.model, traced.inputs, [(rule_of(x).factors, operator_of(x.op).recomputable) for x in calls]
 
 
+class _TooLarge(DoesNotFit):
+    def __init__(self, failure: DoesNotFit, predictor: Predictor) -> None:
+        super().__init__(failure.error, failure.smallest, failure.footprint)
+        self.predictor = predictor
+
+
 class _Contest:
-    """Keeps the fastest of the solutions, which may be for different meshes."""
+    """Keeps the fastest of the solutions, which may be for different meshes and pipelines."""
 
-    def __init__(self, predictor: Callable[[Mesh], "Predictor"]) -> None:
-        self.predictor = cache(predictor)
-        self.best: Solution | None = None
-        self.seconds = math.inf
+    def __init__(
+        self,
+        traced: Traced,
+        mesh: Mesh | int,
+        hardware: Hardware,
+        options: Options,
+        storage: Storage,
+        resident: int,
+        settled: Settled | None,
+    ) -> None:
+        self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
+        self._storage, self._resident, self._settled = storage, resident, settled
+        self._devices = mesh if isinstance(mesh, int) else math.prod(mesh)
+        self._stages, self._count = _stages(mesh, options, storage, settled), options.count_of("microbatches")
+        """None where the planner chooses."""
+        self.cap = options.memory or hardware.memory - hardware.reserve
+        self.best: tuple[Predictor, Solution] | None = None
+        self.seconds, self.unsplit = math.inf, ""
+        self._predictor, self._shapes = cache(self._new_predictor), cache(self._find_shapes)
+        if (self._count or 1) > 1:
+            self._count = self._possible(self._count or 1)
+        self.may_be_plain = (self._stages or 1) == (self._count or 1) == 1
 
-    def run(self, shapes: Sequence[Mesh], fallback: Mesh, cap: int) -> None:
-        """Unless there is a solution already."""
-        searches = [] if self.best else [self.predictor(shape).search for shape in shapes]
-        for search in sorted(searches, key=lambda search: search.estimate(cap)) if len(searches) > 1 else searches:
-            if not self.best or search.estimate(cap) < WORTH_SOLVING * self.seconds:
-                self.enter(solve(search, cap, tries_hard=list(shapes) == [fallback]))
-        if not self.best:
-            self.enter(solve(self.predictor(fallback).search, cap))
+    def enter(self, predictor: Predictor, solution: Solution | None, share: float = 1) -> None:
+        """It wins if it takes less than this `share` of the best time."""
+        if solution and (seconds := predictor.timing(solution.decisions).total) < share * self.seconds:
+            self.best, self.seconds = (predictor, solution), seconds
 
-    def enter(self, solution: Solution | None) -> None:
-        seconds = self.predictor(solution.decisions.mesh).timing(solution.decisions).total if solution else math.inf
-        if seconds < self.seconds:
-            self.best, self.seconds = solution, seconds
+    def try_meshes(self) -> None:
+        predictors = [self._predictor(Arrangement(shape)) for shape in self._shapes(1)[0]]
+        for each in (
+            sorted(predictors, key=lambda x: x.search.estimate(self.cap)) if len(predictors) > 1 else predictors
+        ):
+            if not self.best or each.search.estimate(self.cap) < WORTH_SOLVING * self.seconds:
+                self.enter(each, solve(each.search, self.cap))
+
+    def try_baselines(self, compares: bool) -> tuple[BaselineEntry, ...]:
+        """The search takes several axes one at a time, and can end behind what people write by hand."""
+        options, may_adopt = self._options, self._devices > 4 and not self._storage
+        is_free = self.may_be_plain and options.strategy == options.recompute == "auto"
+        if not is_free or not (may_adopt or (compares and self._devices > 1)):
+            return ()
+        is_plain = self.best and not self.best[0].problem.pipeline
+        search = (self.best[0] if self.best and is_plain else self._predictor(Arrangement(self._shapes(1)[1]))).search
+        by_hand = list(baselines(search.problem, self.cap, search.simulate))
+        for entry, theirs in by_hand if may_adopt else ():
+            if theirs and (entry.step_time or 0) < self.seconds and self._mesh in (entry.mesh, self._devices):
+                self.enter(predictor := self._predictor(Arrangement(entry.mesh)), predictor.fitted(theirs))
+        return tuple(entry for entry, _ in by_hand if compares)
+
+    def try_pipelines(self, is_due: bool) -> None:
+        """Microbatches alone are tried only where the cap costs time. Each kind is solved once, if that fits."""
+        is_cramped = (
+            not self.best or self.seconds * WORTH_SPLITTING > self.best[0].search.fastest.timing.total
+            if is_due
+            else False
+        )
+        wanted = [n for n in self._stage_counts() if is_due and (n > 1 or (self._count != 1 and is_cramped))]
+        done, failures = set[bool](), 0
+        for way in self._ways(wanted):
+            is_hopeless = self.best and self._estimator.seconds(way) > WORTH_SPLITTING * self.seconds * (
+                WORTH_SOLVING if way.stages > 1 else 1
+            )
+            if way.is_plain or is_hopeless or (way.stages > 1) in done or failures == TRIES:
+                continue
+            with self._unless_refused(way):
+                log.info("trying %d stages and %d microbatches", way.stages, way.microbatches)
+                solution = solve((predictor := self._predictor(way)).search, self.cap)
+                self.enter(predictor, solution, WORTH_SPLITTING if self.may_be_plain else 1)
+                done.update([way.stages > 1] * bool(solution or self.best))
+            failures += not self.best
+
+    def try_hard(self) -> None:
+        """Unless there is a solution: from the smallest plans, with and without microbatches. Raises _TooLarge."""
+        failures: list[_TooLarge] = []
+        for way in () if self.best else self._frugal_ways():
+            floor = failures and failures[0].footprint
+            if floor and floor.peak <= NEAR_THE_STATE * floor.phases[-1]:
+                break
+            with self._unless_refused(way):
+                predictor = self._predictor(way)
+                try:
+                    is_new = way.is_plain and way.mesh not in self._shapes(1)[0]
+                    found = solve(predictor.search, self.cap) if is_new else None
+                    self.enter(predictor, found or squeeze(predictor.search, self.cap))
+                    return
+                except DoesNotFit as failure:
+                    failures.append(_TooLarge(failure, predictor))
+                if not way.is_plain and self.cap < predictor.problem.least_state:
+                    break  # it came first as it is likely to be smaller, and the cap is out of reach anyway
+        if failures:
+            raise min(failures, key=lambda failure: failure.footprint.peak)
+
+    def _frugal_ways(self) -> Iterator[Arrangement]:
+        """The same on every machine. Where activations outweigh the state, microbatches come first."""
+        stages, rows = self._stages or 1, self._traced.splitter.rows
+        mesh = self._shapes(stages)[1]
+        finest = rows // math.gcd(rows, math.prod(mesh))
+        count = self._count or self._possible(
+            max(n for n in range(1, FINEST + 1) if finest % n == 0 or n == FINEST < finest)
+        )
+        asked = self._schedule
+        schedule = "1f1b" if asked == "auto" or stages == 1 else asked
+        trains = self._traced.model.grad and count > 1
+        split = Arrangement(mesh, stages, count, schedule, 2 if schedule == "interleaved" else 1, keeps=not trains)
+        if not self.may_be_plain or count == 1:
+            yield Arrangement(mesh) if split.is_plain else split
+            return
+        is_first = (
+            count > 2
+            and self._estimator.activations > self._predictor(Arrangement(mesh)).problem.least_state * self._devices
+        )
+        yield from (split, Arrangement(mesh)) if is_first else (Arrangement(mesh), split)
+
+    def _stage_counts(self) -> Sequence[int]:
+        if self._stages:
+            return [self._stages]
+        first = self._options.schedule == "auto"
+        counts = range(2, min(self._devices, len(self._traced.graph.regions) // 2 + 1) + 1)
+        return [1] * first + [
+            n for n in counts if self._devices % n == 0 and self._mesh in (self._devices, *self._outer(n))
+        ]
+
+    def _outer(self, stages: int) -> list[Mesh]:
+        return [self._mesh] if isinstance(self._mesh, tuple) and self._mesh[0] == stages else []
+
+    def _ways(self, stage_counts: Sequence[int]) -> list[Arrangement]:
+        if not stage_counts:
+            return []
+        meshes = []
+        for stages in stage_counts:
+            with contextlib.suppress(*[UsageError] * (stages != self._stages)):
+                is_known = stages == 1 and self.best
+                meshes.append(
+                    (stages, self.best[0].problem.mesh if self.best and is_known else self._shapes(stages)[0][0])
+                )
+        ways = self._estimator.ranked(meshes, [self._count] if self._count else None)
+        is_worth_a_proof = ways and (not self.best or self._estimator.seconds(ways[0]) < WORTH_SPLITTING * self.seconds)
+        if is_worth_a_proof and not self._count and self._possible(2) == 1:
+            return self._estimator.ranked(meshes, [1])
+        return ways
+
+    def _possible(self, count: int) -> int:
+        """`count`, or as many microbatches as there can be. Raises if the user has asked for them."""
+        splitter, is_asked = self._traced.splitter, self._count and not self._settled
+        count = count if is_asked else min(count, splitter.rows)
+        try:
+            splitter.check(count) if count > 1 else None
+        except CannotSplit as error:
+            if is_asked:
+                raise CannotSplit(f"the call cannot run as {count} microbatches: {error}") from None
+            self.unsplit, count = str(error), 1
+        return count
+
+    @contextlib.contextmanager
+    def _unless_refused(self, way: Arrangement) -> Iterator[None]:
+        try:
+            yield
+        except CannotSplit as error:
+            if way.stages == self._stages and way.stages > 1:
+                raise CannotSplit(f"the call cannot run as {way.stages} stages: {error}") from None
+            self.unsplit = str(error)
+
+    @property
+    def _schedule(self) -> str:
+        return self._settled.schedule if self._settled and self._settled.stages > 1 else self._options.schedule
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        options = replace(self._options, schedule=self._schedule, stages=2)
+        problem = Predictor(self._traced, (self._devices,), self._hardware, options).problem
+        return Estimator(problem, self.cap, self._traced.splitter.rows, self._traced.splitter.has_one_loss)
+
+    def _find_shapes(self, stages: int) -> tuple[list[Mesh], Mesh]:
+        mesh = self._mesh // stages if isinstance(self._mesh, int) else of_a_stage(self._mesh, stages)
+        return _shapes(self._traced.graph, mesh, self._hardware, self._storage, self._options)
+
+    def _new_predictor(self, way: Arrangement) -> Predictor:
+        predictor = Predictor(self._traced, way.mesh, self._hardware, self._options, self._storage, self._resident)
+        if way.is_plain:
+            return predictor
+        if not self._settled:
+            return predictor.arrange(way, None, way.stages * way.depth if way.stages > 1 else 0)
+        with contextlib.suppress(CannotSplit):
+            return predictor.arrange(way, self._settled.homes, self._settled.least_regions)
+        return predictor.arrange(way, self._settled.homes, 0)  # as for the call of a small submodule
+
+
+def _stages(mesh: Mesh | int, options: Options, storage: Storage, settled: Settled | None) -> int | None:
+    """None if the planner is to choose. It does not where ranks may pass rows of different lengths."""
+    if settled:
+        return settled.stages
+    stages, devices = options.count_of("stages"), mesh if isinstance(mesh, int) else math.prod(mesh)
+    if stages is None and isinstance(mesh, tuple) and (len(mesh) == MAX_AXES or options.schedule != "auto"):
+        stages = mesh[0]
+    if stages and stages > 1 and (devices % stages if isinstance(mesh, int) else mesh[0] != stages):
+        shown = f"{mesh} devices" if isinstance(mesh, int) else f"the mesh {show_mesh(mesh)}"
+        raise UsageError(f"stages={stages} needs an outermost axis of that size, which {shown} cannot have")
+    if options.schedule != "auto" and (stages or devices) == 1:
+        raise UsageError(f"schedule={options.schedule!r} is for a pipeline, which needs several devices")
+    is_bound = storage or options.batch == "local" or devices == 1
+    return stages or (None if not is_bound else 1 if options.schedule == "auto" else devices)
 
 
 @collecting_seldom()
@@ -142,58 +347,3 @@ def _shapes(
     if not shapes:
         raise UsageError(f"the pins have placements for {axes} axes, and the mesh {mesh} cannot have that many")
     return shapes, fixed[0]
-
-
-class Predictor:
-    """Predicts the time and memory of decisions for one graph and mesh, and writes them down as a plan."""
-
-    def __init__(
-        self,
-        traced: Traced,
-        mesh: Mesh,
-        hardware: Hardware,
-        options: Options,
-        storage: Storage | None = None,
-        resident: int = 0,
-    ) -> None:
-        self._traced, self._mesh, self._hardware, self._options = traced, mesh, hardware, options
-        self.problem = Problem(traced.graph, mesh, hardware, options, storage or {}, traced.batched(options))
-        self._simulate = Simulator(mesh, options, hardware.device, resident)
-        self.cap = options.memory or hardware.memory - hardware.reserve
-
-    @cached_property
-    def search(self) -> Search:
-        return Search(self.problem, self._simulate)
-
-    def with_loops(self, solution: Solution) -> Solution | None:
-        """None if no loops bring it within the cap."""
-        checked = self.search.chunk(solution, self.search.chunks, self.cap)
-        return checked.solution if checked.footprint.peak <= self.cap else None
-
-    def fitted(self, solution: Solution) -> Solution | None:
-        peak = self._simulate(lower(self._traced.graph, solution.decisions)).peak
-        return solution if peak <= self.cap else self.with_loops(solution)
-
-    def timing(self, decisions: Decisions) -> Timing:
-        return time_step(lower(self._traced.graph, decisions), self.problem.costs, self._options)
-
-    def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
-        traced, graph = self._traced, self._traced.graph
-        schedule, costs = lower(graph, decisions), self.problem.costs
-        timing, priced = time_step(schedule, costs, self._options), partial(alternatives, self.problem, decisions)
-        return Plan(
-            MeshEntry(self._mesh),
-            traced.model,
-            traced.inputs,
-            self._options,
-            self._hardware,
-            describe.predict(timing, self._simulate(schedule), self.cap, gap),
-            traced.decomposed,
-            dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
-            describe.parameter_entries(graph, decisions),
-            tuple(describe.region_entries(schedule, costs, priced)),
-            decisions.overlap,
-            boundary=describe.boundary_entries(graph, decisions),
-            plain=tuple(describe.plain_entries(graph, decisions, costs, traced.capture.guards)),
-            experts=tuple(describe.experts_entries(schedule, costs)),
-        )

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.analysis.regions import cut
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, CannotSplit, PlanError
 from autopar.frontend.capture import capture
 from autopar.frontend.features import Feature
 from autopar.frontend.lessons import Knowledge, Lessons
@@ -20,7 +20,7 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Capture, Mode, symbols_in
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.options import Options
-from autopar.ir.plan import ModelEntry, TensorEntry
+from autopar.ir.plan import ModelEntry, PlanData, TensorEntry
 from autopar.ir.sizes import Lengths, hint
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.lift import lift
@@ -29,6 +29,7 @@ from autopar.passes.own_rows import OwnRows
 from autopar.passes.picked_token import compute_picked_token
 from autopar.passes.settled_order import settle_order
 from autopar.passes.specialize import has_symbols, specialize
+from autopar.passes.splitting import Splitter
 from autopar.planning.describe import tensor_entry
 from autopar.planning.skips import settle_skips
 
@@ -77,6 +78,24 @@ class Traced:
     @functools.cached_property
     def planned(self) -> "Traced":
         return self.at(self.reserved)
+
+    @functools.cached_property
+    def splitter(self) -> Splitter:
+        arguments = range(len(self.capture.names) - len(self.inputs), len(self.capture.names))
+        return Splitter(self.graph, [port for port, index in enumerate(self.used) if index in arguments])
+
+    def graph_for(self, plan: PlanData, is_narrow: bool = False) -> Graph:
+        """The one that a plan's decisions are about: with microbatches, that of the widest, or of the narrowest."""
+        if (entry := plan.pipeline) is None:
+            return self.graph
+        if sum(entry.rows) != self.splitter.rows:
+            raise PlanError(f"the plan is for a batch of {sum(entry.rows)} rows, not {self.splitter.rows}")
+        try:
+            return self.splitter.graph(
+                entry.rows, entry.rows[-is_narrow], entry.least_regions, max(plan.stage_mesh) > 1
+            )
+        except CannotSplit as error:
+            raise PlanError(f"the plan has microbatches or stages, but {error}") from None
 
     def batched(self, options: Options) -> frozenset[Node]:
         """The inputs and outputs of which each rank holds only its own rows."""

@@ -71,6 +71,9 @@ def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
     for name in ("precision", "inference", "accumulate"):
         if getattr(options, name) != getattr(plan.options, name):
             raise PlanError(f"the plan is for {name}={getattr(plan.options, name)!r}, not {getattr(options, name)!r}")
+    for name in ("stages", "microbatches"):
+        if (count := getattr(options, name)) not in ("auto", getattr(plan.options, name), getattr(plan, name)):
+            raise PlanError(f"the plan has {name}={getattr(plan, name)}, not {count}")
     if options.memory and plan.peak_memory > options.memory:
         raise PlanError(f"the plan needs {show_bytes(plan.peak_memory)}, and the cap is {show_bytes(options.memory)}")
     for name, dims in pins.items():

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from autopar.ir.decisions import Decisions, Strategy
-from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ir.layout import Layout, Placement
 
 
@@ -17,6 +19,8 @@ class Local:
 
     value: Value
     layout: Layout
+    when: When = When.EACH
+    """When it is complete. Each microbatch has its own of those that are made for `EACH`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,27 @@ class Zeros:
     is_sink: bool
 
 
-Instruction = Run | Convert | Zeros
+@dataclass(frozen=True, slots=True)
+class Accumulate:
+    """Add a microbatch's part to a total, in place. It stands for the `Run` of a `total` node."""
+
+    run: Run
+
+    @property
+    def inputs(self) -> tuple[Local, ...]:
+        return (*self.run.outputs, *self.run.inputs)
+
+    @property
+    def outputs(self) -> tuple[Local, ...]:
+        return ()
+
+    @property
+    def op(self) -> str:
+        assert self.run.node.call is not None
+        return str(self.run.node.call.args[1])
+
+
+Instruction = Run | Convert | Zeros | Accumulate
 Order = Sequence[Sequence[Instruction]]
 """The instructions of each of the graph's phases, before there are loops or overlap."""
 
@@ -121,9 +145,55 @@ class Segment:
         return (self.body,) if isinstance(self.body, Loop) else self.body
 
 
+class Work(StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    WEIGHTS = "W"  # the part of a backward pass that no other span waits for
+    RETURN = "R"  # of the outputs and updates
+    FINISH = "G"  # the return of the gradients
+
+
+class Job(NamedTuple):
+    """The name of a task. One that is `SHARED` runs on every stage."""
+
+    work: Work
+    when: When
+    span: int
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What a stage runs at a stretch: one span's forward pass for one microbatch, for one."""
+
+    segments: tuple[Segment, ...]
+    windows: tuple[Run, ...] = ()
+    """These are cut before the segments run."""
+    joins: tuple[Run, ...] = ()
+    """And these are filled afterwards."""
+    returned: tuple[Local, ...] = ()
+
+    @cached_property
+    def made(self) -> dict[Local, None]:
+        return dict.fromkeys(local for segment in self.segments for local in segment.outputs)
+
+    @cached_property
+    def totals(self) -> dict[Local, str]:
+        """With what combines them."""
+        instructions = (each for segment in self.segments for each in segment.instructions)
+        return {each.inputs[0]: each.op for each in instructions if isinstance(each, Accumulate)}
+
+    @cached_property
+    def inputs(self) -> tuple[Local, ...]:
+        """What it reads of other tasks' results and of the step's inputs."""
+        own = {*self.made, *self.totals, *(run.outputs[0] for run in self.windows)}
+        steps: tuple[Run | Segment, ...] = (*self.windows, *self.segments, *self.joins)
+        read = chain(*(step.inputs for step in steps), self.returned)
+        return tuple(dict.fromkeys(local for local in read if local not in own))
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """All that one device does in a step. Every device has the same schedule."""
+    """All that one device does in a step. Every device has the same schedule, or in a pipeline its stage's tasks."""
 
     graph: Graph
     decisions: Decisions
@@ -133,6 +203,8 @@ class Schedule:
     """Where regions nest, this repeats some of the forward segments."""
     deferred: tuple[Convert, ...] = ()
     """With gradient accumulation, the all-reduces that wait for the last backward pass."""
+    tasks: Mapping[Job, Task] = field(default_factory=dict)
+    """With microbatches: the same segments, in the groups that schedule/course.py puts in order."""
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -142,7 +214,9 @@ class Schedule:
     @cached_property
     def readers(self) -> Counter[Local]:
         """How many times each tensor is read."""
-        return Counter(local for segment in self.segments for each in segment.instructions for local in each.inputs)
+        instructions = (each for segment in self.segments for each in segment.instructions)
+        crossings = (run for task in self.tasks.values() for run in (*task.windows, *task.joins))
+        return Counter(local for each in chain(instructions, crossings) for local in each.inputs)
 
     @cached_property
     def ends(self) -> dict[Node, Local]:
@@ -182,7 +256,8 @@ def structure(instructions: Sequence[Instruction]) -> Hashable:
     for each in instructions:
         wires = tuple(number.setdefault(local, len(number)) for local in (*each.inputs, *each.outputs))
         views = tuple(use.views for use in each.node.uses) if isinstance(each, Run) else ()
-        described.append((wires, views, (each.node.call, each.strategy) if isinstance(each, Run) else type(each)))
+        kind = each.op if isinstance(each, Accumulate) else type(each)
+        described.append((wires, views, (each.node.call, each.strategy) if isinstance(each, Run) else kind))
     return *described, *((local.value.type, local.layout) for local in number)
 
 

@@ -3,14 +3,28 @@
 from collections.abc import Iterator
 
 from autopar.analysis.conversions import convert
+from autopar.ir.graph import When
 from autopar.ir.layout import show_layout
 from autopar.ir.mesh import Mesh
-from autopar.schedule.instructions import Convert, ExchangePart, Instruction, Local, Loop, Schedule, Segment, Zeros
+from autopar.schedule.instructions import (
+    Accumulate,
+    Convert,
+    ExchangePart,
+    Instruction,
+    Job,
+    Local,
+    Loop,
+    Schedule,
+    Segment,
+    Zeros,
+)
 
 
 def listing(schedule: Schedule) -> str:
     graph, mesh, lines = schedule.graph, schedule.decisions.mesh, []
-    for title, segments in (("forward", schedule.forward), ("backward", schedule.backward)):
+    passes = {"forward": schedule.forward, "backward": schedule.backward}
+    tasks = {_title(job, schedule): task.segments for job, task in schedule.tasks.items() if task.segments}
+    for title, segments in (tasks or passes).items():
         lines.append(f"{title}:")
         for segment in segments:
             is_replay = title == "backward" and segment.phase < len(graph.regions)
@@ -20,6 +34,12 @@ def listing(schedule: Schedule) -> str:
     if schedule.deferred:
         lines += ["after the last backward pass:", *(f"    {_line(each, mesh)}" for each in schedule.deferred)]
     return "\n".join(lines)
+
+
+def _title(job: Job, schedule: Schedule) -> str:
+    assert (pipeline := schedule.decisions.pipeline) is not None
+    where = "every stage" if job.when is When.SHARED else f"span {job.span} on stage {job.span % pipeline.stages}"
+    return f"{job.work.name.lower()}, {('first', 'before', 'for each microbatch', 'after')[job.when]}, {where}"
 
 
 def _kind(segment: Segment) -> str:
@@ -42,6 +62,8 @@ def _body(segment: Segment, mesh: Mesh) -> Iterator[str]:
 
 def _line(instruction: Instruction, mesh: Mesh) -> str:
     results, operands = (", ".join(map(_tensor, side)) for side in (instruction.outputs, instruction.inputs))
+    if isinstance(instruction, Accumulate):
+        return f"{_tensor(instruction.inputs[0])} += {_tensor(instruction.inputs[1])}"
     if isinstance(instruction, Zeros):
         return f"{results} = zeros()"
     if isinstance(instruction, Convert):

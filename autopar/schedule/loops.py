@@ -13,6 +13,7 @@ from autopar.analysis.rules import is_barrier, rule_of
 from autopar.analysis.strategies import read_through, split_call
 from autopar.errors import PlanError
 from autopar.ir.decisions import Chunking, Decisions, Split, Strategy
+from autopar.ir.graph import When
 from autopar.ir.layout import Partial, Placement, Shard
 from autopar.ir.mesh import Mesh
 from autopar.schedule.instructions import Convert, Instruction, Local, Loop, Order, Run
@@ -62,7 +63,7 @@ class Wiring:
     def extended(self, index: int, split: Split, size: int) -> Strategy | None:
         """An instruction's strategy in a loop over `split`, if it has one."""
         instruction = self.instructions[index]
-        if not isinstance(instruction, Run) or instruction.node.call is None:
+        if not isinstance(instruction, Run) or instruction.node.call is None or instruction.node.when is not When.EACH:
             return None
         factor = rule_of(instruction.node.call).by_name.get(split.factor)
         if factor is None or not factor.loops or any(isinstance(placement, Partial) for placement in factor.operands):

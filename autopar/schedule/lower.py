@@ -7,21 +7,18 @@ from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, Role
 from autopar.schedule.instructions import (
     Convert,
-    ExchangePart,
-    Instruction,
     Local,
-    Loop,
     Order,
     Run,
     Schedule,
     Segment,
-    is_sink,
-    is_source,
     needed_before,
 )
 from autopar.schedule.loops import with_loops
 from autopar.schedule.order import order
-from autopar.schedule.overlap import Overlapped, with_overlap
+from autopar.schedule.overlap import with_overlap
+from autopar.schedule.segments import segments_of
+from autopar.schedule.tasks import in_tasks
 
 
 def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> Schedule:
@@ -31,42 +28,17 @@ def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> S
     """
     ordered = order(graph, decisions) if ordered is None else ordered
     looped = with_loops(ordered, decisions)
+    if decisions.pipeline:
+        return in_tasks(graph, decisions, ordered, looped)
     readers = Counter(local for phase in looped for instruction in phase for local in instruction.inputs)
     phases = with_overlap(looped, graph, decisions.mesh) if decisions.overlap else looped
-    segments = [segment for index, phase in enumerate(phases) for segment in _segments(index, phase, readers)]
+    segments = [segment for index, phase in enumerate(phases) for segment in segments_of(index, phase, readers)]
     forward = [segment for segment in segments if segment.phase < len(graph.regions)]
     backward = segments[len(forward) :]
     for regions in decisions.replays:
         again = [segment for segment in forward if segment.phase in regions]
         backward = _with_replay(backward, again, graph.mirror(regions.stop))
     return Schedule(graph, decisions, ordered, tuple(forward), tuple(backward), tuple(_deferred(ordered, decisions)))
-
-
-def _segments(phase: int, items: Overlapped, readers: Counter[Local]) -> Iterator[Segment]:
-    """Each loop and each part of an exchange is a segment, and so is each run of instructions between them."""
-    straight: list[Instruction] = []
-    for item in (*(item for item in items if not is_source(item)), None):
-        if isinstance(item, Instruction):
-            straight.append(item)
-            continue
-        if straight:
-            yield Segment(phase, tuple(straight), *_interface(straight, readers))
-            straight = []
-        if isinstance(item, Loop):
-            yield Segment(phase, item, *_interface([item], readers))
-        elif isinstance(item, ExchangePart):
-            inputs, outputs = _interface(item.exchange.instructions, readers)
-            yield Segment(phase, item, () if item.index else inputs, outputs if item.is_last else ())
-
-
-def _interface(
-    instructions: Sequence[Instruction | Loop], readers: Counter[Local]
-) -> tuple[tuple[Local, ...], tuple[Local, ...]]:
-    """What the instructions read from outside, and what they make for the outside."""
-    made = {local: instruction for instruction in instructions for local in instruction.outputs}
-    here = Counter(local for instruction in instructions for local in instruction.inputs)
-    outputs = (local for local, maker in made.items() if is_sink(maker) or readers[local] > here[local])
-    return tuple(local for local in here if local not in made), tuple(outputs)
 
 
 def _with_replay(backward: list[Segment], again: Sequence[Segment], phase: int) -> list[Segment]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from autopar.analysis.rules import is_recomputable
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import unreduced
 from autopar.ir.decisions import Copy, Decisions, Strategy
-from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.graph import Graph, Node, Role, Value, When
+from autopar.ops.microbatches import joined, total, window
 from autopar.schedule.instructions import Convert, Instruction, Local, Order, Run, Zeros, is_sink
 
 
@@ -26,7 +28,7 @@ def order(graph: Graph, decisions: Decisions) -> Order:
         region, backward = graph.region_at(phase), phase >= len(graph.regions)
         redo = recompute.intersection(graph.regions[region].forward) if backward else frozenset()
         redone: dict[Value, Local] = {}
-        copies: dict[Copy, Local] = {}
+        copies: dict[tuple[Copy, When], Local] = {}
 
         def missing(node: Node) -> list[Node]:
             wanted = (copy.value for copy in reads(node) if copy not in held)
@@ -38,21 +40,22 @@ def order(graph: Graph, decisions: Decisions) -> Order:
             return [Copy(region, use.value, read_through(use.views, at, decisions.mesh).root) for use, at in pairs]
 
         def run(node: Node) -> Iterator[Instruction]:
-            inputs = []
+            inputs, is_each = [], node.when is When.EACH
             for copy in reads(node):
-                local = held.get(copy) or copies.get(copy) or redone.get(copy.value) or made[copy.value]
+                local = held.get(copy) if is_each else None
+                local = local or copies.get((copy, node.when)) or redone.get(copy.value) or made[copy.value]
                 if local.layout != copy.layout:
-                    copies[copy] = Local(copy.value, copy.layout)
-                    yield Convert((local,), (copies[copy],))
-                    local = copies[copy]
-                    if not backward and copy in decisions.held:
+                    copies[copy, node.when] = converted = Local(copy.value, copy.layout, node.when)
+                    yield Convert((local,), (converted,))
+                    local = converted
+                    if not backward and is_each and copy in decisions.held:
                         held[copy] = local
                 inputs.append(local)
-            strategy = strategies[node]
-            outputs = [Local(value, layout) for value, layout in zip(node.results, strategy.results, strict=True)]
+            strategy, when = strategies[node], _complete(node)
+            outputs = [Local(value, layout, when) for value, layout in zip(node.results, strategy.results, strict=True)]
             (redone if node in redo else made).update(zip(node.results, outputs, strict=True))
             if node.role in (Role.OUTPUT, Role.UPDATE, Role.GRADIENT):
-                outputs = [Local(Value(node.name, node.uses[0].type), strategy.operands[0])]
+                outputs = [Local(Value(node.name, node.uses[0].type), strategy.operands[0], when)]
             yield Run(node, strategy, tuple(inputs), tuple(outputs))
 
         for node in graph.phases[phase]:
@@ -64,6 +67,10 @@ def order(graph: Graph, decisions: Decisions) -> Order:
                     yield from run(stack.pop())
 
     return [list(run_phase(phase)) for phase in range(len(graph.phases))]
+
+
+def _complete(node: Node) -> When:
+    return When.EACH if is_marker(node, window) else When.AFTER if is_marker(node, total, joined) else node.when
 
 
 def without_tangents(phases: Order, absent: frozenset[int]) -> Order:

@@ -8,35 +8,40 @@ A phase's gathers, and its gradient reductions, are each one `Exchange`. Its par
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from autopar.analysis.conversions import convert
 from autopar.analysis.weights import is_cast, weights
-from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ir.mesh import Mesh
-from autopar.schedule.instructions import Convert, Exchange, ExchangePart, Instruction, Local, Loop, Run
+from autopar.schedule.instructions import Accumulate, Convert, Exchange, ExchangePart, Instruction, Local, Loop, Run
 from autopar.schedule.loops import Looped
 
 Overlapped = Sequence[Instruction | Loop | ExchangePart]
 
 
-def with_overlap(phases: Sequence[Looped], graph: Graph, mesh: Mesh) -> list[Overlapped]:
+def with_overlap(phases: Sequence[Looped], graph: Graph, mesh: Mesh, spans: Sequence[int] = ()) -> list[Overlapped]:
+    """Nothing moves out of its pass, or out of its region's entry in `spans`."""
     middle, cast_weights = len(graph.regions), weights(graph)
     readers = Counter(local for phase in phases for instruction in phase for local in instruction.inputs)
     from_forward = {local for phase in phases[:middle] for instruction in phase for local in instruction.outputs}
     before: list[list[ExchangePart]] = [[] for _ in phases]
-    after: list[list[ExchangePart]] = [[] for _ in phases]
+    after: list[list[ExchangePart | Accumulate]] = [[] for _ in phases]
     rest = []
-    for index, phase in enumerate(phases):
-        first, last = (0, middle - 1) if index < middle else (middle, len(phases) - 1)
-        ready = from_forward if index >= middle else set()
-        gathers = _exchange([*_gathers(phase, graph, cast_weights, ready, mesh)], mesh)
-        reductions = _exchange([*_reductions(phase, readers, mesh)], mesh)
-        for part in range(gathers.rounds + 1 if gathers.instructions else 0):
-            before[max(first, index - gathers.rounds + part)].append(ExchangePart(gathers, part))
-        for part in range(reductions.rounds + 1 if reductions.instructions else 0):
-            after[min(last, index + part)].append(ExchangePart(reductions, part))
-        moved = set(map(id, (*gathers.instructions, *reductions.instructions)))
-        rest.append([instruction for instruction in phase if id(instruction) not in moved])
+    for _, run in groupby(range(len(phases)), lambda i: (i < middle, spans[graph.region_at(i)] if spans else 0)):
+        first, last = (indices := list(run))[0], indices[-1]
+        for index in indices:
+            phase, ready = phases[index], from_forward if index >= middle else set()
+            gathers = _exchange([*_gathers(phase, graph, cast_weights, ready, mesh)], mesh)
+            reduced = [*_reductions(phase, readers, mesh)]
+            reductions = _exchange([each for each in reduced if not isinstance(each, Accumulate)], mesh)
+            for part in range(gathers.rounds + 1 if gathers.instructions else 0):
+                before[max(first, index - gathers.rounds + part)].append(ExchangePart(gathers, part))
+            for part in range(reductions.rounds + 1 if reductions.instructions else 0):
+                after[min(last, index + part)].append(ExchangePart(reductions, part))
+            after[min(last, index + reductions.rounds)] += [each for each in reduced if isinstance(each, Accumulate)]
+            moved = set(map(id, (*gathers.instructions, *reduced)))
+            rest.append([instruction for instruction in phase if id(instruction) not in moved])
     return [[*early, *instructions, *late] for early, instructions, late in zip(before, rest, after, strict=True)]
 
 
@@ -66,7 +71,8 @@ def _gathers(
     }
 
     def is_stored(local: Local) -> bool:
-        return local in ready or (graph.producer[local.value].role is Role.PARAMETER and local not in converted)
+        is_lasting = local in ready or local.when < When.EACH
+        return is_lasting or (graph.producer[local.value].role is Role.PARAMETER and local not in converted)
 
     for instruction in phase:
         if (
@@ -80,14 +86,15 @@ def _gathers(
                 yield from (casts[source], instruction)
 
 
-def _reductions(phase: Looped, readers: Counter[Local], mesh: Mesh) -> Iterator[Run | Convert]:
+def _reductions(phase: Looped, readers: Counter[Local], mesh: Mesh) -> Iterator[Run | Convert | Accumulate]:
     conversions = {
         instruction.outputs[0]: instruction
         for instruction in phase
         if isinstance(instruction, Convert) and rounds_of(instruction, mesh)
     }
     for instruction in phase:
-        if isinstance(instruction, Run) and instruction.node.role is Role.GRADIENT:
-            (local,) = instruction.inputs
+        is_gradient = isinstance(instruction, Run) and instruction.node.role is Role.GRADIENT
+        if isinstance(instruction, Run | Accumulate) and (is_gradient or isinstance(instruction, Accumulate)):
+            local = instruction.inputs[-1]
             if local in conversions and readers[local] == 1:
                 yield from (conversions[local], instruction)

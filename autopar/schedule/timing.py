@@ -1,5 +1,6 @@
 """Predicting the time of a step, by following its schedule."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
@@ -12,10 +13,28 @@ from autopar.analysis.cost import Costs, local_bytes
 from autopar.ir.graph import Role, TensorType
 from autopar.ir.layout import Partial, Shard
 from autopar.ir.options import Options
-from autopar.schedule.instructions import Convert, Exchange, ExchangePart, Instruction, Local, Loop, Run, Schedule
+from autopar.schedule.course import Bundle, Course, chart
+from autopar.schedule.instructions import (
+    Accumulate,
+    Convert,
+    Exchange,
+    ExchangePart,
+    Instruction,
+    Job,
+    Local,
+    Loop,
+    Run,
+    Schedule,
+    Segment,
+    Work,
+)
+from autopar.schedule.turns import Place, Turn, play
 
 TURN = 3e-5
 """Seconds of Python in each turn of a loop."""
+TASK = 1e-4
+"""And around each task of a step with microbatches."""
+SEND = "send"
 KINDS = ("compute", "recomputation", "communication", "chunking", "optimizer")
 
 
@@ -24,7 +43,9 @@ class Timing:
     kinds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(KINDS, 0.0))
     """Seconds. Communication counts only as far as compute does not hide it."""
     collectives: dict[tuple[str, int], list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
-    """By kind and axis: the bytes sent and the seconds of each call."""
+    """By kind and axis: the bytes sent and the seconds of each call. Axis -1 is the pipeline's."""
+    turns: Sequence[Sequence[tuple[Turn, float, float]]] = ()
+    """With microbatches: each stage's, with their starts and ends."""
 
     @property
     def total(self) -> float:
@@ -33,19 +54,55 @@ class Timing:
 
 def time_step(schedule: Schedule, costs: Costs, options: Options) -> Timing:
     """One forward and backward pass. With `accumulate=n`, what happens once in n passes counts for an n-th."""
+    if schedule.tasks:
+        return _time_course(chart([schedule]), costs, options)
     clock, middle = _Clock(schedule, costs, options), len(schedule.graph.regions)
     for position, segment in enumerate((*schedule.forward, *schedule.backward)):
-        is_replay = position >= len(schedule.forward) and segment.phase < middle
-        phase = None if is_replay else segment.phase
-        if isinstance(segment.body, ExchangePart):
-            clock.exchange(segment.body)
-        elif isinstance(segment.body, Loop):
-            clock.run(segment.body.body, phase)
-            clock.work("chunking", loop_overhead(segment.body, schedule.readers.keys(), costs))
-        else:
-            clock.run(segment.body, phase)
+        clock.follow(segment, is_replay=position >= len(schedule.forward) and segment.phase < middle)
     clock.finish_accumulating(schedule.deferred)
     return clock.timing
+
+
+def _time_course(course: Course, costs: Costs, options: Options) -> Timing:
+    """The kinds are those of the busiest stage. What is left of the step, it waits."""
+    (schedule,), actions = course.schedules, course.actions
+    assert (split := schedule.graph.microbatches) is not None
+    clock, tasks = _Clock(schedule, costs, options), defaultdict[Job, Timing](Timing)
+    for job, task in schedule.tasks.items():
+        tasks[job] = clock.timing = Timing()
+        clock.run([*task.windows, *task.joins], None, "compute")
+        for segment in task.segments:
+            clock.follow(segment)
+        clock.work("compute", TASK + sum(costs.moving(x.value.type, x.layout) for x in task.totals) / len(split.sizes))
+    seconds = {job: timing.total for job, timing in tasks.items()}
+
+    @functools.cache
+    def sent(bundle: Bundle) -> tuple[float, float]:
+        sizes = [local_bytes(x.value.type, x.layout, costs.mesh) for x in course.bundles[0][bundle]]
+        return sum(sizes), sum(costs.sending(size, len(actions)) for size in sizes)
+
+    def duration(place: Place) -> float:
+        job, number = actions[place[0]][place[1]].turn
+        return seconds.get(job, 0.0) * (split.sizes[number % len(split.sizes)] / split.width if number >= 0 else 1)
+
+    places = (((stage, index), x) for stage, own in enumerate(actions) for index, x in enumerate(own))
+    waits = {place: [(course.sources[m], sent(m.key.bundle)[1]) for m in x.awaits] for place, x in places}
+    times = play(list(map(len, actions)), waits, duration)
+    busiest = max(range(len(actions)), key=lambda stage: sum(end - start for start, end in times[stage]))
+    result = Timing(
+        turns=[[(x.turn, *at) for x, at in zip(*pair, strict=True)] for pair in zip(actions, times, strict=True)]
+    )
+    for action, (start, end) in zip(actions[busiest], times[busiest], strict=True):
+        job, number = action.turn
+        for kind, amount in tasks[job].kinds.items():
+            is_repeat = number >= len(split.sizes) and job.work is Work.FORWARD and kind == "compute"
+            result.kinds["recomputation" if is_repeat else kind] += amount and amount * (end - start) / seconds[job]
+        for key, calls in tasks[job].collectives.items():
+            result.collectives[key] += calls
+        for message in action.sends:
+            result.collectives[SEND, -1].append(sent(message.key.bundle))
+    result.kinds["bubbles"] = max(0.0, max(own[-1][1] for own in times) - result.total) if len(actions) > 1 else 0.0
+    return result
 
 
 class _Clock:
@@ -54,6 +111,7 @@ class _Clock:
     def __init__(self, schedule: Schedule, costs: Costs, options: Options) -> None:
         self.timing = Timing()
         self._graph, self._costs, self._options, self._kept = schedule.graph, costs, options, set(schedule.kept)
+        self._read = schedule.readers.keys()
         self._left: list[dict[Exchange, float]] = [{} for _ in costs.mesh]
 
     def work(self, kind: str, seconds: float) -> None:
@@ -63,14 +121,26 @@ class _Clock:
             for exchange, left in queue.items():
                 queue[exchange], spare = max(0.0, left - spare), max(0.0, spare - left)
 
-    def run(self, instructions: Sequence[Instruction], phase: int | None) -> None:
-        """A node that runs outside its own phase is being recomputed."""
+    def follow(self, segment: Segment, is_replay: bool = False) -> None:
+        phase = None if is_replay else segment.phase
+        if isinstance(segment.body, ExchangePart):
+            self.exchange(segment.body)
+        elif isinstance(segment.body, Loop):
+            self.run(segment.body.body, phase)
+            self.work("chunking", loop_overhead(segment.body, self._read, self._costs))
+        else:
+            self.run(segment.body, phase)
+
+    def run(self, instructions: Sequence[Instruction], phase: int | None, elsewhere: str = "recomputation") -> None:
+        """A node that runs outside its own phase counts as `elsewhere`."""
         for instruction in instructions:
             if isinstance(instruction, Convert):
                 for type, hop in _hops(instruction, self._costs):
                     self.timing.kinds["communication" if hop.move.is_collective else "compute"] += self._hop(type, hop)
             elif isinstance(instruction, Run):
-                self._node(instruction, "compute" if self._graph.phase[instruction.node] == phase else "recomputation")
+                self._node(instruction, "compute" if self._graph.phase[instruction.node] == phase else elsewhere)
+            elif isinstance(instruction, Accumulate):
+                self._node(instruction.run, "compute")
 
     def exchange(self, part: ExchangePart) -> None:
         """Wait for what is left of the last round, and start the next. Local work counts in the first part."""
@@ -127,7 +197,7 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
     """What a loop adds: each turn launches its kernels, reads what is not cut, and adds to the partial results."""
 
     def moving(local: Local) -> float:
-        return local_bytes(local.value.type, local.layout, costs.mesh) / costs.hardware.memory_bandwidth
+        return costs.moving(local.value.type, local.layout)
 
     once, turn = 0.0, TURN + sum(moving(local) for local, cut in loop.cuts if not isinstance(cut, Shard))
     for instruction in loop.body:

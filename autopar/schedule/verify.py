@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through, tied_to
 from autopar.ir.graph import Role
 from autopar.ir.layout import is_valid
 from autopar.ir.mesh import Mesh
+from autopar.ops.microbatches import window
 from autopar.schedule.instructions import (
+    Accumulate,
     Convert,
     Exchange,
     ExchangePart,
@@ -28,6 +31,17 @@ def verify(schedule: Schedule) -> Schedule:
 
 
 def _faults(schedule: Schedule) -> Iterator[str]:
+    yield from _tasks(schedule) if schedule.tasks else _passes(schedule)
+    yield from _nodes(schedule)
+
+
+def _tasks(schedule: Schedule) -> Iterator[str]:
+    """schedule/course.py checks what passes between them."""
+    for task in schedule.tasks.values():
+        yield from _dataflow(task.segments, {*task.inputs, *task.totals, *(x.outputs[0] for x in task.windows)})
+
+
+def _passes(schedule: Schedule) -> Iterator[str]:
     given = {local for node, local in schedule.ends.items() if node.results and node.role is not Role.TANGENT}
     alive = set(given)
     yield from _dataflow(schedule.forward, alive)
@@ -38,14 +52,23 @@ def _faults(schedule: Schedule) -> Iterator[str]:
     yield from _dataflow(schedule.backward, alive)
     yield from (f"backward does not return {x.value.name}" for x in set(schedule.ports(Role.GRADIENT).values()) - alive)
 
-    instructions = [each for segment in schedule.segments for each in flattened(segment.instructions)]
+
+def _nodes(schedule: Schedule) -> Iterator[str]:
+    emitted = (each for segment in schedule.segments for each in flattened(segment.instructions))
+    instructions = [each.run if isinstance(each, Accumulate) else each for each in emitted]
+    instructions += [run for task in schedule.tasks.values() for run in (*task.windows, *task.joins)]
     for instruction in instructions:
         yield from _layouts(instruction, schedule.decisions.mesh)
     made = {local.value.name if is_sink(each) else local.value for each in instructions for local in each.outputs}
     ran = {each.node for each in instructions if isinstance(each, Run)}
     strategies = schedule.decisions.strategies
     for node in schedule.graph.nodes:
-        if node.uses and node not in ran and made.isdisjoint(node.results or [node.name]):
+        if (
+            node.uses
+            and node not in ran
+            and not is_marker(node, window)
+            and made.isdisjoint(node.results or [node.name])
+        ):
             yield f"{node.name} never runs"
         if (other := tied_to(schedule.graph, node)) and strategies[node].splits != strategies[other].splits:
             yield f"{node.name} is not split as {other.name} is"

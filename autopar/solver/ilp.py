@@ -10,12 +10,12 @@
     Gathers and gradient reductions hide behind their phase's compute  _hide
     At every point of the step, live bytes are within the cap           liveness.py
 
-The objective is the step's time, in seconds.
+The objective is the step's time, in seconds. With microbatches it is the time for one of them, on all stages together.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from autopar.analysis.cost import local_bytes
@@ -109,8 +109,8 @@ class IntegerProgram:
             if share.at(solution) > 0.5
         )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
-        accumulates = self.problem.options.accumulate > 1
-        return Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap, accumulates=accumulates)
+        decisions = Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap)
+        return replace(decisions, accumulates=self.problem.defers, pipeline=self.problem.pipeline)
 
     def routes_of(self, region: int) -> dict[Value, Route]:
         leader = self.twins.region[region]
@@ -136,7 +136,7 @@ class IntegerProgram:
         return self._graph.parameter_of(node) or tied_to(self._graph, node)
 
     def _choose(self, node: Node) -> None:
-        strategies, count = self.choices[node], self.twins.count[node]
+        strategies, count = self.choices[node], self.twins.count[node] * self._graph.share_of(node)
         if leader := self._leader(node):
             self.chosen[node] = self.chosen[self.twins.node[leader]]
         else:
@@ -200,15 +200,17 @@ class IntegerProgram:
 
         def convert(flows: list[Flow], phase: int) -> Linear:
             sizes, is_exchanged = [], slot in self._exchanged
-            times = self._exchanging[phase] if is_exchanged else self._times
+            readers = (node for node in self._graph.consumers[slot] if self._graph.region_of(node) == region)
+            share = max(map(self._graph.share_of, readers)) if self.problem.pipeline else 1
+            times = self._exchanging[phase] if is_exchanged and share == 1 else self._times
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
                 seconds = self._costs.conversion(slot.type, a, b, is_exchanged)
-                if (passes := self.problem.options.accumulate) > 1 and is_gradient(self._graph, slot):
+                if self.problem.defers and is_gradient(self._graph, slot):
                     each_pass = self._costs.conversion(slot.type, a, unreduced(a, b), is_exchanged)
-                    seconds = each_pass + (seconds - each_pass) / passes
-                times.append(done * (seconds * count))
+                    seconds = each_pass + (seconds - each_pass) / self.problem.options.accumulate
+                times.append(done * (seconds * count * share))
                 self._penalties.append(done * self._restrictions.forbids(slot, a, b))
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
             return total(sizes)

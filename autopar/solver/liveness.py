@@ -3,14 +3,21 @@
 Each tensor has a lifetime, and bytes that depend on the variables. A phase's peak is the state, plus what is alive
 when the phase begins, plus the highest that the running sum of its allocations and frees gets. The optimizer's
 step is one more phase. Simulating the emitted code has the last word, and corrects a constraint by a margin.
+
+With microbatches, each stage counts only its own tensors. Totals and lasting weights are part of its state, and so are
+the activations of the other microbatches that it holds at most.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from autopar.analysis.memory import SLACK, optimizer_scratch
-from autopar.ir.graph import Node, Role, Value
+from autopar.analysis.rules.microbatches import is_marker
+from autopar.ir.graph import Graph, Node, Role, Value, When
+from autopar.ops import microbatches as markers
+from autopar.schedule.turns import in_flight
 from autopar.solver.ilp import IntegerProgram
 from autopar.solver.linear import ONE, ZERO, Linear, total
 
@@ -29,18 +36,31 @@ class Liveness:
         self._leader += [graph.mirror(leader) for leader in reversed(self._leader)]
         self._sizes = {value: program.size(value, program.made(value)) for value in set(twins.value.values())}
 
-        entering: list[list[Linear]] = [[] for _ in range(count + 2)]
+        problem = program.problem
+        self._stage = [problem.stage_of(graph.region_at(phase)) for phase in range(count)]
+        stages = range(problem.stages)
+        others = [in_flight(p, problem.microbatches, s) - 1 if (p := problem.pipeline) else 0 for s in stages]
+        entering: list[list[list[Linear]]] = [[[] for _ in range(count + 2)] for _ in stages]
         changes: dict[int, dict[int, list[Linear]]] = {leader: defaultdict(list) for leader in self._leader}
         for size, (first, start), (last, end) in self._lifetimes():
+            own = entering[stage := self._stage[first]]
             if first < last:
-                entering[first + 1].append(size)
-                entering[last + 1].append(size * -1)
+                own[first + 1].append(size)
+                own[last + 1].append(size * -1)
+            if others[stage] and first < count // 2 <= last:
+                own[0].append(size * others[stage])
+                own[count].append(size * -others[stage])
             if first in changes:
                 changes[first][2 * start].append(size)
             if last in changes:
                 changes[last][2 * end + 1].append(size * -1)
-        entering[0], entering[count] = [self._state()], [*entering[count], self._scratch()]
-        self._entering = [total(parts) * (1 + SLACK) for parts in entering[:-1]]
+        for stage, size, first, last in self._lasting():
+            entering[stage][first].append(size)
+            entering[stage][last + 1].append(size * -1)
+        for stage, own in enumerate(entering):
+            own[0].append(self._state(stage))
+            own[count].append(self._scratch(stage))
+        self._entering = [[total(parts) * (1 + SLACK) for parts in own[:-1]] for own in entering]
         self._changes = {
             phase: [rise * (1 + SLACK) for rise in _between_peaks(parts)] for phase, parts in changes.items()
         }
@@ -56,22 +76,34 @@ class Liveness:
             for change in changes:
                 headroom, before = model.variable(), headroom
                 model.equal(headroom, before - change * (1 / unit))
-        level, pending, kinds = ZERO, [], list(zip(self._leader, margins, strict=True))
-        for phase, (leader, margin) in enumerate(kinds):
-            pending.append(self._entering[phase])
-            # Along a run of equal phases the level is linear, so only the ends can be highest.
-            if phase < 2 or kinds[phase - 2 : phase + 3] != [kinds[phase]] * 5:
-                level, before = model.variable(), level
-                model.equal(level, before + total(pending) * (1 / unit))
-                model.at_most(level + rises[leader] + ONE * (margin / unit), cap)
-                pending = []
+        for stage, entering in enumerate(self._entering):
+            level, pending = ZERO, []
+            kinds = [x if self._runs(stage, i) else None for i, x in enumerate(zip(self._leader, margins, strict=True))]
+            for phase, kind in enumerate(kinds):
+                pending.append(entering[phase])
+                # Along a run of equal phases the level is linear, so only the ends can be highest.
+                if kind and (phase < 2 or kinds[phase - 2 : phase + 3] != [kind] * 5):
+                    level, before = model.variable(), level
+                    model.equal(level, before + total(pending) * (1 / unit))
+                    model.at_most(level + rises[kind[0]] + ONE * (kind[1] / unit), cap)
+                    pending = []
 
     def peaks(self, solution: Sequence[float]) -> list[float]:
         rises = {
             s: max(accumulate((c.at(solution) for c in changes), initial=0.0)) for s, changes in self._changes.items()
         }
-        levels = accumulate(entering.at(solution) for entering in self._entering)
-        return [level + rises[leader] for level, leader in zip(levels, self._leader, strict=True)]
+        levels = [list(accumulate(entering.at(solution) for entering in own)) for own in self._entering]
+        return [
+            max(own[phase] for stage, own in enumerate(levels) if self._runs(stage, phase)) + rises[leader]
+            for phase, leader in enumerate(self._leader)
+        ]
+
+    def _runs(self, stage: int, phase: int) -> bool:
+        return phase == len(self._stage) or self._stage[phase] == stage
+
+    def _is_on(self, stage: int, source: Node) -> bool:
+        pipeline = self._program.problem.pipeline
+        return pipeline is None or pipeline.homes.get(source.name, stage) == stage
 
     def _size(self, value: Value) -> Linear:
         return self._sizes[self._program.twins.value[value]]
@@ -79,23 +111,39 @@ class Liveness:
     def _share(self, value: Value, phase: int) -> float:
         return self._shares.get((self._program.problem.blocks.value[value], phase >= len(self._graph.regions)), 1.0)
 
-    def _state(self) -> Linear:
+    def _state(self, stage: int) -> Linear:
         problem, parts = self._program.problem, []
         for node in self._graph.nodes:
-            if node.role in (Role.PARAMETER, Role.INPUT):
+            if node.role in (Role.PARAMETER, Role.INPUT) and self._is_on(stage, node):
                 itemsize = node.results[0].type.dtype.itemsize
                 state = problem.options.optimizer_bytes(itemsize) if node in problem.trained else 0
                 is_accumulated = node in problem.trained and problem.options.accumulate > 1
                 parts.append(self._size(node.results[0]) * (1 + is_accumulated + state / itemsize))
         return total(parts)
 
-    def _scratch(self) -> Linear:
+    def _scratch(self, stage: int) -> Linear:
         """Linear in the sizes wherever the largest parameter stays the largest."""
         problem = self._program.problem
-        values = [node.results[0] for node in self._graph.parameters.values() if node in problem.trained]
+        trained = (node for node in self._graph.parameters.values() if node in problem.trained)
+        values = [node.results[0] for node in trained if self._is_on(stage, node)]
         sizes = [value.type.nbytes for value in values]
         weights = optimizer_scratch(sizes, problem.options, problem.hardware.device)
         return total(self._size(value) * weight for value, weight in zip(values, weights, strict=True))
+
+    def _lasting(self) -> Iterator[tuple[int, Linear, int, int]]:
+        """With microbatches: each stage's tensors that outlive them, with their first and last phases."""
+        graph, program, end = self._graph, self._program, len(self._stage)
+        if (pipeline := program.problem.pipeline) is None:
+            return
+        routes = functools.cache(program.routes_of)
+        for node, phase in graph.phase.items():
+            stage, is_copy = self._stage[phase], is_marker(node, markers.lasting)
+            if is_copy and graph.producer[node.uses[0].value].role is Role.PARAMETER:
+                yield stage, routes(phase)[node.uses[0].value].copies[0], 0, end - 1
+            elif is_copy or is_marker(node, markers.total, markers.joined):
+                yield stage, self._size(node.results[0]), 0, end - 1
+            elif node.role is Role.GRADIENT and (parameter := graph.parameter_of(node)):
+                yield pipeline.homes[parameter.name], program.stored(node), end, end
 
     def _lifetimes(self) -> Iterator[Lifetime]:
         graph, program = self._graph, self._program
@@ -110,12 +158,14 @@ class Liveness:
             for value, route in program.routes_of(region).items():
                 early, late = reads[value].get(region), reads[value].get(graph.mirror(region))
                 for size, points in zip(route.copies, (early, late), strict=True):
-                    if size and points:
+                    if size and points and not _is_read_once(graph, value):
                         yield size * self._share(value, points[0][0]), points[0], points[-1]
                 if route.held and early and late:
                     yield program.size(value, route.held), _after(early[-1]), late[-1]
 
         for node, phase in graph.phase.items():
+            if node.when is not When.EACH or is_marker(node, markers.total, markers.joined):
+                continue
             start = phase, orders[phase][node]
             if node.role in (Role.OUTPUT, Role.GRADIENT):
                 yield program.stored(node), _after(start), (len(orders), 0)
@@ -157,6 +207,11 @@ class Liveness:
                 else:
                     order[stack.pop()] = len(order)
         return order
+
+
+def _is_read_once(graph: Graph, value: Value) -> bool:
+    """Whether only nodes that run outside the microbatches read it."""
+    return graph.microbatches is not None and all(node.when is not When.EACH for node in graph.consumers[value])
 
 
 def _after(point: Point) -> Point:

@@ -13,7 +13,7 @@ from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Shard
-from autopar.ir.mesh import MAX_AXES, Mesh
+from autopar.ir.mesh import Mesh
 
 HOPELESS = 1.3
 """A shape whose estimate is this many times the best one is not solved."""
@@ -24,7 +24,7 @@ Work = Counter[tuple[Call, tuple[bool, ...]]]
 """Matmuls, convolutions and attention, with which of their tensors are weights or weights' gradients."""
 
 
-def shapes(devices: int, axes: int = MAX_AXES) -> Iterator[Mesh]:
+def shapes(devices: int, axes: int = 3) -> Iterator[Mesh]:
     yield (devices,)
     for inner in range(2, devices // 2 + 1) if axes > 1 else ():
         if devices % inner == 0:
@@ -39,6 +39,15 @@ def by_node(devices: int, hardware: Hardware) -> Mesh:
 
 def promising(graph: Graph, devices: int, hardware: Hardware, is_allowed: Callable[[Mesh], bool]) -> list[Mesh]:
     """The best by the estimate, then the two usual shapes unless they are hopeless."""
+    work = work_of(graph)
+    candidates = filter(is_allowed, shapes(devices))
+    estimates = {shape: estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
+    best = sorted(estimates, key=estimates.__getitem__)[:1]
+    usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
+    return list(dict.fromkeys([*best, *(s for s in usual if estimates[s] <= HOPELESS * estimates[best[0]])]))
+
+
+def work_of(graph: Graph) -> Work:
     weights = weights_of(graph)
     sizes = {tuple(sorted(node.results[0].type.shape)) for node in graph.parameters.values()}
     work: Work = Counter()
@@ -46,14 +55,10 @@ def promising(graph: Graph, devices: int, hardware: Hardware, is_allowed: Callab
         if node.call and flops(node.call):
             gradients = (":grad." in node.name and tuple(sorted(type.shape)) in sizes for type in node.call.results)
             work[node.call, (*(use.value in weights for use in node.uses), *gradients)] += 1
-    candidates = filter(is_allowed, shapes(devices))
-    estimates = {shape: _estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
-    best = sorted(estimates, key=estimates.__getitem__)[:1]
-    usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
-    return list(dict.fromkeys([*best, *(s for s in usual if estimates[s] <= HOPELESS * estimates[best[0]])]))
+    return work
 
 
-def _estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:
+def estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:
     """Each node takes its own best strategy, and pays for sending each tensor that an axis does not shard."""
     total = 0.0
     for (call, are_weights), count in work.items():

@@ -8,6 +8,7 @@ from functools import cached_property
 from autopar.analysis.cost import Costs
 from autopar.analysis.regions import repeats
 from autopar.analysis.weights import exchanged
+from autopar.ir.decisions import Pipeline
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, by_rows, replicated
@@ -25,6 +26,8 @@ class Problem:
     storage: Storage
     batched: frozenset[Node] = frozenset()
     """The inputs and outputs of which the caller holds only its own rows."""
+    pipeline: Pipeline | None = None
+    """For a graph with microbatches. `mesh` is then one stage's."""
 
     def given_layout(self, node: Node) -> Layout:
         """The layout in which the caller passes an input or gets an output. Conversions from there are the plan's."""
@@ -57,7 +60,23 @@ class Problem:
             type = node.results[0].type
             copies = 2 + self.options.optimizer_bytes(type.dtype.itemsize) / type.dtype.itemsize
             total += type.nbytes * (copies if node in self.trained else 1)
-        return total / (1 if self.options.strategy == "ddp" else math.prod(self.mesh))
+        return total / self.stages / (1 if self.options.strategy == "ddp" else math.prod(self.mesh))
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline.stages if self.pipeline else 1
+
+    @property
+    def microbatches(self) -> int:
+        return len(self.graph.microbatches.sizes) if self.graph.microbatches else 1
+
+    @property
+    def defers(self) -> bool:
+        """Whether all-reduces wait for the last of several calls' backward passes."""
+        return self.options.accumulate > 1 and not self.pipeline
+
+    def stage_of(self, region: int) -> int:
+        return self.pipeline.stage_of(region) if self.pipeline else 0
 
     @property
     def is_small(self) -> bool:

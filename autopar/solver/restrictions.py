@@ -11,11 +11,13 @@ from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.rules.experts import BY_EXPERT, is_experts
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import expert_weights, is_cast, weights
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
 from autopar.ir.layout import Layout, R, Shard
+from autopar.ops.microbatches import lasting, total
 from autopar.solver.problem import Problem
 
 aten = torch.ops.aten
@@ -41,6 +43,9 @@ class Restrictions:
             return self._misplaced(node, strategy.results[0], stored=True)
         last = strategy.splits[-1]
         is_unsplit = bool(self._experts) and is_experts(node) and not (last and last.factor in BY_EXPERT)
+        if is_marker(node, lasting):  # it may be gathered for all microbatches, along the axes that gather at all
+            parameter, (layout,) = self._weights[node.uses[0].value], strategy.results
+            return min(self._misplaced(parameter, layout, stored) for stored in (True, False))
         return is_unsplit + sum(
             self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, is_cast(node))
             for use, layout in zip(node.uses, strategy.operands, strict=True)
@@ -90,7 +95,7 @@ class Restrictions:
         while stack:
             value = stack.pop()
             producer = self._graph.producer[value]
-            if value not in seen and (is_cast(producer) or (producer.call and producer.call.op == aten.add.Tensor)):
+            if value not in seen and (is_cast(producer) or is_marker(producer, aten.add.Tensor, total)):
                 for use in producer.uses:
                     stack.append(use.value)
                     yield from [use.value] if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize else []

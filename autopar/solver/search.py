@@ -76,23 +76,24 @@ class Checked:
 class DoesNotFit(Exception):
     """The error for the user, with the smallest solution."""
 
-    def __init__(self, error: InfeasibleError, smallest: Solution) -> None:
-        self.error, self.smallest = error, smallest
+    def __init__(self, error: InfeasibleError, smallest: Solution, footprint: Footprint) -> None:
+        self.error, self.smallest, self.footprint = error, smallest, footprint
 
 
-def solve(search: "Search", cap: int, tries_hard: bool = True) -> Solution | None:
-    """If the first search finds no plan, it gives None, or `tries_hard` and finds one or raises DoesNotFit."""
-    problem, goal = search.problem, search.goal(cap)
-    if cap >= problem.least_state:
-        if search.fastest.footprint.peak <= cap:
-            return search.fastest.solution
-        log.info("fitting %s into %s", show_mesh(problem.mesh), show_bytes(cap))
-        found, goal = search.best_fit(goal)
-        if found:
-            return found.solution
-    if not tries_hard:
+def solve(search: "Search", cap: int) -> Solution | None:
+    """None if this first search finds no plan."""
+    if cap < search.problem.least_state:
         return None
+    if search.fastest.footprint.peak <= cap:
+        return search.fastest.solution
+    log.info("fitting %s into %s", show_mesh(search.problem.mesh), show_bytes(cap))
+    found, search.corrected = search.best_fit(search.goal(cap))
+    return found.solution if found else None
 
+
+def squeeze(search: "Search", cap: int) -> Solution:
+    """For when `solve` has found none. It starts from the smallest plan, and raises DoesNotFit if that is too large."""
+    problem, goal = search.problem, search.corrected or search.goal(cap)
     log.info("looking for the smallest plan")
     # With fixed rates, the smallest plan is the same on every machine.
     anywhere = replace(problem, hardware=fixed_rates(problem.hardware))
@@ -103,7 +104,7 @@ def solve(search: "Search", cap: int, tries_hard: bool = True) -> Solution | Non
             f" (memory={footprint.peak}): {footprint}.{_advice(problem, footprint, cap)}",
             footprint.peak,
         )
-        raise DoesNotFit(error, (nested or flat).solution)
+        raise DoesNotFit(error, (nested or flat).solution, footprint)
     if nested and flat.footprint.peak > cap:
         return search.least_nested(nested.solution, cap)
     if cap < 1.01 * flat.footprint.peak:
@@ -123,7 +124,7 @@ def _advice(problem: Problem, footprint: Footprint, cap: int) -> str:
     whole = footprint.kinds.get("inputs and buffers", 0)
     if 2 * whole > cap:
         return ""
-    devices = math.prod(problem.mesh)
+    devices = math.prod(problem.mesh) * problem.stages
     factor = 2 ** math.ceil(math.log2((footprint.peak - whole) / (cap - whole)))
     return f" Or, by an estimate, at least {devices * factor:,} devices."
 
@@ -137,6 +138,8 @@ class Search:
         self._chunker = Chunker(problem)
         self._shrinkable: dict[tuple[Strategy, ...], Shrinkable] = {}
         self.shard = cache(self._shard)
+        self.corrected: Goal | None = None
+        """With the margins that `solve` has found."""
         self.chunks = CHUNKS if problem.options.recompute == "auto" else 1
 
     def goal(self, cap: int) -> Goal:
@@ -176,7 +179,7 @@ class Search:
             found.append(self._finest(self.recompute(sharded, goal)))
             goal = replace(goal, margins=_margins(found[-1]))
         flat = min(found, key=lambda checked: checked.footprint.peak)
-        replays = _nests(len(self.problem.graph.regions)) if self.chunks > 1 else ()
+        replays = _nests(len(self.problem.graph.regions)) if self.chunks > 1 and not self.problem.pipeline else ()
         if (
             has_plain_functions(self.problem.graph)
             or not replays
@@ -277,10 +280,19 @@ class Search:
     def recompute(self, sharded: Solution, goal: Goal, blocks_differ: bool = True) -> Solution:
         twins = self.problem.blocks
         if goal.cap and blocks_differ:
-            twins = Twins(self.problem.graph, [part for group in twins.groups.values() for part in _halves(group)])
+            twins = Twins(self.problem.graph, [part for group in twins.groups.values() for part in self._parts(group)])
         choices = {node: [strategy] for node, strategy in sharded.decisions.strategies.items()}
         solution = self._solve(twins, choices, goal, exact=True)
         return replace(solution, gap=max(solution.gap, sharded.gap))
+
+    def _parts(self, group: Sequence[int]) -> Iterator[Sequence[int]]:
+        """Of equal regions, those that recompute alike. Early stages hold more microbatches, and may recompute more."""
+        stages = self.problem.stages
+        for stage in range(stages if self.problem.options.recompute == "auto" else 0):
+            own = [region for region in group if self.problem.stage_of(region) == stage]
+            yield from _halves(own) if stages <= 2 else [own] * bool(own)
+        if self.problem.options.recompute != "auto":
+            yield from _halves(group) if stages == 1 else [group]
 
     def _shares(self, choices: Choices, goal: Goal) -> dict[tuple[Value, bool], float]:
         """Loops are looked for under each node's simplest strategy, which in the second round is its only one."""
@@ -309,7 +321,8 @@ class Search:
             )
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         peaks = tuple(liveness.peaks(values)) if liveness else ()
-        return Solution(program.decisions(values), gap, objective.at(values) * program.least_time, peaks)
+        seconds = objective.at(values) * program.least_time * self.problem.microbatches / self.problem.stages
+        return Solution(program.decisions(values), gap, seconds, peaks)
 
 
 def _fastest(*candidates: Checked | None) -> Checked | None:

@@ -14,7 +14,8 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Decisions
 from autopar.ir.options import Options
-from autopar.planning.solving import Predictor, make_plan
+from autopar.planning.predictor import Predictor
+from autopar.planning.solving import make_plan
 from autopar.planning.tracing import trace
 from autopar.solver.choices import Chooser
 from autopar.solver.problem import Problem

@@ -1,5 +1,6 @@
 """Tensors made from nothing: each device makes only its part."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from autopar.analysis.rules.rule import Fusion, Rule
 from autopar.analysis.rules.signature import linear_factors, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call
+from autopar.ir.layout import Shape
 from autopar.ops.hashing import LOW_BITS, mix
 
 aten = torch.ops.aten
@@ -36,17 +38,20 @@ def arange(call: Call, *_: Any, **__: Any) -> Rule:
 
 @register_rule(ops.uniform, fusion=Fusion.POINTWISE)
 def uniform(call: Call, *_: Any) -> Rule:
-    return signature(call, "_ -> ...", local=_hash_positions)
+    def local(piece: Piece, seed: Tensor, _size: Any) -> Tensor:
+        part = piece.results[0]
+        return hash_positions(seed, part.whole, [part.positions(dim, seed.device) for dim in range(len(part.whole))])
+
+    return signature(call, "_ -> ...", local=local)
 
 
-def _hash_positions(piece: Piece, seed: Tensor, _size: Any) -> Tensor:
+def hash_positions(seed: Tensor, whole: Shape, positions: Sequence[Any]) -> Tensor:
     """Each sample is a hash of the seed and its global position, so every layout and every repeat draws the same."""
-    part = piece.results[0]
     row = column = torch.zeros((), dtype=torch.int64, device=seed.device)
-    for dim in range(len(part.whole) - 1):
-        row = (row * part.whole[dim] + part.positions(dim, seed.device))[..., None]
-    if part.whole:
-        column = part.positions(-1, seed.device)
+    for size, index in zip(whole[:-1], positions, strict=False):
+        row = (row * size + index)[..., None]
+    if whole:
+        column = positions[-1]
     low, high = seed & LOW_BITS, (seed >> 32) & LOW_BITS
     row_key = mix(mix((row & LOW_BITS) ^ low) ^ (row >> 32) ^ high)
     column_key = mix((mix((column & LOW_BITS) ^ high) + low + (column >> 32)) & LOW_BITS)

@@ -11,7 +11,7 @@ from autopar import _torch
 from autopar.analysis.rules.rule import Fusion, Operator, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.errors import UsageError
-from autopar.ir.graph import Call, Graph, Node
+from autopar.ir.graph import Call, Graph, Node, When
 from autopar.ops.host import BARRIERS, plain
 from autopar.ops.pure import pure_form
 
@@ -73,7 +73,7 @@ def fusion_of(call: Call) -> Fusion:
 
 
 def is_recomputable(node: Node) -> bool:
-    return node.call is not None and operator_of(node.call.op).recomputable
+    return node.call is not None and node.when is When.EACH and operator_of(node.call.op).recomputable
 
 
 def is_barrier(node: Node) -> bool:

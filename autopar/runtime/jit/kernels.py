@@ -1,4 +1,4 @@
-"""Which Triton kernels a program uses: those that the first rank finds right, and faster than Inductor."""
+"""Which Triton kernels a program uses: those that each stage's first rank finds right, and faster than Inductor."""
 
 import importlib.metadata
 import json
@@ -36,5 +36,7 @@ def choose_kernels(program: Program, world: World, earlier: Container[Any] | Non
     if earlier is not None or program.schedule.graph.symbols:  # symbolic sizes cannot be timed
         accepted = {description for description, call in calls.items() if call.target in (earlier or ())}
     else:
-        accepted = world.from_first(lambda: {key for key, call in calls.items() if verdict(key, call)})
+        judges = world.rank % (world.size // program.plan.stages) == 0
+        own = world.together(lambda: {key for key, call in calls.items() if judges and verdict(key, call)})
+        accepted = set[str]().union(*world.gather(own))
     world.together(lambda: program.linker.keep_kernels(accepted))

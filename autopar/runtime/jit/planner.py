@@ -3,22 +3,25 @@
 import contextlib
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from autopar import _torch
 from autopar.cache import cached
-from autopar.errors import CaptureError, InfeasibleError
+from autopar.errors import CannotSplit, CaptureError, InfeasibleError, PlanError
 from autopar.frontend.state import State
 from autopar.ir.hardware import Hardware, as_configured
 from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, stored_dims
+from autopar.ir.mesh import of_a_stage
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.planning.adapting import adapt_plan
 from autopar.planning.plan import Plan
-from autopar.planning.solving import complete_plan, make_plan, problem_key
+from autopar.planning.solving import Settled, complete_plan, make_plan, problem_key
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
@@ -40,7 +43,8 @@ class Planner:
         self.world, self.options, self.given = world, settings.options, settings.given
         """The world's mesh gets its final shape with the first plan."""
         self._mesh, self._storage, self._stated = settings.mesh, settings.pins, settings.hardware
-        self._is_settled = self._has_run = False
+        self._has_run = False
+        self._settled: Settled | None = None
         self.first = self.given
         """The plan that laid the parameters out, or once there is one, the first that trains."""
         self.preferred: Plan | None = None
@@ -52,20 +56,26 @@ class Planner:
         if self.given:
             self._settle(self.given)
 
-    def plan(self, request: Request, traced: Traced) -> Plan:
+    def plan(self, request: Request, traced: Traced, has_fixed_rows: bool) -> Plan:
         """The plan for `traced`, which is the request's graph at given lengths. The first rank solves for all."""
         self._forget_reshaped(traced)
-        plan = self._by_batch(request, traced) if traced.own_rows else self._freely(request, traced)
+        is_split = (self.options.count_of("microbatches") or 1) > 1 or (self._settled and self._settled.stages > 1)
+        if is_split and (traced.own_rows or not has_fixed_rows):
+            raise PlanError("microbatches and stages need a fixed number of rows, of one length")
+        options = self.options if has_fixed_rows else replace(self.options, microbatches=1)
+        plan = self._by_batch(request, traced) if traced.own_rows else self._freely(request, traced, options)
         self._reshape_world(plan)
         return plan
 
     def lay_out_parameters(self, request: Request) -> None:
         """See to it that the mesh's shape and the parameters' layouts are decided, as if the lengths were equal."""
-        if not self._is_settled:
-            self._reshape_world(self._freely(request, request.trace().planned))
+        if not self._settled:
+            self._reshape_world(self._freely(request, request.trace().planned, self.options))
 
     def ranks_by_rows(self) -> int:
         """Among how many ranks the first plan shares out the rows, or would if their number allowed it."""
+        if self.first and self.first.pipeline:
+            return 1
         if (plan := self.first) is None or self.options.strategy in ("ddp", "fsdp", "ep"):
             return self.world.size
         heavy = [node for region in plan.regions for node in region.nodes if node.flops and ":grad." not in node.name]
@@ -84,7 +94,7 @@ class Planner:
         if plan.mesh.shape != self.world.mesh:
             self.world = self.world.on(plan.mesh.shape, self.world.device.type)
 
-    def _freely(self, request: Request, traced: Traced) -> Plan:
+    def _freely(self, request: Request, traced: Traced, options: Options) -> Plan:
         if self.given and self._is_meant_for(self.given, traced):
             self._has_run |= self.given.model.fingerprint == traced.model.fingerprint
             return self.given
@@ -95,7 +105,7 @@ class Planner:
                 inputs,
             )
         hardware = self._find_hardware(request)
-        plan = Plan.from_json(self.world.from_first(lambda: self._solve(traced, request, hardware).to_json()))
+        plan = Plan.from_json(self.world.from_first(lambda: self._solve(traced, request, hardware, options).to_json()))
         self._settle(plan)
         self.first = self.first if self.first and (self.first.model.grad or not plan.model.grad) else plan
         return plan
@@ -133,7 +143,7 @@ class Planner:
             self._solved, self._shapes = [], shapes
 
     def _settle(self, plan: Plan) -> None:
-        self._mesh, self._storage, self._is_settled = plan.mesh.shape, _storage_of(plan), True
+        self._mesh, self._storage, self._settled = plan.mesh.shape, _storage_of(plan), Settled.by(plan)
         self._shapes = {name: entry.shape for name, entry in plan.parameters.items()}
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
@@ -147,19 +157,22 @@ class Planner:
             same_call and not (self._has_run or traced.capture.guards)
         )
 
-    def _solve(self, traced: Traced, request: Request, hardware: Hardware) -> Plan:
-        options, resident = self.options, 0
+    def _solve(self, traced: Traced, request: Request, hardware: Hardware, options: Options) -> Plan:
+        resident = 0
         if self.preferred and self._still_holds(self.preferred, traced, hardware):
             self._solved.append(self.preferred)
             return self.preferred
         if not traced.model.grad and not options.inference:
-            if not self._is_settled and self.world.control is not None:
+            if not self._settled and self.world.control is not None:
                 with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
                     training = request.but(mode=replace(request.mode, grad=True)).trace().planned
                     self._settle(self._smallest_if_need_be(training, hardware))
             resident = self._optimizer_bytes(request.state)
         for earlier in reversed(self._solved):
-            if plan := adapt_plan(earlier, traced, hardware, options, resident):
+            is_usable = Settled.by(earlier) == self._settled and (
+                options.microbatches != 1 or earlier.microbatches == 1
+            )
+            if plan := is_usable and adapt_plan(earlier, traced, hardware, options, resident):
                 return plan
         self._solved.append(self._make(traced, hardware, options, resident))
         return self._solved[-1]
@@ -174,9 +187,18 @@ class Planner:
         )
 
     def _make(self, traced: Traced, hardware: Hardware, options: Options, resident: int = 0) -> Plan:
-        given = (self._mesh, hardware, options, self._storage, resident)
-        key = (problem_key(traced), given)
-        return cached("plans", key, lambda: make_plan(traced, *given).to_json(), Plan.from_json)
+        def made(*given: Any) -> Plan:
+            return cached(
+                "plans", (problem_key(traced), given), lambda: make_plan(traced, *given).to_json(), Plan.from_json
+            )
+
+        try:
+            return made(self._mesh, hardware, options, self._storage, resident, self._settled)
+        except CannotSplit as error:
+            if options.count_of("stages") or not self._settled:
+                raise
+            log.warning("autopar: %s. The parameters leave their stages.", error)
+            return made(self._mesh, hardware, options, {}, resident, Settled())
 
     def _smallest_if_need_be(self, traced: Traced, hardware: Hardware) -> Plan:
         """An evaluation batch may be larger than any that will be trained on."""
@@ -186,12 +208,14 @@ class Planner:
             return self._make(traced, hardware, replace(self.options, memory=error.min_memory))
 
     def _optimizer_bytes(self, state: State) -> int:
-        storage, total = self._storage, 0.0
-        mesh = self._mesh if isinstance(self._mesh, tuple) else (self._mesh,)
+        """On the fullest stage."""
+        settled, totals = self._settled or Settled(), Counter[int]()
+        mesh = of_a_stage(self._mesh if isinstance(self._mesh, tuple) else (self._mesh,), settled.stages)
         for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
-            shape = local_shape(tuple(parameter.shape), stored(storage.get(name, ())[: len(mesh)], mesh), mesh)
-            total += parameter.requires_grad * math.prod(shape) * self.options.optimizer_bytes(parameter.dtype.itemsize)
-        return int(total)
+            shape = local_shape(tuple(parameter.shape), stored(self._storage.get(name, ())[: len(mesh)], mesh), mesh)
+            each = parameter.requires_grad * self.options.optimizer_bytes(parameter.dtype.itemsize)
+            totals[settled.homes.get(name, 0)] += int(math.prod(shape) * each)
+        return max(totals.values(), default=0)
 
 
 def _storage_of(plan: Plan) -> Storage:

@@ -1,5 +1,6 @@
 """One rank's share of a parameter, a gradient or a piece of optimizer state, and the collectives that move it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from torch.distributed import tensor as dtensor
 from autopar import _torch
 from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted, converted_together
-from autopar.ir.layout import Layout, P, R, Shape, Shard, replicated, stored
+from autopar.ir.layout import Layout, OnStage, P, R, Shape, Shard, replicated, stored, with_placement
 from autopar.runtime.world import World
 
 TOGETHER = 8
@@ -36,6 +37,19 @@ class Form:
     def is_whole(self) -> bool:
         return self.layout == replicated(self.world.mesh)
 
+    @property
+    def stage(self) -> int | None:
+        """The one that holds the tensor, in a pipeline."""
+        return first.stage if isinstance(first := self.layout[0], OnStage) else None
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.stage not in (None, self.world.place.coordinate[0])
+
+    @functools.cached_property
+    def on_every_stage(self) -> "Form":
+        return self if self.stage is None else Form(self.shape, with_placement(self.layout, 0, R), self.world)
+
     def like(self, dtype: torch.dtype) -> Tensor:
         """The whole tensor, on the meta device."""
         if dtype not in self._likes:
@@ -47,17 +61,20 @@ class Form:
         """The same in DTensor's terms."""
         if dtype not in self._specs:
             assert self.world.device_mesh is not None
-            placements = [
+            placements: list[dtensor.Placement] = [
                 dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Partial() if p == P else dtensor.Replicate()
                 for p in self.layout
             ]
+            placements[:1] = placements[:1] if self.stage is None else [_torch.OnOneRank(self.stage)]
             self._specs[dtype] = _torch.dtensor_spec(self.world.device_mesh, placements, self.like(dtype))
         return self._specs[dtype]
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part. Every rank must have the same `whole`."""
-        part = converted(whole, self.shape, replicated(self.world.mesh), self.layout, self.world.place)
-        return part.contiguous()
+        if self.is_elsewhere:
+            return whole.new_empty((0, *self.shape[1:]))
+        mesh, layout = self.world.mesh, self.on_every_stage.layout
+        return converted(whole, self.shape, replicated(mesh), layout, self.world.place).contiguous()
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -72,7 +89,13 @@ class Share:
         form, world = self.form, self.form.world
         if form.is_whole:
             return self.local
-        whole = converted(self.local.to(world.device), form.shape, form.layout, replicated(world.mesh), world.place)
+        if form.is_elsewhere:
+            whole = torch.empty(form.shape, dtype=self.local.dtype, device=world.device)
+        else:
+            layout = form.on_every_stage.layout
+            whole = converted(self.local.to(world.device), form.shape, layout, replicated(world.mesh), world.place)
+        if form.stage is not None:
+            _broadcast(whole := whole.detach().contiguous(), world, 0, form.stage)
         return whole.to(self.local.device).contiguous()
 
     def move(self, form: Form) -> None:
@@ -80,7 +103,7 @@ class Share:
         if self.form != form:
             old, world = self.form, form.world
             with _torch.clean_slate():
-                if old.world.mesh == world.mesh:
+                if old.world.mesh == world.mesh and old.stage is form.stage is None:
                     local = converted(self.local.to(world.device), old.shape, old.layout, form.layout, world.place)
                 else:
                     local = form.cut(self.whole().to(world.device))
@@ -109,10 +132,15 @@ def spread(parameter: Tensor, world: World) -> Layout:
 
 def from_first(tensor: Tensor, world: World) -> Tensor:
     """Overwrite a tensor with the first rank's values. Returns it."""
-    assert world.device_mesh is not None
     dense = tensor.to(world.device).contiguous()
-    for axis in range(len(world.mesh)) if dense.numel() else ():
-        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=0)
+    for axis in range(len(world.mesh)):
+        _broadcast(dense, world, axis, 0)
     if dense is not tensor and not torch.equal(tensor, dense := dense.to(tensor.device)):
         tensor.copy_(dense)
     return tensor
+
+
+def _broadcast(dense: Tensor, world: World, axis: int, source: int) -> None:
+    assert world.device_mesh is not None
+    if dense.numel():
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=source)

@@ -21,7 +21,7 @@ from autopar import _torch
 from autopar.codegen.collectives import converted
 from autopar.errors import UsageError
 from autopar.frontend.autocast import map_tensors
-from autopar.ir.layout import P, Shard, is_even, replicated, stored
+from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.parameters.operators import Facts, Kind, facts_of
 from autopar.runtime.parameters.shards import Form, Share, finish_sums, from_first, spread
 from autopar.runtime.world import World
@@ -149,6 +149,27 @@ class Sharded(Spread, DTensor):
         _torch.set_data(self, new)
         self.share = new.share
 
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
+        """torch knows no pipeline stages, so a tensor that lies on one is first sent to all."""
+        if (form := self.share.form).stage is None:
+            return super().redistribute(*args, **kwargs)
+        everywhere = form.on_every_stage
+        return Sharded(Share(everywhere.cut(self.full_tensor().detach()), everywhere)).redistribute(*args, **kwargs)
+
+    def __create_write_items__(self, fqn: str, _object: Any) -> Any:
+        """For `torch.distributed.checkpoint`, as is the next."""
+        return (
+            []
+            if self.share.form.is_elsewhere
+            else DTensor.__create_write_items__(own := self._in_its_stage(), fqn, own)
+        )
+
+    def __create_chunk_list__(self) -> Any:
+        return [] if self.share.form.is_elsewhere else DTensor.__create_chunk_list__(self._in_its_stage())
+
+    def _in_its_stage(self) -> "Sharded":
+        return Sharded(Share(self.share.local, self.share.form.on_every_stage))
+
     def requires_grad_(self, mode: bool = True) -> "Sharded":
         if mode and self.is_leaf:
             self.shard_gradients()
@@ -190,7 +211,8 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
         return shard(gradient.to_dense(), form)
     _meet(world, "reducing the gradient of", [gradient])
     share = (gathered(gradient).to_dense() / world.size).to(world.device)
-    total = converted(share, form.shape, (P,) * len(world.mesh), form.layout, world.place)
+    total = converted(share, form.shape, (P,) * len(world.mesh), form.on_every_stage.layout, world.place)
+    total = form.cut(total) if form.is_elsewhere else total
     return Sharded(Share(total.to(gradient.device).contiguous(), form))
 
 
@@ -331,7 +353,7 @@ def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
     found = list(results) if isinstance(args[0], list) else [results]
     groups: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
-        dims = tuple(0 if isinstance(placement, Shard) else None for placement in x.share.form.layout)
+        dims = tuple(0 if isinstance(placement, Shard | OnStage) else None for placement in x.share.form.layout)
         groups.setdefault((dims, found[index].dtype), []).append(index)
     if groups := {key: indices for key, indices in groups.items() if 0 in key[0]}:
         _meet(world, f"running {op} on", tensors)

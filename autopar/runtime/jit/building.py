@@ -1,0 +1,48 @@
+"""From a plan to this rank's program: bind, lower, emit, link."""
+
+from dataclasses import replace
+
+from autopar.codegen.backend.flexible import Library
+from autopar.codegen.emit import Emitter, emit
+from autopar.codegen.pipelined import PipelinedProgram
+from autopar.codegen.program import Program, link, linker_for
+from autopar.errors import PlanError
+from autopar.ir.plan import PlanData
+from autopar.ir.sizes import Lengths
+from autopar.planning.bind import bind
+from autopar.planning.narrower import narrower
+from autopar.planning.tracing import Traced
+from autopar.runtime.channels import Channels
+from autopar.runtime.world import World
+from autopar.schedule.lower import lower
+from autopar.schedule.ragged import check_ragged
+from autopar.schedule.verify import verify
+
+
+def build(
+    plan: PlanData,
+    traced: Traced,
+    world: World,
+    backend: str,
+    lengths: Lengths | None = None,
+    library: Library | None = None,
+) -> Program:
+    """It does not communicate."""
+    graph = traced.graph_for(plan)
+    schedule = verify(lower(graph, bind(plan, graph, lengths)))
+    if rows := traced.own_rows:
+        check_ragged(schedule, rows.whole, rows.lengths | {rows.own})
+    if plan.pipeline is None:
+        return link(emit(schedule, world.place, backend), plan, world.device, library)
+
+    schedules, place, stage, channels = [schedule], world.place, 0, None
+    if len(set(plan.pipeline.rows)) > 1:
+        if lengths:
+            raise PlanError("microbatches of two sizes need fixed lengths")
+        schedules.append(verify(narrower(schedule, traced.graph_for(plan, is_narrow=True))))
+    if plan.stages > 1:
+        stage, channels = place.coordinate[0], Channels(world)
+        inner = {"coordinate": place.coordinate[1:] or (0,), "groups": place.groups[1:]}
+        place = replace(place, mesh=plan.stage_mesh, **inner)  # type: ignore[arg-type]
+    linker = linker_for(plan, schedule, backend, world.device, library)
+    return PipelinedProgram(schedules, plan, Emitter(place, backend), linker, world.device, stage, channels)

@@ -1,0 +1,79 @@
+"""Cutting the regions into a pipeline's spans: a dynamic program that evens out their time, within their memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from autopar.analysis.cost import Costs
+from autopar.ir.decisions import Strategy
+from autopar.ir.graph import Graph, Node, Role, When
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import R
+from autopar.ir.options import Options
+
+STATE_SHARE = 0.75
+"""Of the cap. The rest is left to activations."""
+SHARPNESS = 6
+"""The sum of this power of the spans' times is near their maximum, and also evens out the others."""
+
+
+def seconds_alone(graph: Graph, hardware: Hardware, options: Options) -> list[float]:
+    """Of each region's forward and backward pass, on one device."""
+    costs = Costs(graph, (1,), hardware, options.backend == "inductor")
+
+    def seconds(node: Node) -> float:
+        whole = Strategy((None,), ((R,),) * len(node.uses), ((R,),) * len(node.results))
+        return costs.compute(node, whole) * graph.share_of(node)
+
+    return [sum(map(seconds, region.nodes)) for region in graph.regions]
+
+
+def first_readers(graph: Graph) -> dict[Node, int]:
+    """The region that each parameter goes with."""
+    readers = ((node, graph.consumers[node.results[0]]) for node in graph.parameters.values())
+    return {node: min(map(graph.region_of, own), default=0) for node, own in readers}
+
+
+def balanced_spans(graph: Graph, costs: Costs, options: Options, stages: int, depth: int, cap: int) -> tuple[int, ...]:
+    """The span of each region."""
+    count, devices = len(graph.regions), math.prod(costs.mesh)
+    state = [0.0] * count
+    trained = {graph.parameter_of(node) for node in graph.nodes if node.role is Role.GRADIENT}
+    for node, region in first_readers(graph).items():
+        itemsize = node.type.dtype.itemsize
+        state[region] += node.type.nbytes * (2 + options.optimizer_bytes(itemsize) / itemsize if node in trained else 1)
+    times, sizes = (list(accumulate(x, initial=0.0)) for x in (seconds_alone(graph, costs.hardware, options), state))
+    sending = [costs.sending(size // devices, stages) * devices for size in _crossing(graph)]
+    room, mean = STATE_SHARE * cap * devices / depth, times[-1] / (stages * depth) or 1.0
+
+    def cost(start: int, end: int) -> float:
+        seconds, excess = times[end] - times[start] + sending[start], (sizes[end] - sizes[start]) / room - 1
+        return float((seconds / mean + 10 * max(0.0, excess)) ** SHARPNESS)
+
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
+    for span in range(stages * depth):
+        best = {
+            end: min((total + cost(start, end), (*ends, end)) for start, (total, ends) in best.items() if start < end)
+            for end in range(span + 1, count + 1)
+        }
+    return tuple(sum(end <= region for end in best[count][1]) for region in range(count))
+
+
+def spans_around(graph: Graph, homes: Mapping[str, int], stages: int) -> tuple[int, ...]:
+    """For parameters that have their stages already: each region goes where its largest one is."""
+    largest: dict[int, Node] = {}
+    for node, region in sorted(first_readers(graph).items(), key=lambda item: item[0].type.nbytes):
+        largest.update({region: node} if graph.consumers[node.results[0]] else {})
+    wanted = (homes.get(largest[index].name) if index in largest else None for index in range(len(graph.regions)))
+    spans = accumulate(wanted, lambda span, home: span if home is None else span + (home - span) % stages, initial=0)
+    return tuple(spans)[1:]
+
+
+def _crossing(graph: Graph) -> Sequence[int]:
+    """The bytes that a microbatch's forward pass would send across the start of each region."""
+    change = [0] * (len(graph.regions) + 1)
+    for value, maker in graph.producer.items():
+        if maker.when is When.EACH and graph.is_forward(maker) and graph.consumers[value]:
+            change[graph.region_of(maker) + 1] += value.type.nbytes
+            change[max(map(graph.region_of, (maker, *graph.consumers[value]))) + 1] -= value.type.nbytes
+    return list(accumulate(change))
