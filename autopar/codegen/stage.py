@@ -102,6 +102,7 @@ class Stage:
         course, (job, number) = self._course, action.turn
         variant = course.variant(number)
         if (task := course.schedules[variant].tasks.get(job)) is None:
+            progress.store.update({key: [] for key in action.makes})
             return
         if task.returned:
             for key in action.reads:

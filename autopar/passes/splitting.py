@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from autopar.errors import CannotSplit
-from autopar.ir.graph import Graph, Role
+from autopar.ir.graph import Graph
 from autopar.ir.sizes import hint, is_symbolic
 from autopar.passes.finer_regions import with_regions
 from autopar.passes.microbatches import split_rows
@@ -21,7 +21,6 @@ class Splitter:
         self.is_fixed = not is_symbolic(self._rows)
         self._finer = functools.cache(functools.partial(with_regions, graph))
         self._separation, self.graph = functools.cache(self._separate), functools.cache(self._split)
-        self.has_one_loss = sum(node.role is Role.TANGENT and not node.type.ndim for node in graph.nodes) == 1
 
     def check(self, count: int) -> None:
         """Raises CannotSplit, unless the step can run as `count` microbatches."""

@@ -58,7 +58,8 @@ class Predictor:
             costs = Costs(graph, mesh, self._hardware, fuses=False)
             spans = balanced_spans(graph, costs, self._options, way.stages, way.depth, self.cap)
         stages = {x.name: (homes or {}).get(x.name, spans[i] % way.stages) for x, i in first_readers(graph).items()}
-        passes = Passes.EARLY if can_run_early(graph) else Passes.KEPT if way.keeps else Passes.AGAIN
+        is_early = self._traced.has_its_loss and can_run_early(graph)
+        passes = Passes.EARLY if is_early else Passes.KEPT if way.keeps else Passes.AGAIN
         return self._with(graph, Pipeline(way.stages, spans, stages, way.schedule, passes), least_regions)
 
     def adopt(self, plan: PlanData) -> Solution:

@@ -282,7 +282,7 @@ class _Contest:
     def _estimator(self) -> Estimator:
         options = replace(self._options, schedule=self._schedule, stages=2)
         problem = Predictor(self._traced, (self._devices,), self._hardware, options).problem
-        return Estimator(problem, self.cap, self._traced.splitter.rows, self._traced.splitter.has_one_loss)
+        return Estimator(problem, self.cap, self._traced.splitter.rows, self._traced.has_its_loss)
 
     def _find_shapes(self, stages: int) -> tuple[list[Mesh], Mesh]:
         mesh = self._mesh // stages if isinstance(self._mesh, int) else of_a_stage(self._mesh, stages)

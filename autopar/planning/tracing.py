@@ -84,6 +84,12 @@ class Traced:
         arguments = range(len(self.capture.names) - len(self.inputs), len(self.capture.names))
         return Splitter(self.graph, [port for port, index in enumerate(self.used) if index in arguments])
 
+    @functools.cached_property
+    def has_its_loss(self) -> bool:
+        """Whether one scalar has a gradient, and reaches all that the other outputs do. An auxiliary loss does not."""
+        scalars = [node.port for node in self.graph.nodes if node.role is Role.TANGENT and not node.type.ndim]
+        return len(scalars) == 1 and all(ports <= self.reach[scalars[0]] for ports in self.reach)
+
     def graph_for(self, plan: PlanData, is_narrow: bool = False) -> Graph:
         """The one that a plan's decisions are about: with microbatches, that of the widest, or of the narrowest."""
         if (entry := plan.pipeline) is None:

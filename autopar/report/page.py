@@ -20,6 +20,7 @@ details table { margin: 2px 0 6px 16px }
 .bar { height: 12px; background: #3b74c4 } .wide { width: 45% }
 .tag { font-size: 12px; margin-left: 8px; padding: 0 6px; border-radius: 8px; background: #e6e9ee }
 .recomputed { background: #fde3bd } .chunked { background: #cdeedd }
+.weights { fill: #63b58a } .once { fill: #566070 } .bubble { fill: #f1f3f6 }
 .forward { fill: #8fb4e6 } .backward { fill: #3b74c4 } .optimizer { fill: #566070 }
 """
 
@@ -34,6 +35,8 @@ def page(plan: PlanData) -> str:
         _tag("p", f"{inputs}. {totals} {report.gap(plan)}"),
         *((_tag("h2", "Beside hand-written layouts"), _table(*report.comparison(plan))) if plan.baselines else ()),
         *((_tag("h2", "Experts"), _table(*report.experts(plan))) if plan.experts else ()),
+        *((_tag("h2", "Microbatches"), _tag("p", sentence)) if (sentence := report.pipeline(plan)) else ()),
+        *((_table(*report.stages(plan)), _timeline(plan)) if plan.stages > 1 else ()),
         _tag("h2", "Memory over the step"),
         _memory(plan),
         _tag(
@@ -89,6 +92,32 @@ def _memory(plan: PlanData) -> Element:
     labels = (("forward", 250, "middle"), ("backward", 750, "middle"), ("optimizer", 1000, "end"))
     shapes += [_tag("text", text, x=x, y=186, text_anchor=anchor) for text, x, anchor in labels]
     return _tag("svg", *shapes, viewBox="0 0 1000 192", role="img")
+
+
+def _timeline(plan: PlanData) -> Element:
+    """One lane for each stage. What shows of the lane's own colour is a bubble."""
+    assert plan.pipeline is not None
+    kinds, scale, shapes = {"F": "forward", "B": "backward", "W": "weights"}, 940 / max(plan.step_time, 1e-12), []
+    for stage, entry in enumerate(plan.pipeline.predicted):
+        lane = {"y": 22 * stage, "height": 18}
+        shapes += [
+            _tag("text", f"stage {stage}", y=22 * stage + 13),
+            _tag("rect", kind="bubble", x=60, width=940, **lane),
+        ]
+        for work, start, end in zip(entry.work, entry.starts, entry.ends, strict=False):
+            place = {"x": f"{60 + start * scale:.2f}", "width": f"{0.96 * (end - start) * scale:.2f}"}
+            shapes.append(_tag("rect", kind=kinds.get(work, "once"), **place, **lane))
+    legend = {
+        "forward": "forward",
+        "backward": "backward",
+        "weights": "weights' gradients",
+        "once": "once a step",
+        "bubble": "bubble",
+    }
+    for index, (kind, text) in enumerate(legend.items()):
+        x, y = 60 + 150 * index, 22 * plan.stages + 4
+        shapes += [_tag("rect", kind=kind, x=x, y=y, width=12, height=12), _tag("text", text, x=x + 16, y=y + 10)]
+    return _tag("svg", *shapes, viewBox=f"0 0 1000 {22 * plan.stages + 20}", role="img")
 
 
 class _Tree:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 
 from autopar.errors import UsageError
 from autopar.ir.mesh import show_mesh
@@ -14,6 +15,11 @@ from autopar.ir.units import show_bytes, show_seconds
 
 LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
 
+_PASSES = {
+    "early": " Their backward passes run in the call.",
+    "kept": " All keep their activations until backward.",
+    "again": " Backward runs their forward passes again.",
+}
 _WAYS = {
     "token": "all experts, own tokens",
     "exchange": "own experts, tokens exchanged",
@@ -30,6 +36,7 @@ def report(plan: PlanData) -> str:
     sections = [
         _totals(plan),
         _table(*comparison(plan)) if plan.baselines else (),
+        _pipeline(plan),
         _collectives(plan),
         _regions(list(groups.values())),
         _table(*experts(plan)) if plan.experts else (),
@@ -71,6 +78,7 @@ def comparison(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     devices, tokens = math.prod(plan.mesh.shape), _tokens(plan)
     # Attention's backward computes its scores again, which is no work of the model's.
     flops = sum(n.flops * (0.8 if "grad.attention" in n.name else 1) for region in plan.regions for n in region.nodes)
+    flops *= sum(plan.pipeline.rows) / plan.pipeline.rows[0] if plan.pipeline else 1
     peak = plan.hardware.peak_flops or plan.hardware.flops
 
     def row(entry: BaselineEntry) -> list[str]:
@@ -95,6 +103,39 @@ def experts(plan: PlanData) -> tuple[list[str], list[list[str]]]:
         ways = "; ".join(_WAYS.get(split or "", "whole") for split in entry.splits)
         rows.append([first.name, f"x{1 + len(others)}", str(entry.experts), ways, show_bytes(entry.bytes)])
     return ["Experts", "", "count", "along each axis", "all-to-all, each"], rows
+
+
+def pipeline(plan: PlanData) -> str:
+    """One sentence on the microbatches, or on why there are none."""
+    if (entry := plan.pipeline) is None:
+        return plan.unsplit and f"The batch is not split into microbatches: {plan.unsplit}."
+    rows = " or ".join(map(str, dict.fromkeys(entry.rows)))
+    stages = f" go through {plan.stages} stages under {entry.schedule}" if plan.stages > 1 else " take turns"
+    passes = _PASSES[entry.passes] if plan.model.grad else ""
+    return f"{plan.microbatches} microbatches of {rows} rows{stages}.{passes}"
+
+
+def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a table of a pipeline's stages."""
+    assert (entry := plan.pipeline) is not None
+    spans = [
+        (span, [name for _, name in run])
+        for span, run in groupby(zip(entry.spans, (x.name for x in plan.regions), strict=True), itemgetter(0))
+    ]
+    rows = []
+    for stage, predicted in enumerate(entry.predicted):
+        own = (
+            " to ".join(dict.fromkeys((names[0], names[-1]))) for span, names in spans if span % plan.stages == stage
+        )
+        count = sum(math.prod(x.shape) for name, x in plan.parameters.items() if entry.homes[name] == stage)
+        busy = (sum(predicted.ends) - sum(predicted.starts)) / max(plan.step_time, 1e-12)
+        rows.append([str(stage), "; ".join(own), f"{count:,}", f"{busy:.0%}", show_bytes(predicted.peak_memory)])
+    return ["Stage", "regions", "parameters", "busy", "memory"], rows
+
+
+def _pipeline(plan: PlanData) -> Iterator[str]:
+    yield from filter(None, [pipeline(plan)])
+    yield from _table(*stages(plan)) if plan.stages > 1 else ()
 
 
 def _tokens(plan: PlanData) -> int:

@@ -6,7 +6,7 @@ another stage reads goes straight there, once, so skip connections and tied weig
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -94,11 +94,9 @@ def chart(schedules: Sequence[Schedule]) -> Course:
     """With only the widest schedule, all microbatches are taken to be as wide."""
     first = schedules[0]
     assert (pipeline := first.decisions.pipeline) and (split := first.graph.microbatches)
-    bundles = [_bundles(schedule, pipeline) for schedule in schedules]
-    if any(_outline(each) != _outline(bundles[0]) for each in bundles):
-        raise PlanError("the plan does not hold for microbatches of both sizes")
+    bundles, jobs = _bundles(schedules, pipeline), {job for schedule in schedules for job in schedule.tasks}
     count, stages = len(split.sizes), range(pipeline.stages)
-    orders = ([turn for turn in turns_of(pipeline, count, stage) if turn.job in first.tasks] for stage in stages)
+    orders = ([turn for turn in turns_of(pipeline, count, stage) if turn.job in jobs] for stage in stages)
     actions = [[Action(Turn(_START)), *map(Action, turns)] for turns in orders]
     _wire(actions, bundles[0], count if pipeline.passes is Passes.AGAIN else None)
     sources = _route(actions, pipeline)
@@ -130,7 +128,30 @@ _START = Job(Work.RETURN, When.SHARED, 0)
 """Every stage's first turn, which has no task."""
 
 
-def _bundles(schedule: Schedule, pipeline: Pipeline) -> dict[Bundle, tuple[Local, ...]]:
+def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bundle, tuple[Local, ...]]]:
+    """The schedules have the same bundles. Those that all microbatches share hold the same tensors, in one order."""
+    makers = [_makers(schedule, pipeline) for schedule in schedules]
+
+    def identity(local: Local) -> Hashable:
+        return local if local.when is When.EACH else (local.value.name, local.layout)
+
+    readers: dict[Hashable, set[Job]] = defaultdict(set)
+    for job, task in (item for schedule in schedules for item in schedule.tasks.items()):
+        for local in task.inputs:
+            readers[identity(local)].add(job)
+    found: list[dict[Bundle, list[Local]]] = [defaultdict(list) for _ in schedules]
+    for own, bundles in zip(makers, found, strict=True):
+        for local, (kind, maker) in own.items():
+            if (jobs := readers.get(identity(local), ())) or kind >= Kind.TOTAL:
+                bundles[Bundle(kind, maker, tuple(sorted(jobs)))].append(local)
+    every = sorted({bundle for bundles in found for bundle in bundles})
+    for bundle in (bundle for bundle in every if not bundle.is_per_microbatch):
+        if len({tuple(map(identity, bundles[bundle])) for bundles in found}) > 1:
+            raise PlanError("the plan does not hold for microbatches of both sizes")
+    return [{bundle: tuple(bundles[bundle]) for bundle in every} for bundles in found]
+
+
+def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[Kind, Job]]:
     makers: dict[Local, tuple[Kind, Job]] = {}
     for node, local in schedule.ends.items():
         if node.role is Role.PARAMETER:
@@ -140,23 +161,11 @@ def _bundles(schedule: Schedule, pipeline: Pipeline) -> dict[Bundle, tuple[Local
                 Kind.GIVEN,
                 _START._replace(work=Work.BACKWARD if node.role is Role.TANGENT else Work.FORWARD),
             )
-    readers: dict[Local, list[Job]] = defaultdict(list)
     for job, task in schedule.tasks.items():
         makers.update(dict.fromkeys(task.made, (Kind.MADE, job)))
         makers.update(dict.fromkeys(task.totals, (Kind.TOTAL, job)))
         makers.update((run.outputs[0], (Kind.JOIN, job)) for run in task.joins)
-        for local in task.inputs:
-            readers[local].append(job)
-    found: dict[Bundle, list[Local]] = defaultdict(list)
-    for local, (kind, maker) in makers.items():
-        if local in readers or kind >= Kind.TOTAL:
-            found[Bundle(kind, maker, tuple(readers[local]))].append(local)
-    return {bundle: tuple(found[bundle]) for bundle in sorted(found)}
-
-
-def _outline(bundles: Mapping[Bundle, tuple[Local, ...]]) -> object:
-    shared = {bundle: () if bundle.is_per_microbatch else locals for bundle, locals in bundles.items()}
-    return {bundle: [(x.value.name, x.value.type, x.layout) for x in locals] for bundle, locals in shared.items()}
+    return makers
 
 
 def _wire(actions: Sequence[Sequence[Action]], bundles: Mapping[Bundle, object], again: int | None) -> None:
