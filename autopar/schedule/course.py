@@ -146,6 +146,8 @@ def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bun
                 bundles[Bundle(kind, maker, tuple(sorted(jobs)))].append(local)
     every = sorted({bundle for bundles in found for bundle in bundles})
     for bundle in (bundle for bundle in every if not bundle.is_per_microbatch):
+        for bundles in found:
+            bundles[bundle].sort(key=lambda local: local.value.name)
         if len({tuple(map(identity, bundles[bundle])) for bundles in found}) > 1:
             raise PlanError("the plan does not hold for microbatches of both sizes")
     return [{bundle: tuple(bundles[bundle]) for bundle in every} for bundles in found]
