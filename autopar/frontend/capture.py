@@ -40,9 +40,9 @@ def current_mode(options: Options, device_type: str, grad: bool, features: froze
         autocast = Autocast(torch.bfloat16, cuda_policy=True)
     elif torch.is_autocast_enabled(device_type):
         autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
-    return Mode(
-        grad and not options.inference, autocast, options.outputs == "all", options.recompute == "auto", features
-    )
+    # Alone, a named policy is checkpointing as people write it, with the loss as it is.
+    fuses_loss = options.recompute == "auto" or options.microbatches not in ("auto", 1)
+    return Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, features)
 
 
 def capture(

@@ -152,6 +152,8 @@ class Microbatches:
     """Of the graph that it was made from."""
     is_one_pass: bool
     """Whether a microbatch's backward can run before the others' forward, given the outputs' gradients."""
+    holds_weights: bool
+    """Whether weights are cast once, and may stay gathered for all microbatches."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

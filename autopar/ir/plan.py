@@ -164,6 +164,7 @@ class PipelineEntry:
     rows: tuple[int, ...]
     spans: tuple[int, ...]
     homes: dict[str, int]
+    holds_weights: bool
     least_regions: int
     """Regions are cut in two until this many have matmuls."""
     predicted: tuple[StageEntry, ...]

@@ -27,15 +27,17 @@ from autopar.passes.views import reshape
 aten = torch.ops.aten
 
 
-def split_rows(graph: Graph, found: Separation, sizes: Sequence[int], width: int, is_sharded: bool) -> Graph:
-    """The graph for a microbatch of `width` rows. If a stage `is_sharded`, its weights are cast only once."""
-    rewriter = _Rewriter(graph, found, width, is_sharded)
+def split_rows(graph: Graph, found: Separation, sizes: Sequence[int], width: int, holds: bool) -> Graph:
+    """The graph for a microbatch of `width` rows. If it `holds` weights, they are cast only once."""
+    rewriter = _Rewriter(graph, found, width, holds)
     phases = rewriter.phases()
     regions = (replace(x, forward=phases[i], backward=phases[-1 - i]) for i, x in enumerate(graph.regions))
     late = {value for nodes in phases for node in nodes if _is_late(node) for value in node.results}
     backward = (node for nodes in phases[len(graph.regions) :] for node in nodes if node.when is not When.AFTER)
     is_one_pass = late.isdisjoint(use.value for node in backward for use in node.uses)
-    return Graph(tuple(regions), graph.symbols, Microbatches(tuple(sizes), width, graph.fingerprint, is_one_pass))
+    return Graph(
+        tuple(regions), graph.symbols, Microbatches(tuple(sizes), width, graph.fingerprint, is_one_pass, holds)
+    )
 
 
 def _is_late(node: Node) -> bool:
@@ -43,10 +45,10 @@ def _is_late(node: Node) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, found: Separation, width: int, is_sharded: bool) -> None:
+    def __init__(self, graph: Graph, found: Separation, width: int, holds: bool) -> None:
         self._graph, self._strategies, self._rows, self._width = graph, found.strategies, found.rows, width
         self._when = dict(found.when)
-        self._weights = {node.results[0] for node in graph.parameters.values()} if is_sharded else set()
+        self._weights = {node.results[0] for node in graph.parameters.values()} if holds else set()
         for node in graph.nodes:
             if is_cast(node) and node.uses[0].value in self._weights and graph.is_forward(node):
                 self._weights.update(node.results)

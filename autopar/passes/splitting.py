@@ -39,10 +39,10 @@ class Splitter:
     def _separate(self, graph: Graph, by_rows: bool) -> Separation:
         return separate(graph, self._batched, self.rows if by_rows else 1)
 
-    def _split(self, sizes: tuple[int, ...], width: int, regions: int, is_sharded: bool) -> Graph:
+    def _split(self, sizes: tuple[int, ...], width: int, regions: int, holds_weights: bool) -> Graph:
         """For a microbatch of `width` rows, with at least so many regions that have matmuls."""
         self.check(len(sizes))
         finer = self._finer(regions)
-        found = split_rows(finer, self._separation(finer, len(sizes) > 1), sizes, width, is_sharded)
+        found = split_rows(finer, self._separation(finer, len(sizes) > 1), sizes, width, holds_weights)
         assert found.microbatches is not None
         return replace(found, microbatches=replace(found.microbatches, fingerprint=self._graph.fingerprint))

@@ -165,7 +165,14 @@ def pipeline_entry(schedule: Schedule, timing: Timing, footprint: Footprint, reg
         stages.append(StageEntry(peak, work, starts, ends))
     homes = dict(pipeline.homes)
     return PipelineEntry(
-        pipeline.schedule, pipeline.passes.value, split.sizes, pipeline.spans, homes, regions, tuple(stages)
+        pipeline.schedule,
+        pipeline.passes.value,
+        split.sizes,
+        pipeline.spans,
+        homes,
+        split.holds_weights,
+        regions,
+        tuple(stages),
     )
 
 

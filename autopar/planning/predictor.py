@@ -51,7 +51,7 @@ class Predictor:
         """Give it microbatches and stages, before it is used. Parameters may have `homes` already."""
         mesh, splitter = self.problem.mesh, self._traced.splitter
         sizes = splitter.sizes(way.microbatches, math.prod(mesh))
-        graph = splitter.graph(sizes, sizes[0], least_regions, max(mesh) > 1)
+        graph = splitter.graph(sizes, sizes[0], least_regions, way.holds_weights)
         if way.stages == 1 or homes:
             spans = spans_around(graph, homes or {}, way.stages)
         else:
@@ -119,9 +119,7 @@ class Predictor:
         footprint, split = self._simulator(schedule), schedule.graph.microbatches
         if split is None or split.sizes[-1] == split.width:
             return footprint
-        graph = self._traced.splitter.graph(
-            split.sizes, split.sizes[-1], self._least_regions, max(self.problem.mesh) > 1
-        )
+        graph = self._traced.splitter.graph(split.sizes, split.sizes[-1], self._least_regions, split.holds_weights)
         other = self._simulator(narrower(schedule, graph))
         phases, stages = (
             tuple(map(max, a, b)) for a, b in ((footprint.phases, other.phases), (footprint.stages, other.stages))

@@ -97,9 +97,7 @@ class Traced:
         if sum(entry.rows) != self.splitter.rows:
             raise PlanError(f"the plan is for a batch of {sum(entry.rows)} rows, not {self.splitter.rows}")
         try:
-            return self.splitter.graph(
-                entry.rows, entry.rows[-is_narrow], entry.least_regions, max(plan.stage_mesh) > 1
-            )
+            return self.splitter.graph(entry.rows, entry.rows[-is_narrow], entry.least_regions, entry.holds_weights)
         except CannotSplit as error:
             raise PlanError(f"the plan has microbatches or stages, but {error}") from None
 

@@ -34,6 +34,7 @@ class Arrangement:
     depth: int = 1
     keeps: bool = False
     """If backward must wait for the script: whether all microbatches' activations are kept until then."""
+    holds_weights: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -77,10 +78,9 @@ class Estimator:
         """A hopeful step time. Where even full recomputation may not fit, it grows with what is missing."""
         hardware, stages, count, devices = self._hardware, way.stages, way.microbatches, math.prod(way.mesh)
         busy = (self._matmuls(way.mesh) + max(0.0, self._alone - self._matmuls((1,))) / devices) / stages
-        weights = self._weights / stages / (way.mesh[-1] if len(way.mesh) > 1 else 1)
+        weights, room = self._weights_and_room(way.mesh, stages)
         each = self._kernels * hardware.kernel_latency / stages + WEIGHT_PASSES * weights / hardware.memory_bandwidth
 
-        room = max(1.0, 0.95 * self._cap - self._state / (stages * devices))
         if devices > 1 and 1.5 * weights > room / 2:  # they are gathered and reduced for each microbatch
             sending = 2 * weights / hardware.link(way.mesh, 0)[0]
             each += max(sending * (1 - hardware.overlap), sending - busy / count)
@@ -98,6 +98,11 @@ class Estimator:
         hop = (stages > 1) * (self._crossing / devices / count / bandwidth + latency)
         return max(busy * (1 + bubbles), 2 * count * way.depth * hop) + 2 * (stages * way.depth - 1) * hop
 
+    def _weights_and_room(self, mesh: Mesh, stages: int) -> tuple[float, float]:
+        """The bytes of a stage's weights if only its last axis splits them, and what the state leaves of the cap."""
+        weights = self._weights / stages / (mesh[-1] if len(mesh) > 1 else 1)
+        return weights, max(1.0, 0.95 * self._cap - self._state / (stages * math.prod(mesh)))
+
     def _counts(self, mesh: Mesh) -> list[int]:
         """Each node keeps a row or more. A prime number of rows is split unevenly."""
         most = min(
@@ -110,8 +115,12 @@ class Estimator:
 
     def _ways(self, mesh: Mesh, stages: int, count: int) -> Iterator[Arrangement]:
         asked, depth = self._options.schedule, max(2, min(DEEPEST, self._blocks // (2 * stages)))
+        weights, room = self._weights_and_room(mesh, stages)
+        holds = math.prod(mesh) > 1 and count > 1 and weights < room
         for schedule in ("1f1b", "zero-bubble", "interleaved") if stages > 1 else ("1f1b",):
             is_useful = schedule == "1f1b" or (count > 1 and (schedule != "interleaved" or self._blocks >= 2 * stages))
             if schedule == asked or (asked == "auto" and is_useful) or stages == 1:
                 for keeps in (False,) if self._is_early else (True, False)[: 1 + (self._trains and count > 1)]:
-                    yield Arrangement(mesh, stages, count, schedule, depth if schedule == "interleaved" else 1, keeps)
+                    yield Arrangement(
+                        mesh, stages, count, schedule, depth if schedule == "interleaved" else 1, keeps, holds
+                    )

@@ -266,6 +266,10 @@ class Search:
             choices = self._chooser.along(axes, {})
             if len(axes) < 2 or sum(len(choices[node]) for node in self.problem.blocks.count) <= WHOLE_SPACE:
                 return self._solve(self.problem.blocks, choices, goal, exact=False)
+        if (
+            self.problem.options.strategy == "tp" and len(axes) > 2
+        ):  # so that the heads' leading digit is the last axis's
+            axes = [axes[-1], *axes[:-1]]
         current: Mapping[Node, Strategy] = {}
         for turn, axis in enumerate([*axes, *axes[:-1]]):
             # The axes that have yet to get a turn can be counted on to divide the memory.

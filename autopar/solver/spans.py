@@ -13,6 +13,8 @@ from autopar.ir.options import Options
 
 STATE_SHARE = 0.75
 """Of the cap. The rest is left to activations."""
+EARLY = 0.02
+"""Near-ties give less to early stages, which hold more microbatches."""
 SHARPNESS = 6
 """The sum of this power of the spans' times is near their maximum, and also evens out the others."""
 
@@ -46,14 +48,17 @@ def balanced_spans(graph: Graph, costs: Costs, options: Options, stages: int, de
     sending = [costs.sending(size // devices, stages) * devices for size in _crossing(graph)]
     room, mean = STATE_SHARE * cap * devices / depth, times[-1] / (stages * depth) or 1.0
 
-    def cost(start: int, end: int) -> float:
+    def cost(start: int, end: int, span: int) -> float:
         seconds, excess = times[end] - times[start] + sending[start], (sizes[end] - sizes[start]) / room - 1
+        seconds *= 1 + EARLY * (1 - span % stages / stages)
         return float((seconds / mean + 10 * max(0.0, excess)) ** SHARPNESS)
 
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
     for span in range(stages * depth):
         best = {
-            end: min((total + cost(start, end), (*ends, end)) for start, (total, ends) in best.items() if start < end)
+            end: min(
+                (total + cost(start, end, span), (*ends, end)) for start, (total, ends) in best.items() if start < end
+            )
             for end in range(span + 1, count + 1)
         }
     return tuple(sum(end <= region for end in best[count][1]) for region in range(count))
