@@ -20,6 +20,7 @@ from autopar.planning.bind import bind
 from autopar.planning.plan import Plan
 from autopar.planning.solving import make_plan
 from autopar.planning.tracing import Traced, trace
+from autopar.runtime.jit.planner import Planner
 from autopar.runtime.local_batch import as_if_joined
 from autopar.runtime.module import CompiledModule, original, runner_of, wrap
 from autopar.runtime.parameters.loading import materialize
@@ -65,11 +66,15 @@ def compile(
     world = replace(
         world, timeout=settings.options.timeout or world.timeout, has_own_rows=settings.options.batch == "local"
     )
+    planner = Planner(world, settings)
+    tier = world.together(lambda: planner.tier if planner.must_offload(model) else None)
     if is_meta:
-        materialize(model, world, files)
-    runner = Runner(model, world, settings)
+        materialize(model, world, files, tier)
+    runner = Runner(model, world, settings, planner)
     runner.source = files.source if files else None
     runner.store.adopt(State(model), buffers=True)
+    if tier:
+        runner.offload_early()
     if examples:
         runner.compile_ahead(*examples)
     return wrap(runner)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 
 import torch
-from torch.distributed.tensor import DTensor
 
 import autopar
 from autopar.analysis.rules import table
@@ -26,7 +25,7 @@ def rules_restored():
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def pair(model, mesh=None, **options):

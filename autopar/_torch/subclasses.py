@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 
@@ -33,7 +33,14 @@ def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def write_items(name: str, tensor: torch.Tensor) -> list[Any]:
+    """What `torch.distributed.checkpoint` writes for a plain tensor of this shape and dtype."""
+    from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
+
+    return [_create_write_item_for_tensor(name, tensor)]
 
 
 def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:

@@ -176,6 +176,13 @@ class Costs:
         )
         return calls + elements * moved / self.hardware.memory_bandwidth
 
+    def optimizer_on_host(self, type: TensorType, layout: Layout, state_bytes: float, is_there: bool) -> float:
+        """One fused step. Unless the parameter `is_there` too, its gradient goes there and its new value comes back."""
+        size, hardware = local_bytes(type, layout, self.mesh), self.hardware
+        crossing = 0 if is_there or hardware.device == "cpu" else 2 * size / hardware.host_bandwidth
+        passes = 2 * state_bytes / type.dtype.itemsize + 3 * (is_there or hardware.device == "cuda")
+        return crossing + passes * size / hardware.host_memory_bandwidth
+
     def _read_bytes(self, use: Use, layout: Layout) -> int:
         root = read_through(use.views, layout, self.mesh).root
         return min(local_bytes(use.type, layout, self.mesh), local_bytes(use.value.type, root, self.mesh))

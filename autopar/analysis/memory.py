@@ -18,6 +18,8 @@ class Footprint:
     """What the highest peak is made of."""
     stages: tuple[int, ...] = ()
     """With microbatches, each stage's peak. The last phase then also has what runs once, after them all."""
+    host: int = 0
+    """The most bytes that a device has offloaded."""
 
     @property
     def peak(self) -> int:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from autopar import ops
 from autopar.analysis.rules import experts
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Graph, Node, Role, Value
@@ -48,6 +49,14 @@ def exchanged(graph: Graph) -> frozenset[Value]:
 
 def is_gradient(graph: Graph, value: Value) -> bool:
     return {ends_a_gradient(graph, reader) for reader in graph.consumers[value]} == {True}
+
+
+def is_weights_gradient(graph: Graph, node: Node) -> bool:
+    """Whether it is a matmul whose result is returned as a gradient, cast or as it is."""
+    if not is_marker(node, torch.ops.aten.mm.default, ops.live_outer):
+        return False
+    readers = graph.consumers[value := node.results[0]]
+    return is_gradient(graph, readers[0].results[0] if len(readers) == 1 and is_cast(readers[0]) else value)
 
 
 def ends_a_gradient(graph: Graph, node: Node) -> bool:

@@ -169,6 +169,8 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
 
 
 def _staged(x: Tensor) -> Tensor:
+    if isinstance(x, Sharded) and x.share.is_away:
+        return x.clone()
     if isinstance(x, Sharded):
         return Sharded(Share(x.share.local.to("cpu", copy=True), x.share.form))
     return x.detach().to("cpu", copy=True)

@@ -20,6 +20,8 @@ from autopar import _torch
 from autopar.checkpoint import folder
 from autopar.checkpoint.manifest import FROZEN, Manifest, checksums
 from autopar.errors import UsageError
+from autopar.frontend.structure import split
+from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.world import World
 
 
@@ -49,7 +51,10 @@ def write(snapshot: Snapshot, path: Path, earlier: Path | None, world: World) ->
 
 
 def _write_tensors(tensors: dict[str, Any], target: Path, world: World) -> None:
-    dcp.save(tensors, checkpoint_id=target, process_group=world.control, no_dist=world.control is None)
+    """The writer holds all tensors of a file until it is done, so offloaded ones get a file each."""
+    is_away = any(isinstance(x, Sharded) and x.share.is_away for x in split(tensors)[1])
+    writer = dcp.FileSystemWriter(target, single_file_per_rank=not is_away)
+    dcp.save(tensors, storage_writer=writer, process_group=world.control, no_dist=world.control is None)
 
 
 def _write_files(files: Mapping[str, bytes], draft: Path) -> list[str]:

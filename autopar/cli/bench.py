@@ -11,9 +11,10 @@ from torch import Tensor
 
 from autopar.cli.measure import peak_bytes
 from autopar.codegen.program import Program
+from autopar.codegen.transport import Place
 from autopar.errors import UsageError
 from autopar.frontend.state import State
-from autopar.ir.layout import local_shape
+from autopar.ir.layout import R, local_shape
 from autopar.ir.units import show_bytes, show_seconds
 from autopar.planning.plan import Plan
 from autopar.planning.tracing import Traced
@@ -23,7 +24,12 @@ from autopar.runtime.host import Attempts, Host
 from autopar.runtime.jit.building import build
 from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.jit.variants import Variant
+from autopar.runtime.offload import tier_for
+from autopar.runtime.offload.tier import Tier
 from autopar.runtime.parameters.accumulation import Accumulation
+from autopar.runtime.parameters.optimizers import speed_up
+from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
@@ -41,13 +47,17 @@ def bench(traced: Traced, model: State, plan: Plan, given: list[Tensor], world: 
     is_alone = not world.place.groups
     if is_alone and plan.stages > 1:
         raise UsageError("--one-rank cannot run a pipeline, whose stages wait for each other")
-    program = world.together(lambda: build(plan, traced, world, plan.options.backend))
+    tier = world.together(lambda: tier_for(plan.options.offload_to, world.device) if plan.offload else None)
+    program = world.together(lambda: build(plan, traced, world, plan.options.backend, tier=tier))
     choose_kernels(program, world)
-    inputs, step = _prepared(traced, model, program, given, world)
+    inputs, step = _prepared(traced, model, program, given, world, tier)
     state = [tensor for tensor in inputs if tensor.requires_grad]
     optimizer = (
         (torch.optim.AdamW if plan.options.optimizer_bytes(4) else torch.optim.SGD)(state, lr=0) if state else None
     )
+
+    if optimizer:
+        speed_up(optimizer, plan.options.backend == "inductor", lambda: bool(tier))
 
     def whole_step() -> None:
         step()
@@ -82,7 +92,7 @@ def _compared(predicted: float, measured: float, show: Callable[[float], str]) -
 
 
 def _prepared(
-    traced: Traced, state: State, program: Program, given: list[Tensor], world: World
+    traced: Traced, state: State, program: Program, given: list[Tensor], world: World, tier: Tier | None
 ) -> tuple[list[Tensor], Callable[[], None]]:
     inputs = []
     for port, like in enumerate(given):
@@ -98,6 +108,10 @@ def _prepared(
             tensor = tensor.uniform_(0, 0.02) if like.is_floating_point() else tensor
         else:
             tensor = like.detach().to(world.device)
+        if port in program.stepped_away:
+            alone = World(world.device, Place.first((1,), world.device.type))
+            tensor = Sharded(Share(tensor, Form(shape, (R,), alone)))
+            tensor.share.put(tier, port in program.fetched)
         inputs.append(tensor.requires_grad_(port in program.gradients and is_parameter))
     seeds = torch.randint(2**62, (program.seed_count, 2), device=world.device)[:, 0].unbind()
 

@@ -129,7 +129,8 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
         help="the parts that a batch runs in, one after another (default: auto)",
     )
     add("--stages", type=_count, metavar="N", help="of a pipeline along the outermost axis (default: auto)")
-    for name in ("precision", "strategy", "recompute", "schedule", "backend"):
+    add("--offload-to", metavar="FOLDER", help="on a local disk (default: a GPU's host memory)")
+    for name in ("precision", "strategy", "recompute", "schedule", "offload", "backend"):
         default = getattr(Options, name) or "the model's"
         add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others to make the same call")

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.runtime.parameters.tensors import Sharded
 
 _M_MMAP_THRESHOLD = -3
 
@@ -24,7 +26,7 @@ def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]]
         step()
         return torch.cuda.max_memory_allocated()
     rise = rise_in_memory(step)
-    return rise + sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in state())
+    return rise + sum(_torch.local_of(x).nbytes for x in state() if not (isinstance(x, Sharded) and x.share.is_away))
 
 
 def rise_in_memory(work: Callable[[], object]) -> int:
@@ -37,6 +39,12 @@ def rise_in_memory(work: Callable[[], object]) -> int:
     before = _status("VmRSS")
     work()
     return _status("VmHWM") - before
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
 
 
 def _status(field: str) -> int:

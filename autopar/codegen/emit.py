@@ -7,7 +7,7 @@ from itertools import groupby, islice, pairwise
 import torch
 from torch import Tensor
 
-from autopar.analysis.cost import is_heavy
+from autopar.analysis.cost import is_heavy, local_bytes
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import converted, converted_together
@@ -15,10 +15,11 @@ from autopar.codegen.local import read, run
 from autopar.codegen.peephole.reshapes import is_rows
 from autopar.codegen.peephole.waits import cut_at_waits
 from autopar.codegen.tracing import Code, Spec, Tracer
+from autopar.codegen.transfers import TransferCode
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.graph import Graph, TensorType, Value, When
 from autopar.ir.layout import P, Shape, local_shape
-from autopar.ir.sizes import settled
+from autopar.ir.sizes import hint, settled
 from autopar.ops.microbatches import total
 from autopar.schedule.instructions import (
     Accumulate,
@@ -31,6 +32,7 @@ from autopar.schedule.instructions import (
     Loop,
     Schedule,
     Segment,
+    Transfer,
     Zeros,
     is_sink,
     structure,
@@ -54,7 +56,7 @@ class Routine:
     """
 
     phase: int
-    code: Code | LoopCode
+    code: Code | LoopCode | TransferCode
     inputs: tuple[Local, ...]
     outputs: tuple[Local, ...]
 
@@ -114,6 +116,10 @@ class Emitter:
         results = {s.body.exchange: s.outputs for s in segments if isinstance(s.body, ExchangePart)}
         unfinished: dict[Exchange, list[Routine]] = {}
         for segment in segments:
+            if isinstance(segment.body, Transfer):
+                sizes = tuple(hint(local_bytes(x.value.type, x.layout, self.place.mesh)) for x in segment.outputs)
+                yield Routine(segment.phase, TransferCode(segment.body, sizes), segment.inputs, segment.outputs)
+                continue
             if not isinstance(part := segment.body, ExchangePart):
                 yield from self._parts(schedule, segment, made)
                 continue
@@ -155,6 +161,7 @@ class Emitter:
         direction = "forward" if segment.phase < len(graph.regions) else "backward"
         name = f"{graph.regions[graph.region_at(segment.phase)].name} {direction}"
         tracer = Tracer(self.place.device, self.backend == "inductor", graph.symbols)
+        assert not isinstance(body, Transfer)
         if isinstance(body, Loop):
             whole = {x: spec if len(spec[0]) == x.value.type.ndim else self._dense(x) for x, spec in inputs.items()}
             return [trace_loop(f"{name}-loop", body, whole, outputs, self.place, tracer)]
@@ -230,6 +237,7 @@ def _key(segment: Segment, signature: _Signature) -> Hashable:
     if isinstance(body := segment.body, Loop):
         work: Hashable = (body.size, body.width, body.turns, structure(body.body), *body.strategies.values())
     else:
+        assert not isinstance(body, Transfer)
         work = structure(body.exchange.instructions if isinstance(body, ExchangePart) else body)
     tensors = (*segment.inputs, *(local for each in segment.instructions for local in each.outputs))
     roles = (

@@ -23,6 +23,7 @@ from autopar.codegen.peephole.batches import batch_calls
 from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.tracing import Code, for_device
+from autopar.codegen.transfers import Copying, Tier, TransferCode
 from autopar.ir.graph import TensorType
 from autopar.ir.sizes import is_symbolic, settled
 from autopar.ops import host
@@ -31,13 +32,19 @@ from autopar.schedule.instructions import Local
 
 class Linker:
     def __init__(
-        self, device: torch.device, spare: int, library: Library | None, backend: str, is_symbolic: bool
+        self,
+        device: torch.device,
+        spare: int,
+        library: Library | None,
+        backend: str,
+        is_symbolic: bool,
+        tier: Tier | None,
     ) -> None:
         """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
         self._device, self._spare, self._library = device, spare, library
-        self._is_symbolic = is_symbolic
+        self._is_symbolic, self._tier = is_symbolic, tier
         self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
-        self._modules: dict[Code | LoopCode, nn.Module] = {}
+        self._modules: dict[Code | LoopCode | TransferCode, nn.Module] = {}
         self._groups: dict[Hashable, nn.Module] = {}
         self._accepted: Container[str] | None = None
         self.graphs: list[fx.GraphModule] = []
@@ -47,7 +54,7 @@ class Linker:
         self, name: str, routines: Sequence[Routine], inputs: Sequence[Local], outputs: Sequence[Local]
     ) -> fx.GraphModule:
         root, graph = nn.Module(), fx.Graph()
-        names: dict[Code | LoopCode, str] = {}
+        names: dict[Code | LoopCode | TransferCode, str] = {}
         given, lengths = _unbox(graph, [local.value.name for local in inputs], self._is_symbolic)
         found = dict(zip(inputs, given, strict=True))
         for routine in routines:
@@ -96,9 +103,12 @@ class Linker:
             graph.erase_node(call)
         module.recompile()
 
-    def _module(self, code: Code | LoopCode) -> nn.Module:
+    def _module(self, code: Code | LoopCode | TransferCode) -> nn.Module:
         if code in self._modules:
             return self._modules[code]
+        if isinstance(code, TransferCode):
+            assert self._tier is not None
+            return self._modules.setdefault(code, Copying(code, self._tier))
         if isinstance(code, LoopCode):
             bodies = {width: self._module(body) for width, body in code.bodies.items()}
             return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))

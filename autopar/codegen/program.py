@@ -11,6 +11,7 @@ from autopar import ops
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.emit import Emitted, Routine
 from autopar.codegen.link import Linker
+from autopar.codegen.transfers import Tier
 from autopar.ir.graph import Role
 from autopar.ir.layout import P, R
 from autopar.ir.plan import PlanData
@@ -21,16 +22,18 @@ from autopar.schedule.order import without_tangents
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
-def link(code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None) -> "Program":
+def link(
+    code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None, tier: Tier | None = None
+) -> "Program":
     """With a `library`, fused groups take their sizes as arguments, and are compiled once for all sizes."""
-    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter.backend, device, library))
+    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter.backend, device, library, tier))
 
 
 def linker_for(
-    plan: PlanData, schedule: Schedule, backend: str, device: torch.device, library: Library | None
+    plan: PlanData, schedule: Schedule, backend: str, device: torch.device, library: Library | None, tier: Tier | None
 ) -> Linker:
     spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-    return Linker(device, max(0, spare), library, backend, schedule.graph.symbols is not None)
+    return Linker(device, max(0, spare), library, backend, schedule.graph.symbols is not None, tier)
 
 
 class Program(ABC):
@@ -55,6 +58,10 @@ class Program(ABC):
 
         self.layouts = [local.layout for local in ports(Role.PARAMETER).values()]
         """Of the parameters, which have the first ports."""
+        names, offload = {x.port: x.name for x in schedule.graph.parameters.values()}, schedule.decisions.offload
+        self.fetched = frozenset(port for port, name in names.items() if name in offload.parameters)
+        """The parameters that it takes as handles, and whose gradients it returns so."""
+        self.stepped_away = frozenset(port for port, name in names.items() if name in offload.optimizer)
         self.input_layouts = {port: local.layout for port, local in ports(Role.INPUT).items()}
         self.output_layouts = [local.layout for local in outputs.values()]
         self.deferred = {port: local.layout for port, local in gradients.items() if P in local.layout}

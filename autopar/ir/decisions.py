@@ -100,6 +100,28 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
+class Offload:
+    """What waits off the device between its uses."""
+
+    optimizer: frozenset[str] = frozenset()
+    """The parameters whose optimizer state does."""
+    parameters: frozenset[str] = frozenset()
+    """Those of them that do too, with their gradients."""
+    activations: frozenset[int] = frozenset()
+    """The regions whose kept activations do."""
+    quiet: frozenset[int] = frozenset()
+    """The phases that have no room for other phases' tensors to travel meanwhile."""
+
+    def __bool__(self) -> bool:
+        return bool(self.optimizer or self.activations)
+
+    def __or__(self, other: "Offload") -> "Offload":
+        return Offload(
+            self.optimizer | other.optimizer, self.parameters | other.parameters, self.activations | other.activations
+        )
+
+
+@dataclass(frozen=True)
 class Decisions:
     """Whatever backward needs from forward is kept as it was produced, except as `recompute` and `held` say."""
 
@@ -117,3 +139,4 @@ class Decisions:
     """Whether gradients that need only an all-reduce are returned as partial sums, and reduced after a few passes."""
     pipeline: Pipeline | None = None
     """With several stages, `mesh` is that of one of them."""
+    offload: Offload = Offload()

@@ -15,6 +15,8 @@ from autopar.ir import records
 from autopar.ir.mesh import Mesh, stride_of
 
 PROFILE_VERSION = 1
+DISK = 2e9
+"""Bytes/s to and from a folder that is offloaded to."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,14 @@ class Hardware:
     device: str = "cpu"
     """"cuda" or "cpu": decides which kernels' temporaries a plan made without the device leaves room for."""
     name: str = "custom"
+    host_memory: int = 2**38
+    """Bytes of the host's memory that one device may offload to. By default an eighth of a server's 2 TiB."""
+    host_bandwidth: float = 12.5e9
+    """Bytes/s, one way, between a device and the host. By default that of a PCIe 4 link which two cards share."""
+    host_memory_bandwidth: float = 30e9
+    """Bytes/s at which the host steps one device's optimizer. By default 60% of an eighth of 16 channels of DDR4."""
+    float8_flops: float | None = None
+    """FLOP/s of float8 matmuls. None if a GPU has none; a CPU emulates them."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -145,6 +155,8 @@ class Hardware:
 
 _AMPERE, _HOPPER = (0.76, 0.75), (0.65, 0.6)
 """The share of the peak that matmuls reach, and the share of that which flash attention does. See docs/clusters.md."""
+FLOAT8_GAIN = 2.0
+"""Over 16-bit matmuls, as in the data sheets."""
 
 
 def _gpu(
@@ -172,6 +184,8 @@ def _gpu(
         reserve=_gpu_reserve(int(gib * 2**30), int(gib * 2**30) // 20),
         device="cuda",
         name=name,
+        **({"host_bandwidth": 50e9, "host_memory_bandwidth": 46e9} if shares is _HOPPER else {}),  # type: ignore[arg-type]
+        float8_flops=FLOAT8_GAIN * shares[0] * tflops[0] * 1e12 if shares is _HOPPER else None,
     )
 
 
@@ -201,13 +215,15 @@ PRESETS = {
 
 def this_machine(device: torch.device) -> Hardware:
     """An estimate from what the machine says of itself. Nothing is timed, so plans repeat."""
+    memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         like = PRESETS["h100" if card.major >= 9 else "a100"]
         reserve = _gpu_reserve(card.total_memory, fragmentation(card.total_memory))
-        return replace(like, memory=card.total_memory, reserve=reserve, name=card.name)
+        float8 = FLOAT8_GAIN * like.flops if (card.major, card.minor) >= (8, 9) else None
+        own = {"host_memory": memory_per_rank * 8 // 10, "float8_flops": float8}
+        return replace(like, memory=card.total_memory, reserve=reserve, name=card.name, **own)  # type: ignore[arg-type]
     threads = torch.get_num_threads()
-    memory_per_rank = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Hardware(
         flops=1.2e11 * threads,
         memory=memory_per_rank,
@@ -229,6 +245,12 @@ def as_configured(hardware: Hardware) -> Hardware:
     if hardware.device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return replace(hardware, float32_flops=max(hardware.float32_flops or 0, hardware.flops / 2))
     return hardware
+
+
+def with_a_disk(hardware: Hardware) -> Hardware:
+    """When a folder takes the place of the host's memory. Its free space is checked when the run starts."""
+    rates = {name: min(DISK, getattr(hardware, name)) for name in ("host_bandwidth", "host_memory_bandwidth")}
+    return replace(hardware, host_memory=2**62, **rates)  # type: ignore[arg-type]
 
 
 def load_hardware(source: "Hardware | str | os.PathLike[str]") -> Hardware:

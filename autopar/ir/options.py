@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -18,6 +19,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "inference": (False, True),
     "batch": ("global", "local"),
     "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
+    "offload": ("auto", "none", "optimizer", "parameters", "activations", "all"),
 }
 MAX_MICROBATCHES = 4096
 
@@ -41,6 +43,8 @@ class Options:
     microbatches: int | str = "auto"
     stages: int | str = "auto"
     schedule: str = "auto"
+    offload: str = "auto"
+    offload_to: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -53,6 +57,9 @@ class Options:
                 raise UsageError(f"{name} must be 'auto' or a whole number from 1 to {MAX_MICROBATCHES}, not {n!r}")
         if self.schedule != "auto" and self.count_of("stages") == 1:
             raise UsageError(f"schedule={self.schedule!r} is for a pipeline: give `stages` too")
+        if not isinstance(self.offload_to, str | os.PathLike | None) or self.offload_to == "":
+            raise UsageError(f"offload_to must be the path of a folder, not {self.offload_to!r}")
+        object.__setattr__(self, "offload_to", self.offload_to and os.fspath(self.offload_to))
         if self.timeout is not None and not (type(self.timeout) in (int, float) and 0 < self.timeout < 2**31):
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         object.__setattr__(self, "timeout", self.timeout and float(self.timeout))
@@ -79,6 +86,13 @@ class Options:
         """Of "stages" or "microbatches". None if the planner is to choose, which a named strategy rules out."""
         given = getattr(self, name)
         return given if isinstance(given, int) else None if self.strategy == "auto" else 1
+
+    def may_offload(self, device_type: str) -> bool:
+        """Whether the planner may offload more than it is told to. Raises if it is told to, and has no place for it."""
+        has_place = bool(self.offload_to) or device_type == "cuda"
+        if self.offload not in ("auto", "none") and not has_place:
+            raise UsageError(f"offload={self.offload!r} on a CPU needs offload_to=, a folder on a local disk")
+        return has_place and self.offload == "auto" and (self.strategy == "auto" or bool(self.offload_to))
 
     def has_own_rows(self, name: str, ndim: int) -> bool:
         """Whether each rank passes its own rows of this input. Scalars, and what `unbatched` names, have none."""

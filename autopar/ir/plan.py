@@ -171,6 +171,17 @@ class PipelineEntry:
 
 
 @dataclass(frozen=True)
+class OffloadEntry:
+    """The fields of `Offload`, and the most bytes that one device keeps off itself."""
+
+    optimizer: tuple[str, ...]
+    parameters: tuple[str, ...]
+    activations: tuple[int, ...]
+    quiet: tuple[int, ...]
+    host_memory: int
+
+
+@dataclass(frozen=True)
 class BaselineEntry:
     name: str
     mesh: tuple[int, ...]
@@ -204,12 +215,15 @@ class PlanData:
     microbatches: int = 1
     pipeline: PipelineEntry | None = None
     """If there are several of either."""
+    offload: OffloadEntry | None = None
     unsplit: str = field(default="", compare=False)
     """Why there are no microbatches, if the planner would have tried them."""
 
     def __post_init__(self) -> None:
         parse_mesh(self.mesh.shape)
         self._check_pipeline()
+        if self.offload and not {*self.offload.parameters} <= {*self.offload.optimizer} <= self.parameters.keys():
+            raise ValueError("offload names a parameter that is not in the plan, or not its optimizer state")
         axes = len(self.stage_mesh)
         layouts = [*(entry.layout for entry in self.parameters.values()), *self.boundary.values()]
         for index, region in enumerate(self.regions):

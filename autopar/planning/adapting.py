@@ -29,8 +29,8 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
     if not plan.is_in_mode_of(traced.model) or (new > MAX_GROWTH * old and math.prod(plan.mesh.shape) > 1):
         return None
-    if plan.pipeline:
-        return _pipelined(plan, traced, Predictor(traced, plan.stage_mesh, hardware, options, None, resident))
+    if plan.pipeline or plan.offload:
+        return _unchanged(plan, traced, Predictor(traced, plan.stage_mesh, hardware, options, None, resident))
     exact = _as_it_is(plan, traced)
     if (decisions := exact or _by_name(plan, traced, options)) is None:
         return None
@@ -42,7 +42,7 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     return found if exact or is_as_good else None
 
 
-def _pipelined(plan: Plan, traced: Traced, predictor: Predictor) -> Plan | None:
+def _unchanged(plan: Plan, traced: Traced, predictor: Predictor) -> Plan | None:
     """Only if the graph has the same nodes, and they can all be split as before."""
     regions = tuple(replace(region, chunks=()) for region in plan.regions)
     try:

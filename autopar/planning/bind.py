@@ -4,10 +4,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from autopar.analysis.offloading import feasible
 from autopar.analysis.rules import has_plain_functions, rule_of
 from autopar.analysis.strategies import boundary, split_call, store, with_ties
 from autopar.errors import PlanError
-from autopar.ir.decisions import Chunking, Copy, Decisions, Passes, Pipeline, Split, Strategy
+from autopar.ir.decisions import Chunking, Copy, Decisions, Offload, Passes, Pipeline, Split, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role, TensorType
 from autopar.ir.layout import Shard, is_even, parse_layout, stored_dims
 from autopar.ir.plan import (
@@ -65,8 +66,19 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
     if replays and has_plain_functions(graph):
         raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
     chunkings, pipeline = tuple(_chunkings(plan, graph)), _pipeline(plan, graph)
-    defers = plan.options.accumulate > 1 and not pipeline
-    return Decisions(plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays, defers, pipeline)
+    offload = feasible(offload_in(plan), graph, pipeline)
+    defers = plan.options.accumulate > 1 and not (pipeline or offload)
+    return Decisions(
+        plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays, defers, pipeline, offload
+    )
+
+
+def offload_in(plan: PlanData) -> Offload:
+    if (entry := plan.offload) is None:
+        return Offload()
+    return Offload(
+        frozenset(entry.optimizer), frozenset(entry.parameters), frozenset(entry.activations), frozenset(entry.quiet)
+    )
 
 
 def _pipeline(plan: PlanData, graph: Graph) -> Pipeline | None:

@@ -9,7 +9,7 @@ from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.rules.host import outline_of
 from autopar.analysis.strategies import tied_to
 from autopar.frontend.guards import Guard
-from autopar.ir.decisions import Decisions, Strategy
+from autopar.ir.decisions import Decisions, Offload, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import replicated, show_layout
 from autopar.ir.plan import (
@@ -19,6 +19,7 @@ from autopar.ir.plan import (
     ExpertsEntry,
     HeldEntry,
     NodeEntry,
+    OffloadEntry,
     ParameterEntry,
     PipelineEntry,
     PlainEntry,
@@ -174,6 +175,12 @@ def pipeline_entry(schedule: Schedule, timing: Timing, footprint: Footprint, reg
         regions,
         tuple(stages),
     )
+
+
+def offload_entry(offload: Offload, footprint: Footprint) -> OffloadEntry | None:
+    names = (tuple(sorted(each)) for each in (offload.optimizer, offload.parameters))
+    numbers = (tuple(sorted(each)) for each in (offload.activations, offload.quiet))
+    return OffloadEntry(*names, *numbers, footprint.host) if offload else None  # type: ignore[arg-type, call-arg]
 
 
 def _rounded(seconds: float) -> float:

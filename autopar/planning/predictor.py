@@ -1,5 +1,6 @@
 """The time and memory of decisions for one graph and mesh, and the plan that writes them down."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -8,11 +9,12 @@ from functools import cached_property, partial
 
 from autopar.analysis.cost import Costs
 from autopar.analysis.memory import Footprint
+from autopar.analysis.offloading import feasible
 from autopar.analysis.rules import find_rule
 from autopar.codegen.memory.simulator import Simulator
-from autopar.ir.decisions import Decisions, Passes, Pipeline
+from autopar.ir.decisions import Decisions, Offload, Passes, Pipeline
 from autopar.ir.graph import Graph
-from autopar.ir.hardware import Hardware
+from autopar.ir.hardware import Hardware, with_a_disk
 from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
@@ -43,7 +45,8 @@ class Predictor:
         resident: int = 0,
     ) -> None:
         self._traced, self._hardware, self._options, self._least_regions = traced, hardware, options, 0
-        self.problem = Problem(traced.graph, mesh, hardware, options, storage or {}, traced.batched(options))
+        rates = with_a_disk(hardware) if options.offload_to else hardware
+        self.problem = Problem(traced.graph, mesh, rates, options, storage or {}, traced.batched(options))
         self._simulator = Simulator(mesh, options, hardware.device, resident)
         self.cap = options.memory or hardware.memory - hardware.reserve
 
@@ -67,7 +70,17 @@ class Predictor:
         decisions = bind(plan, graph := self._traced.graph_for(plan))
         if plan.pipeline and decisions.pipeline:
             self._with(graph, decisions.pipeline, plan.pipeline.least_regions)
+        self.problem = replace(self.problem, offload=decisions.offload)
         return Solution(decisions, plan.predicted.solver_gap)
+
+    def offloading(self, offload: Offload) -> "Predictor":
+        """Another one, which offloads as much of this as can be."""
+        if not offload:
+            return self
+        other, problem = copy.copy(self), self.problem
+        vars(other).pop("search", None)
+        other.problem = replace(problem, offload=feasible(offload, problem.graph, problem.pipeline))
+        return other
 
     def _with(self, graph: Graph, pipeline: Pipeline, least_regions: int) -> "Predictor":
         self.problem = replace(self.problem, graph=graph, batched=frozenset(), pipeline=pipeline)
@@ -84,8 +97,10 @@ class Predictor:
         return checked.solution if checked.footprint.peak <= self.cap else None
 
     def fitted(self, solution: Solution) -> Solution | None:
-        peak = self._simulate(lower(self.problem.graph, solution.decisions)).peak
-        return solution if peak <= self.cap else self.with_loops(solution)
+        return solution if self.footprint(solution.decisions).peak <= self.cap else self.with_loops(solution)
+
+    def footprint(self, decisions: Decisions) -> Footprint:
+        return self._simulate(lower(self.problem.graph, decisions))
 
     def timing(self, decisions: Decisions) -> Timing:
         return time_step(lower(self.problem.graph, decisions), self.problem.costs, self._options)
@@ -112,6 +127,7 @@ class Predictor:
             stages=problem.stages,
             microbatches=problem.microbatches,
             pipeline=describe.pipeline_entry(schedule, timing, footprint, self._least_regions),
+            offload=describe.offload_entry(decisions.offload, footprint),
         )
 
     def _simulate(self, schedule: Schedule) -> Footprint:
@@ -124,4 +140,4 @@ class Predictor:
         phases, stages = (
             tuple(map(max, a, b)) for a, b in ((footprint.phases, other.phases), (footprint.stages, other.stages))
         )
-        return Footprint(phases, max(footprint, other, key=lambda each: each.peak).kinds, stages)
+        return Footprint(phases, max(footprint, other, key=lambda each: each.peak).kinds, stages, footprint.host)

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from autopar.analysis.offloading import offload_of
 from autopar.analysis.rules import operator_of, rule_of
 from autopar.analysis.weights import expert_count
 from autopar.errors import CannotSplit, InfeasibleError, UsageError
-from autopar.ir.decisions import Decisions
+from autopar.ir.decisions import Decisions, Offload
 from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import MAX_AXES, Mesh, of_a_stage, show_mesh
@@ -18,6 +19,7 @@ from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import BaselineEntry
 from autopar.ir.units import show_bytes
+from autopar.planning.offloading import offloaded_solutions, offloading, squeezed
 from autopar.planning.plan import Plan
 from autopar.planning.predictor import Predictor
 from autopar.planning.tracing import Traced, collecting_seldom
@@ -51,12 +53,18 @@ class Settled:
     homes: dict[str, int] = field(default_factory=dict)
     schedule: str = "1f1b"
     least_regions: int = 0
+    optimizer: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
+    """These two as in `Offload`."""
 
     @staticmethod
     def by(plan: Plan) -> "Settled":
+        found = Settled(optimizer=away.optimizer, parameters=away.parameters) if (away := plan.offload) else Settled()
         if (entry := plan.pipeline) is None or plan.stages == 1:
-            return Settled()
-        return Settled(plan.stages, entry.homes, entry.schedule, entry.least_regions)
+            return found
+        return replace(
+            found, stages=plan.stages, homes=entry.homes, schedule=entry.schedule, least_regions=entry.least_regions
+        )
 
 
 @collecting_seldom()
@@ -77,7 +85,16 @@ def make_plan(
     With `compares`, the plan lists hand-written set-ups as baselines.
     """
     contest = _Contest(traced, mesh, hardware, options, storage or {}, resident, settled)
-    problem = (problem_key(traced), mesh, hardware.device, replace(options, memory=None), storage, resident, settled)
+    problem = (
+        problem_key(traced),
+        mesh,
+        hardware.device,
+        replace(options, memory=None),
+        bool(options.offload_to),
+        storage,
+        resident,
+        settled,
+    )
     if known := next((plan for key, plan in _SMALLEST if key == problem and plan.peak_memory == contest.cap), None):
         predictor = Predictor(traced, known.stage_mesh, hardware, options, storage, resident)
         contest.enter(predictor, predictor.adopt(known))
@@ -127,6 +144,9 @@ class _Contest:
         self._stages, self._count = _stages(mesh, options, storage, settled), options.count_of("microbatches")
         """None where the planner chooses."""
         self.cap = options.memory or hardware.memory - hardware.reserve
+        self._may_offload = options.may_offload(hardware.device)
+        self._host_excess = 0
+        """The bytes that the least offloading plan would put in the host's memory, if they are too many."""
         self.best: tuple[Predictor, Solution] | None = None
         self.seconds, self.unsplit = math.inf, ""
         self._predictor, self._shapes = cache(self._new_predictor), cache(self._find_shapes)
@@ -136,7 +156,10 @@ class _Contest:
 
     def enter(self, predictor: Predictor, solution: Solution | None, share: float = 1) -> None:
         """It wins if it takes less than this `share` of the best time."""
-        if solution and (seconds := predictor.timing(solution.decisions).total) < share * self.seconds:
+        host = predictor.footprint(solution.decisions).host if solution and solution.decisions.offload else 0
+        if host > predictor.problem.hardware.host_memory:
+            self._host_excess = min(self._host_excess or host, host)
+        elif solution and (seconds := predictor.timing(solution.decisions).total) < share * self.seconds:
             self.best, self.seconds = (predictor, solution), seconds
 
     def try_meshes(self) -> None:
@@ -151,9 +174,10 @@ class _Contest:
         """The search takes several axes one at a time, and can end behind what people write by hand."""
         options, may_adopt = self._options, self._devices > 4 and not self._storage
         is_free = self.may_be_plain and options.strategy == options.recompute == "auto"
+        is_free &= options.offload in ("auto", "none") and not (self._settled and self._settled.optimizer)
         if not is_free or not (may_adopt or (compares and self._devices > 1)):
             return ()
-        is_plain = self.best and not self.best[0].problem.pipeline
+        is_plain = self.best and not (self.best[0].problem.pipeline or self.best[0].problem.offload)
         search = (self.best[0] if self.best and is_plain else self._predictor(Arrangement(self._shapes(1)[1]))).search
         by_hand = list(baselines(search.problem, self.cap, search.simulate))
         for entry, theirs in by_hand if may_adopt else ():
@@ -184,9 +208,36 @@ class _Contest:
             failures += not self.best
 
     def try_hard(self) -> None:
-        """Unless there is a solution: from the smallest plans, with and without microbatches. Raises _TooLarge."""
+        """Unless there is a solution: from the smallest plans, and then with offload. Raises _TooLarge."""
+        if self.best:
+            return
+        ways = list(self._frugal_ways())
+        with self._unless_refused(way := min(ways, key=lambda way: not way.is_plain)):
+            resident = self._predictor(way)
+        state, host = resident.problem.least_state, resident.problem.hardware.host_memory
+        offloads = self._may_offload and state - self.cap < host
+        failures = [] if offloads and self.cap < state else self._squeeze(ways)
+        for predictor, solution in offloaded_solutions(resident) if offloads and not self.best else ():
+            self.enter(predictor, solution)
+        if offloads and not (self.best or self._host_excess):
+            try:
+                self.enter(*squeezed(resident))
+            except DoesNotFit as failure:
+                failures += [_TooLarge(failure, offloading(resident, "all"))] * (failure.footprint.host <= host)
+        if not self.best and self._host_excess and not offloads:
+            need, room = show_bytes(self._host_excess), show_bytes(host)
+            raise UsageError(
+                f"offload={self._options.offload!r} needs {need} of host memory for each device, and there are {room}"
+            )
+        if not self.best and offloads and self.cap < state and not any(x.footprint.peak < state for x in failures):
+            failures += self._squeeze(ways)
+        if not self.best:
+            raise min(failures, key=lambda failure: failure.footprint.peak)
+
+    def _squeeze(self, ways: Sequence[Arrangement]) -> list[_TooLarge]:
+        """With and without microbatches, until one fits."""
         failures: list[_TooLarge] = []
-        for way in () if self.best else self._frugal_ways():
+        for way in ways:
             floor = failures and failures[0].footprint
             if floor and floor.peak <= NEAR_THE_STATE * floor.phases[-1]:
                 break
@@ -196,13 +247,12 @@ class _Contest:
                     is_new = way.is_plain and way.mesh not in self._shapes(1)[0]
                     found = solve(predictor.search, self.cap) if is_new else None
                     self.enter(predictor, found or squeeze(predictor.search, self.cap))
-                    return
+                    break
                 except DoesNotFit as failure:
                     failures.append(_TooLarge(failure, predictor))
                 if not way.is_plain and self.cap < predictor.problem.least_state:
                     break  # it came first as it is likely to be smaller, and the cap is out of reach anyway
-        if failures:
-            raise min(failures, key=lambda failure: failure.footprint.peak)
+        return failures
 
     def _frugal_ways(self) -> Iterator[Arrangement]:
         """The same on every machine. Where activations outweigh the state, microbatches come first."""
@@ -289,6 +339,11 @@ class _Contest:
         return _shapes(self._traced.graph, mesh, self._hardware, self._storage, self._options)
 
     def _new_predictor(self, way: Arrangement) -> Predictor:
+        predictor, settled = self._arranged(way), self._settled or Settled()
+        earlier = Offload(frozenset(settled.optimizer), frozenset(settled.parameters))
+        return predictor.offloading(earlier | offload_of(self._options.offload, predictor.problem.graph))
+
+    def _arranged(self, way: Arrangement) -> Predictor:
         predictor = Predictor(self._traced, way.mesh, self._hardware, self._options, self._storage, self._resident)
         if way.is_plain:
             return predictor
@@ -316,9 +371,11 @@ def _stages(mesh: Mesh | int, options: Options, storage: Storage, settled: Settl
 
 
 @collecting_seldom()
-def complete_plan(traced: Traced, sharded: Decisions, hardware: Hardware, options: Options, resident: int) -> Plan:
+def complete_plan(
+    traced: Traced, sharded: Decisions, hardware: Hardware, options: Options, resident: int, offload: Offload
+) -> Plan:
     """A plan with given strategies, and the recomputation and loops that they need."""
-    predictor = Predictor(traced, sharded.mesh, hardware, options, None, resident)
+    predictor = Predictor(traced, sharded.mesh, hardware, options, None, resident).offloading(offload)
     search, goal = predictor.search, predictor.search.goal(predictor.cap)
     for each in (goal, replace(goal, overlap=False)):
         if found := search.fit(Solution(sharded, 0), each)[0]:

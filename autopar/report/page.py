@@ -37,6 +37,7 @@ def page(plan: PlanData) -> str:
         *((_tag("h2", "Experts"), _table(*report.experts(plan))) if plan.experts else ()),
         *((_tag("h2", "Microbatches"), _tag("p", sentence)) if (sentence := report.pipeline(plan)) else ()),
         *((_table(*report.stages(plan)), _timeline(plan)) if plan.stages > 1 else ()),
+        *((_tag("h2", "Offload"), _tag("p", report.offload(plan))) if plan.offload else ()),
         _tag("h2", "Memory over the step"),
         _memory(plan),
         _tag(

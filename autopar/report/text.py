@@ -37,6 +37,7 @@ def report(plan: PlanData) -> str:
         _totals(plan),
         _table(*comparison(plan)) if plan.baselines else (),
         _pipeline(plan),
+        filter(None, [offload(plan)]),
         _collectives(plan),
         _regions(list(groups.values())),
         _table(*experts(plan)) if plan.experts else (),
@@ -113,6 +114,21 @@ def pipeline(plan: PlanData) -> str:
     stages = f" go through {plan.stages} stages under {entry.schedule}" if plan.stages > 1 else " take turns"
     passes = _PASSES[entry.passes] if plan.model.grad else ""
     return f"{plan.microbatches} microbatches of {rows} rows{stages}.{passes}"
+
+
+def offload(plan: PlanData) -> str:
+    if (entry := plan.offload) is None:
+        return ""
+
+    def share(names: Sequence[str]) -> str:
+        own, total = (sum(math.prod(plan.parameters[x].shape) for x in each) for each in (names, plan.parameters))
+        return f"{own / max(1, total):.0%}"
+
+    parts = [f"{share(entry.optimizer)} of the optimizer's state"] * bool(entry.optimizer and plan.model.grad)
+    parts += [f"{share(entry.parameters)} of the parameters"] * bool(entry.parameters)
+    parts += [f"the activations of {len(entry.activations)} regions"] * bool(entry.activations and plan.model.grad)
+    place = "the folder" if plan.options.offload_to else "the host's memory"
+    return f"Offloaded to {place}, {show_bytes(entry.host_memory)} for each device: {', '.join(parts) or 'nothing'}."
 
 
 def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:

@@ -58,9 +58,10 @@ class Execution:
 
     def forward(self) -> tuple[list[Tensor], list[Tensor], Lease | None]:
         """The outputs, what backward needs, and the lease on that if it lies in a CUDA graph's memory."""
-        program, inputs = self.program, [_torch.local_of(tensor) for tensor in self.inputs]
+        program = self.program
+        inputs: list[Any] = [x.share.held if isinstance(x, Sharded) else _torch.local_of(x) for x in self.inputs]
         with torch.no_grad(), _torch.without_autocast(), self.entered(), self.world.guarding():
-            box: list[Any] = [inputs[port].contiguous() for port in program.reads]
+            box: list[Any] = [_dense(inputs[port]) for port in program.reads]
             box += [*(self.seeds[i] for i in program.seeds), *self.lengths]
             results, lease = self.replay.forward(box) if self.replay else (program.forward(box), None)
             saved = [inputs[port].clone() if port in program.updates else inputs[port] for port in program.rereads]
@@ -68,9 +69,13 @@ class Execution:
             for port, new in zip(program.updates, results[count:ends], strict=True):
                 inputs[port].copy_(new)
             outputs = [way.output(x).detach() for way, x in zip(self.exits, results, strict=False)]
-        saved = [tensor.contiguous() for tensor in saved]  # as they were traced
+        saved = list(map(_dense, saved))  # as they were traced
         saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
         return outputs, saved, lease
+
+
+def _dense(x: Any) -> Any:
+    return x.contiguous() if isinstance(x, Tensor) else x
 
 
 class _Function(torch.autograd.Function):
@@ -84,6 +89,7 @@ class _Function(torch.autograd.Function):
             for port, layout in program.deferred.items()
         }
         ctx.forms = [ctx.deferred.get(x) or x.share.form if isinstance(x, Sharded) else None for x in differentiated]
+        ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
         ctx.save_for_backward(*(inputs[port] for port in program.rereads if port not in program.updates))
@@ -107,8 +113,10 @@ class _Function(torch.autograd.Function):
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
         reached -= ctx.execution.host.unreached() if ctx.execution.host else frozenset()
         return None, *(
-            None if port not in reached else gradient if form is None else Sharded(Share(gradient, form))
-            for port, gradient, form in zip(ctx.execution.program.gradients, gradients, ctx.forms, strict=True)
+            None if port not in reached else gradient if form is None else Sharded(Share(gradient, form, tier))
+            for port, gradient, form, tier in zip(
+                ctx.execution.program.gradients, gradients, ctx.forms, ctx.tiers, strict=True
+            )
         )
 
 

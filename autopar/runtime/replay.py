@@ -45,7 +45,7 @@ def suits(program: Program) -> bool:
     """A library's own operator may do work on the host, which a replay would leave out. So may experts."""
     plan, graph = program.plan, program.schedule.graph
     is_small = plan.step_time <= MAX_SECONDS and COPIES * plan.peak_memory <= plan.predicted.memory_cap
-    is_ours = not (plan.experts or plan.pipeline) and all(
+    is_ours = not (plan.experts or plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar") for node in graph.nodes if node.call
     )
     return is_small and is_ours and graph.symbols is None and plan.options.backend == "inductor"

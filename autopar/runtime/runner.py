@@ -33,8 +33,9 @@ from autopar.runtime.local_batch import LocalBatch, local_batch
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import run_gathered
+from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import ParameterStore
-from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
@@ -121,7 +122,7 @@ class Runner:
         """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
         self._follow_parameters()
         args, kwargs = map_tensors((args, kwargs), self._on_device)
-        if self.world.control is None:
+        if self.world.control is None and not self.store.offloads:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
         leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
@@ -140,6 +141,13 @@ class Runner:
         self._follow_parameters()
         self.store.adopt(State(self.model))
         self._adopted = None
+
+    def offload_early(self) -> None:
+        """Before there is a plan, for state that the device could not hold."""
+        self.store.offloads = True
+        self.store.adopt(State(self.model))
+        places = [(self.planner.tier, True)] * len(parameters := self.store.parameters)
+        self.store.lay_out([spread(x, self.world) for x in parameters], self.world, places)
 
     def resume(self, plan: Plan | None) -> None:
         """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""
@@ -200,13 +208,17 @@ class Runner:
             self._agreement.check_same_state(self._state)
             seed = self.world.gather(drawn or _draw_seed(variant))[0]
 
+        program = variant.program
+        if program.stepped_away and not self.store.offloads:
+            self.store.offloads, self._adopted = True, None
         if self._adopted is not self._state:
             if self.store.adopt(self._state):
                 self._variants.refresh()
             self._adopted, self.program = self._state, None
-        if self.program is not variant.program or self.store.have_moved():
-            self.store.lay_out(variant.program.layouts, self.world)
-        self.program = variant.program
+        if self.program is not program or self.store.have_moved():
+            tiers = (self.planner.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
+            self.store.lay_out(program.layouts, self.world, [(x, i in program.fetched) for i, x in enumerate(tiers)])
+        self.program = program
         return variant, seed
 
     def _run(
@@ -314,7 +326,7 @@ def _summary(item: Any, tensors: list[Tensor]) -> object:
 
 def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, int] | None:
     """The graph takes its inputs to be separate, so a change to one would not show in another that overlaps it."""
-    spans = [_span(_torch.local_of(tensor)) for tensor in inputs] if updates else []
+    spans = [_span(tensor) for tensor in inputs] if updates else []
     furthest, changed = (0, -1), set(updates)
     for start, end, port in sorted((start, end, port) for port, (start, end) in enumerate(spans) if start < end):
         if start < furthest[0] and not changed.isdisjoint((port, furthest[1])):
@@ -324,5 +336,8 @@ def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int,
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
+    if isinstance(tensor, Sharded) and tensor.share.is_away:
+        return 0, 0
+    tensor = _torch.local_of(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())

@@ -86,6 +86,7 @@ def check_ranks_agree(world: World, model: nn.Module, settings: Settings) -> Non
     tensors = chain(model.named_parameters(), model.named_buffers())
     facts = {name: repr(TensorType.of(tensor)) + " on the meta device" * tensor.is_meta for name, tensor in tensors}
     facts |= {f"the option {name}": repr(value) for name, value in asdict(settings.options).items()}
+    facts["the option offload_to"] = "given" if settings.options.offload_to else "missing"  # each rank may have its own
     facts["the plan"] = settings.given.digest if settings.given else "missing"
     facts |= {
         "the pin": repr(settings.pins),

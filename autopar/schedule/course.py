@@ -164,7 +164,7 @@ def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[Kind, J
                 _START._replace(work=Work.BACKWARD if node.role is Role.TANGENT else Work.FORWARD),
             )
     for job, task in schedule.tasks.items():
-        makers.update(dict.fromkeys(task.made, (Kind.MADE, job)))
+        makers.update((local, (Kind.MADE, job)) for local in task.made if local not in schedule.handles)
         makers.update(dict.fromkeys(task.totals, (Kind.TOTAL, job)))
         makers.update((run.outputs[0], (Kind.JOIN, job)) for run in task.joins)
     return makers

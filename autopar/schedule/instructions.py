@@ -13,7 +13,7 @@ from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ir.layout import Layout, Placement
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Local:
     """One device's part of a value, in one layout. A converted or recomputed copy is another `Local`."""
 
@@ -127,12 +127,20 @@ class ExchangePart:
         return self.index == self.exchange.rounds
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """The start of copying tensors to the device or off it, or the wait for that. Each input gives one output."""
+
+    fetches: bool
+    is_start: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """What is emitted as one function: straight-line instructions, a loop, or a part of an exchange."""
+    """What is emitted as one function: straight-line instructions, a loop, a part of an exchange, or a transfer."""
 
     phase: int
-    body: tuple[Instruction, ...] | Loop | ExchangePart
+    body: tuple[Instruction, ...] | Loop | ExchangePart | Transfer
     inputs: tuple[Local, ...]
     outputs: tuple[Local, ...]
     """What other segments read, or the step returns. An exchange's first part takes, and its last part gives."""
@@ -140,6 +148,8 @@ class Segment:
     @property
     def instructions(self) -> Sequence[Instruction | Loop]:
         """An exchange's instructions count in its first part."""
+        if isinstance(self.body, Transfer):
+            return ()
         if isinstance(self.body, ExchangePart):
             return () if self.body.index else self.body.exchange.instructions
         return (self.body,) if isinstance(self.body, Loop) else self.body
@@ -205,6 +215,8 @@ class Schedule:
     """With gradient accumulation, the all-reduces that wait for the last backward pass."""
     tasks: Mapping[Job, Task] = field(default_factory=dict)
     """With microbatches: the same segments, in the groups that schedule/course.py puts in order."""
+    handles: Mapping[Local, Local] = field(default_factory=dict)
+    """For each tensor that is offloaded, what stands for it meanwhile."""
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -222,7 +234,7 @@ class Schedule:
     def ends(self) -> dict[Node, Local]:
         """The tensor of each source and sink: what the step takes and what it returns."""
         runs = (each for phase in self.order for each in phase if isinstance(each, Run))
-        return {run.node: run.outputs[0] for run in runs if run.node.call is None}
+        return {run.node: self.handles.get(x := run.outputs[0], x) for run in runs if run.node.call is None}
 
     @cached_property
     def kept(self) -> tuple[Local, ...]:

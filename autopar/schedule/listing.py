@@ -16,6 +16,7 @@ from autopar.schedule.instructions import (
     Loop,
     Schedule,
     Segment,
+    Transfer,
     Zeros,
 )
 
@@ -43,6 +44,8 @@ def _title(job: Job, schedule: Schedule) -> str:
 
 
 def _kind(segment: Segment) -> str:
+    if isinstance(segment.body, Transfer):
+        return f", {'start to' if segment.body.is_start else 'wait to'} {'fetch' if segment.body.fetches else 'stash'}"
     if isinstance(segment.body, Loop):
         return f", {segment.body.size} in chunks of {segment.body.width}"
     if isinstance(segment.body, ExchangePart):
@@ -52,7 +55,9 @@ def _kind(segment: Segment) -> str:
 
 def _body(segment: Segment, mesh: Mesh) -> Iterator[str]:
     body = segment.body
-    if not isinstance(body, ExchangePart):
+    if isinstance(body, Transfer):
+        yield ", ".join(_tensor(local).replace(".travelling", "") for local in segment.outputs)
+    elif not isinstance(body, ExchangePart):
         yield from (_line(each, mesh) for each in (body.body if isinstance(body, Loop) else body))
     elif body.index:
         yield ", ".join(_tensor(each.outputs[0]) for each in body.exchange.instructions if isinstance(each, Convert))

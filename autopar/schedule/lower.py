@@ -14,22 +14,27 @@ from autopar.schedule.instructions import (
     Segment,
     needed_before,
 )
-from autopar.schedule.loops import with_loops
+from autopar.schedule.loops import Looped, with_loops
 from autopar.schedule.order import order
 from autopar.schedule.overlap import with_overlap
 from autopar.schedule.segments import segments_of
 from autopar.schedule.tasks import in_tasks
+from autopar.schedule.transfers import with_transfers
 
 
 def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> Schedule:
-    """Order the nodes, roll the chunk loops, move collectives to overlap compute, and replay nested regions.
+    """Order the nodes, roll the chunk loops, move collectives to overlap compute, replay nested regions, and offload.
 
     A caller that has `order(graph, decisions)` already passes it as `ordered`. Loops and overlap do not change it.
     """
     ordered = order(graph, decisions) if ordered is None else ordered
-    looped = with_loops(ordered, decisions)
-    if decisions.pipeline:
-        return in_tasks(graph, decisions, ordered, looped)
+    schedule = (in_tasks if decisions.pipeline else _in_passes)(
+        graph, decisions, ordered, with_loops(ordered, decisions)
+    )
+    return with_transfers(schedule) if decisions.offload else schedule
+
+
+def _in_passes(graph: Graph, decisions: Decisions, ordered: Order, looped: Sequence[Looped]) -> Schedule:
     readers = Counter(local for phase in looped for instruction in phase for local in instruction.inputs)
     phases = with_overlap(looped, graph, decisions.mesh) if decisions.overlap else looped
     segments = [segment for index, phase in enumerate(phases) for segment in segments_of(index, phase, readers)]

@@ -1,8 +1,9 @@
 """Sorting the instructions of a graph with microbatches into tasks: by pass, by when they run, and by span."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.decisions import Decisions, Pipeline
@@ -60,11 +61,15 @@ def in_tasks(graph: Graph, decisions: Decisions, ordered: Order, looped: Sequenc
     tasks = {job: task(job) for job in segments if segments[job] or joins[job]} | dict(
         _returns(graph, pipeline, looped)
     )
-    forward, backward = (
-        tuple(segment for job, each in tasks.items() if (job.work is Work.FORWARD) == side for segment in each.segments)
-        for side in (True, False)
-    )
-    return Schedule(graph, decisions, ordered, forward, backward, tasks=tasks)
+    return Schedule(graph, decisions, ordered, tasks=tasks, **passes_of(tasks))
+
+
+def passes_of(tasks: Mapping[Job, Task]) -> dict[str, Any]:
+    """The tasks' segments, as a schedule's `forward` and `backward`."""
+    return {
+        name: tuple(x for job, task in tasks.items() if (job.work is Work.FORWARD) == is_forward for x in task.segments)
+        for name, is_forward in (("forward", True), ("backward", False))
+    }
 
 
 def _is(run: Run, op: object) -> bool:

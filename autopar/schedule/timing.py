@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -10,14 +10,16 @@ import torch
 from autopar import ops
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.cost import Costs, local_bytes
-from autopar.ir.graph import Role, TensorType
-from autopar.ir.layout import Partial, Shard
+from autopar.analysis.rules.experts import share_for_backward
+from autopar.analysis.weights import is_weights_gradient
+from autopar.ir.decisions import Offload
+from autopar.ir.graph import Node, Role, TensorType
+from autopar.ir.layout import Layout, Partial, Shard
 from autopar.ir.options import Options
 from autopar.schedule.course import Bundle, Course, chart
 from autopar.schedule.instructions import (
     Accumulate,
     Convert,
-    Exchange,
     ExchangePart,
     Instruction,
     Job,
@@ -26,6 +28,7 @@ from autopar.schedule.instructions import (
     Run,
     Schedule,
     Segment,
+    Transfer,
     Work,
 )
 from autopar.schedule.turns import Place, Turn, play
@@ -96,7 +99,8 @@ def _time_course(course: Course, costs: Costs, options: Options) -> Timing:
         job, number = action.turn
         for kind, amount in tasks[job].kinds.items():
             is_repeat = number >= len(split.sizes) and job.work is Work.FORWARD and kind == "compute"
-            result.kinds["recomputation" if is_repeat else kind] += amount and amount * (end - start) / seconds[job]
+            kind = "recomputation" if is_repeat else kind
+            result.kinds[kind] = result.kinds.get(kind, 0.0) + (amount and amount * (end - start) / seconds[job])
         for key, calls in tasks[job].collectives.items():
             result.collectives[key] += calls
         for message in action.sends:
@@ -112,7 +116,8 @@ class _Clock:
         self.timing = Timing()
         self._graph, self._costs, self._options, self._kept = schedule.graph, costs, options, set(schedule.kept)
         self._read = schedule.readers.keys()
-        self._left: list[dict[Exchange, float]] = [{} for _ in costs.mesh]
+        self._offload, self._fills = schedule.decisions.offload, schedule.decisions.overlap
+        self._left: list[dict[Hashable, float]] = [{} for _ in (*costs.mesh, "to the device", "off it")]
 
     def work(self, kind: str, seconds: float) -> None:
         self.timing.kinds[kind] += seconds
@@ -125,6 +130,8 @@ class _Clock:
         phase = None if is_replay else segment.phase
         if isinstance(segment.body, ExchangePart):
             self.exchange(segment.body)
+        elif isinstance(segment.body, Transfer):
+            self._transfer(segment, segment.body)
         elif isinstance(segment.body, Loop):
             self.run(segment.body.body, phase)
             self.work("chunking", loop_overhead(segment.body, self._read, self._costs))
@@ -133,11 +140,18 @@ class _Clock:
 
     def run(self, instructions: Sequence[Instruction], phase: int | None, elsewhere: str = "recomputation") -> None:
         """A node that runs outside its own phase counts as `elsewhere`."""
+        spare = 0.0  # the seconds of a weight's gradient, which the code puts off until a collective has started
         for instruction in instructions:
             if isinstance(instruction, Convert):
                 for type, hop in _hops(instruction, self._costs):
-                    self.timing.kinds["communication" if hop.move.is_collective else "compute"] += self._hop(type, hop)
+                    seconds, is_sent = self._hop(type, hop), hop.move.is_collective
+                    hidden, spare = (
+                        (min(spare, seconds * self._costs.hardware.overlap), 0.0) if is_sent else (0.0, spare)
+                    )
+                    self.timing.kinds["communication" if is_sent else "compute"] += seconds - hidden
             elif isinstance(instruction, Run):
+                if self._fills and is_weights_gradient(self._graph, instruction.node):
+                    spare = self._costs.compute(instruction.node, instruction.strategy)
                 self._node(instruction, "compute" if self._graph.phase[instruction.node] == phase else elsewhere)
             elif isinstance(instruction, Accumulate):
                 self._node(instruction.run, "compute")
@@ -164,20 +178,32 @@ class _Clock:
         for type, hop in (pair for conversion in deferred for pair in _hops(conversion, self._costs)):
             self.timing.kinds["communication"] += self._hop(type, hop, exchanged=True, share=share)
 
+    def _transfer(self, segment: Segment, transfer: Transfer) -> None:
+        hardware, queue = self._costs.hardware, self._left[-1 - transfer.fetches]
+        if transfer.is_start:
+            size = sum(local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
+            seconds = size / hardware.host_bandwidth + len(segment.outputs) * hardware.kernel_latency
+            queue[segment.outputs], exposed = seconds * hardware.overlap, seconds * (1 - hardware.overlap)
+        else:
+            exposed = queue.pop(segment.inputs)
+        self.timing.kinds["offload"] = self.timing.kinds.get("offload", 0.0) + exposed
+
     def _node(self, run: Run, kind: str) -> None:
         costs = self._costs
         keeping = sum(costs.keeping(x.value, x.layout) for x in run.outputs if x in self._kept)
         seconds = costs.compute(run.node, run.strategy) + keeping
-        for traffic, whole, exposed in costs.traffic(run.node, run.strategy):
+        traffic_of = list(costs.traffic(run.node, run.strategy))
+        if kind == "recomputation" and run.outputs[0] not in self._read and (share := share_for_backward(run.node)):
+            seconds, traffic_of = share * (seconds - sum(exposed for *_, exposed in traffic_of)), []
+        for traffic, whole, exposed in traffic_of:
             calls = self.timing.collectives[Move.ALL_TO_ALL.value, traffic.axis]
             calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * traffic.calls
             self.timing.kinds["communication"] += exposed
             seconds -= exposed
         self.work(kind, seconds)
-        if run.node.role is Role.GRADIENT and self._graph.parameter_of(run.node):
-            type = run.node.uses[0].type
-            seconds = costs.optimizer(type, run.outputs[0].layout, self._options.optimizer_bytes(type.dtype.itemsize))
-            self.timing.kinds["optimizer"] += seconds / self._options.accumulate
+        if run.node.role is Role.GRADIENT and (parameter := self._graph.parameter_of(run.node)):
+            seconds = stepping(parameter, run.outputs[0].layout, costs, self._options, self._offload)
+            self.timing.kinds["optimizer"] += seconds
 
     def _hop(self, type: TensorType, hop: Hop, exchanged: bool = False, share: float = 1) -> float:
         seconds = self._costs.hop(type, hop, exchanged) * share
@@ -185,6 +211,14 @@ class _Clock:
             sent = hop.elements_sent(type.shape, self._costs.mesh) * type.dtype.itemsize * share
             self.timing.collectives[hop.move.value, hop.axis].append((sent, seconds))
         return seconds
+
+
+def stepping(parameter: Node, layout: Layout, costs: Costs, options: Options, offload: Offload) -> float:
+    """The optimizer's seconds for one parameter, for each backward pass."""
+    type, state = parameter.type, options.optimizer_bytes(parameter.type.dtype.itemsize)
+    if parameter.name in offload.optimizer:
+        return costs.optimizer_on_host(type, layout, state, parameter.name in offload.parameters) / options.accumulate
+    return costs.optimizer(type, layout, state) / options.accumulate
 
 
 def _hops(conversion: Convert, costs: Costs) -> Iterator[tuple[TensorType, Hop]]:

@@ -18,6 +18,7 @@ from autopar.schedule.instructions import (
     Run,
     Schedule,
     Segment,
+    Transfer,
     flattened,
     is_sink,
 )
@@ -79,7 +80,7 @@ def _dataflow(segments: Sequence[Segment], alive: set[Local]) -> Iterator[str]:
     started: dict[Exchange, tuple[int, set[Local]]] = {}
     for segment in segments:
         yield from (f"{x.value.name} is passed on before it is made" for x in segment.inputs if x not in alive)
-        inside = set(segment.inputs)
+        inside = {*segment.inputs, *(segment.outputs if isinstance(segment.body, Transfer) else ())}
         if isinstance(part := segment.body, ExchangePart):
             due, inside = started.pop(part.exchange, (0, inside))
             if part.index != due:

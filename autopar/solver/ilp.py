@@ -25,6 +25,7 @@ from autopar.analysis.weights import is_gradient, unreduced
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
 from autopar.ir.layout import Layout
+from autopar.schedule.timing import stepping
 from autopar.solver.choices import Choices
 from autopar.solver.linear import ZERO, Linear, Model, total
 from autopar.solver.problem import Problem, Twins
@@ -110,7 +111,9 @@ class IntegerProgram:
         )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
         decisions = Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap)
-        return replace(decisions, accumulates=self.problem.defers, pipeline=self.problem.pipeline)
+        return replace(
+            decisions, accumulates=self.problem.defers, pipeline=self.problem.pipeline, offload=self.problem.offload
+        )
 
     def routes_of(self, region: int) -> dict[Value, Route]:
         leader = self.twins.region[region]
@@ -144,10 +147,15 @@ class IntegerProgram:
             self._ranks += [option * (rank * count) for rank, option in enumerate(self.chosen[node])]
         times = [self._costs.compute(node, strategy) for strategy in strategies]
         if node in self.problem.trained:
-            type = node.results[0].type
-            state = self.problem.options.optimizer_bytes(type.dtype.itemsize)
-            passes = self.problem.options.accumulate
-            times = [self._costs.optimizer(type, strategy.results[0], state) / passes for strategy in strategies]
+            times = [
+                stepping(node, x.results[0], self._costs, self.problem.options, self.problem.offload)
+                for x in strategies
+            ]
+        if node.name in self.problem.offload.parameters:  # it is fetched twice, and its gradient is stashed
+            sizes = (local_bytes(node.type, x.results[0], self.problem.mesh) for x in strategies)
+            times = [
+                time + 3 * size / self.problem.hardware.host_bandwidth for time, size in zip(times, sizes, strict=True)
+            ]
         parts = self._times if node in self.problem.trained else self._computing[self._graph.phase[node]]
         parts += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
         self.least_time += min(times) * count

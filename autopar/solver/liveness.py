@@ -101,6 +101,13 @@ class Liveness:
     def _runs(self, stage: int, phase: int) -> bool:
         return phase == len(self._stage) or self._stage[phase] == stage
 
+    def _leaves(self, node: Node) -> bool:
+        """Whether it is a parameter that is offloaded, or the gradient of one."""
+        return (self._graph.parameter_of(node) or node).name in self._program.problem.offload.parameters
+
+    def _end_of(self, phase: int) -> Point:
+        return phase, 2 * len(self._graph.regions[self._graph.region_at(phase)].nodes)
+
     def _is_on(self, stage: int, source: Node) -> bool:
         pipeline = self._program.problem.pipeline
         return pipeline is None or pipeline.homes.get(source.name, stage) == stage
@@ -115,17 +122,15 @@ class Liveness:
         problem, parts = self._program.problem, []
         for node in self._graph.nodes:
             if node.role in (Role.PARAMETER, Role.INPUT) and self._is_on(stage, node):
-                itemsize = node.results[0].type.dtype.itemsize
-                state = problem.options.optimizer_bytes(itemsize) if node in problem.trained else 0
-                is_accumulated = node in problem.trained and problem.options.accumulate > 1
-                parts.append(self._size(node.results[0]) * (1 + is_accumulated + state / itemsize))
+                copies = problem.copies_of(node, gradients=problem.options.accumulate > 1)
+                parts.append(self._size(node.results[0]) * copies)
         return total(parts)
 
     def _scratch(self, stage: int) -> Linear:
         """Linear in the sizes wherever the largest parameter stays the largest."""
-        problem = self._program.problem
+        problem, away = self._program.problem, self._program.problem.offload.optimizer
         trained = (node for node in self._graph.parameters.values() if node in problem.trained)
-        values = [node.results[0] for node in trained if self._is_on(stage, node)]
+        values = [node.results[0] for node in trained if self._is_on(stage, node) and node.name not in away]
         sizes = [value.type.nbytes for value in values]
         weights = optimizer_scratch(sizes, problem.options, problem.hardware.device)
         return total(self._size(value) * weight for value, weight in zip(values, weights, strict=True))
@@ -142,7 +147,7 @@ class Liveness:
                 yield stage, routes(phase)[node.uses[0].value].copies[0], 0, end - 1
             elif is_copy or is_marker(node, markers.total, markers.joined):
                 yield stage, self._size(node.results[0]), 0, end - 1
-            elif node.role is Role.GRADIENT and (parameter := graph.parameter_of(node)):
+            elif node.role is Role.GRADIENT and (parameter := graph.parameter_of(node)) and not self._leaves(node):
                 yield pipeline.homes[parameter.name], program.stored(node), end, end
 
     def _lifetimes(self) -> Iterator[Lifetime]:
@@ -164,11 +169,17 @@ class Liveness:
                     yield program.size(value, route.held), _after(early[-1]), late[-1]
 
         for node, phase in graph.phase.items():
+            for points in reads[node.results[0]].values() if node.results and self._leaves(node) else ():
+                yield self._size(node.results[0]), (points[0][0], 0), points[-1]
             if node.when is not When.EACH or is_marker(node, markers.total, markers.joined):
                 continue
             start = phase, orders[phase][node]
             if node.role in (Role.OUTPUT, Role.GRADIENT):
-                yield program.stored(node), _after(start), (len(orders), 0)
+                yield (
+                    program.stored(node),
+                    _after(start),
+                    self._end_of(phase) if self._leaves(node) else (len(orders), 0),
+                )
             for value in node.results if node.role in (Role.COMPUTE, Role.TANGENT) else ():
                 yield from self._lifetimes_of(value, start, reads[value], orders[graph.mirror(phase)].get(node))
 
@@ -184,10 +195,13 @@ class Liveness:
         if (kept := program.kept.get(program.twins.value[value])) is None:
             return
         others = [points[-1] for phase, points in reads.items() if phase >= middle and phase != own]
+        is_stashed = start[0] in program.problem.offload.activations
+        if is_stashed:
+            yield kept[0], _after(end), self._end_of(end[0])
         if others:
-            yield kept[0], _after(end), (end := max(others))
+            yield kept[0], (max(others)[0], 0) if is_stashed else _after(end), (end := max(others))
         if own in reads:
-            yield kept[1], _after(end), reads[own][-1]
+            yield kept[1], (own, 0) if is_stashed else _after(end), reads[own][-1]
             if redone_at is not None and not is_fused:
                 size = program.size(value, program.made(value, again=True))
                 yield size * self._share(value, own), (own, redone_at), reads[own][-1]

@@ -8,7 +8,7 @@ from functools import cached_property
 from autopar.analysis.cost import Costs
 from autopar.analysis.regions import repeats
 from autopar.analysis.weights import exchanged
-from autopar.ir.decisions import Pipeline
+from autopar.ir.decisions import Offload, Pipeline
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, by_rows, replicated
@@ -28,6 +28,7 @@ class Problem:
     """The inputs and outputs of which the caller holds only its own rows."""
     pipeline: Pipeline | None = None
     """For a graph with microbatches. `mesh` is then one stage's."""
+    offload: Offload = Offload()
 
     def given_layout(self, node: Node) -> Layout:
         """The layout in which the caller passes an input or gets an output. Conversions from there are the plan's."""
@@ -55,12 +56,14 @@ class Problem:
     @property
     def least_state(self) -> float:
         """Bytes of parameters, gradients and optimizer state on a device, if they are spread as far as they may be."""
-        total = 0.0
-        for node in self.graph.parameters.values():
-            type = node.results[0].type
-            copies = 2 + self.options.optimizer_bytes(type.dtype.itemsize) / type.dtype.itemsize
-            total += type.nbytes * (copies if node in self.trained else 1)
+        total = sum(node.type.nbytes * self.copies_of(node, gradients=1) for node in self.graph.parameters.values())
         return total / self.stages / (1 if self.options.strategy == "ddp" else math.prod(self.mesh))
+
+    def copies_of(self, parameter: Node, gradients: int) -> float:
+        """How many times its own bytes stay on the device for a parameter, with so many gradients if it is trained."""
+        itemsize, is_trained = parameter.type.dtype.itemsize, parameter in self.trained
+        state = self.options.optimizer_bytes(itemsize) / itemsize * (parameter.name not in self.offload.optimizer)
+        return (1 + gradients * is_trained) * (parameter.name not in self.offload.parameters) + state * is_trained
 
     @property
     def stages(self) -> int:
@@ -73,7 +76,7 @@ class Problem:
     @property
     def defers(self) -> bool:
         """Whether all-reduces wait for the last of several calls' backward passes."""
-        return self.options.accumulate > 1 and not self.pipeline
+        return self.options.accumulate > 1 and not (self.pipeline or self.offload)
 
     def stage_of(self, region: int) -> int:
         return self.pipeline.stage_of(region) if self.pipeline else 0

@@ -14,7 +14,7 @@ from autopar.analysis.memory import Footprint
 from autopar.analysis.rules import has_plain_functions
 from autopar.errors import InfeasibleError
 from autopar.ir.decisions import Decisions, Strategy
-from autopar.ir.graph import Node, Value
+from autopar.ir.graph import Node, Role, Value
 from autopar.ir.hardware import PRESETS, Hardware
 from autopar.ir.mesh import show_mesh
 from autopar.ir.units import show_bytes
@@ -101,7 +101,8 @@ def squeeze(search: "Search", cap: int) -> Solution:
     if (footprint := (nested or flat).footprint).peak > cap:
         error = InfeasibleError(
             f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
-            f" (memory={footprint.peak}): {footprint}.{_advice(problem, footprint, cap)}",
+            f" (memory={footprint.peak}): {footprint}.{_advice(problem, footprint, cap)}"
+            + _offloaded(problem, footprint),
             footprint.peak,
         )
         raise DoesNotFit(error, (nested or flat).solution, footprint)
@@ -127,6 +128,20 @@ def _advice(problem: Problem, footprint: Footprint, cap: int) -> str:
     devices = math.prod(problem.mesh) * problem.stages
     factor = 2 ** math.ceil(math.log2((footprint.peak - whole) / (cap - whole)))
     return f" Or, by an estimate, at least {devices * factor:,} devices."
+
+
+def _offloaded(problem: Problem, footprint: Footprint) -> str:
+    if problem.offload:
+        return f" That is with {show_bytes(footprint.host)} offloaded."
+    state = sum(footprint.kinds.get(kind, 0) for kind in ("parameters", "gradients", "optimizer"))
+    blocks = (
+        sum(x.type.nbytes for x in region.forward if x.role is Role.PARAMETER) for region in problem.graph.regions
+    )
+    rest = footprint.peak - state + 2 * max(blocks)
+    if rest > 0.8 * footprint.peak:
+        return ""
+    how = "offload_to=<a folder>" if problem.hardware.device == "cpu" else "offload, and enough host memory,"
+    return f" With {how} about {show_bytes(rest)} would do, and {show_bytes(state)} would wait off the device."
 
 
 class Search:
@@ -219,6 +234,7 @@ class Search:
         """Add the loops that bring each phase within `cap`, as far as that goes."""
         graph, excess = self.problem.graph, [0.0] * (len(self.problem.graph.phases) + 1)
         ordered = order(graph, solution.decisions)
+        solution = replace(solution, decisions=self.quieted(solution.decisions, cap))
 
         def looped() -> tuple[Schedule, Footprint]:
             schedule = lower(graph, self._chunker.with_loops(solution.decisions, ordered, excess), ordered)
@@ -240,11 +256,21 @@ class Search:
                 break
         return Checked(replace(solution, decisions=best[0].decisions), self._time(best[0]), best[1])
 
+    def quieted(self, decisions: Decisions, cap: float) -> Decisions:
+        """Offloaded tensors travel during the phases that have room for them."""
+        if not decisions.offload:
+            return decisions
+        peaks = self._footprint(
+            busy := replace(decisions, offload=replace(decisions.offload, quiet=frozenset()))
+        ).phases
+        quiet = frozenset(phase for phase, peak in enumerate(peaks[:-1]) if peak > cap)
+        return replace(busy, offload=replace(busy.offload, quiet=quiet))
+
     def _finest(self, solution: Solution) -> Checked:
         """With loops down to the peak that the finest chunks would leave."""
         if self.chunks == 1:
             return self.chunk(solution, 1, 0)
-        peaks = self._footprint(solution.decisions).phases
+        peaks = self._footprint(self.quieted(solution.decisions, 0)).phases
         high = [phase for phase, peak in enumerate(peaks[:-1]) if peak > peaks[-1]]
         savings = self._chunker.savings(solution.decisions, high)
         return self.chunk(solution, self.chunks, 1.005 * max(peak - savings.get(i, 0) for i, peak in enumerate(peaks)))

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import autopar
-from autopar.cli.measure import peak_bytes
+from autopar.cli.measure import peak_bytes, rise_in_memory
 from tests.models import Lambda, Stack
 from tests.ranks import Ranks
 
@@ -36,6 +36,35 @@ def skewed_peaks(factor):
     return cap, model.plan.experts[0].splits, peak
 
 
+def offloaded_peaks(folder):
+    """Of a step, of saving and of loading, under a quarter of a rank's state."""
+    with torch.device("meta"):
+        model = Stack(512, 2048, depth=12)
+    cap, x = 2 * sum(p.numel() for p in model.parameters()), torch.randn(256, 512)
+    model = autopar.compile(model, memory=cap, offload_to=folder, backend="eager")
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(x).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    saving = (
+        lambda: autopar.save(f"{folder}/saved", model, optimizer),
+        lambda: autopar.load(f"{folder}/saved", model, optimizer),
+    )
+    return cap, model.plan.predicted.memory, [rise_in_memory(work) for work in (step, *saving)]
+
+
+def staged_peaks(schedule):
+    x, options = torch.randn(8192, 128), {"backend": "eager", "stages": 2, "microbatches": 4, "schedule": schedule}
+    model = Lambda(lambda m, x: m.stack(x).mean(), stack=Stack(128, 1024, depth=4))
+    peak = measured(model := autopar.compile(model, **options), x, 0)[2]
+    return model.plan.pipeline.predicted[torch.distributed.get_rank()].peak_memory, peak
+
+
 def measured(model, x, cap):
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -52,7 +81,7 @@ def measured(model, x, cap):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
-def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(monkeypatch):
+def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(monkeypatch, tmp_path):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that what is freed leaves the resident set
     ranks = Ranks(2, "spawn")
     try:
@@ -61,5 +90,9 @@ def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(monkeypatch)
         for factor in ("exchange", "expert"):
             for cap, splits, peak in ranks.run(skewed_peaks, factor):
                 assert splits == (factor,) and peak <= cap
+        for predicted, peak in (x for name in ("1f1b", "zero-bubble") for x in ranks.run(staged_peaks, name)):
+            assert 0.95 * predicted <= peak <= predicted
+        for cap, kinds, (step, *others) in ranks.run(offloaded_peaks, tmp_path):
+            assert max(step + kinds["parameters"] + kinds["optimizer"], *others) <= cap
     finally:
         ranks.close()

@@ -55,6 +55,14 @@ def _flops(call: Call) -> int:
     return int(2 * pairs * features * (hidden * (1 + wanted[0]) + inner * (1 + wanted[2])))
 
 
+def share_for_backward(node: Node) -> float:
+    """Of a layer's work, if it is recomputed only for what its backward keeps: the first matmul, with no traffic."""
+    if node.call is None or node.call.op is not ops.routed_experts:
+        return 0
+    _, _, hidden, inner = _sizes(node.call)
+    return hidden / (hidden + inner)
+
+
 def _shuffled(call: Call) -> int:
     """Each of a pair's rows is written once and read once."""
     pairs, features, hidden, inner = _sizes(call)

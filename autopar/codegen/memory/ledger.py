@@ -8,9 +8,10 @@ from autopar.codegen.chunks import LoopCode
 from autopar.codegen.emit import Routine
 from autopar.codegen.memory.storages import Profile
 from autopar.codegen.tracing import Code
+from autopar.codegen.transfers import TransferCode
 from autopar.schedule.instructions import Local
 
-Profiler = Callable[[Code | LoopCode], Profile]
+Profiler = Callable[[Code | LoopCode | TransferCode], Profile]
 
 
 class Ledger:

@@ -12,6 +12,7 @@ from autopar.codegen.chunks import LoopCode, accumulator_dtype
 from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import last_reads, storages
 from autopar.codegen.tracing import Code
+from autopar.codegen.transfers import TransferCode
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Profile:
     """Each output that lies in an input's memory, with that input."""
 
 
-def profile(code: Code | LoopCode, device: str) -> Profile:
+def profile(code: Code | LoopCode | TransferCode, device: str) -> Profile:
+    if isinstance(code, TransferCode):
+        return _profile_transfer(code)
     if isinstance(code, LoopCode):
         return _profile_loop(code, device)
     graph = code.module.graph
@@ -51,6 +54,14 @@ def _scratch(node: fx.Node, device: str) -> int:
         return 0
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta.get("val"))
     return formula(device, node.meta.get("val"), **_torch.named_arguments(node.target, args, kwargs))
+
+
+def _profile_transfer(code: TransferCode) -> Profile:
+    """A tensor has its memory from the start of its fetch, and to the end of its stash."""
+    nothing, fetches = (0,) * len(code.sizes), code.transfer.fetches
+    if fetches and code.transfer.is_start:
+        return Profile(((sum(code.sizes), ()),), tuple(code.sizes))
+    return Profile((), nothing, tuple((i, i) for i in range(len(nothing))) if fetches or code.transfer.is_start else ())
 
 
 def _profile_loop(code: LoopCode, device: str) -> Profile:

@@ -7,25 +7,32 @@ import torch
 from torch import fx
 
 from autopar import ops
-from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, readers, storages
+from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, storages
+
+aten = torch.ops.aten
 
 
 def fill_waits(graph: fx.Graph) -> None:
     """A matmul that nothing here reads, such as a weight's gradient, is put off until a collective has started."""
     spare: list[fx.Node] = []
     for node in list(graph.nodes):
-        if node.target in (torch.ops.aten.mm.default, ops.live_outer) and all(
-            reader.op == "output" for reader in readers(node)
-        ):
-            spare = _with_views(node)
+        if node.target in (aten.mm.default, ops.live_outer) and (tail := _tail(node)):
+            spare = tail
         elif is_wait(node):
             for other in (other for other in spare if other < node):
                 node.prepend(other)
             spare = []
 
 
-def _with_views(node: fx.Node) -> list[fx.Node]:
-    return [node, *(view for user in node.users if is_view(user) for view in _with_views(user))]
+def _tail(node: fx.Node) -> list[fx.Node]:
+    """A node with all that follows from it, if that only casts it, adds it to a total or returns it."""
+    found = [node]
+    for user in (user for user in node.users if user.op != "output"):
+        is_last = user.target is aten.add_.Tensor and not user.users
+        if not (tail := _tail(user) if is_last or is_view(user) or user.target is aten._to_copy.default else []):
+            return []
+        found += tail
+    return found
 
 
 def cut_at_waits(whole: fx.Graph, rounds: int) -> Iterator[fx.GraphModule]:

@@ -13,6 +13,7 @@ from autopar.planning.bind import bind
 from autopar.planning.narrower import narrower
 from autopar.planning.tracing import Traced
 from autopar.runtime.channels import Channels
+from autopar.runtime.offload.tier import Tier
 from autopar.runtime.world import World
 from autopar.schedule.lower import lower
 from autopar.schedule.ragged import check_ragged
@@ -26,14 +27,17 @@ def build(
     backend: str,
     lengths: Lengths | None = None,
     library: Library | None = None,
+    tier: Tier | None = None,
 ) -> Program:
     """It does not communicate."""
+    if plan.offload and tier:
+        tier.reserve(plan.offload.host_memory)
     graph = traced.graph_for(plan)
     schedule = verify(lower(graph, bind(plan, graph, lengths)))
     if rows := traced.own_rows:
         check_ragged(schedule, rows.whole, rows.lengths | {rows.own})
     if plan.pipeline is None:
-        return link(emit(schedule, world.place, backend), plan, world.device, library)
+        return link(emit(schedule, world.place, backend), plan, world.device, library, tier)
 
     schedules, place, stage, channels = [schedule], world.place, 0, None
     if len(set(plan.pipeline.rows)) > 1:
@@ -44,5 +48,5 @@ def build(
         stage, channels = place.coordinate[0], Channels(world)
         inner = {"coordinate": place.coordinate[1:] or (0,), "groups": place.groups[1:]}
         place = replace(place, mesh=plan.stage_mesh, **inner)  # type: ignore[arg-type]
-    linker = linker_for(plan, schedule, backend, world.device, library)
+    linker = linker_for(plan, schedule, backend, world.device, library, tier)
     return PipelinedProgram(schedules, plan, Emitter(place, backend), linker, world.device, stage, channels)

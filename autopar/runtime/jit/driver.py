@@ -34,7 +34,8 @@ class Driver:
         library = self._library if lengths or mode in self._kernels else None  # a second shape will not be the last
         log.info("emitting the program; its kernels compile when they first run")
         with world.all_or_none():
-            program = build(plan, traced, world, self.planner.options.backend, lengths, library)
+            tier = self.planner.tier if plan.offload else None
+            program = build(plan, traced, world, self.planner.options.backend, lengths, library, tier)
         choose_kernels(program, world, self._kernels.get(mode))
         if lengths is None:
             self._kernels.setdefault(mode, program.linker.kernels_used)

@@ -1,6 +1,7 @@
 """Which plan each variant of a compiled model runs under."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections import Counter
@@ -8,13 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.analysis.offloading import offload_of
 from autopar.cache import cached
 from autopar.errors import CannotSplit, CaptureError, InfeasibleError, PlanError
 from autopar.frontend.state import State
-from autopar.ir.hardware import Hardware, as_configured
+from autopar.ir.decisions import Offload
+from autopar.ir.hardware import Hardware, as_configured, this_machine
 from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, stored_dims
 from autopar.ir.mesh import of_a_stage
 from autopar.ir.options import Options
@@ -25,6 +28,8 @@ from autopar.planning.solving import Settled, complete_plan, make_plan, problem_
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
+from autopar.runtime.offload import tier_for
+from autopar.runtime.offload.tier import Tier
 from autopar.runtime.profile import quick_profile
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
@@ -66,6 +71,20 @@ class Planner:
         plan = self._by_batch(request, traced) if traced.own_rows else self._freely(request, traced, options)
         self._reshape_world(plan)
         return plan
+
+    @functools.cached_property
+    def tier(self) -> Tier:
+        return tier_for(self.options.offload_to, self.world.device)
+
+    def must_offload(self, model: nn.Module) -> bool:
+        """Whether the parameters should leave the device before there is a plan, as their state may not fit."""
+        options, hardware = self.options, self._stated or this_machine(self.world.device)
+        if not options.may_offload(hardware.device):
+            return options.offload in ("parameters", "all")
+        trained = (p for p in model.parameters() if p.requires_grad and not options.inference)
+        state = sum(p.nbytes for p in model.parameters())
+        state += sum(p.nbytes + int(p.numel() * options.optimizer_bytes(p.itemsize)) for p in trained)
+        return state / self.world.size > (options.memory or hardware.memory - hardware.reserve)
 
     def lay_out_parameters(self, request: Request) -> None:
         """See to it that the mesh's shape and the parameters' layouts are decided, as if the lengths were equal."""
@@ -113,13 +132,15 @@ class Planner:
     def _by_batch(self, request: Request, traced: Traced) -> Plan:
         """One that splits activations by batch alone. An earlier plan has laid the parameters out."""
         mesh, options, hardware = self._mesh, self.options, self._find_hardware(request)
-        assert isinstance(mesh, tuple)
+        assert isinstance(mesh, tuple) and (settled := self._settled)
         layouts = {name: stored(dims, mesh) for name, dims in self._storage.items()}
         resident = 0 if traced.model.grad or options.inference else self._optimizer_bytes(request.state)
 
         def solve() -> str:
             sharded = split_by_batch(traced.graph, mesh, traced.batched(options), layouts)
-            return complete_plan(traced, sharded, hardware, options, resident).to_json()
+            away = Offload(frozenset(settled.optimizer), frozenset(settled.parameters))
+            away |= offload_of(options.offload, traced.graph)
+            return complete_plan(traced, sharded, hardware, options, resident, away).to_json()
 
         return Plan.from_json(self.world.from_first(solve))
 
@@ -198,7 +219,7 @@ class Planner:
             if options.count_of("stages") or not self._settled:
                 raise
             log.warning("autopar: %s. The parameters leave their stages.", error)
-            return made(self._mesh, hardware, options, {}, resident, Settled())
+            return made(self._mesh, hardware, options, {}, resident, replace(self._settled, stages=1, homes={}))
 
     def _smallest_if_need_be(self, traced: Traced, hardware: Hardware) -> Plan:
         """An evaluation batch may be larger than any that will be trained on."""
@@ -210,10 +231,13 @@ class Planner:
     def _optimizer_bytes(self, state: State) -> int:
         """On the fullest stage."""
         settled, totals = self._settled or Settled(), Counter[int]()
+        away = set(settled.optimizer)
         mesh = of_a_stage(self._mesh if isinstance(self._mesh, tuple) else (self._mesh,), settled.stages)
         for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
             shape = local_shape(tuple(parameter.shape), stored(self._storage.get(name, ())[: len(mesh)], mesh), mesh)
-            each = parameter.requires_grad * self.options.optimizer_bytes(parameter.dtype.itemsize)
+            each = (parameter.requires_grad and name not in away) * self.options.optimizer_bytes(
+                parameter.dtype.itemsize
+            )
             totals[settled.homes.get(name, 0)] += int(math.prod(shape) * each)
         return max(totals.values(), default=0)
 

@@ -17,6 +17,7 @@ from autopar import _torch
 from autopar.codegen.collectives import converted
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import Layout, replicated
+from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.world import World
 
 
@@ -39,13 +40,14 @@ def initializers(
 class _Entry:
     tensor: Tensor
     layout: Layout
-    shard: Tensor | None = None
+    shard: Tensor | Slab | None = None
     is_written: bool = False
 
 
 class OneAtATime(_torch.TorchDispatchMode):
-    def __init__(self, like: Sequence[Tensor], layouts: Sequence[Layout], world: World) -> None:
+    def __init__(self, like: Sequence[Tensor], layouts: Sequence[Layout], world: World, tier: Tier | None) -> None:
         super().__init__()
+        self._tier = tier
         self._world, self._room = world, max((tensor.nbytes for tensor in like), default=0)
         self.tensors: list[Tensor] = []
         """To stand in the model. They have no memory until they are touched."""
@@ -70,18 +72,19 @@ class OneAtATime(_torch.TorchDispatchMode):
             entry.is_written |= _torch.schema(op).is_mutable
         return op(*args, **kwargs or {})
 
-    def shard(self, tensor: Tensor, layout: Layout) -> Tensor | None:
+    def shard(self, tensor: Tensor, layout: Layout) -> Tensor | Slab | None:
         """Afterwards: this rank's part of a tensor of the model. None if some of it was never given a value."""
         entry = self._entries.get(key := _torch.storage_id(tensor)) or _Entry(tensor.detach(), layout, is_written=True)
         if key in self._whole or key not in self._entries:
             self._put_away(self._whole.pop(key, entry), is_ours=key in self._entries)
-        is_whole = entry.is_written and entry.shard is not None and not entry.shard.isnan().any()
+        is_whole = entry.is_written and entry.shard is not None and not _values(entry.shard).isnan().any()
         return entry.shard if is_whole else None if tensor.numel() else tensor.detach()
 
     def _put_away(self, entry: _Entry, is_ours: bool = True) -> None:
         whole, world = entry.tensor.to(self._world.device), self._world
         shard = converted(whole, tuple(whole.shape), replicated(world.mesh), entry.layout, world.place)
-        entry.shard = shard.clone() if shard is whole else shard
+        shard = shard.detach().clone() if shard is whole else shard  # a tensor that NumPy has seen cannot be resized
+        entry.shard = self._tier.stash(shard.contiguous())() if self._tier else shard
         if is_ours:
             whole.untyped_storage().resize_(0)
 
@@ -91,6 +94,11 @@ class OneAtATime(_torch.TorchDispatchMode):
         if entry.shard is None:
             tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
         else:
-            tensor.copy_(converted(entry.shard, tuple(tensor.shape), entry.layout, replicated(world.mesh), world.place))
+            shard = _values(entry.shard).to(world.device)
+            tensor.copy_(converted(shard, tuple(tensor.shape), entry.layout, replicated(world.mesh), world.place))
             entry.shard = None
         return entry
+
+
+def _values(shard: Tensor | Slab) -> Tensor:
+    return shard.tensor() if isinstance(shard, Slab) else shard

@@ -12,6 +12,8 @@ from autopar import _torch
 from autopar.errors import UsageError
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, Shape, Shard, replicated
+from autopar.runtime.offload.folder import Folder
+from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
@@ -20,9 +22,9 @@ from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.world import World
 
 
-def materialize(model: nn.Module, world: World, weights: Weights | None) -> None:
+def materialize(model: nn.Module, world: World, weights: Weights | None, tier: Tier | None = None) -> None:
     """With `weights`, the model's own initialization runs only for what a checkpoint leaves out. If anything is
-    missing, the model is left as it was."""
+    missing, the model is left as it was. With a `tier`, the parameters go there one by one."""
     state, names = State(model), _names(model)
     saved = {index: names[tensor] for index, tensor in enumerate(state.tensors) if tensor in names}
     keys = world.together(lambda: _keys(model, state, saved, weights) if weights else {})
@@ -31,20 +33,32 @@ def materialize(model: nn.Module, world: World, weights: Weights | None) -> None
         for index, tensor in enumerate(state.tensors)
     ]
     lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in keys]
-    shards = _initialized(model, state, layouts, lacking, bool(keys), world)
+    shards = _initialized(model, state, layouts, lacking, bool(keys), world, tier)
 
     def read() -> None:
         for index, key in keys.items() if weights else ():
             like, part = state.tensors[index], _part(tuple(state.tensors[index].shape), layouts[index], world)
-            shards[index] = torch.empty([cut.stop - cut.start for cut in part], dtype=like.dtype, device=world.device)
-            weights.read(key, part, shards[index])  # type: ignore[union-attr]
+            shape, is_away = tuple(cut.stop - cut.start for cut in part), index < state.parameters and tier
+            assert weights is not None
+            if is_away and isinstance(tier, Folder) and (source := weights.source_of(key, part, like.dtype)):
+                shards[index] = tier.borrow(shape, like.dtype, source)
+            elif is_away and tier:
+                shards[index] = slab = tier.allocate(shape, like.dtype)
+                weights.read(key, part, slab.tensor())
+            else:
+                shards[index] = own = torch.empty(shape, dtype=like.dtype, device=world.device)
+                weights.read(key, part, own)
 
     world.together(read)
     new = list(state.tensors)
     for index, shard in shards.items():
         is_parameter = index < state.parameters
-        new[index] = parameter_from(shard, new[index], layouts[index], world) if is_parameter else shard
+        new[index] = parameter_from(shard, new[index], layouts[index], world) if is_parameter else _on(shard, world)
     replace_tensors(state, new)
+
+
+def _on(shard: Tensor | Slab, world: World) -> Tensor:
+    return shard.tensor().to(world.device, copy=True) if isinstance(shard, Slab) else shard
 
 
 def _names(model: nn.Module) -> dict[Tensor, list[str]]:
@@ -74,19 +88,25 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
 
 
 def _initialized(
-    model: nn.Module, state: State, layouts: Sequence[Layout], wanted: Sequence[int], is_partial: bool, world: World
-) -> dict[int, Tensor]:
+    model: nn.Module,
+    state: State,
+    layouts: Sequence[Layout],
+    wanted: Sequence[int],
+    is_partial: bool,
+    world: World,
+    tier: Tier | None,
+) -> dict[int, Tensor | Slab]:
     """If it `is_partial`, only the modules that own what is wanted are initialized. Other tensors keep their values."""
     if not wanted:
         return {}
     lacking = {id(state.tensors[index]) for index in wanted}
     calls = [call for module, call in initializers(model) if not is_partial or _owns(module, lacking)]
     seed = world.gather(int(torch.randint(2**62, (), device="cpu")))[0]  # all draw, so that generators stay in step
-    mode = OneAtATime(state.tensors, layouts, world)
+    mode = OneAtATime(state.tensors, layouts, world, tier)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
     homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
 
-    def run() -> dict[int, Tensor]:
+    def run() -> dict[int, Tensor | Slab]:
         with torch.random.fork_rng([world.device] * (world.device.type == "cuda")), torch.no_grad(), mode:
             torch.manual_seed(seed)
             for call in calls:

@@ -1,6 +1,7 @@
 """One rank's share of a parameter, a gradient or a piece of optimizer state, and the collectives that move it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from autopar import _torch
 from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted, converted_together
 from autopar.ir.layout import Layout, OnStage, P, R, Shape, Shard, replicated, stored, with_placement
+from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.world import World
 
 TOGETHER = 8
@@ -81,22 +83,50 @@ class Form:
 class Share:
     """Aliases of a tensor, such as `p.data` and a `state_dict`'s entry, hold one share, so all follow when it moves."""
 
-    local: Tensor
+    held: Tensor | Slab
     form: Form
+    tier: Tier | None = None
+    """If set, what is computed from it element by element, as an optimizer's state is, is offloaded there."""
+
+    @property
+    def local(self) -> Tensor:
+        """If it is offloaded, this is on the CPU, and takes memory only while it is in use."""
+        return self.held.tensor() if isinstance(self.held, Slab) else self.held
+
+    @property
+    def is_away(self) -> bool:
+        return isinstance(self.held, Slab)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.held.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.held.tier.device if isinstance(self.held, Slab) else self.held.device
+
+    def put(self, tier: Tier | None, is_away: bool) -> None:
+        """Offload it, or bring it back."""
+        with _torch.clean_slate():
+            if self.is_away and (tier is not self.tier or not is_away):
+                self.held = self.local.to(self.form.world.device, copy=True)
+            if tier and is_away and not self.is_away:
+                self.held = tier.stash(self.local.contiguous())()
+        self.tier = tier
 
     def whole(self) -> Tensor:
         """A collective, unless every rank holds it all. It is then the local tensor itself."""
         form, world = self.form, self.form.world
         if form.is_whole:
-            return self.local
+            return self.local.to(self.device)
         if form.is_elsewhere:
-            whole = torch.empty(form.shape, dtype=self.local.dtype, device=world.device)
+            whole = torch.empty(form.shape, dtype=self.held.dtype, device=world.device)
         else:
             layout = form.on_every_stage.layout
             whole = converted(self.local.to(world.device), form.shape, layout, replicated(world.mesh), world.place)
         if form.stage is not None:
             _broadcast(whole := whole.detach().contiguous(), world, 0, form.stage)
-        return whole.to(self.local.device).contiguous()
+        return whole.to(self.device).contiguous()
 
     def move(self, form: Form) -> None:
         """To another layout, perhaps on another mesh of the same ranks. A collective."""
@@ -107,7 +137,8 @@ class Share:
                     local = converted(self.local.to(world.device), old.shape, old.layout, form.layout, world.place)
                 else:
                     local = form.cut(self.whole().to(world.device))
-                self.local = local.detach().contiguous()
+                is_away, self.held = self.is_away, local.detach().contiguous()
+                self.put(self.tier, is_away)
         self.form = form
 
 
@@ -118,7 +149,7 @@ def finish_sums(shares: Sequence[Share]) -> None:
         pairs = list(zip(group, forms, strict=True))
         wanted = [(share.local, form.shape, share.form.layout, form.layout) for share, form in pairs]
         for (share, form), local in zip(pairs, converted_together(wanted, forms[0].world.place), strict=True):
-            share.local, share.form = local, form
+            share.held, share.form = local, form
 
 
 def spread(parameter: Tensor, world: World) -> Layout:
@@ -141,6 +172,5 @@ def from_first(tensor: Tensor, world: World) -> Tensor:
 
 
 def _broadcast(dense: Tensor, world: World, axis: int, source: int) -> None:
-    assert world.device_mesh is not None
-    if dense.numel():
+    if world.device_mesh and dense.numel():
         dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=source)

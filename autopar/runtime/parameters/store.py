@@ -18,11 +18,15 @@ from autopar.errors import UsageError
 from autopar.frontend import successors
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, replicated
+from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters import shards
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, gathered, shard, shard_gradient
 from autopar.runtime.world import World
+
+Place = tuple[Tier | None, bool]
+"""Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
 
 
 class ParameterStore:
@@ -33,6 +37,8 @@ class ParameterStore:
 
     def __init__(self, world: World, fuses: bool = False) -> None:
         """If it `fuses`, Adam's steps run as one kernel."""
+        self.offloads = False
+        """Once it does, the parameters are `Sharded` on one rank too."""
         self.world, self._fuses = world, fuses
         self.steps = 0
         """A checksum of the optimizers' steps and learning rates since the last call, for the ranks to compare."""
@@ -40,6 +46,7 @@ class ParameterStore:
         """By id."""
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         """Each with what `attach` last saw, so that it need not look again at every step."""
+        self._quickened = weakref.WeakSet[Optimizer]()
         self._epoch = 0
         self._forms: list[Form] = []
         self._stepping = contextlib.ExitStack()
@@ -55,6 +62,10 @@ class ParameterStore:
         position = {key: index for index, key in enumerate(self._parameters)}
         return sorted(self._optimizers, key=lambda o: (type(o).__name__, [position.get(id(p), -1) for p in _held(o)]))
 
+    @property
+    def _wraps(self) -> bool:
+        return self.offloads or self.world.device_mesh is not None
+
     def adopt(self, state: State, buffers: bool = False) -> bool:
         """Make each plain parameter a replicated one with the first rank's values. Returns whether there was one.
 
@@ -63,14 +74,14 @@ class ParameterStore:
         world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
         self._check(own, state.names)
-        plain = [index for index, x in enumerate(own) if world.device_mesh and not isinstance(x, Sharded)]
+        plain = [index for index, x in enumerate(own) if self._wraps and not isinstance(x, Sharded)]
         with _torch.clean_slate():
             for buffer in state.buffers if buffers and world.device_mesh else ():
                 if buffer.device == world.device and not isinstance(buffer, DTensor):
                     shards.from_first(buffer.detach(), world)
             for index, old in ((index, own[index]) for index in plain):
                 whole = shards.from_first(gathered(old).detach().to(world.device), world).contiguous()
-                tensors[index] = new = parameter_from(whole, old, replicated(world.mesh), world)
+                tensors[index] = new = parameter_from(whole, old, replicated(world.mesh), world, wraps=True)
                 if old.grad is not None and isinstance(new, Sharded):
                     new.grad = shard_gradient(old.grad.to(world.device), new.share.form)
             if plain:
@@ -82,17 +93,20 @@ class ParameterStore:
                 parameter.shard_gradients()
         return bool(plain)
 
-    def lay_out(self, layouts: Sequence[Layout], world: World) -> None:
-        """Move the parameters to these layouts in place, with their gradients and known optimizers' state."""
+    def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Place] | None = None) -> None:
+        """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state."""
         self.world = world
-        for parameter, layout in zip(self._parameters.values(), layouts, strict=True):
-            if isinstance(parameter, Sharded) and parameter.share.form != (
-                form := Form(tuple(parameter.shape), layout, world)
-            ):
+        for index, (parameter, layout) in enumerate(zip(self._parameters.values(), layouts, strict=True)):
+            if not isinstance(parameter, Sharded):
+                continue
+            form, share = Form(tuple(parameter.shape), layout, world), parameter.share
+            place = places[index] if places else (share.tier, share.is_away)
+            if (share.form, share.tier, share.is_away) != (form, *place):
                 self._epoch += 1
                 for tensor in (parameter, parameter.grad):
                     if isinstance(tensor, Sharded) and tensor.shape == parameter.shape:
                         tensor.share.move(form)
+                        tensor.share.put(*place)
         self._forms = self._read_forms()
         for optimizer in self.optimizers:
             self.attach(optimizer)
@@ -102,7 +116,7 @@ class ParameterStore:
         return not all(map(operator.is_, self._read_forms(), self._forms))
 
     def _read_forms(self) -> list[Form]:
-        return [x.share.form for x in self._parameters.values()] if self.world.device_mesh else []  # type: ignore[attr-defined]
+        return [x.share.form for x in self._parameters.values()] if self._wraps else []  # type: ignore[attr-defined]
 
     def change_device(self, world: World) -> None:
         """After `model.to(device)`, which moves the shards but leaves them on the old device's mesh."""
@@ -124,8 +138,9 @@ class ParameterStore:
             for index, held in enumerate(group["params"]):
                 if id(parameter := successors.current(held, self._parameters)) not in self._parameters:
                     continue
-                if optimizer not in self._optimizers and (self.world.device_mesh or self._fuses):
-                    speed_up(optimizer, self._fuses)
+                if optimizer not in self._quickened and (self._wraps or self._fuses):
+                    speed_up(optimizer, self._fuses, lambda: self.offloads)
+                    self._quickened.add(optimizer)
                 self._optimizers[optimizer] = seen
                 if parameter is not held:  # it was built before `compile`
                     group["params"][index] = parameter
@@ -157,6 +172,8 @@ class ParameterStore:
             elif item.share.form != form:
                 self.world.meet("laying out an optimizer's state")
                 item.share.move(form)
+            if isinstance(state[name], Sharded):
+                state[name].share.put(tier := parameter.share.tier, is_away=tier is not None)
 
     def _check(self, parameters: Sequence[Tensor], names: Sequence[str]) -> None:
         mesh = self.world.device_mesh
@@ -177,9 +194,14 @@ class ParameterStore:
                 )
 
 
-def parameter_from(local: Tensor, old: Tensor, layout: Layout, world: World) -> nn.Parameter:
+def parameter_from(
+    local: Tensor | Slab, old: Tensor, layout: Layout, world: World, wraps: bool = False
+) -> nn.Parameter:
     """A parameter to take the place of `old`, with its attributes and hooks."""
-    data = local if world.device_mesh is None else Sharded(Share(local, Form(tuple(old.shape), layout, world)))
+    if isinstance(local, Tensor) and not (wraps or world.device_mesh):
+        data = local
+    else:
+        data = Sharded(Share(local, Form(tuple(old.shape), layout, world), getattr(local, "tier", None)))
     new = nn.Parameter(data, old.requires_grad)
     _torch.move_attributes(old, new)
     return new

@@ -10,7 +10,8 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,10 @@ from autopar.codegen.collectives import converted
 from autopar.errors import UsageError
 from autopar.frontend.autocast import map_tensors
 from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
+from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.operators import Facts, Kind, facts_of
 from autopar.runtime.parameters.shards import Form, Share, finish_sums, from_first, spread
+from autopar.runtime.parameters.streaming import in_pieces
 from autopar.runtime.world import World
 
 aten = torch.ops.aten
@@ -90,7 +93,7 @@ class Spread(Tensor):
 
 class View(Spread):
     def __new__(cls, share: Share, steps: tuple[Step, ...], like: Tensor) -> "View":
-        view: View = _torch.wrapper(cls, like, share.local.device)
+        view: View = _torch.wrapper(cls, like, share.device)
         view.share, view.steps = share, steps
         return view
 
@@ -103,16 +106,17 @@ class _Missing:
         raise AttributeError
 
 
-class Sharded(Spread, DTensor):
-    """A `DTensor` to whatever looks for one, such as `torch.distributed.checkpoint`."""
+class Sharded(Spread):
+    """A tensor that is a `Share`. On one rank, only what is offloaded needs to be."""
 
     __slotnames__: list[str] = []
     _shards_gradients = False
     # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
     __tensor_flatten__ = __tensor_unflatten__ = _Missing()  # type: ignore[assignment]
 
-    def __new__(cls, share: Share) -> "Sharded":
-        tensor: Sharded = _torch.wrapper(cls, share.form.like(share.local.dtype), share.local.device)
+    def __new__(cls, share: Share) -> Self:
+        kind = Distributed if share.form.world.device_mesh else Sharded
+        tensor: Self = _torch.wrapper(kind, share.form.like(share.held.dtype), share.device)
         tensor.share = share
         return tensor
 
@@ -127,9 +131,18 @@ class Sharded(Spread, DTensor):
     def _local_tensor(self, local: Tensor) -> None:
         self.share = Share(local, self.share.form)
 
-    @property
-    def _spec(self) -> _torch.DTensorSpec:  # type: ignore[override]
-        return self.share.form.spec(self.dtype)
+    def to_local(self, **_: Any) -> Tensor:
+        return self.share.local
+
+    def __create_write_items__(self, fqn: str, _object: Any) -> Any:
+        """For `torch.distributed.checkpoint`, as are the next two."""
+        return _torch.write_items(fqn, self.share.form.like(self.dtype))
+
+    def __create_chunk_list__(self) -> Any:
+        return [item.tensor_data.chunk for item in self.__create_write_items__("", self)]
+
+    def __get_tensor_shard__(self, _index: Any) -> Tensor:
+        return self.share.local
 
     @property
     def data(self) -> Tensor:
@@ -147,28 +160,8 @@ class Sharded(Spread, DTensor):
             _meet(world, "laying out", [new])
             new.share.move(form)
         _torch.set_data(self, new)
+        new.share.put(self.share.tier, self.share.is_away) if self.share.tier else None
         self.share = new.share
-
-    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
-        """torch knows no pipeline stages, so a tensor that lies on one is first sent to all."""
-        if (form := self.share.form).stage is None:
-            return super().redistribute(*args, **kwargs)
-        everywhere = form.on_every_stage
-        return Sharded(Share(everywhere.cut(self.full_tensor().detach()), everywhere)).redistribute(*args, **kwargs)
-
-    def __create_write_items__(self, fqn: str, _object: Any) -> Any:
-        """For `torch.distributed.checkpoint`, as is the next."""
-        return (
-            []
-            if self.share.form.is_elsewhere
-            else DTensor.__create_write_items__(own := self._in_its_stage(), fqn, own)
-        )
-
-    def __create_chunk_list__(self) -> Any:
-        return [] if self.share.form.is_elsewhere else DTensor.__create_chunk_list__(self._in_its_stage())
-
-    def _in_its_stage(self) -> "Sharded":
-        return Sharded(Share(self.share.local, self.share.form.on_every_stage))
 
     def requires_grad_(self, mode: bool = True) -> "Sharded":
         if mode and self.is_leaf:
@@ -179,7 +172,34 @@ class Sharded(Spread, DTensor):
         """From now on, whatever computes a gradient for this leaf, it arrives with the leaf's form."""
         if not self._shards_gradients:
             self._shards_gradients, own = True, weakref.ref(self)
-            _torch.prepend_hook(self, lambda grad: grad if grad is None else shard_gradient(grad, own().share.form))  # type: ignore[union-attr]
+            _torch.prepend_hook(self, lambda grad: grad if grad is None else _placed(grad, own().share))  # type: ignore[union-attr]
+
+
+class Distributed(Sharded, DTensor):
+    """A `DTensor` to whatever looks for one, such as `torch.distributed.checkpoint`."""
+
+    to_local = DTensor.to_local  # type: ignore[assignment]
+
+    @property
+    def _spec(self) -> _torch.DTensorSpec:  # type: ignore[override]
+        return self.share.form.spec(self.dtype)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
+        """torch knows no pipeline stages, so a tensor that lies on one is first sent to all."""
+        if self.share.form.stage is None and not self.share.is_away:
+            return super().redistribute(*args, **kwargs)
+        form = self.share.form.on_every_stage
+        return Distributed(Share(form.cut(self.full_tensor().detach()), form)).redistribute(*args, **kwargs)
+
+    def __create_write_items__(self, fqn: str, _object: Any) -> Any:
+        return [] if self.share.form.is_elsewhere else DTensor.__create_write_items__(own := self._own(), fqn, own)
+
+    def __create_chunk_list__(self) -> Any:
+        return [] if self.share.form.is_elsewhere else DTensor.__create_chunk_list__(self._own())
+
+    def _own(self) -> "Distributed":
+        """As its stage's ranks see it."""
+        return Distributed(Share(self.share.held, self.share.form.on_every_stage))
 
 
 def _check_assignment(target: Tensor, data: Tensor) -> None:
@@ -192,6 +212,7 @@ def _check_assignment(target: Tensor, data: Tensor) -> None:
 
 
 _torch.allow_foreach(Sharded)
+_torch.allow_foreach(Distributed)
 _torch.before_set_data(_check_assignment)
 
 
@@ -202,12 +223,18 @@ def shard(whole: Tensor, form: Form) -> Sharded:
         return Sharded(Share(form.cut(from_first(gathered(whole).detach().clone(), form.world)), form))
 
 
+def _placed(gradient: Tensor, like: Share) -> Tensor:
+    if isinstance(gradient := shard_gradient(gradient, like.form), Sharded) and like.tier:
+        gradient.share.put(like.tier, like.is_away)
+    return gradient
+
+
 def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
     """Code outside the compiled graphs gives each rank a whole gradient, of its own rows or else of them all."""
     if isinstance(gradient, Sharded) or torch.is_grad_enabled():
         return gradient
     world = form.world
-    if not world.has_own_rows:
+    if not world.has_own_rows or world.size == 1:
         return shard(gradient.to_dense(), form)
     _meet(world, "reducing the gradient of", [gradient])
     share = (gathered(gradient).to_dense() / world.size).to(world.device)
@@ -276,7 +303,7 @@ def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
     def taken(whole: Tensor, index: int | None = None) -> Any:
         return op(whole, *rest, **kwargs) if index is None else op(whole, *rest, **kwargs)[index]
 
-    found = taken(functools.reduce(lambda view, step: step(view), x.steps, x.share.form.like(x.share.local.dtype)))
+    found = taken(functools.reduce(lambda view, step: step(view), x.steps, x.share.form.like(x.share.held.dtype)))
     if isinstance(found, Tensor):
         return View(x.share, (*x.steps, taken), found)
     return [View(x.share, (*x.steps, functools.partial(taken, index=i)), like) for i, like in enumerate(found)]
@@ -285,7 +312,9 @@ def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
 def _made_like(op: Any, x: Spread, rest: Any, kwargs: Any) -> Tensor:
     """Autograd makes a gradient's buffer so, and that must be sharded like the gradient."""
     if op is aten.new_empty_strided.default and isinstance(x, Sharded) and tuple(rest[0]) == x.shape:
-        return Sharded(Share(x.share.local.new_empty(x.share.local.shape, **kwargs), x.share.form))
+        if isinstance(held := x.share.held, Slab):
+            return Sharded(replace(x.share, held=held.tier.allocate(held.shape, kwargs.get("dtype") or held.dtype)))
+        return Sharded(replace(x.share, held=held.new_empty(held.shape, **kwargs)))
     return op(torch.empty(0, dtype=x.dtype, device=x.device), *rest, **kwargs)  # type: ignore[no-any-return]
 
 
@@ -304,6 +333,10 @@ def _common_form(tensors: Sequence[Tensor], allows_scalars: bool) -> Form | None
 def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
     """Where the ranks have their own rows, a plain scalar may differ between them, and a new result would mix those."""
     allows_scalars = bool(facts.written) or not world.has_own_rows
+    tier = next((x.share.tier for x in tensors if isinstance(x, Sharded) and x.share.tier), None)
+    is_streamed = tier and (not facts.written or any(isinstance(x, Sharded) and x.share.is_away for x in tensors))
+    if is_streamed and op is not _UNSCALE and facts.is_foreach and len(args[0]) > 1:
+        return NotImplemented
     if facts.is_foreach:
         lists = [item for item in args if isinstance(item, list) and item and isinstance(item[0], Tensor)]
         shared = [item for item in (*args, *kwargs.values()) if isinstance(item, Tensor) and op is not _UNSCALE]
@@ -318,9 +351,15 @@ def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
         target = kwargs.get("out", args[0]) if facts.written else None
         if forms[0] is None or not isinstance(target, Sharded | None):
             return NotImplemented
-    local_args, local_kwargs = map_tensors((args, kwargs), lambda x: x.share.local if isinstance(x, Sharded) else x)
-    results = op(*local_args, **local_kwargs)
-    if op is _UNSCALE:
+    if tier and is_streamed and op is not _UNSCALE:
+        return _streamed(op, facts, args, kwargs, tensors, tier)
+    results: Any = None
+    if is_streamed:
+        _unscale_each(*args)
+    else:
+        local_args, local_kwargs = map_tensors((args, kwargs), lambda x: x.share.local if isinstance(x, Sharded) else x)
+        results = op(*local_args, **local_kwargs)
+    if op is _UNSCALE and world.size > 1:
         _meet(world, "looking for infinities in", tensors)
         found = converted(
             args[1].to(world.device), tuple(args[1].shape), (P,) * len(world.mesh), replicated(world.mesh), world.place
@@ -338,6 +377,44 @@ def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
+def _streamed(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], tier: Tier) -> Any:
+    """On tensors of one form and scalars. New results are offloaded."""
+    if kwargs.get("device") not in (None, tier.device):
+        return NotImplemented
+    named = _torch.named_arguments(op, args, kwargs) if facts.written else {}
+    written = [x.share for x in _tensors([named[name] for name in facts.written], {}) if isinstance(x, Sharded)]
+    shares = list(dict.fromkeys(x.share for x in tensors if isinstance(x, Sharded)))
+    scalars = {id(x): x.cpu() for x in tensors if not isinstance(x, Sharded)}
+    on_host = kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {})
+    slabs: list[Slab] = []
+
+    def on_piece(parts: Sequence[Tensor]) -> Any:
+        own = dict(zip(shares, parts, strict=True))
+        given = map_tensors((args, on_host), lambda x: own[x.share] if isinstance(x, Sharded) else scalars[id(x)])
+        return op(*given[0], **given[1])
+
+    for start, stop, parts in in_pieces(shares, written):
+        results = on_piece(parts)
+        made = [] if facts.written else _tensors([results], {})
+        slabs = slabs or [tier.allocate(tuple(shares[0].held.shape), x.dtype) for x in made]
+        for slab, part in zip(slabs, made, strict=True):
+            slab.flat(start, stop).copy_(part)
+    if facts.written:
+        return None if results is None else kwargs.get("out", args[0])
+    return map_tensors(results, lambda _: Sharded(Share(slabs.pop(0), shares[0].form, tier)))
+
+
+def _unscale_each(gradients: Sequence[Tensor], found: Tensor, scale: Tensor) -> None:
+    flag, inverse = found.cpu(), scale.cpu()
+    for x in gradients:
+        if isinstance(x, Sharded):
+            for _, _, parts in in_pieces([x.share], [x.share]):
+                _UNSCALE(parts, flag, inverse)
+        else:
+            _UNSCALE([x], found, scale)
+    found.copy_(torch.maximum(found, flag.to(found.device)))
+
+
 def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
     """A norm of the ranks' norms is the whole tensor's, and so on. One exchange serves all tensors of a list."""
     named = _torch.named_arguments(op, args, kwargs)
@@ -349,8 +426,13 @@ def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
         return NotImplemented
     if not takes_empty and not all(is_even(x.share.form.layout, x.shape, world.mesh) for x in tensors):
         return NotImplemented
-    results = op(map_tensors(args[0], _torch.local_of), *args[1:], **kwargs)
-    found = list(results) if isinstance(args[0], list) else [results]
+
+    def on_parts(given: Sequence[Tensor]) -> list[Tensor]:
+        parts = list(map(_torch.local_of, given))
+        return list(op(parts, *args[1:], **kwargs)) if isinstance(args[0], list) else [op(*parts, *args[1:], **kwargs)]
+
+    is_away = any(x.share.is_away for x in tensors)
+    found = [on_parts([x])[0].to(x.device) for x in tensors] if is_away else on_parts(tensors)
     groups: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
         dims = tuple(0 if isinstance(placement, Shard | OnStage) else None for placement in x.share.form.layout)

@@ -1,6 +1,8 @@
 """Reading parts of tensors from safetensors files."""
 
+import functools
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -14,8 +16,9 @@ from torch import Tensor
 from autopar.errors import UsageError
 from autopar.files import read_text
 from autopar.ir.layout import Shape
+from autopar.runtime.offload.folder import Source
 
-_PLAIN = ("F64", "F32", "F16", "BF16")
+_PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
 
 
@@ -35,6 +38,7 @@ class Weights:
         self.source = os.fspath(source)
         self._where: dict[str, tuple[Path, Shape, str]] = {}
         self._assembled: dict[str, tuple[Shape, Sequence[Tile]]] = {}
+        self._header = functools.cache(_header)
         try:
             for path in _files(self.source):
                 with _open(path) as file:
@@ -86,10 +90,27 @@ class Weights:
                 self._read(tile.key, tuple(own), target.permute(order))
         return None
 
+    def source_of(self, key: str, part: tuple[slice, ...], dtype: torch.dtype) -> Source | None:
+        """Where the `part` lies in its file, if it is one run of bytes there that needs no cast."""
+        path, shape, stored = self._where.get(key, (None, (), ""))
+        is_run = all(cut == slice(0, size) for cut, size in zip(part[1:], shape[1:], strict=False))
+        if path is None or key in self._assembled or _PLAIN.get(stored) != dtype or not (part and is_run):
+            return None
+        file, start, header = self._header(path)
+        offset = start + header[key]["data_offsets"][0] + part[0].start * math.prod(shape[1:]) * dtype.itemsize
+        return None if offset % dtype.itemsize else Source(file, offset)
+
     def _read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
         """The file is mapped only for this one read, so that its pages do not add up."""
         with _open(self._where[key][0]) as file:
             into.copy_(file.get_slice(key)[part] if part else file.get_tensor(key))
+
+
+def _header(path: Path) -> tuple[Any, int, dict[str, Any]]:
+    """The file, left open for as long as something reads from it; where its data starts; and its table."""
+    file = open(path, "rb", buffering=0)  # noqa: SIM115
+    size = int.from_bytes(file.read(8), "little")
+    return file, 8 + size, json.loads(file.read(size))
 
 
 def _open(path: Path) -> Any:
