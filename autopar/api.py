@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autopar.errors import UsageError
 from autopar.frontend.capture import current_mode
+from autopar.frontend.quantization import codecs_of
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.hardware import Hardware, as_configured, this_machine
@@ -22,12 +23,13 @@ from autopar.planning.solving import make_plan
 from autopar.planning.tracing import Traced, trace
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.local_batch import as_if_joined
-from autopar.runtime.module import CompiledModule, original, runner_of, wrap
+from autopar.runtime.module import CompiledModule, generating_model, original, runner_of, wrap
 from autopar.runtime.parameters.loading import materialize
+from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.runner import Runner, device_of
-from autopar.runtime.settings import Path, check_ranks_agree, settle
+from autopar.runtime.settings import Path, Settings, check_ranks_agree, settle
 from autopar.runtime.world import MeshLike, join
 
 Examples = tuple[Sequence[Any], Mapping[str, Any]]
@@ -60,6 +62,8 @@ def compile(
         if weights is not None and not (is_meta and isinstance(weights, str | os.PathLike)):
             raise UsageError("weights= takes a path or a hub name, for a model built under `torch.device('meta')`")
         settings = settle(model, mesh, hardware, plan, pin, options)
+        if settings.options.decode:
+            raise UsageError("decode= is for `plan`. A compiled model plans `generate()` when that is called.")
         examples = _examples(example_args, example_kwargs)
         files = None if weights is None else Weights(weights)
     check_ranks_agree(world, model, settings)
@@ -67,9 +71,12 @@ def compile(
         world, timeout=settings.options.timeout or world.timeout, has_own_rows=settings.options.batch == "local"
     )
     planner = Planner(world, settings)
-    tier = world.together(lambda: planner.tier if planner.must_offload(model) else None)
+    codecs = world.together(lambda: codecs_of(model, settings.options.quantize))
+    tier = world.together(lambda: planner.tier if planner.must_offload(model, codecs) else None)
     if is_meta:
-        materialize(model, world, files, tier)
+        materialize(model, world, files, tier, codecs)
+    if codecs:
+        ParameterStore(world, is_trained=False).quantize(State(model), codecs)
     runner = Runner(model, world, settings, planner)
     runner.source = files.source if files else None
     runner.store.adopt(State(model), buffers=True)
@@ -124,11 +131,15 @@ def traced_plan(
         raise UsageError("a plan is for inputs of one shape: pass example_args or example_kwargs")
     device = device_of(model)
     machine = as_configured(settings.hardware or this_machine(device))
+    if settings.options.decode:
+        inputs = dict(zip(positional_names(model.forward), examples[0], strict=False)) | dict(examples[1])
+        return *_plan_decoding(model, inputs, settings, machine), State(model), []
     arguments = Arguments.of(positional_names(model.forward), *examples)
     if settings.options.batch == "local":
         devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
         arguments = as_if_joined(arguments, settings.options, devices)
     mode = current_mode(settings.options, device.type, True, settings.features(machine.device))
+    mode = replace(mode, quantize=settings.options.quantize)
     with progress_on_terminal():
         traced, state = trace(model, model.forward, arguments, mode)
         traced = traced.planned
@@ -138,6 +149,17 @@ def traced_plan(
             traced, settings.mesh, machine, settings.options, settings.pins, compares=True
         )
     return found, traced, state, traced.ports([*state.tensors, *arguments.tensors])
+
+
+def _plan_decoding(
+    model: nn.Module, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware
+) -> tuple[Plan, Traced]:
+    if (generating := generating_model(model)) is None:
+        raise UsageError("decode= is for a model that generates with transformers")
+    from autopar.runtime.decoding.planning import plan_decoding  # it imports transformers
+
+    with progress_on_terminal():
+        return plan_decoding(generating, inputs, settings, hardware)
 
 
 def _check_model(model: object) -> None:

@@ -9,10 +9,13 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch, ops
+from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
-from autopar.ir.decisions import Strategy
+from autopar.analysis.weights import is_cast, is_gradient
+from autopar.ir.decisions import Compression, Strategy
 from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
@@ -79,11 +82,20 @@ class Costs:
         self.hardware = hardware
         self._fuses = fuses
         self.fused = fused_values(graph) if fuses else frozenset()
-        self._conversions: dict[tuple[TensorType, Layout, Layout, bool], float] = {}
+        self._conversions: dict[Hashable, float] = {}
+        casts = (
+            x
+            for x in graph.nodes
+            if fuses and hardware.device == "cuda" and is_cast(x) and is_gradient(graph, x.results[0])
+        )
+        self._folded = frozenset(x for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
+        """On a GPU, a weight's gradient leaves its matmul in float32."""
         self._computed: dict[Hashable, float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:
         uses = ((use.views or use.value.type, use.value in self.fused) for use in node.uses)
+        if node in self._folded:
+            return self.moving(node.uses[0].type, strategy.operands[0])  # the matmul writes twice the bytes
         key = (node.call, strategy, *uses, *map(self.fused.__contains__, node.results))
         if (seconds := self._computed.get(key)) is None:
             seconds = self._computed[key] = self._compute(node, strategy)
@@ -106,7 +118,8 @@ class Costs:
         if effort := operator_of(node.call.op).effort:
             passes, kernels = effort(node.call)
         dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
-        rate = self.hardware.matmul_rate(dtype)
+        is_float8 = bottleneck is Bottleneck.FLOAT8 or node.call.named.get("float8")
+        rate = self.hardware.matmul_rate(torch.float8_e4m3fn if is_float8 else dtype)
         rate *= self.hardware.attention_share if bottleneck is Bottleneck.ATTENTION else 1
         is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
         rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
@@ -126,13 +139,16 @@ class Costs:
                 in_rounds = self.hardware.device == "cuda" and self._fuses  # one travels while the other computes
                 yield traffic, seconds, seconds * (1 - in_rounds * self.hardware.overlap / 2)
 
-    def conversion(self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False) -> float:
-        key = (type, source, target, exchanged)
-        if key not in self._conversions:
-            self._conversions[key] = sum(
-                self.hop(type, hop, exchanged) for hop in convert(type.shape, source, target, self.mesh)
-            )
+    def conversion(
+        self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False, how: Compression | None = None
+    ) -> float:
+        if (key := (type, source, target, exchanged, how)) not in self._conversions:
+            hops = (sent for hop in convert(type.shape, source, target, self.mesh) for sent in as_sent(type, hop, how))
+            self._conversions[key] = sum(self.hop(*sent, exchanged) for sent in hops)
         return self._conversions[key]
+
+    def deferred(self, type: TensorType, source: Layout, target: Layout, how: Compression | None) -> float:
+        return sum(self.hop(*sent, exchanged=True) for sent in as_deferred(type, source, target, self.mesh, how))
 
     def hop(self, type: TensorType, hop: Hop, exchanged: bool = False) -> float:
         """If `exchanged`, a tensor may share a bucket, and so its latency, with a few others."""

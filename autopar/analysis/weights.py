@@ -9,11 +9,13 @@ from autopar.analysis.rules import experts
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, R
+from autopar.ops.float8 import float8_outer
 from autopar.ops.microbatches import lasting, total
+from autopar.ops.packing import pack, unpack
 
 
 def is_cast(node: Node) -> bool:
-    return node.call is not None and node.call.op == torch.ops.aten._to_copy.default
+    return node.call is not None and node.call.op in (torch.ops.aten._to_copy.default, pack)
 
 
 def weights(graph: Graph) -> dict[Value, Node]:
@@ -38,7 +40,9 @@ def expert_weights(graph: Graph) -> set[Node]:
     while stack:
         maker = graph.producer[value := stack.pop()]
         found.add(maker)
-        stack += [use.value for use in maker.uses if use.value.type.shape == value.type.shape]
+        stack += [
+            use.value for use in maker.uses if use.value.type.shape == value.type.shape or is_marker(maker, unpack)
+        ]
     return {node for node in found if node.role is Role.PARAMETER}
 
 
@@ -53,7 +57,7 @@ def is_gradient(graph: Graph, value: Value) -> bool:
 
 def is_weights_gradient(graph: Graph, node: Node) -> bool:
     """Whether it is a matmul whose result is returned as a gradient, cast or as it is."""
-    if not is_marker(node, torch.ops.aten.mm.default, ops.live_outer):
+    if not is_marker(node, torch.ops.aten.mm.default, ops.live_outer, float8_outer):
         return False
     readers = graph.consumers[value := node.results[0]]
     return is_gradient(graph, readers[0].results[0] if len(readers) == 1 and is_cast(readers[0]) else value)

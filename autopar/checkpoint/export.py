@@ -19,6 +19,7 @@ from autopar.checkpoint.writing import explained
 from autopar.codegen.transport import Place
 from autopar.errors import UsageError
 from autopar.files import read_text
+from autopar.ops.packing import unpack
 from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
@@ -42,6 +43,8 @@ def export(checkpoint: Path, target: Path) -> None:
         with explained(f"the checkpoint {checkpoint} is damaged"):
             stored = dict(_stored([version, version / manifest.FROZEN] if listed.frozen else [version]))
             stored |= {name: stored[first] for name, first in listed.ties.items()}
+            rest = torch.load(version / "rest.pt", "cpu", weights_only=True) if listed.frozen else {}
+            stored |= {name: stored[name]._replace(packing=how) for name, how in rest.get("quantized", {}).items()}
             plan: dict[str, Any] = {"stem": "model", "keys": {name: name for name in stored}, "files": {}}
             if (version / recipe.FILE).exists():
                 plan = json.loads(read_text(version / recipe.FILE))
@@ -62,6 +65,8 @@ class _Stored(NamedTuple):
     key: str
     size: torch.Size
     dtype: torch.dtype
+    packing: tuple[str, torch.dtype] | None = None
+    """A quantized weight's format, and the dtype that it is exported in."""
 
 
 def _stored(folders: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
@@ -85,6 +90,7 @@ def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> Non
             with explained(f"the checkpoint in {source} is damaged"):
                 here = {wanted[key].key: x for key, x in tensors.items() if wanted[key].folder == source}
                 dcp.load(here, checkpoint_id=source, no_dist=True)
+        tensors = {key: unpack(x, *how) if (how := wanted[key].packing) else x for key, x in tensors.items()}
         save_file(tensors, draft / name, {"format": "pt"})
         files |= dict.fromkeys(group, name)
     if len(groups) > 1:

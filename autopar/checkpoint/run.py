@@ -28,6 +28,7 @@ from autopar.errors import UsageError
 from autopar.frontend.autocast import map_tensors
 from autopar.planning.plan import Plan
 from autopar.runtime.module import original, runner_of
+from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.whole import whole
@@ -104,13 +105,22 @@ def load(
         weights, state = _read_tensors(
             model, rest["state"] if optimizer else {}, dict(zip(sources, stored, strict=True)), world
         )
+        feedback = runner.feedback.blank(_sizes_under("feedback.", stored[0]), runner.world) if runner else {}
+        with explained(f"the checkpoint {path} is damaged"):
+            _read_into({"feedback": feedback}, version, world) if feedback else None
     with contextlib.ExitStack() as undoing:
         with world.all_or_none():
             for name, item in extras.items():
                 undoing.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
                 item.load_state_dict(rest["states"][name])
         undoing.pop_all()
-    model.load_state_dict(weights | {name: weights[first] for name, first in manifest.ties.items()})
+    weights |= {name: weights[first] for name, first in manifest.ties.items()}
+    for name, x in model.state_dict().items():
+        if isinstance(x, Quantized):
+            x.packed.copy_(weights.pop(name))
+    model.load_state_dict(weights, strict=not rest.get("quantized"))
+    if runner:
+        runner.feedback.restore(feedback)
     if optimizer is not None:
         optimizer.load_state_dict({"state": state, "param_groups": rest["groups"]})
     states = rest["random"]
@@ -146,7 +156,8 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
         for name, item in own.items():
             if isinstance(item, Tensor) and (first := firsts.setdefault(id(item), name)) != name:
                 ties[name] = first
-        once = {name: x.detach() if isinstance(x, Tensor) else x for name, x in own.items() if name not in ties}
+        once = {name: _storable(x) for name, x in own.items() if name not in ties}
+        rest["quantized"] = _formats(own)
         frozen = {n: x for n, x in once.items() if isinstance(own[n], nn.Parameter) and not own[n].requires_grad}
         tensors: dict[str, Any] = {"model": {name: x for name, x in once.items() if name not in frozen}}
         rest["states"] = {name: item.state_dict() for name, item in extras.items() if hasattr(item, "state_dict")}
@@ -162,10 +173,19 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
                 group | {"params": [names[p] for p in group["params"]]} for group in optimizer.param_groups
             ]
         runner = runner_of(model)
+        tensors |= {"feedback": runner.feedback.stored(runner.world)} if runner and runner.feedback.state else {}
         files = {recipe.FILE: recipe.describe(model, runner.source if runner else None).encode()}
         files |= {_PLAN: plan.to_json().encode()} if runner and (plan := runner.planner.first) else {}
     rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
     return Snapshot(tensors, frozen, ties, files | {_REST: world.together(lambda: _loadable(rest))})
+
+
+def _storable(x: Any) -> Any:
+    return x.packed if isinstance(x, Quantized) else x.detach() if isinstance(x, Tensor) else x
+
+
+def _formats(state: dict[str, Any]) -> dict[str, tuple[str, torch.dtype]]:
+    return {name: (x.codec.format, x.dtype) for name, x in state.items() if isinstance(x, Quantized)}
 
 
 def _staged(x: Tensor) -> Tensor:
@@ -186,7 +206,7 @@ def _read_tensors(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors."""
     own, parameters, weights, state = (
-        model.state_dict(),
+        {name: _storable(x) for name, x in model.state_dict().items()},
         dict(model.named_parameters()),
         dict[str, Any](),
         copy.deepcopy(entries),
@@ -208,11 +228,19 @@ def _read_tensors(
             },
         }
         with explained(f"the checkpoint in {source} is damaged"):
-            dcp.load(tensors, checkpoint_id=source, process_group=world.control, no_dist=world.control is None)
+            _read_into(tensors, source, world)
         weights |= tensors["model"]
         for name, entry in state.items():
             entry.update(tensors["optimizer"][name])
     return weights, state
+
+
+def _read_into(tensors: dict[str, Any], source: Path, world: World) -> None:
+    dcp.load(tensors, checkpoint_id=source, process_group=world.control, no_dist=world.control is None)
+
+
+def _sizes_under(prefix: str, stored: dict[str, Any]) -> dict[str, torch.Size]:
+    return {key.removeprefix(prefix): entry.size for key, entry in stored.items() if key.startswith(prefix)}
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
@@ -228,7 +256,15 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
         for k, x in stored.items()
         if k.startswith("model.") and hasattr(x, "size")
     }
-    ours = {name: list(x.shape) for name, x in model.state_dict().items() if isinstance(x, Tensor)}
+    here_as, there_as = (
+        {name: x[0] for name, x in each.items()} for each in (_formats(model.state_dict()), rest.get("quantized", {}))
+    )
+    for name in (name for name in here_as | there_as if here_as.get(name) != there_as.get(name)):
+        raise UsageError(
+            f"in the checkpoint {path}, {name} is {there_as.get(name, 'not quantized')}, and here it is"
+            f" {here_as.get(name, 'not quantized')}. Compile with the same `quantize`, or start from `autopar export`."
+        )
+    ours = {name: list(_storable(x).shape) for name, x in model.state_dict().items() if isinstance(x, Tensor)}
     for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         there, here = theirs.get(name, "missing"), ours.get(name, "missing")
         raise UsageError(f"the checkpoint {path} is for another model: {name} is {there} there, and {here} here")

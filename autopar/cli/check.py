@@ -64,7 +64,7 @@ def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) 
     torch.manual_seed(0)
     plain = example.model
     if any(tensor.is_meta for tensor in plain.parameters()):
-        materialize(plain, World(world.device, Place.first((1,), world.device.type)), None)
+        materialize(plain, World(world.device, Place.first((1,), world.device.type)), None, None, {})
     plain.to(world.device)
     args, kwargs = map_tensors((list(example.args), dict(example.kwargs)), lambda x: _made_up(x, world.device))
     compiled = autopar.compile(copy.deepcopy(plain), mesh, example_args=args, example_kwargs=kwargs, **options)

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,18 +51,28 @@ def read_config(name: str, trusts_code: bool) -> Any:
     data = _read_json(path) if path.is_file() else transformers.PreTrainedConfig.get_config_dict(name)[0]
     if "auto_map" in data and data.get("model_type") not in transformers.CONFIG_MAPPING and not trusts_code:
         raise UsageError(f"{name} needs code of its own. Read it, and then pass --trust-remote-code to run it.")
-    for part in (data, *(item for item in data.values() if isinstance(item, dict))):
-        if quantized := part.get("quantization_config"):
-            method = quantized.get("quant_method", "unknown") if isinstance(quantized, dict) else "unknown"
-            raise UsageError(
-                f"{name} has a quantization_config ({method}), and autopar plans only dense weights. To plan the model"
-                " as if it were not quantized, remove that field from a copy of the config."
-            )
     if not path.is_file() or (trusts_code and "auto_map" in data):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts_code)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(data), encoding="ascii")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def quantization_of(config: Any, name: str) -> tuple[str, Sequence[str]] | None:
+    """The `quantize` option that has the sizes of a config's format, and patterns for the modules that stay dense."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    if (given := next(filter(None, found), None)) is None:
+        return None
+    settings = given if isinstance(given, dict) else {}
+    method = str(settings.get("quant_method", "unknown"))
+    bits = {"bitsandbytes": 4 if settings.get("load_in_4bit") else 8, "mxfp4": 4, "fp8": 8, "fbgemm_fp8": 8}.get(method)
+    if bits is None:
+        raise UsageError(
+            f"{name} has a quantization_config ({method}) that autopar does not know. It knows bitsandbytes, fp8,"
+            " fbgemm_fp8 and mxfp4. To plan the model with --quantize, or dense, remove that field from a copy."
+        )
+    dense = settings.get("modules_to_not_convert") or settings.get("llm_int8_skip_modules") or ["lm_head"]
+    return "nf4" if bits == 4 else "int8", [f"*{pattern}" for pattern in dense]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -108,6 +108,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq", type=_positive, metavar="N", help="tokens in a row (default: the model's most, up to 2048)")
     add("--images", type=int, choices=range(65), metavar="N", help="in a vision-language model's row (default: 1)")
     add("--dtype", choices=["float32", "bfloat16", "float16", "config"], help="of the parameters (default: float32)")
+    add("--lora", type=_positive, metavar="RANK", help="train only adapters of this rank on the linear layers")
     add("--trust-remote-code", action="store_true", help="run the Python files that come with a Hugging Face model")
 
 
@@ -129,9 +130,10 @@ def _add_planning_arguments(parser: argparse.ArgumentParser, needs_mesh: bool) -
         help="the parts that a batch runs in, one after another (default: auto)",
     )
     add("--stages", type=_count, metavar="N", help="of a pipeline along the outermost axis (default: auto)")
+    add("--decode", type=_positive, metavar="TOKENS", help="plan generating this many after a prompt of --seq")
     add("--offload-to", metavar="FOLDER", help="on a local disk (default: a GPU's host memory)")
-    for name in ("precision", "strategy", "recompute", "schedule", "offload", "backend"):
-        default = getattr(Options, name) or "the model's"
+    for name in ("precision", "strategy", "recompute", "schedule", "offload", "quantize", "compress", "backend"):
+        default = getattr(Options, name) or ("the model's" if name == "precision" else "none")
         add(f"--{name}", choices=list(filter(None, CHOICES[name])), help=f"(default: {default})")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others to make the same call")
     add("--inference", action="store_true", default=None, help="no training will follow")
@@ -163,13 +165,15 @@ def _planned(
     # Mistakes that are quick to find come before the slow work.
     Options.parse(options)
     shape, hardware = parse_mesh(mesh), None if hardware is None else load_hardware(hardware)
-    inference = args.inference or bool(given and given.options.inference)
+    inference = args.inference or bool(args.decode) or bool(given and given.options.inference)
     example = load_model(args.model, _wanted(args, inference), shape)
+    options = ({"quantize": example.quantize} if example.quantize else {}) | options
     return traced_plan(example.model, mesh, example.args, example.kwargs, hardware, given, None, options)
 
 
 def _wanted(args: argparse.Namespace, inference: bool) -> Wanted:
-    return Wanted(args.batch, args.seq, args.images, args.dtype, inference, args.trust_remote_code)
+    quantize = getattr(args, "quantize", None)
+    return Wanted(args.batch, args.seq, args.images, args.dtype, inference, args.trust_remote_code, quantize, args.lora)
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -190,6 +194,8 @@ def _profile(args: argparse.Namespace) -> None:
 
 def _bench(args: argparse.Namespace) -> None:
     given = Plan.load(args.plan) if args.plan else None
+    if args.decode or (given and given.decode):
+        raise UsageError("`bench` makes its inputs up, and so cannot generate. Time `generate()` itself.")
     mesh = args.devices or (parse_mesh(args.mesh) if args.mesh else given.mesh.shape if given else wanted_mesh(None))
     world = join(1 if args.one_rank else mesh, _device_type(args))
     hardware = args.hardware or (given.hardware if given else quick_profile(world))

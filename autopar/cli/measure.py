@@ -41,11 +41,5 @@ def rise_in_memory(work: Callable[[], object]) -> int:
     return _status("VmHWM") - before
 
 
-def resident_bytes() -> int:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return _status("VmRSS")
-
-
 def _status(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024

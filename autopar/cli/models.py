@@ -1,5 +1,6 @@
 """From the MODEL of a command to a module and example inputs. No weights are fetched."""
 
+import copy
 import importlib
 import inspect
 import logging
@@ -16,7 +17,9 @@ from torch import nn
 
 from autopar.errors import AutoparError, UsageError
 from autopar.frontend.autocast import map_tensors
+from autopar.frontend.quantization import codecs_of
 from autopar.ir.mesh import Mesh
+from autopar.ir.pins import matches
 
 log = logging.getLogger("autopar")
 
@@ -26,6 +29,8 @@ class Example:
     model: nn.Module
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    quantize: str | None = None
+    """The option that its config calls for."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,15 @@ class Wanted:
     dtype: str | None = None
     inference: bool = False
     trust_remote_code: bool = False
+    quantize: str | None = None
+    lora: int | None = None
 
 
 def load_model(name: str, wanted: Wanted, mesh: Mesh) -> Example:
     log.info("building %s", name)
     (file, _, function), batch = name.rpartition(":"), wanted.batch or math.prod(mesh)
-    if (file.endswith(".py") or file == "timm") and (wanted.dtype or wanted.images is not None):
-        raise UsageError("--dtype and --images are for Hugging Face models")
+    if (file.endswith(".py") or file == "timm") and (wanted.dtype or wanted.lora or wanted.images is not None):
+        raise UsageError("--dtype, --lora and --images are for Hugging Face models")
     try:
         if file.endswith(".py"):
             example = _from_function(Path(file), function, {"batch": wanted.batch, "seq": wanted.seq})
@@ -103,6 +110,7 @@ def _from_transformers(name: str, wanted: Wanted, batch: int) -> Example:
     from autopar.cli import huggingface
 
     config = huggingface.read_config(name, wanted.trust_remote_code)
+    quantize, dense = huggingface.quantization_of(config, name) or (wanted.quantize, ["lm_head"])
     stored = getattr(config, "dtype", None) or torch.float32
     dtype = stored if wanted.dtype == "config" else getattr(torch, wanted.dtype or "float32")
     if wanted.dtype is None and stored != dtype:
@@ -111,7 +119,16 @@ def _from_transformers(name: str, wanted: Wanted, batch: int) -> Example:
         model, task = huggingface.build(config, wanted.trust_remote_code)
     sizes = huggingface.Sizes(batch, wanted.seq, wanted.images)
     inputs = huggingface.inputs_for(model.float().train(), task, sizes, not wanted.inference)
-    return Example(model.to(dtype), (), map_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x))
+    model = model.to(dtype)
+    for key in codecs_of(copy.deepcopy(model).requires_grad_(False), quantize) if quantize else ():
+        model.get_parameter(key).requires_grad_(any(matches(key, pattern) for pattern in dense))
+    if wanted.lora:
+        with torch.device("meta"):
+            model = _extra("peft").get_peft_model(
+                model, _extra("peft").LoraConfig(r=wanted.lora, target_modules="all-linear")
+            )
+    inputs = map_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x)
+    return Example(model, (), inputs, quantize)
 
 
 def _extra(package: str) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.codegen.transport import Collective, Place, communicate
+from autopar.ir.decisions import Compression
 from autopar.ir.layout import (
     Layout,
     Partial,
@@ -22,19 +23,25 @@ from autopar.ir.layout import (
     with_placement,
 )
 from autopar.ir.sizes import settled
+from autopar.ops.packing import FORMATS, pack, unpack
 
 Conversion = Generator[Collective, Tensor, Tensor]
 """Yields each collective that it needs, and is sent the result."""
 
 
-def converted(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Tensor:
+Wanted = tuple[Tensor, Shape, Layout, Layout, Compression | None]
+
+
+def converted(
+    x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place, compression: Compression | None = None
+) -> Tensor:
     """`x` is this device's part of a tensor of `shape`. Unless the layouts are equal, the result is a new tensor."""
     if place.window:
         return _converted_chunk(x, shape, source, target, place, place.window)
-    return converted_together([(x, shape, source, target)], place)[0]
+    return converted_together([(x, shape, source, target, compression)], place)[0]
 
 
-def converted_together(wanted: Sequence[tuple[Tensor, Shape, Layout, Layout]], place: Place) -> list[Tensor]:
+def converted_together(wanted: Sequence[Wanted], place: Place) -> list[Tensor]:
     """In rounds of one collective each, so that small ones can share a bucket."""
     conversions = [_conversion(*item, place) for item in wanted]
     answers: dict[Conversion, Tensor | None] = dict.fromkeys(conversions)
@@ -50,9 +57,13 @@ def converted_together(wanted: Sequence[tuple[Tensor, Shape, Layout, Layout]], p
     return [results[conversion] for conversion in conversions]
 
 
-def _conversion(x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place) -> Conversion:
+def _conversion(
+    x: Tensor, shape: Shape, source: Layout, target: Layout, compression: Compression | None, place: Place
+) -> Conversion:
     for hop in convert(shape, source, target, place.mesh):
-        if x.is_complex():
+        if compression and compression.narrows(hop.axis, hop.move):
+            x = yield from _Axis(hop, shape, place).reduced(x, compression.kind == "fp8")
+        elif x.is_complex():
             pairs = yield from _Axis(hop, (*shape, 2), place).move(torch.view_as_real(x))
             x = torch.view_as_complex(pairs.contiguous())
         elif x.dtype == torch.int16 and hop.move.is_collective:  # neither gloo nor NCCL has it
@@ -119,6 +130,29 @@ class _Axis:
                 shares = yield Collective(move, axis, self.dealt(x, new))
                 dim, _ = self.digit(new)
                 return self.joined(shares.flatten(dim + 1, dim + 2), old)
+
+    def reduced(self, x: Tensor, in_float8: bool) -> Conversion:
+        """A reduce-scatter or an all-reduce whose shares travel in bf16 or float8, and are added in float32."""
+        new, block = self.hop.after[self.hop.axis], FORMATS["mxfp8"].block
+        dealt = (
+            self.dealt(x, new)
+            if isinstance(new, Shard)
+            else _padded(x.flatten(), 0, -(-x.numel() // self.size) * self.size).view(self.size, -1)
+        )
+        count = dealt[0].numel()
+
+        def narrowed(rows: Tensor) -> Tensor:
+            return pack(_padded(rows, 1, -(-count // block) * block), "mxfp8", block) if in_float8 else rows.bfloat16()
+
+        def widened(rows: Tensor) -> Tensor:
+            return unpack(rows, "mxfp8", x.dtype)[:, :count] if in_float8 else rows.to(x.dtype)
+
+        shares = yield Collective(Move.ALL_TO_ALL, self.hop.axis, narrowed(dealt.reshape(self.size, count)))
+        total = widened(shares).sum(0, keepdim=True)
+        if isinstance(new, Shard):
+            return self.trimmed(total.view(dealt.shape[1:]), new)
+        totals = yield Collective(Move.ALL_GATHER, self.hop.axis, narrowed(total)[0])
+        return _cut(widened(totals).flatten(), 0, x.numel()).view(x.shape)
 
     def digit(self, shard: Placement) -> tuple[int, int]:
         assert isinstance(shard, Shard)

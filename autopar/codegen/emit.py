@@ -187,9 +187,9 @@ class Emitter:
                 if not are_conversions:
                     self._execute(list(group), found, signature.shared)
                     continue
-                pairs = [(conversion.inputs[0], conversion.outputs[0]) for conversion in group]
-                wanted = [(found[a], a.value.type.shape, a.layout, b.layout) for a, b in pairs]
-                found.update(zip((b for _, b in pairs), converted_together(wanted, self.place), strict=True))
+                triples = [(x.inputs[0], x.outputs[0], x.compression) for x in group if isinstance(x, Convert)]
+                wanted = [(found[a], a.value.type.shape, a.layout, b.layout, how) for a, b, how in triples]
+                found.update(zip((b for _, b, _ in triples), converted_together(wanted, self.place), strict=True))
             return found
 
         name += "-reduce" if any(P in local.layout for local in signature.inputs) else "-gather"
@@ -217,7 +217,16 @@ class Emitter:
             return []
         if isinstance(instruction, Convert):
             (source,), (target,) = instruction.inputs, instruction.outputs
-            return [converted(tensors[0], source.value.type.shape, source.layout, target.layout, self.place)]
+            return [
+                converted(
+                    tensors[0],
+                    source.value.type.shape,
+                    source.layout,
+                    target.layout,
+                    self.place,
+                    instruction.compression,
+                )
+            ]
         node, layouts = instruction.node, instruction.strategy.operands
         operands = [read(*triple, self.place) for triple in zip(tensors, node.uses, layouts, strict=True)]
         if node.call:

@@ -39,6 +39,8 @@ class PipelinedProgram(Program):
 
     If the script then differentiates other outputs too, `backward` runs the step again with their tangents. So it does
     in float16 if the loss's scale has changed, as gradients underflow or overflow according to that scale.
+    Float8 rounds by it, so there the first step learns it.
+
     Otherwise, a call expects gradients for the outputs that got them last time.
     """
 
@@ -71,6 +73,7 @@ class PipelinedProgram(Program):
         self._unused = frozenset(port for port, x in tangents.items() if x.value.type.ndim and self._is_early)
         types = (value.type.dtype for value in first.graph.producer)
         self._is_half = self._is_early and torch.float16 in types
+        self._learns_scale = plan.options.precision == "fp8"
         self._scale = [torch.ones((), dtype=tangents[x].value.type.dtype, device=device) for x in self._guessed()]
         self._stage(self._unused)
 
@@ -95,7 +98,8 @@ class PipelinedProgram(Program):
         retains = _torch.backward_retains_graph()
         box.clear()
         progress, holds = kept.progress, absent == kept.unused
-        if holds and self._is_early and not (self._is_half and not torch.equal(kept.scale[0], tangents[0])):
+        minds_scale, self._learns_scale = self._is_half or self._learns_scale, False
+        if holds and self._is_early and not (minds_scale and not torch.equal(kept.scale[0], tangents[0])):
             gradients = self._results(
                 replace(progress, returned=progress.returned.copy()) if retains else progress, Role.GRADIENT
             )

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
+from autopar.codegen.peephole.float8 import share_casts
 from autopar.codegen.peephole.formats import CHANNELS_LAST, ON_A_CPU
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
@@ -18,6 +19,7 @@ from autopar.codegen.peephole.reshapes import has_known_strides, merge_reshapes,
 from autopar.codegen.peephole.waits import fill_waits
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import Symbols, fake_mode
+from autopar.ops import float8, packing
 from autopar.schedule.instructions import Local
 
 
@@ -66,9 +68,12 @@ class Tracer:
 
     def _definitions(self) -> dict[Any, Callable[..., Any]]:
         """What stands in for some operators."""
+        narrow: dict[Any, Any] = float8.DEFINITIONS | (
+            {packing.pack: packing.packed, packing.unpack: packing.unpacked} if self.fuses else {}
+        )
         if self.is_tuned:
-            return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST}
-        return {**ops.DEFINITIONS, **(ON_A_CPU if self.fuses else {})}
+            return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST, **narrow}
+        return {**ops.DEFINITIONS, **(ON_A_CPU if self.fuses else {}), **narrow}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, fake_mode(self.symbols))
@@ -101,6 +106,7 @@ class Tracer:
         for node, label in labels.items():
             node.meta["label"] = label
         merge_reshapes(module.graph)
+        share_casts(module.graph)
         absorb_neighbours(module.graph)
         fold_recomputation(module.graph)
         if fills:

@@ -36,13 +36,14 @@ def current_mode(options: Options, device_type: str, grad: bool, features: froze
     """Under the caller's autocast. Without `features`, with those that suit the device."""
     features = features_for(device_type) if features is None else features
     autocast = Autocast()
-    if options.precision == "bf16":
+    if options.precision:
         autocast = Autocast(torch.bfloat16, cuda_policy=True)
     elif torch.is_autocast_enabled(device_type):
         autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
     # Alone, a named policy is checkpointing as people write it, with the loss as it is.
     fuses_loss = options.recompute == "auto" or options.microbatches not in ("auto", 1)
-    return Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, features)
+    mode = Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, features)
+    return replace(mode, float8=options.precision == "fp8")
 
 
 def capture(

@@ -17,6 +17,7 @@ class Feature(StrEnum):
     NARROW_VALUES = "narrow-values"  # attention whose values are narrower than its keys is one operator
     SETTLED_ORDER = "settled-order"  # masks and tables that are made in the order of a set get one order
     LIVE_TOKENS = "live-tokens"  # matmuls are told which tokens can reach the loss
+    REAL_FLOAT8 = "real-float8"  # only matmuls that gain from it on a GPU run in float8
 
 
 def features_for(device_type: str) -> frozenset[Feature]:
@@ -24,7 +25,11 @@ def features_for(device_type: str) -> frozenset[Feature]:
 
     On a GPU, the host would have to wait for the card to learn which tokens are live.
     """
-    others = {Feature.LIVE_TOKENS} if device_type == "cuda" else {Feature.SHARED_MARKS, Feature.GENERAL_ATTENTION}
+    others = (
+        {Feature.LIVE_TOKENS}
+        if device_type == "cuda"
+        else {Feature.SHARED_MARKS, Feature.GENERAL_ATTENTION, Feature.REAL_FLOAT8}
+    )
     return frozenset(Feature) - others
 
 

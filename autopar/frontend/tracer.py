@@ -46,6 +46,9 @@ class Mode:
     all_outputs: bool = False
     fuses_loss: bool = True
     features: frozenset[Feature] = frozenset()
+    float8: bool = False
+    quantize: str | None = None
+    """For a model whose frozen weights have yet to be packed, as in `plan`."""
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from autopar.ir.graph import Node, Value
@@ -122,6 +122,16 @@ class Offload:
 
 
 @dataclass(frozen=True)
+class Compression:
+    kind: str
+    """As the `compress` option. What PowerSGD cannot take travels in bf16."""
+    axes: frozenset[int]
+
+    def narrows(self, axis: int, move: str) -> bool:
+        return axis in self.axes and move in ("all-reduce", "reduce-scatter")
+
+
+@dataclass(frozen=True)
 class Decisions:
     """Whatever backward needs from forward is kept as it was produced, except as `recompute` and `held` say."""
 
@@ -140,3 +150,9 @@ class Decisions:
     pipeline: Pipeline | None = None
     """With several stages, `mesh` is that of one of them."""
     offload: Offload = Offload()
+    compression: Compression | None = None
+
+    def deferring(self, accumulate: int) -> "Decisions":
+        """With `accumulates` set if that has a use: for several backward passes to a step, or for PowerSGD."""
+        is_low_rank = self.compression is not None and self.compression.kind == "powersgd"
+        return replace(self, accumulates=(accumulate > 1 or is_low_rank) and not (self.pipeline or self.offload))

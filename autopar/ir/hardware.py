@@ -129,6 +129,8 @@ class Hardware:
         return next((link for link in self.links if (link.kind, link.size, link.stride) == wanted), None)
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
+        if dtype == torch.float8_e4m3fn:
+            return self.float8_flops or self.matmul_rate(torch.float32)
         return self.flops if dtype.itemsize <= 2 else (self.float32_flops or self.flops) * 4 / dtype.itemsize
 
     def link(self, mesh: Mesh, axis: int) -> tuple[float, float]:

@@ -14,7 +14,9 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "strategy": ("auto", "ddp", "fsdp", "tp", "ep"),
     "recompute": ("auto", "none", "selective", "full"),
     "outputs": ("auto", "all"),
-    "precision": (None, "bf16"),
+    "precision": (None, "bf16", "fp8"),
+    "quantize": (None, "int8", "nf4"),
+    "compress": (None, "bf16", "fp8", "powersgd"),
     "backend": ("inductor", "eager"),
     "inference": (False, True),
     "batch": ("global", "local"),
@@ -44,6 +46,9 @@ class Options:
     stages: int | str = "auto"
     schedule: str = "auto"
     offload: str = "auto"
+    quantize: str | None = None
+    compress: str | None = None
+    decode: int | None = None
     offload_to: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -60,6 +65,8 @@ class Options:
         if not isinstance(self.offload_to, str | os.PathLike | None) or self.offload_to == "":
             raise UsageError(f"offload_to must be the path of a folder, not {self.offload_to!r}")
         object.__setattr__(self, "offload_to", self.offload_to and os.fspath(self.offload_to))
+        if self.decode is not None and not (type(self.decode) is int and 0 < self.decode < 2**24):
+            raise UsageError(f"decode must be a positive number of new tokens, not {self.decode!r}")
         if self.timeout is not None and not (type(self.timeout) in (int, float) and 0 < self.timeout < 2**31):
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         object.__setattr__(self, "timeout", self.timeout and float(self.timeout))

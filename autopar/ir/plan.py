@@ -182,6 +182,15 @@ class OffloadEntry:
 
 
 @dataclass(frozen=True)
+class DecodeEntry:
+    """For a plan of generation, whose step is one token for the batch, at the cache's mean length."""
+
+    prompt_time: float
+    cache_bytes: int
+    """On one device, at its longest."""
+
+
+@dataclass(frozen=True)
 class BaselineEntry:
     name: str
     mesh: tuple[int, ...]
@@ -216,6 +225,9 @@ class PlanData:
     pipeline: PipelineEntry | None = None
     """If there are several of either."""
     offload: OffloadEntry | None = None
+    compressed: tuple[int, ...] = ()
+    """The axes of a stage along which gradients are compressed."""
+    decode: DecodeEntry | None = None
     unsplit: str = field(default="", compare=False)
     """Why there are no microbatches, if the planner would have tried them."""
 

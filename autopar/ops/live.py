@@ -4,20 +4,10 @@
 codegen/backend/live.py in their place.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("autopar", "FRAGMENT")
-
-
-def _operator(schema: str, definition: Callable[..., Any]) -> Any:
-    op = getattr(torch.ops.autopar, _library.define(schema)).default
-    _library.impl(op, definition, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, definition, lib=_library)
-    return op
+from autopar.ops.defining import define
 
 
 def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | None, causal: bool) -> Tensor:
@@ -28,17 +18,17 @@ def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | N
     return live | seen
 
 
-seen_tokens = _operator(
+seen_tokens = define(
     "seen_tokens(Tensor live, Tensor? query_marks, Tensor? key_marks, bool causal) -> Tensor", _seen_tokens
 )
 # The rows of `a` are tokens. The result's other rows may be zero.
-live_mm = _operator(
+live_mm = define(
     "live_mm(Tensor? bias, Tensor a, Tensor b, Tensor live) -> Tensor",
     lambda bias, a, b, live: torch.mm(a, b) if bias is None else torch.addmm(bias, a, b),
 )
 # The sum is over tokens, and the others add zero.
-live_outer = _operator("live_outer(Tensor a, Tensor b, Tensor live) -> Tensor", lambda a, b, live: torch.mm(a, b))
-live_outer_ = _operator(
+live_outer = define("live_outer(Tensor a, Tensor b, Tensor live) -> Tensor", lambda a, b, live: torch.mm(a, b))
+live_outer_ = define(
     "add_live_outer_(Tensor(a!) total, Tensor a, Tensor b, Tensor live) -> Tensor(a!)",
     lambda total, a, b, live: total.addmm_(a, b),
 )

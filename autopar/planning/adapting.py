@@ -29,7 +29,7 @@ def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options,
     old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
     if not plan.is_in_mode_of(traced.model) or (new > MAX_GROWTH * old and math.prod(plan.mesh.shape) > 1):
         return None
-    if plan.pipeline or plan.offload:
+    if plan.pipeline or plan.offload or plan.compressed:
         return _unchanged(plan, traced, Predictor(traced, plan.stage_mesh, hardware, options, None, resident))
     exact = _as_it_is(plan, traced)
     if (decisions := exact or _by_name(plan, traced, options)) is None:

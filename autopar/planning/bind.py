@@ -8,7 +8,7 @@ from autopar.analysis.offloading import feasible
 from autopar.analysis.rules import has_plain_functions, rule_of
 from autopar.analysis.strategies import boundary, split_call, store, with_ties
 from autopar.errors import PlanError
-from autopar.ir.decisions import Chunking, Copy, Decisions, Offload, Passes, Pipeline, Split, Strategy
+from autopar.ir.decisions import Chunking, Compression, Copy, Decisions, Offload, Passes, Pipeline, Split, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role, TensorType
 from autopar.ir.layout import Shard, is_even, parse_layout, stored_dims
 from autopar.ir.plan import (
@@ -67,10 +67,10 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
         raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
     chunkings, pipeline = tuple(_chunkings(plan, graph)), _pipeline(plan, graph)
     offload = feasible(offload_in(plan), graph, pipeline)
-    defers = plan.options.accumulate > 1 and not (pipeline or offload)
-    return Decisions(
-        plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays, defers, pipeline, offload
-    )
+    kind = plan.options.compress
+    compression = Compression(kind, frozenset(plan.compressed)) if kind and plan.compressed else None
+    own = Decisions(plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays)
+    return replace(own, pipeline=pipeline, offload=offload, compression=compression).deferring(plan.options.accumulate)
 
 
 def offload_in(plan: PlanData) -> Offload:

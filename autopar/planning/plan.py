@@ -29,9 +29,15 @@ class Plan(PlanData):
         fields = {
             name: item
             for name, item in records.encode(self).items()
-            if item or name not in ("boundary", "plain", "experts", "pipeline", "offload", "unsplit")
+            if item
+            or name not in ("boundary", "plain", "experts", "pipeline", "offload", "compressed", "decode", "unsplit")
         }
-        return _dump({"format_version": FORMAT_VERSION if self.pipeline or self.offload else 1, **fields}) + "\n"
+        return (
+            _dump(
+                {"format_version": FORMAT_VERSION if self.pipeline or self.offload or self.compressed else 1, **fields}
+            )
+            + "\n"
+        )
 
     @staticmethod
     def from_json(text: str, source: str = "the plan") -> "Plan":

@@ -127,6 +127,7 @@ class Predictor:
             stages=problem.stages,
             microbatches=problem.microbatches,
             pipeline=describe.pipeline_entry(schedule, timing, footprint, self._least_regions),
+            compressed=tuple(sorted(decisions.compression.axes)) if decisions.compression else (),
             offload=describe.offload_entry(decisions.offload, footprint),
         )
 

@@ -84,6 +84,10 @@ def make_plan(
     After the stages are `settled`, a call that cannot have the microbatches asked for gets fewer.
     With `compares`, the plan lists hand-written set-ups as baselines.
     """
+    if options.precision == "fp8" and hardware.device == "cuda" and not hardware.float8_flops:
+        raise UsageError(
+            f"precision='fp8' needs a GPU with float8 matmuls, such as an H100, and {hardware.name} has none"
+        )
     contest = _Contest(traced, mesh, hardware, options, storage or {}, resident, settled)
     problem = (
         problem_key(traced),

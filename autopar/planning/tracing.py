@@ -15,6 +15,7 @@ from autopar.errors import AutoparError, CannotSplit, PlanError
 from autopar.frontend.capture import capture
 from autopar.frontend.features import Feature
 from autopar.frontend.lessons import Knowledge, Lessons
+from autopar.frontend.quantization import codecs_of
 from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Capture, Mode, symbols_in
@@ -22,11 +23,13 @@ from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry, PlanData, TensorEntry
 from autopar.ir.sizes import Lengths, hint
+from autopar.passes.float8 import in_float8
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.lift import lift
 from autopar.passes.live_tokens import skip_dead_tokens
 from autopar.passes.own_rows import OwnRows
 from autopar.passes.picked_token import compute_picked_token
+from autopar.passes.quantized import with_packed_weights
 from autopar.passes.settled_order import settle_order
 from autopar.passes.specialize import has_symbols, specialize
 from autopar.passes.splitting import Splitter
@@ -37,6 +40,8 @@ log = logging.getLogger("autopar")
 
 LARGE_OUTPUT = 4 * 2**20
 """In bytes. A smaller one takes less time to gather than the ranks would spend agreeing not to."""
+LEAST_FLOAT8 = (64, 1024)
+"""The rows and columns of the smallest weight that runs in float8: where it is emulated, and on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -167,8 +172,12 @@ def trace(
     nodes = settle_order(lifted.nodes) if Feature.SETTLED_ORDER in mode.features else lifted.nodes
     nodes = compute_picked_token(nodes) if Feature.PICKED_TOKEN in mode.features else nodes
     nodes = fuse_loss(nodes) if mode.fuses_loss else nodes
-    nodes = skip_dead_tokens(nodes) if Feature.LIVE_TOKENS in mode.features else nodes
+    nodes = skip_dead_tokens(nodes) if Feature.LIVE_TOKENS in mode.features and not mode.float8 else nodes
     graph = cut(nodes, captured.symbols if is_symbolic else None)
+    if codecs := codecs_of(model, mode.quantize):
+        graph = with_packed_weights(graph, codecs)
+    if mode.float8:
+        graph = in_float8(graph, LEAST_FLOAT8[Feature.REAL_FLOAT8 in mode.features])
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
     features = tuple(sorted(feature.value for feature in mode.features))
     entry = ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, features)

@@ -179,6 +179,8 @@ def _totals(plan: PlanData) -> Iterator[str]:
     yield ""
     yield f"Predicted step time    {show_seconds(predicted.step_time)}. {gap(plan)}"
     yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in largest_first(predicted.time))
+    if entry := plan.decode:
+        yield f"  That is one token. The prompt takes {show_seconds(entry.prompt_time)}, and the cache {show_bytes(entry.cache_bytes)}."
     peak, cap = show_bytes(predicted.peak_memory), show_bytes(predicted.memory_cap)
     yield f"Predicted peak memory  {peak} per device, cap {cap}"
     yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in largest_first(predicted.memory))
@@ -247,6 +249,13 @@ def _block(plan: PlanData, region: RegionEntry) -> Iterator[str]:
 def _notes(plan: PlanData) -> Iterator[str]:
     if nests := [f"{region.replay + 1} from {region.name}" for region in plan.regions if region.replay]:
         yield "Nested runs of regions, which keep only their first input: " + ", ".join(nests)
+    if plan.options.compress:
+        axes = ", ".join(str(axis + (plan.stages > 1)) for axis in plan.compressed)
+        yield (
+            f"Gradients travel as {plan.options.compress} along axis {axes}."
+            if axes
+            else "No link gains from compression."
+        )
     if plan.overlap and plan.predicted.collectives:
         yield "Gathers of parameters and reductions of gradients overlap with compute."
     for entry in plan.plain:

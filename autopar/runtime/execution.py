@@ -18,6 +18,7 @@ from autopar.ops.prepared import Prepared
 from autopar.runtime.boundary import Exit
 from autopar.runtime.host import Host
 from autopar.runtime.parameters.accumulation import Accumulation
+from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.replay import Lease, Replay
@@ -59,7 +60,9 @@ class Execution:
     def forward(self) -> tuple[list[Tensor], list[Tensor], Lease | None]:
         """The outputs, what backward needs, and the lease on that if it lies in a CUDA graph's memory."""
         program = self.program
-        inputs: list[Any] = [x.share.held if isinstance(x, Sharded) else _torch.local_of(x) for x in self.inputs]
+        inputs: list[Any] = [
+            x.share.held if isinstance(x, Sharded | Quantized) else _torch.local_of(x) for x in self.inputs
+        ]
         with torch.no_grad(), _torch.without_autocast(), self.entered(), self.world.guarding():
             box: list[Any] = [_dense(inputs[port]) for port in program.reads]
             box += [*(self.seeds[i] for i in program.seeds), *self.lengths]
@@ -143,5 +146,5 @@ def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Se
     if not retains:
         ctx.kept = ctx.lease = None
     if ctx.deferred:
-        execution.accumulation.begin(ctx.deferred, world)
+        execution.accumulation.begin(ctx.deferred, world, program.schedule.decisions.compression)
     return backward(box)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -83,7 +84,9 @@ def wrap(runner: Runner) -> nn.Module:
         "__module__": type(model).__module__,
     }
     if callable(generate := getattr(model, "generate", None)):
-        attributes["generate"] = staticmethod(functools.wraps(generate)(functools.partial(runner.gathered, generate)))
+        attributes["generate"] = staticmethod(
+            functools.wraps(generate)(functools.partial(_generation(runner), generate))
+        )
     if callable(getattr(model, "save_pretrained", None)):
         attributes["save_pretrained"] = _save_pretrained
     kind = types.new_class(
@@ -94,6 +97,20 @@ def wrap(runner: Runner) -> nn.Module:
     compiled: nn.Module = object.__new__(kind)
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled
+
+
+def generating_model(model: nn.Module) -> Any:
+    """The first module that generates with transformers, if any."""
+    mixin = getattr(sys.modules.get("transformers"), "GenerationMixin", ())
+    return next((module for module in model.modules() if isinstance(module, mixin)), None)
+
+
+def _generation(runner: Runner) -> Callable[..., Any]:
+    if (model := generating_model(runner.model)) is None:
+        return runner.gathered
+    from autopar.runtime.decoding.generation import Generation  # it imports transformers
+
+    return Generation(runner, model)
 
 
 def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:

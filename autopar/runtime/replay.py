@@ -44,7 +44,10 @@ def record(run: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Seq
 def suits(program: Program) -> bool:
     """A library's own operator may do work on the host, which a replay would leave out. So may experts."""
     plan, graph = program.plan, program.schedule.graph
-    is_small = plan.step_time <= MAX_SECONDS and COPIES * plan.peak_memory <= plan.predicted.memory_cap
+    weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
+    is_small = (
+        plan.step_time <= MAX_SECONDS and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
+    )
     is_ours = not (plan.experts or plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar") for node in graph.nodes if node.call
     )

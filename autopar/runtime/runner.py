@@ -33,9 +33,8 @@ from autopar.runtime.local_batch import LocalBatch, local_batch
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import run_gathered
-from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import ParameterStore
-from autopar.runtime.parameters.tensors import Sharded, Spread
+from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
@@ -56,16 +55,24 @@ class _Entry:
 class Runner:
     """For each call: agree with the other ranks, find or compile the program, lay the parameters out, and run it."""
 
-    def __init__(self, model: nn.Module, world: World, settings: Settings, planner: Planner | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        settings: Settings,
+        planner: Planner | None = None,
+        is_trained: bool = True,
+    ) -> None:
         self.model, self.settings, self.options = model, settings, settings.options
         self._accumulation = Accumulation(self.options.accumulate)
+        self.feedback = self._accumulation.feedback
         self.source: str | None = None
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
         self._gathers_outputs = False
         self._entries: dict[int, _Entry] = {}
-        self.store = ParameterStore(world, fuses=self.options.backend == "inductor")
+        self.store = ParameterStore(world, self.options.backend == "inductor", is_trained)
         self._start(planner or Planner(world, settings))
 
     def _start(self, planner: Planner) -> None:
@@ -113,6 +120,29 @@ class Runner:
         with torch.random.fork_rng(devices=[]):
             self._prepare(*self._request(self.model, args, kwargs, grad=True), Attempts())
 
+    def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        """That of a call without gradients. No parameter moves."""
+        return self._variant(*self._request(self.model, args, kwargs, grad=False), Attempts())[0].program
+
+    def reclaim(self) -> None:
+        """After another runner has had the parameters: give them training's layouts again, if there is training."""
+        if self.program and self.program.gradients and self.store.have_moved():
+            self.store.lay_out(self.program.layouts, self.world)
+
+    def forget_parameters(self) -> None:
+        """So that those which the model has dropped are freed."""
+        self._variants.forget_states()
+        self.store.adopt(State(self.model))
+        self._adopted = None
+
+    def memory_beside_weights(self) -> int | None:
+        """What the cap leaves while the optimizer's state and the gradients stay. None if there is no cap of one's own."""
+        plan = self.planner.first
+        held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
+        held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
+        cap = plan.predicted.memory_cap if plan else self.options.memory
+        return cap and max(1, cap - max(self.world.gather(held)))
+
     def entry(self, module: nn.Module) -> "_Entry":
         if id(module) not in self._entries:
             self._entries[id(module)] = _Entry(module)
@@ -122,7 +152,7 @@ class Runner:
         """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
         self._follow_parameters()
         args, kwargs = map_tensors((args, kwargs), self._on_device)
-        if self.world.control is None and not self.store.offloads:
+        if self.world.control is None:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
         leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
@@ -146,8 +176,7 @@ class Runner:
         """Before there is a plan, for state that the device could not hold."""
         self.store.offloads = True
         self.store.adopt(State(self.model))
-        places = [(self.planner.tier, True)] * len(parameters := self.store.parameters)
-        self.store.lay_out([spread(x, self.world) for x in parameters], self.world, places)
+        self.store.spread([(self.planner.tier, True)] * len(self.store.parameters))
 
     def resume(self, plan: Plan | None) -> None:
         """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""
@@ -187,6 +216,13 @@ class Runner:
         self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
     ) -> tuple[Variant, int]:
         """The variant for a call, with the parameters laid out for it, and the seed of its random numbers."""
+        variant, seed = self._variant(arguments, request, attempts, seed)
+        self._lay_out(variant.program)
+        return variant, seed
+
+    def _variant(
+        self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
+    ) -> tuple[Variant, int]:
         if attempts.answers:
             request = replace(request, knowledge=Knowledge(answers=attempts.answers))
         with self._agreement.or_fail():
@@ -207,8 +243,9 @@ class Runner:
                 variant = self._variants.add(request, attempts.stopped)
             self._agreement.check_same_state(self._state)
             seed = self.world.gather(drawn or _draw_seed(variant))[0]
+        return variant, seed
 
-        program = variant.program
+    def _lay_out(self, program: Program) -> None:
         if program.stepped_away and not self.store.offloads:
             self.store.offloads, self._adopted = True, None
         if self._adopted is not self._state:
@@ -219,7 +256,6 @@ class Runner:
             tiers = (self.planner.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
             self.store.lay_out(program.layouts, self.world, [(x, i in program.fetched) for i, x in enumerate(tiers)])
         self.program = program
-        return variant, seed
 
     def _run(
         self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
@@ -336,7 +372,7 @@ def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int,
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    if isinstance(tensor, Sharded) and tensor.share.is_away:
+    if isinstance(tensor, Spread) and tensor.share.is_away:
         return 0, 0
     tensor = _torch.local_of(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

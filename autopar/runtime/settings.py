@@ -10,6 +10,7 @@ from torch import nn
 
 from autopar.errors import PlanError, UsageError
 from autopar.frontend.features import Feature, features_for, parse_features
+from autopar.frontend.quantization import codecs_of
 from autopar.ir.graph import TensorType
 from autopar.ir.hardware import Hardware, load_hardware
 from autopar.ir.layout import parse_layout, stored_dims
@@ -60,15 +61,17 @@ def settle(
     if wanted not in (given.mesh.shape, math.prod(given.mesh.shape)):
         asked = wanted if isinstance(wanted, int) else show_mesh(wanted)
         raise PlanError(f"the plan is for the mesh {show_mesh(given.mesh.shape)}, not {asked}")
-    check_parameters(given, {name: TensorType.of(parameter) for name, parameter in model.named_parameters()})
     merged = Options.parse(asdict(given.options) | options)
+    types = {name: TensorType.of(parameter) for name, parameter in model.named_parameters()}
+    packed = {name: TensorType(*x.packed(types[name].shape)) for name, x in codecs_of(model, merged.quantize).items()}
+    check_parameters(given, types | packed)
     parse_features(given.model.features)
     _check_plan_obeys(given, merged, pins)
     return Settings(given.mesh.shape, merged, pins, machine, given)
 
 
 def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
-    for name in ("precision", "inference", "accumulate"):
+    for name in ("precision", "inference", "accumulate", "quantize", "compress"):
         if getattr(options, name) != getattr(plan.options, name):
             raise PlanError(f"the plan is for {name}={getattr(plan.options, name)!r}, not {getattr(options, name)!r}")
     for name in ("stages", "microbatches"):

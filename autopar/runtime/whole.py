@@ -58,5 +58,5 @@ def whole_parameters(
         runner.is_bypassed = False
     with torch.no_grad():
         for old, new in zip(state.tensors, plain, strict=True) if writes_back else ():
-            if isinstance(old, Sharded):
-                old.share.local.copy_(old.share.form.cut(new))
+            if isinstance(old, Spread):
+                old.share.fill(new)

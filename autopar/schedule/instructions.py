@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
-from autopar.ir.decisions import Decisions, Strategy
+from autopar.ir.decisions import Compression, Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ir.layout import Layout, Placement
 
@@ -39,6 +39,7 @@ class Convert:
 
     inputs: tuple[Local]
     outputs: tuple[Local]
+    compression: Compression | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,7 +269,7 @@ def structure(instructions: Sequence[Instruction]) -> Hashable:
     for each in instructions:
         wires = tuple(number.setdefault(local, len(number)) for local in (*each.inputs, *each.outputs))
         views = tuple(use.views for use in each.node.uses) if isinstance(each, Run) else ()
-        kind = each.op if isinstance(each, Accumulate) else type(each)
+        kind = each.op if isinstance(each, Accumulate) else (type(each), getattr(each, "compression", None))
         described.append((wires, views, (each.node.call, each.strategy) if isinstance(each, Run) else kind))
     return *described, *((local.value.type, local.layout) for local in number)
 

@@ -62,4 +62,4 @@ def _deferred(ordered: Order, decisions: Decisions) -> Iterator[Convert]:
         if isinstance(run, Run) and run.node.role is Role.GRADIENT:
             (returned,), (stored,) = run.outputs, decisions.strategies[run.node].operands
             if returned.layout != stored:
-                yield Convert((returned,), (Local(returned.value, stored),))
+                yield Convert((returned,), (Local(returned.value, stored),), decisions.compression)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from autopar.analysis.compression import is_compressible
 from autopar.analysis.rules import is_recomputable
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
@@ -46,7 +47,8 @@ def order(graph: Graph, decisions: Decisions) -> Order:
                 local = local or copies.get((copy, node.when)) or redone.get(copy.value) or made[copy.value]
                 if local.layout != copy.layout:
                     copies[copy, node.when] = converted = Local(copy.value, copy.layout, node.when)
-                    yield Convert((local,), (converted,))
+                    is_narrowed = decisions.compression and is_compressible(graph, copy.value)
+                    yield Convert((local,), (converted,), decisions.compression if is_narrowed else None)
                     local = converted
                     if not backward and is_each and copy in decisions.held:
                         held[copy] = local

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from autopar.analysis.compression import as_sent
 from autopar.analysis.conversions import convert
 from autopar.analysis.weights import is_cast, weights
 from autopar.ir.graph import Graph, Node, Role, Value, When
@@ -50,7 +51,8 @@ def rounds_of(instruction: Run | Convert, mesh: Mesh) -> int:
     if not isinstance(instruction, Convert):
         return 0
     (source,), (target,) = instruction.inputs, instruction.outputs
-    return sum(s.move.is_collective for s in convert(source.value.type.shape, source.layout, target.layout, mesh))
+    hops = convert((type := source.value.type).shape, source.layout, target.layout, mesh)
+    return sum(sent.move.is_collective for hop in hops for _, sent in as_sent(type, hop, instruction.compression))
 
 
 def _exchange(instructions: Sequence[Run | Convert], mesh: Mesh) -> Exchange:

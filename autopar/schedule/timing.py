@@ -4,10 +4,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 
 from autopar import ops
+from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.analysis.rules.experts import share_for_backward
@@ -175,7 +177,9 @@ class _Clock:
 
     def finish_accumulating(self, deferred: Sequence[Convert]) -> None:
         share = 1 / self._options.accumulate
-        for type, hop in (pair for conversion in deferred for pair in _hops(conversion, self._costs)):
+        ends = ((x.inputs[0], x.outputs[0].layout, x.compression) for x in deferred)
+        sent = (as_deferred(x.value.type, x.layout, target, self._costs.mesh, how) for x, target, how in ends)
+        for type, hop in chain.from_iterable(sent):
             self.timing.kinds["communication"] += self._hop(type, hop, exchanged=True, share=share)
 
     def _transfer(self, segment: Segment, transfer: Transfer) -> None:
@@ -224,7 +228,8 @@ def stepping(parameter: Node, layout: Layout, costs: Costs, options: Options, of
 def _hops(conversion: Convert, costs: Costs) -> Iterator[tuple[TensorType, Hop]]:
     (source,), (target,) = conversion.inputs, conversion.outputs
     type = source.value.type
-    return ((type, hop) for hop in convert(type.shape, source.layout, target.layout, costs.mesh))
+    hops = convert(type.shape, source.layout, target.layout, costs.mesh)
+    return (sent for hop in hops for sent in as_sent(type, hop, conversion.compression))
 
 
 def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:

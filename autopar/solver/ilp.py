@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from autopar.analysis.compression import is_compressible
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.rules import is_recomputable
 from autopar.analysis.strategies import read_through, tied_to
@@ -110,10 +111,7 @@ class IntegerProgram:
             if share.at(solution) > 0.5
         )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
-        decisions = Decisions(self.problem.mesh, strategies, recompute, held, overlap=self._overlap)
-        return replace(
-            decisions, accumulates=self.problem.defers, pipeline=self.problem.pipeline, offload=self.problem.offload
-        )
+        return replace(self.problem.blank, strategies=strategies, recompute=recompute, held=held, overlap=self._overlap)
 
     def routes_of(self, region: int) -> dict[Value, Route]:
         leader = self.twins.region[region]
@@ -214,10 +212,7 @@ class IntegerProgram:
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
-                seconds = self._costs.conversion(slot.type, a, b, is_exchanged)
-                if self.problem.defers and is_gradient(self._graph, slot):
-                    each_pass = self._costs.conversion(slot.type, a, unreduced(a, b), is_exchanged)
-                    seconds = each_pass + (seconds - each_pass) / self.problem.options.accumulate
+                seconds = self._converting(slot, a, b, is_exchanged)
                 times.append(done * (seconds * count * share))
                 self._penalties.append(done * self._restrictions.forbids(slot, a, b))
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
@@ -225,6 +220,16 @@ class IntegerProgram:
 
         route.copies = convert(forward, region), convert(backward, self._graph.mirror(region))
         return route
+
+    def _converting(self, value: Value, source: Layout, target: Layout, is_exchanged: bool) -> float:
+        """For each backward pass."""
+        blank, costs, graph = self.problem.blank, self._costs, self._graph
+        compression = blank.compression if blank.compression and is_compressible(graph, value) else None
+        if not (blank.accumulates and is_gradient(graph, value)):
+            return costs.conversion(value.type, source, target, is_exchanged, compression)
+        partial = unreduced(source, target)
+        each_pass = costs.conversion(value.type, source, partial, is_exchanged, compression)
+        return each_pass + costs.deferred(value.type, partial, target, compression) / self.problem.options.accumulate
 
     def _flow(self, made: Shares, wanted: Shares, held: Shares) -> Flow:
         wanted = dict(wanted)

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from autopar.analysis.compression import compression_for
 from autopar.analysis.cost import Costs
 from autopar.analysis.regions import repeats
 from autopar.analysis.weights import exchanged
-from autopar.ir.decisions import Offload, Pipeline
+from autopar.ir.decisions import Decisions, Offload, Pipeline
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, by_rows, replicated
@@ -73,10 +74,12 @@ class Problem:
     def microbatches(self) -> int:
         return len(self.graph.microbatches.sizes) if self.graph.microbatches else 1
 
-    @property
-    def defers(self) -> bool:
-        """Whether all-reduces wait for the last of several calls' backward passes."""
-        return self.options.accumulate > 1 and not (self.pipeline or self.offload)
+    @cached_property
+    def blank(self) -> Decisions:
+        """With what is decided before any node is."""
+        compression = compression_for(self.options.compress, self.mesh, self.hardware)
+        found = Decisions(self.mesh, {}, pipeline=self.pipeline, offload=self.offload, compression=compression)
+        return found.deferring(self.options.accumulate)
 
     def stage_of(self, region: int) -> int:
         return self.pipeline.stage_of(region) if self.pipeline else 0

@@ -10,6 +10,7 @@ import torch
 from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.rules.decoding import caches
 from autopar.analysis.rules.experts import BY_EXPERT, is_experts
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
@@ -18,6 +19,7 @@ from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
 from autopar.ir.layout import Layout, R, Shard
 from autopar.ops.microbatches import lasting, total
+from autopar.ops.packing import unpack
 from autopar.solver.problem import Problem
 
 aten = torch.ops.aten
@@ -26,7 +28,10 @@ aten = torch.ops.aten
 class Restrictions:
     def __init__(self, problem: Problem) -> None:
         self._graph, self._mesh, self._options = problem.graph, problem.mesh, problem.options
-        self._weights = weights(self._graph)
+        self._weights, self._caches = weights(self._graph), caches(self._graph)
+        self._caches |= {
+            x.results[0] for value in self._caches for x in self._graph.consumers[value] if x.type == value.type
+        }
         self._matrices = {
             parameter
             for value, parameter in self._weights.items()
@@ -53,7 +58,9 @@ class Restrictions:
         )
 
     def forbids(self, value: Value, source: Layout, target: Layout) -> bool:
-        """Whether a conversion gathers a tensor-parallel weight or an expert's, or reduces a gradient in 16 bits."""
+        """Whether it copies a cache, gathers a tensor-parallel weight or an expert's, or sums a gradient in 16 bits."""
+        if value in self._caches:
+            return True
         is_matrix = self._options.strategy == "tp" and self._weights.get(value) in self._matrices
         is_matrix |= self._weights.get(value) in self._experts
         if not is_matrix and value not in self._narrow_gradients:
@@ -103,4 +110,4 @@ class Restrictions:
 
 
 def _multiplies(node: Node) -> bool:
-    return is_heavy(node) or (node.call is not None and node.call.op == aten.embedding.default)
+    return is_heavy(node) or is_marker(node, aten.embedding.default, unpack)

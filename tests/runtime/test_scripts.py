@@ -170,13 +170,13 @@ def test_resizing_and_saving_a_pretrained_model(two, tmp_path):
 
 def quantized(path):
     state = one_layer().state_dict()
-    state |= {"lm_head.weight": state["lm_head.weight"].to(torch.float8_e4m3fn), "lm_head.weight_scale": torch.ones(())}
+    state |= {"lm_head.weight": state["lm_head.weight"].to(torch.int8), "lm_head.SCB": torch.ones(())}
     safetensors.torch.save_file(state, path)
     with torch.device("meta"):
         model = one_layer()
     return functools.partial(autopar.compile, model, weights=path)
 
 
-def test_quantized_weights_are_refused(tmp_path):
+def test_weights_in_an_unknown_format_are_refused(tmp_path):
     with pytest.raises(autopar.UsageError, match="lm_head.weight is quantized"):
         quantized(tmp_path / "model.safetensors")()

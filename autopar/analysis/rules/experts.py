@@ -95,13 +95,14 @@ def _scratch(
         travelling = (rows + min(rows, tokens * width)) * in_flight * (2 + is_backward)
         total += travelling * (features * size + 16 * width) + rows * features * wide
         total += tokens * width * (2 * width + 96) + 128 * dispatch.MAX_ROUNDS * ranks
-    is_grouped = rest["tuned"] and size == 2
+    is_grouped = rest["tuned"] and size == 2 and not rest["float8"]
     pairs = min(rows * width, blocks.grouped_pairs(features, hidden) if is_grouped else blocks.ONE_EXPERTS_PAIRS)
     unfused = 0 if is_grouped else inner * wide * min(8, activation_of(rest["activation"]).steps)
     each = (features * (3 + is_backward) + hidden * (1 + 2 * is_backward) + 2 * inner) * size + unfused
     each += 0 if is_grouped else features * wide
     product = (up if is_grouped else up[0]).numel() * size * (is_backward and size < wide)
-    return int(total + rows * width * 64 + pairs * each + product)
+    casts = 14 * (up[0].numel() + pairs * (features + hidden)) * rest["float8"]
+    return int(total + rows * width * 64 + pairs * each + product + casts)
 
 
 @register_rule(

@@ -44,6 +44,7 @@ class Bottleneck(Enum):
     LOOKUP = auto()  # memory, but of its first operand it reads only what it picks
     MATMUL = auto()  # a plain matmul, for which a back end may have a better library
     ATTENTION = auto()
+    FLOAT8 = auto()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,10 @@
 """Simulating the memory of a whole step: the state, the emitted code in turn, and the optimizer."""
 
 import functools
+import math
 from dataclasses import replace
 
+from autopar.analysis.compression import RANK, is_low_rank
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.memory import Footprint, optimizer_scratch
 from autopar.analysis.offloading import PIECE, PIECES_IN_FLIGHT
@@ -12,10 +14,11 @@ from autopar.codegen.memory.stages import follow_stage
 from autopar.codegen.memory.storages import profile
 from autopar.codegen.transport import Place
 from autopar.ir.graph import Graph, Node, Role
+from autopar.ir.layout import local_shape
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.schedule.course import Course, chart
-from autopar.schedule.instructions import Local, Schedule, needed_before
+from autopar.schedule.instructions import Convert, Local, Schedule, needed_before
 from autopar.schedule.turns import in_flight
 
 _RETURNED = {Role.OUTPUT: "outputs", Role.GRADIENT: "gradients"}
@@ -76,6 +79,8 @@ class Simulator:
             ledger.add(kind, kind, sum(self._size(local) for local, node in here.items() if node.role is role))
         stepped = (local for local in trained if ends[local].name not in offload.optimizer)
         ledger.add("optimizer", "optimizer", self._resident + sum(map(self._optimizer_state, stepped)))
+        if self._options.compress == "powersgd":
+            ledger.add("feedback", "error feedback", sum(map(self._feedback, schedule.deferred)))
         if self._options.accumulate > 1:
             ledger.add("accumulated", "gradients", sum(map(self._size, trained)))
         return ledger
@@ -98,6 +103,11 @@ class Simulator:
         )
         host = sum(state) + sum(map(self._optimizer_state, away)) + held * sum(map(self._size, handles - every_end))
         return replace(ledger.footprint(), host=int(host))
+
+    def _feedback(self, deferred: Convert) -> int:
+        (local,) = deferred.inputs
+        shape = local_shape(local.value.type.shape, local.layout, self._mesh)
+        return (self._size(local) + 4 * RANK * math.prod(shape[1:])) * bool(deferred.compression and is_low_rank(shape))
 
     def _size(self, local: Local) -> int:
         return local_bytes(local.value.type, local.layout, self._mesh)

@@ -28,9 +28,11 @@ def fold_into_matmuls(graph: fx.Graph) -> None:
         left, result = _untransposed(a), node.meta["val"]
         (user, *others), operands = node.users, (left or a, b, left is not None)
         is_alone = not others and result.dtype.itemsize == 2 and result.is_contiguous()
-        if is_alone and user.target is aten.add_.Tensor and base(user.args[0]).op == "placeholder" and not user.users:
-            node.target, node.args, node.meta["val"] = add_matmul_, (user.args[0], *operands), None
-            graph.erase_node(user)
+        last = next(iter(user.users)) if user.target is aten._to_copy.default and len(user.users) == 1 else user
+        if is_alone and last.target is aten.add_.Tensor and base(last.args[0]).op == "placeholder" and not last.users:
+            node.target, node.args, node.meta["val"] = add_matmul_, (last.args[0], *operands), None
+            for dead in dict.fromkeys((last, user)):
+                graph.erase_node(dead)
         elif is_alone and _is_final_cast(user):
             node.target, node.args, node.meta = matmul, (*operands, torch.float32), user.meta
             user.replace_all_uses_with(node)

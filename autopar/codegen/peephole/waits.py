@@ -8,6 +8,7 @@ from torch import fx
 
 from autopar import ops
 from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, storages
+from autopar.ops.float8 import scaled_mm
 
 aten = torch.ops.aten
 
@@ -16,7 +17,7 @@ def fill_waits(graph: fx.Graph) -> None:
     """A matmul that nothing here reads, such as a weight's gradient, is put off until a collective has started."""
     spare: list[fx.Node] = []
     for node in list(graph.nodes):
-        if node.target in (aten.mm.default, ops.live_outer) and (tail := _tail(node)):
+        if node.target in (aten.mm.default, ops.live_outer, scaled_mm) and (tail := _tail(node)):
             spare = tail
         elif is_wait(node):
             for other in (other for other in spare if other < node):

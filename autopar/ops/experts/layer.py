@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autopar.ops.experts.activation import activation_of
-from autopar.ops.experts.blocks import Block, Sum, blocks, grouped_pairs
+from autopar.ops.experts.blocks import Block, Float8Expert, OneExpert, Sum, blocks, grouped_pairs
 from autopar.ops.grouped import has_kernel
 
 
@@ -18,7 +18,13 @@ class Layer:
     """
 
     def __init__(
-        self, weights: Sequence[Tensor | None], activation: str, transposed: bool, kept: Tensor | None, tuned: bool
+        self,
+        weights: Sequence[Tensor | None],
+        activation: str,
+        transposed: bool,
+        kept: Tensor | None,
+        tuned: bool,
+        float8: bool,
     ) -> None:
         """`weights` are the first matmul's, its bias, the second's, and its bias."""
         up, self._up_bias, down, self._down_bias = self._weights = weights
@@ -26,7 +32,8 @@ class Layer:
         up, down = (x if x.is_contiguous() or x.mT.is_contiguous() else x.contiguous() for x in (up, down))
         self._up, self._down = (up, down) if transposed else (up.mT, down.mT)
         self._transposed, (self.experts, features, hidden) = transposed, self._up.shape
-        self.is_tuned = tuned and has_kernel(up, features, hidden, self._down.size(1))
+        self._float8 = float8
+        self.is_tuned = tuned and not float8 and has_kernel(up, features, hidden, self._down.size(1))
         self._grouped = grouped_pairs(features, hidden) * self.is_tuned
         self._activation = activation_of(activation, self.is_tuned)
         flat = up.new_empty(0) if kept is None else kept.view(-1)
@@ -71,24 +78,27 @@ class Layer:
         if len(kept) < len(rows):
             rest = block.after(len(kept)).times(rows[len(kept) :], self._up, self._up_bias)
             hidden = torch.cat([kept, rest]) if len(kept) else rest
-        active, dhidden, dgate = self._activation.backward(block.times(dout, self._down.mT), hidden, gate)
+        active, dhidden, dgate = self._activation.backward(block.back(dout, self._down.mT), hidden, gate)
         if self._down_bias is not None:
             dgate = dgate + (dout * block.own(self._down_bias)).sum(-1, dtype=dgate.dtype)
         dgates.view(-1)[block.pairs.positions] = dgate.to(dgates.dtype)
         for total, operands in ((ddown, (dout, active)), (dup, (dhidden, rows))):
             if total:
-                block.add_outer(total, *(operands[::-1] if self._transposed else operands))
+                block.add_outer(total, *(operands[::-1] if self._transposed else operands), not self._transposed)
         if ddown_bias:
             block.add_rows(ddown_bias, (dout * gate).to(dout.dtype))
         if dup_bias:
             block.add_rows(dup_bias, dhidden)
-        block.pairs.add(dx, block.times(dhidden, self._up.mT))
+        block.pairs.add(dx, block.back(dhidden, self._up.mT))
 
     def _blocks(self, choices: Tensor, count: int | None) -> Iterator[tuple[Block, Tensor]]:
         """Each with its part of `kept`, which may have fewer rows than it has pairs."""
         for block in blocks(choices, self.experts, count, self._grouped):
             kept, self._room = self._room[: len(block.pairs)], self._room[len(block.pairs) :]
-            yield block, kept
+            yield (
+                Float8Expert(block.pairs, block.expert) if self._float8 and isinstance(block, OneExpert) else block,
+                kept,
+            )
 
 
 def new_total(like: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 `up` is (experts, hidden, features) and `down` (experts, features, inner), or if `transposed` the other way round. A
 choice that names no expert adds nothing. The second result, `kept`, has a meaning only for a backward that is split as
-its forward was. The last four arguments are codegen's:
+its forward was. With `float8`, the matmuls are scaled float8 ones. The last four arguments are codegen's:
 
     sparse        the device holds only some of the experts, and the other choices are out of range
     group, ranks  the experts are divided among these ranks, which exchange their tokens
@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ops.defining import define
 from autopar.ops.experts.dispatch import Dispatch, Round
 from autopar.ops.experts.layer import Layer, new_total
 
-_library = torch.library.Library("autopar", "FRAGMENT")
-
 _LAYER = """Tensor x, Tensor choices, Tensor gates, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias,
     str activation, bool transposed"""
-_PLACE = 'bool sparse=False, str group="", int ranks=1, bool tuned=False'
+_PLACE = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False'
 
 
 def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int) -> list[int]:
@@ -34,7 +33,7 @@ def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int)
 
 def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     (*weights, activation, transposed, shape), place = rest[:7], _Place(*rest[7:])
-    layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), place.tuned)
+    layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), place.tuned, place.float8)
     choices = place.in_range(choices, layer)
     if place.ranks == 1:
         return layer.forward(x, choices, gates, place.count(choices)), kept
@@ -46,7 +45,7 @@ def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Ten
 
 def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:
     (*weights, activation, transposed, wanted, dtype), place = rest[:8], _Place(*rest[8:])
-    layer = Layer(weights, activation, transposed, kept, place.tuned)
+    layer = Layer(weights, activation, transposed, kept, place.tuned, place.float8)
     choices, sums = place.in_range(choices, layer), layer.sums(wanted, dtype)
     if place.ranks == 1:
         dx, dgates = layer.backward(grad, x, choices, gates, place.count(choices), sums)
@@ -62,8 +61,10 @@ def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gat
 
 
 class _Place:
-    def __init__(self, sparse: bool = False, group: str = "", ranks: int = 1, tuned: bool = False) -> None:
-        self.sparse, self.group, self.ranks, self.tuned = sparse, group, ranks, tuned
+    def __init__(
+        self, float8: bool = False, sparse: bool = False, group: str = "", ranks: int = 1, tuned: bool = False
+    ) -> None:
+        self.float8, self.sparse, self.group, self.ranks, self.tuned = float8, sparse, group, ranks, tuned
 
     def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
         """Those that name no expert become the number of experts."""
@@ -87,17 +88,10 @@ def _backward_fake(_grad: Tensor, _kept: Tensor | None, x: Tensor, _choices: Ten
     return x.new_empty(x.shape), gates.new_empty(gates.shape), *gradients
 
 
-def _operator(schema: str, run: Any, fake: Any) -> Any:
-    op = getattr(torch.ops.autopar, _library.define(schema)).default
-    _library.impl(op, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=_library)
-    return op
-
-
-routed_experts = _operator(
+routed_experts = define(
     f"routed_experts({_LAYER}, SymInt[] shape, {_PLACE}) -> (Tensor, Tensor)", _forward, _forward_fake
 )
-routed_experts_backward = _operator(
+routed_experts_backward = define(
     f"routed_experts_backward(Tensor grad, Tensor? kept, {_LAYER}, bool[] wanted, ScalarType dtype, {_PLACE})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,

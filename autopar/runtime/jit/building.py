@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autopar.analysis.rules.decoding import caches
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.emit import Emitter, emit
 from autopar.codegen.pipelined import PipelinedProgram
@@ -15,6 +16,7 @@ from autopar.planning.tracing import Traced
 from autopar.runtime.channels import Channels
 from autopar.runtime.offload.tier import Tier
 from autopar.runtime.world import World
+from autopar.schedule.instructions import Convert
 from autopar.schedule.lower import lower
 from autopar.schedule.ragged import check_ragged
 from autopar.schedule.verify import verify
@@ -34,6 +36,9 @@ def build(
         tier.reserve(plan.offload.host_memory)
     graph = traced.graph_for(plan)
     schedule = verify(lower(graph, bind(plan, graph, lengths)))
+    written = caches(graph)
+    if any(isinstance(x, Convert) and x.inputs[0].value in written for phase in schedule.order for x in phase):
+        raise PlanError("the plan would append to a copy of a cache")
     if rows := traced.own_rows:
         check_ragged(schedule, rows.whole, rows.lengths | {rows.own})
     if plan.pipeline is None:

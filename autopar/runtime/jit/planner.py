@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from autopar import _torch
 from autopar.analysis.offloading import offload_of
 from autopar.cache import cached
 from autopar.errors import CannotSplit, CaptureError, InfeasibleError, PlanError
+from autopar.frontend.quantization import Codec
 from autopar.frontend.state import State
 from autopar.ir.decisions import Offload
 from autopar.ir.hardware import Hardware, as_configured, this_machine
@@ -76,13 +77,14 @@ class Planner:
     def tier(self) -> Tier:
         return tier_for(self.options.offload_to, self.world.device)
 
-    def must_offload(self, model: nn.Module) -> bool:
+    def must_offload(self, model: nn.Module, codecs: Mapping[str, Codec]) -> bool:
         """Whether the parameters should leave the device before there is a plan, as their state may not fit."""
         options, hardware = self.options, self._stated or this_machine(self.world.device)
         if not options.may_offload(hardware.device):
             return options.offload in ("parameters", "all")
         trained = (p for p in model.parameters() if p.requires_grad and not options.inference)
-        state = sum(p.nbytes for p in model.parameters())
+        named = model.named_parameters()
+        state = sum(math.prod(codecs[n].packed(tuple(p.shape))[0]) if n in codecs else p.nbytes for n, p in named)
         state += sum(p.nbytes + int(p.numel() * options.optimizer_bytes(p.itemsize)) for p in trained)
         return state / self.world.size > (options.memory or hardware.memory - hardware.reserve)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import UsageError
+from autopar.frontend.quantization import Codec
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
@@ -22,15 +23,21 @@ from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.world import World
 
 
-def materialize(model: nn.Module, world: World, weights: Weights | None, tier: Tier | None = None) -> None:
+def materialize(
+    model: nn.Module, world: World, weights: Weights | None, tier: Tier | None, codecs: Mapping[str, Codec]
+) -> None:
     """With `weights`, the model's own initialization runs only for what a checkpoint leaves out. If anything is
-    missing, the model is left as it was. With a `tier`, the parameters go there one by one."""
+    missing, the model is left as it was. With a `tier`, the parameters go there one by one. Those with
+    `codecs` are quantized as they are read."""
     state, names = State(model), _names(model)
     saved = {index: names[tensor] for index, tensor in enumerate(state.tensors) if tensor in names}
     keys = world.together(lambda: _keys(model, state, saved, weights) if weights else {})
+    packing = {index: codecs[state.names[index]] for index in keys if state.names[index] in codecs}
     layouts = [
-        spread(tensor, world) if index < state.parameters else replicated(world.mesh)
-        for index, tensor in enumerate(state.tensors)
+        spread(x.shape[:-1] if index in packing else x.shape, world)
+        if index < state.parameters
+        else replicated(world.mesh)
+        for index, x in enumerate(state.tensors)
     ]
     lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in keys]
     shards = _initialized(model, state, layouts, lacking, bool(keys), world, tier)
@@ -40,7 +47,10 @@ def materialize(model: nn.Module, world: World, weights: Weights | None, tier: T
             like, part = state.tensors[index], _part(tuple(state.tensors[index].shape), layouts[index], world)
             shape, is_away = tuple(cut.stop - cut.start for cut in part), index < state.parameters and tier
             assert weights is not None
-            if is_away and isinstance(tier, Folder) and (source := weights.source_of(key, part, like.dtype)):
+            if codec := packing.get(index):
+                weights.read(key, part, dense := torch.empty(shape, dtype=like.dtype, device=world.device))
+                shards[index] = tier.stash(codec.encode(dense))() if tier else codec.encode(dense)
+            elif is_away and isinstance(tier, Folder) and (source := weights.source_of(key, part, like.dtype)):
                 shards[index] = tier.borrow(shape, like.dtype, source)
             elif is_away and tier:
                 shards[index] = slab = tier.allocate(shape, like.dtype)
@@ -53,7 +63,11 @@ def materialize(model: nn.Module, world: World, weights: Weights | None, tier: T
     new = list(state.tensors)
     for index, shard in shards.items():
         is_parameter = index < state.parameters
-        new[index] = parameter_from(shard, new[index], layouts[index], world) if is_parameter else _on(shard, world)
+        new[index] = (
+            parameter_from(shard, new[index], layouts[index], world, codec=packing.get(index))
+            if is_parameter
+            else _on(shard, world)
+        )
     replace_tensors(state, new)
 
 
@@ -77,7 +91,7 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
         if key is None:
             faults += [f"{names[0]} is missing"] * state.tensors[index].is_meta
         elif stored := weights.quantized_as(key, state.tensors[index].dtype):
-            faults.append(f"{key} is quantized there, as {stored}, and must be dequantized first")
+            faults.append(f"{key} is quantized there, as {stored}, in a format that autopar does not know")
         elif weights.shape(key) != shape:
             faults.append(f"{key} is {list(weights.shape(key))} there, and {list(shape)} in the model")
         else:

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from autopar import _torch
+from autopar.analysis.compression import LEAST
 from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted, converted_together
+from autopar.frontend.quantization import Codec
+from autopar.ir.decisions import Compression
 from autopar.ir.layout import Layout, OnStage, P, R, Shape, Shard, replicated, stored, with_placement
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.world import World
@@ -87,6 +90,8 @@ class Share:
     form: Form
     tier: Tier | None = None
     """If set, what is computed from it element by element, as an optimizer's state is, is offloaded there."""
+    codec: Codec | None = None
+    """If set, `held` and `form` are those of the packed tensor."""
 
     @property
     def local(self) -> Tensor:
@@ -114,8 +119,19 @@ class Share:
                 self.held = tier.stash(self.local.contiguous())()
         self.tier = tier
 
+    def like(self) -> Tensor:
+        """The whole tensor, on the meta device."""
+        packed = self.form.like(self.held.dtype)
+        return self.codec.decode(packed) if self.codec else packed
+
     def whole(self) -> Tensor:
-        """A collective, unless every rank holds it all. It is then the local tensor itself."""
+        """A collective, unless every rank holds it all. It is then the local tensor itself, if that is not packed."""
+        return self.codec.decode(self._gathered()) if self.codec else self._gathered()
+
+    def fill(self, whole: Tensor) -> None:
+        self.local.copy_(self.form.cut(self.codec.encode(whole) if self.codec else whole))
+
+    def _gathered(self) -> Tensor:
         form, world = self.form, self.form.world
         if form.is_whole:
             return self.local.to(self.device)
@@ -136,28 +152,31 @@ class Share:
                 if old.world.mesh == world.mesh and old.stage is form.stage is None:
                     local = converted(self.local.to(world.device), old.shape, old.layout, form.layout, world.place)
                 else:
-                    local = form.cut(self.whole().to(world.device))
+                    local = form.cut(self._gathered().to(world.device))
                 is_away, self.held = self.is_away, local.detach().contiguous()
                 self.put(self.tier, is_away)
         self.form = form
 
 
-def finish_sums(shares: Sequence[Share]) -> None:
+def finish_sums(shares: Sequence[Share], compression: Compression | None = None) -> None:
     """All-reduce the partial sums that gradient accumulation leaves, in place."""
     for group in (shares[start : start + TOGETHER] for start in range(0, len(shares), TOGETHER)):
         forms = [Form(x.form.shape, tuple(R if p == P else p for p in x.form.layout), x.form.world) for x in group]
         pairs = list(zip(group, forms, strict=True))
-        wanted = [(share.local, form.shape, share.form.layout, form.layout) for share, form in pairs]
+        ways = (
+            compression if x.held.dtype == torch.float32 and math.prod(x.form.shape) >= LEAST else None for x in group
+        )
+        wanted = [(x.local, to.shape, x.form.layout, to.layout, how) for (x, to), how in zip(pairs, ways, strict=True)]
         for (share, form), local in zip(pairs, converted_together(wanted, forms[0].world.place), strict=True):
             share.held, share.form = local, form
 
 
-def spread(parameter: Tensor, world: World) -> Layout:
+def spread(shape: Sequence[int], world: World) -> Layout:
     """A layout to hold a parameter in until there is a plan: each axis takes the first dim that it can."""
     dims: tuple[int | None, ...] = (None,) * len(world.mesh)
     for axis in range(len(dims)):
-        options = ((*dims[:axis], dim, *dims[axis + 1 :]) for dim in range(parameter.ndim))
-        dims = next((option for option in options if store(tuple(parameter.shape), option, world.mesh)), dims)
+        options = ((*dims[:axis], dim, *dims[axis + 1 :]) for dim in range(len(shape)))
+        dims = next((option for option in options if store(tuple(shape), option, world.mesh)), dims)
     return stored(dims, world.mesh)
 
 

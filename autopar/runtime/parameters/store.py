@@ -5,7 +5,7 @@ import functools
 import operator
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,13 +16,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autopar import _torch
 from autopar.errors import UsageError
 from autopar.frontend import successors
+from autopar.frontend.quantization import Codec
 from autopar.frontend.state import State
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters import shards
 from autopar.runtime.parameters.optimizers import speed_up
+from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
-from autopar.runtime.parameters.tensors import Sharded, gathered, shard, shard_gradient
+from autopar.runtime.parameters.tensors import Sharded, Spread, gathered, shard, shard_gradient
 from autopar.runtime.world import World
 
 Place = tuple[Tier | None, bool]
@@ -35,7 +37,7 @@ class ParameterStore:
     Optimizers are not searched for. Each comes forward when it steps, or is passed to `save` or `load`.
     """
 
-    def __init__(self, world: World, fuses: bool = False) -> None:
+    def __init__(self, world: World, fuses: bool = False, is_trained: bool = True) -> None:
         """If it `fuses`, Adam's steps run as one kernel."""
         self.offloads = False
         """Once it does, the parameters are `Sharded` on one rank too."""
@@ -50,7 +52,8 @@ class ParameterStore:
         self._epoch = 0
         self._forms: list[Form] = []
         self._stepping = contextlib.ExitStack()
-        _stores().add(self)
+        if is_trained:
+            _stores().add(self)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -74,7 +77,7 @@ class ParameterStore:
         world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
         self._check(own, state.names)
-        plain = [index for index, x in enumerate(own) if self._wraps and not isinstance(x, Sharded)]
+        plain = [index for index, x in enumerate(own) if self._wraps and not isinstance(x, Spread)]
         with _torch.clean_slate():
             for buffer in state.buffers if buffers and world.device_mesh else ():
                 if buffer.device == world.device and not isinstance(buffer, DTensor):
@@ -93,18 +96,28 @@ class ParameterStore:
                 parameter.shard_gradients()
         return bool(plain)
 
+    def quantize(self, state: State, codecs: Mapping[str, Codec]) -> None:
+        """Pack these parameters, with the first rank's values, unless they are packed."""
+        tensors, world = list(state.tensors), self.world
+        with _torch.clean_slate():
+            for index, (name, old) in enumerate(zip(state.names[: state.parameters], state.tensors, strict=False)):
+                if name in codecs and not isinstance(old, Quantized):
+                    packed = shards.from_first(codecs[name].encode(gathered(old)).to(world.device), world)
+                    tensors[index] = parameter_from(packed, old, replicated(world.mesh), world, codec=codecs[name])
+            replace_tensors(state, tensors)
+
     def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Place] | None = None) -> None:
         """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state."""
         self.world = world
         for index, (parameter, layout) in enumerate(zip(self._parameters.values(), layouts, strict=True)):
-            if not isinstance(parameter, Sharded):
+            if not isinstance(parameter, Spread):
                 continue
-            form, share = Form(tuple(parameter.shape), layout, world), parameter.share
+            form, share = Form(parameter.share.form.shape, layout, world), parameter.share
             place = places[index] if places else (share.tier, share.is_away)
             if (share.form, share.tier, share.is_away) != (form, *place):
                 self._epoch += 1
                 for tensor in (parameter, parameter.grad):
-                    if isinstance(tensor, Sharded) and tensor.shape == parameter.shape:
+                    if isinstance(tensor, Spread) and tensor.shape == parameter.shape:
                         tensor.share.move(form)
                         tensor.share.put(*place)
         self._forms = self._read_forms()
@@ -120,11 +133,12 @@ class ParameterStore:
 
     def change_device(self, world: World) -> None:
         """After `model.to(device)`, which moves the shards but leaves them on the old device's mesh."""
-        self.lay_out([x.share.form.layout if isinstance(x, Sharded) else () for x in self.parameters], world)
+        self.lay_out([x.share.form.layout if isinstance(x, Spread) else () for x in self.parameters], world)
 
-    def spread(self) -> None:
+    def spread(self, places: Sequence[Place] | None = None) -> None:
         """Shard every parameter somehow, so that nothing need be whole before there is a plan."""
-        self.lay_out([shards.spread(parameter, self.world) for parameter in self._parameters.values()], self.world)
+        shapes = (x.share.form.shape if isinstance(x, Spread) else x.shape for x in self.parameters)
+        self.lay_out([shards.spread(shape, self.world) for shape in shapes], self.world, places)
 
     def attach(self, optimizer: Optimizer) -> bool:
         """Point an optimizer at the parameters as they are now, and give its state their layouts.
@@ -183,7 +197,7 @@ class ParameterStore:
                 raise UsageError(
                     f"{name} belongs to another compiled model. Compile modules that share one as one model."
                 )
-            is_ours = isinstance(parameter, Sharded) and parameter.share.form.world.meeting is self.world.meeting
+            is_ours = isinstance(parameter, Spread) and parameter.share.form.world.meeting is self.world.meeting
             if (
                 isinstance(parameter, DTensor)
                 and not is_ours
@@ -195,15 +209,19 @@ class ParameterStore:
 
 
 def parameter_from(
-    local: Tensor | Slab, old: Tensor, layout: Layout, world: World, wraps: bool = False
+    local: Tensor | Slab, old: Tensor, layout: Layout, world: World, wraps: bool = False, codec: Codec | None = None
 ) -> nn.Parameter:
     """A parameter to take the place of `old`, with its attributes and hooks."""
-    if isinstance(local, Tensor) and not (wraps or world.device_mesh):
+    tier = getattr(local, "tier", None)
+    data: Tensor
+    if codec:
+        data = Quantized(Share(local, Form(codec.packed(tuple(old.shape))[0], layout, world), tier, codec))
+    elif isinstance(local, Tensor) and not (wraps or world.device_mesh):
         data = local
     else:
-        data = Sharded(Share(local, Form(tuple(old.shape), layout, world), getattr(local, "tier", None)))
+        data = Sharded(Share(local, Form(tuple(old.shape), layout, world), tier))
     new = nn.Parameter(data, old.requires_grad)
-    _torch.move_attributes(old, new)
+    _torch.move_attributes(old, new) if not codec else None
     return new
 
 

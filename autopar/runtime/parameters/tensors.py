@@ -101,7 +101,7 @@ class View(Spread):
         pass
 
 
-class _Missing:
+class Missing:
     def __get__(self, *_: Any) -> NoReturn:
         raise AttributeError
 
@@ -112,7 +112,7 @@ class Sharded(Spread):
     __slotnames__: list[str] = []
     _shards_gradients = False
     # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
-    __tensor_flatten__ = __tensor_unflatten__ = _Missing()  # type: ignore[assignment]
+    __tensor_flatten__ = __tensor_unflatten__ = Missing()  # type: ignore[assignment]
 
     def __new__(cls, share: Share) -> Self:
         kind = Distributed if share.form.world.device_mesh else Sharded
@@ -153,7 +153,7 @@ class Sharded(Spread):
         """As in plain PyTorch, this tensor gets other memory, and earlier aliases keep the old."""
         form, world = self.share.form, self.share.form.world
         if new.shape != self.shape:
-            form = Form(tuple(new.shape), spread(new, world), world)
+            form = Form(tuple(new.shape), spread(new.shape, world), world)
         if not isinstance(new, Sharded) or new.share.form.world != world:
             new = shard(new, form)
         elif new.share.form is not form and new.share.form != form:
@@ -298,12 +298,12 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
 
 def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
     if facts.kind is Kind.ALIAS:
-        return Sharded(x.share) if isinstance(x, Sharded) else View(x.share, x.steps, x)
+        return View(x.share, x.steps, x) if isinstance(x, View) else type(x)(x.share)
 
     def taken(whole: Tensor, index: int | None = None) -> Any:
         return op(whole, *rest, **kwargs) if index is None else op(whole, *rest, **kwargs)[index]
 
-    found = taken(functools.reduce(lambda view, step: step(view), x.steps, x.share.form.like(x.share.held.dtype)))
+    found = taken(functools.reduce(lambda view, step: step(view), x.steps, x.share.like()))
     if isinstance(found, Tensor):
         return View(x.share, (*x.steps, taken), found)
     return [View(x.share, (*x.steps, functools.partial(taken, index=i)), like) for i, like in enumerate(found)]
@@ -483,10 +483,10 @@ def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
     if op.namespace == "c10d":
         dist.Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
     for share in dict.fromkeys(x.share for x in written):
-        if wholes[share].shape != share.form.shape:
+        if wholes[share].shape != share.like().shape:
             raise UsageError(f"{op} would change a sharded tensor's shape. Assign to `.data` instead.")
         new = from_first(wholes[share], share.form.world) if may_differ else wholes[share]
-        share.local.copy_(share.form.cut(new))
+        share.fill(new)
     originals = {id(given[id(x)]): x for x in written}
     return map_tensors(results, lambda x: originals.get(id(x), x))
 

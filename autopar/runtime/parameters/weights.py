@@ -17,8 +17,10 @@ from autopar.errors import UsageError
 from autopar.files import read_text
 from autopar.ir.layout import Shape
 from autopar.runtime.offload.folder import Source
+from autopar.runtime.parameters.scaled_files import from_float8, from_mxfp4, mxfp4_shape, scale_key
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_MXFP4 = "MXFP4"
 _SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
 
 
@@ -44,6 +46,10 @@ class Weights:
                 with _open(path) as file:
                     slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
                     self._where |= {key: (path, tuple(x.get_shape()), x.get_dtype()) for key, x in slices.items()}
+            for key, (path, shape, stored) in list(self._where.items()):
+                stem = key.removesuffix("_blocks")
+                if stored == "U8" and len(shape) == 4 and f"{stem}_scales" in self._where and stem != key:
+                    self._where[stem] = path, mxfp4_shape(shape), _MXFP4
         except UsageError:
             raise
         except Exception as error:  # safetensors and the hub have errors of their own
@@ -66,7 +72,9 @@ class Weights:
 
     def quantized_as(self, key: str, wanted: torch.dtype) -> str | None:
         """The stored dtype, if its numbers are codes that a cast to the model's dtype would turn into garbage."""
-        stored = self._where[self._assembled[key][1][0].key if key in self._assembled else key][2]
+        stored = self._where[key := self._assembled[key][1][0].key if key in self._assembled else key][2]
+        if stored == _MXFP4 or self._scales_of(key):
+            return None
         if stored in _PLAIN or not wanted.is_floating_point or wanted.itemsize == 1 or stored == "BOOL":
             return None
         is_scaled = any(map(_SCALE.search, self._where))
@@ -102,8 +110,25 @@ class Weights:
 
     def _read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
         """The file is mapped only for this one read, so that its pages do not add up."""
+        if self._where[key][2] == _MXFP4:
+            for index, target in enumerate(into, part[0].start):
+                blocks, exponents = (
+                    self._stored(f"{key}_{kind}", (slice(index, index + 1),)) for kind in ("blocks", "scales")
+                )
+                target.copy_(from_mxfp4(blocks, exponents)[0][part[1:]])
+        elif scales := into.dtype.itemsize > 1 and self._scales_of(key):
+            into.copy_(from_float8(self._stored(key, part), self._stored(scales, ()), part, self._where[key][1]))
+        else:
+            into.copy_(self._stored(key, part))
+
+    def _stored(self, key: str, part: tuple[slice, ...]) -> Tensor:
         with _open(self._where[key][0]) as file:
-            into.copy_(file.get_slice(key)[part] if part else file.get_tensor(key))
+            return file.get_slice(key)[part] if part else file.get_tensor(key)  # type: ignore[no-any-return]
+
+    def _scales_of(self, key: str) -> str | None:
+        """If it is float8 with scales that are floats."""
+        scales = scale_key(key, self._where) if self._where[key][2].startswith("F8_E") else None
+        return scales if scales and self._where[scales][2] in _PLAIN else None
 
 
 def _header(path: Path) -> tuple[Any, int, dict[str, Any]]:

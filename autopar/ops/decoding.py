@@ -1,0 +1,60 @@
+"""Decoding: appending to a cache in place, and the attention of a single query."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from autopar.errors import CaptureError
+from autopar.ops import choice, prepared, sdpa
+from autopar.ops.defining import define
+
+
+def _only_in_a_graph(*_: Any) -> NoReturn:
+    raise CaptureError("the part of the model that uses its cache runs in plain PyTorch")
+
+
+# Writes the last entries of `new`, along dim 2, to these slots of the cache, and returns the cache, or else `new`.
+# To the planner it is pure. Writing the same again changes nothing, and the cache is never converted.
+appended = define(
+    "appended(Tensor cache, Tensor new, Tensor slots, bool returns_cache) -> Tensor",
+    _only_in_a_graph,
+    lambda cache, new, _slots, returns_cache: (
+        cache.new_empty(cache.shape) if returns_cache else new.new_empty(new.shape)
+    ),
+)
+
+
+def attend_once(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
+    """As `attention`, for one query. A cache's empty slots are not read."""
+    visible, end, bias = prepared.once(_visible, query_marks, key_marks, q.dtype, choice.on_card(q))
+    if end is not None:
+        return _by_torch(q, k[:, :, :end], v[:, :, :end], bias, scale)
+    ways = {
+        "torch's attention": lambda q, k, v: _by_torch(q, k, v, bias, scale),
+        "the decoding kernel": lambda q, k, v: _by_spans(q, k, v, visible, scale),
+    }
+    return choice.fastest(("decoding", q.shape, k.size(1), k.size(2).bit_length(), q.dtype), ways, lambda: (q, k, v))(
+        q, k, v
+    )
+
+
+def _visible(
+    query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype, on_card: bool
+) -> tuple[Tensor, int | None, Any]:
+    """Which keys each row sees; unless the host would have to wait for it, where they end; and the same as a bias."""
+    visible = (key_marks <= query_marks).all(-1)
+    end = None if on_card else 1 + int((visible.any(0) * torch.arange(visible.size(1), device=visible.device)).max())
+    return visible, end, None if end and visible[:, :end].all() else sdpa.additive(visible[:, None, None, :end], dtype)
+
+
+def _by_torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """The heads of a group stand in for queries, so that their keys are read once."""
+    out, lse = sdpa.forward(q.reshape(len(q), k.size(1), -1, q.size(3)), k, v, bias, False, scale)
+    return out.reshape(q.shape), lse.reshape(q.shape[:3])
+
+
+def _by_spans(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    from autopar_kernels.decoding import attend
+
+    return attend(q, k, v, visible, scale)

@@ -1,0 +1,155 @@
+"""Matrices in few bits. Each block of a row has a scale of its own, so a shard never needs another's.
+
+A packed tensor is bytes, of shape (..., rows, blocks, bytes of a block): first the block's codes, then its scale.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ops.defining import define
+
+NF4 = (
+    -1.0,
+    -0.6962,
+    -0.5251,
+    -0.3949,
+    -0.2844,
+    -0.1848,
+    -0.0911,
+    0.0,
+    0.0796,
+    0.1609,
+    0.2461,
+    0.3379,
+    0.4407,
+    0.5626,
+    0.723,
+    1.0,
+)
+"""The quantiles of a normal distribution that QLoRA uses (Dettmers et al., 2023), rounded as in torchao."""
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+SMALLEST_BLOCK = 16
+AT_ONCE = 2**18
+"""Elements. Unless they are fused, `pack` and `unpack` take this many at a time, to bound their temporaries."""
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    block: int
+    """The largest. A row that it does not divide gets smaller ones."""
+    scale_bytes: int
+    """Four for a float32; one for a power of two."""
+
+    def block_of(self, length: int) -> int:
+        """0 if such a row cannot be packed."""
+        return block if (block := math.gcd(length, self.block)) >= SMALLEST_BLOCK else 0
+
+    def packed_shape(self, shape: Sequence[int], block: int) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] // block, block * self.bits // 8 + self.scale_bytes)
+
+    def dense_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[:-2], shape[-2] * (shape[-1] - self.scale_bytes) * 8 // self.bits)
+
+
+FORMATS = {"nf4": Format(4, 64, 4), "int8": Format(8, 128, 4), "float8": Format(8, 128, 4), "mxfp8": Format(8, 32, 1)}
+
+
+def exponent_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of the least power of two that brings `largest` into the range of a float8 dtype, when divided by it."""
+    return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp(-126, 126)
+
+
+def assemble(codes: Tensor, scales: Tensor, format: str) -> Tensor:
+    """From each block's codes, one to a byte, and its scale. For "mxfp8" that is an exponent."""
+    if FORMATS[format].bits == 4:
+        low, high = codes.chunk(2, -1)
+        codes = low + high * 16
+    if FORMATS[format].scale_bytes == 1:
+        return torch.cat([codes, (scales + 127).to(torch.uint8)], -1)
+    word = scales.float().view(torch.int32)
+    return torch.cat([codes, *(((word >> shift) & 255).to(torch.uint8) for shift in (0, 8, 16, 24))], -1)
+
+
+def packed(x: Tensor, format: str, block: int) -> Tensor:
+    blocks = x.float().unflatten(-1, (x.size(-1) // block, block))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    if format == "mxfp8":
+        exponent = exponent_for(largest, E4M3)
+        return assemble((blocks * torch.exp2(-exponent)).to(E4M3).view(torch.uint8), exponent.nan_to_num(), format)
+    scale = largest / {"nf4": 1, "int8": 127, "float8": torch.finfo(E4M3).max}[format]
+    units = blocks / torch.where(scale > 0, scale, 1)
+    if format == "nf4":
+        edges = (torch.tensor(NF4[1:], device=x.device) + torch.tensor(NF4[:-1], device=x.device)) / 2
+        return assemble(torch.bucketize(units, edges).to(torch.uint8), scale, format)
+    return assemble(
+        (units.round().to(torch.int8) if format == "int8" else units.to(E4M3)).view(torch.uint8), scale, format
+    )
+
+
+def values_and_scales(
+    x: Tensor, format: str, decode: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Both in float32, by block. `decode` looks NF4's codes up."""
+    count = FORMATS[format].scale_bytes
+    codes, tail = x[..., :-count], [x[..., x.size(-1) - count + i, None].to(torch.int32) for i in range(count)]
+    if count == 1:
+        return codes.view(E4M3).float(), torch.exp2(tail[0].float() - 127)
+    scale = (tail[0] | tail[1] << 8 | tail[2] << 16 | tail[3] << 24).view(torch.float32)
+    if format != "nf4":
+        return codes.view(torch.int8 if format == "int8" else E4M3).float(), scale
+    wide = codes.to(torch.int32)
+    return (decode or _selected)(torch.cat([wide & 15, wide >> 4], -1)), scale
+
+
+def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    values, scales = values_and_scales(x, format, decode)
+    return (values * scales).to(dtype).flatten(-2)
+
+
+def _selected(codes: Tensor) -> Tensor:
+    """A table as a tree of selections, which fuses and vectorizes."""
+    found: list[Any] = list(NF4)
+    for bit in (1, 2, 4, 8):
+        is_set = (codes & bit) != 0
+        found = [torch.where(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)]
+    return found[0].float()  # type: ignore[no-any-return]
+
+
+def _in_parts(function: Callable[[Tensor], Tensor], rows: Tensor, result: Tensor) -> Tensor:
+    """Both have a row for each of the matrix's."""
+    step = max(1, AT_ONCE // max(1, math.prod(rows.shape[1:]), math.prod(result.shape[1:])))
+    for part, target in zip(rows.split(step), result.split(step), strict=True):
+        target.copy_(function(part))
+    return result
+
+
+def _blank_packed(x: Tensor, format: str, block: int) -> Tensor:
+    return x.new_empty(FORMATS[format].packed_shape(x.shape, block), dtype=torch.uint8)
+
+
+def _blank_dense(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(FORMATS[format].dense_shape(x.shape), dtype=dtype)
+
+
+def _pack(x: Tensor, format: str, block: int) -> Tensor:
+    result = _blank_packed(x, format, block)
+    _in_parts(functools.partial(packed, format=format, block=block), x.flatten(0, -2), result.flatten(0, -3))
+    return result
+
+
+def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    result, table = _blank_dense(x, format, dtype), torch.tensor(NF4, dtype=torch.float32, device=x.device)
+    decoding = functools.partial(unpacked, format=format, dtype=dtype, decode=table.__getitem__)
+    _in_parts(decoding, x.flatten(0, -3), result.flatten(0, -2))
+    return result
+
+
+pack = define("pack(Tensor x, str format, int block) -> Tensor", _pack, _blank_packed)
+unpack = define("unpack(Tensor x, str format, ScalarType dtype) -> Tensor", _unpack, _blank_dense)

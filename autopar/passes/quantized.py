@@ -1,0 +1,42 @@
+"""Quantized weights: the graph takes them packed, and each phase expands those that it reads.
+
+    y = mm(x, w);  dx = mm(dy, w)    ->    y = mm(x, unpack(w));  dx = mm(dy, unpack(w))
+
+So they are stored, gathered and offloaded in their small form, and no expanded one is ever kept for backward.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from autopar.analysis.weights import is_cast
+from autopar.errors import UsageError
+from autopar.frontend.quantization import Codec
+from autopar.ir.graph import Graph, Node, Role, TensorType, Use, Value
+from autopar.ops.packing import unpack
+from autopar.passes.editing import edited, new_node
+
+
+def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
+    weights = {node.results[0]: node for node in graph.parameters.values() if node.name in codecs}
+    for node in (node for node in graph.nodes if graph.parameter_of(node) in weights.values()):
+        doing = "trained" if node.role is Role.GRADIENT else "changed by the model"
+        raise UsageError(f"{node.name.rpartition('.')[0]} is quantized, so it cannot be {doing}")
+    packed = {x: Value(x.name, TensorType(*codecs[x.name].packed(x.type.shape))) for x in weights}
+    casts = {n.results[0]: n for n in graph.nodes if is_cast(n) and n.uses[0].value in packed and not n.uses[0].views}
+    expanded: dict[tuple[int, Value], Node] = {}
+
+    def edit(node: Node) -> Iterator[Node]:
+        if node.results and node.results[0] in packed:
+            yield replace(node, results=(packed[node.results[0]],))
+            return
+        phase, uses = graph.phase[node], list[Use]()
+        for use in node.uses:
+            weight = casts[use.value].uses[0].value if use.value in casts else use.value
+            if weight in packed and (key := (phase, use.value)) not in expanded:
+                args = [Use(packed[weight]), codecs[weight.name].format, use.value.type.dtype]
+                expanded[key] = new_node(f"{node.name}.weight{len(uses)}", unpack, args, use.value.type, node)
+                yield expanded[key]
+            uses.append(Use(expanded[phase, use.value].results[0], use.views) if weight in packed else use)
+        yield node if tuple(uses) == node.uses else replace(node, uses=tuple(uses))
+
+    return edited(graph, edit)

@@ -1,0 +1,1 @@
+"""`generate()` of transformers, with its forward passes as planned graphs that share a sharded cache."""

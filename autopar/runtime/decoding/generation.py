@@ -1,0 +1,304 @@
+"""Running `generate()`. Its loop stays transformers' own, and only the model's forward passes in it are replaced.
+
+    the prompt   a graph for all lengths; or, if it has images or other state, plain PyTorch, whose cache is taken over
+    a token      one graph for each batch size and capacity of the cache, which doubles when it is full
+
+The weights move to the decoder's layouts at the start of a call, and back at its end if the model is being trained.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+from transformers.utils import ModelOutput
+
+from autopar import _torch
+from autopar.errors import CaptureError, InfeasibleError, PlanError
+from autopar.frontend.structure import split
+from autopar.runtime.decoding.decoder import Decoder, self_attention, slots_of
+from autopar.runtime.decoding.planning import DecodingSettings, decoding_options
+from autopar.runtime.decoding.storage import Storage
+from autopar.runtime.runner import Runner
+
+log = logging.getLogger("autopar")
+
+LEAST_CAPACITY = 128
+MAX_SHAPES = 8
+"""A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
+_TEXT = frozenset(("input_ids", "attention_mask", "position_ids"))
+_OTHER_LOOPS = """assistant_model prompt_lookup_num_tokens assistant_early_exit penalty_alpha custom_generate
+    cache_implementation prefill_chunk_size output_attentions output_hidden_states token_healing""".split()
+
+
+class Generation:
+    """For one compiled model."""
+
+    def __init__(self, trainer: Runner, model: Any) -> None:
+        """`model` is the module whose `generate` does the work, as under an adapter's wrapper."""
+        self._trainer, self._model = trainer, model
+        self._decoder: Decoder | None = None
+        self._runner: Runner | None = None
+        self._shapes: set[object] = set()
+        self._refusal = ""
+        """Why no call can have graphs."""
+        self._warned: set[str] = set()
+        self._is_checked = getattr(self._model, "_can_compile_fullgraph", False)
+        self._call = _Call(0, None)
+
+    def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def setting(name: str) -> Any:
+            configs = (kwargs.get("generation_config"), self._model.generation_config)
+            return next(
+                (x for x in (kwargs.get(name), *(getattr(c, name, None) for c in configs)) if x is not None), None
+            )
+
+        def in_step(*args: Any, **kwargs: Any) -> Any:
+            if reason := self._obstacle(kwargs, setting):
+                self._warn(reason)
+                return generate(*args, **kwargs)
+            self._call = _Call(setting("max_new_tokens"), setting("max_length"))
+            with self._intercepting(), self._ending():
+                result = generate(*args, **kwargs)
+                if isinstance(result, ModelOutput) or any(isinstance(x, Cache) for x in kwargs.values()):
+                    self._hand_back()
+            return result
+
+        return self._trainer.gathered(in_step, *args, **kwargs)
+
+    def _obstacle(self, kwargs: dict[str, Any], setting: Callable[[str], Any]) -> str:
+        if kwargs.get("synced_gpus"):
+            return "the ranks have prompts of their own"
+        if self._trainer.store.offloads:
+            return "the model is offloaded"
+        asked = (name for name in _OTHER_LOOPS if setting(name) and setting(name) not in ("dynamic", "hybrid"))
+        return self._refusal or next((f"{name} is set" for name in asked), "")
+
+    @contextlib.contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        """The compiled module shares this attribute table, but has a `forward` that goes before it."""
+        table, plain = vars(self._model), self._model.forward
+        own = {"forward": table["forward"]} if "forward" in table else {}
+
+        @functools.wraps(plain)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            del table["forward"]
+            table.update(own)
+            try:
+                return self._forward(plain, args, kwargs)
+            finally:
+                table["forward"] = forward
+
+        table["forward"] = forward
+        try:
+            yield
+        finally:
+            del table["forward"]
+            table.update(own)
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        """The cache is freed, and the weights go back before an optimizer can step."""
+        try:
+            yield
+        finally:
+            if self._decoder and self._runner:
+                self._decoder.cache, self._call = None, _Call(0, None)
+                self._decoder.tensors.clear()
+                self._runner.forget_parameters()
+        with _torch.without_dispatch_modes():
+            self._trainer.reclaim()
+
+    def _forward(self, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call, name = self._call, next((name for name, x in kwargs.items() if isinstance(x, Cache)), None)
+        if name is None or args:
+            self._warn("it runs without a cache of transformers")
+            return plain(*args, **kwargs)
+        cache, inputs = kwargs[name], {key: x for key, x in kwargs.items() if key != name and x is not None}
+        is_first, call.cache = call.cache is None, cache if call.cache is None else call.cache
+        ids = inputs.get(self._key("input_ids"))
+        if cache is call.cache and not call.is_plain:
+            try:
+                with _torch.without_dispatch_modes(), torch.no_grad():
+                    if is_first and self._is_text(inputs, cache):
+                        return self._output(self._prompt(plain, name, inputs), name)
+                    if not is_first and ids is not None and ids.size(1) == 1:
+                        return self._output(self._token(plain, name, inputs), name)
+                reason = "" if is_first else "a step has several tokens"
+            except _TooManyShapes as error:
+                reason = str(error)
+            except (CaptureError, PlanError) as error:
+                reason = self._refusal = str(error).partition("\n")[0].removesuffix(".")
+            if reason:
+                self._give_up(reason)
+        return plain(**kwargs)
+
+    def _give_up(self, reason: str) -> None:
+        """For the rest of this call."""
+        self._warn(reason)
+        self._hand_back()
+        self._call.is_plain = True
+
+    def _is_text(self, inputs: dict[str, Any], cache: Any) -> bool:
+        """Whether the prompt can be a graph: it is tokens alone, and the cache is empty and only of keys and values."""
+        tensors = {name for name, x in inputs.items() if split(x)[1]}
+        is_simple = cache is self_attention(cache) and all(hasattr(layer, "keys") for layer in cache.layers)
+        return "input_ids" in tensors and tensors <= _TEXT and is_simple and not cache.get_seq_length()
+
+    def _prompt(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
+        """The token's graph is planned first, as it decides the layouts."""
+        ids, cache = inputs["input_ids"], self._call.cache
+        plain(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
+        cache.layers += [type(layer)() for layer in probe.layers[len(cache.layers) :]]
+        last = {key: x[..., -1:] if key in ("input_ids", "position_ids") else x for key, x in inputs.items()}
+        runner = self._open(plain, name, probe, last, ids.size(1) - 1)
+        logits: Tensor = runner(None, **inputs)
+        self._storage.length = ids.size(1)
+        return logits
+
+    def _token(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
+        call, wanted = self._call, None
+        if call.is_held and self._decoder and self._storage.length == self._decoder.capacity and self._decoder.slots:
+            self._hand_back()
+        if not call.is_held:
+            self._open(plain, name, call.cache, inputs, _length(call.cache))
+        if not self._is_checked:
+            twin = copy.deepcopy(call.cache, {id(layer): layer for layer in self._stand_ins()})
+            self._export(twin)
+            wanted = plain(**inputs, **{name: twin}).logits
+        assert self._runner is not None
+        logits: Tensor = self._runner(
+            *self._position(self._storage.length), **self._padded(inputs, self._storage.length)
+        )
+        if wanted is not None:
+            tolerance = 5e-2 if logits.itemsize < 4 or self._trainer.options.precision else 1e-3
+            if any(
+                self._runner.world.gather(not (logits - wanted).float().norm() <= tolerance * wanted.float().norm())
+            ):
+                vars(call.cache).update(vars(twin))
+                self._refusal, call.is_held = "the model gives other logits with a cache of a fixed size", False
+                self._give_up(self._refusal)
+                return wanted  # type: ignore[no-any-return]
+        self._is_checked = True
+        self._storage.length += 1
+        return logits
+
+    def _open(self, plain: Callable[..., Any], name: str, like: Any, inputs: dict[str, Any], length: int) -> Runner:
+        """Plan a token at position `length`, allocate a cache that is `like` this one, and take the call's over."""
+        if self._decoder is None or self._runner is None:
+            self._decoder = Decoder(self._model, plain, name)
+            self._storage, self._runner = Storage(self._decoder), self._new_runner(self._decoder)
+        decoder, runner, batch = self._decoder, self._runner, len(inputs[self._key("input_ids")])
+        needed, decoder.cache = max(self._call.total(length + 1), length + 1), self._call.cache
+        roomy = max(LEAST_CAPACITY, decoder.capacity, 1 << (needed - 1).bit_length())
+        for decoder.capacity in dict.fromkeys((roomy, needed)):
+            dtype = torch.bfloat16 if runner.options.precision else None
+            decoder.slots = slots_of(like, self._model.config, decoder.capacity, dtype)
+            self._count((batch, decoder.capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])))
+            self._storage.declare(batch, runner.world)
+            try:
+                with self._standing_in():
+                    program = runner.program_for(self._position(length), self._padded(inputs, length))
+                break
+            except InfeasibleError as error:
+                if decoder.capacity == needed:
+                    raise InfeasibleError(
+                        f"{batch} rows of {needed} tokens cannot be generated: {error}", error.min_memory
+                    ) from None
+        self._storage.allocate(program.layouts, runner.world)
+        self._storage.take_over(self._call.cache)
+        self._call.is_held = True
+        return runner
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """So that a trace does not see the entries that are yet to be taken over."""
+        assert self._decoder is not None
+        own = self_attention(self._call.cache)
+        layers = own.layers
+        own.layers = self._storage.with_stand_ins(layers)
+        try:
+            yield
+        finally:
+            own.layers = layers
+
+    def _count(self, shape: object) -> None:
+        if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
+            raise _TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
+        self._shapes.add(shape)
+
+    def _new_runner(self, decoder: Decoder) -> Runner:
+        trainer = self._trainer
+        options = decoding_options(trainer.options, trainer.memory_beside_weights())
+        mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
+        settings = DecodingSettings(mesh, options, {}, trainer.settings.hardware)
+        return Runner(decoder, replace(trainer.world, has_own_rows=False), settings, is_trained=False)
+
+    def _position(self, length: int) -> tuple[Tensor]:
+        return (torch.tensor(length, device="cpu"),)
+
+    def _padded(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
+        """With a mask for the whole cache."""
+        assert self._decoder is not None
+        key, ids = self._key("attention_mask"), inputs[self._key("input_ids")]
+        mask = inputs.get(key, ids.new_ones(len(ids), length + 1))
+        if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
+            raise CaptureError("its attention mask is not one row of positions for each prompt")
+        return inputs | {key: self._decoder.token_mask(mask.long(), length + 1)} if self._decoder.slots else inputs
+
+    def _key(self, name: str) -> str:
+        return f"decoder_{name}" if self._model.config.is_encoder_decoder else name
+
+    def _stand_ins(self) -> list[Any]:
+        assert self._decoder is not None
+        return [self_attention(self._call.cache).layers[index] for index in self._decoder.slots]
+
+    def _export(self, cache: Any) -> None:
+        assert self._decoder is not None
+        for index in self._decoder.slots:
+            self_attention(cache).layers[index] = self._storage.exported(index)
+
+    def _hand_back(self) -> None:
+        """Make the call's cache an ordinary one, whole on every rank."""
+        if self._call.is_held:
+            with _torch.without_dispatch_modes():
+                self._export(self._call.cache)
+            self._call.is_held = False
+
+    def _output(self, logits: Tensor, name: str) -> ModelOutput:
+        return ModelOutput({"logits": logits, name: self._call.cache})
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._warned and self._trainer.world.is_first:
+            log.warning("autopar: generate() runs uncompiled, on gathered weights, as %s.", reason)
+        self._warned.add(reason)
+
+
+class _TooManyShapes(Exception):
+    pass
+
+
+class _Call:
+    """Of `generate`."""
+
+    def __init__(self, new_tokens: int | None, length: int | None) -> None:
+        self._new_tokens, self._length, self._total = new_tokens, length, 0
+        self.cache: Any = None
+        self.is_held = False
+        """Whether the cache's entries are in the decoder's tensors."""
+        self.is_plain = False
+
+    def total(self, length: int) -> int:
+        """The positions that the cache is expected to need, given how many it has. It may turn out to be more."""
+        self._total = self._total or (length + self._new_tokens if self._new_tokens else self._length or 0)
+        return self._total if self._total >= length else 2 * length
+
+
+def _length(cache: Any) -> int:
+    return int(cache.get_seq_length()) if any(hasattr(layer, "keys") for layer in self_attention(cache).layers) else 0

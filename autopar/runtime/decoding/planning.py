@@ -1,0 +1,109 @@
+"""Planning generation: the options that its graphs get, and `plan(decode=)`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache
+
+from autopar.errors import UsageError
+from autopar.frontend.capture import current_mode
+from autopar.frontend.features import Feature
+from autopar.frontend.structure import Arguments, positional_names
+from autopar.ir.hardware import Hardware
+from autopar.ir.layout import local_shape, parse_layout, stored_dims
+from autopar.ir.options import Options
+from autopar.ir.plan import DecodeEntry
+from autopar.planning.plan import Plan
+from autopar.planning.solving import make_plan
+from autopar.planning.tracing import Traced, trace
+from autopar.runtime.decoding.decoder import Decoder, slots_of
+from autopar.runtime.settings import Settings
+
+CONTEXT = 2 * 2**30
+"""Bytes for CUDA and NCCL. Of the hardware's reserve, the rest is for fragmentation, and generating has little."""
+
+
+class DecodingSettings(Settings):
+    def features(self, device_type: str) -> frozenset[Feature]:
+        """A token's attention is quick enough for the marks to matter on a CPU too."""
+        return super().features(device_type) | {Feature.SHARED_MARKS}
+
+
+def decoding_options(options: Options, memory: int | None) -> Options:
+    """What was chosen for training's sake is left out, as gathering the weights at every use is."""
+    strategy = options.strategy if options.strategy == "tp" else "auto"
+    precision = options.precision and "bf16"
+    own = Options(memory, strategy=strategy, precision=precision, backend=options.backend, timeout=options.timeout)
+    return replace(own, inference=True, outputs="all", stages=1, microbatches=1, offload="none")
+
+
+def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware) -> tuple[Plan, Traced]:
+    """The token's plan and graph."""
+    ids, tokens, asked = inputs.get("input_ids"), settings.options.decode or 0, settings.options
+    if ids is None or ids.ndim != 2 or model.config.is_encoder_decoder:
+        raise UsageError("decode= plans a decoder's text: pass its prompt as example_kwargs={'input_ids': ...}")
+    roomy = hardware.memory - min(hardware.reserve, CONTEXT + hardware.memory // 100 * (hardware.device == "cuda"))
+    own = DecodingSettings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware)
+    decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, asked), ids.shape
+    mode = replace(current_mode(own.options, "cpu", False, own.features(hardware.device)), quantize=asked.quantize)
+    last = {"logits_to_keep": 1} if "logits_to_keep" in positional_names(model.forward) else {}
+
+    def planned(position: torch.Tensor | None, count: int, mask: torch.Tensor, **given: Any) -> tuple[Plan, Traced]:
+        rows = torch.zeros(batch, count, dtype=torch.long, device="cpu")
+        kwargs = {"input_ids": rows, "position_ids": rows.clone(), "attention_mask": mask, "use_cache": True} | last
+        arguments = Arguments.of(positional_names(decoder.forward), (position,), kwargs)
+        traced = trace(decoder, decoder.forward, arguments, mode)[0].planned
+        return make_plan(traced, hardware=hardware, options=own.options, **given), traced
+
+    mask = torch.ones(batch, length, dtype=torch.long, device="cpu")
+    token, traced = planned(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length), mesh=own.mesh)
+    storage = {name: stored_dims(parse_layout(entry.layout)) for name, entry in token.parameters.items()}
+    prompt = planned(None, length, mask, mesh=token.mesh.shape, storage=storage)[0]
+    entry = DecodeEntry(prompt.step_time, _cache_bytes(token))
+    peak = max(token.predicted, prompt.predicted, key=lambda each: each.peak_memory)
+    unread = _attention_seconds(token) * (tokens / 2) / decoder.capacity
+    times = token.predicted.time | {"compute": token.predicted.time["compute"] - unread}
+    predicted = replace(
+        token.predicted,
+        step_time=token.step_time - unread,
+        time=times,
+        peak_memory=peak.peak_memory,
+        memory=peak.memory,
+    )
+    return replace(
+        token, model=replace(token.model, name=type(model).__name__), options=asked, predicted=predicted, decode=entry
+    ), traced
+
+
+def _decoder(model: Any, batch: int, capacity: int, options: Options) -> Decoder:
+    name = "cache" if "cache" in positional_names(model.forward) else "past_key_values"
+    decoder, first = Decoder(model, model.forward, name), next(model.parameters())
+    with torch.no_grad():
+        ids, probe = (
+            torch.zeros(batch if first.is_meta else 1, 1, dtype=torch.long, device=first.device),
+            DynamicCache(config=model.config),
+        )
+        model(input_ids=ids, use_cache=True, **{name: probe})
+    decoder.capacity, decoder.cache = capacity, DynamicCache(config=model.config)
+    decoder.slots = slots_of(probe, model.config, capacity, torch.bfloat16 if options.precision else None)
+    if not all(hasattr(layer, "keys") for layer in probe.layers):
+        raise UsageError("decode= plans models whose cache has only keys and values")
+    for key, (shape, dtype) in decoder.shapes(batch).items():
+        decoder.tensors[key] = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+    return decoder
+
+
+def _cache_bytes(plan: Plan) -> int:
+    caches = (entry for name, entry in plan.parameters.items() if name.startswith("tensors."))
+    return sum(
+        math.prod(local_shape(x.shape, parse_layout(x.layout), plan.mesh.shape)) * getattr(torch, x.dtype).itemsize
+        for x in caches
+    )
+
+
+def _attention_seconds(plan: Plan) -> float:
+    return sum(node.seconds for region in plan.regions for node in region.nodes if node.name.endswith(":attention"))

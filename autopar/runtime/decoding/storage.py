@@ -1,0 +1,104 @@
+"""The cache's tensors between forward passes: allocating them, and moving entries in, out and between beams."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from autopar.ir.layout import Shard, local_shape, replicated
+from autopar.runtime.decoding.decoder import Decoder, Layer, Slots, self_attention
+from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.tensors import Sharded, gathered
+from autopar.runtime.world import World
+
+
+class Storage:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.length = decoder, 0
+
+    def declare(self, batch: int, world: World) -> None:
+        """Give the decoder tensors of the right shapes, with no memory until there is a plan."""
+        self._decoder.tensors.clear()
+        for name, (shape, dtype) in self._decoder.shapes(batch).items():
+            nothing = torch.zeros((), dtype=dtype, device=world.device).expand(shape)
+            share = Share(nothing, Form(shape, replicated(world.mesh), world))
+            self._decoder.tensors[name] = nn.Parameter(Sharded(share) if world.device_mesh else nothing, False)
+
+    def allocate(self, layouts: Sequence[Any], world: World) -> None:
+        """`layouts` has one for each of the decoder's parameters. Empty slots are zeros, which a mask can hide."""
+        tensors = self._decoder.tensors.values()
+        for x, layout in zip(tensors, layouts[len(layouts) - len(self._decoder.tensors) :], strict=True):
+            shape = local_shape(tuple(x.shape), layout, world.mesh, world.place.coordinate)
+            zeros = torch.zeros(shape, dtype=x.dtype, device=world.device)
+            if isinstance(x, Sharded):
+                x.share.held, x.share.form = zeros, Form(tuple(x.shape), layout, world)
+            else:
+                x.data = zeros
+
+    def take_over(self, cache: Any) -> None:
+        """Move the entries of a cache of transformers here, and leave stand-ins in its layers."""
+        layers, self.length = self_attention(cache).layers, int(cache.get_seq_length()) if self._decoder.slots else 0
+        for index, slots in self._decoder.slots.items():
+            for x, entries in zip(
+                self._decoder.of_layer(index), (layers[index].keys, layers[index].values), strict=True
+            ):
+                if self.length:
+                    _local(x)[:, :, self._places(slots, entries.size(2))] = _own_part(x, entries.to(x.dtype))
+        layers[:] = self.with_stand_ins(layers)
+
+    def with_stand_ins(self, layers: Sequence[Any]) -> list[Any]:
+        slots = self._decoder.slots
+        return [_StandIn(slots[index], self, index) if index in slots else x for index, x in enumerate(layers)]
+
+    def exported(self, index: int) -> DynamicLayer:
+        """A layer as transformers would hold it, whole."""
+        slots, layer = self._decoder.slots[index], DynamicLayer()
+        places = self._places(slots, min(self.length, slots.ring or self.length))
+        if not self.length:
+            return DynamicSlidingWindowLayer(slots.window) if slots.window else layer
+        entries = [gathered(x.detach())[:, :, places] for x in self._decoder.of_layer(index)]
+        if slots.window:
+            layer = DynamicSlidingWindowLayer(slots.window)
+        layer.update(*entries)
+        if slots.window:
+            layer.cumulative_length = self.length  # type: ignore[attr-defined]
+        return layer
+
+    def reorder(self, index: int, beams: Tensor) -> None:
+        for x in self._decoder.of_layer(index):
+            used = _local(x)[:, :, : self.length]
+            is_by_batch = isinstance(x, Sharded) and any(
+                isinstance(p, Shard) and p.dim == 0 for p in x.share.form.layout
+            )
+            used.copy_(_own_part(x, gathered(x.detach())[beams, :, : self.length]) if is_by_batch else used[beams])
+
+    def _places(self, slots: Slots, count: int) -> Tensor:
+        """The slots of the last `count` positions."""
+        positions = torch.arange(self.length - count, self.length, device="cpu")
+        return positions % slots.ring if slots.ring else positions
+
+
+class _StandIn(Layer):
+    def __init__(self, slots: Slots, storage: Storage, index: int) -> None:
+        super().__init__(slots)
+        self._storage, self._index = weakref.ref(storage), index  # a trace must not find the length through it
+
+    def get_seq_length(self) -> int:
+        return self._storage().length  # type: ignore[union-attr]
+
+    def reorder_cache(self, beams: Tensor) -> None:
+        self._storage().reorder(self._index, beams)  # type: ignore[union-attr]
+
+
+def _local(x: Tensor) -> Tensor:
+    return x.share.local if isinstance(x, Sharded) else x.detach()
+
+
+def _own_part(x: Tensor, entries: Tensor) -> Tensor:
+    """Positions are never split."""
+    if not isinstance(x, Sharded):
+        return entries
+    return Form(tuple(entries.shape), x.share.form.layout, x.share.form.world).cut(entries)

@@ -1,0 +1,112 @@
+"""`generate()` gives transformers' own results, from planned graphs with a sharded cache."""
+
+import copy
+import logging
+from unittest import mock
+
+import pytest
+import torch
+import transformers as hf
+
+import autopar
+from autopar.runtime.jit.driver import Driver
+from tests.models import VOCAB, llama, text
+from tests.parity import SLOW_CHIPS, assert_same_step
+
+SMALL = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": None, "bos_token_id": 1}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4, "use_sliding_window": True}
+MODELS = {
+    "sliding": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**SMALL, **MIXED)),
+    "experts": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL | {"num_hidden_layers": 1}, num_local_experts=4)),
+    "encoder-decoder": lambda: hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=VOCAB, **T5)),
+    "hybrid": lambda: hf.Lfm2ForCausalLM(hf.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"])),
+}
+
+
+def compiled_pair(model, **options):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return autopar.compile(copy.deepcopy(model), backend="eager", hardware=SLOW_CHIPS, **options), model
+
+
+def prompts(length=6):
+    mask = (torch.arange(length) >= torch.tensor([[0], [2]])).long()
+    return {"input_ids": torch.randint(3, VOCAB, (2, length)) * mask, "attention_mask": mask}
+
+
+def assert_generates_alike(compiled, plain, inputs, **settings):
+    found = []
+    for model in (compiled, plain):
+        torch.manual_seed(1)
+        with mock.patch.object(logging.getLogger("autopar"), "warning") as warning:
+            found.append(model.generate(**inputs, **{"max_new_tokens": 7} | settings))
+        assert not [call for call in warning.call_args_list if "generate()" in call.args[0]]
+    torch.testing.assert_close(
+        *({key: x[key] for key in ("sequences", "scores")} if isinstance(x, dict) else x for x in found),
+        atol=1e-3,
+        rtol=1e-3,
+    )
+    return found
+
+
+def each_kind(name):
+    compiled, plain = compiled_pair(MODELS[name]().eval(), inference=True)
+    for beams in (1, 2) if name == "sliding" else (2,):
+        assert_generates_alike(
+            compiled, plain, prompts(), num_beams=beams, return_dict_in_generate=True, output_scores=True
+        )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_and_beam_search_on_two_ranks(two, name):
+    two.run(each_kind, name)
+
+
+def between_steps():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None), strategy="fsdp")
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for model in (compiled, plain)]
+    for step, length in enumerate((6, 9, 5, 12)):
+        with mock.patch.object(Driver, "compile", side_effect=AssertionError) if step == 3 else mock.patch.dict({}):
+            assert_same_step(compiled, plain, **text())
+            placements = [p.placements for p in compiled.parameters()]
+            assert_generates_alike(
+                compiled, plain, prompts(length), do_sample=step == 2, top_k=5, repetition_penalty=1.2
+            )
+        assert [p.placements for p in compiled.parameters()] == placements
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    plan = compiled.generate.func._runner.program.plan
+    assert all(entry.layout != "R" for name, entry in plan.parameters.items() if name.startswith("tensors."))
+
+
+def test_sampling_between_training_steps_compiles_nothing_again(two):
+    two.run(between_steps)
+
+
+def test_a_returned_cache_goes_on_and_other_loops_fall_back(caplog):
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
+    ours, theirs = assert_generates_alike(compiled, plain, prompts(), return_dict_in_generate=True, output_scores=True)
+    name = next(key for key in ("cache", "past_key_values") if key in ours)
+    with torch.no_grad():
+        for _ in range(2):
+            steps = [model(x.sequences[:, -1:], **{name: x[name]}) for model, x in ((compiled, ours), (plain, theirs))]
+            torch.testing.assert_close(*(step.logits for step in steps), atol=1e-4, rtol=1e-4)
+    for _ in range(2):
+        settings = {"input_ids": ours.sequences[:1], "prompt_lookup_num_tokens": 2, "max_new_tokens": 4}
+        assert torch.equal(compiled.generate(**settings), plain.generate(**settings))
+    assert caplog.text.count("as prompt_lookup_num_tokens is set") == 1
+
+
+def test_a_length_that_cannot_fit_is_refused_and_a_plan_gives_the_caches_bytes():
+    model, inputs = llama(num_hidden_layers=1).eval(), prompts()
+    plan = autopar.plan(model, 2, example_kwargs=inputs, decode=994, strategy="tp", hardware="h100")
+    assert plan.decode.cache_bytes == 2 * 2 * 1000 * 8 * 4 and "That is one token" in str(plan)
+    assert autopar.Plan.from_json(plan.to_json()) == plan
+    compiled, streamer = autopar.compile(model, backend="eager", inference=True, memory="1MB"), mock.Mock()
+    with pytest.raises(autopar.InfeasibleError, match="2 rows of 9006 tokens cannot be generated"):
+        compiled.generate(**inputs, max_new_tokens=9000, streamer=streamer)
+    assert streamer.put.call_count == 1, "the prompt alone"
