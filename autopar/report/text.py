@@ -180,7 +180,8 @@ def _totals(plan: PlanData) -> Iterator[str]:
     yield f"Predicted step time    {show_seconds(predicted.step_time)}. {gap(plan)}"
     yield "  " + ", ".join(f"{kind} {show_seconds(time)}" for kind, time in largest_first(predicted.time))
     if entry := plan.decode:
-        yield f"  That is one token. The prompt takes {show_seconds(entry.prompt_time)}, and the cache {show_bytes(entry.cache_bytes)}."
+        prompt, cache = show_seconds(entry.prompt_time), show_bytes(entry.cache_bytes)
+        yield f"  That is one token. The prompt takes {prompt}, and the cache {cache}."
     peak, cap = show_bytes(predicted.peak_memory), show_bytes(predicted.memory_cap)
     yield f"Predicted peak memory  {peak} per device, cap {cap}"
     yield "  " + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in largest_first(predicted.memory))

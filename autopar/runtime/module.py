@@ -76,6 +76,9 @@ def wrap(runner: Runner) -> nn.Module:
     @functools.wraps(model.forward)
     @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
+        cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+        if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
+            return runner.uncompiled("a call that is given a cache", args, kwargs)
         return runner(*args, **kwargs)
 
     attributes: dict[str, Any] = {

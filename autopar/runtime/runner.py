@@ -1,5 +1,6 @@
 """What happens when a compiled model is called."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -39,6 +40,8 @@ from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.settings import Settings
 from autopar.runtime.world import World
 
+log = logging.getLogger("autopar")
+
 MAX_DETOURS = 256
 
 
@@ -70,7 +73,7 @@ class Runner:
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
-        self._gathers_outputs = False
+        self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
         self.store = ParameterStore(world, self.options.backend == "inductor", is_trained)
         self._start(planner or Planner(world, settings))
@@ -136,7 +139,7 @@ class Runner:
         self._adopted = None
 
     def memory_beside_weights(self) -> int | None:
-        """What the cap leaves while the optimizer's state and the gradients stay. None if there is no cap of one's own."""
+        """What the cap leaves while the optimizer's state and the gradients stay. None if no cap is known yet."""
         plan = self.planner.first
         held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
         held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
@@ -160,6 +163,16 @@ class Runner:
             return run_gathered(lambda: method(*args, **kwargs), self.world)
         with torch.no_grad():
             return method(*args, **kwargs | {"synced_gpus": True})  # a rank that is done keeps gathering with the rest
+
+    def uncompiled(self, what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call of the model in plain PyTorch. Each weight is gathered when an operator reads it."""
+        self._follow_parameters()
+        if what not in self._warned and self.world.is_first:
+            log.warning("autopar: %s runs uncompiled. `generate()` has a cache of its own, and is faster.", what)
+        self._warned.add(what)
+        args, kwargs = map_tensors((args, dict(kwargs)), self._on_device)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.options.inference):
+            return self.model.forward(*args, **kwargs)
 
     def return_everything(self) -> None:
         """From now on, as under `outputs="all"`."""

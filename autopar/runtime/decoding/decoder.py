@@ -83,7 +83,7 @@ class _Traced(Layer):
         super().__init__(slots)
         self._ring, self._tensors, self._capacity, self._position = slots.ring, tensors, capacity, position
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
         if self._position is not None:
             slots = self._position[None]
         else:

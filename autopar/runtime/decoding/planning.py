@@ -23,8 +23,9 @@ from autopar.planning.tracing import Traced, trace
 from autopar.runtime.decoding.decoder import Decoder, slots_of
 from autopar.runtime.settings import Settings
 
-CONTEXT = 2 * 2**30
-"""Bytes for CUDA and NCCL. Of the hardware's reserve, the rest is for fragmentation, and generating has little."""
+CONTEXT = 2**30
+"""Bytes for CUDA, and as many for NCCL. The rest of the hardware's reserve is for fragmentation, which a cache that is
+allocated once does not cause."""
 
 
 class DecodingSettings(Settings):
@@ -46,7 +47,7 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
     ids, tokens, asked = inputs.get("input_ids"), settings.options.decode or 0, settings.options
     if ids is None or ids.ndim != 2 or model.config.is_encoder_decoder:
         raise UsageError("decode= plans a decoder's text: pass its prompt as example_kwargs={'input_ids': ...}")
-    roomy = hardware.memory - min(hardware.reserve, CONTEXT + hardware.memory // 100 * (hardware.device == "cuda"))
+    roomy = hardware.memory - min(hardware.reserve, CONTEXT * (1 if settings.mesh in (1, (1,)) else 2))
     own = DecodingSettings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware)
     decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, asked), ids.shape
     mode = replace(current_mode(own.options, "cpu", False, own.features(hardware.device)), quantize=asked.quantize)
