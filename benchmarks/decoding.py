@@ -1,4 +1,4 @@
-"""Milliseconds for a token of `generate()`, on one prompt and one thread a rank, and that the tokens are the plain ones.
+"""Milliseconds for a token of `generate()`, on one prompt and one thread a rank. The tokens must be the plain ones.
 
     torchrun --nproc-per-node 1 --standalone --local-addr 127.0.0.1 benchmarks/decoding.py [MODEL] [--against ...]
 

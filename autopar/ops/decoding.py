@@ -1,4 +1,4 @@
-"""Decoding: appending to a cache in place, and the attention of a single query."""
+"""Decoding: appending to a cache in place, and the attention of a few queries."""
 
 from typing import Any, NoReturn
 
@@ -8,6 +8,8 @@ from torch import Tensor
 from autopar.errors import CaptureError
 from autopar.ops import choice, prepared, sdpa
 from autopar.ops.defining import define
+
+FEW_QUERIES = 16
 
 
 def _only_in_a_graph(*_: Any) -> NoReturn:
@@ -25,8 +27,8 @@ appended = define(
 )
 
 
-def attend_once(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
-    """As `attention`, for one query. A cache's empty slots are not read."""
+def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
+    """As `attention`, for a few queries. A cache's empty slots are not read."""
     visible, end, bias = prepared.once(_visible, query_marks, key_marks, q.dtype, choice.on_card(q))
     if end is not None:
         return _by_torch(q, k[:, :, :end], v[:, :, :end], bias, scale)
@@ -43,18 +45,22 @@ def _visible(
     query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype, on_card: bool
 ) -> tuple[Tensor, int | None, Any]:
     """Which keys each row sees; unless the host would have to wait for it, where they end; and the same as a bias."""
-    visible = (key_marks <= query_marks).all(-1)
-    end = None if on_card else 1 + int((visible.any(0) * torch.arange(visible.size(1), device=visible.device)).max())
-    return visible, end, None if end and visible[:, :end].all() else sdpa.additive(visible[:, None, None, :end], dtype)
+    visible = (key_marks[:, None] <= query_marks[:, :, None]).all(-1)
+    end = (
+        None if on_card else 1 + int((visible.any((0, 1)) * torch.arange(visible.size(2), device=visible.device)).max())
+    )
+    return visible, end, None if end and visible[..., :end].all() else sdpa.additive(visible[:, None, :, :end], dtype)
 
 
 def _by_torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """The heads of a group stand in for queries, so that their keys are read once."""
-    out, lse = sdpa.forward(q.reshape(len(q), k.size(1), -1, q.size(3)), k, v, bias, False, scale)
+    """With one query, the heads of a group stand in for queries, so that their keys are read once."""
+    grouped = q.reshape(len(q), k.size(1), -1, q.size(3)) if q.size(2) == 1 else q
+    out, lse = sdpa.forward(grouped, k, v, bias, False, scale)
     return out.reshape(q.shape), lse.reshape(q.shape[:3])
 
 
 def _by_spans(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     from autopar_kernels.decoding import attend
 
-    return attend(q, k, v, visible, scale)
+    out, lse = attend(q, k, v, visible, scale)
+    return sdpa.token_major(out), lse

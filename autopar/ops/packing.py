@@ -113,6 +113,16 @@ def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tenso
     return (values * scales).to(dtype).flatten(-2)
 
 
+def multiplied(x: Tensor, weight: Tensor, format: str) -> Tensor:
+    """`x @ unpack(weight).T` as one reduction, so that a fusing compiler reads each of the weight's bytes once."""
+    values, scales = values_and_scales(weight, format, lambda codes: codes)
+    rows = x.float().view(x.size(0), 1, weight.size(1), -1)
+    if format != "nf4":
+        return (values * scales * rows).sum((-2, -1)).to(x.dtype)
+    codes, (low, high) = weight[..., :-4].to(torch.int32), rows.chunk(2, -1)
+    return ((_selected(codes & 15) * low + _selected(codes >> 4) * high) * scales).sum((-2, -1)).to(x.dtype)
+
+
 def _selected(codes: Tensor) -> Tensor:
     """A table as a tree of selections, which fuses and vectorizes."""
     found: list[Any] = list(NF4)
@@ -153,3 +163,11 @@ def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
 
 pack = define("pack(Tensor x, str format, int block) -> Tensor", _pack, _blank_packed)
 unpack = define("unpack(Tensor x, str format, ScalarType dtype) -> Tensor", _unpack, _blank_dense)
+packed_mm = define(
+    "packed_mm(Tensor x, Tensor weight, str format) -> Tensor",
+    lambda x, weight, format: x @ _unpack(weight, format, x.dtype).T,
+    lambda x, weight, _format: x.new_empty(x.size(0), weight.size(0)),
+)
+
+FUSED = {pack: packed, unpack: unpacked, packed_mm: multiplied}
+"""What stands in for the operators in code that is fused."""

@@ -8,12 +8,19 @@ So they are stored, gathered and offloaded in their small form, and no expanded 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import torch
+
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.weights import is_cast
 from autopar.errors import UsageError
 from autopar.frontend.quantization import Codec
 from autopar.ir.graph import Graph, Node, Role, TensorType, Use, Value
-from autopar.ops.packing import unpack
-from autopar.passes.editing import edited, new_node
+from autopar.ir.sizes import is_symbolic
+from autopar.ops.packing import packed_mm, unpack
+from autopar.passes.editing import calling, edited, new_node
+
+FEW_ROWS = 2
+"""Up to so many, a weight is expanded inside the matmul's own kernel."""
 
 
 def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
@@ -25,13 +32,19 @@ def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
     casts = {n.results[0]: n for n in graph.nodes if is_cast(n) and n.uses[0].value in packed and not n.uses[0].views}
     expanded: dict[tuple[int, Value], Node] = {}
 
+    def origin(value: Value) -> Value:
+        return casts[value].uses[0].value if value in casts else value
+
     def edit(node: Node) -> Iterator[Node]:
         if node.results and node.results[0] in packed:
             yield replace(node, results=(packed[node.results[0]],))
             return
+        if _has_few_rows(node) and (weight := origin(node.uses[1].value)) in packed:
+            yield calling(node, packed_mm, [node.uses[0], Use(packed[weight]), codecs[weight.name].format])
+            return
         phase, uses = graph.phase[node], list[Use]()
         for use in node.uses:
-            weight = casts[use.value].uses[0].value if use.value in casts else use.value
+            weight = origin(use.value)
             if weight in packed and (key := (phase, use.value)) not in expanded:
                 args = [Use(packed[weight]), codecs[weight.name].format, use.value.type.dtype]
                 expanded[key] = new_node(f"{node.name}.weight{len(uses)}", unpack, args, use.value.type, node)
@@ -40,3 +53,10 @@ def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
         yield node if tuple(uses) == node.uses else replace(node, uses=tuple(uses))
 
     return edited(graph, edit)
+
+
+def _has_few_rows(node: Node) -> bool:
+    """Whether it multiplies them by a transposed matrix, as a linear layer does when it decodes."""
+    if not is_marker(node, torch.ops.aten.mm.default) or is_symbolic(rows := node.type.shape[0]):
+        return False
+    return rows <= FEW_ROWS and [(x.name, x.args[1]) for x in node.uses[1].views] == [("permute", [1, 0])]

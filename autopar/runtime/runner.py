@@ -132,12 +132,6 @@ class Runner:
         if self.program and self.program.gradients and self.store.have_moved():
             self.store.lay_out(self.program.layouts, self.world)
 
-    def forget_parameters(self) -> None:
-        """So that those which the model has dropped are freed."""
-        self._variants.forget_states()
-        self.store.adopt(State(self.model))
-        self._adopted = None
-
     def memory_beside_weights(self) -> int | None:
         """What the cap leaves while the optimizer's state and the gradients stay. None if no cap is known yet."""
         plan = self.planner.first

@@ -1,4 +1,4 @@
-"""Attention of one query to a long cache. The cache is cut into spans, so that a small batch still fills the card."""
+"""Attention of a few queries to a long cache. That is cut into spans, so that a small batch fills the card."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ PROGRAMS = 512
 @triton.jit(do_not_specialize=["length", "span"])
 def decoding_kernel(
     q, k, k_batch, k_head, k_row, v, v_batch, v_head, v_row, visible, visible_batch,
-    sums, tops, totals, heads, group, width, length, span, scale,
+    sums, tops, totals, count, heads, group, width, length, span, scale,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One key head's queries against one span. Blocks that no query sees are not read."""
@@ -25,14 +25,16 @@ def decoding_kernel(
     result = tl.zeros([GROUP, WIDTH], tl.float32)
     for step in range(0, span, BLOCK):
         rows = part * span + step + tl.arange(0, BLOCK)
-        seen = tl.load(visible + batch * visible_batch + rows, mask=rows < length, other=0) != 0
-        if tl.max(seen.to(tl.int32), 0) > 0:
-            wanted = seen[:, None] & (columns[None, :] < width)
+        at_row = visible + batch * visible_batch + (members % count)[:, None] * length + rows[None, :]
+        seen = tl.load(at_row, mask=rows[None, :] < length, other=0).to(tl.int32)
+        if tl.max(tl.max(seen, 0), 0) > 0:
+            wanted = (tl.max(seen, 0) > 0)[:, None] & (columns[None, :] < width)
             keys = tl.load(k + batch * k_batch + head * k_head + rows[:, None] * k_row + columns, wanted, other=0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-            scores = tl.where(seen[None, :], scores, -float("inf"))
+            scores = tl.where(seen > 0, scores, -float("inf"))
             higher = tl.maximum(top, tl.max(scores, 1))
-            weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+            shift = tl.where(higher > -float("inf"), higher, 0.0)
+            weights, shrink = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
             values = tl.load(v + batch * v_batch + head * v_head + rows[:, None] * v_row + columns, wanted, other=0.0)
             result = result * shrink[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
             top, total = higher, total * shrink + tl.sum(weights, 1)
@@ -43,16 +45,18 @@ def decoding_kernel(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """`q` is (batch, heads, 1, width), and `visible` (batch or 1, keys). Returns the output and the log-sum-exp."""
-    (batch, heads, length, width), group = k.shape, q.size(1) // k.size(1)
+    """`visible` is (batch or 1, queries, keys). Returns the output and the log-sum-exp."""
+    (batch, heads, length, width), group = k.shape, q.size(1) // k.size(1) * q.size(2)
     span = triton.cdiv(triton.cdiv(length, BLOCK), max(1, PROGRAMS // (batch * heads))) * BLOCK
-    parts, visible = triton.cdiv(length, span), visible.contiguous().expand(batch, length).view(torch.uint8)
+    parts, visible = triton.cdiv(length, span), visible.contiguous().view(torch.uint8).expand(batch, -1, -1)
     k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (k, v))
     sums = q.new_empty(batch, heads * group, parts, width, dtype=torch.float32)
     tops, totals = sums.new_empty(2, batch, heads * group, parts)
     given = (q.contiguous(), k, *k.stride()[:3], v, *v.stride()[:3], visible, visible.stride(0), sums, tops, totals)
     blocks = (max(16, triton.next_power_of_2(size)) for size in (group, width))
     with torch.cuda.device_of(q):
-        decoding_kernel[batch * heads, parts](*given, heads, group, width, length, span, scale, *blocks, BLOCK)
+        decoding_kernel[batch * heads, parts](
+            *given, q.size(2), heads, group, width, length, span, scale, *blocks, BLOCK
+        )
     lse = (tops + totals.log()).logsumexp(-1, keepdim=True).nan_to_num(neginf=0)
-    return ((tops - lse).exp()[:, :, None] @ sums).to(q.dtype), lse
+    return ((tops - lse).exp()[:, :, None] @ sums).to(q.dtype).view(q.shape), lse.view(q.shape[:3])

@@ -30,6 +30,19 @@ def _flops(call: Call) -> int:
     return 2 * math.prod(call.named["a"].shape) * call.results[0].shape[-1]
 
 
+def _expanded(_device: str, _result: Tensor, /, x: Tensor, weight: Tensor, **_: Any) -> int:
+    return weight.size(0) * x.size(1) * x.itemsize + 24 * packing.AT_ONCE
+
+
+@register_rule(
+    packing.packed_mm,
+    flops=lambda call: 2 * math.prod(call.operands[0].shape) * call.results[0].shape[1],
+    scratch=_expanded,
+)
+def packed_mm(call: Call, _x: TensorType, weight: TensorType, *_: Any) -> Rule:
+    return signature(call, "m (k _), n k _ -> m n", sizes={"k": weight.shape[1]})
+
+
 def _casting(call: Call) -> int:
     """Beyond the operands' own bytes: an element is written as float8, and the matmul reads that."""
     return 2 * sum(math.prod(type.shape) for type in call.operands)

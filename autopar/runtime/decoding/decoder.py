@@ -6,8 +6,7 @@ token's agree on that, and the memory model counts them.
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,7 @@ from autopar.errors import CaptureError
 from autopar.ops.decoding import appended
 
 
-@dataclass(frozen=True)
-class Slots:
+class Slots(NamedTuple):
     """The size of one layer's cache."""
 
     keys: tuple[int, int]
@@ -33,6 +31,16 @@ class Slots:
 
 def self_attention(cache: Any) -> Any:
     return getattr(cache, "self_attention_cache", cache)
+
+
+def with_layers(cache: Any, layers: Mapping[int, Any]) -> Any:
+    """A cache that shares all else with this one."""
+    twin, own = copy.copy(cache), copy.copy(self_attention(cache))
+    own.layers = [layers.get(index, layer) for index, layer in enumerate(own.layers)]
+    if cache is self_attention(cache):
+        return own
+    twin.self_attention_cache = own
+    return twin
 
 
 def slots_of(cache: Any, config: Any, capacity: int, dtype: torch.dtype | None) -> dict[int, Slots]:
@@ -115,7 +123,13 @@ class Decoder(nn.Module):
         self.slots: Mapping[int, Slots] = {}
         self.capacity = 0
         self.cache: Any = None
-        """The one that `generate` has made, with whatever else it holds."""
+        """What the one that `generate` has made holds besides keys and values."""
+
+    def adapt(self, cache: Any, slots: Mapping[int, Slots], capacity: int) -> None:
+        """What is as before is left alone, since after any change the runner looks the whole model over."""
+        has_more = cache is not self_attention(cache) or len(cache.layers) > len(slots)
+        if has_more or self.cache is None or (slots, capacity) != (self.slots, self.capacity):
+            self.cache, self.slots, self.capacity = with_layers(cache, dict.fromkeys(slots)), slots, capacity
 
     def shapes(self, batch: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         return {
@@ -129,15 +143,10 @@ class Decoder(nn.Module):
 
     def forward(self, position: Tensor | None, **inputs: Any) -> Tensor:
         """The logits. Without a `position`, the inputs are a prompt."""
-        cache, own = copy.copy(self.cache), copy.copy(self_attention(self.cache))
         traced = {i: _Traced(slots, self.of_layer(i), self.capacity, position) for i, slots in self.slots.items()}
-        own.layers = [traced.get(index, layer) for index, layer in enumerate(own.layers)]
+        own = self_attention(cache := with_layers(self.cache, traced))
         if any(slots.ring for slots in self.slots.values()):
             own.get_query_offset = lambda layer_idx=0: traced.get(layer_idx, traced[min(traced)]).query_offset()
-        if hasattr(cache, "self_attention_cache"):
-            cache.self_attention_cache = own
-        else:
-            cache = own
         return self._forward(**inputs, **{self._argument: cache}).logits  # type: ignore[no-any-return]
 
     def token_mask(self, mask: Tensor, length: int) -> Tensor:

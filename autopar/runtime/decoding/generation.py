@@ -46,11 +46,14 @@ class Generation:
         self._decoder: Decoder | None = None
         self._runner: Runner | None = None
         self._shapes: set[object] = set()
+        self._probes: dict[object, Any] = {}
+        """For each kind of cache, one that has seen a token, and so shows its sizes."""
         self._refusal = ""
         """Why no call can have graphs."""
         self._warned: set[str] = set()
         self._is_checked = getattr(self._model, "_can_compile_fullgraph", False)
         self._call = _Call(0, None)
+        ModelOutput()  # the first one changes a table of transformers that traces read
 
     def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def setting(name: str) -> Any:
@@ -108,10 +111,10 @@ class Generation:
         try:
             yield
         finally:
-            if self._decoder and self._runner:
-                self._decoder.cache, self._call = None, _Call(0, None)
-                self._decoder.tensors.clear()
-                self._runner.forget_parameters()
+            self._call = _Call(0, None)
+            if self._decoder:
+                with _torch.without_dispatch_modes():
+                    self._storage.release()
         with _torch.without_dispatch_modes():
             self._trainer.reclaim()
 
@@ -154,7 +157,9 @@ class Generation:
     def _prompt(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
         """The token's graph is planned first, as it decides the layouts."""
         ids, cache = inputs["input_ids"], self._call.cache
-        plain(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
+        if (probe := self._probes.get(kinds := (self._model.dtype, *map(type, cache.layers)))) is None:
+            plain(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
+            self._probes[kinds] = probe
         cache.layers += [type(layer)() for layer in probe.layers[len(cache.layers) :]]
         last = {key: x[..., -1:] if key in ("input_ids", "position_ids") else x for key, x in inputs.items()}
         runner = self._open(plain, name, probe, last, ids.size(1) - 1)
@@ -195,16 +200,15 @@ class Generation:
             self._decoder = Decoder(self._model, plain, name)
             self._storage, self._runner = Storage(self._decoder), self._new_runner(self._decoder)
         decoder, runner, batch = self._decoder, self._runner, len(inputs[self._key("input_ids")])
-        needed, decoder.cache = max(self._call.total(length + 1), length + 1), self._call.cache
+        needed = max(self._call.total(length + 1), length + 1)
         roomy = max(LEAST_CAPACITY, decoder.capacity, 1 << (needed - 1).bit_length())
-        for decoder.capacity in dict.fromkeys((roomy, needed)):
+        for capacity in dict.fromkeys((roomy, needed)):
             dtype = torch.bfloat16 if runner.options.precision else None
-            decoder.slots = slots_of(like, self._model.config, decoder.capacity, dtype)
+            decoder.adapt(self._call.cache, slots_of(like, self._model.config, capacity, dtype), capacity)
             self._count((batch, decoder.capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])))
             self._storage.declare(batch, runner.world)
             try:
-                with self._standing_in():
-                    program = runner.program_for(self._position(length), self._padded(inputs, length))
+                program = runner.program_for(self._position(length), self._padded(inputs, length))
                 break
             except InfeasibleError as error:
                 if decoder.capacity == needed:
@@ -215,18 +219,6 @@ class Generation:
         self._storage.take_over(self._call.cache)
         self._call.is_held = True
         return runner
-
-    @contextlib.contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        """So that a trace does not see the entries that are yet to be taken over."""
-        assert self._decoder is not None
-        own = self_attention(self._call.cache)
-        layers = own.layers
-        own.layers = self._storage.with_stand_ins(layers)
-        try:
-            yield
-        finally:
-            own.layers = layers
 
     def _count(self, shape: object) -> None:
         if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:

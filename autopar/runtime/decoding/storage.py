@@ -1,6 +1,5 @@
 """The cache's tensors between forward passes: allocating them, and moving entries in, out and between beams."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,22 +20,31 @@ class Storage:
 
     def declare(self, batch: int, world: World) -> None:
         """Give the decoder tensors of the right shapes, with no memory until there is a plan."""
-        self._decoder.tensors.clear()
-        for name, (shape, dtype) in self._decoder.shapes(batch).items():
+        tensors, wanted = self._decoder.tensors, self._decoder.shapes(batch)
+        if {name: (x.shape, x.dtype) for name, x in tensors.items()} == wanted:
+            return
+        tensors.clear()
+        for name, (shape, dtype) in wanted.items():
             nothing = torch.zeros((), dtype=dtype, device=world.device).expand(shape)
             share = Share(nothing, Form(shape, replicated(world.mesh), world))
-            self._decoder.tensors[name] = nn.Parameter(Sharded(share) if world.device_mesh else nothing, False)
+            tensors[name] = nn.Parameter(Sharded(share) if world.device_mesh else nothing, False)
+
+    def release(self) -> None:
+        """Free the memory between calls."""
+        decoder = self._decoder
+        for x in decoder.tensors.values():
+            _hold(x, _local(x).new_zeros(()).expand(_local(x).shape))
+        if decoder.cache is not self_attention(decoder.cache) or any(getattr(decoder.cache, "layers", ())):
+            decoder.cache = None
 
     def allocate(self, layouts: Sequence[Any], world: World) -> None:
         """`layouts` has one for each of the decoder's parameters. Empty slots are zeros, which a mask can hide."""
         tensors = self._decoder.tensors.values()
         for x, layout in zip(tensors, layouts[len(layouts) - len(self._decoder.tensors) :], strict=True):
             shape = local_shape(tuple(x.shape), layout, world.mesh, world.place.coordinate)
-            zeros = torch.zeros(shape, dtype=x.dtype, device=world.device)
+            _hold(x, torch.zeros(shape, dtype=x.dtype, device=world.device))
             if isinstance(x, Sharded):
-                x.share.held, x.share.form = zeros, Form(tuple(x.shape), layout, world)
-            else:
-                x.data = zeros
+                x.share.form = Form(tuple(x.shape), layout, world)
 
     def take_over(self, cache: Any) -> None:
         """Move the entries of a cache of transformers here, and leave stand-ins in its layers."""
@@ -47,11 +55,7 @@ class Storage:
             ):
                 if self.length:
                     _local(x)[:, :, self._places(slots, entries.size(2))] = _own_part(x, entries.to(x.dtype))
-        layers[:] = self.with_stand_ins(layers)
-
-    def with_stand_ins(self, layers: Sequence[Any]) -> list[Any]:
-        slots = self._decoder.slots
-        return [_StandIn(slots[index], self, index) if index in slots else x for index, x in enumerate(layers)]
+            layers[index] = _StandIn(slots, self, index)
 
     def exported(self, index: int) -> DynamicLayer:
         """A layer as transformers would hold it, whole."""
@@ -84,13 +88,20 @@ class Storage:
 class _StandIn(Layer):
     def __init__(self, slots: Slots, storage: Storage, index: int) -> None:
         super().__init__(slots)
-        self._storage, self._index = weakref.ref(storage), index  # a trace must not find the length through it
+        self._storage, self._index = storage, index
 
     def get_seq_length(self) -> int:
-        return self._storage().length  # type: ignore[union-attr]
+        return self._storage.length
 
     def reorder_cache(self, beams: Tensor) -> None:
-        self._storage().reorder(self._index, beams)  # type: ignore[union-attr]
+        self._storage.reorder(self._index, beams)
+
+
+def _hold(x: Tensor, local: Tensor) -> None:
+    if isinstance(x, Sharded):
+        x.share.held = local
+    else:
+        x.data = local
 
 
 def _local(x: Tensor) -> Tensor:

@@ -111,11 +111,6 @@ class Variants:
                     return self._keep(at, variant)
         return None
 
-    def forget_states(self) -> None:
-        """The variants stay, and are found again by what the next call's state says."""
-        self._states = {reads: State(self._model, reads) for reads in self._states}
-        self.state = State(self._model)
-
     def refresh(self) -> None:
         """After the model's parameters have been replaced."""
         self.state = self._states[self.state.reads] = State(self._model, self.state.reads)
