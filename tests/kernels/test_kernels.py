@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import autopar
 import autopar_kernels as kernels
@@ -44,6 +45,28 @@ def route(dtype, device="cpu"):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_permute_unpermute_and_combine(interpreter, dtype):
     torch.testing.assert_close(*(route(dtype, "cuda") if torch.cuda.is_available() else interpreter(route, dtype)))
+
+
+def decode(dtype, device="cpu"):
+    """Over spans with nothing to see, a width that is no power of two, and queries that see different keys."""
+    from autopar_kernels.decoding import attend
+
+    q, (k, v) = (
+        torch.randn(2, 6, 2, 24, device=device).to(dtype),
+        torch.randn(2, 2, 2, 200, 24, device=device).to(dtype),
+    )
+    positions = torch.arange(200, device=device)
+    visible = (positions >= torch.tensor([[[0]], [[70]]], device=device)) & (positions < positions[140:142, None])
+    wanted = F.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), visible[:, None], scale=0.3, enable_gqa=True
+    )
+    return attend(q, k, v, visible, 0.3)[0].float(), wanted
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)], ids=str)
+def test_decoding_attention(interpreter, dtype, tolerance):
+    found = decode(dtype, "cuda") if torch.cuda.is_available() else interpreter(decode, dtype)
+    torch.testing.assert_close(*found, atol=tolerance, rtol=tolerance)
 
 
 def rows_shared_unevenly():
@@ -91,7 +114,8 @@ def test_each_kernel_compiles(architecture):
         grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), torch.bfloat16, 64, 2, True, True, True)
         tiles.backward(grad, q, k, v, *tiles.forward(q, k, v, scoring), scoring, True)
         route(torch.bfloat16)
-    assert len(built) == len(kernels.REFERENCES) + 5 and all(built.values())
+        decode(torch.bfloat16)
+    assert len(built) == len(kernels.REFERENCES) + 6 and all(built.values())
 
 
 def judged(fault):
