@@ -1,6 +1,7 @@
 """The whole GPU check in ten minutes of one card: parity, a 1B Llama's step beside its rivals, and each kernel.
 
     python benchmarks/gpu.py [PART ...] [-o results.jsonl]   # `pip install liger-kernel` adds Liger
+    python benchmarks/gpu.py offload float8 decoding         # ten more minutes; needs torchao
     python benchmarks/gpu.py --tiny                          # sizes that an emulated card can finish
     TRITON_INTERPRET=1 python benchmarks/gpu.py --cpu        # the same without CUDA, to keep the script working
 
@@ -31,6 +32,8 @@ PARTS = {
     "small": 70,
 }
 """With the most seconds that each may take. What one leaves over goes to the later ones, up to the whole limit."""
+RACES = {"offload": 180, "float8": 210, "decoding": 180}
+"""These take another ten minutes, and run only by name."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,8 @@ class Run:
 def work(part: str, run: Run) -> None:
     """torch is imported only here, as a process that has started CUDA cannot fork."""
     os.setpgrp()
-    import gpu_parts
-
     name, *arguments = part.split(":")
-    getattr(gpu_parts, name)(run, *arguments)
+    getattr(importlib.import_module("gpu_races" if name in RACES else "gpu_parts"), name)(run, *arguments)
 
 
 def outcome(part: str, run: Run, seconds: float) -> str:
@@ -70,7 +71,7 @@ def outcome(part: str, run: Run, seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS) + "; `step` is all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS | RACES) + "; `step` is all three")
     parser.add_argument("-o", "--output", type=Path, help="a file to add one line of JSON to for each result")
     parser.add_argument("--minutes", type=float, help="the whole limit; by default 9.5, or 60 at the tiny sizes")
     parser.add_argument("--tiny", action="store_true")
@@ -78,7 +79,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.cpu and not os.environ.get("TRITON_INTERPRET"):
         parser.error("--cpu needs TRITON_INTERPRET=1")
-    if unknown := set(args.parts) - {*PARTS, "step"}:
+    if unknown := set(args.parts) - {*PARTS, *RACES, "step"}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     run = Run("cpu" if args.cpu else "cuda", args.cpu or args.tiny, args.output)
     if args.cpu:
@@ -87,9 +88,11 @@ def main() -> None:
     start, allowed, outcomes = time.monotonic(), 0.0, []
     if outcome("machine", run, 6 * minutes) != "done":
         sys.exit("there is no GPU; --cpu runs without one")
-    for part in (part for part in PARTS if not args.parts or {part, part.partition(":")[0]} & set(args.parts)):
+    for part, seconds in (PARTS | RACES).items():
+        if not {part, part.partition(":")[0]} & set(args.parts or PARTS):
+            continue
         print(part, flush=True)
-        allowed = min(60 * minutes, max(allowed, time.monotonic() - start) + PARTS[part] * minutes / 9.5)
+        allowed = min(60 * minutes, max(allowed, time.monotonic() - start) + seconds * minutes / 9.5)
         outcomes.append(outcome(part, run, allowed - (time.monotonic() - start)))
         run.write(part, outcome=outcomes[-1], elapsed=time.monotonic() - start)
     sys.exit(set(outcomes) != {"done"})

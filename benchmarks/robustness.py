@@ -140,7 +140,7 @@ def lengths(_folder: str) -> bool:
     torch.manual_seed(0)
     workload, builds, times = llama(hidden=64, layers=2, vocab=256, batch=4, seq=256), [], []
     model, counters = autopar.compile(workload.build()), torch._dynamo.utils.counters["inductor"]
-    with mock.patch("autopar.planning.solving.solve", wraps=solve) as solver:
+    with mock.patch("autopar.planning.contest.solve", wraps=solve) as solver:
         for length in random.Random(0).sample(range(32, 256), 50):
             start, ids = time.perf_counter(), torch.randint(256, (4, length))
             model(input_ids=ids, labels=ids).loss.backward()

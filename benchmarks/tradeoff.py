@@ -1,6 +1,6 @@
 """Time against memory for one Llama in one process: autopar under several caps, beside PyTorch's ways and two papers'.
 
-    python benchmarks/tradeoff.py [--plot docs/tradeoff.svg]
+    python benchmarks/tradeoff.py FOLDER [--plot docs/tradeoff.svg]
 
 Memory is measured in a child process with MALLOC_MMAP_THRESHOLD_=65536, and time in this one, with the set-ups taking
 turns. A time is the median over the rounds of its ratio to gradient checkpointing's.
@@ -29,6 +29,7 @@ from autopar.cli.measure import peak_bytes
 WORKLOAD = llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024)
 CHECKPOINTING = "gradient checkpointing", ""
 CAPS_MB = (300, 360, 515, 750, 2000)
+OFFLOADED_CAPS_MB = (80, 140, 220)
 
 Setup = Callable[[Any], Callable[..., Any]]
 
@@ -65,12 +66,17 @@ def rotor_schedules() -> Iterator[tuple[str, Schedule]]:
         yield f"{share:.0%} of the layers' activations", schedule[:-1]
 
 
-def set_ups() -> dict[tuple[str, str], Setup]:
+def set_ups(folder: str) -> dict[tuple[str, str], Setup]:
     found: dict[tuple[str, str], Setup] = {("eager", ""): lambda model: model, CHECKPOINTING: checkpointed}
     found["Chen", ""] = functools.partial(chained, chen(8))
     found |= {("Rotor", name): functools.partial(chained, schedule) for name, schedule in rotor_schedules()}
     found |= {("activation_memory_budget", str(b)): functools.partial(budgeted, b) for b in (0.1, 0.5, 1.0)}
-    return found | {("autopar", f"{cap} MB"): functools.partial(autopar.compile, memory=cap * 10**6) for cap in CAPS_MB}
+    for kind, caps, place in (("autopar", CAPS_MB, None), ("autopar, offloading", OFFLOADED_CAPS_MB, folder)):
+        found |= {
+            (kind, f"{cap} MB"): functools.partial(autopar.compile, memory=cap * 10**6, offload_to=place)
+            for cap in caps
+        }
+    return found
 
 
 def prepared(set_up: Setup) -> tuple[Callable[[], Any], nn.Module]:
@@ -80,17 +86,17 @@ def prepared(set_up: Setup) -> tuple[Callable[[], Any], nn.Module]:
     return trainer(set_up(model), model, WORKLOAD.draw()), model
 
 
-def peaks() -> list[int]:
+def peaks(folder: str) -> list[int]:
     found = []
-    for set_up in set_ups().values():
+    for set_up in set_ups(folder).values():
         torch.compiler.reset()
         step, model = prepared(set_up)
         found.append(peak_bytes(step, lambda: [*model.parameters()] * 3))  # noqa: B023
     return found
 
 
-def times(rounds: int) -> dict[tuple[str, str], float]:
-    steps = {name: prepared(set_up)[0] for name, set_up in set_ups().items()}
+def times(rounds: int, folder: str) -> dict[tuple[str, str], float]:
+    steps = {name: prepared(set_up)[0] for name, set_up in set_ups(folder).items()}
     losses = {name: float(step()) for name, step in steps.items()}
     assert max(losses.values()) - min(losses.values()) < 1e-3, f"the set-ups train differently: {losses}"
     seconds: dict[tuple[str, str], list[float]] = {name: [] for name in steps}
@@ -108,7 +114,7 @@ def plot(points: dict[tuple[str, str], tuple[int, float]], path: str) -> None:
 
     plt.rcParams["svg.fonttype"] = "none"
     _, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    for kind, marker in zip(dict.fromkeys(kind for kind, _ in points), "sD^vxo", strict=True):
+    for kind, marker in zip(dict.fromkeys(kind for kind, _ in points), "sD^vxo*", strict=True):
         line = sorted((size / 1e6, ratio) for (name, _), (size, ratio) in points.items() if name == kind)
         axes.plot(*zip(*line, strict=True), marker=marker, label=kind)
     axes.set(xlabel="peak memory, MB", ylabel="step time / gradient checkpointing's", xlim=(0, None), ylim=(0, None))
@@ -118,18 +124,19 @@ def plot(points: dict[tuple[str, str], tuple[int, float]], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", help="on a local disk, to offload to")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE", help="needs matplotlib")
     parser.add_argument("--peaks", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     if args.peaks:
-        print(json.dumps(peaks()))
+        print(json.dumps(peaks(args.folder)))
         return
     child = subprocess.check_output(
-        [sys.executable, __file__, "--peaks"], env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+        [sys.executable, __file__, args.folder, "--peaks"], env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     )
-    pairs = zip(times(args.rounds).items(), json.loads(child.splitlines()[-1]), strict=True)
+    pairs = zip(times(args.rounds, args.folder).items(), json.loads(child.splitlines()[-1]), strict=True)
     points = {name: (size, ratio) for (name, ratio), size in pairs}
     print("| set-up | peak, MB | time / gradient checkpointing's |\n|---|---|---|")
     for name, (size, ratio) in points.items():

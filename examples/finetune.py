@@ -4,6 +4,7 @@ On a GPU it computes in bf16.
 
 torchrun --nproc-per-node 2 examples/finetune.py HuggingFaceTB/SmolLM2-135M
 python examples/finetune.py HuggingFaceTB/SmolLM2-135M --plain      # the same without autopar
+torchrun --nproc-per-node 2 examples/finetune.py --lora 8 --quantize nf4      # QLoRA; needs peft
 """
 
 import argparse
@@ -24,6 +25,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=128)
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
+    parser.add_argument("--quantize", choices=("int8", "nf4"), help="the frozen weights, under --lora")
     parser.add_argument("--plain", action="store_true", help="leave autopar out")
     args = parser.parse_args()
 
@@ -38,9 +41,14 @@ def main() -> None:
     config.update(dict.fromkeys(dropouts, 0.0))  # so that runs compare
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=torch.float32).to(device).train()
+    if args.lora:
+        import peft
+
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
     if not args.plain:
-        model = autopar.compile(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+        model = autopar.compile(model, quantize=args.quantize)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4 if args.lora else 5e-5)
 
     sampler = torch.Generator().manual_seed(0)  # every rank passes the same whole batch
     for step in range(args.steps):

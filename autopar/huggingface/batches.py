@@ -46,3 +46,8 @@ def _filler(name: str, x: Tensor) -> int | None:
 def first_rows(inputs: Mapping[str, Any], rows: int, count: int) -> dict[str, Any]:
     """Of each input that has `rows` rows, the first `count`."""
     return {name: x[:count] if isinstance(x, Tensor) and x.shape[:1] == (rows,) else x for name, x in inputs.items()}
+
+
+def padded_right(x: Tensor, count: int, filler: int) -> Tensor:
+    """Along dim 1."""
+    return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 2) + (0, count), filler)

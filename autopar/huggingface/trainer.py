@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from autopar.api import compiled_for_framework
 from autopar.checkpoint.run import load, save
 from autopar.errors import UsageError
-from autopar.huggingface.batches import IGNORED, first_rows, to_one_length
+from autopar.huggingface.batches import IGNORED, first_rows, padded_right, to_one_length
 from autopar.runtime.module import original, runner_of
 from autopar.runtime.runner import Runner
 from autopar.runtime.whole import whole_parameters
@@ -116,8 +116,25 @@ class _Adapted(transformers.Trainer):  # type: ignore[misc]
     def _prepare_inputs(self, inputs: Any) -> Any:
         generates = getattr(self.args, "predict_with_generate", False) and not self.model.training
         prefers_left = generates and not self.model.config.is_encoder_decoder
-        inputs = to_one_length(inputs, self._runner.world, prefers_left) if self._is_built else inputs
+        if self._is_built and isinstance(inputs, Mapping):  # a trainer that generates gets a list of prompts
+            inputs = to_one_length(inputs, self._runner.world, prefers_left)
         return super()._prepare_inputs(inputs)
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Of TRL's trainers that sample. Their ranks' rows differ in length, so all get the longest.
+
+        The padding is on the right, where it changes no position, and its scores are dropped.
+        """
+        length = input_ids.size(1)
+        missing = max(self._runner.world.meet("padding the samples", length)[0]) - length
+        for name, x in kwargs.items():
+            if x is not None and name.endswith(("type_ids", "sampling_mask")):
+                kwargs[name] = padded_right(x, missing, -1 if name == "sampling_mask" else 0)
+        ids, mask = (padded_right(x, missing, 0) for x in (input_ids, attention_mask))
+        found = super()._get_per_token_logps_and_entropies(model, ids, mask, logits_to_keep + missing, *args, **kwargs)  # type: ignore[misc]
+        return tuple(x[:, :logits_to_keep] if x is not None and x.ndim else x for x in found)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """An `evaluator`, as sentence-transformers has, calls the model on one rank alone. So each gets a whole one."""

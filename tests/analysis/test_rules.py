@@ -12,7 +12,7 @@ from autopar import ops
 from autopar.analysis.rules import Part, signature, table
 from autopar.frontend.functional import grouped_mm
 from autopar.ir.layout import Shard
-from autopar.ops import host
+from autopar.ops import decoding, float8, host, microbatches, packing
 from autopar.testing import check_rules
 from tests.models import Lambda, rotate
 
@@ -42,6 +42,22 @@ def batch_norm(x, w, b, training):
     return F.batch_norm(x, w.detach() * 0.1, b.detach().exp(), w, b, training)
 
 
+def packed(x, w):
+    small = packing.pack(w, "nf4", 16)
+    return packing.unpack(small, "nf4", x.dtype), packing.packed_mm(x, small, "nf4")
+
+
+def in_float8(x, w, dy):
+    small = packing.pack(w, "mxfp8", 16)
+    products = float8.float8_linear(dy[0], x, small, True, False), float8.float8_linear(x[0], dy, small, False, True)
+    return *products, float8.float8_outer(dy.T, x, True)
+
+
+def few_bits(*shape):
+    """Float8 holds these exactly, and so float32 does their products' sums."""
+    return (i(15, *shape) - 7).double()
+
+
 def general(*tensors):
     q, k, v, bias, draws = (x.detach() for x in tensors)
     rest = (draws.sigmoid().float(), 0.3, None, None, bias, True, 0.5)
@@ -56,6 +72,8 @@ ACTIVATIONS = (F.gelu, F.silu, F.relu, F.elu, F.hardswish, F.hardsigmoid, F.hard
 torch.manual_seed(0)
 
 CASES = {
+    "packed weights": (packed, few_bits(12, 192), few_bits(12, 192)),
+    "float8": (in_float8, few_bits(12, 192), few_bits(12, 192), few_bits(12, 12)),
     "matmul": (lambda x, w: x @ w, r(4, 6, 12), r(12, 4)),
     "linear": (F.linear, r(12, 6), r(4, 6), r(4)),
     "addmm": (lambda b, x, w: torch.addmm(b, x, w, beta=0.5, alpha=2), r(4, 1), r(4, 6), r(6, 12)),
@@ -225,7 +243,10 @@ def test_every_rule_has_a_case():
         if known.rule and getattr(op, "namespace", None) in ("aten", "autopar")
     }
     calling_the_model = {*host.FUNCTIONS, host.guard}  # see test_plain.py
-    assert ours - covered == calling_the_model | {ops.routed_experts, ops.routed_experts_backward}  # need real ranks
+    on_real_ranks = {ops.routed_experts, ops.routed_experts_backward}
+    without_kernels = {decoding.appended, microbatches.uniform_rows}  # see test_generate.py and test_microbatches.py
+    without_kernels |= {microbatches.window, microbatches.joined, microbatches.total, microbatches.lasting}
+    assert ours - covered == calling_the_model | on_real_ranks | without_kernels
 
 
 @pytest.mark.parametrize(

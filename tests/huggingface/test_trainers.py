@@ -176,3 +176,31 @@ def test_it_trains_evaluates_saves_and_resumes(on_two, build, tmp_path):
 def test_mixing_trainers_in_the_wrong_order_is_refused():
     with pytest.raises(autopar.UsageError, match=r"adapt\(SFTTrainer\)"):
         type("Mixed", (trl.SFTTrainer, Trainer), {})
+
+
+def grpo(folder):
+    """Sampling is greedy, so a group's completions are equal, and the gradient is that of the entropy bonus.
+
+    That is each rank's own mean, and so the whole batch's only if all completions have one length.
+    """
+    torch.manual_seed(0)
+    settings = {
+        "per_device_train_batch_size": 4 // world_size(),
+        "gradient_accumulation_steps": 1,
+        "eval_strategy": "no",
+    }
+    sampling = {"num_generations": 2, "max_completion_length": 4, "top_k": 1, "entropy_coef": 5.0}
+    sampling["generation_kwargs"] = {"min_new_tokens": 4}
+    arguments = trl.GRPOConfig(folder, **SETTINGS | settings, **sampling, shuffle_dataset=False)
+    kind = trl.GRPOTrainer if world_size() == 1 else adapt(trl.GRPOTrainer, **OPTIONS)
+    model, data = language_model(), datasets.Dataset.from_dict({"prompt": sentences((3, 2, 3, 2))})
+    start, words = weights(model), tokenizer()
+    trainer = kind(model, lambda completions, **_: list(map(len, completions)), arguments, data, processing_class=words)
+    trainer.train()
+    return [entry["reward"] for entry in trainer.state.log_history[:2]], weights(trainer.model), start
+
+
+def test_grpo_samples_and_trains(on_two, tmp_path):
+    ours, (rewards, wanted, start) = on_two(grpo, str(tmp_path / "ours")), grpo(str(tmp_path / "plain"))
+    assert ours[0] == rewards
+    assert_same_weights(ours[1], wanted, start)

@@ -25,7 +25,8 @@ from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.planning.adapting import adapt_plan
 from autopar.planning.plan import Plan
-from autopar.planning.solving import Settled, complete_plan, make_plan, problem_key
+from autopar.planning.settled import Settled
+from autopar.planning.solving import complete_plan, make_plan, problem_key
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
