@@ -116,7 +116,7 @@ def is_even(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
 
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh | None = None) -> Shape:
     """The shape on the device at `coordinate`; by default on the first, whose shards are the largest."""
-    if coordinate and isinstance(layout[0], OnStage) and layout[0].stage != coordinate[0]:
+    if coordinate and layout and isinstance(layout[0], OnStage) and layout[0].stage != coordinate[0]:
         return (0, *shape[1:])
     local = list(shape)
     for axis, placement in enumerate(layout):

@@ -120,7 +120,7 @@ def test_a_new_length_is_not_compiled_for():
 def test_the_cap_holds_for_the_longest():
     model = Lambda(lambda m, x: m.stack(x).square().mean(), stack=Stack(8, 256, 4).double())
     cap = autopar.plan(model, 1, example_kwargs=rows(64)[0], backend="eager", optimizer="sgd").peak_memory
-    compiled, plain = pair(model, memory=cap)
+    compiled, plain = pair(model, memory=cap, microbatches=1)
     for batch in rows(61, 30, 175, 50, 190):
         assert_same_step(compiled, plain, **batch)
         assert compiled.plan.peak_memory <= cap

@@ -1,5 +1,6 @@
 """Ordinary training loops, on two ranks, against the same loop on plain PyTorch."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -97,7 +98,7 @@ def reductions():
     for _ in range(3):
         result = loss(model, 64)
         counts.append(0)
-        with Spy():
+        with Spy(), mock.patch("autopar._torch.clean_slate", contextlib.nullcontext):  # which would hide from the spy
             result.backward()
     assert all(p.grad.placements == p.placements for p in model.parameters())
     return counts

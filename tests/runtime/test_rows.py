@@ -24,11 +24,11 @@ def work_for(compiled, plain, batches):
     with (
         mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as free,
         mock.patch.object(planner, "complete_plan", wraps=planner.complete_plan) as by_rows,
-        mock.patch.object(driver, "emit", wraps=driver.emit) as emit,
+        mock.patch.object(driver, "build", wraps=driver.build) as build,
     ):
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
-    return free.call_count + by_rows.call_count, emit.call_count
+    return free.call_count + by_rows.call_count, build.call_count
 
 
 def fifty_batches(least, **options):

@@ -91,14 +91,14 @@ class _Traced(Layer):
         super().__init__(slots)
         self._ring, self._tensors, self._capacity, self._position = slots.ring, tensors, capacity, position
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         if self._position is not None:
             slots = self._position[None]
         else:
-            count = keys.size(2)
-            slots = torch.arange(max(0, count - self._ring) if self._ring else 0, count, device=keys.device)
+            count = key_states.size(2)
+            slots = torch.arange(max(0, count - self._ring) if self._ring else 0, count, device=key_states.device)
         slots = slots % self._ring if self._ring else slots
-        pairs = zip(self._tensors, (keys, values), strict=True)
+        pairs = zip(self._tensors, (key_states, value_states), strict=True)
         return tuple(appended(cache, new, slots, self._position is not None) for cache, new in pairs)
 
     def get_mask_sizes(self, query: Any) -> tuple[int, int]:
