@@ -50,7 +50,7 @@ def check(activation, transposed, is_tuned=False):
 
     given = (x[own].detach(), choices[own], gates[own].detach(), *map(held, weights))
     given += (describe(activation, hidden, torch.float32), transposed)
-    place = (False, dist.group.WORLD.group_name if ranks > 1 else "", ranks, is_tuned)
+    place = (False, False, dist.group.WORLD.group_name if ranks > 1 else "", ranks, is_tuned)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(blocks, ONE_EXPERTS_PAIRS=13, GROUPED_ELEMENTS=0))
         stack.enter_context(mock.patch.object(dispatch, "SLACK", 0.6))

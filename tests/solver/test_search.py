@@ -106,20 +106,20 @@ def test_a_large_vocabulary_is_split_and_its_logits_never_gathered():
 def test_two_axes_mix_data_and_tensor_parallelism():
     """With 4 to 8 times as many rows as features, the weights are less to send than all rows, and more than half."""
     cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10)
-    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster)
+    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster, stages=1)
     assert [node(plan, f"stack.blocks.1.{name}:addmm").splits for name in ("up", "down")] == [("m", "n"), ("m", "k")]
 
 
 def test_overlap_makes_sharded_data_parallelism_the_best():
     cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10, overlap=0.8)
-    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster)
+    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster, stages=1)
     assert node(plan, "stack.blocks.1.up:addmm").splits == ("m", "m/2")
     assert plan.predicted.time["communication"] < 0.6 * sum(entry.seconds for entry in plan.predicted.collectives)
 
 
 def test_regions_nest_when_the_blocks_inputs_alone_are_too_much():
     def plan(**options):
-        return plan_stack([4096], 64, mesh=1, depth=24, optimizer="sgd", **options)
+        return plan_stack([4096], 64, mesh=1, depth=24, optimizer="sgd", microbatches=1, **options)
 
     with pytest.raises(autopar.InfeasibleError) as caught:
         plan(memory=1)
