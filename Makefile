@@ -4,14 +4,20 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c "import sys; assert (3, 11) <= sys.version_info < (3, 13)" 2>/dev/null && break; done; echo $$p)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+PYTEST := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/autopar plan examples/demo.py:build --mesh 2 --memory 40MiB
 	$(BIN)/torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/demo.py
 
+# On 2 cores it must stay under 25 minutes, so the slowest tests are left to test-all.
 test: $(VENV)/.installed-dev
-	OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST) @tests/without-slowest.args
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
