@@ -24,7 +24,7 @@ import autopar
 SLOW_LINK = autopar.Hardware(flops=1e11, memory=2**33, memory_bandwidth=1e10, link_bandwidth=1e6, link_latency=1e-4)
 RUNS: dict[str, dict[str, str]] = {"bf16": {}, "fp8": {"precision": "fp8"}}
 RUNS |= {f"compress={kind}": {"compress": kind} for kind in ("bf16", "fp8", "powersgd")}
-STEPS, ROWS, TOKENS = 200, 8, 64
+STEPS, ROWS, TOKENS = 200, 4, 64
 
 
 def losses(options: dict[str, Any]) -> list[float]:

@@ -104,8 +104,8 @@ def values_and_scales(
     scale = (tail[0] | tail[1] << 8 | tail[2] << 16 | tail[3] << 24).view(torch.float32)
     if format != "nf4":
         return codes.view(torch.int8 if format == "int8" else E4M3).float(), scale
-    wide = codes.to(torch.int32)
-    return (decode or _selected)(torch.cat([wide & 15, wide >> 4], -1)), scale
+    shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=x.device)[:, None]  # a `cat` would not fuse
+    return (decode or _selected)(((codes[..., None, :] >> shifts) & 15).to(torch.int32)).flatten(-2), scale
 
 
 def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tensor], Tensor] | None = None) -> Tensor:
