@@ -86,6 +86,8 @@ def decoding(run: "Run") -> None:
         return result.scores[0].norm()  # type: ignore[no-any-return]
 
     ours: Any = autopar.compile(copy.deepcopy(model), inference=True, **options(run))
+    if run.is_tiny:  # an emulated card has fused attention only for training
+        model.set_attn_implementation("eager")
     ways = {"autopar": functools.partial(generate, ours), "static": functools.partial(generate, model, **static)}
     seconds = race(run, "decoding", dict(ways), 2e-2)["autopar"] / count
     read = sum(p.nbytes for name, p in model.named_parameters() if "embed" not in name)

@@ -29,7 +29,7 @@ from autopar.cli.measure import peak_bytes
 WORKLOAD = llama(hidden=256, layers=8, vocab=16384, batch=4, seq=1024)
 CHECKPOINTING = "gradient checkpointing", ""
 CAPS_MB = (300, 360, 515, 750, 2000)
-OFFLOADED_CAPS_MB = (80, 140, 220)
+OFFLOADED_CAPS_MB = (120, 200)
 
 Setup = Callable[[Any], Callable[..., Any]]
 
@@ -83,7 +83,13 @@ def prepared(set_up: Setup) -> tuple[Callable[[], Any], nn.Module]:
     torch.manual_seed(0)
     model: Any = WORKLOAD.build().train()
     model.config.use_cache = False
-    return trainer(set_up(model), model, WORKLOAD.draw()), model
+    return trainer(called := set_up(model), model, WORKLOAD.draw()), called if isinstance(called, nn.Module) else model
+
+
+def state(model: Any) -> list[torch.Tensor]:
+    """A parameter stands for each of its moments too, unless those are offloaded."""
+    away = model.plan.offload.optimizer if hasattr(model, "plan") and model.plan.offload else ()
+    return [p for name, p in model.named_parameters() for _ in range(1 if name in away else 3)]
 
 
 def peaks(folder: str) -> list[int]:
@@ -91,7 +97,7 @@ def peaks(folder: str) -> list[int]:
     for set_up in set_ups(folder).values():
         torch.compiler.reset()
         step, model = prepared(set_up)
-        found.append(peak_bytes(step, lambda: [*model.parameters()] * 3))  # noqa: B023
+        found.append(peak_bytes(step, functools.partial(state, model)))
     return found
 
 

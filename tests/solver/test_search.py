@@ -112,7 +112,7 @@ def test_two_axes_mix_data_and_tensor_parallelism():
 
 def test_overlap_makes_sharded_data_parallelism_the_best():
     cluster = replace(GPU, devices_per_node=4, network_bandwidth=1e10, overlap=0.8)
-    plan = plan_stack([6 * 8192], 8192, mesh=(2, 4), hardware=cluster, stages=1)
+    plan = plan_stack([8 * 8192], 8192, mesh=(2, 4), hardware=cluster, stages=1)
     assert node(plan, "stack.blocks.1.up:addmm").splits == ("m", "m/2")
     assert plan.predicted.time["communication"] < 0.6 * sum(entry.seconds for entry in plan.predicted.collectives)
 

@@ -95,7 +95,8 @@ class Dispatch:
 
     def _dispatch(self, pairs: Pairs, round: Round, given: Sequence[Tensor], gates: Tensor) -> list[Tensor]:
         """The choices, as the receiver numbers its experts, travel with the gates."""
-        owners = self._keys[pairs.first : pairs.first + len(pairs), None] % self._ranks
+        keys = self._keys[pairs.first : pairs.first + len(pairs), None]
+        owners = keys % keys.new_full((), self._ranks)
         choices = self._choices[pairs.tokens] - owners * self._experts
         choices = torch.where(choices >= 0, choices, self._experts).clamp(max=self._experts)
         routes = torch.cat([choices.float(), gates[pairs.tokens]], 1)

@@ -97,7 +97,7 @@ class _Traced(Layer):
         else:
             count = key_states.size(2)
             slots = torch.arange(max(0, count - self._ring) if self._ring else 0, count, device=key_states.device)
-        slots = slots % self._ring if self._ring else slots
+        slots = slots % slots.new_full((), self._ring) if self._ring else slots
         pairs = zip(self._tensors, (key_states, value_states), strict=True)
         return tuple(appended(cache, new, slots, self._position is not None) for cache, new in pairs)
 
