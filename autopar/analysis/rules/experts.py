@@ -169,4 +169,6 @@ def _own_choices(choices: Tensor, x: Part, up: Part, groups: Sequence[str]) -> T
     if (reachable := _within_reach(x, up)).is_split(0):
         index, is_own = reachable.locate(0, choices)
         choices = torch.where(is_own, index, -1)
-    return choices if groups or _exchange_axis(x, up) is None else torch.where(choices < 0, -1, choices % up.shape[0])
+    if groups or _exchange_axis(x, up) is None:
+        return choices
+    return torch.where(choices < 0, -1, choices % choices.new_full((), up.shape[0]))

@@ -1,6 +1,7 @@
 """What one device holds of an operator's tensors, for the rules that need sizes or global positions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Part:
     def to_global(self, dim: int, index: Tensor | int) -> Tensor | int:
         for stride, size, own in reversed(self._digits(dim)):
             if stride * size < self.whole[dim]:
-                index = index // (stride * own.width) * (stride * size) + index % (stride * own.width)
+                index = index // (stride * own.width) * (stride * size) + _rest(index, stride * own.width)
             index = index + own.start * stride
         return index
 
@@ -49,9 +50,9 @@ class Part:
         valid = (index >= 0) & (index < self.whole[dim])
         mine = valid
         for stride, size, own in self._digits(dim):
-            digit = index // stride % size - own.start
+            digit = _rest(index // stride, size) - own.start
             mine = mine & (digit >= 0) & (digit < own.width)
-            index = (index // (stride * size) * own.width + digit % own.width) * stride + index % stride
+            index = (index // (stride * size) * own.width + _rest(digit, own.width)) * stride + _rest(index, stride)
         return torch.where(valid, index, self.shape[dim]), mine
 
     def _digits(self, dim: int) -> list[tuple[int, int, Window]]:
@@ -73,3 +74,8 @@ class Piece:
     def shape(self) -> list[int]:
         """The local shape of the first result."""
         return list(self.results[0].shape)
+
+
+def _rest(x: Any, divisor: int) -> Any:
+    """`x % divisor`. A backend whose kernels are written in Python cannot take a number for that operator."""
+    return x - x // divisor * divisor

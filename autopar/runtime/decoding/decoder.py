@@ -153,6 +153,6 @@ class Decoder(nn.Module):
         """A mask of the first `length` positions, as a token's graph takes it."""
         padded = nn.functional.pad(mask, (0, self.capacity - length))
         if ring := max((slots.ring for slots in self.slots.values()), default=0):
-            latest = length - 1 - (length - 1 - torch.arange(ring, device=mask.device)) % ring
+            latest = length - 1 - (length - 1 - torch.arange(ring, device=mask.device)) % mask.new_full((), ring)
             return torch.cat([padded, mask[:, latest.clamp(min=0)] * (latest >= 0)], 1)
         return padded
