@@ -10,6 +10,8 @@ from autopar.ops import choice, prepared, sdpa
 from autopar.ops.defining import define
 
 FEW_QUERIES = 16
+WORTH_A_CALL = 128
+"""On a CPU, each row attends by itself if that saves reading this many positions a row."""
 
 
 def _only_in_a_graph(*_: Any) -> NoReturn:
@@ -28,10 +30,17 @@ appended = define(
 
 
 def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
-    """As `attention`, for a few queries. A cache's empty slots are not read."""
-    visible, end, bias = prepared.once(_visible, query_marks, key_marks, q.dtype, choice.on_card(q))
-    if end is not None:
-        return _by_torch(q, k[:, :, :end], v[:, :, :end], bias, scale)
+    """As `attention`, for a few queries. A cache's empty slots are not read, nor are those of finished rows."""
+    if not choice.on_card(q):
+        parts = [
+            _by_torch(q[rows], k[rows, :, keys], v[rows, :, keys], bias, scale)
+            for rows, keys, bias in prepared.once(_parts, query_marks, key_marks, q.dtype)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        out, lse = map(torch.cat, zip(*parts, strict=True))
+        return sdpa.token_major(out), lse
+    visible, bias = prepared.once(_visible, query_marks, key_marks, q.dtype)
     ways = {
         "torch's attention": lambda q, k, v: _by_torch(q, k, v, bias, scale),
         "the decoding kernel": lambda q, k, v: _by_spans(q, k, v, visible, scale),
@@ -41,15 +50,21 @@ def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: 
     )
 
 
-def _visible(
-    query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype, on_card: bool
-) -> tuple[Tensor, int | None, Any]:
-    """Which keys each row sees; unless the host would have to wait for it, where they end; and the same as a bias."""
+def _visible(query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """Which keys each row's queries see, and the same as a bias."""
     visible = (key_marks[:, None] <= query_marks[:, :, None]).all(-1)
-    end = (
-        None if on_card else 1 + int((visible.any((0, 1)) * torch.arange(visible.size(2), device=visible.device)).max())
-    )
-    return visible, end, None if end and visible[..., :end].all() else sdpa.additive(visible[:, None, :, :end], dtype)
+    return visible, sdpa.additive(visible[:, None], dtype)
+
+
+def _parts(query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype) -> list[tuple[slice, slice, Tensor | None]]:
+    """Rows, the keys that they may see, and a bias if they do not see all of those. The host reads the marks."""
+    visible, bias = _visible(query_marks, key_marks, dtype)
+    seen = visible.any(1).byte()
+    starts, ends = seen.argmax(1).tolist(), (seen.size(1) - seen.flip(1).argmax(1)).tolist()
+    parts = [(slice(None), slice(min(starts), max(ends)))]
+    if len(seen) * (max(ends) - min(starts) - WORTH_A_CALL) > sum(ends) - sum(starts):
+        parts = [(slice(row, row + 1), slice(*keys)) for row, keys in enumerate(zip(starts, ends, strict=True))]
+    return [(rows, keys, None if visible[rows, :, keys].all() else bias[rows, :, :, keys]) for rows, keys in parts]
 
 
 def _by_torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:

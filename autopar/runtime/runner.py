@@ -33,7 +33,7 @@ from autopar.runtime.jit.variants import Variant, Variants
 from autopar.runtime.local_batch import LocalBatch, local_batch
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
-from autopar.runtime.parameters.gathering import run_gathered
+from autopar.runtime.parameters.gathering import random_states, run_gathered
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
@@ -153,7 +153,9 @@ class Runner:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
         leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
-        if self._agreement.are_same(seen, repr(leaves), may_differ=self.world.has_own_rows and _syncs(self.model)):
+        if may_differ := self.world.has_own_rows and _syncs(self.model):
+            seen += random_states(self.world)  # each rank samples for itself, also from the same prompts
+        if self._agreement.are_same(seen, repr(leaves), may_differ):
             return run_gathered(lambda: method(*args, **kwargs), self.world)
         with torch.no_grad():
             return method(*args, **kwargs | {"synced_gpus": True})  # a rank that is done keeps gathering with the rest

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 import autopar
+from autopar.ops import sdpa
 from autopar.runtime.jit.driver import Driver
 from tests.models import VOCAB, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step
@@ -85,6 +86,41 @@ def between_steps():
 
 def test_sampling_between_training_steps_compiles_nothing_again(two):
     two.run(between_steps)
+
+
+def own_prompts():
+    compiled, plain = compiled_pair(MODELS["sliding"]().eval(), inference=True, batch="local")
+    rank = torch.distributed.get_rank()
+    torch.manual_seed(rank)
+    inputs = prompts() if rank else {"input_ids": torch.randint(3, VOCAB, (1, 3))}
+    for settings in ({"do_sample": True, "repetition_penalty": 3.0}, {"max_new_tokens": 3 + 4 * rank}):
+        assert_generates_alike(compiled, plain, inputs, **settings)
+    settings = {"num_beams": 2, "return_dict_in_generate": True, "output_scores": True}
+    ours, theirs = assert_generates_alike(compiled, plain, inputs, **settings)
+    name = next(key for key in ("cache", "past_key_values") if key in ours)
+    for layer, wanted in zip(ours[name].layers, theirs[name].layers, strict=True):
+        assert layer.get_seq_length() == wanted.get_seq_length()
+        torch.testing.assert_close(layer.keys[:, :, -3:], wanted.keys[:, :, -3:], atol=1e-3, rtol=1e-3)
+    same, drawn = torch.arange(3, 9).expand(1, -1), []
+    for model in (compiled, plain):
+        torch.manual_seed(rank)
+        drawn.append(model.generate(same, do_sample=True, temperature=9.0, max_new_tokens=7))
+    assert torch.equal(*drawn), "each rank draws for itself"
+
+
+def test_ranks_with_prompts_of_their_own_share_the_graphs(two):
+    two.run(own_prompts)
+
+
+def test_a_finished_rows_cache_is_not_read():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None, max_position_embeddings=512).eval())
+    inputs, forward = prompts(400), sdpa.forward
+    end = int(plain.generate(**inputs, max_new_tokens=2)[0, -1])
+    for scores, wanted in ((False, [1, 404]), (True, [406])):
+        with mock.patch.object(sdpa, "forward", side_effect=forward) as attention:
+            settings = {"return_dict_in_generate": scores, "output_scores": scores}
+            assert_generates_alike(compiled, plain, inputs, eos_token_id=end, pad_token_id=0, **settings)
+        assert [call.args[1].size(2) for call in attention.call_args_list[-len(wanted) :]] == wanted
 
 
 def test_a_returned_cache_goes_on_and_other_loops_fall_back(caplog):

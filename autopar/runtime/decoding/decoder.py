@@ -66,9 +66,9 @@ def slots_of(cache: Any, config: Any, capacity: int, dtype: torch.dtype | None) 
 class Layer(CacheLayerMixin):
     """As much of a cache's layer as the model and `generate` ask for, without its tensors."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, is_sliding: bool) -> None:
         super().__init__()
-        self.is_sliding, self.is_initialized = bool(slots.window), True
+        self.is_sliding, self.is_initialized = is_sliding, True
 
     def _unexpected(self, *_: Any, **__: Any) -> Any:
         raise CaptureError("the model uses its cache in a way that autopar does not know")
@@ -88,7 +88,7 @@ class _Traced(Layer):
     """
 
     def __init__(self, slots: Slots, tensors: Sequence[Tensor], capacity: int, position: Tensor | None) -> None:
-        super().__init__(slots)
+        super().__init__(bool(slots.window))
         self._ring, self._tensors, self._capacity, self._position = slots.ring, tensors, capacity, position
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:

@@ -16,15 +16,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput
 
 from autopar import _torch
 from autopar.errors import CaptureError, InfeasibleError, PlanError
 from autopar.frontend.structure import split
+from autopar.runtime.decoding.call import Call, intercepting
 from autopar.runtime.decoding.decoder import Decoder, self_attention, slots_of
+from autopar.runtime.decoding.own_prompts import Joined, Prompt, can_join
 from autopar.runtime.decoding.planning import DecodingSettings, decoding_options
 from autopar.runtime.decoding.storage import Storage
+from autopar.runtime.parameters.gathering import Gathering
 from autopar.runtime.runner import Runner
 
 log = logging.getLogger("autopar")
@@ -33,6 +37,7 @@ LEAST_CAPACITY = 128
 MAX_SHAPES = 8
 """A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
 _TEXT = frozenset(("input_ids", "attention_mask", "position_ids"))
+_CRITERIA = "_get_stopping_criteria"
 _OTHER_LOOPS = """assistant_model prompt_lookup_num_tokens assistant_early_exit penalty_alpha custom_generate
     cache_implementation prefill_chunk_size output_attentions output_hidden_states token_healing""".split()
 
@@ -52,58 +57,47 @@ class Generation:
         """Why no call can have graphs."""
         self._warned: set[str] = set()
         self._is_checked = getattr(self._model, "_can_compile_fullgraph", False)
-        self._call = _Call(0, None)
+        self._call = Call()
+        self._joined: Joined | None = None
         ModelOutput()  # the first one changes a table of transformers that traces read
 
     def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("synced_gpus", None)
+        return self._trainer.gathered(functools.partial(self._generate, generate), *args, **kwargs)
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`synced_gpus` is set if the ranks' arguments differ."""
+        given, are_own = [*args, *kwargs.values()], kwargs.get("synced_gpus", False)
+        configs = [x for x in (*given, self._model.generation_config) if isinstance(x, GenerationConfig)]
+
         def setting(name: str) -> Any:
-            configs = (kwargs.get("generation_config"), self._model.generation_config)
-            return next(
-                (x for x in (kwargs.get(name), *(getattr(c, name, None) for c in configs)) if x is not None), None
-            )
+            values = (kwargs.get(name), *(getattr(config, name, None) for config in configs))
+            return next((x for x in values if x is not None), None)
 
-        def in_step(*args: Any, **kwargs: Any) -> Any:
-            if reason := self._obstacle(kwargs, setting):
-                self._warn(reason)
-                return generate(*args, **kwargs)
-            self._call = _Call(setting("max_new_tokens"), setting("max_length"))
-            with self._intercepting(), self._ending():
-                result = generate(*args, **kwargs)
-                if isinstance(result, ModelOutput) or any(isinstance(x, Cache) for x in kwargs.values()):
-                    self._hand_back()
-            return result
+        def largest(number: Any) -> Any:
+            return max(filter(None, self._trainer.world.gather(number)), default=None) if are_own else number
 
-        return self._trainer.gathered(in_step, *args, **kwargs)
+        if reason := largest(self._obstacle(setting)):
+            self._warn(reason)
+            return generate(*args, **kwargs)
+        self._call = Call(largest(setting("max_new_tokens")), largest(setting("max_length")))
+        shows_cache = any(isinstance(x, Cache) for x in given)
+        is_observed = shows_cache or len(args) > 1 or kwargs.get("logits_processor")
+        forward = functools.partial(self._own_forward, largest(setting("num_beams"))) if are_own else self._forward
+        with self._ending(), intercepting(self._model, "forward", forward), contextlib.ExitStack() as stack:
+            if hasattr(self._model, _CRITERIA) and not is_observed:
+                stack.enter_context(intercepting(self._model, _CRITERIA, self._call.watch))
+            result = generate(*args, **kwargs)
+            if largest(shows_cache or isinstance(result, ModelOutput)):
+                self._hand_back()
+                self._joined.hand_back() if self._joined else None
+        return result
 
-    def _obstacle(self, kwargs: dict[str, Any], setting: Callable[[str], Any]) -> str:
-        if kwargs.get("synced_gpus"):
-            return "the ranks have prompts of their own"
+    def _obstacle(self, setting: Callable[[str], Any]) -> str:
         if self._trainer.store.offloads:
             return "the model is offloaded"
         asked = (name for name in _OTHER_LOOPS if setting(name) and setting(name) not in ("dynamic", "hybrid"))
         return self._refusal or next((f"{name} is set" for name in asked), "")
-
-    @contextlib.contextmanager
-    def _intercepting(self) -> Iterator[None]:
-        """The compiled module shares this attribute table, but has a `forward` that goes before it."""
-        table, plain = vars(self._model), self._model.forward
-        own = {"forward": table["forward"]} if "forward" in table else {}
-
-        @functools.wraps(plain)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            del table["forward"]
-            table.update(own)
-            try:
-                return self._forward(plain, args, kwargs)
-            finally:
-                table["forward"] = forward
-
-        table["forward"] = forward
-        try:
-            yield
-        finally:
-            del table["forward"]
-            table.update(own)
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
@@ -111,19 +105,43 @@ class Generation:
         try:
             yield
         finally:
-            self._call = _Call(0, None)
+            self._call, self._joined = Call(), None
             if self._decoder:
                 with _torch.without_dispatch_modes():
                     self._storage.release()
         with _torch.without_dispatch_modes():
             self._trainer.reclaim()
 
-    def _forward(self, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        call, name = self._call, next((name for name, x in kwargs.items() if isinstance(x, Cache)), None)
-        if name is None or args:
+    def _own_forward(self, beams: int | None, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For ranks that have prompts of their own."""
+        name, cache, inputs = _without_cache(kwargs)
+        world, is_first = self._trainer.world, not (self._joined or self._call.is_plain)
+        if is_first:
+            is_text = name and not args and self._is_text(inputs, cache)
+            if can_join(prompts := world.gather(Prompt.of(inputs, cache) if is_text else None)):
+                self._joined = Joined(prompts, cache, world, (beams or 1) > 1)
+            else:
+                self._give_up("the ranks have prompts of their own, which cannot be joined as one batch of text")
+        if self._joined is None or cache is not self._joined.own_cache:
+            return plain(*args, **kwargs)
+        inputs, ends = self._joined.inputs(inputs, None if is_first else self._call.ends(inputs["input_ids"]))
+        self._call.finish(ends)
+        with Gathering():
+            logits = self._whole_forward(plain, inputs | {name: self._joined.cache}).logits
+        return ModelOutput({"logits": self._joined.own(logits), name: cache})
+
+    def _forward(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        name, cache, inputs = _without_cache(kwargs)
+        if args or not name:
             self._warn("it runs without a cache of transformers")
             return plain(*args, **kwargs)
-        cache, inputs = kwargs[name], {key: x for key, x in kwargs.items() if key != name and x is not None}
+        if cache is self._call.cache and (ids := inputs.get(self._key("input_ids"))) is not None:
+            self._call.finish(self._call.ends(ids))
+        return self._whole_forward(plain, kwargs)
+
+    def _whole_forward(self, plain: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """All ranks have the same arguments."""
+        call, (name, cache, inputs) = self._call, _without_cache(kwargs)
         is_first, call.cache = call.cache is None, cache if call.cache is None else call.cache
         ids = inputs.get(self._key("input_ids"))
         if cache is call.cache and not call.is_plain:
@@ -236,12 +254,14 @@ class Generation:
         return (torch.tensor(length, device="cpu"),)
 
     def _padded(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
-        """With a mask for the whole cache."""
+        """With a mask for the whole cache. It hides that of a finished row, which attention then does not read."""
         assert self._decoder is not None
         key, ids = self._key("attention_mask"), inputs[self._key("input_ids")]
         mask = inputs.get(key, ids.new_ones(len(ids), length + 1))
         if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
             raise CaptureError("its attention mask is not one row of positions for each prompt")
+        if self._call.finished is not None and self._is_checked:
+            mask = torch.cat([mask[:, :-1] * ~self._call.finished[:, None], mask[:, -1:]], 1)
         return inputs | {key: self._decoder.token_mask(mask.long(), length + 1)} if self._decoder.slots else inputs
 
     def _key(self, name: str) -> str:
@@ -276,20 +296,10 @@ class _TooManyShapes(Exception):
     pass
 
 
-class _Call:
-    """Of `generate`."""
-
-    def __init__(self, new_tokens: int | None, length: int | None) -> None:
-        self._new_tokens, self._length, self._total = new_tokens, length, 0
-        self.cache: Any = None
-        self.is_held = False
-        """Whether the cache's entries are in the decoder's tensors."""
-        self.is_plain = False
-
-    def total(self, length: int) -> int:
-        """The positions that the cache is expected to need, given how many it has. It may turn out to be more."""
-        self._total = self._total or (length + self._new_tokens if self._new_tokens else self._length or 0)
-        return self._total if self._total >= length else 2 * length
+def _without_cache(kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
+    """The name of the cache among a forward pass's arguments, the cache, and the other arguments that are set."""
+    name = next((name for name, x in kwargs.items() if isinstance(x, Cache)), "")
+    return name, kwargs.get(name), {key: x for key, x in kwargs.items() if key != name and x is not None}
 
 
 def _length(cache: Any) -> int:

@@ -87,7 +87,7 @@ class Storage:
 
 class _StandIn(Layer):
     def __init__(self, slots: Slots, storage: Storage, index: int) -> None:
-        super().__init__(slots)
+        super().__init__(bool(slots.window))
         self._storage, self._index = storage, index
 
     def get_seq_length(self) -> int:

@@ -20,10 +20,13 @@ class Gathering(_torch.TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def random_states(world: World) -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cards(world))]
+
+
 def run_gathered(function: Callable[[], Any], world: World) -> Any:
     """Every rank draws rank 0's random numbers. That one's generator moves on as it would alone."""
-    cards = [world.device] * (world.device.type == "cuda")
-    states = world.from_first(lambda: [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards)])
+    cards, states = _cards(world), world.from_first(lambda: random_states(world))
     in_step = all(world.gather(torch.equal(states[0], torch.get_rng_state())))
     with torch.random.fork_rng(cards, enabled=not (world.is_first or in_step)), torch.no_grad():
         torch.set_rng_state(states[0])
@@ -31,3 +34,7 @@ def run_gathered(function: Callable[[], Any], world: World) -> Any:
             torch.cuda.set_rng_state(state, card)
         with Gathering():
             return function()
+
+
+def _cards(world: World) -> list[torch.device]:
+    return [world.device] * (world.device.type == "cuda")
