@@ -66,6 +66,31 @@ def test_greedy_and_beam_search_on_two_ranks(two, name):
     two.run(each_kind, name)
 
 
+def with_an_image():
+    vision = hf.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    words = hf.LlamaConfig(**SMALL | {"num_hidden_layers": 1, "vocab_size": VOCAB + 1})
+    config = hf.LlavaConfig(vision_config=vision, text_config=words, image_token_index=VOCAB)
+    compiled, plain = compiled_pair(hf.LlavaForConditionalGeneration(config).eval(), inference=True)
+    inputs = prompts(8) | {"pixel_values": torch.randn(2, 3, 8, 8)}
+    inputs["input_ids"][:, 2:6] = VOCAB
+    assert_generates_alike(compiled, plain, inputs, suppress_tokens=[VOCAB])
+
+
+def test_a_prompt_with_an_image(two):
+    two.run(with_an_image)
+
+
+def test_a_models_own_generate_may_read_the_cache():
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4, "num_mel_bins": 4}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = hf.WhisperConfig(**sizes, vocab_size=VOCAB, pad_token_id=0, eos_token_id=2, decoder_start_token_id=1)
+    compiled, plain = compiled_pair(hf.WhisperForConditionalGeneration(config).eval(), inference=True)
+    settings = {"return_dict_in_generate": True, "output_scores": True, "begin_suppress_tokens": []}
+    assert_generates_alike(compiled, plain, {"input_features": torch.randn(2, 4, 8)}, **settings)
+
+
 def between_steps():
     compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None), strategy="fsdp")
     optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for model in (compiled, plain)]

@@ -89,6 +89,13 @@ class _StandIn(Layer):
     def __init__(self, slots: Slots, storage: Storage, index: int) -> None:
         super().__init__(bool(slots.window))
         self._storage, self._index = storage, index
+        del self.keys, self.values
+
+    def __getattr__(self, name: str) -> Any:
+        """A model's own `generate` may read the entries once the loop has ended, as Whisper's does."""
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        return getattr(self._storage.exported(self._index), name)
 
     def get_seq_length(self) -> int:
         return self._storage.length
