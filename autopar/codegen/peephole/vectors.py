@@ -34,10 +34,11 @@ def _packed_mm(x: Tensor, weight: Tensor, format: str) -> Tensor:
     """Inductor's code loads words well, and bytes badly."""
     if format != "int8" or weight.size(0) % STREAMS:
         return multiplied(x, weight, format)
-    rows = x.float().view(x.size(0), 1, weight.size(1), -1, 4).mT.contiguous().unbind(-2)
+    rows = x.float().view(x.size(0), 1, weight.size(1), -1, 4).mT.contiguous()
+    planes = rows.as_strided(rows.shape, rows.stride()).unbind(-2)  # or Inductor would gather them anew for each output
 
     def product(words: Tensor) -> Tensor:
-        terms = [((words[..., :-1] << (24 - 8 * byte)) >> 24).float() * rows[byte] for byte in range(4)]
+        terms = [((words[..., :-1] << (24 - 8 * byte)) >> 24).float() * planes[byte] for byte in range(4)]
         return (sum(terms[1:], terms[0]) * words[..., -1:].view(torch.float32)).sum((-2, -1))
 
     return torch.cat(list(map(product, weight.view(torch.int32).chunk(STREAMS))), 1).to(x.dtype)
