@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from autopar.ops import choice, sdpa, tiles, varlen
-from autopar.ops.decoding import FEW_QUERIES, attend_few
+from autopar.ops.decoding import are_few, attend_few
 from autopar.ops.sdpa import Gradients, empty_token_major
 from autopar.ops.tiles import Scoring
 
@@ -75,7 +75,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> tuple[Tensor,
     query_marks, key_marks, mask, causal, scale = visibility
     if query_marks is None:
         return sdpa.forward(q, k, v, mask, causal, scale)
-    if 0 < q.size(2) <= min(FEW_QUERIES, k.size(2) // 4) and mask is None and not causal and k.numel():
+    if are_few(q, k, *visibility):
         return attend_few(q, k, v, query_marks, key_marks, scale)  # type: ignore[no-any-return]
     if tiles.takes(q, scoring := Scoring(None, 0.0, *visibility)):
 

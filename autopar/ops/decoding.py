@@ -29,6 +29,13 @@ appended = define(
 )
 
 
+def are_few(q: Tensor, k: Tensor, *visibility: Any) -> bool:
+    """Whether these arguments of `attention` are a few queries against a cache, with marks alone."""
+    query_marks, _, mask, causal, _ = visibility
+    has_marks = query_marks is not None and mask is None and not causal
+    return has_marks and k.numel() > 0 and 0 < q.size(2) <= min(FEW_QUERIES, k.size(2) // 4)
+
+
 def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
     """As `attention`, for a few queries. A cache's empty slots are not read, nor are those of finished rows."""
     if not choice.on_card(q):

@@ -119,6 +119,17 @@ class Runner:
                     argument[key] = item
         return result
 
+    def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:
+        """A call in a loop that treats the model alike each time. If the last `calls` found it untouched, so is it now.
+
+        Looking a model over takes a few milliseconds, which is as long as a token may take.
+        """
+        self._variants.is_trusted = self._variants.calm >= calls
+        try:
+            return self.call(self.model, args, kwargs)
+        finally:
+            self._variants.is_trusted = False
+
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]):
             self._prepare(*self._request(self.model, args, kwargs, grad=True), Attempts())

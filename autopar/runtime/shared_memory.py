@@ -105,16 +105,20 @@ class SharedGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
-        """Each rank reduces one share and hands it out, so all get the same bits."""
+        """Each rank reduces one share and hands it out, so all get the same bits. Two get them by a mere swap."""
         kinds = (
             (dist.ReduceOp.SUM, Tensor.add_),
             (dist.ReduceOp.MAX, Tensor.clamp_min_),
             (dist.ReduceOp.MIN, Tensor.clamp_max_),
         )
-        shares = tensors[0].view(-1).tensor_split(self.size())
-        own = [shares[self._own]] * self.size()
-        self._exchange(shares, own, next(combine for kind, combine in kinds if options.reduceOp == kind))
-        self._exchange(own, shares, Tensor.copy_)
+        x, combine = tensors[0].view(-1), next(combine for kind, combine in kinds if options.reduceOp == kind)
+        if self.size() == 2:
+            self._exchange([x, x], [x, x], combine)
+        else:
+            shares = x.tensor_split(self.size())
+            own = [shares[self._own]] * self.size()
+            self._exchange(shares, own, combine)
+            self._exchange(own, shares, Tensor.copy_)
         return _torch.finished_work(tensors)
 
     def disconnect(self) -> None:

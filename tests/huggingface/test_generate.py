@@ -148,6 +148,20 @@ def test_a_finished_rows_cache_is_not_read():
         assert [call.args[1].size(2) for call in attention.call_args_list[-len(wanted) :]] == wanted
 
 
+def test_a_model_that_a_processor_changes_between_tokens_is_traced_anew():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
+    inputs, found = prompts(), []
+    for model in (compiled, plain):
+
+        def change(ids, scores, model=model):
+            model.model.norm.variance_epsilon = 9.0 if ids.size(1) > 11 else 1e-6
+            return scores
+
+        settings = {"max_new_tokens": 9, "return_dict_in_generate": True, "output_scores": True}
+        found.append(model.generate(**inputs, **settings, logits_processor=[change]).scores)
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
 def test_a_returned_cache_goes_on_and_other_loops_fall_back(caplog):
     compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
     ours, theirs = assert_generates_alike(compiled, plain, prompts(), return_dict_in_generate=True, output_scores=True)

@@ -1,21 +1,27 @@
-"""On a CPU, one row times a weight as reductions that Inductor fuses with their neighbours.
+"""On a CPU, one row times a weight, and a few queries against a short cache, as reductions that Inductor fuses.
 
 One core reads memory faster from several places at once. With 4, a token's matmuls ran at 14.5 GB/s, against MKL's 8.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.ir.sizes import surely
+from autopar.ops import attention
+from autopar.ops.decoding import are_few
 from autopar.ops.packing import multiplied, packed_mm
+from autopar.ops.sdpa import token_major
 
 aten = torch.ops.aten
 
 STREAMS = 4
 LEAST = 2**16
 """Elements of a weight."""
+MOST_PRODUCTS = 2**19
+"""Of queries and keys. Up to here, reading all of a cache takes less time than a call of the attention kernel."""
 
 
 def _mm(a: Tensor, b: Tensor) -> Any:
@@ -44,4 +50,20 @@ def _packed_mm(x: Tensor, weight: Tensor, format: str) -> Tensor:
     return torch.cat(list(map(product, weight.view(torch.int32).chunk(STREAMS))), 1).to(x.dtype)
 
 
-ONE_ROW = {aten.mm.default: _mm, aten.addmm.default: _addmm, packed_mm: _packed_mm}
+def _attention(q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> Any:
+    query_marks, key_marks, *_, scale = visibility
+    is_short = isinstance(count := q.numel() * k.size(2), int) and count <= MOST_PRODUCTS
+    if not (is_short and q.itemsize <= 4 and are_few(q, k, *visibility)):
+        return NotImplemented
+    pairs = zip(query_marks[:, None, None, :, None].unbind(-1), key_marks[:, None, None, None].unbind(-1), strict=True)
+    visible = functools.reduce(torch.logical_and, (query >= key for query, key in pairs))
+    keys, values = (x.float()[:, :, None, None] for x in (k, v))
+    products = q.float().reshape(len(q), k.size(1), -1, q.size(2), 1, q.size(3)) * keys
+    scores = torch.where(visible, products.sum(-1) * scale, -torch.inf)
+    top = torch.where((top := scores.amax(-1, keepdim=True)) > -torch.inf, top, 0)
+    total = (weights := (scores - top).exp()).sum(-1, keepdim=True).clamp(min=1)
+    out = (weights[..., None] * values).sum(-2) / total
+    return token_major(out.to(q.dtype).view(q.shape)), (top + total.log()).view(q.shape[:3])
+
+
+ONE_ROW = {aten.mm.default: _mm, aten.addmm.default: _addmm, packed_mm: _packed_mm, attention: _attention}

@@ -11,7 +11,11 @@ from transformers import EosTokenCriteria
 
 
 class Call:
-    def __init__(self, new_tokens: int | None = None, length: int | None = None) -> None:
+    def __init__(self, new_tokens: int | None = None, length: int | None = None, is_alone: bool = False) -> None:
+        self.is_alone = is_alone
+        """Whether nothing but transformers' own loop runs between two tokens."""
+        self.tokens = 0
+        """Since the cache was allocated."""
         self._new_tokens, self._length, self._total = new_tokens, length, 0
         self.cache: Any = None
         self.is_held = False

@@ -36,6 +36,8 @@ log = logging.getLogger("autopar")
 LEAST_CAPACITY = 128
 MAX_SHAPES = 8
 """A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
+CALM = 2
+"""After so many tokens that found the model untouched, it is no longer looked over."""
 _TEXT = frozenset(("input_ids", "attention_mask", "position_ids"))
 _CRITERIA = "_get_stopping_criteria"
 _OTHER_LOOPS = """assistant_model prompt_lookup_num_tokens assistant_early_exit penalty_alpha custom_generate
@@ -80,7 +82,9 @@ class Generation:
         if reason := largest(self._obstacle(setting)):
             self._warn(reason)
             return generate(*args, **kwargs)
-        self._call = Call(largest(setting("max_new_tokens")), largest(setting("max_length")))
+        self._call = Call(
+            largest(setting("max_new_tokens")), largest(setting("max_length")), _is_alone(self._model, given)
+        )
         shows_cache = any(isinstance(x, Cache) for x in given)
         is_observed = shows_cache or len(args) > 1 or kwargs.get("logits_processor")
         forward = functools.partial(self._own_forward, largest(setting("num_beams"))) if are_own else self._forward
@@ -196,9 +200,9 @@ class Generation:
             self._export(twin)
             wanted = plain(**inputs, **{name: twin}).logits
         assert self._runner is not None
-        logits: Tensor = self._runner(
-            *self._position(self._storage.length), **self._padded(inputs, self._storage.length)
-        )
+        run = functools.partial(self._runner.repeat, CALM) if call.is_alone and call.tokens > CALM else self._runner
+        logits: Tensor = run(*self._position(self._storage.length), **self._padded(inputs, self._storage.length))
+        call.tokens += 1
         if wanted is not None:
             tolerance = 5e-2 if logits.itemsize < 4 or self._trainer.options.precision else 1e-3
             if any(
@@ -235,7 +239,7 @@ class Generation:
                     ) from None
         self._storage.allocate(program.layouts, runner.world)
         self._storage.take_over(self._call.cache)
-        self._call.is_held = True
+        self._call.is_held, self._call.tokens = True, 0
         return runner
 
     def _count(self, shape: object) -> None:
@@ -294,6 +298,13 @@ class Generation:
 
 class _TooManyShapes(Exception):
     pass
+
+
+def _is_alone(model: Any, arguments: list[Any]) -> bool:
+    """Whether `generate` runs no code of the script's, such as a logits processor, a streamer or a hook."""
+    is_stock = type(model).__module__.startswith("transformers.") and not _torch.has_hooks(model)
+    items = (x for each in arguments for x in (each if isinstance(each, list | tuple) else [each]))
+    return is_stock and not any(callable(x) or hasattr(x, "put") for x in items if not isinstance(x, Tensor))
 
 
 def _without_cache(kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:

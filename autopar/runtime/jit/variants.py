@@ -86,6 +86,10 @@ class Variants:
         self._states: dict[Reads | None, State] = {}
         """The latest of each set of reads that a trace has had. The most recently used is the last."""
         self._retraces = 0
+        self.calm = 0
+        """For how many calls in a row the state has been as it was."""
+        self.is_trusted = False
+        """Whether the caller vouches that nothing has touched the model since the last call."""
         self._model, self._driver, self._agreement = model, driver, agreement
         self._known: dict[tuple[Hashable, Hashable], list[Variant]] = {}
         """Those under one key differ in their guards. The most recently used is the first."""
@@ -100,13 +104,14 @@ class Variants:
     def find(self, request: Request, stopped: Sequence[Variant]) -> Variant | None:
         """One that has not `stopped` in this call, and would not for the same answers."""
         for reads, state in reversed(list(self._states.items())):
-            if not state.is_current():
+            if not (self.is_trusted and state is self.state) and not state.is_current():
                 state = self._states[reads] = State(self._model, reads)
             key = (reads, state.key, request.kind)
             at, history = (key, (request.shapes, request.counts)), self._histories.get(key)
             members = (self._member(f, request) for f in (history.families if history else ()) if f.serves(request))
             for variant in itertools.chain(self._known.get(at, ()), members):
                 if all(variant.traced is not x.traced for x in stopped) and variant.accepts(request.knowledge.answers):
+                    self.calm = self.calm + 1 if state is self.state and not variant.traced.capture.effects else 0
                     self.state, self._retraces = _remember(self._states, reads, state), 0
                     return self._keep(at, variant)
         return None
@@ -116,6 +121,7 @@ class Variants:
         self.state = self._states[self.state.reads] = State(self._model, self.state.reads)
 
     def add(self, request: Request, stopped: Sequence[Variant]) -> Variant:
+        self.calm = 0
         with self._agreement.or_fail():
             traced = request.trace()
         self._agreement.check_same_graph(traced.planned)
