@@ -1,5 +1,6 @@
 """Measuring the hardware. Every rank takes part at once, as in a step, and all get the same result."""
 
+import functools
 import socket
 import statistics
 import time
@@ -17,6 +18,8 @@ from autopar.ir.hardware import Hardware, Link, as_configured, this_machine
 from autopar.ir.mesh import stride_of
 from autopar.runtime.world import World, join
 
+IN_A_ROW = 4
+"""So many small collectives are timed together. The first alone would measure how unevenly the ranks start."""
 _COLLECTIVES = [move for move in Move if move.is_collective]
 
 
@@ -131,10 +134,17 @@ def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
             with _torch.clean_slate():
                 shape = (share,) if move is Move.ALL_GATHER else (size, share)
                 collective = Collective(move, axis, torch.zeros(shape, device=world.device), "sum")
-                seconds.append(_seconds(world, lambda: communicate([collective], world.place), repeats))  # noqa: B023
+                calls = 1 if seconds else IN_A_ROW
+                run = functools.partial(_repeated, collective, world, calls)
+                seconds.append(_seconds(world, run, repeats) / calls)
             sent.append(4 * share * (size - 1) * (2 if move is Move.ALL_REDUCE else 1))
         bandwidth = sent[1] / max(seconds[1] - seconds[0], seconds[1] / 2)
         yield Link(move.value, size, stride_of(world.mesh, axis), seconds[0], bandwidth)
+
+
+def _repeated(collective: Collective, world: World, calls: int) -> None:
+    for _ in range(calls):
+        communicate([collective], world.place)
 
 
 def _seconds(world: World, run: Callable[[], object], repeats: int) -> float:

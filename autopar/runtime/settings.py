@@ -39,6 +39,10 @@ class Settings:
         """The tracer's: those that a given plan was made with, or else those that suit the device."""
         return parse_features(self.given.model.features) if self.given else features_for(device_type)
 
+    def as_planned(self, hardware: Hardware) -> Hardware:
+        """The rates that hold for this work."""
+        return hardware
+
 
 def settle(
     model: nn.Module,

@@ -33,6 +33,10 @@ class DecodingSettings(Settings):
         """A token's attention is quick enough for the marks to matter on a CPU too."""
         return super().features(device_type) | {Feature.SHARED_MARKS}
 
+    def as_planned(self, hardware: Hardware) -> Hardware:
+        """Between a token's collectives there is too little work for the ranks to drift apart."""
+        return replace(hardware, skew=0.0)
+
 
 def decoding_options(options: Options, memory: int | None) -> Options:
     """What was chosen for training's sake is left out, as gathering the weights at every use is."""
@@ -58,7 +62,7 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
         kwargs = {"input_ids": rows, "position_ids": rows.clone(), "attention_mask": mask, "use_cache": True} | last
         arguments = Arguments.of(positional_names(decoder.forward), (position,), kwargs)
         traced = trace(decoder, decoder.forward, arguments, mode)[0].planned
-        return make_plan(traced, hardware=hardware, options=own.options, **given), traced
+        return make_plan(traced, hardware=own.as_planned(hardware), options=own.options, **given), traced
 
     mask = torch.ones(batch, length, dtype=torch.long, device="cpu")
     token, traced = planned(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length), mesh=own.mesh)

@@ -57,6 +57,7 @@ class Planner:
         self.preferred: Plan | None = None
         """A resumed run goes on with its plan, and so bit for bit, if nothing that the plan depends on has changed."""
         self._hardware: Hardware | None = None
+        self._as_planned = settings.as_planned
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._solved = [self.given] if self.given else []
         """On the first rank."""
@@ -150,7 +151,7 @@ class Planner:
     def _find_hardware(self, request: Request) -> Hardware:
         """On all ranks together, once. On GPUs, the default cap is held to what the fullest card has free."""
         if self._hardware is None:
-            self._hardware = as_configured(self._stated or quick_profile(self.world))
+            self._hardware = self._as_planned(as_configured(self._stated or quick_profile(self.world)))
             if self.world.device.type == "cuda" and not self.options.memory:
                 tensors = [*request.state.tensors, *request.example.tensors]
                 available = cards.available_bytes(self.world.device, _bytes_on_cards(tensors))
