@@ -21,8 +21,7 @@ from workloads import llama, trainer
 
 import autopar
 
-SLOW_LINK = autopar.Hardware(flops=1e6, memory=2**33, memory_bandwidth=1e12, link_bandwidth=1e8, link_latency=1e-4)
-"""Its chips are slower still, or the planner would rather compute everything on both ranks."""
+SLOW_LINK = autopar.Hardware(flops=1e11, memory=2**33, memory_bandwidth=1e10, link_bandwidth=5e7, link_latency=1e-4)
 RUNS: dict[str, dict[str, str]] = {"bf16": {}, "fp8": {"precision": "fp8"}}
 RUNS |= {f"compress={kind}": {"compress": kind} for kind in ("bf16", "fp8", "powersgd")}
 STEPS, ROWS, TOKENS = 200, 4, 64

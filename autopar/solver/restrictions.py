@@ -14,10 +14,10 @@ from autopar.analysis.rules.decoding import caches
 from autopar.analysis.rules.experts import BY_EXPERT, is_experts
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
-from autopar.analysis.weights import expert_weights, is_cast, weights
+from autopar.analysis.weights import expert_weights, is_cast, is_gradient, is_weights_gradient, weights
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node, Role, Value
-from autopar.ir.layout import Layout, R, Shard
+from autopar.ir.layout import Layout, P, R, Shard
 from autopar.ops.microbatches import lasting, total
 from autopar.ops.packing import unpack
 from autopar.solver.problem import Problem
@@ -51,10 +51,16 @@ class Restrictions:
         if is_marker(node, lasting):  # it may be gathered for all microbatches, along the axes that gather at all
             parameter, (layout,) = self._weights[node.uses[0].value], strategy.results
             return min(self._misplaced(parameter, layout, stored) for stored in (True, False))
-        return is_unsplit + sum(
-            self._misplaced(self._weights[use.value], read_through(use.views, layout, self._mesh).root, is_cast(node))
-            for use, layout in zip(node.uses, strategy.operands, strict=True)
-            if use.value in self._weights
+        return (
+            is_unsplit
+            + self._whole_batches(node, strategy)
+            + sum(
+                self._misplaced(
+                    self._weights[use.value], read_through(use.views, layout, self._mesh).root, is_cast(node)
+                )
+                for use, layout in zip(node.uses, strategy.operands, strict=True)
+                if use.value in self._weights
+            )
         )
 
     def forbids(self, value: Value, source: Layout, target: Layout) -> bool:
@@ -81,6 +87,18 @@ class Restrictions:
         attention = [node for node in nodes if node.call and node.call.op in (ops.attention, ops.general_attention)]
         matmuls = [node for node in nodes if is_heavy(node) and node not in attention]
         return frozenset(nodes).difference([*attention, *matmuls[::2]] if policy == "selective" else [])
+
+    def _whole_batches(self, node: Node, strategy: Strategy) -> int:
+        """The data-parallel axes on which a weight's gradient is not a sum of each device's own rows.
+
+        On a slow link it can be faster for every device to compute everything, but nobody means that by DDP.
+        """
+        if not is_heavy(node) or (self._experts and is_experts(node)):
+            return 0
+        axes, is_matmuls = len(self._mesh) - (self._options.strategy == "tp"), is_weights_gradient(self._graph, node)
+        made = zip(node.results, strategy.results, strict=True)
+        gradients = (layout for value, layout in made if is_matmuls or is_gradient(self._graph, value))
+        return sum(placement != P for layout in gradients for placement in layout[:axes])
 
     def _misplaced(self, parameter: Node, layout: Layout, stored: bool) -> int:
         style, count = self._options.strategy, 0

@@ -36,6 +36,14 @@ def test_narrow_gradients_lose_only_their_rounding(two, kind, strategy, loss):
     assert first == second and loss / 10 < first[0] < loss and first[2] < 0.6
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_named_strategy_reduces_gradients_even_where_computing_them_whole_is_faster(strategy):
+    hardware, model = replace(SLOW_LINKS, flops=1e15), Stack(64, 128)
+    plan = autopar.plan(model, 2, example_args=(torch.randn(4, 64),), hardware=hardware, strategy=strategy)
+    matrices = sum(p.nbytes for p in model.parameters() if p.ndim == 2)
+    assert sum(x.bytes for x in plan.predicted.collectives if "reduce" in x.kind) >= matrices / 2
+
+
 def low_rank(folder):
     plain, x = Stack(64, 128), torch.randn(256, 64)
     options = {"backend": "eager", "strategy": "ddp", "hardware": SLOW_LINKS, "compress": "powersgd"}
