@@ -9,7 +9,7 @@ import transformers as hf
 
 import autopar
 from autopar.cli.measure import peak_bytes, rise_in_memory
-from tests.models import Lambda, Stack
+from tests.models import Lambda, Stack, llama
 from tests.ranks import Ranks
 
 
@@ -65,6 +65,19 @@ def staged_peaks(schedule):
     return model.plan.pipeline.predicted[torch.distributed.get_rank()].peak_memory, peak
 
 
+def generation_peaks(beams):
+    """Under a cap that the weights and the cache nearly fill, after a prompt that must therefore be chunked."""
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_key_value_heads": 4, "max_position_embeddings": 1024}
+    model, ids = (
+        llama(**sizes, num_attention_heads=4, eos_token_id=None).eval(),
+        torch.randint(3, 50, (4 // beams, 1020)),
+    )
+    cache = 2 * model.config.num_hidden_layers * 4 * 1024 * 256 * 4
+    cap = (sum(p.nbytes for p in model.parameters()) + cache) // 2 + 24 * 10**6
+    model = autopar.compile(model, memory=cap, backend="eager", inference=True)
+    return cap, peak_bytes(lambda: model.generate(ids, max_new_tokens=4, num_beams=beams), model.parameters)
+
+
 def measured(model, x, cap):
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -94,5 +107,7 @@ def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(monkeypatch,
             assert 0.95 * predicted <= peak <= predicted
         for cap, kinds, (step, *others) in ranks.run(offloaded_peaks, tmp_path):
             assert max(step + kinds["parameters"] + kinds["optimizer"], *others) <= cap
+        for cap, peak in (found for beams in (1, 2) for found in ranks.run(generation_peaks, beams)):
+            assert 0.5 * cap <= peak <= cap
     finally:
         ranks.close()
