@@ -73,6 +73,8 @@ class Runner:
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
+        self._is_trained = is_trained
+        """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
         self.store = ParameterStore(world, self.options.backend == "inductor", is_trained)
@@ -274,7 +276,8 @@ class Runner:
             self._adopted, self.program = self._state, None
         if self.program is not program or self.store.have_moved():
             tiers = (self.planner.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
-            self.store.lay_out(program.layouts, self.world, [(x, i in program.fetched) for i, x in enumerate(tiers)])
+            places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
+            self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
         self.program = program
 
     def _run(

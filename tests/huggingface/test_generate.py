@@ -113,6 +113,24 @@ def test_sampling_between_training_steps_compiles_nothing_again(two):
     two.run(between_steps)
 
 
+def beside_offloaded_moments(folder):
+    model = llama(num_hidden_layers=1, eos_token_id=None)
+    compiled, plain = compiled_pair(model, offload="optimizer", offload_to=folder)
+    optimizers = [torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3) for model in (compiled, plain)]
+    for _ in range(2):
+        assert_same_step(compiled, plain, **text())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_generates_alike(compiled, plain, prompts())
+        assert all(state["exp_avg"].share.is_away for state in optimizers[0].state.values())
+
+
+def test_an_offloaded_optimizer_stays_away_meanwhile(two, tmp_path):
+    beside_offloaded_moments(tmp_path)
+    two.run(beside_offloaded_moments, tmp_path)
+
+
 def own_prompts():
     compiled, plain = compiled_pair(MODELS["sliding"]().eval(), inference=True, batch="local")
     rank = torch.distributed.get_rank()

@@ -98,8 +98,8 @@ class Generation:
         return result
 
     def _obstacle(self, setting: Callable[[str], Any]) -> str:
-        if self._trainer.store.offloads:
-            return "the model is offloaded"
+        if self._trainer.store.has_parameters_away:
+            return "its weights are offloaded"
         asked = (name for name in _OTHER_LOOPS if setting(name) and setting(name) not in ("dynamic", "hybrid"))
         return self._refusal or next((f"{name} is set" for name in asked), "")
 

@@ -66,6 +66,10 @@ class ParameterStore:
         return sorted(self._optimizers, key=lambda o: (type(o).__name__, [position.get(id(p), -1) for p in _held(o)]))
 
     @property
+    def has_parameters_away(self) -> bool:
+        return any(isinstance(x, Spread) and x.share.is_away for x in self._parameters.values())
+
+    @property
     def _wraps(self) -> bool:
         return self.offloads or self.world.device_mesh is not None
 
