@@ -9,6 +9,7 @@ turns. A time is the median over the rounds of its ratio to gradient checkpointi
 import argparse
 import functools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -93,11 +95,18 @@ def state(model: Any) -> list[torch.Tensor]:
 
 
 def peaks(folder: str) -> list[int]:
-    found = []
-    for set_up in set_ups(folder).values():
-        torch.compiler.reset()
+    """Each in a fork, as the heap that another set-up leaves behind would count against it."""
+    context, found = multiprocessing.get_context("fork"), []
+
+    def measure(set_up: Setup, results: Any) -> None:
         step, model = prepared(set_up)
-        found.append(peak_bytes(step, functools.partial(state, model)))
+        results.put(peak_bytes(step, functools.partial(state, model)))
+
+    for set_up in set_ups(folder).values():
+        (process := context.Process(target=measure, args=(set_up, results := context.SimpleQueue()))).start()
+        process.join()
+        assert process.exitcode == 0
+        found.append(results.get())
     return found
 
 
@@ -128,6 +137,7 @@ def plot(points: dict[tuple[str, str], tuple[int, float]], path: str) -> None:
     plt.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith(".svg") else None)
 
 
+@mock.patch("autopar.codegen.backend.matmuls.prefers_onednn", lambda: False)  # one matmul library for all
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="on a local disk, to offload to")

@@ -130,11 +130,10 @@ def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:
         torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
     for move in _COLLECTIVES:
         seconds, sent = [], []
-        for share in (256, (2**24 if world.device.type == "cuda" else 2**21) // size):
+        for share, calls in ((256, IN_A_ROW), ((2**24 if world.device.type == "cuda" else 2**21) // size, 1)):
             with _torch.clean_slate():
                 shape = (share,) if move is Move.ALL_GATHER else (size, share)
                 collective = Collective(move, axis, torch.zeros(shape, device=world.device), "sum")
-                calls = 1 if seconds else IN_A_ROW
                 run = functools.partial(_repeated, collective, world, calls)
                 seconds.append(_seconds(world, run, repeats) / calls)
             sent.append(4 * share * (size - 1) * (2 if move is Move.ALL_REDUCE else 1))

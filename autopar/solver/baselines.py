@@ -20,9 +20,12 @@ Baseline = tuple[BaselineEntry, Solution | None]
 def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[Baseline]:
     """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
     devices, experts = math.prod(problem.mesh), expert_count(problem.graph)
-    two_axes = problem.mesh if len(problem.mesh) == 2 else by_node(devices, problem.hardware)
+    nodes = by_node(devices, problem.hardware)
+    two_axes = problem.mesh if len(problem.mesh) == 2 else nodes
     for strategy, name in NAMES.items():
         mesh = two_axes if strategy in ("tp", "ep") else (devices,)
+        if strategy == "tp" and mesh[-1] > nodes[-1]:  # nobody splits a matmul over several nodes
+            mesh = nodes
         if strategy == "ep" and (not experts or experts % mesh[-1]):
             continue
         options = replace(problem.options, strategy=strategy)
