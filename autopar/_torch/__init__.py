@@ -22,6 +22,7 @@ from autopar._torch.autograd import (
     without_autocast,
 )
 from autopar._torch.groups import (
+    arrived,
     backend_name,
     collectives,
     default_store,

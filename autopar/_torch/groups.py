@@ -9,6 +9,11 @@ import torch
 collectives = torch.ops._c10d_functional
 
 
+def arrived(x: torch.Tensor) -> torch.Tensor:
+    """The result of a collective, once it has finished."""
+    return collectives.wait_tensor(x)  # type: ignore[no-any-return]
+
+
 def backend_name(group: torch.distributed.ProcessGroup, device_type: str) -> str:
     """Of the library that carries this kind of tensor in the group, such as "gloo" or "nccl"."""
     return str(group._get_backend(torch.device(device_type)).name())

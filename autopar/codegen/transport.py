@@ -87,7 +87,7 @@ def _coalesced(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
     else:
         results, shapes = [x.clone(memory_format=torch.contiguous_format) for x in given], [x.shape for x in given]
         buckets.all_reduce_(results, first.op, group)
-    arrived = [_wait(x) for x in results]
+    arrived = [_torch.arrived(x) for x in results]
     return [x.view(shape) for x, shape in zip(arrived, shapes, strict=True)]
 
 
@@ -116,17 +116,18 @@ def _send(collective: Collective, place: Place) -> Tensor:
     )
     match collective.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
-            return _wait(c10d.all_reduce_(x.clone(memory_format=torch.contiguous_format), collective.op, group))
+            copy = x.clone(memory_format=torch.contiguous_format)
+            return _torch.arrived(c10d.all_reduce_(copy, collective.op, group))
         case Move.ALL_GATHER, True:
             return _gather_by_broadcasts(x, size, own, group)
         case Move.ALL_GATHER, _:
-            return _wait(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
+            return _torch.arrived(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
         case Move.REDUCE_SCATTER, True:
             return _reduce_by_exchanges(x, collective.op, own, group)
         case Move.REDUCE_SCATTER, _:
-            return _wait(c10d.reduce_scatter_tensor(x.contiguous(), collective.op, size, group))[0]
+            return _torch.arrived(c10d.reduce_scatter_tensor(x.contiguous(), collective.op, size, group))[0]
     received, sent = collective.counts or ([1] * size, [1] * size)
-    return _wait(c10d.all_to_all_single(x.contiguous(), received, sent, group))
+    return _torch.arrived(c10d.all_to_all_single(x.contiguous(), received, sent, group))
 
 
 def _pretend(collective: Collective, size: int) -> Tensor:
@@ -147,7 +148,7 @@ def _gather_by_broadcasts(x: Tensor, size: int, own: int, group: str) -> Tensor:
     result[own].copy_(x)
     for source in range(size if x.numel() else 0):
         c10d.broadcast_(result[source], source, group)
-    return _wait(result)
+    return _torch.arrived(result)
 
 
 def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tensor:
@@ -156,7 +157,7 @@ def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tenso
         source, target = (own - shift) % size, (own + shift) % size
         counts = ([int(device == peer) for device in range(size)] for peer in (source, target))
         arriving.append(c10d.all_to_all_single(shares[target : target + 1].contiguous(), *counts, group))
-    total, *others = (_wait(share)[0] for share in arriving)
+    total, *others = (_torch.arrived(share)[0] for share in arriving)
     for share in (*others, shares[own]):
         combine_into(total, share, op)
     return total
@@ -164,7 +165,3 @@ def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tenso
 
 def combine_into(total: Tensor, piece: Tensor, op: str) -> Tensor:
     return total.add_(piece) if op == "sum" else total.clamp_min_(piece) if op == "max" else total.clamp_max_(piece)
-
-
-def _wait(x: Tensor) -> Tensor:
-    return c10d.wait_tensor(x)  # type: ignore[no-any-return]

@@ -48,7 +48,7 @@ class Attempts:
         self.detour, trace = detour, detour.__traceback__
         while trace:
             for x in (x for x in trace.tb_frame.f_locals.values() if type(x) is Tensor):
-                _torch.collectives.wait_tensor(x)
+                _torch.arrived(x)
             trace = trace.tb_next
         detour.__traceback__ = detour.__context__ = None
         if self.chance:

@@ -70,7 +70,7 @@ class Dispatch:
         table = keys.new_zeros(MAX_ROUNDS * ranks + 1, 2).index_add_(0, keys, counts)[:-1].view(MAX_ROUNDS, ranks, 2)
         is_busy = table[..., :1].amax(1, keepdim=True).expand(-1, ranks, -1)
         ours = torch.cat([table, is_busy], -1).transpose(0, 1).contiguous()
-        ours, theirs = torch.stack([ours, _wait(self._send(ours, [1] * ranks, [1] * ranks))]).cpu()
+        ours, theirs = torch.stack([ours, _torch.arrived(self._send(ours, [1] * ranks, [1] * ranks))]).cpu()
         return [
             Round(ours[:, index, 0].tolist(), theirs[:, index, 0].tolist(), int(theirs[:, index, 1].sum()))
             for index in range(int(theirs[..., 2].any(0).sum()))
@@ -91,7 +91,7 @@ class Dispatch:
             if served in arriving:
                 returning[served] = self._serve(arriving.pop(served), rounds[served], work)
             for total in totals if back in returning else ():
-                parts[back].add(total, _wait(returning[back].pop(0)))
+                parts[back].add(total, _torch.arrived(returning[back].pop(0)))
 
     def _dispatch(self, pairs: Pairs, round: Round, given: Sequence[Tensor], gates: Tensor) -> list[Tensor]:
         """The choices, as the receiver numbers its experts, travel with the gates."""
@@ -103,14 +103,10 @@ class Dispatch:
         return [self._send(rows, round.received, round.sent) for rows in (routes, *map(pairs.rows_of, given))]
 
     def _serve(self, arriving: Sequence[Tensor], round: Round, work: Work) -> list[Tensor]:
-        routes, *rows = map(_wait, arriving)
+        routes, *rows = map(_torch.arrived, arriving)
         choices, gates = routes.chunk(2, 1)
         results = work(rows, choices.long(), gates.contiguous(), round.pairs)
         return [self._send(result, round.sent, round.received) for result in results]
 
     def _send(self, rows: Tensor, received: list[int], sent: list[int]) -> Tensor:
         return _torch.collectives.all_to_all_single(rows, received, sent, self._group)  # type: ignore[no-any-return]
-
-
-def _wait(x: Tensor) -> Tensor:
-    return _torch.collectives.wait_tensor(x)  # type: ignore[no-any-return]
