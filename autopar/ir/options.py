@@ -3,10 +3,11 @@
 import difflib
 import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from autopar.errors import UsageError
+from autopar.ir.hardware import Hardware
 from autopar.ir.pins import matches
 from autopar.ir.units import parse_bytes
 
@@ -88,6 +89,14 @@ class Options:
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
         sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}
         return Options(**given | sized)
+
+    def cap(self, hardware: Hardware) -> int:
+        """Bytes for each device."""
+        return self.memory or hardware.memory - hardware.reserve
+
+    def sparing(self, spare: int, hardware: Hardware) -> "Options":
+        """With a cap that is so many bytes lower."""
+        return replace(self, memory=max(1, self.cap(hardware) - spare))
 
     def count_of(self, name: str) -> int | None:
         """Of "stages" or "microbatches". None if the planner is to choose, which a named strategy rules out."""

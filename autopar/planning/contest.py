@@ -65,7 +65,7 @@ class Contest:
         self._devices = mesh if isinstance(mesh, int) else math.prod(mesh)
         self._stages, self._count = _stages(mesh, options, storage, settled), options.count_of("microbatches")
         """None where the planner chooses."""
-        self.cap = options.memory or hardware.memory - hardware.reserve
+        self.cap = options.cap(hardware)
         self._may_offload = options.may_offload(hardware.device)
         self._host_excess = 0
         """The bytes that the least offloading plan would put in the host's memory, if they are too many."""

@@ -48,7 +48,7 @@ class Predictor:
         rates = with_a_disk(hardware) if options.offload_to else hardware
         self.problem = Problem(traced.graph, mesh, rates, options, storage or {}, traced.batched(options))
         self._simulator = Simulator(mesh, options, hardware.device, resident)
-        self.cap = options.memory or hardware.memory - hardware.reserve
+        self.cap = options.cap(hardware)
 
     def arrange(self, way: Arrangement, homes: Mapping[str, int] | None, least_regions: int) -> "Predictor":
         """Give it microbatches and stages, before it is used. Parameters may have `homes` already."""

@@ -1,5 +1,6 @@
 """From a graph to a plan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from autopar.analysis.rules import operator_of, rule_of
@@ -69,6 +70,14 @@ def make_plan(
     assert contest.best is not None
     predictor, solution = contest.best
     return replace(predictor.describe(solution.decisions, solution.gap), baselines=by_hand, unsplit=contest.unsplit)
+
+
+def smallest_if_need_be(make: Callable[[Options], Plan], options: Options) -> Plan:
+    """For a cap that is only a wish."""
+    try:
+        return make(options)
+    except InfeasibleError as error:
+        return make(replace(options, memory=error.min_memory))
 
 
 def problem_key(traced: Traced) -> object:

@@ -145,13 +145,12 @@ class Runner:
         if self.program and self.program.gradients and self.store.have_moved():
             self.store.lay_out(self.program.layouts, self.world)
 
-    def memory_beside_weights(self) -> int | None:
-        """What the cap leaves while the optimizer's state and the gradients stay. None if no cap is known yet."""
+    def memory_held(self) -> int:
+        """Bytes of the optimizer's state and the gradients, which stay between calls. On all ranks together."""
         plan = self.planner.first
         held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
         held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
-        cap = plan.predicted.memory_cap if plan else self.options.memory
-        return cap and max(1, cap - max(self.world.gather(held)))
+        return max(self.world.gather(held))
 
     def entry(self, module: nn.Module) -> "_Entry":
         if id(module) not in self._entries:

@@ -34,6 +34,8 @@ class Settings:
     hardware: Hardware | None
     """None if it is to be measured."""
     given: Plan | None = None
+    spare: int = 0
+    """Bytes that the first plan leaves free if it can, as a later one with its layouts needs them."""
 
     def features(self, device_type: str) -> frozenset[Feature]:
         """The tracer's: those that a given plan was made with, or else those that suit the device."""

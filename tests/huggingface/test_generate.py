@@ -1,6 +1,7 @@
 """`generate()` gives transformers' own results, from planned graphs with a sharded cache."""
 
 import copy
+import dataclasses
 import logging
 from unittest import mock
 
@@ -105,7 +106,7 @@ def between_steps():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    plan = compiled.generate.func._runner.program.plan
+    plan = compiled.generate.func._graphs.runner.program.plan
     assert all(entry.layout != "R" for name, entry in plan.parameters.items() if name.startswith("tensors."))
 
 
@@ -192,6 +193,30 @@ def test_a_returned_cache_goes_on_and_other_loops_fall_back(caplog):
         settings = {"input_ids": ours.sequences[:1], "prompt_lookup_num_tokens": 2, "max_new_tokens": 4}
         assert torch.equal(compiled.generate(**settings), plain.generate(**settings))
     assert caplog.text.count("as prompt_lookup_num_tokens is set") == 1
+
+
+def cramped():
+    """On this link a token would rather have whole weights, which fit the cap, but not beside a long prompt."""
+    model = llama(num_hidden_layers=1, vocab_size=8192, eos_token_id=None, max_position_embeddings=512).eval()
+    hardware = dataclasses.replace(SLOW_CHIPS, flops=1e12, link_latency=1.0)
+    return model, {"hardware": hardware, "memory": int(1.2 * sum(p.nbytes for p in model.parameters()))}
+
+
+def after_a_short_prompt():
+    model, options = cramped()
+    compiled, cuts = autopar.compile(copy.deepcopy(model), backend="eager", inference=True, **options), []
+    for length, may_compile in ((6, True), (250, True), (250, False)):
+        with mock.patch.dict({}) if may_compile else mock.patch.object(Driver, "compile", side_effect=AssertionError):
+            assert_generates_alike(compiled, model, prompts(length))
+        cuts.append(any(p.placements[0].is_shard() for p in compiled.parameters()))
+    assert cuts == [False, True, True]
+
+
+def test_the_tokens_layouts_leave_room_for_the_prompt(two):
+    model, options = cramped()
+    plan = autopar.plan(model, 2, example_kwargs=prompts(250), decode=6, **options)
+    assert plan.peak_memory <= plan.predicted.memory_cap == options["memory"]
+    two.run(after_a_short_prompt)
 
 
 def test_a_length_that_cannot_fit_is_refused_and_a_plan_gives_the_caches_bytes():

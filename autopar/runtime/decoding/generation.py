@@ -11,7 +11,6 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,21 +20,17 @@ from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput
 
 from autopar import _torch
-from autopar.errors import CaptureError, InfeasibleError, PlanError
+from autopar.errors import CaptureError, PlanError
 from autopar.frontend.structure import split
 from autopar.runtime.decoding.call import Call, intercepting
-from autopar.runtime.decoding.decoder import Decoder, self_attention, slots_of
+from autopar.runtime.decoding.decoder import Decoder, self_attention
+from autopar.runtime.decoding.graphs import Graphs, TooManyShapes, Work, position
 from autopar.runtime.decoding.own_prompts import Joined, Prompt, can_join
-from autopar.runtime.decoding.planning import DecodingSettings, decoding_options
-from autopar.runtime.decoding.storage import Storage
 from autopar.runtime.parameters.gathering import Gathering
 from autopar.runtime.runner import Runner
 
 log = logging.getLogger("autopar")
 
-LEAST_CAPACITY = 128
-MAX_SHAPES = 8
-"""A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
 CALM = 2
 """After so many tokens that found the model untouched, it is no longer looked over."""
 _TEXT = frozenset(("input_ids", "attention_mask", "position_ids"))
@@ -50,9 +45,7 @@ class Generation:
     def __init__(self, trainer: Runner, model: Any) -> None:
         """`model` is the module whose `generate` does the work, as under an adapter's wrapper."""
         self._trainer, self._model = trainer, model
-        self._decoder: Decoder | None = None
-        self._runner: Runner | None = None
-        self._shapes: set[object] = set()
+        self._made: Graphs | None = None
         self._probes: dict[object, Any] = {}
         """For each kind of cache, one that has seen a token, and so shows its sizes."""
         self._refusal = ""
@@ -62,6 +55,11 @@ class Generation:
         self._call = Call()
         self._joined: Joined | None = None
         ModelOutput()  # the first one changes a table of transformers that traces read
+
+    @property
+    def _graphs(self) -> Graphs:
+        assert self._made is not None
+        return self._made
 
     def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("synced_gpus", None)
@@ -110,9 +108,9 @@ class Generation:
             yield
         finally:
             self._call, self._joined = Call(), None
-            if self._decoder:
+            if self._made:
                 with _torch.without_dispatch_modes():
-                    self._storage.release()
+                    self._graphs.storage.release()
         with _torch.without_dispatch_modes():
             self._trainer.reclaim()
 
@@ -151,12 +149,13 @@ class Generation:
         if cache is call.cache and not call.is_plain:
             try:
                 with _torch.without_dispatch_modes(), torch.no_grad():
+                    self._made = self._made or Graphs(self._trainer, Decoder(self._model, plain, name))
                     if is_first and self._is_text(inputs, cache):
                         return self._output(self._prompt(plain, name, inputs), name)
                     if not is_first and ids is not None and ids.size(1) == 1:
                         return self._output(self._token(plain, name, inputs), name)
                 reason = "" if is_first else "a step has several tokens"
-            except _TooManyShapes as error:
+            except TooManyShapes as error:
                 reason = str(error)
             except (CaptureError, PlanError) as error:
                 reason = self._refusal = str(error).partition("\n")[0].removesuffix(".")
@@ -177,108 +176,69 @@ class Generation:
         return "input_ids" in tensors and tensors <= _TEXT and is_simple and not cache.get_seq_length()
 
     def _prompt(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
-        """The token's graph is planned first, as it decides the layouts."""
         ids, cache = inputs["input_ids"], self._call.cache
         if (probe := self._probes.get(kinds := (self._model.dtype, *map(type, cache.layers)))) is None:
             plain(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
             self._probes[kinds] = probe
         cache.layers += [type(layer)() for layer in probe.layers[len(cache.layers) :]]
         last = {key: x[..., -1:] if key in ("input_ids", "position_ids") else x for key, x in inputs.items()}
-        runner = self._open(plain, name, probe, last, ids.size(1) - 1)
-        logits: Tensor = runner(None, **inputs)
-        self._storage.length = ids.size(1)
+        self._open(probe, last, ids.size(1) - 1, inputs)
+        logits: Tensor = self._graphs.runner(None, **inputs)
+        self._graphs.storage.length = ids.size(1)
         return logits
 
     def _token(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
-        call, wanted = self._call, None
-        if call.is_held and self._decoder and self._storage.length == self._decoder.capacity and self._decoder.slots:
+        call, decoder, storage, wanted = self._call, self._graphs.decoder, self._graphs.storage, None
+        if call.is_held and storage.length == decoder.capacity and decoder.slots:
             self._hand_back()
         if not call.is_held:
-            self._open(plain, name, call.cache, inputs, _length(call.cache))
+            self._open(call.cache, inputs, _length(call.cache))
         if not self._is_checked:
             twin = copy.deepcopy(call.cache, {id(layer): layer for layer in self._stand_ins()})
             self._export(twin)
             wanted = plain(**inputs, **{name: twin}).logits
-        assert self._runner is not None
-        run = functools.partial(self._runner.repeat, CALM) if call.is_alone and call.tokens > CALM else self._runner
-        logits: Tensor = run(*self._position(self._storage.length), **self._padded(inputs, self._storage.length))
+        runner = self._graphs.runner
+        run = functools.partial(runner.repeat, CALM) if call.is_alone and call.tokens > CALM else runner
+        logits: Tensor = run(position(storage.length), **self._padded(inputs, storage.length))
         call.tokens += 1
         if wanted is not None:
             tolerance = 5e-2 if logits.itemsize < 4 or self._trainer.options.precision else 1e-3
-            if any(
-                self._runner.world.gather(not (logits - wanted).float().norm() <= tolerance * wanted.float().norm())
-            ):
+            if any(runner.world.gather(not (logits - wanted).float().norm() <= tolerance * wanted.float().norm())):
                 vars(call.cache).update(vars(twin))
                 self._refusal, call.is_held = "the model gives other logits with a cache of a fixed size", False
                 self._give_up(self._refusal)
                 return wanted  # type: ignore[no-any-return]
         self._is_checked = True
-        self._storage.length += 1
+        storage.length += 1
         return logits
 
-    def _open(self, plain: Callable[..., Any], name: str, like: Any, inputs: dict[str, Any], length: int) -> Runner:
-        """Plan a token at position `length`, allocate a cache that is `like` this one, and take the call's over."""
-        if self._decoder is None or self._runner is None:
-            self._decoder = Decoder(self._model, plain, name)
-            self._storage, self._runner = Storage(self._decoder), self._new_runner(self._decoder)
-        decoder, runner, batch = self._decoder, self._runner, len(inputs[self._key("input_ids")])
-        needed = max(self._call.total(length + 1), length + 1)
-        roomy = max(LEAST_CAPACITY, decoder.capacity, 1 << (needed - 1).bit_length())
-        for capacity in dict.fromkeys((roomy, needed)):
-            dtype = torch.bfloat16 if runner.options.precision else None
-            decoder.adapt(self._call.cache, slots_of(like, self._model.config, capacity, dtype), capacity)
-            self._count((batch, decoder.capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])))
-            self._storage.declare(batch, runner.world)
-            try:
-                program = runner.program_for(self._position(length), self._padded(inputs, length))
-                break
-            except InfeasibleError as error:
-                if decoder.capacity == needed:
-                    raise InfeasibleError(
-                        f"{batch} rows of {needed} tokens cannot be generated: {error}", error.min_memory
-                    ) from None
-        self._storage.allocate(program.layouts, runner.world)
-        self._storage.take_over(self._call.cache)
-        self._call.is_held, self._call.tokens = True, 0
-        return runner
-
-    def _count(self, shape: object) -> None:
-        if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
-            raise _TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
-        self._shapes.add(shape)
-
-    def _new_runner(self, decoder: Decoder) -> Runner:
-        trainer = self._trainer
-        options = decoding_options(trainer.options, trainer.memory_beside_weights())
-        mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
-        settings = DecodingSettings(mesh, options, {}, trainer.settings.hardware)
-        return Runner(decoder, replace(trainer.world, has_own_rows=False), settings, is_trained=False)
-
-    def _position(self, length: int) -> tuple[Tensor]:
-        return (torch.tensor(length, device="cpu"),)
+    def _open(self, like: Any, token: dict[str, Any], length: int, prompt: dict[str, Any] | None = None) -> None:
+        """For a token at position `length`, with a cache that is `like` this one."""
+        call, batch = self._call, len(token[self._key("input_ids")])
+        needed = max(call.total(length + 1), length + 1)
+        self._graphs.open(Work(call.cache, like, batch, length, needed, lambda: self._padded(token, length), prompt))
+        call.is_held, call.tokens = True, 0
 
     def _padded(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
         """With a mask for the whole cache. It hides that of a finished row, which attention then does not read."""
-        assert self._decoder is not None
         key, ids = self._key("attention_mask"), inputs[self._key("input_ids")]
         mask = inputs.get(key, ids.new_ones(len(ids), length + 1))
         if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
             raise CaptureError("its attention mask is not one row of positions for each prompt")
         if self._call.finished is not None and self._is_checked:
             mask = torch.cat([mask[:, :-1] * ~self._call.finished[:, None], mask[:, -1:]], 1)
-        return inputs | {key: self._decoder.token_mask(mask.long(), length + 1)} if self._decoder.slots else inputs
+        decoder = self._graphs.decoder
+        return inputs | {key: decoder.token_mask(mask.long(), length + 1)} if decoder.slots else inputs
 
     def _key(self, name: str) -> str:
         return f"decoder_{name}" if self._model.config.is_encoder_decoder else name
 
     def _stand_ins(self) -> list[Any]:
-        assert self._decoder is not None
-        return [self_attention(self._call.cache).layers[index] for index in self._decoder.slots]
+        return [self_attention(self._call.cache).layers[index] for index in self._graphs.decoder.slots]
 
     def _export(self, cache: Any) -> None:
-        assert self._decoder is not None
-        for index in self._decoder.slots:
-            self_attention(cache).layers[index] = self._storage.exported(index)
+        for index in self._graphs.decoder.slots:
+            self_attention(cache).layers[index] = self._graphs.storage.exported(index)
 
     def _hand_back(self) -> None:
         """Make the call's cache an ordinary one, whole on every rank."""
@@ -294,10 +254,6 @@ class Generation:
         if reason not in self._warned and self._trainer.world.is_first:
             log.warning("autopar: generate() runs uncompiled, on gathered weights, as %s.", reason)
         self._warned.add(reason)
-
-
-class _TooManyShapes(Exception):
-    pass
 
 
 def _is_alone(model: Any, arguments: list[Any]) -> bool:

@@ -1,27 +1,31 @@
 """Planning generation: the options that its graphs get, and `plan(decode=)`."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
-from autopar.errors import UsageError
+from autopar.errors import InfeasibleError, UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.features import Feature
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored_dims
 from autopar.ir.options import Options
-from autopar.ir.plan import DecodeEntry
+from autopar.ir.plan import DecodeEntry, PlanData
 from autopar.planning.plan import Plan
-from autopar.planning.solving import make_plan
+from autopar.planning.solving import make_plan, smallest_if_need_be
 from autopar.planning.tracing import Traced, trace
 from autopar.runtime.decoding.decoder import Decoder, slots_of
 from autopar.runtime.settings import Settings
+
+P = TypeVar("P", bound=PlanData)
+T = TypeVar("T")
 
 CONTEXT = 2**30
 """Bytes for CUDA, and as many for NCCL. The rest of the hardware's reserve is for fragmentation, which a cache that is
@@ -46,6 +50,23 @@ def decoding_options(options: Options, memory: int | None) -> Options:
     return replace(own, inference=True, outputs="all", stages=1, microbatches=1, offload="none")
 
 
+def leaving_room(token: Callable[[int], P], prompt: Callable[[P], T]) -> tuple[P, T]:
+    """Plan a token, which decides the layouts, and then a prompt. `token` takes the bytes that it should leave free.
+
+    Whole weights and caches may be fastest for a token, and leave a prompt too little. The token is then planned again
+    to leave what the prompt lacked, and at last to be as small as it can be.
+    """
+    plan, is_first = token(0), True
+    while True:
+        try:
+            return plan, prompt(plan)
+        except InfeasibleError as error:
+            smaller = token(error.min_memory - plan.peak_memory * is_first)
+            if smaller.peak_memory >= plan.peak_memory:
+                raise
+        plan, is_first = smaller, False
+
+
 def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware) -> tuple[Plan, Traced]:
     """The token's plan and graph."""
     ids, tokens, asked = inputs.get("input_ids"), settings.options.decode or 0, settings.options
@@ -57,17 +78,24 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
     mode = replace(current_mode(own.options, "cpu", False, own.features(hardware.device)), quantize=asked.quantize)
     last = {"logits_to_keep": 1} if "logits_to_keep" in positional_names(model.forward) else {}
 
-    def planned(position: torch.Tensor | None, count: int, mask: torch.Tensor, **given: Any) -> tuple[Plan, Traced]:
+    def traced(position: torch.Tensor | None, count: int, mask: torch.Tensor) -> Traced:
         rows = torch.zeros(batch, count, dtype=torch.long, device="cpu")
         kwargs = {"input_ids": rows, "position_ids": rows.clone(), "attention_mask": mask, "use_cache": True} | last
         arguments = Arguments.of(positional_names(decoder.forward), (position,), kwargs)
-        traced = trace(decoder, decoder.forward, arguments, mode)[0].planned
-        return make_plan(traced, hardware=own.as_planned(hardware), options=own.options, **given), traced
+        return trace(decoder, decoder.forward, arguments, mode)[0].planned
 
-    mask = torch.ones(batch, length, dtype=torch.long, device="cpu")
-    token, traced = planned(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length), mesh=own.mesh)
-    storage = {name: stored_dims(parse_layout(entry.layout)) for name, entry in token.parameters.items()}
-    prompt = planned(None, length, mask, mesh=token.mesh.shape, storage=storage)[0]
+    def plan_token(spare: int) -> Plan:
+        make = functools.partial(make_plan, one_token, own.mesh, rates)
+        return smallest_if_need_be(make, own.options.sparing(spare, rates)) if spare else make(own.options)
+
+    def plan_prompt(token: Plan) -> Plan:
+        storage = {name: stored_dims(parse_layout(entry.layout)) for name, entry in token.parameters.items()}
+        return make_plan(whole_prompt, token.mesh.shape, rates, own.options, storage)
+
+    mask, rates = torch.ones(batch, length, dtype=torch.long, device="cpu"), own.as_planned(hardware)
+    one_token = traced(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length))
+    whole_prompt = traced(None, length, mask)
+    token, prompt = leaving_room(plan_token, plan_prompt)
     entry = DecodeEntry(prompt.step_time, _cache_bytes(token))
     peak = max(token.predicted, prompt.predicted, key=lambda each: each.peak_memory)
     unread = _attention_seconds(token) * (tokens / 2) / decoder.capacity
@@ -78,10 +106,11 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
         time=times,
         peak_memory=peak.peak_memory,
         memory=peak.memory,
+        memory_cap=prompt.predicted.memory_cap,
     )
     return replace(
         token, model=replace(token.model, name=type(model).__name__), options=asked, predicted=predicted, decode=entry
-    ), traced
+    ), one_token
 
 
 def _decoder(model: Any, batch: int, capacity: int, options: Options) -> Decoder:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.analysis.offloading import offload_of
 from autopar.cache import cached
-from autopar.errors import CannotSplit, CaptureError, InfeasibleError, PlanError
+from autopar.errors import CannotSplit, CaptureError, PlanError
 from autopar.frontend.quantization import Codec
 from autopar.frontend.state import State
 from autopar.ir.decisions import Offload
@@ -26,7 +26,7 @@ from autopar.ir.pins import Storage
 from autopar.planning.adapting import adapt_plan
 from autopar.planning.plan import Plan
 from autopar.planning.settled import Settled
-from autopar.planning.solving import complete_plan, make_plan, problem_key
+from autopar.planning.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
 from autopar.planning.tracing import Traced
 from autopar.runtime import cards
 from autopar.runtime.jit.request import Request
@@ -57,7 +57,7 @@ class Planner:
         self.preferred: Plan | None = None
         """A resumed run goes on with its plan, and so bit for bit, if nothing that the plan depends on has changed."""
         self._hardware: Hardware | None = None
-        self._as_planned = settings.as_planned
+        self._as_planned, self._spare = settings.as_planned, settings.spare
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._solved = [self.given] if self.given else []
         """On the first rank."""
@@ -88,7 +88,7 @@ class Planner:
         named = model.named_parameters()
         state = sum(math.prod(codecs[n].packed(tuple(p.shape))[0]) if n in codecs else p.nbytes for n, p in named)
         state += sum(p.nbytes + int(p.numel() * options.optimizer_bytes(p.itemsize)) for p in trained)
-        return state / self.world.size > (options.memory or hardware.memory - hardware.reserve)
+        return state / self.world.size > options.cap(hardware)
 
     def lay_out_parameters(self, request: Request) -> None:
         """See to it that the mesh's shape and the parameters' layouts are decided, as if the lengths were equal."""
@@ -189,9 +189,10 @@ class Planner:
             return self.preferred
         if not traced.model.grad and not options.inference:
             if not self._settled and self.world.control is not None:
-                with contextlib.suppress(CaptureError):  # this call may be one that cannot be differentiated
+                # This call may be one that cannot be differentiated, or larger than any that will be trained on.
+                with contextlib.suppress(CaptureError):
                     training = request.but(mode=replace(request.mode, grad=True)).trace().planned
-                    self._settle(self._smallest_if_need_be(training, hardware))
+                    self._settle(self._smallest_if_need_be(training, hardware, self.options))
             resident = self._optimizer_bytes(request.state)
         for earlier in reversed(self._solved):
             is_usable = Settled.by(earlier) == self._settled and (
@@ -199,7 +200,10 @@ class Planner:
             )
             if plan := is_usable and adapt_plan(earlier, traced, hardware, options, resident):
                 return plan
-        self._solved.append(self._make(traced, hardware, options, resident))
+        if self._spare and not self._settled:
+            self._solved.append(self._smallest_if_need_be(traced, hardware, options.sparing(self._spare, hardware)))
+        else:
+            self._solved.append(self._make(traced, hardware, options, resident))
         return self._solved[-1]
 
     def _still_holds(self, plan: Plan, traced: Traced, hardware: Hardware) -> bool:
@@ -208,7 +212,7 @@ class Planner:
             and self._mesh in (plan.mesh.shape, math.prod(plan.mesh.shape))
             and self._storage.items() <= _storage_of(plan).items()
             and (plan.hardware.name, plan.hardware.memory) == (hardware.name, hardware.memory)
-            and plan.peak_memory <= (self.options.memory or hardware.memory - hardware.reserve)
+            and plan.peak_memory <= self.options.cap(hardware)
         )
 
     def _make(self, traced: Traced, hardware: Hardware, options: Options, resident: int = 0) -> Plan:
@@ -225,12 +229,8 @@ class Planner:
             log.warning("autopar: %s. The parameters leave their stages.", error)
             return made(self._mesh, hardware, options, {}, resident, replace(self._settled, stages=1, homes={}))
 
-    def _smallest_if_need_be(self, traced: Traced, hardware: Hardware) -> Plan:
-        """An evaluation batch may be larger than any that will be trained on."""
-        try:
-            return self._make(traced, hardware, self.options)
-        except InfeasibleError as error:
-            return self._make(traced, hardware, replace(self.options, memory=error.min_memory))
+    def _smallest_if_need_be(self, traced: Traced, hardware: Hardware, options: Options) -> Plan:
+        return smallest_if_need_be(functools.partial(self._make, traced, hardware), options)
 
     def _optimizer_bytes(self, state: State) -> int:
         """On the fullest stage."""

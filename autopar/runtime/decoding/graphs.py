@@ -1,0 +1,113 @@
+"""Fitting the token's graph, the prompt's and their cache under the cap."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.codegen.program import Program
+from autopar.errors import InfeasibleError
+from autopar.frontend.structure import split
+from autopar.ir.plan import PlanData
+from autopar.runtime.decoding.decoder import Decoder, slots_of
+from autopar.runtime.decoding.planning import DecodingSettings, decoding_options, leaving_room
+from autopar.runtime.decoding.storage import Storage
+from autopar.runtime.runner import Runner
+
+LEAST_CAPACITY = 128
+MAX_SHAPES = 8
+"""A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
+
+
+class TooManyShapes(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is left of a call of `generate`."""
+
+    cache: Any
+    like: Any
+    """A cache of that kind which has seen a token, and so shows its sizes."""
+    batch: int
+    length: int
+    """The position of the next token."""
+    needed: int
+    """The least capacity."""
+    token: Callable[[], Mapping[str, Any]]
+    """The next token's inputs, padded to the decoder's capacity."""
+    prompt: Mapping[str, Any] | None
+    """None if it has run."""
+
+
+class Graphs:
+    """Those of one model. They share a runner, and so the layouts of the weights and the cache."""
+
+    def __init__(self, trainer: Runner, decoder: Decoder) -> None:
+        self._trainer, self.decoder, self.storage = trainer, decoder, Storage(decoder)
+        self.runner = self._new_runner()
+        self._shapes: set[object] = set()
+        self._tight: set[object] = set()
+        """Sizes that have no room for a larger cache than they need."""
+
+    def open(self, work: Work) -> None:
+        """Compile what is missing, allocate the cache, and move the call's entries into it."""
+        runner = self.runner
+        try:
+            token = self._fit(work)
+        except InfeasibleError as error:
+            self.runner = runner
+            message = f"{work.batch} rows of {work.needed} tokens cannot be generated: {error}"
+            raise InfeasibleError(message, error.min_memory + self._trainer.memory_held()) from None
+        self.storage.allocate(token.layouts, self.runner.world)
+        self.storage.take_over(work.cache)
+
+    def _fit(self, work: Work) -> Program:
+        """Best is a cache with room for later calls, in the layouts so far. Failing that, both are cut to fit."""
+        sizes = work.batch, work.length, work.needed
+        roomy = max(LEAST_CAPACITY, self.decoder.capacity, 1 << (work.needed - 1).bit_length())
+        with contextlib.suppress(InfeasibleError):
+            token = self._token(work, work.needed if sizes in self._tight else roomy)
+            self._prompt(work)
+            return token
+        self._tight.add(sizes)
+
+        def anew(spare: int) -> PlanData:
+            self.runner = self._new_runner(spare)
+            return self._token(work, work.needed).plan
+
+        leaving_room(anew, lambda _: self._prompt(work))
+        return self._token(work, work.needed)
+
+    def _token(self, work: Work, capacity: int) -> Program:
+        decoder, runner = self.decoder, self.runner
+        dtype = torch.bfloat16 if runner.options.precision else None
+        decoder.adapt(work.cache, slots_of(work.like, decoder.model.config, capacity, dtype), capacity)
+        inputs = work.token()
+        shape = work.batch, capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])
+        if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
+            raise TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
+        self.storage.declare(work.batch, runner.world)
+        program = runner.program_for((position(work.length),), inputs)
+        self._shapes.add(shape)
+        return program
+
+    def _prompt(self, work: Work) -> None:
+        if work.prompt is not None:
+            self.runner.program_for((None,), work.prompt)
+
+    def _new_runner(self, spare: int = 0) -> Runner:
+        trainer, held = self._trainer, self._trainer.memory_held()
+        cap = trainer.planner.first.predicted.memory_cap if trainer.planner.first else trainer.options.memory
+        mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
+        options = decoding_options(trainer.options, cap and max(1, cap - held))
+        settings = DecodingSettings(mesh, options, {}, trainer.settings.hardware, spare=spare)
+        return Runner(self.decoder, replace(trainer.world, has_own_rows=False), settings, is_trained=False)
+
+
+def position(length: int) -> Tensor:
+    return torch.tensor(length, device="cpu")
