@@ -99,7 +99,6 @@ def peaks(folder: str) -> list[int]:
     context, found = multiprocessing.get_context("fork"), []
 
     def measure(set_up: Setup, results: Any) -> None:
-        torch.set_num_threads(1)  # rebuilds torch's pool after the fork; threads that race to do so can abort
         step, model = prepared(set_up)
         results.put(peak_bytes(step, functools.partial(state, model)))
 

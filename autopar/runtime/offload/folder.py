@@ -105,6 +105,9 @@ class Folder(Tier):
             os.rename(draft, name := os.path.abspath(draft + _SUFFIX))  # only now may another job's sweep see it
         weakref.finalize(self, _remove, name, self.file, os.getpid())
         self._reader, self._writer = (ThreadPoolExecutor(1, f"autopar-{job}") for job in ("fetch", "stash"))
+        for thread in (self._reader, self._writer):
+            # A thread's first use of torch rebuilds torch's pool after a fork. Two that race to do so can abort.
+            thread.submit(torch.get_num_threads).result()
 
     def allocate(self, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> _Filed:
         return _Filed(self, shape, dtype, strides)
