@@ -44,6 +44,7 @@ from autopar._torch.kernels import (
     when_cuda_starts,
     with_dynamic_dims,
 )
+from autopar._torch.recording import Recording, graph_module
 from autopar._torch.sizes import SizeEnvironment, environment_of
 from autopar._torch.subclasses import (
     OnOneRank,

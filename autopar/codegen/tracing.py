@@ -93,17 +93,16 @@ class Tracer:
         while it waits for collectives, which takes more memory. The inputs at the `trusted` positions are sure to
         have the strides of their fakes.
         """
-        labels: dict[fx.Node, str] = {}
+        recording = _torch.Recording(self._definitions())
 
         def run(*tensors: Tensor) -> list[Tensor]:
             found = function(*tensors)
-            labels.update((_torch.node_of(tensor), local.value.name) for local, tensor in found.items())
+            for local, tensor in found.items():
+                recording.node_of(tensor).meta["label"] = local.value.name
             return [found[local] for local in outputs]
 
         with _torch.clean_slate():
-            module = _torch.trace(run, inputs, self._definitions(), fake_mode(self.symbols))
-        for node, label in labels.items():
-            node.meta["label"] = label
+            module = recording.run(run, inputs, fake_mode(self.symbols))
         merge_reshapes(module.graph)
         share_casts(module.graph)
         absorb_neighbours(module.graph)

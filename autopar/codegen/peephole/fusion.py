@@ -51,7 +51,7 @@ def fuse(module: fx.GraphModule, device: str) -> fx.GraphModule:
         for index, node in enumerate(outputs):
             found[node] = graph.call_function(operator.getitem, (call, index))
             found[node].meta = node.meta
-    return fx.GraphModule(module, graph)
+    return _torch.graph_module(module, graph)
 
 
 def hidden_bytes(group: fx.Graph, device: str) -> int:
@@ -203,4 +203,4 @@ def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], l
         copied(node)
     outputs = [node for node in group if not members.issuperset(readers(node))]
     graph.output([found[node] for node in outputs])
-    return fx.GraphModule({}, graph), inputs, outputs
+    return _torch.graph_module({}, graph), inputs, outputs

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from autopar import ops
+from autopar import _torch, ops
 from autopar.codegen.peephole.nodes import is_mutation, is_view, is_wait, storages
 from autopar.ops.float8 import scaled_mm
 
@@ -60,7 +60,7 @@ def cut_at_waits(whole: fx.Graph, rounds: int) -> Iterator[fx.GraphModule]:
         if index < rounds:
             passed = [node for node in found if needed[node] > index]
             graph.output([found[node] for node in passed])
-        yield fx.GraphModule({}, graph)
+        yield _torch.graph_module({}, graph)
 
 
 def _sent(wait: fx.Node) -> list[fx.Node]:
