@@ -18,7 +18,7 @@ from autopar.frontend.reads import Reads
 from autopar.frontend.state import State
 from autopar.ir.graph import Role
 from autopar.ir.sizes import Lengths
-from autopar.planning.tracing import Traced
+from autopar.planning.tracing import Traced, collecting_seldom
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.lengths import Family, History, as_capture_error, fits
@@ -120,6 +120,7 @@ class Variants:
         """After the model's parameters have been replaced."""
         self.state = self._states[self.state.reads] = State(self._model, self.state.reads)
 
+    @collecting_seldom()
     def add(self, request: Request, stopped: Sequence[Variant]) -> Variant:
         self.calm = 0
         with self._agreement.or_fail():
