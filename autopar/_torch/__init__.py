@@ -34,6 +34,7 @@ from autopar._torch.groups import (
 )
 from autopar._torch.kernels import (
     add_to_each,
+    after_first_call,
     bytes_allocated_by,
     compile_boxed,
     copy_each,

@@ -60,6 +60,11 @@ def bytes_allocated_by(compiled: Any) -> int:
     )
 
 
+def after_first_call(compiled: Any) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+    """What `compile_boxed` returned, without the bookkeeping that only its first call needs."""
+    return compiled.current_callable  # type: ignore[no-any-return]
+
+
 def _keyed_by_vector_width() -> contextlib.AbstractContextManager[None]:
     """Inductor's cache would hand code that was written for AVX2 to an AVX-512 build, which corrupts the heap."""
     from torch._inductor.cpu_vec_isa import pick_vec_isa

@@ -18,6 +18,7 @@ from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine
+from autopar.codegen.immediate import use_immediate
 from autopar.codegen.peephole import kernels
 from autopar.codegen.peephole.batches import batch_calls
 from autopar.codegen.peephole.fusion import hidden_bytes
@@ -39,10 +40,11 @@ class Linker:
         backend: str,
         is_symbolic: bool,
         tier: Tier | None,
+        shares_memory: bool,
     ) -> None:
         """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
         self._device, self._spare, self._library = device, spare, library
-        self._is_symbolic, self._tier = is_symbolic, tier
+        self._is_symbolic, self._tier, self._shares_memory = is_symbolic, tier, shares_memory
         self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
         self._modules: dict[Code | LoopCode | TransferCode, nn.Module] = {}
         self._groups: dict[Hashable, nn.Module] = {}
@@ -118,6 +120,8 @@ class Linker:
             matmuls.use_onednn(graph, self._spare)
         if self._device.type == "cpu":
             live.skip_dead_tokens(graph, self._spare, self._uses_onednn)
+        if self._shares_memory:
+            use_immediate(graph)
         if self._device.type == "cuda":
             batch_calls(graph)
         self.graphs.append(

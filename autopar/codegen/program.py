@@ -9,7 +9,7 @@ from torch import fx
 
 from autopar import ops
 from autopar.codegen.backend.flexible import Library
-from autopar.codegen.emit import Emitted, Routine
+from autopar.codegen.emit import Emitted, Emitter, Routine
 from autopar.codegen.link import Linker
 from autopar.codegen.transfers import Tier
 from autopar.ir.graph import Role
@@ -26,14 +26,20 @@ def link(
     code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None, tier: Tier | None = None
 ) -> "Program":
     """With a `library`, fused groups take their sizes as arguments, and are compiled once for all sizes."""
-    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter.backend, device, library, tier))
+    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter, device, library, tier))
 
 
 def linker_for(
-    plan: PlanData, schedule: Schedule, backend: str, device: torch.device, library: Library | None, tier: Tier | None
+    plan: PlanData,
+    schedule: Schedule,
+    emitter: Emitter,
+    device: torch.device,
+    library: Library | None,
+    tier: Tier | None,
 ) -> Linker:
     spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-    return Linker(device, max(0, spare), library, backend, schedule.graph.symbols is not None, tier)
+    is_symbolic = schedule.graph.symbols is not None
+    return Linker(device, max(0, spare), library, emitter.backend, is_symbolic, tier, emitter.place.shares_memory)
 
 
 class Program(ABC):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +11,12 @@ from torch import Tensor
 from autopar import _torch
 from autopar.analysis.conversions import Move
 from autopar.analysis.cost import BUCKETED_BYTES
+from autopar.codegen import immediate
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
 from autopar.ops import buckets
-
-c10d = _torch.collectives
 
 FEW = 8
 """gloo's gather and reduce-scatter go through copies of the whole tensor, and take up to five times as long as sending
@@ -34,6 +34,12 @@ class Place:
     device: str = "cpu"
     window: Window | None = None
     """Inside a chunk loop, the turn that is running."""
+
+    @property
+    def shares_memory(self) -> bool:
+        """Along every axis that has several devices."""
+        pairs = zip(self.groups, self.mesh, strict=False)
+        return {name.startswith(immediate.SHARED) for name, size in pairs if size > 1} == {True}
 
     @staticmethod
     def first(mesh: Mesh, device: str = "cpu") -> "Place":
@@ -114,16 +120,18 @@ def _send(collective: Collective, place: Place) -> Tensor:
         place.coordinate[collective.axis],
         place.groups[collective.axis],
     )
+    is_immediate = place.shares_memory and size > 1 and not (x.requires_grad or _torch.is_under_dispatch_mode())
+    c10d: Any = immediate if is_immediate else _torch.collectives
     match collective.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
             copy = x.clone(memory_format=torch.contiguous_format)
             return _torch.arrived(c10d.all_reduce_(copy, collective.op, group))
         case Move.ALL_GATHER, True:
-            return _gather_by_broadcasts(x, size, own, group)
+            return _gather_by_broadcasts(c10d, x, size, own, group)
         case Move.ALL_GATHER, _:
             return _torch.arrived(c10d.all_gather_into_tensor(x.contiguous()[None], size, group))
         case Move.REDUCE_SCATTER, True:
-            return _reduce_by_exchanges(x, collective.op, own, group)
+            return _reduce_by_exchanges(c10d, x, collective.op, own, group)
         case Move.REDUCE_SCATTER, _:
             return _torch.arrived(c10d.reduce_scatter_tensor(x.contiguous(), collective.op, size, group))[0]
     received, sent = collective.counts or ([1] * size, [1] * size)
@@ -143,7 +151,7 @@ def _pretend(collective: Collective, size: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _gather_by_broadcasts(x: Tensor, size: int, own: int, group: str) -> Tensor:
+def _gather_by_broadcasts(c10d: Any, x: Tensor, size: int, own: int, group: str) -> Tensor:
     result = torch.empty(size, *x.shape, dtype=x.dtype, device=x.device)
     result[own].copy_(x)
     for source in range(size if x.numel() else 0):
@@ -151,7 +159,7 @@ def _gather_by_broadcasts(x: Tensor, size: int, own: int, group: str) -> Tensor:
     return _torch.arrived(result)
 
 
-def _reduce_by_exchanges(shares: Tensor, op: str, own: int, group: str) -> Tensor:
+def _reduce_by_exchanges(c10d: Any, shares: Tensor, op: str, own: int, group: str) -> Tensor:
     size, arriving = len(shares), []
     for shift in range(1, size):
         source, target = (own - shift) % size, (own + shift) % size

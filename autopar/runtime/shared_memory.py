@@ -4,6 +4,7 @@ gloo sends through the kernel's network stack, from threads that need the cores 
 small buffer that the other has mapped, and says so through a pipe. Each collective is over when its call returns.
 """
 
+import functools
 import mmap
 import os
 import select
@@ -28,6 +29,7 @@ SPIN = 2e-3
 _CLOSED = (-1).to_bytes(8, "little", signed=True)
 
 Combine = Callable[[Tensor, Tensor], object]
+_COMBINE: dict[str, Combine] = {"sum": Tensor.add_, "max": Tensor.clamp_min_, "min": Tensor.clamp_max_}
 
 
 class _Channel:
@@ -42,6 +44,7 @@ class _Channel:
         self.address = (f"/proc/{os.getpid()}/fd/{self._memory}", f"/proc/{os.getpid()}/fd/{self._spare}", token)
         self._poll = select.poll()
         self._poll.register(self._bell, select.POLLIN)
+        self._slot = functools.lru_cache(256)(self._view)
 
     def connect(self, memory: str, bell: str, token: bytes) -> None:
         """Raises OSError if the paths do not lead to the other rank, as from another container."""
@@ -60,10 +63,10 @@ class _Channel:
 
     def send(self, part: Tensor) -> None:
         self._turn += 1
-        if part.nbytes:
-            self._outbox[self._turn % 2, : part.nbytes].view(part.dtype).copy_(part)
+        if size := part.nbytes:
+            self._slot(True, self._turn % 2, part.dtype, part.shape).copy_(part)
         try:
-            os.write(self._rope, part.nbytes.to_bytes(8, "little"))
+            os.write(self._rope, size.to_bytes(8, "little"))
         except BrokenPipeError:
             raise dist.DistError("another rank has ended") from None
 
@@ -76,7 +79,12 @@ class _Channel:
             raise dist.DistError(f"another rank has not come to a collective within {timeout:g} s")
         if os.read(self._bell, 8) != like.nbytes.to_bytes(8, "little"):
             raise dist.DistError("another rank has ended, or has left a collective")
-        return self._inbox[self._turn % 2, : like.nbytes].view(like.dtype)
+        return self._slot(False, self._turn % 2, like.dtype, like.shape)
+
+    def _view(self, is_outgoing: bool, slot: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+        box = self._outbox if is_outgoing else self._inbox
+        with torch.inference_mode(False):
+            return box[slot, : shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -89,37 +97,42 @@ class SharedGroup(dist.ProcessGroup):
     def __init__(self, rank: int, channels: dict[int, _Channel], slot: int, timeout: float) -> None:
         super().__init__(rank, len(channels) + 1)  # type: ignore[call-arg, arg-type]
         self._own, self._channels, self._slot, self._timeout = rank, channels, slot, timeout
+        self._count, self._nothing = len(channels) + 1, torch.empty(0, device="cpu")
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
-        x, ranks = tensors[0].view(-1), range(self.size())
-        sent = [x if self._own == options.rootRank else x[:0] for _ in ranks]
-        self._exchange(sent, [x if rank == options.rootRank else x[:0] for rank in ranks], Tensor.copy_)
+        self.hand_out(tensors[0], options.rootRank)
         return _torch.finished_work(tensors)
 
     def all_to_all_single(self, result: Tensor, x: Tensor, received: list[int], sent: list[int], _: Any) -> Any:  # type: ignore[override]
-        shares, targets = ([part.view(-1) for part in y.split(n)] for y, n in ((x, sent), (result, received)))
-        targets[self._own].copy_(shares[self._own])
-        self._exchange(shares, targets, Tensor.copy_)
+        self.trade(result, x, received, sent)
         return _torch.finished_work(result)
 
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
-        """Each rank reduces one share and hands it out, so all get the same bits. Two get them by a mere swap."""
-        kinds = (
-            (dist.ReduceOp.SUM, Tensor.add_),
-            (dist.ReduceOp.MAX, Tensor.clamp_min_),
-            (dist.ReduceOp.MIN, Tensor.clamp_max_),
+        self.reduce_all(
+            tensors[0], next(op for op in _COMBINE if options.reduceOp == getattr(dist.ReduceOp, op.upper()))
         )
-        x, combine = tensors[0].view(-1), next(combine for kind, combine in kinds if options.reduceOp == kind)
-        if self.size() == 2:
-            self._exchange([x, x], [x, x], combine)
-        else:
-            shares = x.tensor_split(self.size())
-            own = [shares[self._own]] * self.size()
-            self._exchange(shares, own, combine)
-            self._exchange(own, shares, Tensor.copy_)
         return _torch.finished_work(tensors)
+
+    def hand_out(self, x: Tensor, source: int) -> None:
+        sent = [x if self._own == source else self._nothing] * self._count
+        self._exchange(sent, [x if rank == source else self._nothing for rank in range(self._count)], Tensor.copy_)
+
+    def trade(self, result: Tensor, x: Tensor, received: list[int], sent: list[int]) -> None:
+        shares, targets = x.split_with_sizes(sent), result.split_with_sizes(received)
+        targets[self._own].copy_(shares[self._own])
+        self._exchange(shares, targets, Tensor.copy_)
+
+    def reduce_all(self, x: Tensor, op: str) -> None:
+        """Each rank reduces one share and hands it out, so all get the same bits. Two get them by a mere swap."""
+        if self._count == 2:
+            self._exchange([x, x], [x, x], _COMBINE[op])
+        else:
+            shares = x.view(-1).tensor_split(self._count)
+            own = [shares[self._own]] * self._count
+            self._exchange(shares, own, _COMBINE[op])
+            self._exchange(own, shares, Tensor.copy_)
 
     def disconnect(self) -> None:
         """Wakes the other ranks from any collective, now or later."""
@@ -127,16 +140,23 @@ class SharedGroup(dist.ProcessGroup):
             channel.close()
 
     def _exchange(self, sent: Sequence[Tensor], targets: Sequence[Tensor], combine: Combine) -> None:
-        """Both have a flat tensor for each rank."""
-        step = self._slot // sent[0].element_size()
-        lengths = {rank: max(sent[rank].numel(), targets[rank].numel()) for rank in self._channels}
-        for start in range(0, max(lengths.values()), step):
-            active = [(rank, channel) for rank, channel in self._channels.items() if start < lengths[rank]]
+        """Both have a contiguous tensor for each rank."""
+        sizes = {rank: max(sent[rank].nbytes, targets[rank].nbytes) for rank in self._channels}
+        for start in range(0, max(sizes.values()), self._slot):
+            active = [(rank, channel) for rank, channel in self._channels.items() if start < sizes[rank]]
             for rank, channel in active:
-                channel.send(sent[rank][start : start + step])
+                channel.send(self._piece(sent[rank], start))
             for rank, channel in active:
-                target = targets[rank][start : start + step]
-                combine(target, channel.receive(target, self._timeout))
+                target = self._piece(targets[rank], start)
+                received = channel.receive(target, self._timeout)
+                if target.nbytes:
+                    combine(target, received)
+
+    def _piece(self, x: Tensor, start: int) -> Tensor:
+        """What fills a slot, from this byte on."""
+        if not start and x.nbytes <= self._slot:
+            return x
+        return x.view(-1)[start // x.itemsize : (start + self._slot) // x.itemsize]
 
 
 def shared_group(group: dist.ProcessGroup) -> SharedGroup | None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autopar import _torch
+from autopar.codegen.immediate import SHARED
 from autopar.codegen.transport import Place
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
@@ -28,7 +29,6 @@ MeshLike = DeviceMesh | Sequence[int] | int | str | None
 
 TIMEOUT = datetime.timedelta(minutes=30)
 """How long a rank waits for the others, if autopar starts the process group. Solving and compiling count."""
-SHARED = "shared-"
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from autopar.codegen import immediate
 from autopar.runtime.shared_memory import BUFFER, shared_group
 from autopar.runtime.world import join
+from tests.models import Stack
+from tests.parity import assert_same_step, pair
 
 
 def like_gloo():
@@ -37,6 +40,21 @@ def like_gloo():
 
 def test_it_gives_what_gloo_gives(three):
     assert three.run(like_gloo) == [(True,)] * 3
+
+
+def called_directly():
+    compiled, plain = pair(Stack(depth=2), strategy="fsdp")
+    x = torch.randn(12, 8)
+    with torch.inference_mode():  # what it keeps of the buffers must serve outside this mode too
+        torch.testing.assert_close(compiled(x), plain(x))
+    assert_same_step(compiled, plain, x)
+    targets = {node.target for graph in compiled.graphs for node in graph.graph.nodes if node.op == "call_function"}
+    assert not [target for target in targets if "c10d" in str(target)]
+    return {target.__name__ for target in targets if target.__module__ == immediate.__name__}
+
+
+def test_a_program_calls_it_without_the_dispatcher(three):
+    assert all(names >= {"broadcast_", "all_to_all_single"} for names in three.run(called_directly))
 
 
 def is_shared(name, values):

@@ -36,7 +36,7 @@ class Compiled(nn.Module):
             outputs = compiled(inputs)
             assert [TensorType.of(output) for output in outputs] == self._types, "Inductor changed a result's type"
             aliases = set(_aliases(outputs, storages))
-            self._compiled[key] = compiled, aliases
+            self._compiled[key] = _torch.after_first_call(compiled), aliases
         return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
 
 

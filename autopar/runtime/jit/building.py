@@ -53,5 +53,5 @@ def build(
         stage, channels = place.coordinate[0], Channels(world)
         inner = {"coordinate": place.coordinate[1:] or (0,), "groups": place.groups[1:]}
         place = replace(place, mesh=plan.stage_mesh, **inner)  # type: ignore[arg-type]
-    linker = linker_for(plan, schedule, backend, world.device, library, tier)
-    return PipelinedProgram(schedules, plan, Emitter(place, backend), linker, world.device, stage, channels)
+    linker = linker_for(plan, schedule, emitter := Emitter(place, backend), world.device, library, tier)
+    return PipelinedProgram(schedules, plan, emitter, linker, world.device, stage, channels)
