@@ -136,9 +136,10 @@ class Runner:
         with torch.random.fork_rng(devices=[]):
             self._prepare(*self._request(self.model, args, kwargs, grad=True), Attempts())
 
-    def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+    def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_repeated: bool = False) -> Program:
         """That of a call without gradients. No parameter moves."""
-        return self._variant(*self._request(self.model, args, kwargs, grad=False), Attempts())[0].program
+        arguments, request = self._request(self.model, args, kwargs, grad=False)
+        return self._variant(arguments, replace(request, is_repeated=is_repeated), Attempts())[0].program
 
     def reclaim(self) -> None:
         """After another runner has had the parameters: give them training's layouts again, if there is training."""

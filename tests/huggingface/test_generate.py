@@ -167,6 +167,13 @@ def test_a_finished_rows_cache_is_not_read():
         assert [call.args[1].size(2) for call in attention.call_args_list[-len(wanted) :]] == wanted
 
 
+def test_a_second_batch_size_gets_a_tokens_graph_with_its_sizes_compiled_in():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
+    for rows in (2, 1):
+        assert_generates_alike(compiled, plain, {name: x[:rows] for name, x in prompts().items()})
+        assert compiled.generate.func._graphs.runner.program.linker._library is None
+
+
 def test_a_model_that_a_processor_changes_between_tokens_is_traced_anew():
     compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
     inputs, found = prompts(), []

@@ -92,7 +92,7 @@ class Graphs:
         if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
             raise TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
         self.storage.declare(work.batch, runner.world)
-        program = runner.program_for((position(work.length),), inputs)
+        program = runner.program_for((position(work.length),), inputs, is_repeated=True)
         self._shapes.add(shape)
         return program
 

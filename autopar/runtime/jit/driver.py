@@ -31,7 +31,8 @@ class Driver:
         """
         plan = self.planner.plan(request, traced.at(lengths), traced.splitter.is_fixed)
         world, mode = self.planner.world, replace(traced.model, fingerprint="")
-        library = self._library if lengths or mode in self._kernels else None  # a second shape will not be the last
+        will_vary = mode in self._kernels and not request.is_repeated  # a second shape will not be the last
+        library = self._library if lengths or will_vary else None
         log.info("emitting the program; its kernels compile when they first run")
         with world.all_or_none():
             tier = self.planner.tier if plan.offload else None

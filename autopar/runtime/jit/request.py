@@ -27,6 +27,8 @@ class Request:
     batch: LocalBatch | None = None
     knowledge: Knowledge = field(default_factory=Knowledge)
     """Tracing adds to its lessons."""
+    is_repeated: bool = False
+    """Whether calls with these very shapes will be so many and so short that they are worth a program of their own."""
 
     def trace(self) -> Traced:
         """Only the first call traces."""

@@ -180,6 +180,8 @@ class Variants:
 
     def _for_all_shapes(self, request: Request, stopped: Sequence[Variant]) -> Variant | None:
         """A symbolic program, if the shapes have varied and the model allows one."""
+        if request.is_repeated:
+            return None
         try:
             return self._extend(self._history(request), request, stopped)
         except AutoparError as error:
