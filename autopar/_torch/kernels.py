@@ -62,7 +62,7 @@ def bytes_allocated_by(compiled: Any) -> int:
 
 def after_first_call(compiled: Any) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
     """What `compile_boxed` returned, without the bookkeeping that only its first call needs."""
-    return compiled.current_callable  # type: ignore[no-any-return]
+    return getattr(compiled, "current_callable", compiled)  # type: ignore[no-any-return]
 
 
 def _keyed_by_vector_width() -> contextlib.AbstractContextManager[None]:

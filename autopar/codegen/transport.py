@@ -120,8 +120,7 @@ def _send(collective: Collective, place: Place) -> Tensor:
         place.coordinate[collective.axis],
         place.groups[collective.axis],
     )
-    is_immediate = place.shares_memory and size > 1 and not (x.requires_grad or _torch.is_under_dispatch_mode())
-    c10d: Any = immediate if is_immediate else _torch.collectives
+    c10d: Any = immediate if place.shares_memory and size > 1 and not x.requires_grad else _torch.collectives
     match collective.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
             copy = x.clone(memory_format=torch.contiguous_format)

@@ -1,7 +1,6 @@
 """The order in which a step starts collectives, computes, and waits."""
 
 from dataclasses import replace
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,9 +11,7 @@ from tests.parity import SLOW_CHIPS, assert_same_step, pair
 LETTERS = {"broadcast_": "g", "all_to_all_single": "r", "all_reduce_": "a", "wait_tensor": "w", "addmm": "m", "mm": "m"}
 
 
-@mock.patch("autopar.runtime.world._quickest", lambda group: (group.group_name, group))
 def events(strategy):
-    """Over gloo, as a collective through shared memory is over when it starts."""
     hardware = replace(SLOW_CHIPS, link_bandwidth=1e6)
     compiled, plain = pair(Stack(depth=4), strategy=strategy, hardware=hardware)
     x, seen = torch.randn(512, 8), []
