@@ -28,6 +28,8 @@ FUSED_SHARE = 0.1
 """What it costs to compute an element inside another kernel, as a share of moving it through memory."""
 EXCHANGED = 8
 """About this many of a block's weights are gathered, or gradients reduced, with one wait for the slowest rank."""
+KEY_BLOCK = 512
+"""PyTorch's attention on a CPU skips only whole blocks of so many keys."""
 BUCKETED_BYTES = 2**20
 """Between CPUs, parameters and gradients up to this size travel together. Between GPUs, all do."""
 
@@ -120,7 +122,7 @@ class Costs:
         dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
         is_float8 = bottleneck is Bottleneck.FLOAT8 or node.call.named.get("float8")
         rate = self.hardware.matmul_rate(torch.float8_e4m3fn if is_float8 else dtype)
-        rate *= self.hardware.attention_share if bottleneck is Bottleneck.ATTENTION else 1
+        rate *= _attention_share(node.call, self.hardware) if bottleneck is Bottleneck.ATTENTION else 1
         is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
         rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
         share = _share(node.call, strategy, self.mesh)
@@ -214,6 +216,14 @@ def all_to_all_seconds(traffic: Traffic, mesh: Mesh, hardware: Hardware) -> floa
         return 2 * hardware.skew + traffic.calls * link.latency + traffic.bytes / link.bandwidth
     bandwidth, latency = hardware.all_to_all(mesh, traffic.axis)
     return traffic.calls * (hardware.kernel_latency + latency) + traffic.bytes / bandwidth
+
+
+def _attention_share(call: Call, hardware: Hardware) -> float:
+    """Of the matmul rate. A CPU's is given for causal attention over one block of keys, which wastes half its work."""
+    if hardware.device != "cpu":
+        return hardware.attention_share
+    wasted = min(1, KEY_BLOCK / max(1, hint(call.named["k"].shape[2]))) if call.named["causal"] else 0
+    return 2 * hardware.attention_share / (1 + wasted)
 
 
 def _share(call: Call, strategy: Strategy, mesh: Mesh) -> float:

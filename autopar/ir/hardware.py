@@ -53,7 +53,7 @@ class Hardware:
     float32_flops: float | None = None
     """FLOP/s of 32-bit matmuls; `flops` if None. 64-bit matmuls get half of it."""
     attention_share: float = 0.6
-    """The share of the matmul rate that fused attention reaches."""
+    """The share of the matmul rate that fused attention reaches. On a CPU, causal attention over 512 tokens."""
     peak_flops: float | None = None
     """The data sheet's 16-bit FLOP/s, which MFU is a share of; `flops` if None."""
     devices_per_node: int | None = None

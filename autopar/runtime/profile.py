@@ -12,6 +12,7 @@ import torch
 
 from autopar import _torch, cache, ops
 from autopar.analysis.conversions import Move
+from autopar.analysis.cost import KEY_BLOCK
 from autopar.codegen.backend import matmuls
 from autopar.codegen.transport import Collective, communicate
 from autopar.ir.hardware import Hardware, Link, as_configured, this_machine
@@ -79,25 +80,34 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
 
 def _rates(world: World, repeats: int) -> dict[str, Any]:
     is_gpu = world.device.type == "cuda"
-    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (1024, 512, 2**24)  # the last is beyond a cache
+    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (1024, KEY_BLOCK, 2**24)  # the last is beyond a cache
 
     def rate(work: float, run: Callable[..., object], shape: tuple[int, ...], dtype: torch.dtype) -> float:
         x = torch.rand(shape, device=world.device, generator=torch.Generator(world.device)).to(dtype)
         y = x.clone()
         return work / _seconds(world, lambda: run(x, y), repeats)
 
+    def layer_rate(mm: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
+        """Of a linear layer's three matmuls, less the time of packing, which the cost model adds."""
+        rows = side if is_gpu else 256  # on a CPU: few rows, and a weight that is not in the cache
+
+        def layer(weight: torch.Tensor, x: torch.Tensor) -> None:
+            y = mm(x[:rows], weight.T)
+            mm(y, weight), mm(y.T, x[:rows])
+
+        seconds = 1 / rate(3, layer, (4 * side, side), torch.float32)
+        packing = this_machine(world.device).packing * 4 * side * (4 * side + 5 * rows) / bandwidth
+        return 8 * rows * side**2 / max(seconds - packing, seconds / 2)
+
     def attend(q: torch.Tensor, k: torch.Tensor) -> None:
         visibility = (None, None, None, True, 0.1)
         ops.attention_backward(q, q, k, k, *ops.attention(q, k, k, *visibility), *visibility)
 
     with _torch.clean_slate():
-        rows = side if is_gpu else 256  # on a CPU, a layer's matmul: few rows, and a weight that is not in the cache
-        wide = rate(8 * rows * side**2, lambda x, y: y[:rows] @ x.T, (4 * side, side), torch.float32)
-        compiled = wide
+        bandwidth = rate(12 * count, torch.Tensor.add_, (count,), torch.float32)
+        compiled = wide = layer_rate(torch.mm)
         if not is_gpu and matmuls.prefers_onednn():
-            compiled = rate(
-                8 * rows * side**2, lambda x, y: matmuls.matmul(y[:rows], x.T, None, 0), (4 * side, side), torch.float32
-            )
+            compiled = layer_rate(functools.partial(matmuls.matmul, bias=None, scratch=matmuls.MAX_SCRATCH))
         small = side if is_gpu else 256  # some CPUs only emulate 16 bits
         narrow = rate(2 * small**3, torch.mm, (small, small), torch.bfloat16)
         heads = (1, 16 if is_gpu else 4, tokens, 128 if is_gpu else 64)
@@ -109,7 +119,7 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
             "float32_flops": wide,
             "compiled_gain": compiled / wide,
             "attention_share": min(1.0, attention / (narrow if is_gpu else wide)),
-            "memory_bandwidth": rate(12 * count, torch.Tensor.add_, (count,), torch.float32),
+            "memory_bandwidth": bandwidth,
             "kernel_latency": 1 / rate(100, lambda x, y: [x + y for _ in range(100)], (1,), torch.float32),
         }
 
