@@ -105,7 +105,7 @@ def values_and_scales(
     if format != "nf4":
         return codes.view(torch.int8 if format == "int8" else E4M3).float(), scale
     shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=x.device)[:, None]  # a `cat` would not fuse
-    return (decode or _selected)(((codes[..., None, :] >> shifts) & 15).to(torch.int32)).flatten(-2), scale
+    return (decode or nf4_values)(((codes[..., None, :] >> shifts) & 15).to(torch.int32)).flatten(-2), scale
 
 
 def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -120,11 +120,11 @@ def multiplied(x: Tensor, weight: Tensor, format: str) -> Tensor:
     if format != "nf4":
         return (values * scales * rows).sum((-2, -1)).to(x.dtype)
     codes, (low, high) = weight[..., :-4].to(torch.int32), rows.chunk(2, -1)
-    return ((_selected(codes & 15) * low + _selected(codes >> 4) * high) * scales).sum((-2, -1)).to(x.dtype)
+    return ((nf4_values(codes & 15) * low + nf4_values(codes >> 4) * high) * scales).sum((-2, -1)).to(x.dtype)
 
 
-def _selected(codes: Tensor) -> Tensor:
-    """A table as a tree of selections, which fuses and vectorizes."""
+def nf4_values(codes: Tensor) -> Tensor:
+    """Of the lowest four bits. The table is a tree of selections, which fuses and vectorizes."""
     found: list[Any] = list(NF4)
     for bit in (1, 2, 4, 8):
         is_set = (codes & bit) != 0

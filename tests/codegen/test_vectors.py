@@ -30,3 +30,9 @@ def test_it_agrees_with_the_operator(op):
     torch.manual_seed(0)
     arguments = CASES[op]()
     torch.testing.assert_close(ONE_ROW[op](*arguments), op(*arguments), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("block", [16, 64])
+def test_nf4_codes_are_read_by_the_word(block):
+    arguments = torch.randn(2, 128), pack(torch.randn(8, 128), "nf4", block), "nf4"
+    torch.testing.assert_close(ONE_ROW[packed_mm](*arguments), packed_mm(*arguments), atol=1e-4, rtol=1e-4)

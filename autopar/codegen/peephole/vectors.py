@@ -4,6 +4,7 @@ One core reads memory faster from several places at once. With 4, a token's matm
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from autopar.ir.sizes import surely
 from autopar.ops import attention
 from autopar.ops.decoding import are_few
-from autopar.ops.packing import multiplied, packed_mm
+from autopar.ops.packing import multiplied, nf4_values, packed_mm
 from autopar.ops.sdpa import token_major
 
 aten = torch.ops.aten
@@ -36,15 +37,23 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
     return product if product is NotImplemented else product + bias
 
 
+_FIELDS: dict[str, tuple[int, Callable[[Tensor, int], Tensor]]] = {
+    "int8": (1, lambda words, index: ((words << (24 - 8 * index)) >> 24).float()),
+    "nf4": (2, lambda words, index: nf4_values(words >> (4 * index))),
+}
+"""How many codes a byte has, and the value of a word's code of some index."""
+
+
 def _packed_mm(x: Tensor, weight: Tensor, format: str) -> Tensor:
     """Inductor's code loads words well, and bytes badly."""
-    if format != "int8" or weight.size(0) % STREAMS:
+    if format not in _FIELDS or weight.size(0) % STREAMS:
         return multiplied(x, weight, format)
-    rows = x.float().view(x.size(0), 1, weight.size(1), -1, 4).mT.contiguous()
+    halves, field = _FIELDS[format]
+    rows = x.float().view(x.size(0), 1, weight.size(1), halves, -1, 4).movedim(-1, -3).flatten(-3, -2).contiguous()
     planes = rows.as_strided(rows.shape, rows.stride()).unbind(-2)  # or Inductor would gather them anew for each output
 
     def product(words: Tensor) -> Tensor:
-        terms = [((words[..., :-1] << (24 - 8 * byte)) >> 24).float() * planes[byte] for byte in range(4)]
+        terms = [field(words[..., :-1], index) * plane for index, plane in enumerate(planes)]
         return (sum(terms[1:], terms[0]) * words[..., -1:].view(torch.float32)).sum((-2, -1))
 
     return torch.cat(list(map(product, weight.view(torch.int32).chunk(STREAMS))), 1).to(x.dtype)
