@@ -38,7 +38,11 @@ def measure(workload: Workload, rounds: int) -> tuple[dict[str, float], dict[str
             steps[label]()
         predicted[label] = model.plan.step_time
     rates = []
-    times = take_turns(steps | {"": lambda: rates.append(profile("cpu", 8).matmul_rate(torch.float32))}, rounds)  # type: ignore[operator]
+
+    def probe() -> None:
+        rates.append(profile("cpu", 8).matmul_rate(torch.float32))
+
+    times = take_turns({**steps, "probe": probe}, rounds)
     return predicted, times, hardware.matmul_rate(torch.float32) / statistics.median(rates)
 
 
@@ -62,9 +66,8 @@ def main() -> None:
             cells = [f"{seconds:.3f}", f"{measured:.3f}", *(f"{own[-1]:+.0%}" for own in errors.values())]
             say(f"| {name} | {label} | {' | '.join(cells)} | {statistics.median(ratios):.2f} |", flush=True)
     for kind, own in errors.items():
-        say(
-            f"The {kind} has a median of {statistics.median(map(abs, own)):.1%}, and is at most {max(map(abs, own)):.0%}."
-        )
+        sizes = [abs(error) for error in own]
+        say(f"The {kind} has a median of {statistics.median(sizes):.1%}, and is at most {max(sizes):.0%}.")
 
 
 if __name__ == "__main__":
