@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from autopar import _torch
 from autopar.codegen.peephole.vectors import ONE_ROW
 from autopar.ops import attention
 from autopar.ops.packing import pack, packed_mm
@@ -36,3 +38,11 @@ def test_it_agrees_with_the_operator(op):
 def test_nf4_codes_are_read_by_the_word(block):
     arguments = torch.randn(2, 128), pack(torch.randn(8, 128), "nf4", block), "nf4"
     torch.testing.assert_close(ONE_ROW[packed_mm](*arguments), packed_mm(*arguments), atol=1e-4, rtol=1e-4)
+
+
+def test_codes_that_spell_a_nan_or_a_denormal_pass_through_inductor():
+    x, weight = torch.randn(1, 128), pack(torch.randn(8, 128), "int8", 64)
+    weight[..., :12] = torch.tensor([0x7F800001, -1, 1], dtype=torch.int32).view(torch.uint8)
+    module = make_fx(lambda x, weight: [ONE_ROW[packed_mm](x, weight, "int8")])(x, weight)
+    (result,) = _torch.compile_boxed(module, [x, weight])([x, weight])
+    torch.testing.assert_close(result, packed_mm(x, weight, "int8"), atol=1e-4, rtol=1e-4)

@@ -45,7 +45,7 @@ _FIELDS: dict[str, tuple[int, Callable[[Tensor, int], Tensor]]] = {
 
 
 def _packed_mm(x: Tensor, weight: Tensor, format: str) -> Tensor:
-    """Inductor's code loads words well, and bytes badly."""
+    """The codes are loaded as floats. Inductor's code loads bytes slowly, and under AVX2 any integer."""
     if format not in _FIELDS or weight.size(0) % STREAMS:
         return multiplied(x, weight, format)
     halves, field = _FIELDS[format]
@@ -53,10 +53,11 @@ def _packed_mm(x: Tensor, weight: Tensor, format: str) -> Tensor:
     planes = rows.as_strided(rows.shape, rows.stride()).unbind(-2)  # or Inductor would gather them anew for each output
 
     def product(words: Tensor) -> Tensor:
-        terms = [field(words[..., :-1], index) * plane for index, plane in enumerate(planes)]
-        return (sum(terms[1:], terms[0]) * words[..., -1:].view(torch.float32)).sum((-2, -1))
+        codes, scales = words[..., :-1].view(torch.int32), words[..., -1:]
+        terms = [field(codes, index) * plane for index, plane in enumerate(planes)]
+        return (sum(terms[1:], terms[0]) * scales).sum((-2, -1))
 
-    return torch.cat(list(map(product, weight.view(torch.int32).chunk(STREAMS))), 1).to(x.dtype)
+    return torch.cat(list(map(product, weight.view(torch.float32).chunk(STREAMS))), 1).to(x.dtype)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *visibility: Any) -> Any:
