@@ -7,15 +7,27 @@ import torch
 from autopar import ops
 from autopar.analysis.rules import experts
 from autopar.analysis.rules.microbatches import is_marker
-from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.graph import Graph, Node, Role, Use, Value
 from autopar.ir.layout import Layout, P, R
 from autopar.ops.float8 import float8_outer
 from autopar.ops.microbatches import lasting, total
 from autopar.ops.packing import pack, unpack
 
+aten = torch.ops.aten
+
 
 def is_cast(node: Node) -> bool:
-    return node.call is not None and node.call.op in (torch.ops.aten._to_copy.default, pack)
+    return node.call is not None and node.call.op in (aten._to_copy.default, pack)
+
+
+def as_linear(node: Node) -> tuple[Use | None, Use, Use] | None:
+    """Its bias, rows and matrix, if it is a matmul by a value as it is or transposed, with at most a bias a column."""
+    if not (node.call and is_marker(node, aten.mm.default, aten.addmm.default)) or set(node.call.kwargs.values()) - {1}:
+        return None
+    bias, (rows, matrix) = node.uses[0] if len(node.uses) == 3 else None, node.uses[-2:]
+    views = [(view.op, *view.args[1:]) for view in matrix.views]
+    is_plain = views in ([], [(aten.permute.default, [1, 0])])
+    return (bias, rows, matrix) if is_plain and (bias is None or bias.type.shape == node.type.shape[1:]) else None
 
 
 def weights(graph: Graph) -> dict[Value, Node]:
@@ -57,7 +69,7 @@ def is_gradient(graph: Graph, value: Value) -> bool:
 
 def is_weights_gradient(graph: Graph, node: Node) -> bool:
     """Whether it is a matmul whose result is returned as a gradient, cast or as it is."""
-    if not is_marker(node, torch.ops.aten.mm.default, ops.live_outer, float8_outer):
+    if not is_marker(node, aten.mm.default, ops.live_outer, float8_outer):
         return False
     readers = graph.consumers[value := node.results[0]]
     return is_gradient(graph, readers[0].results[0] if len(readers) == 1 and is_cast(readers[0]) else value)

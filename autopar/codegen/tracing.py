@@ -16,7 +16,7 @@ from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
 from autopar.codegen.peephole.kernels import SUBSTITUTES, absorb_neighbours
 from autopar.codegen.peephole.products import fold_into_matmuls, with_odd_sizes
 from autopar.codegen.peephole.reshapes import has_known_strides, merge_reshapes, merge_transposes
-from autopar.codegen.peephole.vectors import ONE_ROW
+from autopar.codegen.peephole.vectors import FEW_ROWS
 from autopar.codegen.peephole.waits import fill_waits
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import Symbols, fake_mode
@@ -72,7 +72,7 @@ class Tracer:
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
         if self.is_tuned:
             return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST, **narrow}
-        return {**ops.DEFINITIONS, **narrow, **(ON_A_CPU | ONE_ROW if self.fuses else {})}
+        return {**ops.DEFINITIONS, **narrow, **(ON_A_CPU | FEW_ROWS if self.fuses else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, fake_mode(self.symbols))

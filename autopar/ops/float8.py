@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ops.defining import define
-from autopar.ops.packing import E4M3, E5M2, exponent_for, values_and_scales
+from autopar.ops.packing import E4M3, E5M2, biased, exponent_for, values_and_scales
 
 ALIGNMENT = 16
 """cuBLAS needs the inner and the last size to be multiples of it."""
@@ -36,7 +36,7 @@ def _linear(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, is
     top = scales.amax()
     matrix = (values * (scales / top)).to(E4M3).flatten(-2)
     result = product(scaled(a, is_gradient), ((matrix if transposed else matrix.T).contiguous(), top), a.dtype)
-    return result if bias is None else result + bias
+    return biased(result, bias)
 
 
 def _outer(a: Tensor, b: Tensor, first_is_gradient: bool) -> Tensor:

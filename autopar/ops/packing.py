@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ops.defining import define
@@ -102,8 +103,10 @@ def values_and_scales(
     if count == 1:
         return codes.view(E4M3).float(), torch.exp2(tail[0].float() - 127)
     scale = (tail[0] | tail[1] << 8 | tail[2] << 16 | tail[3] << 24).view(torch.float32)
-    if format != "nf4":
-        return codes.view(torch.int8 if format == "int8" else E4M3).float(), scale
+    if format == "int8":  # Inductor's CPU code widens signed bytes one by one
+        return ((codes.to(torch.int32) ^ 128) - 128).float(), scale
+    if format == "float8":
+        return codes.view(E4M3).float(), scale
     shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=x.device)[:, None]  # a `cat` would not fuse
     return (decode or nf4_values)(((codes[..., None, :] >> shifts) & 15).to(torch.int32)).flatten(-2), scale
 
@@ -113,14 +116,22 @@ def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tenso
     return (values * scales).to(dtype).flatten(-2)
 
 
-def multiplied(x: Tensor, weight: Tensor, format: str) -> Tensor:
-    """`x @ unpack(weight).T` as one reduction, so that a fusing compiler reads each of the weight's bytes once."""
-    values, scales = values_and_scales(weight, format, lambda codes: codes)
-    rows = x.float().view(x.size(0), 1, weight.size(1), -1)
-    if format != "nf4":
-        return (values * scales * rows).sum((-2, -1)).to(x.dtype)
-    codes, (low, high) = weight[..., :-4].to(torch.int32), rows.chunk(2, -1)
-    return ((nf4_values(codes & 15) * low + nf4_values(codes >> 4) * high) * scales).sum((-2, -1)).to(x.dtype)
+def multiplied(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
+    """`packed_mm` as one reduction, so that a fusing compiler reads each of the weight's bytes once."""
+    values, scales = values_and_scales(weight, format)
+    if transposed and format == "nf4":
+        codes = weight[..., :-4].to(torch.int32)
+        low, high = a.float().view(a.size(0), 1, weight.size(1), -1).chunk(2, -1)
+        product = ((nf4_values(codes) * low + nf4_values(codes >> 4) * high) * scales).sum((-2, -1))
+    elif transposed:
+        product = (values * scales * a.float().view(a.size(0), 1, weight.size(1), -1)).sum((-2, -1))
+    else:
+        product = (values * scales * a.float()[..., None, None]).sum(1).flatten(1)
+    return biased(product, bias).to(a.dtype)
+
+
+def biased(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product + bias
 
 
 def nf4_values(codes: Tensor) -> Tensor:
@@ -161,12 +172,22 @@ def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     return result
 
 
+def _packed_mm(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
+    matrix = _unpack(weight, format, a.dtype)
+    return F.linear(a, matrix if transposed else matrix.T, bias)
+
+
+def _blank_product(_bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
+    return a.new_empty(a.size(0), FORMATS[format].dense_shape(weight.shape)[0 if transposed else 1])
+
+
 pack = define("pack(Tensor x, str format, int block) -> Tensor", _pack, _blank_packed)
 unpack = define("unpack(Tensor x, str format, ScalarType dtype) -> Tensor", _unpack, _blank_dense)
+# `a` times a packed weight, or times its transpose.
 packed_mm = define(
-    "packed_mm(Tensor x, Tensor weight, str format) -> Tensor",
-    lambda x, weight, format: x @ _unpack(weight, format, x.dtype).T,
-    lambda x, weight, _format: x.new_empty(x.size(0), weight.size(0)),
+    "packed_mm(Tensor? bias, Tensor a, Tensor weight, bool transposed, str format) -> Tensor",
+    _packed_mm,
+    _blank_product,
 )
 
 FUSED = {pack: packed, unpack: unpacked, packed_mm: multiplied}

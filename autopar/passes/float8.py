@@ -16,7 +16,7 @@ from autopar import ops
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.rules.microbatches import is_marker
-from autopar.analysis.weights import is_cast
+from autopar.analysis.weights import as_linear, is_cast
 from autopar.ir.graph import Graph, Node, Role, TensorType, Use, Value
 from autopar.ir.sizes import is_symbolic
 from autopar.ops.float8 import float8_linear, float8_outer
@@ -37,12 +37,12 @@ def in_float8(graph: Graph, least: int) -> Graph:
     packs: dict[tuple[int, Value], Node] = {}
 
     def edit(node: Node) -> Iterator[Node]:
-        if weight := layers.get(node):
+        if (weight := layers.get(node)) and (linear := as_linear(node)):
             if (key := (graph.region_of(node), weight)) not in packs:
                 type = TensorType(_MX.packed_shape(weight.type.shape, _MX.block), torch.uint8)
                 packs[key] = new_node(f"{node.name}.weight", pack, [Use(weight), "mxfp8", _MX.block], type, node)
                 yield packs[key]
-            bias, (a, b) = node.uses[0] if len(node.uses) == 3 else None, node.uses[-2:]
+            bias, a, b = linear
             yield calling(
                 node, float8_linear, [bias, a, Use(packs[key].results[0]), bool(b.views), not graph.is_forward(node)]
             )
@@ -60,19 +60,12 @@ def in_float8(graph: Graph, least: int) -> Graph:
 
 def _weight(graph: Graph, node: Node, least: int) -> Value | None:
     """The parameter that a matmul multiplies by, as it is or transposed, if that is large."""
-    if (
-        not is_marker(node, aten.mm.default, aten.addmm.default)
-        or not node.call
-        or set(node.call.kwargs.values()) - {1}
-    ):
+    if not (linear := as_linear(node)):
         return None
-    use, maker = node.uses[-1], graph.producer[node.uses[-1].value]
+    maker = graph.producer[(use := linear[2]).value]
     if is_cast(maker) and not maker.uses[0].views:
         maker = graph.producer[maker.uses[0].value]
-    is_plain = [(view.op, view.args[1]) for view in use.views] in ([], [(aten.permute.default, [1, 0])])
-    has_odd_bias = len(node.uses) == 3 and node.uses[0].type.ndim != 1
-    is_weight = maker.role is Role.PARAMETER and is_plain and not has_odd_bias
-    return maker.results[0] if is_weight and _is_large(maker.type, use.type, least) else None
+    return maker.results[0] if maker.role is Role.PARAMETER and _is_large(maker.type, use.type, least) else None
 
 
 def _is_large(weight: TensorType, operand: TensorType, least: int) -> bool:

@@ -8,10 +8,7 @@ So they are stored, gathered and offloaded in their small form, and no expanded 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import torch
-
-from autopar.analysis.rules.microbatches import is_marker
-from autopar.analysis.weights import is_cast
+from autopar.analysis.weights import as_linear, is_cast
 from autopar.errors import UsageError
 from autopar.frontend.quantization import Codec
 from autopar.ir.graph import Graph, Node, Role, TensorType, Use, Value
@@ -19,8 +16,8 @@ from autopar.ir.sizes import is_symbolic
 from autopar.ops.packing import packed_mm, unpack
 from autopar.passes.editing import calling, edited, new_node
 
-FEW_ROWS = 2
-"""Up to so many, a weight is expanded inside the matmul's own kernel."""
+FUSED_ROWS = {"int8": 8, "nf4": 2, "float8": 2}
+"""Up to so many, a weight is expanded inside the matmul's own kernel, which does that once for each row."""
 
 
 def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
@@ -39,9 +36,11 @@ def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
         if node.results and node.results[0] in packed:
             yield replace(node, results=(packed[node.results[0]],))
             return
-        if _has_few_rows(node) and (weight := origin(node.uses[1].value)) in packed:
-            yield calling(node, packed_mm, [node.uses[0], Use(packed[weight]), codecs[weight.name].format])
-            return
+        if (linear := as_linear(node)) and (weight := origin(linear[2].value)) in packed:
+            (bias, rows, matrix), format = linear, codecs[weight.name].format
+            if not is_symbolic(count := rows.type.shape[0]) and count <= FUSED_ROWS[format]:
+                yield calling(node, packed_mm, [bias, rows, Use(packed[weight]), bool(matrix.views), format])
+                return
         phase, uses = graph.phase[node], list[Use]()
         for use in node.uses:
             weight = origin(use.value)
@@ -53,10 +52,3 @@ def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
         yield node if tuple(uses) == node.uses else replace(node, uses=tuple(uses))
 
     return edited(graph, edit)
-
-
-def _has_few_rows(node: Node) -> bool:
-    """Whether it multiplies them by a transposed matrix, as a linear layer does when it decodes."""
-    if not is_marker(node, torch.ops.aten.mm.default) or is_symbolic(rows := node.type.shape[0]):
-        return False
-    return rows <= FEW_ROWS and [(x.name, x.args[1]) for x in node.uses[1].views] == [("permute", [1, 0])]

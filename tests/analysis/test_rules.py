@@ -44,7 +44,11 @@ def batch_norm(x, w, b, training):
 
 def packed(x, w):
     small = packing.pack(w, "nf4", 16)
-    return packing.unpack(small, "nf4", x.dtype), packing.packed_mm(x, small, "nf4")
+    products = (
+        packing.packed_mm(x[:, 0], x, small, True, "nf4"),
+        packing.packed_mm(x[0], x[:, :12], small, False, "nf4"),
+    )
+    return packing.unpack(small, "nf4", x.dtype), *products
 
 
 def in_float8(x, w, dy):

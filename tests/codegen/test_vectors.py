@@ -1,13 +1,13 @@
-"""What stands in for operators on one row gives their results."""
+"""What stands in for operators on a few rows gives their results."""
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from autopar import _torch
-from autopar.codegen.peephole.vectors import ONE_ROW
+from autopar.codegen.peephole.vectors import FEW_ROWS
 from autopar.ops import attention
-from autopar.ops.packing import pack, packed_mm
+from autopar.ops.packing import multiplied, pack, packed_mm, unpack
 
 aten = torch.ops.aten
 
@@ -20,29 +20,38 @@ def few_queries():
 
 
 CASES = {
-    aten.mm.default: lambda: (torch.randn(1, 256), torch.randn(512, 256).T),
+    aten.mm.default: lambda: (torch.randn(3, 256), torch.randn(515, 256).T),
     aten.addmm.default: lambda: (torch.randn(512), torch.randn(1, 256), torch.randn(512, 256).T),
-    packed_mm: lambda: (torch.randn(2, 128), pack(torch.randn(8, 128), "int8", 64), "int8"),
+    packed_mm: lambda: (None, torch.randn(2, 128), pack(torch.randn(8, 128), "int8", 64), True, "int8"),
     attention: few_queries,
 }
 
 
-@pytest.mark.parametrize("op", ONE_ROW, ids=str)
+@pytest.mark.parametrize("op", FEW_ROWS, ids=str)
 def test_it_agrees_with_the_operator(op):
     torch.manual_seed(0)
     arguments = CASES[op]()
-    torch.testing.assert_close(ONE_ROW[op](*arguments), op(*arguments), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(FEW_ROWS[op](*arguments), op(*arguments), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("block", [16, 64])
-def test_nf4_codes_are_read_by_the_word(block):
-    arguments = torch.randn(2, 128), pack(torch.randn(8, 128), "nf4", block), "nf4"
-    torch.testing.assert_close(ONE_ROW[packed_mm](*arguments), packed_mm(*arguments), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("definition", [FEW_ROWS[packed_mm], multiplied], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("format", "block"), [("nf4", 16), ("nf4", 64), ("int8", 32), ("float8", 64)])
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize("length", [3, 40])
+def test_a_packed_weight_multiplies_as_the_dense_one(definition, format, block, transposed, length):
+    weight = pack(torch.randn(length, 128), format, block)
+    dense = unpack(weight, format, torch.float32)
+    dense = dense.T if transposed else dense
+    bias, x = torch.randn(dense.size(1)), torch.randn(2, len(dense))
+    torch.testing.assert_close(definition(bias, x, weight, transposed, format), x @ dense + bias, atol=1e-4, rtol=1e-4)
 
 
 def test_codes_that_spell_a_nan_or_a_denormal_pass_through_inductor():
-    x, weight = torch.randn(1, 128), pack(torch.randn(8, 128), "int8", 64)
+    x, weight = torch.randn(1, 64), pack(torch.randn(64, 64), "int8", 64)
     weight[..., :12] = torch.tensor([0x7F800001, -1, 1], dtype=torch.int32).view(torch.uint8)
-    module = make_fx(lambda x, weight: [ONE_ROW[packed_mm](x, weight, "int8")])(x, weight)
-    (result,) = _torch.compile_boxed(module, [x, weight])([x, weight])
-    torch.testing.assert_close(result, packed_mm(x, weight, "int8"), atol=1e-4, rtol=1e-4)
+
+    def both_ways(op):
+        return lambda x, weight: [op(None, x, weight, transposed, "int8") for transposed in (True, False)]
+
+    compiled = _torch.compile_boxed(make_fx(both_ways(FEW_ROWS[packed_mm]))(x, weight), [x, weight])
+    torch.testing.assert_close(list(compiled([x, weight])), both_ways(packed_mm)(x, weight), atol=1e-4, rtol=1e-4)

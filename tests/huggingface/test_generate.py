@@ -12,7 +12,7 @@ import transformers as hf
 import autopar
 from autopar.ops import sdpa
 from autopar.runtime.jit.driver import Driver
-from tests.models import VOCAB, llama, text
+from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole
 
 SMALL = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
@@ -68,12 +68,12 @@ def test_greedy_and_beam_search_on_two_ranks(two, name):
 
 
 def quantized():
-    model = llama(num_hidden_layers=1, hidden_size=64, eos_token_id=None).eval().requires_grad_(False)
+    model = gpt2(n_layer=1, n_embd=64, eos_token_id=None).eval().requires_grad_(False)
     compiled, plain = compiled_pair(model, inference=True, quantize="int8")
     plain.load_state_dict({key: whole(x) for key, x in compiled.state_dict().items()})
     assert_generates_alike(compiled, plain, prompts(), return_dict_in_generate=True, output_scores=True)
-    plan = compiled.generate.func._graphs.runner.program.plan
-    assert any(entry.dtype == "uint8" for entry in plan.parameters.values())
+    text = compiled.generate.func._graphs.runner.program.plan.to_json()
+    assert "uint8" in text and "float32[64, 256]" not in text  # no weight is expanded
 
 
 def test_quantized_weights_give_the_dequantized_models_tokens(two):

@@ -30,17 +30,16 @@ def _flops(call: Call) -> int:
     return 2 * math.prod(call.named["a"].shape) * call.results[0].shape[-1]
 
 
-def _expanded(_device: str, _result: Tensor, /, x: Tensor, weight: Tensor, **_: Any) -> int:
-    return weight.size(0) * x.size(1) * x.itemsize + 24 * packing.AT_ONCE
+def _linear(call: Call, _bias: Any, _a: TensorType, weight: TensorType, transposed: bool, *_: Any) -> Rule:
+    text = "+n, m (k _), n k _ -> m n" if transposed else "+(n _), m k, k n _ -> m (n _)"
+    return signature(call, text, sizes={"k" if transposed else "n": weight.shape[1]})
 
 
-@register_rule(
-    packing.packed_mm,
-    flops=lambda call: 2 * math.prod(call.operands[0].shape) * call.results[0].shape[1],
-    scratch=_expanded,
-)
-def packed_mm(call: Call, _x: TensorType, weight: TensorType, *_: Any) -> Rule:
-    return signature(call, "m (k _), n k _ -> m n", sizes={"k": weight.shape[1]})
+def _expanded(_device: str, _result: Tensor, /, a: Tensor, weight: Tensor, format: str, **_: Any) -> int:
+    return math.prod(packing.FORMATS[format].dense_shape(weight.shape)) * a.itemsize + 24 * packing.AT_ONCE
+
+
+register_rule(packing.packed_mm, flops=_flops, scratch=_expanded)(_linear)
 
 
 def _casting(call: Call) -> int:
@@ -50,11 +49,7 @@ def _casting(call: Call) -> int:
 
 _MATMUL = {"flops": _flops, "shuffled": _casting, "bottleneck": Bottleneck.FLOAT8, "effort": lambda _: (1, 4)}
 
-
-@register_rule(float8.float8_linear, **_MATMUL)
-def float8_linear(call: Call, _bias: Any, _a: TensorType, weight: TensorType, transposed: bool, *_: Any) -> Rule:
-    text = "+n, m (k _), n k _ -> m n" if transposed else "+(n _), m k, k n _ -> m (n _)"
-    return signature(call, text, sizes={"k" if transposed else "n": weight.shape[1]})
+register_rule(float8.float8_linear, **_MATMUL)(_linear)
 
 
 @register_rule(float8.float8_outer, **_MATMUL)
