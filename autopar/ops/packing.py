@@ -67,6 +67,11 @@ def exponent_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp(-126, 126)
 
 
+def signed_byte(words: Tensor, index: int) -> Tensor:
+    """Of int32s, from the lowest."""
+    return (words << (24 - 8 * index)) >> 24
+
+
 def assemble(codes: Tensor, scales: Tensor, format: str) -> Tensor:
     """From each block's codes, one to a byte, and its scale. For "mxfp8" that is an exponent."""
     if FORMATS[format].bits == 4:
@@ -75,7 +80,7 @@ def assemble(codes: Tensor, scales: Tensor, format: str) -> Tensor:
     if FORMATS[format].scale_bytes == 1:
         return torch.cat([codes, (scales + 127).to(torch.uint8)], -1)
     word = scales.float().view(torch.int32)
-    return torch.cat([codes, *(((word >> shift) & 255).to(torch.uint8) for shift in (0, 8, 16, 24))], -1)
+    return torch.cat([codes, *(signed_byte(word, index).to(torch.int8).view(torch.uint8) for index in range(4))], -1)
 
 
 def packed(x: Tensor, format: str, block: int) -> Tensor:
@@ -97,18 +102,18 @@ def packed(x: Tensor, format: str, block: int) -> Tensor:
 def values_and_scales(
     x: Tensor, format: str, decode: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Both in float32, by block. `decode` looks NF4's codes up."""
+    """Both in float32, by block. `decode` looks up the NF4 code in a byte's lowest four bits."""
     count = FORMATS[format].scale_bytes
     codes, tail = x[..., :-count], [x[..., x.size(-1) - count + i, None].to(torch.int32) for i in range(count)]
     if count == 1:
         return codes.view(E4M3).float(), torch.exp2(tail[0].float() - 127)
     scale = (tail[0] | tail[1] << 8 | tail[2] << 16 | tail[3] << 24).view(torch.float32)
     if format == "int8":  # Inductor's CPU code widens signed bytes one by one
-        return ((codes.to(torch.int32) ^ 128) - 128).float(), scale
+        return signed_byte(codes.to(torch.int32), 0).float(), scale
     if format == "float8":
         return codes.view(E4M3).float(), scale
     shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=x.device)[:, None]  # a `cat` would not fuse
-    return (decode or nf4_values)(((codes[..., None, :] >> shifts) & 15).to(torch.int32)).flatten(-2), scale
+    return (decode or nf4_values)((codes[..., None, :] >> shifts).to(torch.int32)).flatten(-2), scale
 
 
 def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -135,10 +140,10 @@ def biased(product: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def nf4_values(codes: Tensor) -> Tensor:
-    """Of the lowest four bits. The table is a tree of selections, which fuses and vectorizes."""
+    """Of the lowest four bits of int32s. The table is a tree of selections, which fuses and vectorizes."""
     found: list[Any] = list(NF4)
-    for bit in (1, 2, 4, 8):
-        is_set = (codes & bit) != 0
+    for bit in range(4):
+        is_set = (codes << (31 - bit)) < 0
         found = [torch.where(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)]
     return found[0].float()  # type: ignore[no-any-return]
 
@@ -166,7 +171,7 @@ def _pack(x: Tensor, format: str, block: int) -> Tensor:
 
 
 def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
-    result, table = _blank_dense(x, format, dtype), torch.tensor(NF4, dtype=torch.float32, device=x.device)
+    result, table = _blank_dense(x, format, dtype), torch.tensor(NF4 * 16, dtype=torch.float32, device=x.device)
     decoding = functools.partial(unpacked, format=format, dtype=dtype, decode=table.__getitem__)
     _in_parts(decoding, x.flatten(0, -3), result.flatten(0, -2))
     return result

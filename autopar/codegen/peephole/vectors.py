@@ -14,7 +14,7 @@ from torch import Tensor
 from autopar.ir.sizes import surely
 from autopar.ops import attention
 from autopar.ops.decoding import are_few
-from autopar.ops.packing import biased, multiplied, nf4_values, packed_mm
+from autopar.ops.packing import biased, multiplied, nf4_values, packed_mm, signed_byte
 from autopar.ops.sdpa import token_major
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
 
 
 _FIELDS: dict[str, tuple[int, Callable[[Tensor, int], Tensor]]] = {
-    "int8": (1, lambda words, index: ((words << (24 - 8 * index)) >> 24).float()),
+    "int8": (1, lambda words, index: signed_byte(words, index).float()),
     "nf4": (2, lambda words, index: nf4_values(words >> (4 * index))),
 }
 """How many codes a byte has, and the value of a word's code of some index."""
