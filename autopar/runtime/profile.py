@@ -78,14 +78,21 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
     return world.gather(found)[0]
 
 
+def affordable_side(seconds: Callable[[int], float]) -> int:
+    """Of the matrices to time a card on. A fast one needs large ones, on which a slow one would spend hours."""
+    return next((side for side in (256, 512, 1024, 2048) if seconds(side) > 0.01), 4096)
+
+
 def _rates(world: World, repeats: int) -> dict[str, Any]:
     is_gpu = world.device.type == "cuda"
-    side, tokens, count = (4096, 4096, 2**25) if is_gpu else (1024, KEY_BLOCK, 2**24)  # the last is beyond a cache
 
     def rate(work: float, run: Callable[..., object], shape: tuple[int, ...], dtype: torch.dtype) -> float:
         x = torch.rand(shape, device=world.device, generator=torch.Generator(world.device)).to(dtype)
         y = x.clone()
         return work / _seconds(world, lambda: run(x, y), repeats)
+
+    def matmul_seconds(side: int) -> float:
+        return max(1 / rate(1, torch.mm, (side, side), dtype) for dtype in (torch.float32, torch.bfloat16))
 
     def layer_rate(mm: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
         """Of a linear layer's three matmuls, less the time of packing, which the cost model adds."""
@@ -104,6 +111,8 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
         ops.attention_backward(q, q, k, k, *ops.attention(q, k, k, *visibility), *visibility)
 
     with _torch.clean_slate():
+        side = affordable_side(matmul_seconds) if is_gpu else 1024
+        tokens, count = (side, 2**25) if is_gpu else (KEY_BLOCK, 2**24)  # the last is beyond a cache
         bandwidth = rate(12 * count, torch.Tensor.add_, (count,), torch.float32)
         compiled = wide = layer_rate(torch.mm)
         if not is_gpu and matmuls.prefers_onednn():

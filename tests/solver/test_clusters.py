@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate, Shard
 import autopar
 from autopar.api import traced_plan
 from autopar.codegen.transport import Place
-from autopar.runtime.profile import profile
+from autopar.runtime.profile import affordable_side, profile
 from autopar.solver import restrictions
 from autopar.solver.meshes import shapes
 from tests.models import VOCAB, Lambda, Stack, llama, text
@@ -155,3 +155,8 @@ def test_a_profile_finds_the_topology(four):
     assert others == [first] * 3
     assert first.devices_per_node == 2 and first.network_bandwidth
     assert {(link.size, link.stride) for link in first.links} == {(2, 1), (2, 2), (4, 1)}
+
+
+@pytest.mark.parametrize(("flops", "side"), [(5e13, 4096), (1e11, 1024), (1e9, 256)])
+def test_a_slow_card_is_profiled_on_small_matrices(flops, side):
+    assert affordable_side(lambda n: 2 * n**3 / flops) == side
