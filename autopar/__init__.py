@@ -6,10 +6,10 @@ from types import ModuleType
 from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save, save_in_background
+from autopar.distributed.gpus import default_to_own_card
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
-from autopar.planning.plan import Plan
-from autopar.runtime.cards import default_to_own_card
+from autopar.planner.plan import Plan
 
 __version__ = "0.1.0"
 

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopar.distributed.world import MeshLike, join
 from autopar.errors import UsageError
 from autopar.frontend.capture import current_mode
+from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec, codecs_of
-from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.hardware import Hardware, as_configured, this_machine
 from autopar.ir.options import Options
-from autopar.planning.bind import bind
-from autopar.planning.plan import Plan
-from autopar.planning.solving import make_plan
-from autopar.planning.tracing import Traced, trace
+from autopar.planner.bind import bind
+from autopar.planner.plan import Plan
+from autopar.planner.solving import make_plan
+from autopar.planner.tracing import Traced, trace
 from autopar.runtime import malloc
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.local_batch import as_if_joined
@@ -33,7 +34,6 @@ from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.runner import Runner, device_of
 from autopar.runtime.settings import Path, Settings, check_ranks_agree, settle
-from autopar.runtime.world import MeshLike, join
 
 Examples = tuple[Sequence[Any], Mapping[str, Any]]
 

@@ -18,7 +18,7 @@ from autopar.ir.decisions import Split, Strategy
 from autopar.ir.graph import Call, Role, Value
 from autopar.ir.layout import Layout, Partial, R
 from autopar.ir.mesh import Mesh
-from autopar.planning.tracing import trace
+from autopar.planner.tracing import trace
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
-from autopar.runtime.meeting import Meeting
-from autopar.runtime.tree import subtrees
-from autopar.runtime.world import join
+from autopar.distributed.control_group import Meeting
+from autopar.distributed.tree import subtrees
+from autopar.distributed.world import join
 
 STEPS, MEETINGS = 5, 200
 

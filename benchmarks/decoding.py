@@ -21,7 +21,7 @@ from step_time import take_turns
 from torch import Tensor
 
 import autopar
-from autopar.runtime.profile import profile
+from autopar.distributed.profile import profile
 
 PROMPT, FEW, MANY = "The three laws of motion were first stated by", 2, 34
 

@@ -19,7 +19,7 @@ import autopar
 from autopar.cli import huggingface
 from autopar.cli.check import compare
 from autopar.cli.models import Example
-from autopar.runtime.world import join
+from autopar.distributed.world import join
 
 KINDS = {
     "Decoders": "bloom falcon gemma2 gemma3_text gpt2 gpt_neox granite llama mistral olmo2 opt phi3 qwen2 qwen3",

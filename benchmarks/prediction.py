@@ -16,7 +16,7 @@ from step_time import WORKLOADS, take_turns
 from workloads import Workload, trainer
 
 import autopar
-from autopar.runtime.profile import profile
+from autopar.distributed.profile import profile
 
 PLANS = [
     {},

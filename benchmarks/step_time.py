@@ -61,7 +61,7 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     if kind in ("DDP", "FSDP2", "EP"):
         batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
     if name == "autopar+MKL":
-        with mock.patch("autopar.codegen.backend.matmuls.prefers_onednn", return_value=False):
+        with mock.patch("autopar.codegen.backend.cpu.matmuls.prefers_onednn", return_value=False):
             return trainer(autopar.compile(model, example_kwargs=batch), model, batch)
     if name == "autopar+gloo":
         with mock.patch.dict(os.environ, AUTOPAR_SHARED_MEMORY="0"):

@@ -136,7 +136,7 @@ def plot(points: dict[tuple[str, str], tuple[int, float]], path: str) -> None:
     plt.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith(".svg") else None)
 
 
-@mock.patch("autopar.codegen.backend.matmuls.prefers_onednn", lambda: False)  # one matmul library for all
+@mock.patch("autopar.codegen.backend.cpu.matmuls.prefers_onednn", lambda: False)  # one matmul library for all
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="on a local disk, to offload to")

@@ -6,8 +6,8 @@ import os
 from unittest import mock
 
 import autopar
+from autopar.distributed.world import join, place_on
 from autopar.ops import choice
-from autopar.runtime.world import join, place_on
 from tests.ranks import Ranks
 
 

@@ -2,7 +2,7 @@
 
 from autopar.codegen.emit import emit
 from autopar.codegen.program import link
-from autopar.planning.bind import bind
+from autopar.planner.bind import bind
 from autopar.schedule.lower import lower
 from autopar.schedule.verify import verify
 

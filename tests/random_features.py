@@ -12,11 +12,11 @@ import torch
 
 import autopar
 from autopar.analysis.offloading import offload_of
+from autopar.distributed.world import join
 from autopar.ir.decisions import Offload
 from autopar.ir.mesh import of_a_stage
-from autopar.planning.predictor import Predictor
-from autopar.runtime.world import join
-from autopar.solver.arrangements import Arrangement
+from autopar.planner.estimate import Arrangement
+from autopar.planner.evaluator import Predictor
 from tests.parity import SLOW_CHIPS, assert_same_state, loss_of
 from tests.random_graphs import LAYERS, MIXING_ROWS, RandomModel, random_decisions, random_inputs
 from tests.streams import stream_rules
@@ -69,7 +69,7 @@ def draw_plan(rng, nests, traced, mesh, hardware, options, *_, **__):
             cuts = rng.sample(range(1, len(graph.regions)), stages * depth - 1)
             return tuple(sum(cut <= region for cut in cuts) for region in range(len(graph.regions)))
 
-        with mock.patch("autopar.planning.predictor.balanced_spans", spans):
+        with mock.patch("autopar.planner.evaluator.balanced_spans", spans):
             predictor.arrange(way, None, stages * depth if stages > 1 else 0)
     graph, share = predictor.problem.graph, rng.choice([0.6, 1])
 

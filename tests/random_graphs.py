@@ -12,18 +12,18 @@ from torch import nn
 import autopar
 from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.strategies import boundary, read_through, with_ties
+from autopar.distributed.world import join
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy
 from autopar.ir.options import Options
-from autopar.planning.predictor import Predictor
-from autopar.planning.tracing import trace
+from autopar.planner.chunk_growth import loops_around
+from autopar.planner.evaluator import Predictor
+from autopar.planner.tracing import trace
 from autopar.runtime.jit.planner import Planner
-from autopar.runtime.world import join
 from autopar.schedule.loops import Wiring
 from autopar.schedule.order import order
 from autopar.solver.choices import Chooser
-from autopar.solver.growth import loops_around
 from autopar.solver.restrictions import Restrictions
 from tests.parity import SLOW_CHIPS, assert_same_step, rules_restored
 

@@ -13,10 +13,10 @@ from torch import nn
 import autopar
 import autopar_kernels as kernels
 from autopar import ops
-from autopar.frontend.autocast import Policy, policy_of
+from autopar.distributed import gpus as cards
+from autopar.frontend.lowerings.autocast import Policy, policy_of
 from autopar.ir.hardware import PRESETS, as_configured
 from autopar.ops import buckets, matmuls
-from autopar.runtime import cards
 from tests.cards import as_on_a_gpu, winning
 from tests.models import Lambda, Stack, gpt2, llama, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, assert_trains_alike, pair

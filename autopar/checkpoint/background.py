@@ -9,8 +9,8 @@ from concurrent.futures import Future
 
 import torch
 
-from autopar.runtime.control_group import control_group
-from autopar.runtime.world import World
+from autopar.distributed.control_backend import control_group
+from autopar.distributed.world import World
 
 log = logging.getLogger("autopar")
 

@@ -18,10 +18,10 @@ from autopar.checkpoint import folder, manifest, recipe
 from autopar.checkpoint.reading import read_into, read_metadata
 from autopar.checkpoint.writing import explained
 from autopar.codegen.transport import Place
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.files import read_text
 from autopar.ops.packing import unpack
-from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
 

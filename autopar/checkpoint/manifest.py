@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.files import read_text, write_atomically
-from autopar.runtime.world import World
 
 FILE = "manifest.json"
 FROZEN = "frozen"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from autopar.runtime.world import World
+from autopar.distributed.world import World
 
 _METADATA = {
     "torch.distributed.checkpoint.metadata": (

@@ -26,18 +26,18 @@ from autopar.checkpoint.manifest import FROZEN, Manifest
 from autopar.checkpoint.reading import read_into, read_metadata
 from autopar.checkpoint.writing import Snapshot, explained, write
 from autopar.codegen.transport import Place
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.files import expanded
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.structure import split
-from autopar.planning.plan import Plan
+from autopar.planner.plan import Plan
 from autopar.runtime.module import original, runner_of
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.whole import whole
-from autopar.runtime.world import World
 
 _REST, _PLAN = "rest.pt", "plan.json"
 

@@ -19,10 +19,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 from autopar import _torch
 from autopar.checkpoint import folder
 from autopar.checkpoint.manifest import FROZEN, Manifest, checksums
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.structure import split
 from autopar.runtime.parameters.tensors import Sharded
-from autopar.runtime.world import World
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from torch import Tensor
 from autopar.cli.measure import peak_bytes
 from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
+from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend.state import State
+from autopar.frontend.python_state.state import State
 from autopar.ir.layout import R, local_shape
 from autopar.ir.units import show_bytes, show_seconds
-from autopar.planning.plan import Plan
-from autopar.planning.tracing import Traced
+from autopar.planner.plan import Plan
+from autopar.planner.tracing import Traced
 from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, Host
@@ -30,7 +31,6 @@ from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded
-from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
 

@@ -15,13 +15,13 @@ import autopar
 from autopar.analysis.conversions import Move
 from autopar.cli.models import Example
 from autopar.codegen.transport import Collective, Place, communicate
+from autopar.distributed.world import World
 from autopar.errors import AutoparError, UsageError
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.structure import split
 from autopar.ir.hardware import this_machine
 from autopar.ir.units import show_bytes
 from autopar.runtime.parameters.loading import materialize
-from autopar.runtime.world import World
 
 TOLERANCE = 1e-3
 BUFFER_FLOOR = 1e-3

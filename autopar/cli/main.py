@@ -19,20 +19,20 @@ from autopar.cli.bench import bench
 from autopar.cli.check import compare, installation
 from autopar.cli.models import Wanted, load_model
 from autopar.codegen.transport import Place
+from autopar.distributed.profile import profile, quick_profile
+from autopar.distributed.world import World, join, wanted_mesh
 from autopar.errors import AutoparError, UsageError
 from autopar.files import expanded, write_atomically
-from autopar.frontend.state import State
+from autopar.frontend.python_state.state import State
 from autopar.ir.hardware import PRESETS, Hardware, load_hardware
 from autopar.ir.mesh import Mesh, parse_mesh
 from autopar.ir.options import CHOICES, Options
-from autopar.planning.bind import bind
-from autopar.planning.plan import Plan
-from autopar.planning.tracing import Traced
+from autopar.planner.bind import bind
+from autopar.planner.plan import Plan
+from autopar.planner.tracing import Traced
 from autopar.report.page import page
 from autopar.report.text import heading, printable, report_modules
-from autopar.runtime.profile import profile, quick_profile
 from autopar.runtime.progress import progress
-from autopar.runtime.world import World, join, wanted_mesh
 from autopar.schedule.listing import listing
 from autopar.schedule.lower import lower
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError, UsageError
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.quantization import codecs_of
 from autopar.ir.mesh import Mesh
 from autopar.ir.pins import matches

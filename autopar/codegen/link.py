@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autopar.codegen.backend import live, matmuls, tuning
 from autopar.codegen.backend.compiled import Compiled
+from autopar.codegen.backend.cpu import live, matmuls
+from autopar.codegen.backend.cuda import tuning
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine

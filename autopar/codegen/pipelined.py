@@ -17,10 +17,10 @@ from autopar.ir.decisions import Passes
 from autopar.ir.graph import Node, Role, TensorType
 from autopar.ir.layout import OnStage, replicated
 from autopar.ir.plan import PlanData
-from autopar.schedule.course import chart, verify_course
 from autopar.schedule.instructions import Schedule, Work
 from autopar.schedule.lower import lower
 from autopar.schedule.order import without_tangents
+from autopar.schedule.pipeline.schedule import chart, verify_course
 
 
 @dataclass(frozen=True)

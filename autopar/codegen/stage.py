@@ -13,8 +13,8 @@ from autopar.codegen.link import Linker
 from autopar.ir.graph import When
 from autopar.ir.layout import Partial, R, Shape, local_shape
 from autopar.ir.sizes import Lengths
-from autopar.schedule.course import SCRATCH, Action, Course, Key, Kind, Message
 from autopar.schedule.instructions import Job, Local, Run, Task, Work
+from autopar.schedule.pipeline.schedule import SCRATCH, Action, Course, Key, Kind, Message
 
 
 class Channels(Protocol):

@@ -5,7 +5,7 @@ from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.frontend.functionalize import is_mutation, storages, targets
-from autopar.frontend.lessons import Escape
+from autopar.frontend.hints import Escape
 from autopar.frontend.origin import origin
 
 aten = torch.ops.aten

@@ -13,15 +13,15 @@ from torch import fx, nn
 
 from autopar import _torch
 from autopar.errors import AutoparError, CaptureError, Uncompilable
-from autopar.frontend.autocast import Autocast
 from autopar.frontend.callers import running_at
-from autopar.frontend.effects import Effect, fills_a_cache
+from autopar.frontend.data_dependent.guards import Guards, Unreadable
+from autopar.frontend.data_dependent.plain import Refused
 from autopar.frontend.features import Feature, features_for
-from autopar.frontend.guards import Guards, Unreadable
-from autopar.frontend.lessons import Answer, Escape, Knowledge, Lessons, Reason, Retrace
+from autopar.frontend.hints import Answer, Escape, Knowledge, Lessons, Reason, Retrace
+from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
-from autopar.frontend.plain import Refused
-from autopar.frontend.state import State
+from autopar.frontend.python_state.effects import Effect, fills_a_cache
+from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change

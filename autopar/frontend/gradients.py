@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.errors import CaptureError
-from autopar.frontend.lessons import Escape
+from autopar.frontend.hints import Escape
 from autopar.frontend.origin import origin
 
 

@@ -12,20 +12,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.frontend import aliasing, functional, masked, patterns, surface, text
-from autopar.frontend.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend import aliasing, surface
 from autopar.frontend.callers import Function, running
+from autopar.frontend.data_dependent import text
+from autopar.frontend.data_dependent.guards import Guards, Unreadable, site_of
+from autopar.frontend.data_dependent.loops import LoopFinder
+from autopar.frontend.data_dependent.pieces import Pieces
+from autopar.frontend.data_dependent.plain import Plain
+from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.features import Feature
 from autopar.frontend.gradients import has_opaque_backward
-from autopar.frontend.guards import Guards, Unreadable, site_of
+from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lessons import Escape, Reason, Retrace
-from autopar.frontend.loops import LoopFinder
+from autopar.frontend.lowerings import functional, masked, patterns
+from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.origin import Recorder, is_script
-from autopar.frontend.pieces import Pieces
-from autopar.frontend.plain import Plain
-from autopar.frontend.reads import Reader
-from autopar.frontend.skips import Skips
+from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.successors import latest
 
 

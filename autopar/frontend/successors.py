@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 
 _SUCCESSORS = WeakIdKeyDictionary()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.frontend.lessons import Escape
+from autopar.frontend.hints import Escape
 
 _TYPE = """shape size dim ndim ndimension numel nelement __len__ nbytes dtype type itemsize element_size result_type
     layout names has_names requires_grad is_floating_point is_complex is_signed is_conj is_neg is_same_size

@@ -15,26 +15,28 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend import aliasing, chance, intermediates, memoized, surface, text, transformers_experts
-from autopar.frontend.autocast import Autocast
+from autopar.frontend import aliasing, intermediates, surface, transformers_experts
 from autopar.frontend.callers import MODEL, Function, replaced, running
-from autopar.frontend.effects import Effect, effect_of, matters
+from autopar.frontend.data_dependent import chance, text
+from autopar.frontend.data_dependent.guards import Guard, Guards
+from autopar.frontend.data_dependent.plain import Plain, Surroundings
+from autopar.frontend.data_dependent.skips import Skips
+from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.features import Feature
-from autopar.frontend.functional import DECOMPOSITIONS
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
-from autopar.frontend.guards import Guard, Guards
+from autopar.frontend.hints import Answer, Escape, Key, Knowledge, Reason, Retrace
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.intermediates import Intermediates
-from autopar.frontend.lessons import Answer, Escape, Key, Knowledge, Reason, Retrace
+from autopar.frontend.lowerings.autocast import Autocast
+from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
-from autopar.frontend.plain import Plain, Surroundings
+from autopar.frontend.python_state import memoized
+from autopar.frontend.python_state.effects import Effect, effect_of, matters
+from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
+from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import is_torchaos
-from autopar.frontend.reads import Namespace, Reader, Reads, mentions
-from autopar.frontend.skips import Skips
-from autopar.frontend.state import State
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
-from autopar.frontend.values import Source, Values
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 from autopar.ops import host

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from autopar import _torch, ops
-from autopar.frontend.autocast import Autocast
 from autopar.frontend.callers import Function, replaced
+from autopar.frontend.lowerings.autocast import Autocast
 from autopar.ops.experts.activation import describe
 from autopar.ops.experts.operators import kept_shape
 

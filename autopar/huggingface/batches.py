@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.runtime.world import World
+from autopar.distributed.world import World
 
 IGNORED = -100
 _MASKS = ("attention_mask", "completion_mask", "prompt_mask", "loss_mask", "tool_mask")

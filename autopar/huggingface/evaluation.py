@@ -10,7 +10,7 @@ import torch
 import transformers
 from accelerate.utils import find_batch_size
 
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.huggingface.batches import IGNORED, first_rows
 from autopar.runtime.decoding.call import intercepting
 from autopar.runtime.losses import loss_in, with_loss

@@ -1,7 +1,7 @@
 """Matmuls that may leave out tokens which cannot reach the loss. passes/live_tokens.py proves where that is exact.
 
 `live` has a flag for each token. An operator is free to ignore it, as these definitions do. On a CPU the linker puts
-codegen/backend/live.py in their place.
+codegen/backend/cpu/live.py in their place.
 """
 
 import torch

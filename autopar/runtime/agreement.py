@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.distributed.tree import ByRank
+from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend.state import State
-from autopar.planning.tracing import Traced
+from autopar.frontend.python_state.state import State
+from autopar.planner.tracing import Traced
 from autopar.runtime.checksums import checksum_of, digest
-from autopar.runtime.tree import ByRank
-from autopar.runtime.world import World
 
 _FAILED = -1
 _CALLING = "calling the model"

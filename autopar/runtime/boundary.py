@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from autopar.codegen.collectives import converted
+from autopar.distributed.world import World
 from autopar.ir.layout import Layout, Shard, by_rows, replicated
-from autopar.runtime.world import World
 
 Conversion = Callable[[Tensor], Tensor]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.ir.layout import replicated
 from autopar.ir.sizes import Lengths
@@ -22,7 +23,6 @@ from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replay import Lease, Replay
-from autopar.runtime.world import World
 
 
 @dataclass(frozen=True)

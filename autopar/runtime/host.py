@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.errors import CaptureError, Uncompilable, UsageError
-from autopar.frontend.chance import Chance
-from autopar.frontend.guards import Guard
-from autopar.frontend.invocation import Invocation, Missing, Outcome, keeping_nothing
-from autopar.frontend.lessons import Answer, Escape, Key, Lessons, Reason
-from autopar.frontend.state import State
+from autopar.frontend.data_dependent.chance import Chance
+from autopar.frontend.data_dependent.guards import Guard
+from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
+from autopar.frontend.hints import Answer, Escape, Key, Lessons, Reason
+from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
 from autopar.runtime.jit.variants import Variant
-from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
 

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 
+from autopar.distributed.control_group import ABSENT
+from autopar.distributed.whereabouts import name_ranks
 from autopar.errors import UsageError
 from autopar.frontend.structure import Arguments, Template, split
-from autopar.runtime.meeting import ABSENT
 from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.runner import Runner
-from autopar.runtime.whereabouts import name_ranks
 
 Settings = Sequence[dict[str, Any]]
 """An optimizer's groups, less their parameters."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.codegen.collectives import converted
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.structure import Arguments
 from autopar.ir.graph import TensorType
@@ -16,7 +17,6 @@ from autopar.ir.layout import Layout, P, Shape, by_rows, replicated
 from autopar.ir.options import Options
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.boundary import Exit, Rows, from_layout, mapped, to_layout
-from autopar.runtime.world import World
 
 Shapes = tuple[Shape, ...]
 """Of a call's tensors."""

@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from autopar.errors import UsageError
-from autopar.planning.plan import Plan
+from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner

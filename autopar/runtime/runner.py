@@ -13,15 +13,16 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
+from autopar.distributed.world import World
 from autopar.errors import CaptureError, Uncompilable, UsageError
-from autopar.frontend.autocast import map_tensors
 from autopar.frontend.capture import current_mode
-from autopar.frontend.lessons import Knowledge
-from autopar.frontend.state import State
+from autopar.frontend.hints import Knowledge
+from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
-from autopar.planning.plan import Plan
+from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.execution import Execution
@@ -39,7 +40,6 @@ from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.settings import Settings
-from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
 

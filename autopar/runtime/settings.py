@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from autopar.distributed.world import MeshLike, World, wanted_mesh
 from autopar.errors import PlanError, UsageError
 from autopar.frontend.features import Feature, features_for, parse_features
 from autopar.frontend.quantization import codecs_of
@@ -18,10 +19,9 @@ from autopar.ir.mesh import Mesh, show_mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage, resolve
 from autopar.ir.units import show_bytes
-from autopar.planning.bind import check_parameters
-from autopar.planning.plan import Plan
+from autopar.planner.bind import check_parameters
+from autopar.planner.plan import Plan
 from autopar.runtime.parameters.aliases import with_aliases_whole
-from autopar.runtime.world import MeshLike, World, wanted_mesh
 
 Path = str | os.PathLike[str]
 

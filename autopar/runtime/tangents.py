@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.ir.layout import Layout
 from autopar.runtime.boundary import to_layout
-from autopar.runtime.world import World
 
 ELEMENTS = 2**20
 """Of a larger gradient, evenly spaced rows with about this many elements are compared."""

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend import surface
-from autopar.frontend.chance import Chance
-from autopar.frontend.state import State
+from autopar.frontend.data_dependent.chance import Chance
+from autopar.frontend.python_state.state import State
 from autopar.frontend.tracer import Capture
 from autopar.ir.options import Options
 from autopar.runtime.host import drawing_alike
 from autopar.runtime.parameters.tensors import Sharded
-from autopar.runtime.world import World
 
 
 class Refusals:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopar.frontend.autocast import map_tensors
-from autopar.frontend.state import State
+from autopar.distributed.world import World
+from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.python_state.state import State
 from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded, Spread, gathered
 from autopar.runtime.runner import Runner
-from autopar.runtime.world import World
 
 
 def whole(tree: Any, world: World, keeps: bool = True, device: torch.device | str = "cpu") -> Any:

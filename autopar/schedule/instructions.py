@@ -215,7 +215,7 @@ class Schedule:
     deferred: tuple[Convert, ...] = ()
     """With gradient accumulation, the all-reduces that wait for the last backward pass."""
     tasks: Mapping[Job, Task] = field(default_factory=dict)
-    """With microbatches: the same segments, in the groups that schedule/course.py puts in order."""
+    """With microbatches: the same segments, in the groups that schedule/pipeline/schedule.py puts in order."""
     handles: Mapping[Local, Local] = field(default_factory=dict)
     """For each tensor that is offloaded, what stands for it meanwhile."""
 

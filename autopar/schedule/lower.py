@@ -17,8 +17,8 @@ from autopar.schedule.instructions import (
 from autopar.schedule.loops import Looped, with_loops
 from autopar.schedule.order import order
 from autopar.schedule.overlap import with_overlap
+from autopar.schedule.pipeline.tasks import in_tasks
 from autopar.schedule.segments import segments_of
-from autopar.schedule.tasks import in_tasks
 from autopar.schedule.transfers import with_transfers
 
 

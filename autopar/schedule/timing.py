@@ -18,7 +18,6 @@ from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node, Role, TensorType
 from autopar.ir.layout import Layout, Partial, Shard
 from autopar.ir.options import Options
-from autopar.schedule.course import Bundle, Course, chart
 from autopar.schedule.instructions import (
     Accumulate,
     Convert,
@@ -33,7 +32,8 @@ from autopar.schedule.instructions import (
     Transfer,
     Work,
 )
-from autopar.schedule.turns import Place, Turn, play
+from autopar.schedule.pipeline.actions import Place, Turn, play
+from autopar.schedule.pipeline.schedule import Bundle, Course, chart
 
 TURN = 3e-5
 """Seconds of Python in each turn of a loop."""

@@ -14,7 +14,7 @@ from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Node, Role, Value, When
 from autopar.ops import host
 from autopar.schedule.instructions import Local, Schedule, Segment, Task, Transfer, Work, needed_before
-from autopar.schedule.tasks import passes_of
+from autopar.schedule.pipeline.tasks import passes_of
 
 _HANDLES: weakref.WeakKeyDictionary[Local, Local] = weakref.WeakKeyDictionary()
 """Schedules that share an order, as those with fewer tangents do, share their handles too."""

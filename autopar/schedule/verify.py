@@ -37,7 +37,7 @@ def _faults(schedule: Schedule) -> Iterator[str]:
 
 
 def _tasks(schedule: Schedule) -> Iterator[str]:
-    """schedule/course.py checks what passes between them."""
+    """schedule/pipeline/schedule.py checks what passes between them."""
     for task in schedule.tasks.values():
         yield from _dataflow(task.segments, {*task.inputs, *task.totals, *(x.outputs[0] for x in task.windows)})
 

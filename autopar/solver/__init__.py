@@ -1,1 +1,1 @@
-"""From a graph to decisions: how each node is split, and what is recomputed."""
+"""The integer program, which picks each node's sharding and what is recomputed."""

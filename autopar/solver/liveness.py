@@ -17,7 +17,7 @@ from autopar.analysis.memory import SLACK, optimizer_scratch
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ops import microbatches as markers
-from autopar.schedule.turns import in_flight
+from autopar.schedule.pipeline.actions import in_flight
 from autopar.solver.ilp import IntegerProgram
 from autopar.solver.linear import ONE, ZERO, Linear, total
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import autopar
 from autopar import ops
 from autopar.analysis.rules import Part, signature, table
-from autopar.frontend.functional import grouped_mm
+from autopar.frontend.lowerings.functional import grouped_mm
 from autopar.ir.layout import Shard
 from autopar.ops import decoding, float8, host, microbatches, packing
 from autopar.testing import check_rules

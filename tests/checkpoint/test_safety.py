@@ -26,7 +26,7 @@ from autopar.checkpoint import folder, manifest, writing
 from autopar.checkpoint.run import _snapshot
 from autopar.cli.main import main
 from autopar.codegen.transport import Place
-from autopar.runtime.world import World
+from autopar.distributed.world import World
 from tests.models import Stack, llama
 from tests.parity import pair, whole
 from tests.ranks import Ranks

@@ -23,8 +23,8 @@ from autopar.ir.layout import local_shape
 from autopar.ir.options import Options
 from autopar.ops import buckets
 from autopar.ops.matmuls import add_matmul_
-from autopar.planning.solving import make_plan
-from autopar.planning.tracing import trace
+from autopar.planner.solving import make_plan
+from autopar.planner.tracing import trace
 from tests.models import gpt2, llama, text
 from tests.programs import program_of, schedule_of
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autopar.codegen.backend import matmuls
+from autopar.codegen.backend.cpu import matmuls
 
 LAYOUTS = {
     "dense": lambda x: x,

@@ -8,7 +8,7 @@ import torch
 
 import autopar
 import autopar_kernels as kernels
-from autopar.codegen.backend import tuning
+from autopar.codegen.backend.cuda import tuning
 from autopar.ops import tiles
 from tests.kernels.cases import cases, check, decode, route
 from tests.kernels.compiling import compiled_for, spilled_bytes

@@ -10,7 +10,7 @@ import transformers as hf
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autopar.codegen.backend import live
+from autopar.codegen.backend.cpu import live
 from autopar.passes import live_tokens
 from tests.models import Lambda, llama
 from tests.parity import assert_same_step, loss_of, pair

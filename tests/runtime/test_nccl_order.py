@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from autopar._torch.groups import group_of_own
-from autopar.runtime import channels
+from autopar.distributed import channels
 from tests.models import Lambda, Stack
 from tests.parity import assert_same_step, pair
 from tests.runtime.test_pipelines import skipping

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.planning import tracing
+from autopar.planner import tracing
 from autopar.runtime.outputs.lending import Lender
 from autopar.runtime.outputs.tensors import SplitTensor
 from tests.parity import assert_same_state, pair

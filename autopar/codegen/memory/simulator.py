@@ -17,9 +17,9 @@ from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.layout import local_shape
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
-from autopar.schedule.course import Course, chart
 from autopar.schedule.instructions import Convert, Local, Schedule, needed_before
-from autopar.schedule.turns import in_flight
+from autopar.schedule.pipeline.actions import in_flight
+from autopar.schedule.pipeline.schedule import Course, chart
 
 _RETURNED = {Role.OUTPUT: "outputs", Role.GRADIENT: "gradients"}
 

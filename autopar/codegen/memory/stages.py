@@ -8,8 +8,8 @@ from autopar.codegen.emit import Routine
 from autopar.codegen.memory.ledger import Ledger, Profiler
 from autopar.ir.decisions import Passes
 from autopar.ir.graph import Role, When
-from autopar.schedule.course import Bundle, Course, Key, Kind, Message
 from autopar.schedule.instructions import Job, Local, Work
+from autopar.schedule.pipeline.schedule import Bundle, Course, Key, Kind, Message
 
 
 def follow_stage(

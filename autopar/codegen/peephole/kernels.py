@@ -11,7 +11,7 @@ import autopar_kernels as kernels
 from autopar import _torch, ops
 from autopar.codegen.peephole.nodes import base, is_mutation, is_view, tensors
 from autopar.codegen.peephole.reshapes import is_rows, merge_reshapes
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.sizes import is_same
 
 aten = torch.ops.aten

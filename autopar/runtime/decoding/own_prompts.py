@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from autopar.distributed.world import World
 from autopar.frontend.structure import split
 from autopar.runtime.boundary import Rows
 from autopar.runtime.decoding.decoder import Layer
-from autopar.runtime.world import World
 
 
 class Prompt(NamedTuple):

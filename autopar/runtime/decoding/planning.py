@@ -18,9 +18,9 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored_dims
 from autopar.ir.options import Options
 from autopar.ir.plan import DecodeEntry, PlanData
-from autopar.planning.plan import Plan
-from autopar.planning.solving import make_plan, smallest_if_need_be
-from autopar.planning.tracing import Traced, trace
+from autopar.planner.plan import Plan
+from autopar.planner.solving import make_plan, smallest_if_need_be
+from autopar.planner.tracing import Traced, trace
 from autopar.runtime.decoding.decoder import Decoder, slots_of
 from autopar.runtime.settings import Settings
 

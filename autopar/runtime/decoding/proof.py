@@ -11,7 +11,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.capture import capture, current_mode
-from autopar.frontend.lessons import Knowledge
+from autopar.frontend.hints import Knowledge
 from autopar.frontend.structure import Arguments
 from autopar.ir.sizes import Symbols
 from autopar.passes.padding import reader_of_padding

@@ -7,15 +7,15 @@ from autopar.codegen.backend.flexible import Library
 from autopar.codegen.emit import Emitter, emit
 from autopar.codegen.pipelined import PipelinedProgram
 from autopar.codegen.program import Program, link, linker_for
+from autopar.distributed.channels import Channels
+from autopar.distributed.world import World
 from autopar.errors import PlanError
 from autopar.ir.plan import PlanData
 from autopar.ir.sizes import Lengths
-from autopar.planning.bind import bind
-from autopar.planning.narrower import narrower
-from autopar.planning.tracing import Traced
-from autopar.runtime.channels import Channels
+from autopar.planner.bind import bind
+from autopar.planner.last_microbatch import narrower
+from autopar.planner.tracing import Traced
 from autopar.runtime.offload.tier import Tier
-from autopar.runtime.world import World
 from autopar.schedule.instructions import Convert
 from autopar.schedule.lower import lower
 from autopar.schedule.ragged import check_ragged

@@ -8,10 +8,10 @@ from typing import Any
 from torch import fx
 
 from autopar.cache import cached
-from autopar.codegen.backend.tuning import is_better
+from autopar.codegen.backend.cuda.tuning import is_better
 from autopar.codegen.program import Program
+from autopar.distributed.world import World
 from autopar.ops.choice import card_name
-from autopar.runtime.world import World
 
 
 def choose_kernels(program: Program, world: World, earlier: Container[Any] | None = None) -> None:

@@ -14,28 +14,28 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.analysis.offloading import offload_of
 from autopar.cache import cached
+from autopar.distributed import gpus
+from autopar.distributed.profile import quick_profile
+from autopar.distributed.world import World
 from autopar.errors import CannotSplit, CaptureError, PlanError
+from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
-from autopar.frontend.state import State
 from autopar.ir.decisions import Offload
 from autopar.ir.hardware import Hardware, as_configured, this_machine
 from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, stored_dims
 from autopar.ir.mesh import of_a_stage
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
-from autopar.planning.adapting import adapt_plan
-from autopar.planning.plan import Plan
-from autopar.planning.settled import Settled
-from autopar.planning.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
-from autopar.planning.tracing import Traced
-from autopar.runtime import cards
+from autopar.planner.by_batch import split_by_batch
+from autopar.planner.constraints import Settled
+from autopar.planner.plan import Plan
+from autopar.planner.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
+from autopar.planner.tracing import Traced
+from autopar.planner.transfer import adapt_plan
 from autopar.runtime.jit.request import Request
 from autopar.runtime.offload import tier_for
 from autopar.runtime.offload.tier import Tier
-from autopar.runtime.profile import quick_profile
 from autopar.runtime.settings import Settings
-from autopar.runtime.world import World
-from autopar.solver.by_batch import split_by_batch
 
 log = logging.getLogger("autopar")
 
@@ -154,8 +154,8 @@ class Planner:
             self._hardware = self._as_planned(as_configured(self._stated or quick_profile(self.world)))
             if self.world.device.type == "cuda" and not self.options.memory:
                 tensors = [*request.state.tensors, *request.example.tensors]
-                available = cards.available_bytes(self.world.device, _bytes_on_cards(tensors))
-                self._hardware = cards.within(self._hardware, min(self.world.gather(available)))
+                available = gpus.available_bytes(self.world.device, _bytes_on_cards(tensors))
+                self._hardware = gpus.within(self._hardware, min(self.world.gather(available)))
         return self._hardware
 
     def _forget_reshaped(self, traced: Traced) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.frontend.lessons import Knowledge
-from autopar.frontend.state import State
+from autopar.frontend.hints import Knowledge
+from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
-from autopar.planning.tracing import Traced, trace
+from autopar.planner.tracing import Traced, trace
 from autopar.runtime.local_batch import LocalBatch, Shapes
 
 

@@ -11,21 +11,21 @@ from typing import TypeVar
 from torch import nn
 
 from autopar.codegen.program import Program
+from autopar.distributed.world import World
 from autopar.errors import AutoparError, CaptureError, PlanError
-from autopar.frontend.guards import Guard
-from autopar.frontend.lessons import Answer, Key, Lessons
-from autopar.frontend.reads import Reads
-from autopar.frontend.state import State
+from autopar.frontend.data_dependent.guards import Guard
+from autopar.frontend.hints import Answer, Key, Lessons
+from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.python_state.state import State
 from autopar.ir.graph import Role
 from autopar.ir.sizes import Lengths
-from autopar.planning.tracing import Traced, collecting_seldom
+from autopar.planner.tracing import Traced, collecting_seldom
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.lengths import Family, History, as_capture_error, fits
 from autopar.runtime.jit.request import Request
 from autopar.runtime.local_batch import LocalBatch
 from autopar.runtime.replay import Replay, suits
-from autopar.runtime.world import World
 
 log = logging.getLogger("autopar")
 

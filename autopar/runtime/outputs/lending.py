@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
+from autopar.distributed.world import World
 from autopar.errors import AutoparError
 from autopar.ir.layout import by_rows
 from autopar.runtime.boundary import from_layout
-from autopar.runtime.world import World
 
 MAX_LENT = 62
 """Each has a bit in a meeting's message."""

@@ -9,12 +9,12 @@ from torch import Tensor
 from autopar.analysis.rules import find_rule
 from autopar.analysis.strategies import read_through, split_call, splits_giving, through
 from autopar.codegen.local import read, run
+from autopar.distributed.world import World
 from autopar.ir.graph import Call, TensorType, Use, Value, map_leaves
 from autopar.ir.layout import Layout, Shard, by_rows
 from autopar.passes.calls import describe_call, with_defaults
 from autopar.passes.views import as_views
 from autopar.runtime.boundary import to_layout
-from autopar.runtime.world import World
 
 aten = torch.ops.aten
 

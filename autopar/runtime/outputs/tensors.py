@@ -21,20 +21,20 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.codegen.collectives import converted
+from autopar.distributed.control_group import READING
+from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.layout import Shard, by_rows, replicated
 from autopar.passes.calls import with_defaults
 from autopar.passes.rewrites import REWRITES
-from autopar.planning import tracing
+from autopar.planner import tracing
 from autopar.runtime import boundary
 from autopar.runtime.checksums import checksum_of
-from autopar.runtime.meeting import READING
 from autopar.runtime.outputs.lending import Lender, Output
 from autopar.runtime.outputs.parts import Local, Operation
 from autopar.runtime.parameters.operators import Kind, facts_of
 from autopar.runtime.tangents import own_rows
-from autopar.runtime.world import World
 
 SMALL = 1 / 8
 """A result of at most this share of its output's bytes is made plain at once, so that it keeps no output alive."""

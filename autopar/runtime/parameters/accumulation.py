@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.ir.decisions import Compression
 from autopar.runtime.parameters.powersgd import Feedback
 from autopar.runtime.parameters.shards import Form, Share, finish_sums
 from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.tangents import TangentCheck
-from autopar.runtime.world import World
 
 
 class Accumulation:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar._torch.subclasses import can_swap, has_storage, is_memory_shared
-from autopar.frontend.state import State
+from autopar.frontend.python_state.state import State
 from autopar.ir.mesh import Mesh
 from autopar.ir.pins import Storage
 from autopar.runtime.parameters.shards import Share

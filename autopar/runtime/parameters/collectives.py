@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.runtime.parameters.shards import MERGED, Share, from_first
 from autopar.runtime.parameters.sources import total_of
-from autopar.runtime.world import World
 
 _REMEDY = "Do that on a plain copy, from `.full_tensor().clone()`, and write the result back on every rank."
 

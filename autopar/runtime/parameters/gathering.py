@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from autopar import _torch
-from autopar.frontend.autocast import map_tensors
+from autopar.distributed.world import World
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.runtime.parameters.tensors import Spread, gathered
-from autopar.runtime.world import World
 
 
 class Gathering(_torch.TorchDispatchMode):

@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.runtime.parameters.shards import Share
-from autopar.runtime.world import World
 
 ADVICE = (
     "Each rank holds a part of it, so all must make the same changes. An optimizer that shares the parameters out"

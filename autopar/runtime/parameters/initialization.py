@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.codegen.collectives import converted
+from autopar.distributed.world import World
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.peft_adapters import adapter_initializers, adapters_in
-from autopar.runtime.world import World
 
 
 def initializers(

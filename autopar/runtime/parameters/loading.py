@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.errors import UsageError
+from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
-from autopar.frontend.state import State
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
@@ -21,7 +22,6 @@ from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
 from autopar.runtime.parameters.transformers_names import add_converted
 from autopar.runtime.parameters.weights import Weights
-from autopar.runtime.world import World
 
 
 def materialize(

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from autopar.analysis.compression import RANK, is_low_rank
 from autopar.codegen.collectives import converted_together
+from autopar.distributed.world import World
 from autopar.ir.decisions import Compression
 from autopar.ir.layout import P, R, by_rows, local_shape, replicated
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded
-from autopar.runtime.world import World
 
 
 class Feedback:

@@ -15,13 +15,13 @@ from autopar import _torch
 from autopar.analysis.compression import LEAST
 from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted, converted_together
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.quantization import Codec
 from autopar.ir.decisions import Compression
 from autopar.ir.layout import Layout, OnStage, P, Partial, R, Shape, Shard, replicated, stored, with_placement
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.sources import Source
-from autopar.runtime.world import World
 
 TOGETHER = 8
 """How many partial sums are reduced at a time. Each makes a copy."""

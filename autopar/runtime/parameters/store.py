@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
+from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend import successors
+from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
-from autopar.frontend.state import State
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters import shards
@@ -27,7 +28,6 @@ from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient
-from autopar.runtime.world import World
 
 Place = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""

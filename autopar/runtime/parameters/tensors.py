@@ -21,8 +21,9 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar._torch.subclasses import honour_dispatch, is_loading_state_dict
 from autopar.codegen.collectives import converted
+from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend.autocast import map_tensors
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
@@ -31,7 +32,6 @@ from autopar.runtime.parameters.operators import Facts, Kind, facts_of
 from autopar.runtime.parameters.shards import MERGED, Form, Share, finish_sums, merged, spread
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.streaming import in_pieces
-from autopar.runtime.world import World
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from autopar.distributed.world import join
 from autopar.ir.layout import P, R, stored
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, shard
-from autopar.runtime.world import join
 from tests.parity import whole
 
 

@@ -1,0 +1,392 @@
+"""Tracing around a function that runs in plain PyTorch. It becomes one operator, and its backward another.
+
+The tracer tries the function out, to learn what it reads, what it returns and what it costs. A loop is tried on the
+meta device. Any other function is tried on known or made-up values, and a guard checks what it returns at every call.
+"""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.errors import CaptureError
+from autopar.frontend.callers import MODEL, Function, running
+from autopar.frontend.data_dependent import chance, loops
+from autopar.frontend.data_dependent.guards import Guard, Guards
+from autopar.frontend.data_dependent.invocation import Form, Invocation, Missing, Number, Outcome
+from autopar.frontend.data_dependent.meter import Cost, Meter
+from autopar.frontend.data_dependent.values import Source, hints, made_up
+from autopar.frontend.gradients import is_one_behind_another, leaves_of
+from autopar.frontend.hints import Answer, Reason, Retrace
+from autopar.frontend.lowerings.autocast import Autocast
+from autopar.frontend.python_state.effects import fills_a_cache, matters
+from autopar.frontend.python_state.reads import Reader
+from autopar.frontend.python_state.state import State
+from autopar.frontend.structure import split
+from autopar.frontend.watch import Change, Watch, assign
+from autopar.ir.sizes import hint, is_symbolic, settled
+from autopar.ops import host
+from autopar.ops.host import Outline
+
+MAX_TRIAL_BYTES = 2**32
+MAX_UNROLLED = 2000
+"""A loop that cannot be split as a whole stays in the graph, if it has at most this many operators."""
+
+
+class Refused(BaseException):
+    """A function can neither be traced nor run plain."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a plain function needs of the trace around it."""
+
+    state: State
+    fakes: Sequence[Tensor]
+    """Of the state's tensors, and then the arguments'."""
+    watch: Watch
+    autocast: Autocast
+    device: torch.device
+    own: Callable[[Tensor], Tensor]
+    """The trace's own tensor for one that the model holds."""
+    reader: Reader
+
+
+@dataclass(frozen=True)
+class _Operator:
+    handle: Tensor
+    sizes: list[int]
+    form: Form
+    forward: Outline
+    backward: Outline
+    is_loop: bool
+    is_entangled: bool
+    """Whether one of its results is computed from another."""
+
+
+class Plain:
+    def __init__(self, guards: Guards, around: Surroundings) -> None:
+        self._guards, self._around, self._lessons = guards, around, guards.lessons
+        self._studies: dict[Hashable, loops.Study] = {}
+        self.is_trying = False
+
+    def call(self, function: Function, original: Any, args: Any, kwargs: Any, reason: Reason | None = None) -> Any:
+        """In place of `original(*args, **kwargs)`."""
+        if self.is_trying or not self._guards.is_open:
+            return original(*args, **kwargs)
+        frames, reason = running(), reason or self._lessons.plain[function]
+        key = self._guards.key(frames, function.name)
+        try:
+            invocation, operands = self._invocation(function, reason, original, args, kwargs)
+            if (told := self._guards.knowledge.answers.get(key)) and told.form:
+                invocation = replace(invocation, writes=told.form.written)
+            invocation, operands, trial = self._tried(invocation, operands)
+        except Exception as error:
+            is_broken = reason is Reason.OPAQUE and not isinstance(error, CaptureError)  # it would fail further out too
+            outer = () if function is MODEL or is_broken else self._guards.callers(frames)
+            if function in self._lessons.plain:
+                self._lessons.decline(function)
+            if reason.is_optional or self._lessons.run_plain(outer, reason):
+                raise Retrace from error
+            raise Refused from error
+        guard = Guard(key, self._guards.callers(frames), (), call=invocation)
+        if isinstance(trial, loops.Study):
+            return self._loop(guard, operands, trial)
+        return self._once(guard, operands, *trial)
+
+    def _invocation(
+        self, function: Function, reason: Reason, original: Any, args: Any, kwargs: Any
+    ) -> tuple[Invocation, list[Tensor]]:
+        around = self._around
+        owners = [x for x in (*split((args, kwargs))[0].references, _owner(original)) if isinstance(x, nn.Module)]
+        modules = tuple(dict.fromkeys(chain.from_iterable(owner.modules() for owner in owners)))
+        pending = list(self._pending(modules)) if function.code or function is MODEL else []
+        template, tensors = split((args, kwargs, [change.new for change in pending]), (torch.device,))
+        autocast = replace(around.autocast, dtype=around.autocast.current())
+        autocast = replace(autocast, cuda_policy=True) if reason is Reason.LOOP else autocast
+        changed = tuple((change.container, change.key) for change in pending)
+        invocation = Invocation(
+            function, reason, original, template, changed, (), (), (), modules, torch.is_grad_enabled(), autocast
+        )
+        own = (
+            x for module in modules * function.is_forward for x in (*module.parameters(False), *module.buffers(False))
+        )
+        names = self._lessons.needs.get(function, ())
+        places = {around.state.every_place[id(x)] for x in own if id(x) in around.state.every_place}
+        places |= {place for place, name in enumerate(around.state.names) if name in names}
+        return self._with_places(invocation, list(map(around.own, tensors)), sorted(places))
+
+    def _pending(self, modules: Sequence[nn.Module]) -> Iterator[Change]:
+        """Less the tensors that other modules have stored, which the function has no way to."""
+        own = {id(table) for module in modules for table in (vars(module), *_torch.module_tables(module))}
+        for change in self._around.watch.changes():
+            is_far = isinstance(change.container, dict) and "_modules" in change.container
+            is_far = (is_far or change.path.endswith("_buffers")) and id(change.container) not in own
+            with contextlib.suppress(CaptureError):  # such as a hook's handle
+                if matters(change) and not fills_a_cache(change) and not (is_far and split(change.new)[1]):
+                    split(change.new)
+                    yield change
+
+    def _with_places(
+        self, invocation: Invocation, tensors: list[Tensor], places: Sequence[int]
+    ) -> tuple[Invocation, list[Tensor]]:
+        operands = [*tensors, *(self._around.fakes[place] for place in places)]
+        is_loop = invocation.reason is Reason.LOOP
+        flags = tuple(x.requires_grad and invocation.grad for x in operands)
+        read_only = tuple(is_loop or isinstance(x, nn.Parameter) for x in operands)
+        origins = tuple(self._places_by_storage.get(_torch.storage_id(x)) for x in operands)
+        invocation = replace(invocation, places=tuple(places), origins=origins)
+        return replace(invocation, requires_grad=flags, read_only=read_only), operands
+
+    @functools.cached_property
+    def _places_by_storage(self) -> dict[int, int]:
+        return {_torch.storage_id(x): place for place, x in enumerate(self._around.fakes)}
+
+    def _tried(self, invocation: Invocation, operands: list[Tensor]) -> tuple[Invocation, list[Tensor], Any]:
+        """With those of the model's tensors added that it turns out to read."""
+        state, count = self._around.state, len(operands) - len(invocation.places)
+        while True:
+            if invocation.reason is Reason.BOOKKEEPING and any(isinstance(x, nn.Parameter) for x in operands):
+                raise CaptureError("it reads a parameter")
+            before = _marks(self._around.watch.changes())
+            try:
+                trial = (self._study if invocation.reason is Reason.LOOP else self._run)(invocation, operands)
+            except Missing as missing:
+                places = sorted({*invocation.places, *_alike(state, missing.place)})
+                invocation, operands = self._with_places(invocation, operands[:count], places)
+                continue
+            if names := [name for name, _ in _marks(self._around.watch.changes()) - before]:
+                raise CaptureError(f"{invocation.function.name} changes {names[0]}")
+            return invocation, operands, trial
+
+    @contextlib.contextmanager
+    def _trying(self, device: torch.device) -> Iterator[chance.Chance]:
+        self.is_trying = True
+        try:
+            with _torch.outside_trace(), self._around.reader.resumed(), chance.undone(device) as before:
+                yield before
+        finally:
+            self.is_trying = False
+
+    def _run(self, invocation: Invocation, operands: list[Tensor]) -> tuple[Outcome, Cost, Source]:
+        values, device = self._guards.values, self._around.device
+        if (
+            sum(math.prod(hints(x.shape)) * x.dtype.itemsize for x in operands) > MAX_TRIAL_BYTES
+            and device.type != "cuda"
+        ):
+            raise CaptureError(f"{invocation.function.name} must be tried out, and its operands are too large for that")
+        source = max([Source.INPUTS, *map(values.source, operands)])
+        known = [None if isinstance(x, nn.Parameter) else values.of(x) for x in operands]
+        generators: dict[torch.Generator, Tensor] = {}
+
+        def remember(generator: torch.Generator) -> None:
+            generators.setdefault(generator, generator.get_state())
+
+        with self._trying(device) as before:
+            scales = [0.02 if isinstance(x, nn.Parameter) and x.is_floating_point() else 1 for x in operands]
+            real = [made_up(x) * k if y is None else y for x, y, k in zip(operands, known, scales, strict=True)]
+            real = [x.to(device, like.dtype) for x, like in zip(real, operands, strict=True)]
+            with Meter() as meter:
+                outcome = invocation.run(real, self._around.state, _resolver(device), remember)
+            cost, is_random = meter.cost, chance.host_state() != before.host
+            for generator, state in generators.items():
+                generator.set_state(state)
+            _check_leaves(invocation, outcome)
+        return outcome, cost, Source.GUESSES if is_random or cost.is_random or any(y is None for y in known) else source
+
+    def _study(self, invocation: Invocation, operands: list[Tensor]) -> loops.Study:
+        shapes, dtypes = [hints(x.shape) for x in operands], [x.dtype for x in operands]
+        arguments = invocation.arguments.mapped(hint)
+        key = (invocation.function, arguments, invocation.requires_grad, invocation.autocast, *shapes, *dtypes)
+        if key not in self._studies:
+            with self._trying(torch.device("cpu")) as before:
+                self._studies[key] = loops.study(
+                    self._runner(invocation, hint), shapes, dtypes, self._lessons.splits.get(key)
+                )
+                is_random = chance.host_state() != before.host
+            study = self._studies[key]
+            self._lessons.splits[key] = study.splits
+            form: Form = study.outcome.answer.form
+            _check_leaves(invocation, study.outcome)
+            if is_random or study.forward.is_random or form.changed or Number in form.result.references:
+                raise CaptureError("it is not a pure function of tensors")
+            if not study.splits and study.forward.kernels <= MAX_UNROLLED:
+                raise CaptureError("it cannot be split")
+        return self._studies[key]
+
+    def _runner(self, invocation: Invocation, value: Callable[[Any], Any]) -> loops.Run:
+        def run(operands: Sequence[Tensor]) -> Outcome:
+            with operands[0].device as device:
+                return invocation.run(operands, self._around.state, _resolver(device, value))
+
+        return run
+
+    def _loop(self, guard: Guard, operands: list[Tensor], study: loops.Study) -> Any:
+        invocation, form = guard.call, study.outcome.answer.form
+        sizes = self._loop_sizes(invocation, operands, study)
+        lead, elements = len(operands), max(1, study.outcome.results[0].numel()) if study.outcome.results else 1
+        forward = _outline(invocation.function.name, form.types, lead, study.forward, elements, study.splits)
+        backward = _outline(invocation.function.name, (), lead, study.both, elements, study.splits)
+        handle = self._guards.add(guard, Answer(()))
+        is_entangled = is_one_behind_another(study.outcome.results)
+        results = _Call.apply(_Operator(handle, sizes, form, forward, backward, True, is_entangled), *operands)
+        return self._result(invocation, form, operands, results, [])
+
+    def _loop_sizes(self, invocation: Invocation, operands: list[Tensor], study: loops.Study) -> list[int]:
+        """Symbolic ones are told from constants by a second run, at other lengths."""
+        sizes, symbols = list(study.outcome.answer.numbers), self._guards.symbols
+        symbolic = [size for x in operands for size in x.shape if is_symbolic(settled(size))]
+        if not (symbols and symbolic):
+            return sizes
+        other = symbols.hints.given({s: 2 * x + 1 + i for i, (s, x) in enumerate(symbols.hints.unknowns.items())})
+        with self._trying(torch.device("cpu")):
+            shapes, dtypes = [tuple(map(other, x.shape)) for x in operands], [x.dtype for x in operands]
+            later = chain.from_iterable(loops.on_meta(self._runner(invocation, other), shapes, dtypes))
+        known = {(hint(size), other(size)): size for size in symbolic}
+        return [a if a == b else known[a, b] for a, b in zip(sizes, later, strict=True)]
+
+    def _once(self, guard: Guard, operands: list[Tensor], outcome: Outcome, cost: Cost, source: Source) -> Any:
+        invocation, answer = guard.call, self._guards.knowledge.answers.get(guard.key, outcome.answer)
+        form: Form = answer.form or outcome.answer.form
+        answer = answer if answer.form else outcome.answer
+        count = form.result.references.count(Number)
+        pairs = [self._expect(guard, answer, i, i >= count, operands) for i in range(len(answer.numbers))]
+        numbers, sizes = [x for _, x in pairs[:count]], [x for _, x in pairs[count:]]
+        given = len(operands) - len(invocation.places)
+        lead = max(range(given), key=lambda i: hint(operands[i].numel()), default=None)
+        elements = 1 if lead is None else max(1, hint(operands[lead].numel()))
+        name = invocation.function.name
+        tape = math.ceil(_coarse(cost.kept / elements)) * (1 if lead is None else operands[lead].numel())
+        forward = _outline(name, (*form.types, (torch.uint8, 1)), lead, cost, elements)
+        total = replace(cost, flops=2 * cost.flops, traffic=2 * cost.traffic, kernels=2 * cost.kernels)
+        backward = _outline(name, (), 0, total, max(1, hint(tape)))
+        passed = [x for x in invocation.arguments.references if is_symbolic(x)]
+        handle = self._guards.add(replace(guard, expected=tuple(x for x, _ in pairs), form=form), answer)
+        sizes += [tape * bool(form.differentiable), *passed]
+        operator = _Operator(handle, sizes, form, forward, backward, False, is_one_behind_another(outcome.results))
+        results = _Call.apply(operator, *operands)
+        for index, x in enumerate(results):
+            self._guards.values.tell(x, outcome.results[index] if form == outcome.answer.form else None, source)
+        return self._result(invocation, form, operands, results, numbers)
+
+    def _expect(
+        self, guard: Guard, answer: Answer, position: int, is_size: bool, operands: list[Tensor]
+    ) -> tuple[Any, Any]:
+        """What the guard expects of one number, and what the model gets. A size is taken for an input's, if equal."""
+        value, site, lessons = answer.numbers[position], (guard.key[0], position), self._lessons
+        tensors = (*operands, *self._around.fakes[len(self._around.state.tensors) :]) if is_size else ()
+        for size in (size for x in tensors for size in x.shape if site not in lessons.varying):
+            if is_symbolic(settled(size)) and hint(size) == value:
+                return settled(size), size
+        before = lessons.latest.get(guard.key)
+        is_open = not is_size and (isinstance(value, float) or guard.call.function.code is None)
+        has_changed = before and before.form == answer.form and before.numbers[position] != value
+        if is_open or site in lessons.varying or (has_changed and self._guards.symbols):
+            return self._guards.unknown(value, is_size=is_size or not is_open)
+        return value, value
+
+    def _result(
+        self, invocation: Invocation, form: Form, operands: list[Tensor], results: Sequence[Tensor], numbers: list[Any]
+    ) -> Any:
+        """What the function returns, with what else it does done to the trace."""
+        rest, remaining = iter(results), iter(numbers)
+        tensors = [next(rest) if alias is None else operands[alias] for alias in form.aliases]
+        for index, new in zip(form.written, rest, strict=True):
+            operands[index].copy_(new)
+        result, values = form.result.mapped(lambda x: next(remaining) if x is Number else x).fill(tensors)
+        for (table, name), value in zip(form.changed, values, strict=True):
+            assign(invocation.tables[table], name, value)
+        return result
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: _Operator, *operands: Tensor) -> Any:
+        op = host.loop if operator.is_loop else host.plain
+        results = op(operator.handle, [x.detach() for x in operands], operator.sizes, str(operator.forward))
+        ctx.operator, ctx.types = operator, [(x.shape, x.dtype) for x in operands]
+        ctx.is_entangled = operator.is_entangled
+        ctx.save_for_backward(*(operands if operator.is_loop else [results.pop()]))
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i not in operator.form.differentiable))
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        operator, count = ctx.operator, len(ctx.types)
+        given = [i for i, x in enumerate(tangents) if x is not None and i in operator.form.differentiable]
+        wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
+        if not given:
+            return (None,) * (1 + count)
+        order = [*range(count), *(count + i for i in given), *wanted]
+        outline = replace(
+            operator.backward,
+            results=[(_name(ctx.types[i][1]), len(ctx.types[i][0])) for i in wanted],
+            splits=[[dims[i] for i in order] for dims in operator.backward.splits],
+            given=given,
+        )
+        if operator.is_loop and given[0]:  # its amounts are for each element of the first result
+            first: Any = tangents[given[0]]
+            share = hint(math.prod(operator.forward.shapes(operator.sizes)[0])) / max(1, hint(first.numel()))
+            amounts = {name: _coarse(getattr(outline, name) * share, 16) for name in ("flops", "traffic", "scratch")}
+            outline = replace(outline, **amounts)
+        op = host.loop_backward if operator.is_loop else host.plain_backward
+        sizes = [size for i in wanted for size in ctx.types[i][0]]
+        found = op(operator.handle, [*ctx.saved_tensors, *(tangents[i] for i in given)], sizes, str(outline))
+        return None, *map(dict(zip(wanted, found, strict=True)).get, range(count))
+
+
+def _alike(state: State, place: int) -> list[int]:
+    """The tensors that differ from this one only in a number in their names, as those of a list of experts do."""
+    patterns = [re.sub(r"\.\d+(?!.*\.\d)", ".", name) for name in state.names]
+    return [other for other, pattern in enumerate(patterns) if pattern == patterns[place]]
+
+
+def _outline(
+    name: str, types: Sequence[Any], lead: int | None, cost: Cost, elements: int, splits: Sequence[loops.Dims] = ()
+) -> Outline:
+    """What was measured on values is rounded coarsely, so that other values give the same graph."""
+    steps = 16 if splits else 1
+    flops, traffic, scratch = (_coarse(x / elements, steps) for x in (cost.flops, cost.traffic, cost.peak))
+    results = [(_name(dtype), ndim) for dtype, ndim in types]
+    return Outline(name, results, lead, flops, traffic, scratch, int(_coarse(cost.kernels, steps)), splits)
+
+
+def _coarse(amount: float, steps: int = 1) -> float:
+    """Rounded up, in this many steps from one power of two to the next."""
+    return float(f"{2 ** (math.ceil(math.log2(amount) * steps) / steps):.4g}") if amount else 0.0
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _owner(function: Any) -> Any:
+    """The module whose method this is."""
+    return getattr(function, "__self__", None)
+
+
+def _resolver(device: torch.device, value: Callable[[Any], Any] = hint) -> Callable[[Any], Any]:
+    return lambda item: device if isinstance(item, torch.device) else value(item)
+
+
+def _marks(changes: Sequence[Change]) -> set[tuple[str, Any]]:
+    relevant = (change for change in changes if not fills_a_cache(change))
+    return {(c.name, tuple(map(id, c.new)) if isinstance(c.new, list) else id(c.new)) for c in relevant}
+
+
+def _check_leaves(invocation: Invocation, outcome: Outcome) -> None:
+    given = set(map(id, outcome.leaves))
+    if any(isinstance(x, _torch.FakeTensor) for x in outcome.results):
+        raise CaptureError(f"{invocation.function.name} reads an activation that it is not passed")
+    if any(id(leaf) not in given for leaf in leaves_of(outcome.results)):
+        raise CaptureError(f"{invocation.function.name} uses a tensor that requires grad and is not the model's")

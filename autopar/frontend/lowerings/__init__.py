@@ -1,0 +1,1 @@
+"""Device-neutral forms of torch's functions, which the tracer records in place of torch's own."""

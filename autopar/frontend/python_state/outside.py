@@ -1,0 +1,80 @@
+"""What a model can read that lies in no Python object: the clock, files, entropy, and torch's random state."""
+
+import builtins
+import inspect
+import io
+import os
+import random
+import time
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from autopar.frontend.hints import Escape
+from autopar.frontend.origin import is_machinery, is_script, is_users
+
+_RANDOM_STATE = frozenset(
+    id(inspect.unwrap(getattr(library, name)).__code__)
+    for library in (torch.random, torch.cuda.random)
+    for name in ("get_rng_state", "set_rng_state", "manual_seed", "seed", "initial_seed")
+)
+"""A program draws from one seed for each call, and knows nothing of these."""
+_CLOCKS = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time localtime strftime"
+_READERS = frozenset((*(getattr(time, name) for name in _CLOCKS.split()), builtins.open, os.stat, os.listdir))
+_KNOWN = frozenset(
+    """builtins collections torch numpy re array decimal datetime functools weakref _thread _contextvars _random
+    _struct _hashlib""".split()
+)
+_WRITING = frozenset(("write", "writelines", "flush", "close", "__enter__", "__exit__", "isatty"))
+_BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
+
+
+def see_call(frame: FrameType) -> None:
+    """Of a Python function."""
+    code = frame.f_code
+    if id(code) in _RANDOM_STATE and not _module_of(frame.f_back).startswith("autopar."):
+        raise Escape(f"it uses the state of torch's random generator, through `{code.co_name}`")
+    if code is random.Random.seed.__code__ and frame.f_locals["a"] is None and _is_for_script(frame):
+        raise Escape("it makes a random generator without a seed")
+
+
+def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], None]:
+    """For `sys.setprofile`, which sees the calls of C functions. `on_read` hears of those to the clock and to files."""
+
+    def see(frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        owner = function.__self__
+        if isinstance(owner, torch.Generator) and is_users(frame.f_code.co_filename):
+            raise Escape(f"it uses the state of a random generator, through `{function.__name__}`")
+        if not _is_known(owner, function.__name__) and _is_for_script(frame):
+            raise Escape(f"it calls `{function.__qualname__}` on an object whose state only C code knows")
+        if function is os.urandom and _is_for_script(frame):
+            raise Escape("it draws from the system's entropy")
+        if (function in _READERS or function.__qualname__.endswith((".now", ".today"))) and _is_for_script(frame):
+            on_read()
+
+    return see
+
+
+def _is_known(owner: object, method: str) -> bool:
+    """Whether an object is watched, cannot change, or is only written to."""
+    if owner is None or isinstance(owner, type | ModuleType):
+        return True
+    kind = next((base for base in reversed(type(owner).__mro__) if method in vars(base)), type(owner))
+    return kind.__module__.partition(".")[0] in _KNOWN or (isinstance(owner, io.IOBase) and method in _WRITING)
+
+
+def _is_for_script(frame: FrameType | None) -> bool:
+    """Whether the script's own code asks, perhaps through Python's library. Other libraries ask as they load."""
+    while frame and not (is_machinery(frame.f_code.co_filename) or _module_of(frame).startswith(_BOOKKEEPERS)):
+        if is_users(frame.f_code.co_filename):
+            return is_script(frame.f_code.co_filename) and frame.f_code.co_name != "<module>"
+        frame = frame.f_back
+    return False
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__", "")) if frame else ""

@@ -1,0 +1,232 @@
+"""What a trace really read: the code that it ran, and the attributes of modules that it looked at."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from autopar.frontend.origin import is_script, is_users
+from autopar.frontend.python_state import outside
+
+Namespace = dict[str, Any]
+
+_TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR")
+
+
+@dataclass(frozen=True)
+class Mentions:
+    """The names in a piece of code."""
+
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    """Of globals, attributes and a closure's variables, and strings, which `getattr` may be given."""
+    appended: frozenset[str]
+    """Variables and attributes that it calls `append` on, or on an item of which it does."""
+    used: frozenset[str]
+    """Those that it does anything else with."""
+    assigned: frozenset[str]
+    """Attributes."""
+    compares_identities: bool
+    """Whether it may ask if two tensors are one."""
+    types: frozenset[str]
+    """The classes that it may compare a `type(x)` with. A fake's is not `Tensor`, nor a symbol's `int`."""
+    computes_names: bool
+    """Whether it may reach an attribute by a name that is not in it."""
+
+
+@functools.lru_cache(maxsize=2**14)
+def mentions(code: CodeType) -> Mentions:
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
+    appended, used = set[str](), set(strings)
+    for index, each in enumerate(instructions):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
+            after = instructions[index + 1 : index + 4]
+            method = after[-1] if len(after) == 3 and after[1].opname == "BINARY_SUBSCR" else after[0]
+            (appended if method.argval == "append" else used).add(each.argval)
+    names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
+    assigned = frozenset(x.argval for x in instructions if x.opname == "STORE_ATTR")
+    tests = (instructions[index - 2 : index] for index, x in enumerate(instructions) if x.opname == "IS_OP")
+    is_own = is_script(code.co_filename)
+    compares = (is_own and ("id" in names or any(x.opname == "BUILD_SET" for x in instructions))) or any(
+        _may_be_tensors(pair, is_own) for pair in tests
+    )
+    types = frozenset(x.argval for span in _after(instructions, "type", _TESTS) for x in span if x.opname in _LOADS)
+    computes = (
+        "vars" in names
+        or "__dict__" in code.co_names
+        or any(map(_is_computed, _after(instructions, "getattr", ("CALL",))))
+    )
+    everything = frozenset({*code.co_names, *code.co_freevars, *strings})
+    return Mentions(
+        tuple(names),
+        everything,
+        frozenset(appended),
+        frozenset(used),
+        assigned,
+        compares,
+        types,
+        computes,
+    )
+
+
+def _after(
+    instructions: Sequence[dis.Instruction], name: str, ends: Sequence[str]
+) -> Iterator[Sequence[dis.Instruction]]:
+    """From each load of this global to the next of the `ends`, if that is near."""
+    for index, each in enumerate(instructions):
+        if each.opname == "LOAD_GLOBAL" and each.argval == name:
+            after = instructions[index + 1 : index + 16]
+            yield after[: next((i for i, x in enumerate(after) if x.opname in ends), 0)]
+
+
+def _may_be_tensors(operands: Sequence[dis.Instruction], is_own: bool) -> bool:
+    """By the last two instructions before an `is`. Libraries compare much else, so there only variables count."""
+    if not is_own:
+        return all(x.opname == "LOAD_FAST" for x in operands)
+    return operands[-1].opname != "LOAD_CONST" and not any(
+        x.opname == "LOAD_GLOBAL" or x.argval == "__class__" for x in operands
+    )
+
+
+def _is_computed(arguments: Sequence[dis.Instruction]) -> bool:
+    """Unless they end in a string, and perhaps a default."""
+    last = [x for x in arguments if x.opname != "PRECALL"][-2:]
+    return not any(x.opname == "LOAD_CONST" and isinstance(x.argval, str) for x in last) or any(
+        x.opname.startswith(("FORMAT", "BINARY", "BUILD_STRING", "LOAD_METHOD")) for x in arguments
+    )
+
+
+def _constants(items: Any) -> Iterator[Any]:
+    for item in items:
+        yield from _constants(item) if isinstance(item, tuple | frozenset) else (item,)
+
+
+@dataclass(frozen=True)
+class Reads:
+    codes: tuple[CodeType, ...]
+    """Outside torch and Python's own library, in the order in which they first ran."""
+    attributes: frozenset[tuple[type, str]]
+    """Of modules, by class. "__dict__" stands for all."""
+    passed: tuple[Any, ...]
+    """Functions and modules among the call's arguments."""
+    namespaces: Sequence[Namespace] = field(compare=False)
+    """The globals of each of the `codes`."""
+    counters: frozenset[tuple[int, str]] = frozenset()
+    """Numbers that the program reads when it runs, by the id of their dict and their key."""
+
+    def __hash__(self) -> int:
+        return len(self.codes)
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset({"__call__", *(name for _, name in self.attributes)}).union(
+            *(mentions(c).names for c in self.codes)
+        )
+
+    @functools.cached_property
+    def compares_identities(self) -> bool:
+        return any(mentions(code).compares_identities for code in self.codes)
+
+    @functools.cached_property
+    def computes_names(self) -> bool:
+        """In the script's own code."""
+        return any(mentions(code).computes_names for code in self.codes if is_script(code.co_filename))
+
+    @functools.cached_property
+    def script_names(self) -> frozenset[str]:
+        """Those in the script's own code."""
+        return frozenset[str]().union(*(mentions(code).names for code in self.codes if is_script(code.co_filename)))
+
+    @functools.cached_property
+    def only_appended(self) -> frozenset[str]:
+        """A list under such a name is written and never read, so the graph does not depend on what it holds."""
+        found = list(map(mentions, self.codes))
+        return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
+
+    @functools.cached_property
+    def assigned(self) -> frozenset[str]:
+        """Assigning the value that an attribute already has leaves no effect to repeat, so that value must stay."""
+        return frozenset[str]().union(*(mentions(code).assigned for code in self.codes))
+
+    @functools.cached_property
+    def by_class(self) -> Mapping[type, set[str]]:
+        found = defaultdict(set)
+        for kind, name in self.attributes:
+            found[kind].add(name)
+        return dict(found)
+
+
+class Reader:
+    """Collects the `Reads` of one trace, through Python's tracing hook and a spy on modules' attributes."""
+
+    def __init__(self, on_new_code: Callable[[CodeType, Namespace], None], on_outside: Callable[[], None]) -> None:
+        self._on_new_code, self._debugger, self._profiler = on_new_code, sys.gettrace(), outside.profiler(on_outside)
+        self._seen: dict[int, CodeType] = {}
+        self._codes: list[tuple[CodeType, Namespace]] = []
+        self._attributes: set[tuple[type, str]] = set()
+
+    def reads(self, passed: Sequence[Any]) -> Reads:
+        codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
+        return Reads(tuple(codes), frozenset(self._attributes), tuple(passed), namespaces)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        def spy(module: nn.Module, name: str) -> Any:
+            if name != "__dict__" or is_users(sys._getframe(1).f_code.co_filename):
+                self._attributes.add((type(module), name))
+            return object.__getattribute__(module, name)
+
+        nn.Module.__getattribute__ = spy  # type: ignore[method-assign, assignment]
+        try:
+            with self.resumed():
+                yield
+        finally:
+            del nn.Module.__getattribute__
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[set[str]]:
+        """Gives a set that afterwards has the names in the code that has first run meanwhile."""
+        names, count = set[str](), len(self._codes)
+        yield names
+        names.update(name for code, _ in self._codes[count:] for name in mentions(code).names)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Around torch's own work on fake tensors, which the hook would only slow down."""
+        return _hooked(self._debugger, None)
+
+    def resumed(self) -> contextlib.AbstractContextManager[None]:
+        return _hooked(self._on_call, self._profiler)
+
+    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
+        outside.see_call(frame)
+        if id(code := frame.f_code) not in self._seen:
+            self._seen[id(code)] = code
+            if is_users(code.co_filename) and code.co_name != "<module>":
+                self._codes.append((code, frame.f_globals))
+                self._on_new_code(code, frame.f_globals)
+        return self._debugger and self._debugger(frame, event, argument)
+
+
+@contextlib.contextmanager
+def _hooked(hook: Any, profiler: Any) -> Iterator[None]:
+    """Another's profiler, such as cProfile, stays: Python could not put it back."""
+    before, other = sys.gettrace(), sys.getprofile()
+    is_free = other is None or getattr(other, "__module__", None) == outside.__name__
+    sys.settrace(hook)
+    if is_free:
+        sys.setprofile(profiler)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+        if is_free:
+            sys.setprofile(other)

@@ -1,0 +1,64 @@
+"""Proving that a drawn branch only skips a layer, as frontend/data_dependent/skips.py needs."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from autopar.errors import CaptureError
+from autopar.frontend.hints import Lessons, Site, Skip
+from autopar.frontend.tracer import Capture
+from autopar.ir.graph import Role, Value
+from autopar.ir.sizes import hint
+from autopar.passes.lift import lift
+
+Attempt = Callable[[Lessons], Capture]
+
+
+def settle_skips(captured: Capture, lessons: Lessons, attempt: Attempt) -> bool:
+    """Returns whether the lessons have changed, so that the model must be traced again."""
+    kind = (captured.result.data, len(captured.effects))
+    branches = Counter(guard.key[0] for guard in captured.guards if guard.is_drawn)
+    new = [site for site, count in branches.items() if count > 1 and site not in lessons.skips]
+    for site in new:
+        lessons.skips[site] = _proved(site, False, lessons, attempt) or _proved(site, True, lessons, attempt)
+    gated = {guard.key[0] for guard in captured.guards if guard.skip}
+    for site, skip in lessons.skips.items():
+        if skip and site in gated and kind not in skip.checked:  # a hook or an output may see the skipped layers
+            is_right = not skip.checked or _proved(site, skip.runs, lessons, attempt)
+            lessons.skips[site] = replace(skip, checked=skip.checked | {kind}) if is_right else None
+    return any(lessons.skips[site] for site in new) or not all(lessons.skips[site] for site in gated)
+
+
+def _proved(site: Site, runs: bool, lessons: Lessons, attempt: Attempt) -> Skip | None:
+    def traced(parity: int, pretends: bool) -> Capture:
+        trial = lessons.copy()
+        trial.skips[site] = Skip(runs, parity=parity, pretends=pretends)
+        return attempt(trial)
+
+    idle = set[str]()
+    for parity in (0, 1):
+        try:
+            pretended, real = traced(parity, True), traced(parity, False)
+        except CaptureError:
+            return None
+        if _meaning(pretended) != _meaning(real):
+            return None
+        reached = frozenset[int]().union(*real.reach)
+        idle.update(name for place, name in enumerate(real.names[: real.parameters]) if place not in reached)
+    return Skip(runs, frozenset(idle))
+
+
+def _meaning(captured: Capture) -> Hashable:
+    """Equal for traces that compute and return the same, whatever their nodes are called."""
+    lifted, hashes, results = lift(captured), dict[Value, int](), []
+    for node in lifted.nodes:  # each trace has symbols of its own, so their values are compared
+        uses = tuple((hashes[use.value], tuple(view.at(hint) for view in use.views)) for use in node.uses)
+        call, types = node.call and node.call.at(hint), [x.type.at(hint) for x in node.results]
+        is_named = node.role is Role.TANGENT or (node.port >= 0 and node.name in captured.names)
+        own = hash((call, node.name if is_named else node.role, uses, *types))
+        hashes.update((value, hash((own, index))) for index, value in enumerate(node.results))
+        is_same = (
+            node.role is Role.UPDATE and node.name == f"{node.uses[0].value.name}.update" and not node.uses[0].views
+        )
+        results += [(node.name, uses)] * (node.call is None and not node.results and not is_same)
+    return frozenset(results), captured.result.data, len(captured.effects), captured.assignments

@@ -1,0 +1,264 @@
+"""A step with microbatches from start to end: each stage's turns, with its messages and the tensors that it frees.
+
+Tensors that have the same maker and the same readers are stored, sent and freed together, as a *bundle*. One that
+another stage reads goes straight there, once, so skip connections and tied weights need nothing of their own.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from autopar.errors import PlanError
+from autopar.ir.decisions import Passes, Pipeline
+from autopar.ir.graph import Role, When
+from autopar.schedule.instructions import Job, Local, Schedule, Work
+from autopar.schedule.pipeline.actions import ONCE, Place, Turn, play, turns_of
+
+SCRATCH = -2
+"""In place of a microbatch's number: totals and joins that a second forward pass fills for nothing."""
+
+
+class Kind(IntEnum):
+    GIVEN = 0  # every stage has it: an input, a seed or a tangent
+    PARAMETER = 1
+    MADE = 2
+    TOTAL = 3
+    JOIN = 4
+
+
+class Bundle(NamedTuple):
+    kind: Kind
+    maker: Job
+    """For parameters, only its stage counts."""
+    readers: tuple[Job, ...]
+
+    @property
+    def is_per_microbatch(self) -> bool:
+        return self.kind is Kind.MADE and self.maker.when is When.EACH
+
+
+class Key(NamedTuple):
+    bundle: Bundle
+    number: int
+
+
+class Message(NamedTuple):
+    key: Key
+    sender: int
+    receiver: int
+
+
+@dataclass(eq=False)
+class Action:
+    """A turn, with what goes before and after it in the order of these fields."""
+
+    turn: Turn
+    posts: list[Message] = field(default_factory=list)
+    """Receives to start."""
+    settles: list[Message] = field(default_factory=list)
+    """Sends to wait for, which frees their tensors."""
+    awaits: list[Message] = field(default_factory=list)
+    reads: list[Key] = field(default_factory=list)
+    fills: list[Key] = field(default_factory=list)
+    """Totals and joins. The first turn that fills one makes it."""
+    makes: list[Key] = field(default_factory=list)
+    sends: list[Message] = field(default_factory=list)
+    frees: list[Key] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Course:
+    schedules: Sequence[Schedule]
+    """One for each width of microbatch, the widest first."""
+    bundles: Sequence[Mapping[Bundle, tuple[Local, ...]]]
+    """Of each schedule."""
+    actions: Sequence[Sequence[Action]]
+    """Of each stage."""
+    sources: Mapping[Message, Place]
+    """The turn after which each is sent."""
+
+    def variant(self, number: int) -> int:
+        """Which of the schedules a microbatch goes by."""
+        assert (split := self.schedules[0].graph.microbatches) is not None
+        is_narrow = number >= 0 and split.sizes[number % len(split.sizes)] != split.width
+        return int(is_narrow and len(self.schedules) > 1)
+
+    def locals_of(self, key: Key) -> tuple[Local, ...]:
+        return self.bundles[self.variant(key.number)][key.bundle]
+
+
+def chart(schedules: Sequence[Schedule]) -> Course:
+    """With only the widest schedule, all microbatches are taken to be as wide."""
+    first = schedules[0]
+    assert (pipeline := first.decisions.pipeline) and (split := first.graph.microbatches)
+    bundles, jobs = _bundles(schedules, pipeline), {job for schedule in schedules for job in schedule.tasks}
+    count, stages = len(split.sizes), range(pipeline.stages)
+    orders = ([turn for turn in turns_of(pipeline, count, stage) if turn.job in jobs] for stage in stages)
+    actions = [[Action(turn) for turn in _with_start(turns)] for turns in orders]
+    _wire(actions, bundles[0], count if pipeline.passes is Passes.AGAIN else None)
+    sources = _route(actions, pipeline)
+    for own in actions:
+        _free(own)
+    return Course(schedules, bundles, actions, sources)
+
+
+def verify_course(course: Course) -> Course:
+    """Checks that the step ends even if each send and each receive blocks until its peer has come to the other.
+
+    NCCL's do not block, but anything that follows one may wait for the whole device, and so for the message: a kernel
+    that is loaded or tuned, or an allocation that frees the cache.
+    """
+    actions = course.actions
+    steps = [[step for x in own for step in (*x.posts, x, *x.sends)] for own in actions]
+    places = {(stage, step): index for stage, own in enumerate(steps) for index, step in enumerate(own)}
+    waits: dict[Place, list[tuple[Place, float]]] = defaultdict(list)
+    for message in course.sources:
+        send, post = ((stage, places[stage, message]) for stage in (message.sender, message.receiver))
+        for own, (stage, index) in ((send, post), (post, send)):
+            if index:
+                waits[own].append(((stage, index - 1), 0.0))
+    for stage, own_actions in enumerate(actions):
+        for action in own_actions:
+            started = ((stage, places[stage, message]) for message in (*action.awaits, *action.settles))
+            waits[stage, places[stage, action]] += [(place, 0.0) for place in started]
+    play(list(map(len, steps)), waits, lambda _: 0)
+    sent, received = (
+        sorted((x for own in actions for action in own for x in getattr(action, side)), key=lambda x: x[1:])
+        for side in ("sends", "posts")
+    )
+    assert sent == received, "autopar made an invalid schedule: messages are not received in the order of their sends"
+    return course
+
+
+_START = Job(Work.RETURN, When.SHARED, 0)
+"""A turn of every stage that has no task. After it, a stage sends the parameters that others read."""
+
+
+def _with_start(turns: Sequence[Turn]) -> list[Turn]:
+    """It comes first but for the opening, in which a guard may stop the step, and so no message may be in flight."""
+    opening = [turn for turn in turns if turn.job.when is When.SHARED and turn.job.work is Work.FORWARD]
+    return [*opening, Turn(_START), *turns[len(opening) :]]
+
+
+def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bundle, tuple[Local, ...]]]:
+    """The schedules have the same bundles. Those that all microbatches share hold the same tensors, in one order."""
+    makers = [_makers(schedule, pipeline) for schedule in schedules]
+
+    def identity(local: Local) -> Hashable:
+        return local if local.when is When.EACH else (local.value.name, local.layout)
+
+    readers: dict[Hashable, set[Job]] = defaultdict(set)
+    for job, task in (item for schedule in schedules for item in schedule.tasks.items()):
+        for local in task.inputs:
+            readers[identity(local)].add(job)
+    found: list[dict[Bundle, list[Local]]] = [defaultdict(list) for _ in schedules]
+    for own, bundles in zip(makers, found, strict=True):
+        for local, (kind, maker) in own.items():
+            if (jobs := readers.get(identity(local), ())) or kind >= Kind.TOTAL:
+                bundles[Bundle(kind, maker, tuple(sorted(jobs)))].append(local)
+    every = sorted({bundle for bundles in found for bundle in bundles})
+    for bundle in (bundle for bundle in every if not bundle.is_per_microbatch):
+        for bundles in found:
+            bundles[bundle].sort(key=lambda local: local.value.name)
+        if len({tuple(map(identity, bundles[bundle])) for bundles in found}) > 1:
+            raise PlanError("the plan does not hold for microbatches of both sizes")
+    return [{bundle: tuple(bundles[bundle]) for bundle in every} for bundles in found]
+
+
+def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[Kind, Job]]:
+    makers: dict[Local, tuple[Kind, Job]] = {}
+    for node, local in schedule.ends.items():
+        if node.role is Role.PARAMETER:
+            makers[local] = Kind.PARAMETER, _START._replace(span=pipeline.homes[node.name])
+        elif node.results:
+            makers[local] = (
+                Kind.GIVEN,
+                _START._replace(work=Work.BACKWARD if node.role is Role.TANGENT else Work.FORWARD),
+            )
+    for job, task in schedule.tasks.items():
+        makers.update((local, (Kind.MADE, job)) for local in task.made if local not in schedule.handles)
+        makers.update(dict.fromkeys(task.totals, (Kind.TOTAL, job)))
+        makers.update((run.outputs[0], (Kind.JOIN, job)) for run in task.joins)
+    return makers
+
+
+def _wire(actions: Sequence[Sequence[Action]], bundles: Mapping[Bundle, object], again: int | None) -> None:
+    """What each turn reads, fills and makes. Microbatches from the number `again` on run forward a second time."""
+    read_by: dict[Job, list[Bundle]] = defaultdict(list)
+    made_by: dict[Job, list[Bundle]] = defaultdict(list)
+    for bundle in bundles:
+        made_by[bundle.maker] += [bundle] * (bundle.kind >= Kind.MADE)
+        for reader in bundle.readers:
+            read_by[reader].append(bundle)
+    for action in (action for own in actions for action in own):
+        job, number = action.turn
+        is_repeat = again is not None and number >= again and job.work is Work.FORWARD
+        action.reads = [Key(bundle, number if bundle.is_per_microbatch else ONCE) for bundle in read_by[job]]
+        action.makes = [Key(bundle, number) for bundle in made_by[job] if bundle.kind is Kind.MADE]
+        action.fills = [Key(x, SCRATCH if is_repeat else ONCE) for x in made_by[job] if x.kind is not Kind.MADE]
+
+
+def _route(actions: Sequence[Sequence[Action]], pipeline: Pipeline) -> dict[Message, Place]:
+    """All turns are put in one order: that in which they would end if all tasks took equally long.
+
+    A receive is posted before its stage's first turn that comes after the sender's in that order, which is the turn
+    that would be running when the message is sent. So every wait is for something earlier, and none can close a cycle.
+    A send is settled once it would have been read. Nothing is in flight between the call and `backward()`.
+    """
+    opening = [_last(own, lambda job: job == _START) for own in actions]
+    returns = [_last(own, lambda job: job.work is Work.RETURN) for own in actions]
+    complete: dict[Key, Place] = {}
+    for stage, own in enumerate(actions):
+        complete.update((key, (stage, index)) for index, x in enumerate(own) for key in (*x.makes, *x.fills))
+    sources: dict[Message, Place] = {}
+    awaited: dict[Message, int] = {}
+    for stage, index, key in _reads(actions):
+        if key.bundle.kind is Kind.PARAMETER:
+            sender, at = key.bundle.maker.span, opening[key.bundle.maker.span]
+        elif key.bundle.maker.when is When.SHARED:
+            continue
+        else:
+            sender, at = complete[key]
+        if sender != stage and (message := Message(key, sender, stage)) not in sources:
+            is_in_call = pipeline.passes is not Passes.EARLY and at <= returns[sender]
+            sources[message], awaited[message] = (sender, at), min(index, returns[stage]) if is_in_call else index
+    waits: dict[Place, list[tuple[Place, float]]] = defaultdict(list)
+    for message, index in awaited.items():
+        actions[message.receiver][index].awaits.append(message)
+        waits[message.receiver, index].append((sources[message], 0.0))
+    times = play(list(map(len, actions)), waits, lambda at: 1 if actions[at[0]][at[1]].turn.number >= 0 else 1e-3)
+    starts = [[start for start, _ in own] for own in times]
+
+    def position(stage: int, index: int) -> tuple[bool, bool, float, int]:
+        is_after_call = pipeline.passes is not Passes.EARLY and index > returns[stage]
+        return index >= opening[stage], is_after_call, times[stage][index][1], stage
+
+    order = [[position(stage, index) for index in range(len(own))] for stage, own in enumerate(actions)]
+    for message in sorted(sources, key=lambda message: position(*sources[message])):
+        (sender, at), receiver = sources[message], message.receiver
+        is_in_call = pipeline.passes is not Passes.EARLY and at <= returns[sender]
+        settle = bisect.bisect_left(starts[sender], times[receiver][awaited[message]][1])
+        actions[receiver][bisect.bisect(order[receiver], order[sender][at])].posts.append(message)
+        actions[sender][at].sends.append(message)
+        actions[sender][min(settle, returns[sender] if is_in_call else len(starts[sender]) - 1)].settles.append(message)
+    return sources
+
+
+def _reads(actions: Sequence[Sequence[Action]]) -> Iterator[tuple[int, int, Key]]:
+    return ((stage, i, key) for stage, own in enumerate(actions) for i, x in enumerate(own) for key in x.reads)
+
+
+def _last(actions: Sequence[Action], test: Callable[[Job], bool]) -> int:
+    return max(index for index, action in enumerate(actions) if test(action.turn.job))
+
+
+def _free(actions: Sequence[Action]) -> None:
+    last: dict[Key, Action] = {}
+    for action in actions:
+        messages = (message.key for message in (*action.awaits, *action.sends))
+        last.update(dict.fromkeys((*action.reads, *action.fills, *action.makes, *messages), action))
+    for key, action in last.items():
+        action.frees.append(key)
