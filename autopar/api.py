@@ -166,7 +166,7 @@ def _plan_decoding(
 ) -> tuple[Plan, Traced]:
     if (generating := generating_model(model)) is None:
         raise UsageError("decode= is for a model that generates with transformers")
-    from autopar.runtime.decoding.planning import plan_decoding  # it imports transformers
+    from autopar.integrations.transformers.decoding.planning import plan_decoding  # it imports transformers
 
     with progress_on_terminal():
         return plan_decoding(generating, inputs, settings, hardware)

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend import aliasing, intermediates, surface, transformers_experts
+from autopar.frontend import aliasing, intermediates, surface
 from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.data_dependent import chance, text
 from autopar.frontend.data_dependent.guards import Guard, Guards
@@ -38,6 +38,7 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import is_torchaos
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
+from autopar.integrations.transformers import experts as transformers_experts
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 from autopar.ops import host
 

@@ -131,7 +131,7 @@ def generating_model(model: nn.Module) -> Any:
 def _generation(runner: Runner) -> Callable[..., Any]:
     if (model := generating_model(runner.model)) is None:
         return runner.gathered
-    from autopar.runtime.decoding.generation import Generation  # it imports transformers
+    from autopar.integrations.transformers.decoding.generation import Generation  # it imports transformers
 
     return Generation(runner, model)
 

@@ -12,8 +12,8 @@ import transformers as hf
 from accelerate.utils import convert_outputs_to_fp32
 
 import autopar
+from autopar.integrations.transformers.decoding.generation import Generation
 from autopar.ops import sdpa
-from autopar.runtime.decoding.generation import Generation
 from autopar.runtime.jit.driver import Driver
 from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole

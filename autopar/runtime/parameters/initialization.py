@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
+from autopar.integrations.peft import adapter_initializers, adapters_in
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
-from autopar.runtime.parameters.peft_adapters import adapter_initializers, adapters_in
 
 
 def initializers(

@@ -13,6 +13,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
+from autopar.integrations.transformers.names import add_converted
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
@@ -20,7 +21,6 @@ from autopar.runtime.parameters.aliases import aliases_in
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
-from autopar.runtime.parameters.transformers_names import add_converted
 from autopar.runtime.parameters.weights import Weights
 
 

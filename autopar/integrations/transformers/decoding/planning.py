@@ -14,6 +14,7 @@ from autopar.errors import InfeasibleError, UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.features import Feature
 from autopar.frontend.structure import Arguments, positional_names
+from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored_dims
 from autopar.ir.options import Options
@@ -21,7 +22,6 @@ from autopar.ir.plan import DecodeEntry, PlanData
 from autopar.planner.plan import Plan
 from autopar.planner.solving import make_plan, smallest_if_need_be
 from autopar.planner.tracing import Traced, trace
-from autopar.runtime.decoding.decoder import Decoder, slots_of
 from autopar.runtime.settings import Settings
 
 P = TypeVar("P", bound=PlanData)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from autopar.api import compiled_for_framework
 from autopar.checkpoint.run import load, save
 from autopar.errors import UsageError
-from autopar.huggingface.batches import pad_id_of, padded_right, to_one_length
-from autopar.huggingface.evaluation import Evaluating
+from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
+from autopar.integrations.transformers.evaluation import Evaluating
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original, runner_of
 from autopar.runtime.whole import whole_parameters

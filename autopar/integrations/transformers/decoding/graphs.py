@@ -11,10 +11,10 @@ from torch import Tensor
 from autopar.codegen.program import Program
 from autopar.errors import InfeasibleError
 from autopar.frontend.structure import split
+from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
+from autopar.integrations.transformers.decoding.planning import DecodingSettings, decoding_options, leaving_room
+from autopar.integrations.transformers.decoding.storage import Storage
 from autopar.ir.plan import PlanData
-from autopar.runtime.decoding.decoder import Decoder, slots_of
-from autopar.runtime.decoding.planning import DecodingSettings, decoding_options, leaving_room
-from autopar.runtime.decoding.storage import Storage
 from autopar.runtime.parameters.aliases import with_aliases_whole
 from autopar.runtime.runner import Runner
 

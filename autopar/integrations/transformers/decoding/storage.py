@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from autopar.distributed.world import World
+from autopar.integrations.transformers.decoding.decoder import Decoder, Layer, Slots, self_attention
 from autopar.ir.layout import Shard, local_shape, replicated
-from autopar.runtime.decoding.decoder import Decoder, Layer, Slots, self_attention
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, gathered
 

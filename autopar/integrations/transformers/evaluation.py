@@ -11,8 +11,8 @@ import transformers
 from accelerate.utils import find_batch_size
 
 from autopar.frontend.lowerings.autocast import map_tensors
-from autopar.huggingface.batches import IGNORED, first_rows
-from autopar.runtime.decoding.call import intercepting
+from autopar.integrations.transformers.batches import IGNORED, first_rows
+from autopar.integrations.transformers.decoding.call import intercepting
 from autopar.runtime.losses import loss_in, with_loss
 from autopar.runtime.runner import Runner
 from autopar.runtime.whole import whole_parameters

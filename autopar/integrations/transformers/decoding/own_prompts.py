@@ -14,8 +14,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from autopar.distributed.world import World
 from autopar.frontend.structure import split
+from autopar.integrations.transformers.decoding.decoder import Layer
 from autopar.runtime.boundary import Rows
-from autopar.runtime.decoding.decoder import Layer
 
 
 class Prompt(NamedTuple):

@@ -24,11 +24,11 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import CaptureError, PlanError, UsageError
 from autopar.frontend.structure import split
-from autopar.runtime.decoding.call import Call, intercepting
-from autopar.runtime.decoding.decoder import Decoder, self_attention
-from autopar.runtime.decoding.graphs import Graphs, TooManyShapes, Work, position
-from autopar.runtime.decoding.own_prompts import Joined, Prompt, can_join
-from autopar.runtime.decoding.proof import Proof
+from autopar.integrations.transformers.decoding.call import Call, intercepting
+from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
+from autopar.integrations.transformers.decoding.graphs import Graphs, TooManyShapes, Work, position
+from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
+from autopar.integrations.transformers.decoding.proof import Proof
 from autopar.runtime.parameters.gathering import Gathering
 from autopar.runtime.runner import Runner
 

@@ -13,9 +13,9 @@ from autopar.errors import CaptureError
 from autopar.frontend.capture import capture, current_mode
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.structure import Arguments
+from autopar.integrations.transformers.decoding.decoder import Decoder
 from autopar.ir.sizes import Symbols
 from autopar.passes.padding import reader_of_padding
-from autopar.runtime.decoding.decoder import Decoder
 from autopar.runtime.runner import Runner
 
 

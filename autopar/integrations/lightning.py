@@ -1,0 +1,86 @@
+"""A Lightning strategy that compiles the `LightningModule`, in place of wrapping it in DDP."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+from torch.optim import Optimizer
+
+from autopar import _torch
+from autopar.api import compiled_for_framework
+from autopar.runtime.losses import as_share
+from autopar.runtime.module import original
+from autopar.runtime.runner import Runner
+from autopar.runtime.whole import whole
+
+_LAUNCHING = inspect.signature(DDPStrategy).parameters.keys() - {"timeout", "kwargs"}
+
+
+class Strategy(DDPStrategy):
+    """`options` are those of `autopar.compile`, and `DDPStrategy`'s own, such as `start_method`.
+
+    What is compiled is the module's `forward`, and its one submodule with parameters if it has only one. Anything else
+    that a step calls runs uncompiled, on gathered weights.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{name: item for name, item in options.items() if name in _LAUNCHING})
+        self._options = {name: item for name, item in options.items() if name not in _LAUNCHING}
+        self._routes: list[_Routed] = []
+        self.compiled: Any = None
+        """What `autopar.compile` returned for the module, with its `plan`."""
+
+    @property
+    def _runner(self) -> Runner:
+        return self.compiled._autopar_runner  # type: ignore[no-any-return]
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and isinstance(self.model, LightningModule)
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        if self.compiled is None or original(self.model) is not self._runner.model:
+            self.compiled = compiled_for_framework(self.model, self._options)
+        self._routes += [_Routed(self._runner, module) for module in _entries(self._runner.model)]
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def teardown(self) -> None:
+        while self._routes:
+            self._routes.pop().remove()
+        super().teardown()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return whole(super().lightning_module_state_dict(), self._runner.world, self.is_global_zero)  # type: ignore[no-any-return]
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return whole(super().optimizer_state(optimizer), self._runner.world, self.is_global_zero)  # type: ignore[no-any-return]
+
+
+def _entries(module: nn.Module) -> list[nn.Module]:
+    networks = [child for child in module.children() if next(child.parameters(), None) is not None]
+    has_one = len(networks) == 1 and type(networks[0]).forward is not nn.Module.forward
+    return [module, *networks] if has_one else [module]
+
+
+class _Routed:
+    """Takes the place of a module's `forward`, which then runs as a compiled program, unless it is being traced."""
+
+    def __init__(self, runner: Runner, module: nn.Module) -> None:
+        self._runner, self._module, self._own = runner, module, vars(module).get("forward")
+        self.__wrapped__: Callable[..., Any] = module.forward
+        module.forward = self  # type: ignore[method-assign]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _torch.is_under_dispatch_mode() or self._runner.is_bypassed:
+            return self.__wrapped__(*args, **kwargs)
+        return as_share(self._runner, kwargs, self._runner.call(self._module, args, kwargs))
+
+    def remove(self) -> None:
+        del self._module.forward
+        vars(self._module).update({"forward": self._own} if self._own else {})

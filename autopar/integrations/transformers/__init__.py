@@ -1,0 +1,1 @@
+"""Hugging Face transformers: its trainers, `generate()`, layers of experts and checkpoints."""
