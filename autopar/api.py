@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopar.compiler.tracing import trace
 from autopar.distributed.world import MeshLike, join
 from autopar.errors import UsageError
 from autopar.frontend.capture import current_mode
@@ -18,10 +19,10 @@ from autopar.frontend.quantization import Codec, codecs_of
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.hardware import Hardware, as_configured, this_machine
 from autopar.ir.options import Options
+from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
 from autopar.planner.plan import Plan
 from autopar.planner.solving import make_plan
-from autopar.planner.tracing import Traced, trace
 from autopar.runtime import malloc
 from autopar.runtime.jit.planner import Planner
 from autopar.runtime.local_batch import as_if_joined

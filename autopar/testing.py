@@ -12,13 +12,13 @@ from autopar.analysis.rules import Part, operator_of, rule_of
 from autopar.analysis.strategies import split_call
 from autopar.codegen.local import run
 from autopar.codegen.transport import Place
+from autopar.compiler.tracing import trace
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.graph import Call, Role, Value
 from autopar.ir.layout import Layout, Partial, R
 from autopar.ir.mesh import Mesh
-from autopar.planner.tracing import trace
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

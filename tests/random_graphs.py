@@ -12,6 +12,7 @@ from torch import nn
 import autopar
 from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.strategies import boundary, read_through, with_ties
+from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
@@ -19,7 +20,6 @@ from autopar.ir.decisions import Chunking, Copy
 from autopar.ir.options import Options
 from autopar.planner.chunk_growth import loops_around
 from autopar.planner.evaluator import Predictor
-from autopar.planner.tracing import trace
 from autopar.runtime.jit.planner import Planner
 from autopar.schedule.loops import Wiring
 from autopar.schedule.order import order

@@ -17,8 +17,8 @@ from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.ir.layout import R, local_shape
 from autopar.ir.units import show_bytes, show_seconds
+from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
-from autopar.planner.tracing import Traced
 from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, Host

@@ -27,9 +27,9 @@ from autopar.frontend.python_state.state import State
 from autopar.ir.hardware import PRESETS, Hardware, load_hardware
 from autopar.ir.mesh import Mesh, parse_mesh
 from autopar.ir.options import CHOICES, Options
+from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
 from autopar.planner.plan import Plan
-from autopar.planner.tracing import Traced
 from autopar.report.page import page
 from autopar.report.text import heading, printable, report_modules
 from autopar.runtime.progress import progress

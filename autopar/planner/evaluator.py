@@ -19,6 +19,7 @@ from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import MeshEntry, PlanData
+from autopar.passes.traced import Traced
 from autopar.planner import describe
 from autopar.planner.alternatives import alternatives
 from autopar.planner.bind import bind, can_run_early
@@ -27,7 +28,6 @@ from autopar.planner.fit import Search, Solution
 from autopar.planner.last_microbatch import narrower
 from autopar.planner.plan import Plan
 from autopar.planner.stages import balanced_spans, first_readers, spans_around
-from autopar.planner.tracing import Traced
 from autopar.schedule.instructions import Schedule
 from autopar.schedule.lower import lower
 from autopar.schedule.timing import Timing, time_step

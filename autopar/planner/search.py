@@ -18,6 +18,7 @@ from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.plan import BaselineEntry
 from autopar.ir.units import show_bytes
+from autopar.passes.traced import Traced
 from autopar.planner.baselines import baselines
 from autopar.planner.constraints import Settled
 from autopar.planner.estimate import Arrangement, Estimator
@@ -25,7 +26,6 @@ from autopar.planner.evaluator import Predictor
 from autopar.planner.fit import DoesNotFit, Solution, fixed_rates, solve, squeeze
 from autopar.planner.meshes import promising
 from autopar.planner.offloading import offloaded_solutions, offloading, squeezed
-from autopar.planner.tracing import Traced
 
 log = logging.getLogger("autopar")
 

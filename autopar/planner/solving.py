@@ -5,18 +5,19 @@ from dataclasses import replace
 
 from autopar.analysis.rules import operator_of, rule_of
 from autopar.errors import InfeasibleError, UsageError
+from autopar.garbage import collecting_seldom
 from autopar.ir.decisions import Decisions, Offload
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.ir.units import show_bytes
+from autopar.passes.traced import Traced
 from autopar.planner.constraints import Settled
 from autopar.planner.evaluator import Predictor
 from autopar.planner.fit import Solution
 from autopar.planner.plan import Plan
 from autopar.planner.search import Contest, TooLarge
-from autopar.planner.tracing import Traced, collecting_seldom
 
 _SMALLEST: list[tuple[object, Plan]] = []
 """The plan behind the latest InfeasibleError, with its problem. People's next try is that error's `min_memory`."""

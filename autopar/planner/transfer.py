@@ -12,11 +12,11 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import by_rows, is_even, parse_layout
 from autopar.ir.options import Options
 from autopar.ir.plan import NodeEntry
+from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
 from autopar.planner.evaluator import Predictor
 from autopar.planner.fit import Solution
 from autopar.planner.plan import Plan
-from autopar.planner.tracing import Traced
 
 MAX_GROWTH = 4
 """Inputs this many times larger than a plan was made for are worth a solve of their own."""

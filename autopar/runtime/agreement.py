@@ -13,7 +13,7 @@ from autopar.distributed.tree import ByRank
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
-from autopar.planner.tracing import Traced
+from autopar.passes.traced import Traced
 from autopar.runtime.checksums import checksum_of, digest
 
 _FAILED = -1

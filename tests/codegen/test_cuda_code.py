@@ -15,6 +15,7 @@ from autopar import ops
 from autopar.codegen.emit import emit
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.transport import Place
+from autopar.compiler.tracing import trace
 from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments
 from autopar.ir.graph import Role
@@ -24,7 +25,6 @@ from autopar.ir.options import Options
 from autopar.ops import buckets
 from autopar.ops.matmuls import add_matmul_
 from autopar.planner.solving import make_plan
-from autopar.planner.tracing import trace
 from tests.models import gpt2, llama, text
 from tests.programs import program_of, schedule_of
 

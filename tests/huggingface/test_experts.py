@@ -10,12 +10,12 @@ import transformers as hf
 
 import autopar
 from autopar import ops
+from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
 from autopar.frontend.features import features_for
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ops.experts import dispatch
-from autopar.planner.tracing import trace
 from tests.models import VOCAB, one_layer, text
 from tests.parity import SLOW_CHIPS, assert_same_state, assert_same_step, pair
 from tests.random_graphs import random_plan

@@ -10,13 +10,13 @@ from torch import nn
 
 import autopar
 from autopar.analysis.strategies import boundary
+from autopar.compiler.tracing import trace
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Decisions
 from autopar.ir.options import Options
 from autopar.planner.evaluator import Predictor
 from autopar.planner.solving import make_plan
-from autopar.planner.tracing import trace
 from autopar.solver.choices import Chooser
 from autopar.solver.problem import Problem
 from autopar.solver.restrictions import Restrictions

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.planner.tracing import trace
+from autopar.compiler.tracing import trace
 from autopar.runtime.jit import request
 from tests.models import Lambda, Stack, gpt2, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.planner import tracing
+from autopar.passes import traced
 from autopar.runtime.outputs.lending import Lender
 from autopar.runtime.outputs.tensors import SplitTensor
 from tests.parity import assert_same_state, pair
@@ -93,7 +93,7 @@ def batch(rows=ROWS):
 
 
 def all_are_large():
-    return mock.patch.object(tracing, "LARGE_OUTPUT", 0)
+    return mock.patch.object(traced, "LARGE_OUTPUT", 0)
 
 
 def gathers_in_a_step(compiled, plain, loss, rows=ROWS):

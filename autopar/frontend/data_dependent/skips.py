@@ -3,7 +3,7 @@
     if torch.rand([]) > rate:                 x = torch.where(torch.rand([]) > rate, layer(x), x)
         x = layer(x)                    ->
 
-planner/skips.py accepts that only if it gives the same graph as really skipping the even layers does, and the odd.
+compiler/layer_drop.py accepts that only if really skipping the even layers, or the odd, gives the same graph.
 """
 
 import contextlib

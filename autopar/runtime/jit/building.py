@@ -12,9 +12,9 @@ from autopar.distributed.world import World
 from autopar.errors import PlanError
 from autopar.ir.plan import PlanData
 from autopar.ir.sizes import Lengths
+from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
 from autopar.planner.last_microbatch import narrower
-from autopar.planner.tracing import Traced
 from autopar.runtime.offload.tier import Tier
 from autopar.schedule.instructions import Convert
 from autopar.schedule.lower import lower

@@ -8,7 +8,7 @@ from autopar.codegen.backend.flexible import Library
 from autopar.codegen.program import Program
 from autopar.ir.plan import ModelEntry
 from autopar.ir.sizes import Lengths
-from autopar.planner.tracing import Traced
+from autopar.passes.traced import Traced
 from autopar.runtime.jit.building import build
 from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.jit.planner import Planner

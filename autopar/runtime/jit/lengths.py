@@ -16,7 +16,7 @@ from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanErro
 from autopar.ir.graph import Graph
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic
 from autopar.passes.own_rows import with_own_rows
-from autopar.planner.tracing import Traced
+from autopar.passes.traced import Traced
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.request import Request, shapes_of
 from autopar.runtime.local_batch import Shapes

@@ -26,11 +26,11 @@ from autopar.ir.layout import R, Shard, local_shape, parse_layout, stored, store
 from autopar.ir.mesh import of_a_stage
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage
+from autopar.passes.traced import Traced
 from autopar.planner.by_batch import split_by_batch
 from autopar.planner.constraints import Settled
 from autopar.planner.plan import Plan
 from autopar.planner.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
-from autopar.planner.tracing import Traced
 from autopar.planner.transfer import adapt_plan
 from autopar.runtime.jit.request import Request
 from autopar.runtime.offload import tier_for

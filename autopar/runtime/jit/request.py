@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from autopar.compiler.tracing import trace
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
-from autopar.planner.tracing import Traced, trace
+from autopar.passes.traced import Traced
 from autopar.runtime.local_batch import LocalBatch, Shapes
 
 

@@ -17,9 +17,10 @@ from autopar.frontend.data_dependent.guards import Guard
 from autopar.frontend.hints import Answer, Key, Lessons
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.state import State
+from autopar.garbage import collecting_seldom
 from autopar.ir.graph import Role
 from autopar.ir.sizes import Lengths
-from autopar.planner.tracing import Traced, collecting_seldom
+from autopar.passes.traced import Traced
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.jit.driver import Driver
 from autopar.runtime.jit.lengths import Family, History, as_capture_error, fits

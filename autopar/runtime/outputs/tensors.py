@@ -26,9 +26,9 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.layout import Shard, by_rows, replicated
+from autopar.passes import traced
 from autopar.passes.calls import with_defaults
 from autopar.passes.rewrites import REWRITES
-from autopar.planner import tracing
 from autopar.runtime import boundary
 from autopar.runtime.checksums import checksum_of
 from autopar.runtime.outputs.lending import Lender, Output
@@ -119,7 +119,7 @@ def split_output(part: Tensor, world: World, on_gather: Callable[[], None]) -> T
     layout = by_rows(world.mesh)
 
     def forward(x: Tensor) -> Tensor:
-        is_large = x.nbytes * world.size >= tracing.LARGE_OUTPUT
+        is_large = x.nbytes * world.size >= traced.LARGE_OUTPUT
         if not is_large or (output := Lender.of(world).lend(x, world, on_gather)) is None:
             return boundary.from_layout(x, layout, world)
         like = torch.empty(x.size(0) * world.size, *x.shape[1:], dtype=x.dtype, device="meta")

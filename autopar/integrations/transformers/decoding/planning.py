@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
+from autopar.compiler.tracing import trace
 from autopar.errors import InfeasibleError, UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.features import Feature
@@ -19,9 +20,9 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout, stored_dims
 from autopar.ir.options import Options
 from autopar.ir.plan import DecodeEntry, PlanData
+from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.planner.solving import make_plan, smallest_if_need_be
-from autopar.planner.tracing import Traced, trace
 from autopar.runtime.settings import Settings
 
 P = TypeVar("P", bound=PlanData)

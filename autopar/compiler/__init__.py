@@ -1,0 +1,1 @@
+"""The compiler's steps, in order: trace, passes, plan, bind, lower, emit and link."""

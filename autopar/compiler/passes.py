@@ -1,0 +1,75 @@
+"""The graph passes, as a list in the order in which they run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autopar.analysis.regions import cut
+from autopar.compiler.dump import PassLog
+from autopar.frontend.features import Feature
+from autopar.frontend.origin import Origin
+from autopar.frontend.quantization import Codec
+from autopar.frontend.tracer import Mode
+from autopar.ir.graph import Graph, Node
+from autopar.ir.sizes import Symbols
+from autopar.passes.float8 import in_float8
+from autopar.passes.fused_loss import fuse_loss
+from autopar.passes.live_tokens import skip_dead_tokens
+from autopar.passes.picked_token import compute_picked_token
+from autopar.passes.quantized import with_packed_weights
+from autopar.passes.settled_order import settle_order
+
+LEAST_FLOAT8 = (64, 1024)
+"""The rows and columns of the smallest weight that runs in float8: where it is emulated, and on a GPU."""
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """What a pass may know beside its graph."""
+
+    mode: Mode
+    symbols: Symbols | None
+    """None if all sizes are numbers."""
+    codecs: Mapping[str, Codec]
+    """By name, the weights that have yet to be quantized."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite of the graph. Up to "regions" that is a row of nodes with their origins, and from then on a `Graph`."""
+
+    name: str
+    run: Callable[[Any, PassContext], Any]
+    applies: Callable[[PassContext], bool] = lambda _: True
+
+
+PASSES = (
+    Pass("settled_order", lambda nodes, _: settle_order(nodes), lambda c: Feature.SETTLED_ORDER in c.mode.features),
+    Pass(
+        "picked_token", lambda nodes, _: compute_picked_token(nodes), lambda c: Feature.PICKED_TOKEN in c.mode.features
+    ),
+    Pass("fused_loss", lambda nodes, _: fuse_loss(nodes), lambda c: c.mode.fuses_loss),
+    Pass(
+        "live_tokens",
+        lambda nodes, _: skip_dead_tokens(nodes),
+        lambda c: Feature.LIVE_TOKENS in c.mode.features and not c.mode.float8,
+    ),
+    Pass("regions", lambda nodes, c: cut(nodes, c.symbols)),
+    Pass("quantized", lambda graph, c: with_packed_weights(graph, c.codecs), lambda c: bool(c.codecs)),
+    Pass(
+        "float8",
+        lambda graph, c: in_float8(graph, LEAST_FLOAT8[Feature.REAL_FLOAT8 in c.mode.features]),
+        lambda c: c.mode.float8,
+    ),
+)
+
+
+def run_passes(nodes: Mapping[Node, Origin], context: PassContext, pass_log: PassLog) -> Graph:
+    """The graph that the planner gets, given the nodes that `lift` made."""
+    graph: Any = nodes
+    for each in PASSES:
+        if each.applies(context):
+            graph = each.run(graph, context)
+            pass_log.finished(each.name, graph)
+    assert isinstance(graph, Graph)
+    return graph

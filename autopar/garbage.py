@@ -1,0 +1,16 @@
+"""Keeping Python's garbage collector out of the compiler's way."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Make collections rare meanwhile. A graph is millions of objects that stay, and each would go over them all."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
