@@ -51,9 +51,10 @@ class Chunker:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._mesh, self._fused = problem, problem.mesh, problem.costs.fused
 
-    def with_loops(self, decisions: Decisions, instructions: Order, excess: Sequence[float]) -> Decisions:
+    def with_loops(self, decisions: Decisions, excess: Sequence[float]) -> Decisions:
         """The decisions with loops that take `excess` bytes off each phase's peak, and one around a fused loss."""
         graph, chunkings = self._problem.graph, []
+        instructions = order(graph, decisions)
         losses = {index for index, region in enumerate(graph.regions) if any(map(_is_loss, region.forward))}
         # Equal phases that need a loop get the same one, so that it is compiled once.
         for phase, indices in self._distinct(

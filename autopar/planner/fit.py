@@ -241,7 +241,7 @@ class Search:
         solution = replace(solution, decisions=self.quieted(solution.decisions, cap))
 
         def looped() -> tuple[Schedule, Footprint]:
-            schedule = lower(graph, self._chunker.with_loops(solution.decisions, ordered, excess), ordered)
+            schedule = lower(graph, self._chunker.with_loops(solution.decisions, excess), ordered)
             return schedule, self.simulate(schedule)
 
         best = schedule, footprint = looped()
