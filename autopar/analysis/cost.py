@@ -90,13 +90,14 @@ class Costs:
             for x in graph.nodes
             if fuses and hardware.device == "cuda" and is_cast(x) and is_gradient(graph, x.results[0])
         )
-        self._folded = frozenset(x for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
+        folded = (x for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
+        self._folded = frozenset(x.results for x in folded)
         """On a GPU, a weight's gradient leaves its matmul in float32."""
         self._computed: dict[Hashable, float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:
         uses = ((use.views or use.value.type, use.value in self.fused) for use in node.uses)
-        if node in self._folded:
+        if node.results in self._folded:
             return self.moving(node.uses[0].type, strategy.operands[0])  # the matmul writes twice the bytes
         key = (node.call, strategy, *uses, *map(self.fused.__contains__, node.results))
         if (seconds := self._computed.get(key)) is None:

@@ -218,6 +218,20 @@ class Schedule:
     """With microbatches: the same segments, in the groups that schedule/pipeline/schedule.py puts in order."""
     handles: Mapping[Local, Local] = field(default_factory=dict)
     """For each tensor that is offloaded, what stands for it meanwhile."""
+    abridged: Sequence[Sequence[int]] = ()
+    """If the graph is abridged, the phases of the whole graph that each of its phases stands for."""
+
+    @cached_property
+    def stands_for(self) -> Sequence[Sequence[int]]:
+        """For each phase, those of the whole step that it stands for: itself, unless the graph is abridged."""
+        return self.abridged or [(phase,) for phase in range(len(self.order))]
+
+    @cached_property
+    def counts(self) -> dict[Local, int]:
+        """How many tensors of the whole step each tensor stands for."""
+        phases = zip(self.order, map(len, self.stands_for), strict=True)
+        counts = {local: count for instructions, count in phases for each in instructions for local in each.outputs}
+        return counts | {handle: counts[local] for local, handle in self.handles.items()}
 
     @property
     def segments(self) -> tuple[Segment, ...]:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autopar.ir.decisions import Decisions
 from autopar.ir.graph import Graph, Role
+from autopar.schedule.abridge import abridge
 from autopar.schedule.instructions import (
     Convert,
     Local,
@@ -32,6 +34,12 @@ def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> S
         graph, decisions, ordered, with_loops(ordered, decisions)
     )
     return with_transfers(schedule) if decisions.offload else schedule
+
+
+def lower_abridged(graph: Graph, decisions: Decisions) -> Schedule:
+    """A schedule with the time and memory of `lower`'s, in which a few blocks stand for all. It cannot be run."""
+    short = abridge(graph, decisions)
+    return replace(lower(short.graph, short.decisions), abridged=short.stands_for)
 
 
 def _in_passes(graph: Graph, decisions: Decisions, ordered: Order, looped: Sequence[Looped]) -> Schedule:

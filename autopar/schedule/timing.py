@@ -4,7 +4,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import chain
 
 import torch
 
@@ -75,15 +74,19 @@ def _time_course(course: Course, costs: Costs, options: Options) -> Timing:
     clock, tasks = _Clock(schedule, costs, options), defaultdict[Job, Timing](Timing)
     for job, task in schedule.tasks.items():
         tasks[job] = clock.timing = Timing()
-        clock.run([*task.windows, *task.joins], None, "compute")
+        for run in (*task.windows, *task.joins):
+            clock.count = schedule.counts[run.outputs[0]]
+            clock.run([run], None, "compute")
         for segment in task.segments:
             clock.follow(segment)
-        clock.work("compute", TASK + sum(costs.moving(x.value.type, x.layout) for x in task.totals) / len(split.sizes))
+        zeroing = sum(costs.moving(x.value.type, x.layout) * schedule.counts[x] for x in task.totals)
+        tasks[job].kinds["compute"] += TASK + zeroing / len(split.sizes)
     seconds = {job: timing.total for job, timing in tasks.items()}
 
     @functools.cache
     def sent(bundle: Bundle) -> tuple[float, float]:
-        sizes = [local_bytes(x.value.type, x.layout, costs.mesh) for x in course.bundles[0][bundle]]
+        tensors = (x for x in course.bundles[0][bundle] for _ in range(schedule.counts[x]))
+        sizes = [local_bytes(x.value.type, x.layout, costs.mesh) for x in tensors]
         return sum(sizes), sum(costs.sending(size, len(actions)) for size in sizes)
 
     def duration(place: Place) -> float:
@@ -115,21 +118,27 @@ class _Clock:
     """Adds up the time. While the device computes, the exchanges under way progress, the oldest first on each axis."""
 
     def __init__(self, schedule: Schedule, costs: Costs, options: Options) -> None:
-        self.timing = Timing()
+        self.timing, self._schedule = Timing(), schedule
+        self.count = 1
+        """How many times the step has what is being timed."""
         self._graph, self._costs, self._options, self._kept = schedule.graph, costs, options, set(schedule.kept)
         self._read = schedule.readers.keys()
         self._offload, self._fills = schedule.decisions.offload, schedule.decisions.overlap
         self._left: list[dict[Hashable, float]] = [{} for _ in (*costs.mesh, "to the device", "off it")]
 
+    def spend(self, kind: str, seconds: float) -> None:
+        self.timing.kinds[kind] = self.timing.kinds.get(kind, 0.0) + seconds * self.count
+
     def work(self, kind: str, seconds: float) -> None:
-        self.timing.kinds[kind] += seconds
+        """Spend time in which exchanges and transfers progress."""
+        self.spend(kind, seconds)
         for queue in self._left:
             spare = seconds
             for exchange, left in queue.items():
                 queue[exchange], spare = max(0.0, left - spare), max(0.0, spare - left)
 
     def follow(self, segment: Segment, is_replay: bool = False) -> None:
-        phase = None if is_replay else segment.phase
+        phase, self.count = None if is_replay else segment.phase, len(self._schedule.stands_for[segment.phase])
         if isinstance(segment.body, ExchangePart):
             self.exchange(segment.body)
         elif isinstance(segment.body, Transfer):
@@ -150,7 +159,7 @@ class _Clock:
                     hidden, spare = (
                         (min(spare, seconds * self._costs.hardware.overlap), 0.0) if is_sent else (0.0, spare)
                     )
-                    self.timing.kinds["communication" if is_sent else "compute"] += seconds - hidden
+                    self.spend("communication" if is_sent else "compute", seconds - hidden)
             elif isinstance(instruction, Run):
                 if self._fills and is_weights_gradient(self._graph, instruction.node):
                     spare = self._costs.compute(instruction.node, instruction.strategy)
@@ -161,7 +170,7 @@ class _Clock:
     def exchange(self, part: ExchangePart) -> None:
         """Wait for what is left of the last round, and start the next. Local work counts in the first part."""
         exchange, hidden = part.exchange, self._costs.hardware.overlap
-        self.timing.kinds["communication"] += sum(queue.pop(exchange, 0.0) for queue in self._left)
+        self.spend("communication", sum(queue.pop(exchange, 0.0) for queue in self._left))
         for instruction in exchange.instructions:
             if isinstance(instruction, Run):
                 self.run([] if part.index else [instruction], self._graph.phase[instruction.node])
@@ -170,17 +179,18 @@ class _Clock:
             collectives = [(type, hop) for type, hop in hops if hop.move.is_collective]
             for type, hop in collectives[part.index : part.index + 1]:
                 seconds, queue = self._hop(type, hop, exchanged=True), self._left[hop.axis]
-                self.timing.kinds["communication"] += seconds * (1 - hidden)
+                self.spend("communication", seconds * (1 - hidden))
                 queue[exchange] = queue.get(exchange, 0.0) + seconds * hidden
             for type, hop in () if part.index else hops:
-                self.timing.kinds["compute"] += 0 if hop.move.is_collective else self._hop(type, hop)
+                self.spend("compute", 0 if hop.move.is_collective else self._hop(type, hop))
 
     def finish_accumulating(self, deferred: Sequence[Convert]) -> None:
         share = 1 / self._options.accumulate
-        ends = ((x.inputs[0], x.outputs[0].layout, x.compression) for x in deferred)
-        sent = (as_deferred(x.value.type, x.layout, target, self._costs.mesh, how) for x, target, how in ends)
-        for type, hop in chain.from_iterable(sent):
-            self.timing.kinds["communication"] += self._hop(type, hop, exchanged=True, share=share)
+        for conversion in deferred:
+            (source,), (target,) = conversion.inputs, conversion.outputs
+            self.count, how = self._schedule.counts[source], conversion.compression
+            for type, hop in as_deferred(source.value.type, source.layout, target.layout, self._costs.mesh, how):
+                self.spend("communication", self._hop(type, hop, exchanged=True, share=share))
 
     def _transfer(self, segment: Segment, transfer: Transfer) -> None:
         hardware, queue = self._costs.hardware, self._left[-1 - transfer.fetches]
@@ -190,7 +200,7 @@ class _Clock:
             queue[segment.outputs], exposed = seconds * hardware.overlap, seconds * (1 - hardware.overlap)
         else:
             exposed = queue.pop(segment.inputs)
-        self.timing.kinds["offload"] = self.timing.kinds.get("offload", 0.0) + exposed
+        self.spend("offload", exposed)
 
     def _node(self, run: Run, kind: str) -> None:
         costs = self._costs
@@ -201,19 +211,19 @@ class _Clock:
             seconds, traffic_of = share * (seconds - sum(exposed for *_, exposed in traffic_of)), []
         for traffic, whole, exposed in traffic_of:
             calls = self.timing.collectives[Move.ALL_TO_ALL.value, traffic.axis]
-            calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * traffic.calls
-            self.timing.kinds["communication"] += exposed
+            calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * (traffic.calls * self.count)
+            self.spend("communication", exposed)
             seconds -= exposed
         self.work(kind, seconds)
         if run.node.role is Role.GRADIENT and (parameter := self._graph.parameter_of(run.node)):
             seconds = stepping(parameter, run.outputs[0].layout, costs, self._options, self._offload)
-            self.timing.kinds["optimizer"] += seconds
+            self.spend("optimizer", seconds)
 
     def _hop(self, type: TensorType, hop: Hop, exchanged: bool = False, share: float = 1) -> float:
         seconds = self._costs.hop(type, hop, exchanged) * share
         if hop.move.is_collective:
             sent = hop.elements_sent(type.shape, self._costs.mesh) * type.dtype.itemsize * share
-            self.timing.collectives[hop.move.value, hop.axis].append((sent, seconds))
+            self.timing.collectives[hop.move.value, hop.axis] += [(sent, seconds)] * self.count
         return seconds
 
 

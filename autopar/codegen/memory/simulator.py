@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from autopar.analysis.compression import RANK, is_low_rank
@@ -9,7 +10,7 @@ from autopar.analysis.cost import local_bytes
 from autopar.analysis.memory import Footprint, optimizer_scratch
 from autopar.analysis.offloading import PIECE, PIECES_IN_FLIGHT
 from autopar.codegen.emit import Emitter
-from autopar.codegen.memory.ledger import Ledger
+from autopar.codegen.memory.ledger import Alive, Ledger, follow
 from autopar.codegen.memory.stages import follow_stage
 from autopar.codegen.memory.storages import profile
 from autopar.codegen.transport import Place
@@ -41,27 +42,34 @@ class Simulator:
             return self._pipelined(chart([schedule]))
         code = self._emitter.emit(schedule)
         ends = {local: node for node, local in schedule.ends.items()}
-        having = {role: [local for local, node in ends.items() if node.role is role] for role in Role}
         ledger = self._opened(schedule, ends)
         kinds = {local: _RETURNED[node.role] for local, node in ends.items() if node.role in _RETURNED}
-        returned, updated = list(kinds), {ends[local].port for local in having[Role.UPDATE]}
-        kept = needed_before(schedule.backward, returned)
-        for local in having[Role.PARAMETER] + having[Role.INPUT]:
-            if ends[local].port in updated and local in kept:
-                ledger.add(local, "activations", self._size(local))  # backward reads a copy from before the update
-        ledger.follow(code.forward, [*kept, *having[Role.UPDATE]], kinds, self._profile)
-        ledger.free(having[Role.UPDATE])
-        ledger.add("tangents", "outputs", sum(map(self._size, having[Role.TANGENT])))  # autograd holds them
-        ledger.follow(code.backward, returned, kinds, self._profile)
+        updates, kept = schedule.ports(Role.UPDATE), needed_before(schedule.backward, list(kinds))
+        alive: Alive = {}
+        for port, local in schedule.ports(Role.PARAMETER, Role.INPUT).items():
+            if port in updates and local in kept:  # backward reads a copy from before the update
+                alive[local] = "activations", self._size(local)
+                ledger.change("activations", self._total(schedule, [local]))
+        for phase, effect in follow(schedule, code.forward, alive, [*kept, *updates.values()], kinds, self._profile):
+            ledger.apply(phase, effect)
+        for local in updates.values():
+            kind, size = alive.pop(local)
+            ledger.change(kind, -size * schedule.counts[local])
+        tangents = self._total(schedule, schedule.ports(Role.TANGENT).values())
+        ledger.add("tangents", "outputs", tangents)  # autograd holds them
+        for phase, effect in follow(schedule, code.backward, alive, kinds, kinds, self._profile):
+            ledger.apply(phase, effect)
         return self._closed(ledger, schedule, ends, 1)
 
     def _pipelined(self, course: Course) -> Footprint:
         (schedule,), stages = course.schedules, []
         assert (pipeline := schedule.decisions.pipeline) and (split := schedule.graph.microbatches)
-        ends = {local: node for node, local in schedule.ends.items()}
-        for stage in range(pipeline.stages):
-            names = {x: (schedule.graph.parameter_of(node) or node).name for x, node in ends.items()}
-            own = {x: node for x, node in ends.items() if pipeline.homes.get(names[x], stage) == stage}
+        ends: list[dict[Local, Node]] = [{} for _ in range(pipeline.stages)]
+        for node, local in schedule.ends.items():
+            owner = pipeline.homes.get((schedule.graph.parameter_of(node) or node).name)
+            for own in ends if owner is None else [ends[owner]]:
+                own[local] = node
+        for stage, own in enumerate(ends):
             ledger = self._opened(schedule, own)
             follow_stage(course, stage, self._emitter.emit_stage(schedule, stage), ledger, self._profile)
             held = in_flight(pipeline, len(split.sizes), stage) / pipeline.stages
@@ -71,50 +79,63 @@ class Simulator:
         return Footprint(phases, kinds, tuple(each.peak for each in stages), host)
 
     def _opened(self, schedule: Schedule, ends: dict[Local, Node]) -> Ledger:
-        """With what is on the device before the step."""
-        offload, ledger = schedule.decisions.offload, Ledger(len(schedule.graph.phases) + 1)
+        """A ledger of what is on the device before the step."""
+        offload, ledger = schedule.decisions.offload, Ledger(sum(map(len, schedule.stands_for)) + 1)
         here = {local: node for local, node in ends.items() if node.name not in offload.parameters}
         trained = _trained(schedule.graph, here)
         for role, kind in ((Role.PARAMETER, "parameters"), (Role.INPUT, "inputs and buffers")):
-            ledger.add(kind, kind, sum(self._size(local) for local, node in here.items() if node.role is role))
+            ledger.change(kind, self._total(schedule, (local for local, node in here.items() if node.role is role)))
         stepped = (local for local in trained if ends[local].name not in offload.optimizer)
-        ledger.add("optimizer", "optimizer", self._resident + sum(map(self._optimizer_state, stepped)))
+        ledger.change("optimizer", self._resident + self._optimizer_state(schedule, stepped))
         if self._options.compress == "powersgd":
-            ledger.add("feedback", "error feedback", sum(map(self._feedback, schedule.deferred)))
+            feedback = (self._feedback(each) * schedule.counts[each.inputs[0]] for each in schedule.deferred)
+            ledger.change("error feedback", sum(feedback))
         if self._options.accumulate > 1:
-            ledger.add("accumulated", "gradients", sum(map(self._size, trained)))
+            ledger.add("accumulated", "gradients", self._total(schedule, trained))
         return ledger
 
     def _closed(self, ledger: Ledger, schedule: Schedule, ends: dict[Local, Node], held: float) -> Footprint:
-        """After the optimizer's step. `held` is how many times the schedule's activations a device has offloaded."""
+        """The footprint with the optimizer's step. `held` is how many times the activations a device has offloaded."""
         ledger.free(["tangents", "accumulated"])
         offload, trained = schedule.decisions.offload, _trained(schedule.graph, ends)
-        away = [local for local in trained if ends[local].name in offload.optimizer]
-        sizes = [self._size(local) for local in trained if ends[local].name not in offload.optimizer]
+        offloaded = [local for local in trained if ends[local].name in offload.optimizer]
+        resident = [local for local in trained if ends[local].name not in offload.optimizer]
+        if self._device == "cuda":  # it steps all parameters at once, and a CPU one after another
+            sizes, streaming = [self._total(schedule, resident)], 0
+        else:
+            sizes = list(map(self._size, resident))
+            pieces = (min(self._size(x), PIECE * x.value.type.dtype.itemsize) for x in offloaded)
+            streaming = PIECES_IN_FLIGHT * max(pieces, default=0)
         copies = optimizer_scratch(sizes, self._options, self._device)
-        pieces = (min(self._size(x), PIECE * x.value.type.dtype.itemsize) for x in away if self._device == "cpu")
-        streaming = PIECES_IN_FLIGHT * max(pieces, default=0)
         ledger.reach(-1, max(streaming, sum(size * count for size, count in zip(sizes, copies, strict=True))))
 
-        handles, every_end = set(schedule.handles.values()), set(schedule.ends.values())
-        state = (
-            self._size(x) * (1 + (ends[x].role is Role.GRADIENT and self._options.accumulate > 1))
-            for x in handles & ends.keys()
-        )
-        host = sum(state) + sum(map(self._optimizer_state, away)) + held * sum(map(self._size, handles - every_end))
-        return replace(ledger.footprint(), host=int(host))
+        handles = set(schedule.handles.values())
+        state, activations = handles & ends.keys(), handles.difference(schedule.ends.values())
+        host = self._total(schedule, state) + self._optimizer_state(schedule, offloaded)
+        if self._options.accumulate > 1:
+            host += self._total(schedule, (x for x in state if ends[x].role is Role.GRADIENT))
+        return replace(ledger.footprint(), host=int(host + held * self._total(schedule, activations)))
 
     def _feedback(self, deferred: Convert) -> int:
         (local,) = deferred.inputs
         shape = local_shape(local.value.type.shape, local.layout, self._mesh)
-        return (self._size(local) + 4 * RANK * math.prod(shape[1:])) * bool(deferred.compression and is_low_rank(shape))
+        if not deferred.compression or not is_low_rank(shape):
+            return 0
+        return self._size(local) + 4 * RANK * math.prod(shape[1:])
 
     def _size(self, local: Local) -> int:
         return local_bytes(local.value.type, local.layout, self._mesh)
 
-    def _optimizer_state(self, local: Local) -> int:
-        itemsize = local.value.type.dtype.itemsize
-        return int(self._size(local) // itemsize * self._options.optimizer_bytes(itemsize))
+    def _total(self, schedule: Schedule, tensors: Iterable[Local]) -> int:
+        """The bytes of all that these tensors stand for."""
+        return sum(self._size(local) * schedule.counts[local] for local in tensors)
+
+    def _optimizer_state(self, schedule: Schedule, parameters: Iterable[Local]) -> int:
+        def state(local: Local) -> int:
+            itemsize = local.value.type.dtype.itemsize
+            return int(self._size(local) // itemsize * self._options.optimizer_bytes(itemsize))
+
+        return sum(state(local) * schedule.counts[local] for local in parameters)
 
 
 def _trained(graph: Graph, ends: dict[Local, Node]) -> list[Local]:

@@ -1,11 +1,12 @@
 """The memory of one stage of a step with microbatches, turn by turn. Each task's code is followed only once."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from autopar.analysis.cost import local_bytes
 from autopar.codegen.emit import Routine
-from autopar.codegen.memory.ledger import Ledger, Profiler
+from autopar.codegen.memory.ledger import Ledger, Profiler, follow
 from autopar.ir.decisions import Passes
 from autopar.ir.graph import Role, When
 from autopar.schedule.instructions import Job, Local, Work
@@ -23,23 +24,27 @@ def follow_stage(
     def size(local: Local) -> int:
         return sizes[local] if local in sizes else local_bytes(local.value.type, local.layout, schedule.decisions.mesh)
 
+    def total(tensors: Iterable[Local]) -> int:
+        return sum(size(local) * schedule.counts[local] for local in tensors)
+
     @functools.cache
     def bytes_of(bundle: Bundle) -> int:
-        return sum(map(size, bundles[bundle]))
+        return total(bundles[bundle])
 
     @functools.cache
     def rises(job: Job, read: tuple[Bundle, ...], dying: frozenset[Bundle], made: tuple[Bundle, ...]) -> dict[int, int]:
         """By phase, how far a task's peak lies above the level at which it starts."""
-        task, own = schedule.tasks[job], Ledger(len(ledger.peaks))
-        for local in (local for bundle in dying for local in bundles[bundle]):
-            own.add(local, "", size(local))
-        start = own.level
-        for local in (run.outputs[0] for run in task.windows):
-            own.add(local, "", size(local))
+        task = schedule.tasks[job]
+        windows = [run.outputs[0] for run in task.windows]
+        alive = {local: ("", size(local)) for local in chain(windows, *map(bundles.__getitem__, dying))}
         results = [local for bundle in (*made, *set(read) - dying) for local in bundles[bundle]]
-        own.follow(code[job], [*results, *(run.inputs[0] for run in task.joins)], {}, profile)
-        sizes.update((local, own.size(local)) for bundle in made for local in bundles[bundle])
-        return {-1 if job.when is When.AFTER else x.phase: own.peaks[x.phase] - start for x in code[job]}
+        results += [run.inputs[0] for run in task.joins]
+        level, found = total(windows), {}
+        for phase, effect in follow(schedule, code[job], alive, results, {}, profile):
+            found[-1 if job.when is When.AFTER else phase] = level + effect.rise
+            level += effect.change.total()
+        sizes.update((x, alive[x][1] if x in alive else 0) for bundle in made for x in bundles[bundle])
+        return found
 
     def add(key: Key) -> None:
         if not ledger.size(key):
@@ -49,7 +54,7 @@ def follow_stage(
     ended: set[Key] = set()
     """Freed, unless a send or the caller still holds them."""
     returned: set[Key] = set()
-    tangents = sum(map(size, schedule.ports(Role.TANGENT).values()))
+    tangents = total(schedule.ports(Role.TANGENT).values())
     for action in course.actions[stage]:
         job, is_ours = action.turn.job, lambda key: key not in returned and key not in sending.values()
         for key in (*(message.key for message in action.posts), *action.fills):

@@ -1,6 +1,7 @@
 """The memory of one piece of emitted code, by following its storages."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from autopar.codegen.transfers import TransferCode
 @dataclass(frozen=True)
 class Profile:
     levels: tuple[tuple[int, tuple[int, ...]], ...]
-    """At each operator: the bytes that the code has allocated and not freed, and the inputs last read there."""
+    """The most bytes that the code has allocated at a time, up to each point at which these inputs are last read."""
     outputs: tuple[int, ...]
     """The bytes that each output holds on to."""
     passed: tuple[tuple[int, int], ...] = ()
@@ -34,11 +35,16 @@ def profile(code: Code | LoopCode | TransferCode, device: str) -> Profile:
     nodes, last = list(graph.nodes), last_reads(graph)
     inputs = {key: i for i, node in enumerate(graph.find_nodes(op="placeholder")) for key in storages(node)}
     live: dict[Hashable, int] = {}
-    levels = []
+    freed: dict[int, list[int]] = defaultdict(list)
+    for key, index in inputs.items():
+        freed[last[key]].append(index)
+    levels, highest = [], 0
     for position, node in enumerate(nodes[:-1]):
         live.update((key, size) for key, size in storages(node).items() if key not in inputs)
-        freed = tuple(index for key, index in inputs.items() if last[key] == position)
-        levels.append((sum(live.values()) + _scratch(node, device), freed))
+        highest = max(highest, sum(live.values()) + _scratch(node, device))
+        if position in freed or position == len(nodes) - 2:
+            levels.append((highest, tuple(freed[position])))
+            highest = 0
         live = {key: size for key, size in live.items() if last[key] > position}
     outputs = {key: i for i, node in enumerate(nodes[-1].args[0]) for key in storages(node)}
     sizes = [
