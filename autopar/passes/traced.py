@@ -81,14 +81,15 @@ class Traced:
         scalars = [node.port for node in self.graph.nodes if node.role is Role.TANGENT and not node.type.ndim]
         return len(scalars) == 1 and all(ports <= self.reach[scalars[0]] for ports in self.reach)
 
-    def graph_for(self, plan: PlanData, is_narrow: bool = False) -> Graph:
-        """The one that a plan's decisions are about: with microbatches, that of the widest, or of the narrowest."""
+    def graph_for(self, plan: PlanData, is_last: bool = False) -> Graph:
+        """The graph that a plan's decisions are about. With microbatches, that of the first, or of the last."""
         if (entry := plan.pipeline) is None:
             return self.graph
         if sum(entry.rows) != self.splitter.rows:
             raise PlanError(f"the plan is for a batch of {sum(entry.rows)} rows, not {self.splitter.rows}")
         try:
-            return self.splitter.graph(entry.rows, entry.rows[-is_narrow], entry.least_regions, entry.holds_weights)
+            rows = entry.rows[-1] if is_last else entry.rows[0]
+            return self.splitter.graph(entry.rows, rows, entry.least_regions, entry.holds_weights)
         except CannotSplit as error:
             raise PlanError(f"the plan has microbatches or stages, but {error}") from None
 

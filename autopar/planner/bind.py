@@ -1,25 +1,38 @@
 """Turning a plan, which goes by name, into decisions about the nodes of a graph."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from autopar.analysis.offloading import feasible
-from autopar.analysis.rules import has_plain_functions, rule_of
-from autopar.analysis.strategies import boundary, split_call, store, with_ties
+import torch
+
+from autopar.analysis.rules import rule_of
+from autopar.analysis.strategies import split_call
 from autopar.errors import PlanError
-from autopar.ir.decisions import Chunking, Compression, Copy, Decisions, Offload, Passes, Pipeline, Split, Strategy
-from autopar.ir.graph import Call, Graph, Node, Role, TensorType
-from autopar.ir.layout import Shard, is_even, parse_layout, stored_dims
-from autopar.ir.plan import (
-    NodeEntry,
-    PlanData,
+from autopar.ir.decisions import (
+    Chunking,
+    Compression,
+    Copy,
+    Decisions,
+    Offload,
+    Passes,
+    Pipeline,
+    Split,
+    Splits,
+    Strategy,
 )
+from autopar.ir.graph import Call, Graph, Node, Role, TensorType, Value
+from autopar.ir.layout import Layout, Shard, parse_layout
+from autopar.ir.plan import NodeEntry, PlanData
 from autopar.ir.sizes import Lengths, divides, factors, is_symbolic, settled
 from autopar.passes.specialize import specialize
+from autopar.planner.transfer import transfer
+
+_UNKNOWN_TYPE = TensorType((), torch.uint8)
 
 
 def check_parameters(plan: PlanData, types: Mapping[str, TensorType]) -> None:
+    """Raises PlanError unless the plan's parameters have these names and types."""
     for name in dict.fromkeys([*types, *plan.parameters]):
         ours, theirs = types.get(name), plan.parameters.get(name)
         if str(ours) != str(theirs):
@@ -30,10 +43,9 @@ def check_parameters(plan: PlanData, types: Mapping[str, TensorType]) -> None:
 
 
 def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisions:
-    """The plan's decisions for `graph`. If that is symbolic, the plan is for it at these `lengths`.
+    """The plan's decisions for `graph`, which must be the very graph that it was made for, or PlanError is raised.
 
-    With microbatches, `graph` is `Traced.graph_for(plan)`.
-
+    With microbatches, that is `Traced.graph_for(plan)`. If it is symbolic, the plan is for it at these `lengths`.
     Every strategy is derived anew from its operator's rule, so no edit to a plan can change what the model computes.
     """
     if lengths is not None:
@@ -45,35 +57,54 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
         raise PlanError(
             f"the plan is for another model, or other versions of its libraries: {_difference(plan, graph)}"
         )
-    entries = {node.name: node for region in plan.regions for node in region.nodes}
-    strategies: dict[Node, Strategy] = {}
-    for node in graph.nodes:
-        found = _strategy(node, entries.get(node.name), plan) if node.call else _boundary(node, graph, plan)
-        if found is None:
-            raise PlanError(f"the plan is damaged: it has no valid strategy for {node.name}")
-        strategies[node] = found
-    for node, strategy in with_ties(graph, strategies, plan.stage_mesh).items():
-        if strategy != strategies[node]:
-            raise PlanError(f"the plan is damaged: {node.name} must be split as its forward pass is")
-    again = {name for region in plan.regions for name in region.recompute}
-    values = {value.name: value for value in graph.producer}
-    held = [(index, entry) for index, region in enumerate(plan.regions) for entry in region.held]
-    if unknown := [entry.value for _, entry in held if entry.value not in values]:
-        raise PlanError(f"the plan is damaged: it holds {unknown[0]}, which the model does not compute")
-    copies = frozenset(Copy(index, values[entry.value], parse_layout(entry.layout)) for index, entry in held)
-    recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
-    replays = tuple(range(i, i + region.replay) for i, region in enumerate(plan.regions) if region.replay)
-    if replays and has_plain_functions(graph):
-        raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
-    chunkings, pipeline = tuple(_chunkings(plan, graph)), _pipeline(plan, graph)
-    offload = feasible(offload_in(plan), graph, pipeline)
+    decisions = transfer(unbound(plan), graph)
+    _check_nothing_lost(plan, decisions, graph)
+    return decisions
+
+
+def unbound(plan: PlanData) -> Decisions:
+    """A plan's decisions, ready for `transfer`. They are about stand-ins, which have only the nodes' names."""
+    nodes, strategies, held, loops, replays = {}, {}, set(), [], []
+    for name, layout in _layouts(plan).items():
+        strategies[Node(name, Role.INPUT)] = Strategy((), (), (layout,))
+    for index, region in enumerate(plan.regions):
+        for entry in region.nodes:
+            node = nodes[entry.name] = Node(entry.name, Role.COMPUTE)
+            strategies[node] = Strategy(_splits(entry), (), ())
+        held |= {Copy(index, Value(x.value, _UNKNOWN_TYPE), parse_layout(x.layout)) for x in region.held}
+        for chunk in region.chunks:
+            phase = 2 * len(plan.regions) - 1 - index if chunk.backward else index
+            splits = {nodes[x.name]: Split.parse(chunk.splits[x.name]) for x in region.nodes if x.name in chunk.splits}
+            loops.append(Chunking(phase, chunk.size, chunk.width, splits))
+        if region.replay:
+            replays.append(range(index, index + region.replay))
+    recompute = frozenset(nodes[name] for region in plan.regions for name in region.recompute)
     kind = plan.options.compress
-    compression = Compression(kind, frozenset(plan.compressed)) if kind and plan.compressed else None
-    own = Decisions(plan.stage_mesh, strategies, recompute, copies, chunkings, plan.overlap, replays)
-    return replace(own, pipeline=pipeline, offload=offload, compression=compression).deferring(plan.options.accumulate)
+    return Decisions(
+        plan.stage_mesh,
+        strategies,
+        recompute,
+        frozenset(held),
+        tuple(loops),
+        plan.overlap,
+        tuple(replays),
+        pipeline=_pipeline(plan),
+        offload=_offload(plan),
+        compression=Compression(kind, frozenset(plan.compressed)) if kind and plan.compressed else None,
+    ).deferring(plan.options.accumulate)
 
 
-def offload_in(plan: PlanData) -> Offload:
+def _layouts(plan: PlanData) -> dict[str, Layout]:
+    """Of the parameters, and of the inputs and outputs that are not replicated."""
+    texts = plan.boundary | {name: entry.layout for name, entry in plan.parameters.items()}
+    return {name: parse_layout(text) for name, text in texts.items()}
+
+
+def _splits(entry: NodeEntry) -> Splits:
+    return tuple(None if text is None else Split.parse(text) for text in entry.splits)
+
+
+def _offload(plan: PlanData) -> Offload:
     if (entry := plan.offload) is None:
         return Offload()
     return Offload(
@@ -81,50 +112,31 @@ def offload_in(plan: PlanData) -> Offload:
     )
 
 
-def _pipeline(plan: PlanData, graph: Graph) -> Pipeline | None:
+def _pipeline(plan: PlanData) -> Pipeline | None:
     if (entry := plan.pipeline) is None:
         return None
-    if len(entry.spans) != len(graph.regions) or (entry.passes == Passes.EARLY and not can_run_early(graph)):
-        raise PlanError("the plan is damaged: its pipeline does not fit the model")
     return Pipeline(plan.stages, entry.spans, entry.homes, entry.schedule, Passes(entry.passes))
 
 
-def can_run_early(graph: Graph) -> bool:
-    """Whether a graph with microbatches has one scalar to differentiate, and its backward needs no total."""
-    losses = sum(node.role is Role.TANGENT and not node.type.ndim for node in graph.nodes)
-    return graph.microbatches is not None and graph.microbatches.is_one_pass and losses == 1
-
-
-def _boundary(node: Node, graph: Graph, plan: PlanData) -> Strategy | None:
-    """The strategy of a source or sink. Only a parameter may be split unevenly."""
-    leader, mesh = graph.leader_of(node), plan.stage_mesh
-    if leader.role is Role.PARAMETER:
-        text = plan.parameters[leader.name].layout
-    elif (text := plan.boundary.get(leader.name, "")) == "":
-        return boundary(node, mesh)
-    layout, shape = parse_layout(text), leader.type.shape
-    if layout != store(shape, stored_dims(layout), mesh):
-        return None
-    return boundary(node, mesh, layout) if leader.role is Role.PARAMETER or is_even(layout, shape, mesh) else None
-
-
-def _chunkings(plan: PlanData, graph: Graph) -> Iterator[Chunking]:
-    for index, (entry, region) in enumerate(zip(plan.regions, graph.regions, strict=False)):
-        for chunk in entry.chunks:
-            splits = {node: Split.parse(chunk.splits[node.name]) for node in region.nodes if node.name in chunk.splits}
-            yield Chunking(graph.mirror(index) if chunk.backward else index, chunk.size, chunk.width, splits)
-
-
-def _strategy(node: Node, entry: NodeEntry | None, plan: PlanData) -> Strategy | None:
-    if entry is None or node.call is None or len(entry.splits) != len(plan.stage_mesh):
-        return None
-    strategy = split_call(
-        node.call, tuple(None if text is None else Split.parse(text) for text in entry.splits), plan.stage_mesh
-    )
-    return strategy if str(strategy) == entry.strategy else None
+def _check_nothing_lost(plan: PlanData, decisions: Decisions, graph: Graph) -> None:
+    """`transfer` leaves out what does not hold. On the plan's own graph, that means that the file was damaged."""
+    entries, layouts = {node.name: node for region in plan.regions for node in region.nodes}, _layouts(plan)
+    for node, strategy in decisions.strategies.items():
+        if node.call:
+            entry = entries.get(node.name)
+            is_kept = entry and (strategy.splits, str(strategy)) == (_splits(entry), entry.strategy)
+        else:
+            (layout,) = strategy.results or strategy.operands
+            is_kept = layout == layouts.get(graph.leader_of(node).name, layout)
+        if not is_kept:
+            raise PlanError(f"the plan is damaged: it has no valid strategy for {node.name}")
+    held = {entry.value for region in plan.regions for entry in region.held}
+    if unknown := held - {value.name for value in graph.producer}:
+        raise PlanError(f"the plan is damaged: it holds {min(unknown)}, which the model does not compute")
 
 
 def _difference(plan: PlanData, graph: Graph) -> str:
+    """The first node in which the plan's graph differs from this one."""
     theirs = {node.name: node.results for region in plan.regions for node in region.nodes}
     ours = {node.name: tuple(map(repr, node.call.results)) for node in graph.nodes if node.call}
     for name in dict.fromkeys([*ours, *theirs]):

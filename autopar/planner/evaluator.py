@@ -22,12 +22,12 @@ from autopar.ir.plan import MeshEntry, PlanData
 from autopar.passes.traced import Traced
 from autopar.planner import describe
 from autopar.planner.alternatives import alternatives
-from autopar.planner.bind import bind, can_run_early
+from autopar.planner.bind import bind
 from autopar.planner.estimate import Arrangement
 from autopar.planner.fit import Search, Solution
-from autopar.planner.last_microbatch import narrower
 from autopar.planner.plan import Plan
 from autopar.planner.stages import balanced_spans, first_readers, spans_around
+from autopar.planner.transfer import can_run_early, last_microbatch
 from autopar.schedule.instructions import Schedule
 from autopar.schedule.lower import lower
 from autopar.schedule.timing import Timing, time_step
@@ -65,9 +65,10 @@ class Predictor:
         passes = Passes.EARLY if is_early else Passes.KEPT if way.keeps else Passes.AGAIN
         return self._with(graph, Pipeline(way.stages, spans, stages, way.schedule, passes), least_regions)
 
-    def adopt(self, plan: PlanData) -> Solution:
-        """Arrange it as a plan is, before it is used. Returns that plan's solution."""
-        decisions = bind(plan, graph := self._traced.graph_for(plan))
+    def adopt(self, plan: PlanData, transferred: Decisions | None = None) -> Solution:
+        """Arrange it as a plan is, before it is used. Returns that plan's solution, bound or as `transferred`."""
+        graph = self._traced.graph_for(plan)
+        decisions = transferred or bind(plan, graph)
         if plan.pipeline and decisions.pipeline:
             self._with(graph, decisions.pipeline, plan.pipeline.least_regions)
         self.problem = replace(self.problem, offload=decisions.offload)
@@ -132,12 +133,12 @@ class Predictor:
         )
 
     def _simulate(self, schedule: Schedule) -> Footprint:
-        """A narrower microbatch can need more, if it cannot be split as far."""
+        """The last microbatch can need more than the wider ones, if it cannot be split as far."""
         footprint, split = self._simulator(schedule), schedule.graph.microbatches
         if split is None or split.sizes[-1] == split.width:
             return footprint
         graph = self._traced.splitter.graph(split.sizes, split.sizes[-1], self._least_regions, split.holds_weights)
-        other = self._simulator(narrower(schedule, graph))
+        other = self._simulator(last_microbatch(schedule, graph))
         phases, stages = (
             tuple(map(max, a, b)) for a, b in ((footprint.phases, other.phases), (footprint.stages, other.stages))
         )

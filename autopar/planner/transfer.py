@@ -1,132 +1,147 @@
-"""A plan for a graph that is much like one that was solved: other sizes, another side of a branch, or more images."""
+"""Carrying decisions over to another graph of the same model.
+
+That graph may be for a new shape, another side of a branch, a pipeline's last microbatch, or the call that a stored
+plan was made for. Nodes are matched by name, and each strategy is derived anew from its operator's rule, so the result
+is valid whatever the graphs are. Whether it is still good is for planner/reuse.py to judge.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
-from autopar.analysis.strategies import boundary, split_call, with_ties
+from autopar.analysis.offloading import feasible
+from autopar.analysis.rules import has_plain_functions
+from autopar.analysis.strategies import boundary, split_call, store, with_ties
 from autopar.errors import PlanError
-from autopar.ir.decisions import Copy, Decisions, Split, Strategy
-from autopar.ir.graph import Graph, Node, Role
-from autopar.ir.hardware import Hardware
-from autopar.ir.layout import by_rows, is_even, parse_layout
-from autopar.ir.options import Options
-from autopar.ir.plan import NodeEntry
-from autopar.passes.traced import Traced
-from autopar.planner.bind import bind
-from autopar.planner.evaluator import Predictor
-from autopar.planner.fit import Solution
-from autopar.planner.plan import Plan
+from autopar.ir.decisions import Chunking, Copy, Decisions, Passes, Split, Splits, Strategy
+from autopar.ir.graph import Call, Graph, Node, Role
+from autopar.ir.layout import Layout, Shard, is_even, stored_dims
+from autopar.ir.mesh import Mesh
+from autopar.schedule.instructions import Schedule
+from autopar.schedule.loops import with_loops
+from autopar.schedule.lower import lower
+from autopar.schedule.order import order
 
-MAX_GROWTH = 4
-"""Inputs this many times larger than a plan was made for are worth a solve of their own."""
-MAX_LOSS = 0.1
-"""So is a graph on which a device would do this much more of the work, or wait for this much more of the step."""
+Scale = Callable[[int], int]
+"""Gives a number that may have a changed size among its factors, such as `Split.outer`, for the new sizes."""
 
 
-def adapt_plan(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:
-    """With the old plan's choices and new loops, and no solving. None if that does not fit, or is clearly worse."""
-    old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
-    if not plan.is_in_mode_of(traced.model) or (new > MAX_GROWTH * old and math.prod(plan.mesh.shape) > 1):
-        return None
-    if plan.pipeline or plan.offload or plan.compressed:
-        return _unchanged(plan, traced, Predictor(traced, plan.stage_mesh, hardware, options, None, resident))
-    exact = _as_it_is(plan, traced)
-    if (decisions := exact or _by_name(plan, traced, options)) is None:
-        return None
-    predictor = Predictor(traced, plan.mesh.shape, hardware, options, None, resident)
-    if (fitted := predictor.with_loops(Solution(decisions, 0))) is None:
-        return None
-    found = predictor.describe(fitted.decisions, plan.predicted.solver_gap)
-    is_as_good = _work(found) <= (1 + MAX_LOSS) * _work(plan) and _waiting(found) <= _waiting(plan) + MAX_LOSS
-    return found if exact or is_as_good else None
+def transfer(decisions: Decisions, graph: Graph, resized: Collection[tuple[int, int]] = ()) -> Decisions:
+    """The decisions for `graph` that come closest to `decisions`. `resized` has each changed size, before and after.
 
+    A node keeps as many of its splits as its shapes allow, and a new node is replicated. Stages, nesting and offloaded
+    activations go by the regions' numbers, so the regions must be the same. Raises PlanError if those cannot hold.
+    """
+    _check_regions(decisions, graph)
+    scale, mesh = _scale_for(resized), decisions.mesh
+    earlier = {node.name: (node, strategy) for node, strategy in decisions.strategies.items()}
+    nodes = {node.name: node for node in graph.nodes if node.call}
 
-def _unchanged(plan: Plan, traced: Traced, predictor: Predictor) -> Plan | None:
-    """Only if the graph has the same nodes, and they can all be split as before."""
-    regions = tuple(replace(region, chunks=()) for region in plan.regions)
-    try:
-        fitted = predictor.with_loops(predictor.adopt(replace(plan, model=traced.model, regions=regions)))
-    except (PlanError, KeyError):
-        return None
-    return predictor.describe(fitted.decisions, fitted.gap) if fitted else None
+    def strategy(node: Node) -> Strategy:
+        old, own = earlier.get(graph.leader_of(node).name, (None, None))
+        if node.call is None:
+            layout = (own.results or own.operands)[0] if own else None
+            return boundary(node, mesh, layout if layout and _can_lie_as(graph.leader_of(node), layout, mesh) else None)
+        if old and own and old.call == node.call:
+            return own
+        return _closest(node.call, own.splits if own and len(own.splits) == len(mesh) else (), scale, mesh)
 
-
-def _as_it_is(plan: Plan, traced: Traced) -> Decisions | None:
-    names = [[node.name for node in region.nodes if node.call] for region in traced.graph.regions]
-    if names != [[node.name for node in region.nodes] for region in plan.regions]:
-        return None
-    try:
-        return replace(bind(replace(plan, model=traced.model), traced.graph), chunkings=())
-    except PlanError:
-        return None
-
-
-def _by_name(plan: Plan, traced: Traced, options: Options) -> Decisions | None:
-    """Each node is split as the one of its name was, if it can be. The others are replicated."""
-    graph, mesh, batched = traced.graph, plan.mesh.shape, traced.batched(options)
-    if options.strategy != "auto" or options.recompute != "auto" or any(region.replay for region in plan.regions):
-        return None  # those restrict each node, and only the solver knows how
-    if {node.name for node in graph.parameters.values()} != plan.parameters.keys():
-        return None
-    entries, changes = {node.name: node for region in plan.regions for node in region.nodes}, _changes(plan, traced)
-    strategies = {}
-    for node in graph.nodes:
-        if node.call:
-            strategies[node] = next(filter(None, _strategies(node, entries.get(node.name), changes, mesh)))
-        elif (leader := graph.leader_of(node)).role is Role.PARAMETER:
-            strategies[node] = boundary(node, mesh, parse_layout(plan.parameters[leader.name].layout))
-        else:
-            has_rows = leader in batched and is_even(by_rows(mesh), leader.type.shape, mesh)
-            strategies[node] = boundary(node, mesh, by_rows(mesh) if has_rows else None)
-    again = {name for region in plan.regions for name in region.recompute}
-    recompute = frozenset(node for node in graph.nodes if node.call and node.name in again)
-    held, accumulates = frozenset(_held(plan, graph)), options.accumulate > 1
-    return Decisions(
-        mesh, with_ties(graph, strategies, mesh), recompute, held, overlap=plan.overlap, accumulates=accumulates
+    moved = replace(
+        decisions,
+        strategies=with_ties(graph, {node: strategy(node) for node in graph.nodes}, mesh),
+        recompute=frozenset(nodes[node.name] for node in decisions.recompute if node.name in nodes),
+        held=frozenset(_held(decisions.held, graph, scale)),
+        chunkings=tuple(_renamed(loop, nodes) for loop in decisions.chunkings),
+        offload=feasible(decisions.offload, graph, decisions.pipeline),
     )
+    return _with_resized_loops(moved, graph, scale) if resized and moved.chunkings else moved
 
 
-def _changes(plan: Plan, traced: Traced) -> list[tuple[int, int]]:
-    """Each size of an input that has changed, before and after, less what the two have in common."""
-    shapes = ((plan.inputs[name].shape, new.shape) for name, new in traced.inputs.items() if name in plan.inputs)
-    pairs = {(a, b) for old, new in shapes for a, b in zip(old, new, strict=False) if a != b and a > 1 and b}
-    return sorted((a // math.gcd(a, b), b // math.gcd(a, b)) for a, b in pairs)
+def last_microbatch(schedule: Schedule, graph: Graph) -> Schedule:
+    """The schedule of `graph`, which is for the last microbatches where the rows do not divide. It follows the rest."""
+    assert schedule.graph.microbatches and graph.microbatches
+    rows = schedule.graph.microbatches.width, graph.microbatches.width
+    return lower(graph, transfer(schedule.decisions, graph, [rows]))
 
 
-def _strategies(
-    node: Node, entry: NodeEntry | None, changes: Sequence[tuple[int, int]], mesh: tuple[int, ...]
-) -> Iterator[Strategy | None]:
-    def resized(split: Split) -> Split:
-        outer = split.outer
-        for old, new in changes:
-            outer = outer // old * new if outer > 1 and outer % old == 0 else outer
-        return Split(split.factor, outer)
-
-    assert node.call is not None
-    splits = tuple(None if text is None else Split.parse(text) for text in entry.splits) if entry else ()
-    for each in (tuple(split and resized(split) for split in splits), splits) if entry else ():
-        yield split_call(node.call, each, mesh)
-    yield split_call(node.call, (None,) * len(mesh), mesh)
+def can_run_early(graph: Graph) -> bool:
+    """Whether a graph with microbatches has one scalar to differentiate, and its backward needs no total."""
+    losses = sum(node.role is Role.TANGENT and not node.type.ndim for node in graph.nodes)
+    return graph.microbatches is not None and graph.microbatches.is_one_pass and losses == 1
 
 
-def _held(plan: Plan, graph: Graph) -> Iterator[Copy]:
-    values = {value.name: value for value in graph.producer}
-    for entry in (entry for region in plan.regions for entry in region.held if entry.value in values):
-        for reader in graph.consumers[value := values[entry.value]]:
-            yield Copy(graph.region_of(reader), value, parse_layout(entry.layout))
+def _check_regions(decisions: Decisions, graph: Graph) -> None:
+    if decisions.replays and has_plain_functions(graph):
+        raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
+    if (pipeline := decisions.pipeline) is None:
+        return
+    if len(pipeline.spans) != len(graph.regions) or (pipeline.passes is Passes.EARLY and not can_run_early(graph)):
+        raise PlanError("the plan is damaged: its pipeline does not fit the model")
 
 
-def _work(plan: Plan) -> float:
-    """The share of the FLOPs that one device does."""
-    nodes = [node for region in plan.regions for node in region.nodes if node.flops]
-    parts = (
-        math.prod(size for size, split in zip(plan.mesh.shape, node.splits, strict=True) if split) for node in nodes
-    )
-    return sum(node.flops / count for node, count in zip(nodes, parts, strict=True)) / max(
-        1, sum(n.flops for n in nodes)
-    )
+def _scale_for(resized: Collection[tuple[int, int]]) -> Scale:
+    """If 4 rows become 6, a split of each row's tokens, whose `outer` was 4, gets an `outer` of 6."""
+    ratios = sorted({(old // math.gcd(old, new), new // math.gcd(old, new)) for old, new in resized})
+
+    def scale(number: int) -> int:
+        for old, new in ratios:
+            if number > 1 and number % old == 0:
+                number = number // old * new
+        return number
+
+    return scale
 
 
-def _waiting(plan: Plan) -> float:
-    return plan.predicted.time.get("communication", 0) / max(plan.step_time, 1e-12)
+def _scaled(split: Split, scale: Scale) -> Split:
+    return Split(split.factor, scale(split.outer))
+
+
+def _closest(call: Call, splits: Splits, scale: Scale, mesh: Mesh) -> Strategy:
+    """The strategy with the most of these splits. The outer axes give theirs up first, as they are those of rows."""
+    tries: list[Splits] = []
+    for count in range(len(splits)):
+        kept = (None,) * count + splits[count:]
+        tries += [tuple(split and _scaled(split, scale) for split in kept), kept]
+    return next(filter(None, (split_call(call, each, mesh) for each in (*tries, (None,) * len(mesh)))))
+
+
+def _can_lie_as(node: Node, layout: Layout, mesh: Mesh) -> bool:
+    """Whether a source or sink can have this layout. Only a parameter may be split unevenly."""
+    shape = node.type.shape
+    is_stored = layout == store(shape, stored_dims(layout), mesh)
+    return is_stored and (node.role is Role.PARAMETER or is_even(layout, shape, mesh))
+
+
+def _held(copies: Collection[Copy], graph: Graph, scale: Scale) -> Iterator[Copy]:
+    """Each copy in its old layout and in the scaled one. A copy that no node reads is never made."""
+    values = {value.name: value for value in graph.producer} if copies else {}
+    for copy in copies:
+        if (value := values.get(copy.value.name)) is None:
+            continue
+        readers = {graph.region_of(reader) for reader in graph.consumers[value]}
+        scaled = tuple(Shard(p.dim, scale(p.outer)) if isinstance(p, Shard) else p for p in copy.layout)
+        for region in {copy.region} if copy.region in readers else readers:
+            yield from (Copy(region, value, copy.layout), Copy(region, value, scaled))
+
+
+def _renamed(loop: Chunking, nodes: Mapping[str, Node]) -> Chunking:
+    return replace(loop, splits={nodes[node.name]: split for node, split in loop.splits.items() if node.name in nodes})
+
+
+def _with_resized_loops(decisions: Decisions, graph: Graph, scale: Scale) -> Decisions:
+    """A changed size may be a loop's own, lie outside the digit that it splits, or play no part. Else the loop goes."""
+    found = replace(decisions, chunkings=())
+    ordered = order(graph, found)
+
+    def is_valid(tried: Decisions) -> bool:
+        try:
+            with_loops(ordered, tried)
+        except PlanError:
+            return False
+        return True
+
+    for loop in decisions.chunkings:
+        size, inner = scale(loop.size), {node: _scaled(split, scale) for node, split in loop.splits.items()}
+        loops = (replace(loop, size=size, width=min(size, loop.width)), replace(loop, splits=inner), loop)
+        found = next(filter(is_valid, (replace(found, chunkings=(*found.chunkings, each)) for each in loops)), found)
+    return found

@@ -14,7 +14,7 @@ from autopar.ir.plan import PlanData
 from autopar.ir.sizes import Lengths
 from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
-from autopar.planner.last_microbatch import narrower
+from autopar.planner.transfer import last_microbatch
 from autopar.runtime.offload.tier import Tier
 from autopar.schedule.instructions import Convert
 from autopar.schedule.lower import lower
@@ -48,7 +48,7 @@ def build(
     if len(set(plan.pipeline.rows)) > 1:
         if lengths:
             raise PlanError("microbatches of two sizes need fixed lengths")
-        schedules.append(verify(narrower(schedule, traced.graph_for(plan, is_narrow=True))))
+        schedules.append(verify(last_microbatch(schedule, traced.graph_for(plan, is_last=True))))
     if plan.stages > 1:
         stage, channels = place.coordinate[0], Channels(world)
         inner = {"coordinate": place.coordinate[1:] or (0,), "groups": place.groups[1:]}

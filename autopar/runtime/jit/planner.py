@@ -30,8 +30,8 @@ from autopar.passes.traced import Traced
 from autopar.planner.by_batch import split_by_batch
 from autopar.planner.constraints import Settled
 from autopar.planner.plan import Plan
+from autopar.planner.reuse import reuse
 from autopar.planner.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
-from autopar.planner.transfer import adapt_plan
 from autopar.runtime.jit.request import Request
 from autopar.runtime.offload import tier_for
 from autopar.runtime.offload.tier import Tier
@@ -198,7 +198,7 @@ class Planner:
             is_usable = Settled.by(earlier) == self._settled and (
                 options.microbatches != 1 or earlier.microbatches == 1
             )
-            if plan := is_usable and adapt_plan(earlier, traced, hardware, options, resident):
+            if plan := is_usable and reuse(earlier, traced, hardware, options, resident):
                 return plan
         if self._spare and not self._settled:
             self._solved.append(self._smallest_if_need_be(traced, hardware, options.sparing(self._spare, hardware)))
