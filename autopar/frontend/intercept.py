@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
 from autopar.frontend import aliasing, surface
+from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import Function, running
 from autopar.frontend.data_dependent import text
 from autopar.frontend.data_dependent.guards import Guards, Unreadable, site_of
@@ -68,6 +69,7 @@ _CPU = torch.device("cpu")
 class Interceptor(TorchFunctionMode):
     plain: Plain
     skips: Skips
+    blocks: Blocks
 
     def __init__(
         self,
@@ -106,6 +108,7 @@ class Interceptor(TorchFunctionMode):
 
     def own(self, tensor: Tensor) -> Tensor:
         """The trace's own tensor for one that the model holds."""
+        self.blocks.check_use(tensor)
         return self._pieces.real(self._fakes.get(id(latest(tensor)), tensor))
 
     def has_bypassed(self, tensors: Sequence[Tensor]) -> bool:
@@ -113,12 +116,15 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._reader.paused():
-            if (result := self._pieces.see(func, args, kwargs or {})) is NotImplemented:
-                result = self._checked(func, args, kwargs or {})
-                frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
-                if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
-                    raise Retrace
-            return result
+            return self.blocks.call(self._seen, func, args, kwargs or {})
+
+    def _seen(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if (result := self._pieces.see(func, args, kwargs)) is NotImplemented:
+            result = self._checked(func, args, kwargs)
+            frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
+            if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
+                raise Retrace
+        return result
 
     def _checked(self, func: Any, args: Any, kwargs: Any) -> Any:
         surface.check_call(func, args, lambda x: id(self.own(x)) in self._given)

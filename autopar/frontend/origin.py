@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import os
 import sys
 import sysconfig
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import mpmath
 import sympy
@@ -24,6 +25,7 @@ _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
+@functools.cache
 def is_users(filename: str) -> bool:
     """Whether a file belongs to the model, as opposed to autopar, Python, or torch and its algebra of sizes."""
     standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
@@ -64,39 +66,52 @@ def origin(node: fx.Node) -> Origin:
     return node.meta.get("origin", Origin())  # type: ignore[no-any-return]
 
 
+class Listener(Protocol):
+    """Hears of each call of a submodule, while that is the last of the recorder's `calls`."""
+
+    def enter(self, module: nn.Module, args: Any, /) -> None: ...
+
+    def leave(self, module: nn.Module, result: Any, /) -> None: ...
+
+
 class Recorder:
     """Stamps the nodes of one trace with their `Origin`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._paths = {module: path for path, module in model.named_modules()}
-        self._calls: tuple[ModuleCall, ...] = ()
+        self.calls: tuple[ModuleCall, ...] = ()
+        self.position = 0
+        """Of the next forward node."""
         self.entered: set[nn.Module] = set()
         self._forward: list[Origin] = []
         self._autograd_numbers: list[int] = []
         self._differentiating: int | None = None
 
     @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self, listener: Listener) -> Iterator[None]:
         """Record the forward pass. Nodes made afterwards count as backward."""
 
-        def enter(module: nn.Module, _: Any) -> None:
+        def enter(module: nn.Module, args: Any) -> None:
             if module in self._paths:
+                self.calls = (*self.calls, ModuleCall(self._paths[module], type(module)))
+                listener.enter(module, args)
                 self.entered.add(module)
-                self._calls = (*self._calls, ModuleCall(self._paths[module], type(module)))
 
-        def leave(module: nn.Module, *_: Any) -> None:
+        def leave(module: nn.Module, _args: Any, result: Any) -> None:
             if module in self._paths:
-                self._calls = self._calls[:-1]
+                listener.leave(module, result)
+                self.calls = self.calls[:-1]
 
         _torch.on_new_node(self._stamp)
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
             yield
-        self._forward.append(Origin(len(self._forward)))
+        self._forward.append(Origin(self.position))
         self._differentiating = len(self._forward) - 1
 
     def _stamp(self, node: fx.Node) -> None:
         if self._differentiating is None:
-            self._forward.append(Origin(len(self._forward), False, self._calls, _users_line()))
+            self._forward.append(Origin(self.position, False, self.calls, _users_line()))
+            self.position += 1
             self._autograd_numbers.append(_torch.next_autograd_number())
             node.meta["origin"] = self._forward[-1]
             return
@@ -106,9 +121,15 @@ class Recorder:
 
 
 def _users_line() -> str:
+    frame = users_frame()
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame of the model's own code."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "_run_model":
         if is_users(frame.f_code.co_filename):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            return frame
         frame = frame.f_back
-    return ""
+    return None

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import aliasing, intermediates, surface
+from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.data_dependent import chance, text
 from autopar.frontend.data_dependent.guards import Guard, Guards
@@ -120,6 +121,7 @@ class Tracer:
     """It leaves Python state, and the random generators, as they were."""
 
     _plain: Plain
+    _blocks: Blocks
     _interceptor: Interceptor
 
     def __init__(
@@ -157,6 +159,7 @@ class Tracer:
             mode = fake_mode(captured.symbols)
             fakes = _make_fakes(real, captured.names, mode)
             module = _torch.trace(self._step, fakes, DECOMPOSITIONS | self.guards.decompositions(), mode)
+            self._blocks.close(module)
             self._learn_from(module, before)
             self._note_aliasing(module.graph, fakes)
             if captured.symbols:
@@ -164,6 +167,7 @@ class Tracer:
             parameters = module.graph.find_nodes(op="placeholder")[: captured.parameters]
             captured.plain_only = frozenset(i for i, node in enumerate(parameters) if _only_plain_reads(node))
             captured.module = functionalize(module)
+            self._blocks.expand(captured.module)
             captured.intermediates.take_gradients(captured.module)
         captured.guards, captured.answers = self.guards.found, self.guards.answers
         return captured
@@ -179,13 +183,14 @@ class Tracer:
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.skips = skips = Skips(self._model, state, self.guards)
-            with skips.gating() if self._lessons.skips else contextlib.nullcontext(), recorder.forward():
+            self._blocks = interceptor.blocks = blocks = Blocks(self._model, inputs, recorder, self.guards, reader)
+            with skips.gating() if self._lessons.skips else contextlib.nullcontext(), recorder.forward(blocks):
                 self._read_counters(plain, before)
                 args, kwargs = arguments.fill(arguments.shared(inputs[len(state.tensors) :]))
                 passed, forward = _Given(arguments, args, kwargs), self._forward
                 if MODEL in self._lessons.plain:
                     forward = functools.partial(_run_plain, plain, self._model, forward)
-                with mode.autocast.entered(), interceptor, reader.reading():
+                with blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
                 outputs = _keep_result(captured, result, passed.updates(), mode)
                 self._note_marks(inputs, before.watch)
@@ -205,7 +210,8 @@ class Tracer:
             _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             is_watched = self._lessons.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
-            with reader.reading() if is_watched else contextlib.nullcontext(), reader.collecting() as names:
+            watching = reader.reading() if is_watched else contextlib.nullcontext()
+            with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
             _refuse_later_changes(changes, before.watch.changes())
@@ -286,6 +292,7 @@ class Tracer:
 
     def _note_aliasing(self, graph: fx.Graph, inputs: Sequence[Tensor]) -> None:
         def places(storages: set[int]) -> frozenset[int]:
+            storages = self._blocks.with_repeats(storages)
             return frozenset(place for place, x in enumerate(inputs) if _torch.storage_id(x) in storages)
 
         aliasing.check_rebinding(graph)
@@ -294,7 +301,8 @@ class Tracer:
         seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout)
         self._captured.contiguous = places(seen | (self._interceptor.perhaps_copied & aliasing.written(graph)))
         buffers = inputs[self._state.parameters : len(self._state.tensors)]
-        unsaved = {_torch.storage_id(x) for x in buffers if x.is_floating_point()} - aliasing.saved(graph)
+        saved = self._blocks.with_repeats(aliasing.saved(graph))
+        unsaved = {_torch.storage_id(x) for x in buffers if x.is_floating_point()} - saved
         self._captured.copied = places(aliasing.copied(graph) | unsaved)
         self._captured.rebound = places(aliasing.rebound(graph))
 
@@ -318,6 +326,7 @@ class Tracer:
     @contextlib.contextmanager
     def _with_plain_functions(self) -> Iterator[None]:
         def call(*given: Any) -> Any:
+            self._blocks.interrupt("it calls a plain function")
             return self._plain.call(*given)
 
         def draw(function: Function, original: Any, args: Any, kwargs: Any) -> Any:
@@ -336,7 +345,9 @@ class Tracer:
     def _with_routed_experts(self) -> contextlib.AbstractContextManager[None]:
         if Feature.ROUTED_EXPERTS not in self._mode.features or self._lessons.is_differentiated_twice:
             return contextlib.nullcontext()
-        return transformers_experts.as_one_operator(self._mode.autocast, lambda x: self._interceptor.own(x))
+        return transformers_experts.as_one_operator(
+            self._mode.autocast, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()
+        )
 
     def _read_counters(self, plain: Plain, before: State) -> None:
         for (_, name), table in self._lessons.counters.items():

@@ -96,6 +96,8 @@ class Guards:
         self.guessed: Key | None = None
         """The latest branch, if its side is a guess."""
         self.has_guessed = False
+        self.reads = 0
+        """How often the trace has gone by a tensor's values, with a guard or without."""
         self.values: Values
         self.is_open = True
         """False once the forward pass is over."""
@@ -124,6 +126,7 @@ class Guards:
 
     def numbers(self, x: Tensor) -> list[Any]:
         """The elements of `x`, flat."""
+        self.reads += 1
         known = x.constant if isinstance(x, _torch.FakeTensor) else x
         if known is not None and (known is x or self.values.source(x) is Source.CONSTANTS):
             return _listed(known)
@@ -156,6 +159,7 @@ class Guards:
 
     def _once(self, x: Tensor, work: Callable[[Tensor], Any]) -> Any:
         """Backward, and a second use of a mask, get the first answer."""
+        self.reads += 1
         layout = tuple(map(settled, (*x.shape, *x.stride(), x.storage_offset())))
         key = (work, _torch.storage_id(x), _torch.version(x), repr(layout))
         if key not in self._memo:

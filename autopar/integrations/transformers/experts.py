@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from autopar import _torch, ops
 from autopar.frontend.callers import Function, replaced
@@ -15,8 +16,12 @@ from autopar.frontend.lowerings.autocast import Autocast
 from autopar.ops.experts.activation import describe
 from autopar.ops.experts.operators import kept_shape
 
+Context = Callable[[], contextlib.AbstractContextManager[None]]
 
-def as_one_operator(autocast: Autocast, own: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
+
+def as_one_operator(
+    autocast: Autocast, own: Callable[[Tensor], Tensor], outside_trace: Context
+) -> contextlib.AbstractContextManager[None]:
     """`own` gives the trace's tensor for one that the model holds. A function of the user's in the table stays."""
     if (library := sys.modules.get("transformers.integrations.moe")) is None:
         return contextlib.nullcontext()
@@ -29,7 +34,7 @@ def as_one_operator(autocast: Autocast, own: Callable[[Tensor], Tensor]) -> cont
     def forward(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
         given = (*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs))
         is_usual = len(given) == len(args) + len(kwargs) == 3 and all(isinstance(x, _torch.FakeTensor) for x in given)
-        result = _routed(module, *map(own, given), autocast.current(), own) if is_usual else None  # type: ignore[call-arg, arg-type]
+        result = _routed(module, *map(own, given), autocast.current(), own, outside_trace) if is_usual else None  # type: ignore[call-arg, arg-type]
         return stock(module, *args, **kwargs) if result is None else result
 
     return replaced([Function("get_interface", None, ((library.ExpertsInterface, "get_interface"),))], look_up)
@@ -39,7 +44,13 @@ _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
 def _routed(
-    module: Any, x: Tensor, choices: Tensor, gates: Tensor, narrow: torch.dtype | None, own: Callable[[Tensor], Tensor]
+    module: Any,
+    x: Tensor,
+    choices: Tensor,
+    gates: Tensor,
+    narrow: torch.dtype | None,
+    own: Callable[[Tensor], Tensor],
+    outside_trace: Context,
 ) -> Tensor | None:
     """None for a layer that does more than the operator can, or whose activation the script watches."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
@@ -54,14 +65,20 @@ def _routed(
         return None
     dtype = narrow if narrow and up.dtype != torch.float64 else up.dtype
     hidden, inner = (up.size(2), down.size(1)) if module.is_transposed else (up.size(1), down.size(2))
-    with _torch.outside_trace(), _torch.clean_slate():
+    with outside_trace(), _torch.clean_slate():
         activation = describe(module._apply_gate if module.has_gate else module.act_fn, hidden, dtype)
     if activation is None:
         return None
     shape = kept_shape(x.size(0), choices.size(1), up.size(0), hidden, inner)
     keeps = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in (x, gates, *weights))
     constants = (activation, bool(module.is_transposed), shape if keeps else [0])
-    return _Experts.apply(x.to(dtype), choices, gates, *weights, constants).to(x.dtype)  # type: ignore[no-any-return]
+    # As one torch function, the tracer can repeat it for the next block.
+    result: Tensor = handle_torch_function(_experts, (), x.to(dtype), choices, gates, *weights, constants)
+    return result.to(x.dtype)
+
+
+def _experts(*args: Any) -> Any:
+    return _Experts.apply(*args)
 
 
 def _is_watched(module: torch.nn.Module) -> bool:

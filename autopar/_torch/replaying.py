@@ -1,0 +1,80 @@
+"""Fake tensors and traced nodes that are made by hand, at a small part of what an operator costs under `make_fx`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, get_proxy_slot, set_proxy_slot
+from torch.utils._mode_utils import no_dispatch
+
+without_function_modes = torch._C.DisableTorchFunction
+
+_CPU = torch.device("cpu")
+
+
+class FakeMaker:
+    """Makes the fake CPU tensors of one mode, without dispatching an operator to it."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._attributes = vars(FakeTensor(mode, self.meta((), (), torch.float32), _CPU))
+
+    @staticmethod
+    def meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        with no_dispatch(), without_function_modes():
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    def over(self, meta: Tensor, requires_grad: bool = False) -> Tensor:
+        """A new leaf that has this meta tensor's sizes and shares its storage."""
+        x = Tensor._make_subclass(FakeTensor, meta, requires_grad, dispatch_device=True, device_for_backend_keys=_CPU)
+        torch._C._set_throw_on_mutable_data_ptr(x)
+        vars(x).update(self._attributes)
+        return x
+
+
+class GraphBuilder:
+    """Adds nodes to the graph that `make_fx` is tracing."""
+
+    def __init__(self) -> None:
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+
+    def last_node(self) -> fx.Node:
+        return self._tracer.graph._root.prev  # type: ignore[no-any-return]
+
+    def node_of(self, x: Tensor) -> fx.Node | None:
+        """None unless it is a fake that the trace knows."""
+        slot = get_proxy_slot(x, self._tracer, None)
+        return slot.proxy.node if slot is not None and isinstance(x, FakeTensor) else None
+
+    def known_values(self, x: FakeTensor) -> list[str]:
+        """Torch follows the values of tiny tensors that come from `torch.tensor`, for fakes and for nodes."""
+        constants = (x.constant, get_proxy_slot(x, self._tracer).constant)
+        with no_dispatch():
+            return [repr(None if constant is None else constant.tolist()) for constant in constants]
+
+    def add(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        return self._tracer.create_node("call_function", function, args, {})  # type: ignore[no-any-return]
+
+    def bind(self, x: Tensor, node: fx.Node) -> None:
+        """From now on, an operator on `x` reads `node`."""
+        set_proxy_slot(x, self._tracer, _ProxyTensor(fx.Proxy(node, self._tracer), None))
+
+
+def ambient_state() -> Hashable:
+    """What an operator's trace depends on besides its arguments. None under hooks or transforms, which run any code."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+        return None
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return None
+    if torch._C._len_torch_dispatch_stack() != 2 or get_proxy_mode() is None:  # fakes and proxies, and no other mode
+        return None
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch.get_autocast_dtype("cpu"),
+        torch.get_autocast_dtype("cuda"),
+    )

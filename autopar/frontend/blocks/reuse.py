@@ -1,0 +1,466 @@
+"""Which calls of a model's blocks are traced, and which only repeat an earlier one.
+
+A *template* is a call that is traced as usual, while its transcript is written. A *repeat* is a later call whose Python
+runs against that transcript, and which leaves one marker in the graph for each pass. That blocks look alike only says
+where to try. The proof is the transcript, and the checks here that nothing crosses a call's boundary but its inputs,
+its output and their gradients. If any of it fails, the model is traced again without repeats of that class.
+"""
+
+import contextlib
+import functools
+import logging
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopar import _torch
+from autopar.frontend.blocks import expansion
+from autopar.frontend.blocks.expansion import Body, Extent
+from autopar.frontend.blocks.likeness import likely_repeats
+from autopar.frontend.blocks.transcript import Follower, Step, Unrepeatable, Writer, is_dense
+from autopar.frontend.data_dependent.guards import Guards
+from autopar.frontend.functionalize import is_mutation, storages, targets
+from autopar.frontend.gradients import functions_behind
+from autopar.frontend.hints import Retrace
+from autopar.frontend.origin import ModuleCall, Recorder, origin
+from autopar.frontend.python_state.reads import Reader
+
+log = logging.getLogger("autopar")
+
+_DEVICE = torch.ops.prim.device.default
+"""Autograd calls it from C++ code in which an exception would end the process."""
+
+
+@dataclass(eq=False)
+class _Call:
+    """A template or a repeat."""
+
+    kind: type
+    extent: Extent
+    inputs: list[tuple[Tensor, fx.Node]]
+    output: Tensor
+    node: fx.Node
+    """The output's."""
+    gradient: fx.Node | None = None
+    """The output's."""
+    gradients: dict[int, fx.Node] = field(default_factory=dict)
+    """By the index of an input."""
+
+
+@dataclass(eq=False)
+class _Template:
+    call: _Call
+    steps: list[Step]
+    output_slot: int
+    output_type: tuple[torch.Size, tuple[int, ...], torch.dtype]
+    positions: int
+    """How many forward nodes it has."""
+    differentiable: list[int]
+    """The inputs that autograd reaches from the output."""
+    repeats: list[_Call] = field(default_factory=list)
+
+
+@dataclass
+class _Running:
+    module: nn.Module
+    key: Hashable
+    transcriber: Writer | Follower
+    start: int
+    stacks: list[tuple[ModuleCall, ...]]
+    before: fx.Node
+    """The last node before it."""
+    progress: Hashable
+    """`Blocks._progress` after the last step."""
+    meta: Tensor | None = None
+    """Under a repeat's output."""
+
+
+class Blocks:
+    """The templates and repeats of one attempt at a trace."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Sequence[Tensor],
+        recorder: Recorder,
+        guards: Guards,
+        reader: Reader,
+    ) -> None:
+        """From inside the trace, whose `inputs` these are."""
+        self._recorder, self._guards, self._paused = recorder, guards, reader.paused
+        self._lessons = lessons = guards.lessons
+        is_possible = not (guards.symbols or lessons.skips or lessons.bans_patterns)
+        self._likeness = likely_repeats(model, lessons.distinct_blocks) if is_possible else {}
+        self._builder = _torch.GraphBuilder()
+        self._given = {_torch.storage_id(x) for x in inputs} if self._likeness else set()
+        self._templates: dict[Hashable, _Template | None] = {}
+        self._repeats: list[tuple[_Template, _Call]] = []
+        self._stand_ins: dict[int, tuple[Tensor, type]] = {}
+        """Those of repeats that have ended. Python may keep them, as a cache does, but not compute with them."""
+        self._running: _Running | None = None
+        self._previous: Tensor | None = None
+        """The output of the last block."""
+        self._has_failed = False
+
+    @functools.cached_property
+    def _maker(self) -> _torch.FakeMaker:
+        return _torch.FakeMaker(self._previous.fake_mode)  # type: ignore[union-attr]
+
+    @property
+    def _used(self) -> list[_Template]:
+        return [template for template in self._templates.values() if template and template.repeats]
+
+    # While the model runs
+
+    def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
+        """A module's call begins."""
+        if self._running:
+            self._running.stacks.append(self._recorder.calls)
+            self._mark("enter")
+        elif self._likeness.get(module) and args and args[0] is self._previous and isinstance(args[0], Tensor):
+            with self._paused(), _torch.without_function_modes():
+                self._begin(module, args)
+
+    def leave(self, module: nn.Module, result: Any) -> None:
+        """A module's call ends. If it has raised, there is no result."""
+        if self._running and self._running.module is not module:
+            self._mark("leave")
+        elif module in self._likeness:
+            output = result[0] if type(result) in (tuple, list) and result else result
+            self._previous = output if isinstance(output, _torch.FakeTensor) else None
+            if self._running:
+                with self._paused(), _torch.without_function_modes():
+                    self._end(self._running, self._previous)
+
+    def call(self, work: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A torch function's result. Except in a repeat, `work(function, args, kwargs)` traces it."""
+        if function is _DEVICE and (self._running or id(args[0]) in self._stand_ins):
+            return function(*args)
+        if (running := self._running) is None:
+            return work(function, args, kwargs)
+        if isinstance(writer := running.transcriber, Follower):
+            try:
+                return writer.answer(function, args, kwargs)
+            except Unrepeatable as reason:
+                self._give_up(type(running.module), str(reason))
+        self._running, last, reads = None, self._builder.last_node(), self._guards.reads
+        try:  # the template ends here unless all goes well
+            self._check_progress(running)
+            call = writer.before(function, args, kwargs)
+        except Unrepeatable as reason:
+            log.debug("%s is no template: %s", type(running.module).__name__, reason)
+            return work(function, args, kwargs)
+        result = work(function, args, kwargs)
+        try:
+            if self._guards.reads != reads:
+                raise Unrepeatable("it reads a tensor's values")
+            writer.after(call, result, self._builder.last_node() is not last)
+            self._running, running.progress = running, self._progress()
+        except Unrepeatable as reason:
+            log.debug("%s is no template: %s", type(running.module).__name__, reason)
+        return result
+
+    def interrupt(self, reason: str) -> None:
+        """Something happens that no transcript holds."""
+        running, self._running = self._running, None
+        if running and isinstance(running.transcriber, Follower):
+            self._give_up(type(running.module), reason)
+
+    @contextlib.contextmanager
+    def outside_trace(self) -> Iterator[None]:
+        """Compute with real tensors meanwhile. What autograd records of that is no part of a block."""
+        running = self._running
+        is_in_step = running and running.progress == self._progress()
+        with _torch.outside_trace():
+            yield
+        if running and is_in_step:
+            running.progress = self._progress()
+
+    def check_use(self, x: Tensor) -> None:
+        if id(x) in self._stand_ins:
+            self._give_up(self._stand_ins[id(x)][1], "a tensor from inside it is used outside")
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """An error inside a repeat may be the stand-ins' fault, so it does not count."""
+        try:
+            yield
+        finally:
+            self.interrupt("it raises")
+            if self._has_failed:
+                raise Retrace
+
+    def _give_up(self, kind: type, reason: str) -> NoReturn:
+        log.debug("each %s is traced by itself: %s", kind.__name__, reason)
+        self._lessons.distinct_blocks.add(kind)
+        self._has_failed, self._running = True, None
+        raise Retrace
+
+    def _mark(self, event: str) -> None:
+        assert self._running
+        try:
+            self._running.transcriber.mark(event)
+        except Unrepeatable as reason:
+            self.interrupt(str(reason))
+
+    def _progress(self) -> Hashable:
+        """Changes with any operator, and with any `autograd.Function`, which torch function modes do not see."""
+        return self._builder.last_node(), _torch.next_autograd_number()
+
+    def _check_progress(self, running: _Running) -> None:
+        if self._progress() != running.progress:
+            raise Unrepeatable("it runs an autograd.Function, or an operator that is no torch function")
+
+    def _describe_input(self, x: Tensor) -> tuple[fx.Node, Hashable]:
+        with _torch.without_function_modes():
+            if (node := self._builder.node_of(x)) is None or not is_dense(x):
+                raise Unrepeatable("it reads a constant, or a tensor that is not the trace's own")
+            layout = (x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_inference())
+            role = (x.requires_grad, x.is_leaf, isinstance(x, nn.Parameter), _torch.storage_id(x) in self._given)
+            return node, (layout, role, self._builder.known_values(x))
+
+    def _begin(self, module: nn.Module, args: Sequence[Any]) -> None:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        if module in self._recorder.entered or any(x.requires_grad for x in tensors[1:]) or not _torch.ambient_state():
+            return
+        key = (self._likeness[module], tuple((x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors))
+        transcriber: Writer | Follower
+        if key not in self._templates:
+            self._templates[key], transcriber, meta = None, Writer(self._describe_input), None
+        elif template := self._templates[key]:
+            meta = self._maker.meta(*template.output_type)
+            transcriber = Follower(self._describe_input, template.steps, self._maker, template.output_slot, meta)
+        else:
+            return
+        start, stacks = self._recorder.position, [self._recorder.calls]
+        self._running = _Running(
+            module, key, transcriber, start, stacks, self._builder.last_node(), self._progress(), meta
+        )
+
+    def _end(self, running: _Running, output: Tensor | None) -> None:
+        try:
+            running.transcriber.mark("end")
+            self._check_progress(running)
+            if output is None:
+                raise Unrepeatable("its first result is no tensor")
+            if isinstance(running.transcriber, Writer):
+                self._templates[running.key] = self._template(running, running.transcriber, output)
+            else:
+                self._repeat(running, running.transcriber, output)
+        except Unrepeatable as reason:
+            log.debug("%s is no template, or no repeat: %s", type(running.module).__name__, reason)
+            self.interrupt(str(reason))
+        self._running = None
+
+    def _template(self, running: _Running, writer: Writer, output: Tensor) -> _Template:
+        inputs, slot, node = writer.inputs, writer.slot_of(output), self._builder.node_of(output)
+        given = {_torch.storage_id(x) for x, _ in inputs}
+        if slot is None or node is None or _torch.storage_id(output) in given or output.storage_offset():
+            raise Unrepeatable("its output is not its own")
+        if _written_after(running.before) & {*given, _torch.storage_id(output)}:
+            raise Unrepeatable("it writes to one of its inputs or to its output")
+        if not (output.is_floating_point() and any(isinstance(x, nn.Parameter) for x, _ in inputs)):
+            raise Unrepeatable("its output has values that Python could read")
+        call = _Call(type(running.module), Extent(running.start, running.stacks), inputs, output, node)
+        output_type, positions = (output.shape, output.stride(), output.dtype), self._recorder.position - running.start
+        return _Template(call, writer.steps, slot, output_type, positions, _reached(output, [x for x, _ in inputs]))
+
+    def _repeat(self, running: _Running, follower: Follower, output: Tensor) -> None:
+        """Turn the output's stand-in into a tensor of the trace."""
+        template = self._templates[running.key]
+        assert template is not None and running.meta is not None
+        if follower.slot_of(output) != template.output_slot:
+            raise Unrepeatable("it returns another tensor than an earlier block")
+        index, inputs, meta = len(self._repeats), follower.inputs, running.meta
+
+        def forward() -> Tensor:
+            node = self._builder.add(expansion.repeated_forward, index, [node for _, node in inputs])
+            node.meta["val"] = self._maker.over(meta)
+            self._builder.bind(output.requires_grad_(False), node)
+            return output
+
+        with torch.enable_grad():
+            backward = functools.partial(self._repeat_backward, index)
+            _Repeat.apply(forward, backward, *(inputs[i][0] for i in template.differentiable))
+        extent = Extent(running.start, running.stacks)
+        call = _Call(type(running.module), extent, inputs, output, self._builder.last_node())
+        self._recorder.position = running.start + template.positions
+        self._stand_ins.update((id(x), (x, call.kind)) for x in follower.stand_ins if x is not output)
+        self._repeats.append((template, call))
+        template.repeats.append(call)
+
+    def _repeat_backward(self, index: int, gradient: Tensor | None) -> list[Tensor]:
+        """Each gradient is taken to lie in memory as its input does. `_check_gradients` sees to that."""
+        template, call = self._repeats[index]
+        with self._paused(), _torch.without_function_modes():
+            call.gradient = None if gradient is None else self._builder.node_of(gradient)
+            if call.gradient is None or self._guards.is_open:
+                self._give_up(call.kind, "it is differentiated in the forward pass, or gets a constant gradient")
+            marker, gradients = self._builder.add(expansion.repeated_backward, index, call.gradient), []
+            for position, i in enumerate(template.differentiable):
+                x = call.inputs[i][0]
+                meta = self._maker.meta(x.shape, x.stride(), x.dtype)
+                call.gradients[i] = node = self._builder.add(operator.getitem, marker, position)
+                node.meta["val"] = self._maker.over(meta)
+                gradients.append(self._maker.over(meta))
+                self._builder.bind(gradients[-1], node)
+            return gradients
+
+    # Around the backward pass
+
+    @contextlib.contextmanager
+    def backward(self, outputs: Sequence[Tensor]) -> Iterator[None]:
+        """Note which nodes are the gradients at the templates' ends."""
+        if self._repeats:
+            self._check_readers(outputs)
+        for template in (template for template in self._used if template.differentiable):
+            call = template.call
+            ends = {None: call.output} | {i: call.inputs[i][0] for i in template.differentiable}
+            for index, x in ends.items():
+                if not x.requires_grad:
+                    self._give_up(call.kind, "its input or output is detached in place")
+                x.register_hook(functools.partial(self._see_gradient, call, index))
+        reads = self._guards.reads
+        yield
+        for template in self._used:
+            if self._guards.reads != reads:
+                self._give_up(template.call.kind, "the backward pass reads a tensor's values")
+            self._check_gradients(template)
+
+    def _see_gradient(self, call: _Call, index: int | None, gradient: Tensor | None) -> None:
+        if gradient is None or (node := self._builder.node_of(gradient)) is None:
+            return
+        if index is None:
+            call.gradient = node
+        else:
+            call.gradients[index] = node
+
+    def _check_readers(self, outputs: Sequence[Tensor]) -> None:
+        """A repeat must be all that reads its inputs, or their gradients would be summed in another order."""
+        functions = list(functions_behind(outputs))
+        edges = Counter(edge for function in functions for edge in function.next_functions)
+        edges.update((x.grad_fn, x.output_nr) for x in outputs)
+        for function in functions:
+            if hasattr(function, "variable"):
+                self.check_use(function.variable)
+        for _, call in self._repeats:
+            if (function := call.output.grad_fn) and any(edges[edge] > 1 for edge in function.next_functions):
+                self._give_up(call.kind, "it shares a parameter or its input")
+
+    def _check_gradients(self, template: _Template) -> None:
+        first = template.call
+        for call in (call for call in template.repeats if call.gradient):
+            if first.gradient is None or first.gradients.keys() != call.gradients.keys():
+                self._give_up(call.kind, "its inputs do not all get a gradient")
+            pairs = [(first.gradients[i], node) for i, node in call.gradients.items() if not call.inputs[i][0].is_leaf]
+            if any(_layout(a) != _layout(b) for a, b in [(first.gradient, call.gradient), *pairs]):
+                self._give_up(call.kind, "its gradients lie otherwise in memory than an earlier block's")
+
+    # Once the graph is traced
+
+    def close(self, module: fx.GraphModule) -> None:
+        """Before the graph is functionalized: check that the calls' ends are never written to, and mark them."""
+        if not self._repeats:
+            return
+        graph, order = module.graph, {node: index for index, node in enumerate(module.graph.nodes)}
+        last_write = {
+            s: i for node, i in order.items() if is_mutation(node) for x in targets(node) for s in storages(x)
+        }
+        starts: dict[ModuleCall, int] = {}
+        for node, index in order.items():
+            if node.op == "get_attr" and isinstance(getattr(module, str(node.target)), _torch.FakeTensor):
+                self._give_up(self._repeats[0][1].kind, "an operator reads a tensor that the trace does not know")
+            for module_call in origin(node).calls if last_write else ():
+                starts.setdefault(module_call, index)
+        for template in self._used:
+            first = template.call
+            for call in (first, *template.repeats) if last_write else ():
+                start = starts[call.extent.stacks[0][-1]]
+                ends = (*(node for _, node in call.inputs), call.node, call.gradient, *call.gradients.values())
+                if any(last_write.get(s, -1) >= start for node in filter(None, ends) for s in storages(node)):
+                    self._give_up(call.kind, "one of its inputs, its output or a gradient is written to")
+            is_differentiated = any(call.gradient for call in template.repeats)
+            gradients = [first.gradients[i] for i in template.differentiable] if is_differentiated else []
+            args = ([node for _, node in first.inputs], first.node, first.gradient if gradients else None, gradients)
+            with graph.inserting_before(graph.output_node()):
+                graph.call_function(expansion.boundary, args)
+
+    def with_repeats(self, found: set[int]) -> set[int]:
+        """These storages, and for each that is a template's input, those of the same input of its repeats."""
+        more = set[int]()
+        for template in self._used:
+            for index, (_, node) in enumerate(template.call.inputs):
+                if storages(node) & found:
+                    more.update(*(storages(call.inputs[index][1]) for call in template.repeats))
+        return found | more
+
+    def expand(self, module: fx.GraphModule) -> None:
+        """Once the graph is functionalized: replace the markers by copies of the templates' nodes."""
+        if not self._repeats:
+            return
+        graph, inside, bodies = module.graph, defaultdict(list), {}
+        for node in graph.nodes:
+            for module_call in origin(node).calls if node.op != "output" else ():
+                inside[module_call].append(node)
+        markers = graph.find_nodes(op="call_function", target=expansion.boundary)
+        for template, marker in zip(self._used, markers, strict=True):
+            extent = template.call.extent
+            try:
+                bodies[template] = Body(module, marker, extent, inside[extent.stacks[0][-1]])
+            except Unrepeatable as reason:
+                self._give_up(template.call.kind, str(reason))
+        copies = {}
+        for marker in graph.find_nodes(op="call_function", target=expansion.repeated_forward):
+            template, call = self._repeats[marker.args[0]]
+            copies[call] = bodies[template].forward(marker, call.extent)
+        for marker in graph.find_nodes(op="call_function", target=expansion.repeated_backward):
+            template, call = self._repeats[marker.args[0]]
+            bodies[template].backward(marker, call.extent, copies.pop(call))
+        for marker in markers:
+            graph.erase_node(marker)
+        log.debug("%d calls of blocks repeat %d that were traced", len(self._repeats), len(bodies))
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[[], Tensor], backward: Callable[..., Any], *_inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.backward = backward
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return None, None, *ctx.backward(gradient)
+
+
+def _written_after(node: fx.Node) -> set[int]:
+    """The storages that the nodes after this one write to."""
+    found = set[int]()
+    while (node := node.next).op != "root":
+        if is_mutation(node):
+            found.update(*map(storages, targets(node)))
+    return found
+
+
+def _reached(output: Tensor, inputs: Sequence[Tensor]) -> list[int]:
+    """The indices of the inputs that autograd reaches from `output`. It must reach no other tensor from outside."""
+    ends = {(x if x.is_leaf else x.grad_fn, x.output_nr): i for i, x in enumerate(inputs) if x.requires_grad}
+    stack, seen, found = [(output.grad_fn, output.output_nr)], set(), set()
+    while stack:
+        function, number = stack.pop()
+        if (edge := (getattr(function, "variable", function), number)) in ends:
+            found.add(ends[edge])
+        elif function is not None and function not in seen:
+            seen.add(function)
+            stack += function.next_functions
+    return sorted(found)
+
+
+def _layout(node: fx.Node) -> Hashable:
+    x = node.meta["val"]
+    return x.dtype, x.shape, [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size != 1]
