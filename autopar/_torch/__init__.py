@@ -27,6 +27,7 @@ from autopar._torch.autograd import (
     view_replay,
     without_autocast,
 )
+from autopar._torch.fake_cache import call_on_fakes
 from autopar._torch.groups import (
     arrived,
     backend_name,

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, autograd_would_have_decomposed
 
+from autopar._torch.fake_cache import call_on_fakes
 from autopar._torch.tracing import on_fakes
 
 aten = torch.ops.aten
@@ -58,11 +59,11 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
-            return op(*args, **kwargs)
+            return getattr(args[0], "fake_device", None) or op(*args, **kwargs)
         if (result := self._replaced(op, args, kwargs)) is not NotImplemented:
             return result
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
-        result = op(*args, **kwargs)
+        result = call_on_fakes(op, args, kwargs)
         if op is aten.detach.default:  # as a constructor calls it
             self._nodes[id(result)] = result, self.node_of(args[0])
         elif result is None or isinstance(result, Tensor | list | tuple):

@@ -1,7 +1,8 @@
 """Chunk loops as code. The body is traced once, and once more for a last short chunk, however many turns there are."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -27,11 +28,10 @@ class LoopCode:
     name: str
     size: int
     width: int
-    bodies: Mapping[int, Code]
-    """By width. Each takes the window's start, the chunks that it reads, and the chunks of the results to fill.
-
-    If the size is symbolic there is one body, under the width 0, for all widths.
-    """
+    widths: tuple[int, ...]
+    """That of a whole chunk, and then that of a shorter last one. If the size is symbolic, 0 stands for all widths."""
+    body: Callable[[int], Code]
+    """For a width. It takes the window's start, the chunks that it reads, and the chunks of the results to fill."""
     cuts: tuple[tuple[int, Placement], ...]
     """For each chunk that a body takes, the input that it is cut from."""
     joins: tuple[tuple[Placement, Shape, torch.dtype], ...]
@@ -40,6 +40,11 @@ class LoopCode:
     """Fakes of the joined results."""
     shapes: Sequence[Shape]
     """Of the inputs, some of which may arrive as matrices."""
+
+    @property
+    def bodies(self) -> dict[int, Code]:
+        """By width. Each is traced when it is first needed."""
+        return {width: self.body(width) for width in self.widths}
 
 
 def accumulator_dtype(placement: Placement, dtype: torch.dtype) -> torch.dtype:
@@ -55,7 +60,11 @@ def trace_loop(
             return placement
         return Shard(placement.dim, local_outer(placement, local.layout, place.mesh))
 
+    @functools.cache
     def body(width: int) -> Code:
+        if tracer.symbols and not width:
+            width = tracer.symbols.width
+
         def turn(start: Tensor, *tensors: Tensor) -> dict[Local, Tensor]:
             mesh, coordinate = (*place.mesh, loop.size), (*place.coordinate, 0)
             within = replace(place, mesh=mesh, coordinate=coordinate, window=Window(start, width))
@@ -83,13 +92,10 @@ def trace_loop(
         (on_device(local, loop.placements[local]), shape, local.value.type.dtype)
         for local, shape in zip(outputs, shapes, strict=True)
     )
-    if tracer.symbols and is_symbolic(loop.size):
-        bodies = {0: body(tracer.symbols.width)}
-    else:
-        bodies = {width: body(width) for width in (loop.width, loop.size % loop.width) if width}
+    widths = (0,) if is_symbolic(loop.size) else tuple(filter(None, (loop.width, loop.size % loop.width)))
     joined = tracer.fakes([(shape, None, dtype) for _, shape, dtype in joins])
     return LoopCode(
-        name, loop.size, loop.width, bodies, cuts, joins, loop.turns, joined, [spec[0] for spec in inputs.values()]
+        name, loop.size, loop.width, widths, body, cuts, joins, loop.turns, joined, [x[0] for x in inputs.values()]
     )
 
 

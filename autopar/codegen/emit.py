@@ -48,6 +48,17 @@ class _Made:
     """Whether the real tensor is sure to have those strides."""
 
 
+class _Traced:
+    """A segment's code, in parts if it is an exchange, with what they give."""
+
+    def __init__(self, parts: Sequence[Code | LoopCode]) -> None:
+        self.parts, last = parts, parts[-1]
+        self.in_flight = [[Value("in flight", TensorType.of(x)) for x in part.outputs] for part in parts[:-1]]
+        trusted = last.trusted if isinstance(last, Code) else [False] * len(last.outputs)
+        specs = ((tuple(map(settled, x.shape)), tuple(map(settled, x.stride())), x.dtype) for x in last.outputs)
+        self.outputs = list(map(_Made, specs, trusted))
+
+
 @dataclass(frozen=True)
 class Routine:
     """A segment's code, with the tensors that this call of it takes and gives.
@@ -95,7 +106,7 @@ class Emitter:
 
     def __init__(self, place: Place, backend: str) -> None:
         self.place, self.backend = place, backend
-        self._traced: dict[Hashable, Sequence[Code | LoopCode]] = {}
+        self._traced: dict[Hashable, _Traced] = {}
 
     def emit(self, schedule: Schedule) -> Emitted:
         routines = dict(zip(schedule.segments, self._routines(schedule, schedule.segments), strict=True))
@@ -131,15 +142,12 @@ class Emitter:
     def _parts(self, schedule: Schedule, segment: Segment, made: dict[Local, _Made]) -> list[Routine]:
         """One routine, or one for each part of an exchange. Adds the outputs to `made`."""
         signature = self._signature(schedule, segment, made)
-        if (key := _key(segment, signature)) not in self._traced:
-            self._traced[key] = self._trace(schedule.graph, segment, signature)
-        codes = self._traced[key]
-        trusted = last.trusted if isinstance(last := codes[-1], Code) else [False] * len(segment.outputs)
-        for local, x, is_trusted in zip(segment.outputs, last.outputs, trusted, strict=True):
-            made[local] = _Made((tuple(map(settled, x.shape)), tuple(map(settled, x.stride())), x.dtype), is_trusted)
-        in_flight = [_in_flight(code) for code in codes[:-1]]
+        if (traced := self._traced.get(key := _key(segment, signature))) is None:
+            traced = self._traced[key] = _Traced(self._trace(schedule.graph, segment, signature))
+        made.update(zip(segment.outputs, traced.outputs, strict=True))
+        in_flight = [tuple(Local(value, ()) for value in values) for values in traced.in_flight]
         wires = pairwise([segment.inputs, *in_flight, segment.outputs])
-        return [Routine(segment.phase, code, *wire) for code, wire in zip(codes, wires, strict=True)]
+        return [Routine(segment.phase, code, *wire) for code, wire in zip(traced.parts, wires, strict=True)]
 
     def _signature(self, schedule: Schedule, segment: Segment, made: dict[Local, _Made]) -> _Signature:
         graph, readers, instructions = schedule.graph, schedule.readers, segment.instructions
@@ -264,7 +272,3 @@ def _is_made_in_backward(graph: Graph, local: Local) -> bool:
 def _is_total(graph: Graph, local: Local) -> bool:
     """One is read once by what adds to it. If only a sink reads it besides, that need not copy it."""
     return is_marker(maker := graph.producer[local.value], total) and not graph.is_forward(maker)
-
-
-def _in_flight(part: Code | LoopCode) -> tuple[Local, ...]:
-    return tuple(Local(Value("in flight", TensorType.of(x)), ()) for x in part.outputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,6 +68,10 @@ class Tracer:
         """Whether the code gets the GPU's kernels and the rewrites that save it calls."""
         return self.fuses and self.device == "cuda"
 
+    @cached_property
+    def _mode(self) -> _torch.FakeTensorMode:
+        return fake_mode(self.symbols)
+
     def _definitions(self) -> dict[Any, Callable[..., Any]]:
         """What stands in for some operators."""
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
@@ -75,7 +80,7 @@ class Tracer:
         return {**ops.DEFINITIONS, **narrow, **(ON_A_CPU | FEW_ROWS if self.fuses else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
-        return fakes(specs, fake_mode(self.symbols))
+        return fakes(specs, self._mode)
 
     def trace(
         self,
@@ -102,7 +107,7 @@ class Tracer:
             return [found[local] for local in outputs]
 
         with _torch.clean_slate():
-            module = recording.run(run, inputs, fake_mode(self.symbols))
+            module = recording.run(run, inputs, self._mode)
         merge_reshapes(module.graph)
         share_casts(module.graph)
         absorb_neighbours(module.graph)
@@ -128,6 +133,8 @@ class Tracer:
 def fakes(specs: Sequence[Spec], mode: _torch.FakeTensorMode) -> list[Tensor]:
     with _torch.clean_slate(), mode:
         return [
-            torch.empty_strided(shape, strides or torch.empty(shape).stride(), dtype=dtype, device="cpu")
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            if strides
+            else torch.empty(shape, dtype=dtype, device="cpu")
             for shape, strides, dtype in specs
         ]

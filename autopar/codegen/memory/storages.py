@@ -14,6 +14,7 @@ from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import last_reads, storages
 from autopar.codegen.tracing import Code
 from autopar.codegen.transfers import TransferCode
+from autopar_kernels import ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def _profile_transfer(code: TransferCode) -> Profile:
 def _profile_loop(code: LoopCode, device: str) -> Profile:
     outputs = [math.prod(shape) * dtype.itemsize for _, shape, dtype in code.joins]
     wide = [math.prod(shape) * accumulator_dtype(placement, dtype).itemsize for placement, shape, dtype in code.joins]
-    turn = max(level for body in code.bodies.values() for level, _ in profile(body, device).levels)
+    # A shorter last chunk needs no more than a whole one, unless it is less aligned and so gets other code.
+    whole, *short = code.widths
+    widths = [whole, *(width for width in short if math.gcd(width, ALIGNMENT) < math.gcd(whole, ALIGNMENT))]
+    turn = max(level for width in widths for level, _ in profile(code.body(width), device).levels)
     narrowing = max((size for size, held in zip(outputs, wide, strict=True) if size != held), default=0)
     every_input = tuple({index for index, _ in code.cuts})
     return Profile(((sum(wide) + turn, every_input), (sum(wide) + narrowing, ())), tuple(outputs))

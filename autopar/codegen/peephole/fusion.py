@@ -16,7 +16,17 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.analysis.rules import Fusion, operator_of
-from autopar.codegen.peephole.nodes import base, elements, is_mutation, is_view, last_reads, readers, storages, tensors
+from autopar.codegen.peephole.nodes import (
+    base,
+    drop_dead_code,
+    elements,
+    is_mutation,
+    is_view,
+    last_reads,
+    readers,
+    storages,
+    tensors,
+)
 
 aten = torch.ops.aten
 
@@ -182,7 +192,7 @@ def _repeat_cheap_work(graph: fx.Graph) -> None:
                     node.replace_input_with(other, repeated(other, copies))
             else:
                 cheap.remove(value)
-    graph.eliminate_dead_code()
+    drop_dead_code(graph)
 
 
 def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 import autopar_kernels as kernels
 from autopar import _torch, ops
-from autopar.codegen.peephole.nodes import base, is_mutation, is_view, tensors
+from autopar.codegen.peephole.nodes import base, drop_dead_code, is_mutation, is_view, tensors
 from autopar.codegen.peephole.reshapes import is_rows, merge_reshapes
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.sizes import is_same
@@ -116,6 +116,7 @@ def calls(graph: fx.Graph) -> list[fx.Node]:
 def absorb_neighbours(graph: fx.Graph) -> None:
     if not (found := calls(graph)):
         return
+    mode = tensors(found[0])[0].fake_mode  # type: ignore[attr-defined]
     for node in found:
         if node.target is kernels.rotary:
             node.args = (node.args[0], *map(_before_broadcast, node.args[1:3]), *node.args[3:])  # type: ignore[arg-type]
@@ -127,8 +128,8 @@ def absorb_neighbours(graph: fx.Graph) -> None:
             node.update_arg(0, _before_widening(node.args[0], node))  # type: ignore[arg-type]
         if node.target in _TYPED:
             _absorb_cast_after(node)
-    graph.eliminate_dead_code()
-    _propagate(graph)
+    drop_dead_code(graph)
+    _propagate(graph, mode)
     merge_reshapes(graph)
     _share_statistics(graph)
 
@@ -221,9 +222,10 @@ def _replayed(view: fx.Node, source: fx.Node, reader: fx.Node) -> fx.Node:
         return reader.graph.node_copy(view, lambda _: before)
 
 
-def _propagate(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if node.op == "call_function" and (given := [t for other in node.all_input_nodes for t in tensors(other)]):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta["val"])
-            with _torch.clean_slate(), _torch.on_fakes(given[0].fake_mode):  # type: ignore[attr-defined]
-                node.meta["val"] = args[0] if is_mutation(node) else node.target(*args, **kwargs)
+def _propagate(graph: fx.Graph, mode: _torch.FakeTensorMode) -> None:
+    """Work out each node's fake result anew."""
+    with _torch.clean_slate(), _torch.on_fakes(mode):
+        for node in graph.nodes:
+            if node.op == "call_function" and any(map(tensors, node.all_input_nodes)):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta["val"])
+                node.meta["val"] = args[0] if is_mutation(node) else _torch.call_on_fakes(node.target, args, kwargs)

@@ -12,7 +12,9 @@ from autopar.ir.sizes import hint
 
 def tensors(item: Any) -> list[Tensor]:
     value = item.meta.get("val") if isinstance(item, fx.Node) else None
-    return [leaf for leaf in (value if isinstance(value, list | tuple) else [value]) if isinstance(leaf, Tensor)]
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in value if isinstance(leaf, Tensor)] if isinstance(value, list | tuple) else []
 
 
 def elements(tensor: Tensor) -> int:
@@ -24,7 +26,7 @@ def storages(node: fx.Node) -> dict[Hashable, int]:
     if is_wait(node) or is_mutation(node):
         changed: Any = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
         return {key: size for other in changed for key, size in storages(other).items()}
-    return {_torch.storage_id(tensor): hint(tensor.untyped_storage().nbytes()) for tensor in tensors(node)}
+    return {(storage := tensor.untyped_storage()): hint(storage.nbytes()) for tensor in tensors(node)}
 
 
 def is_wait(node: fx.Node) -> bool:
@@ -53,6 +55,13 @@ def base(node: fx.Node) -> fx.Node:
 def readers(node: fx.Node) -> list[fx.Node]:
     """Those that read it, directly or through views."""
     return [reader for user in node.users for reader in (readers(user) if is_view(user) else [user])]
+
+
+def drop_dead_code(graph: fx.Graph) -> None:
+    """FX's own pass checks the whole graph first, and asks of every node whether it has an effect."""
+    for node in reversed(graph.nodes):
+        if not node.users and not node.is_impure():
+            graph.erase_node(node)
 
 
 def last_reads(graph: fx.Graph) -> dict[Hashable, int]:

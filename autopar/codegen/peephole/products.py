@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.codegen.peephole.nodes import base, readers
+from autopar.codegen.peephole.nodes import base, drop_dead_code, readers
 from autopar.ops.matmuls import add_matmul_, matmul
 from autopar_kernels import is_odd
 
@@ -40,7 +40,7 @@ def fold_into_matmuls(graph: fx.Graph) -> None:
             node.target, node.args = matmul, (*operands, result.dtype)
         elif weight := _untransposed(b):
             node.target, node.args = aten.linear.default, (a, weight)
-    graph.eliminate_dead_code()
+    drop_dead_code(graph)
 
 
 def _untransposed(node: fx.Node) -> fx.Node | None:

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 import autopar_kernels as kernels
 from autopar import ops
-from autopar.codegen.peephole.nodes import is_view
+from autopar.codegen.peephole.nodes import drop_dead_code, is_view
 from autopar.ir.graph import TensorType
 from autopar.ir.sizes import is_same, is_symbolic
 
@@ -38,7 +38,7 @@ def merge_reshapes(graph: fx.Graph) -> None:
             earlier = made.setdefault((source, TensorType.of(node.meta["val"])), node)
             if earlier is not node:
                 node.replace_all_uses_with(earlier)
-    graph.eliminate_dead_code()
+    drop_dead_code(graph)
 
 
 def is_rows(x: Tensor) -> bool:
@@ -70,7 +70,7 @@ def merge_transposes(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if (earlier := seen.setdefault((node.args[0], repr(node.args[1:])), node)) is not node:
             node.replace_all_uses_with(earlier)
-    graph.eliminate_dead_code()
+    drop_dead_code(graph)
 
 
 def _is_returned(node: fx.Node) -> bool:

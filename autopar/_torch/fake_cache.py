@@ -1,0 +1,134 @@
+"""Calling operators on fake tensors, and remembering what each returns.
+
+Torch's own cache covers only aten, and a hit there takes a third of a millisecond. The planner has tens of thousands of
+operators recorded, nearly all of them seen before.
+"""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._mode_utils import no_dispatch
+
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_MOST_ENTRIES = 2**16
+
+
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    storage: int
+    """Its number among the storages of the operands, and then of the results."""
+    nbytes: int
+    operand: int | None
+    """The operand that it is, as the result of an operator that works in place is."""
+
+
+class _Uncachable(Exception):
+    pass
+
+
+_RESULTS: dict[Hashable, Any] = {}
+"""By operator and arguments: the result, with a `_Result` in place of each tensor."""
+
+
+def call_on_fakes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`op(*args, **kwargs)`, under a fake mode. It is remembered if all tensors are plain fakes of fixed sizes."""
+    operands: list[Tensor] = []
+    try:
+        key = op, _key(args, operands), *kwargs, _key(list(kwargs.values()), operands), torch.get_default_dtype()
+    except _Uncachable:
+        return op(*args, **kwargs)
+    if not operands or not _depends_only_on_arguments(op):
+        return op(*args, **kwargs)
+    storages = [x.untyped_storage() for x in operands]
+    key += tuple(map(storages.index, storages))
+    if (known := _RESULTS.get(key)) is not None:
+        with no_dispatch():
+            return _rebuilt(known, operands, storages)
+    result = _view(*args) if op is torch.ops.aten.view.default and min(args[1], default=0) > 1 else op(*args, **kwargs)
+    if len(_RESULTS) == _MOST_ENTRIES:
+        _RESULTS.clear()
+    with contextlib.suppress(_Uncachable):
+        _RESULTS[key] = _described(result, operands, storages)
+    return result
+
+
+@functools.cache
+def _depends_only_on_arguments(op: Any) -> bool:
+    """A script's own operators may read anything, and some of aten's change their operand's shape."""
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "autopar", "autopar_kernels", "_c10d_functional"):
+        return False
+    return torch.Tag.inplace_view not in op.tags and not any(argument.is_out for argument in op._schema.arguments)
+
+
+def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fake's `view` is worked out in Python, in milliseconds. Without dims of size 1, C++ gives the same strides."""
+    with no_dispatch():
+        meta = _meta(x.untyped_storage(), x.storage_offset(), x.shape, x.stride(), x.dtype)
+        return _fake(meta.view(shape), like=x)
+
+
+def _meta(storage: Any, offset: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided((0,), (1,), dtype=dtype, device=_META).set_(storage, offset, shape, strides)
+
+
+def _fake(meta: Tensor, like: Tensor) -> Tensor:
+    """FakeTensor's constructor checks so much that it would take most of the time."""
+    x = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    vars(x).update(vars(like))
+    return x
+
+
+def _is_plain_fake(x: Any) -> bool:
+    if type(x) is not FakeTensor or x.fake_mode.shape_env is not None or x.constant is not None:
+        return False
+    return x.fake_device == _CPU and not (x.requires_grad or x.is_sparse or x.dtype.is_complex)
+
+
+def _key(item: Any, operands: list[Tensor]) -> Hashable:
+    """All of an argument that an operator's result can depend on. It adds the tensors to `operands`."""
+    if type(item) in _PLAIN:
+        return type(item), item
+    if isinstance(item, list | tuple):
+        return tuple([_key(each, operands) for each in item])
+    if not _is_plain_fake(item):
+        raise _Uncachable
+    operands.append(item)
+    return item.shape, item.stride(), item.storage_offset(), item.dtype
+
+
+def _described(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
+    """The result without its tensors. It adds their new storages to `storages`."""
+    if result is None:
+        return None
+    if type(result) in (list, tuple):
+        return type(result)(_described(each, operands, storages) for each in result)
+    if not _is_plain_fake(result):
+        raise _Uncachable
+    if (storage := result.untyped_storage()) not in storages:
+        storages.append(storage)
+    operand = next((index for index, x in enumerate(operands) if x is result), None)
+    layout = tuple(result.shape), result.stride(), result.storage_offset(), result.dtype
+    return _Result(*layout, storages.index(storage), storage.nbytes(), operand)
+
+
+def _rebuilt(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
+    """The inverse of `_described`."""
+    if not isinstance(result, _Result):
+        return result and type(result)(_rebuilt(each, operands, storages) for each in result)
+    if result.operand is not None:
+        return operands[result.operand]
+    if result.storage == len(storages):
+        storages.append(torch.UntypedStorage(result.nbytes, device=_META))
+    meta = _meta(storages[result.storage], result.offset, result.shape, result.strides, result.dtype)
+    return _fake(meta, like=operands[0])
