@@ -1,7 +1,6 @@
 """Putting the nodes in order, with the conversions and the recomputation that the decisions call for."""
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autopar.analysis.compression import is_compressible
@@ -11,6 +10,7 @@ from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import unreduced
 from autopar.ir.decisions import Copy, Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value, When
+from autopar.ir.layout import Layout
 from autopar.ops.microbatches import joined, total, window
 from autopar.schedule.instructions import Convert, Instruction, Local, Order, Run, Zeros, is_sink
 
@@ -20,55 +20,66 @@ def order(graph: Graph, decisions: Decisions) -> Order:
 
     A value is converted once for each phase and layout. Backward converts it again, unless the copy is held.
     """
-    strategies = _without_all_reduces(graph, decisions) if decisions.accumulates else decisions.strategies
-    recompute = frozenset(filter(is_recomputable, decisions.recompute))
-    made: dict[Value, Local] = {}
-    held: dict[Copy, Local] = {}
+    orderer = _Orderer(graph, decisions)
+    return [orderer.phase(index) for index in range(len(graph.phases))]
 
-    def run_phase(phase: int) -> Iterator[Instruction]:
-        region, backward = graph.region_at(phase), phase >= len(graph.regions)
-        redo = recompute.intersection(graph.regions[region].forward) if backward else frozenset()
-        redone: dict[Value, Local] = {}
-        copies: dict[tuple[Copy, When], Local] = {}
 
-        def missing(node: Node) -> list[Node]:
-            wanted = (copy.value for copy in reads(node) if copy not in held)
-            return [graph.producer[v] for v in wanted if graph.producer[v] in redo and v not in redone]
+class _Orderer:
+    """Goes through the phases in turn, and knows the tensor of each value so far."""
 
-        @functools.cache
-        def reads(node: Node) -> list[Copy]:
-            pairs = zip(node.uses, strategies[node].operands, strict=True)
-            return [Copy(region, use.value, read_through(use.views, at, decisions.mesh).root) for use, at in pairs]
+    def __init__(self, graph: Graph, decisions: Decisions) -> None:
+        self._graph, self._decisions = graph, decisions
+        self._strategies = _without_all_reduces(graph, decisions) if decisions.accumulates else decisions.strategies
+        self._made: dict[Value, Local] = {}
+        self._held: dict[Copy, Local] = {}
 
-        def run(node: Node) -> Iterator[Instruction]:
-            inputs, is_each = [], node.when is When.EACH
-            for copy in reads(node):
-                local = held.get(copy) if is_each else None
-                local = local or copies.get((copy, node.when)) or redone.get(copy.value) or made[copy.value]
-                if local.layout != copy.layout:
-                    copies[copy, node.when] = converted = Local(copy.value, copy.layout, node.when)
-                    is_narrowed = decisions.compression and is_compressible(graph, copy.value)
-                    yield Convert((local,), (converted,), decisions.compression if is_narrowed else None)
-                    local = converted
-                    if not backward and is_each and copy in decisions.held:
-                        held[copy] = local
-                inputs.append(local)
-            strategy, when = strategies[node], _complete(node)
-            outputs = [Local(value, layout, when) for value, layout in zip(node.results, strategy.results, strict=True)]
-            (redone if node in redo else made).update(zip(node.results, outputs, strict=True))
+    def phase(self, phase: int) -> list[Instruction]:
+        graph, mesh, made, held = self._graph, self._decisions.mesh, self._made, self._held
+        region, is_forward = graph.region_at(phase), phase < len(graph.regions)
+        again = () if is_forward else self._decisions.recompute.intersection(graph.regions[region].forward)
+        due = {value: node for node in again if is_recomputable(node) for value in node.results}
+        """The values that are recomputed once something reads them."""
+        copies: dict[tuple[Value, Layout, When], Local] = {}
+        instructions: list[Instruction] = []
+
+        def reads(node: Node) -> list[tuple[Value, Layout]]:
+            pairs = zip(node.uses, self._strategies[node].operands, strict=True)
+            return [(use.value, read_through(use.views, at, mesh).root if use.views else at) for use, at in pairs]
+
+        def converted(value: Value, layout: Layout, when: When) -> Local:
+            copy = Copy(region, value, layout)
+            if local := (when is When.EACH and held.get(copy)) or copies.get((value, layout, when)):
+                return local
+            copies[value, layout, when] = local = Local(value, layout, when)
+            is_narrowed = self._decisions.compression and is_compressible(graph, value)
+            instructions.append(Convert((made[value],), (local,), self._decisions.compression if is_narrowed else None))
+            if is_forward and when is When.EACH and copy in self._decisions.held:
+                held[copy] = local
+            return local
+
+        def run(node: Node, wanted: Sequence[tuple[Value, Layout]]) -> None:
+            strategy, when = self._strategies[node], _complete(node)
+            inputs = [x if (x := made[value]).layout == at else converted(value, at, node.when) for value, at in wanted]
             if node.role in (Role.OUTPUT, Role.UPDATE, Role.GRADIENT):
                 outputs = [Local(Value(node.name, node.uses[0].type), strategy.operands[0], when)]
-            yield Run(node, strategy, tuple(inputs), tuple(outputs))
+            else:
+                outputs = [Local(*pair, when) for pair in zip(node.results, strategy.results, strict=True)]
+            for local in outputs:
+                made[local.value] = local
+                due.pop(local.value, None)
+            instructions.append(Run(node, strategy, tuple(inputs), tuple(outputs)))
 
+        forward = {value: made[value] for value in due}
         for node in graph.phases[phase]:
-            stack = [node]
+            stack = [(node, reads(node))]
             while stack:
-                if first := missing(stack[-1])[:1]:
-                    stack += first
+                missing = (due[x] for x, at in stack[-1][1] if x in due and Copy(region, x, at) not in held)
+                if due and (first := next(missing, None)):
+                    stack.append((first, reads(first)))
                 else:
-                    yield from run(stack.pop())
-
-    return [list(run_phase(phase)) for phase in range(len(graph.phases))]
+                    run(*stack.pop())
+        made.update(forward)  # earlier regions read what forward made, and not its recomputation
+        return instructions
 
 
 def _complete(node: Node) -> When:
