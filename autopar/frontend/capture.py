@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from autopar import _torch
-from autopar.errors import AutoparError, CaptureError, Uncompilable
+from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.callers import running_at
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
@@ -22,7 +22,7 @@ from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, split
+from autopar.frontend.structure import Arguments, Held, split
 from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change
 from autopar.ir.options import Options
@@ -75,6 +75,8 @@ def capture(
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
             if _is_raised_by_the_model(error) and tracer.guards.found and not tracer.guards.has_guessed:
+                if tracer.has_acted:
+                    raise RaisesLate(f"it raises {type(error).__name__} after it has changed its state") from error
                 raise
             raise CaptureError(_explain(error)) from error
 
@@ -113,8 +115,13 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lesso
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
     paths = {id(container): path for path, container in state.watch.containers.items()}
-    captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in captured.effects]
-    captured.assignments = assignments
+    effects = [*captured.effects, *captured.reassignments]
+    captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in effects]
+    homes = {id(item): path for path, item in state.objects.items()}
+    captured.result = captured.result.mapped(
+        lambda x: Held(x.item, homes.get(id(x.item))) if isinstance(x, Held) else x
+    )
+    captured.assignments = assignments.union(map(repr, _messages(captured)))
     return captured, state
 
 
@@ -123,6 +130,10 @@ def _described(change: Change) -> str:
     with contextlib.suppress(CaptureError):
         return f"{change.name} = {split(change.new)[0].data!r}"
     return change.name
+
+
+def _messages(captured: Capture) -> list[bytes]:
+    return [effect.template.data for effect in captured.effects if effect.template and effect.is_message]
 
 
 def _fills_a_cache(effect: Effect) -> bool:
@@ -158,6 +169,7 @@ def _past_set_up(
             again
             or any(guard.is_branch for guard in first.guards)  # the call may take another side
             or _operations(second) != _operations(first)
+            or _messages(second) != _messages(first)
             or len(second.effects) > len(first.effects) - len(changes)
         ):
             return first, before

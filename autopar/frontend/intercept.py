@@ -28,6 +28,7 @@ from autopar.frontend.intermediates import is_entangled
 from autopar.frontend.lowerings import functional, masked, patterns
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.origin import Recorder, is_script
+from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.successors import latest
 
@@ -70,6 +71,7 @@ class Interceptor(TorchFunctionMode):
     plain: Plain
     skips: Skips
     blocks: Blocks
+    messages: Messages
 
     def __init__(
         self,
@@ -130,6 +132,8 @@ class Interceptor(TorchFunctionMode):
         surface.check_call(func, args, lambda x: id(self.own(x)) in self._given)
         if func is Tensor.register_hook and is_entangled(args[0].grad_fn):
             raise Escape("it hooks a tensor that a function which cannot be traced both returns and uses")
+        if func in (Tensor.__repr__, Tensor.__format__) and text.is_for_output():
+            return self.messages.field(self.own(args[0]), args[1] if func is Tensor.__format__ else None)
         if func in (Tensor.__repr__, Tensor.__format__) and not text.is_in_a_message():
             raise Unreadable
         try:

@@ -20,8 +20,6 @@ class Intermediates:
 
     sources: dict[int, frozenset[int]] = field(default_factory=dict)
     """For each output that is computed from others, all of those."""
-    twins: dict[int, int] = field(default_factory=dict)
-    """For each that is the very tensor that an earlier one is, that one."""
     opaque: frozenset[int] = frozenset()
     """Those whose gradients the graph does not have as the script would see them."""
     graph: fx.Graph = field(default_factory=fx.Graph)
@@ -66,8 +64,8 @@ def find(outputs: Sequence[Tensor]) -> Intermediates:
     """From the autograd graph. Results of one plain function may come from each other, out of its sight."""
     found, edges = Intermediates(), dict[tuple[object, int], int]()
     for port, x in enumerate(outputs):
-        if x.grad_fn is not None and (first := edges.setdefault((x.grad_fn, x.output_nr), port)) != port:
-            found.twins[port] = first
+        if x.grad_fn is not None:
+            edges.setdefault((x.grad_fn, x.output_nr), port)
     for port in edges.values() if len(edges) > 1 else ():
         functions = set(functions_behind([outputs[port]]))
         behind = {edge for function in functions for edge in function.next_functions}

@@ -45,9 +45,26 @@ class Template:
         return Filler(io.BytesIO(self.data)).load()
 
 
+@dataclass(frozen=True)
+class Passed:
+    """In a result's template, one of the call's own arguments."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """In a result's template, an object that was there before the call, such as a dict of the model's."""
+
+    item: Any = dataclasses.field(compare=False)
+    path: str | None = None
+    """Where a later state has it. If None, it is the one that was traced."""
+
+
 class _Splitter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, kept: tuple[type, ...]) -> None:
+    def __init__(self, file: io.BytesIO, kept: tuple[type, ...], known: Mapping[int, Any]) -> None:
         super().__init__(file)
+        self._known = known
         self._kept = (*_BY_REFERENCE, torch.SymInt, torch.SymFloat, torch.SymBool, *kept)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.references: list[Any] = []
@@ -58,15 +75,24 @@ class _Splitter(pickle.Pickler):
         if isinstance(item, self._kept) and not isinstance(item, bool):
             self.references.append(bool(item) if isinstance(item, torch.SymBool) else item)
             return -len(self.references)
+        if id(item) in self._known:
+            self.references.append(self._known[id(item)])
+            return -len(self.references)
         return None
 
 
-def split(item: Any, kept: tuple[type, ...] = ()) -> tuple[Template, list[Tensor]]:
-    """Objects of the `kept` types go among the template's references, as functions and modules do."""
+def split(
+    item: Any, kept: tuple[type, ...] = (), known: Mapping[int, Any] | None = None
+) -> tuple[Template, list[Tensor]]:
+    """Take the tensors out of an object.
+
+    Objects of the `kept` types go among the template's references, as functions and modules do. So does what `known`
+    has for an object's id, in place of that object.
+    """
     if isinstance(item, Tensor):
         return Template(), [item]
     file = io.BytesIO()
-    splitter = _Splitter(file, kept)
+    splitter = _Splitter(file, kept, known or {})
     try:
         splitter.dump(item)
     except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
 from itertools import chain
-from types import CodeType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -33,15 +33,19 @@ from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
-from autopar.frontend.python_state.effects import Effect, effect_of, matters
+from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
+from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import is_torchaos
-from autopar.frontend.structure import Arguments, Template, scalars_only, split
+from autopar.frontend.structure import Arguments, Held, Passed, Template, scalars_only, split
+from autopar.frontend.views import View, find_views
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.transformers import experts as transformers_experts
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 from autopar.ops import host
+
+_CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,10 @@ class Capture:
     """The inputs that get other memory through `.data`."""
     differentiated: list[int] = field(default_factory=list)
     """The inputs whose gradients the forward pass takes. Their hooks would run for that."""
-    passed_through: dict[int, int] = field(default_factory=dict)
-    """For each output that is one of the arguments' tensors, which."""
+    views: dict[int, View] = field(default_factory=dict)
+    """The outputs that share memory with an input or another output, by port."""
+    reassignments: list[Effect] = field(default_factory=list)
+    """Assignments of the value that was there. Another call may find another, so they join the effects in the end."""
     unfrozen: tuple[int, ...] = ()
     """The arguments that the model makes require grad."""
     intermediates: Intermediates = field(default_factory=Intermediates)
@@ -137,6 +143,10 @@ class Tracer:
         self._knowledge, self._lessons = knowledge, knowledge.lessons
         symbols = symbols_in(arguments.tensors) or (Symbols() if self._lessons.has_symbols else None)
         self.guards = Guards(model, knowledge, symbols)
+        self._messages = Messages()
+        self._assigned: dict[tuple[int, str], nn.Module] = {}
+        self.has_acted = False
+        """After an error: whether the forward pass had changed anything by then."""
         self._captured = Capture([*state.names, *arguments.names], state.parameters, symbols)
 
     def run(self) -> Capture:
@@ -152,7 +162,7 @@ class Tracer:
             _torch.lists_seen(),
             self._with_plain_functions(),
             self._with_routed_experts(),
-            text.symbols_as_numbers(self._lessons.has_symbols) if captured.symbols else contextlib.nullcontext(),
+            self._with_text(),
             Autocast().entered(),
             chance.undone(torch.device("cpu"), chance.UNLIKELY_SEED) as before,
         ):
@@ -182,6 +192,7 @@ class Tracer:
             self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
+            interceptor.messages = self._messages
             interceptor.skips = skips = Skips(self._model, state, self.guards)
             self._blocks = interceptor.blocks = blocks = Blocks(self._model, inputs, recorder, self.guards, reader)
             with skips.gating() if self._lessons.skips else contextlib.nullcontext(), recorder.forward(blocks):
@@ -190,26 +201,26 @@ class Tracer:
                 passed, forward = _Given(arguments, args, kwargs), self._forward
                 if MODEL in self._lessons.plain:
                     forward = functools.partial(_run_plain, plain, self._model, forward)
-                with blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
+                seeing = self._seeing_changes(before.watch)
+                with seeing, blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
-                outputs = _keep_result(captured, result, passed.updates(), mode)
+                known = {id(item): Held(item) for item in before.objects.values()} | passed.references()
+                outputs = _keep_result(captured, result, passed.updates(), known, mode)
                 self._note_marks(inputs, before.watch)
-                changes, places = before.watch.changes(), {id(x): i for i, x in enumerate(inputs[: len(state.tensors)])}
-                for effect, tensors in (effect_of(change, places) for change in changes if matters(change)):
-                    captured.effects.append(effect)
-                    outputs += tensors
+                changes = before.watch.changes()
+                outputs += self._keep_effects(changes, before, inputs)
+                self._keep_reassignments(changes, before, reader)
                 outputs = list(map(interceptor.own, outputs))
-            self.guards.is_open = False
+            self.guards.is_open = self._messages.is_open = False
             if interceptor.has_bypassed(outputs):
                 self._ban_patterns()
             captured.differentiated = [
                 i for i, x in enumerate(inputs) if any(x is y for y in interceptor.differentiated)
             ]
-            passed_in = {id(x): index for index, x in enumerate(inputs[len(state.tensors) :])}
-            captured.passed_through = {port: passed_in[id(x)] for port, x in enumerate(outputs) if id(x) in passed_in}
             _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             is_watched = self._lessons.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
+            captured.views = find_views(outputs, inputs, captured.intermediates.ports, self._lessons.bans_patterns)
             watching = reader.reading() if is_watched else contextlib.nullcontext()
             with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
@@ -218,6 +229,53 @@ class Tracer:
         reads = reader.reads([item for part in arguments.parts for item in part.template.references])
         captured.reads = replace(reads, counters=frozenset(self._lessons.counters))
         return [*outputs, *gradients]
+
+    @contextlib.contextmanager
+    def _with_text(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying))
+            if self._captured.symbols:
+                stack.enter_context(text.symbols_as_numbers(self._lessons.has_symbols, self._messages.field))
+            yield
+
+    @contextlib.contextmanager
+    def _seeing_changes(self, watch: Watch) -> Iterator[None]:
+        """Around the forward pass: notes what it assigns, and if it raises, whether it has changed anything."""
+
+        def see(module: nn.Module, name: str) -> None:
+            if not self._plain.is_trying:
+                self._assigned[id(vars(module)), name] = module
+
+        try:
+            with assignments_seen(see):
+                yield
+        except Exception:
+            changes = (change for change in watch.changes() if matters(change) and not fills_a_cache(change))
+            self.has_acted = any(changes) or bool(self._messages.lines or self.guards.values.writes_to_state())
+            raise
+
+    def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the tensors that the effects store."""
+        places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
+        old = set(map(id, before.objects.values()))
+        found = [effect_of(change, places, old) for change in changes if matters(change)]
+        if self._messages.lines:
+            found.append(self._messages.effect())
+        self._captured.effects += [effect for effect, _ in found]
+        return [x for _, tensors in found for x in tensors]
+
+    def _keep_reassignments(self, changes: Sequence[Change], before: State, reader: Reader) -> None:
+        """A constant is assigned again after each call. Any other value must still be there, as if it was read."""
+        changed = {(id(change.container), change.key) for change in changes}
+        paths = {id(container): path for path, container in before.watch.containers.items()}
+        for (key, name), module in self._assigned.items():
+            table = vars(module)
+            if (key, name) in changed or key not in paths or name not in table or reader.has_read(module, name):
+                continue
+            if isinstance(item := table[name], _CONSTANTS) and name != "training":
+                self._captured.reassignments.append(Effect(Change(paths[key], table, name, item, item)))
+            else:
+                reader.count_as_read(module, name)
 
     @contextlib.contextmanager
     def _substituted(self, inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -300,9 +358,9 @@ class Tracer:
         seen = self._interceptor.asked_for_layout | aliasing.read_by_strides(graph)
         seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout)
         self._captured.contiguous = places(seen | (self._interceptor.perhaps_copied & aliasing.written(graph)))
-        buffers = inputs[self._state.parameters : len(self._state.tensors)]
+        buffers = (x for x in inputs[self._state.parameters : len(self._state.tensors)] if x.is_floating_point())
         saved = self._blocks.with_repeats(aliasing.saved(graph))
-        unsaved = {_torch.storage_id(x) for x in buffers if x.is_floating_point()} - saved
+        unsaved = set(map(_torch.storage_id, [*buffers, *inputs[len(self._state.tensors) :]])) - saved
         self._captured.copied = places(aliasing.copied(graph) | unsaved)
         self._captured.rebound = places(aliasing.rebound(graph))
 
@@ -442,6 +500,13 @@ class _Given:
         self._entries = {name: dict(x) for name, x in self._items.items() if isinstance(x, MutableMapping)}
         self._contents = self._read()
 
+    def references(self) -> dict[int, Passed]:
+        """By id, those that the caller could tell from a copy."""
+        are_mutable = (isinstance(x, MutableMapping | list) or is_dataclass(x) for x in self._items.values())
+        return {
+            id(x): Passed(i) for i, (x, flag) in enumerate(zip(self._items.values(), are_mutable, strict=True)) if flag
+        }
+
     def updates(self) -> list[dict[Any, Any]]:
         """For each argument, the entries that the model has set in it. Any other change is refused."""
         for name, (old, new) in zip(self._items, zip(self._contents, self._read(), strict=True), strict=True):
@@ -459,12 +524,14 @@ class _Given:
         return [(template, list(map(id, tensors))) for template, tensors in parts]
 
 
-def _keep_result(captured: Capture, result: Any, updates: list[dict[Any, Any]], mode: Mode) -> list[Tensor]:
-    """Returns the tensors in it."""
+def _keep_result(
+    captured: Capture, result: Any, updates: list[dict[Any, Any]], known: Mapping[int, Held | Passed], mode: Mode
+) -> list[Tensor]:
+    """Returns the tensors in it. The objects that are `known` are returned themselves, and not copies."""
     if not mode.all_outputs:
         result, captured.blanked = scalars_only(result)
     captured.updates_arguments = any(updates)
-    captured.result, outputs = split((result, updates) if any(updates) else result)
+    captured.result, outputs = split((result, updates) if any(updates) else result, known=known)
     return outputs
 
 

@@ -21,6 +21,7 @@ from autopar.runtime.host import Host
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.sources import total_of
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replay import Lease, Replay
 
@@ -105,6 +106,7 @@ class _Function(torch.autograd.Function):
         }
         ctx.forms = [ctx.deferred.get(x) or x.share.form if isinstance(x, Sharded) else None for x in differentiated]
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
+        ctx.totals = []
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
         ctx.save_for_backward(*(inputs[port] for port in program.rereads if not execution.keeps_copy(port)))
@@ -116,7 +118,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UsageError("a compiled model cannot be differentiated twice (create_graph=True)")
-        _ = ctx.saved_tensors
+        rereads = ctx.saved_tensors
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
         if ctx.execution.host:
@@ -125,6 +127,8 @@ class _Function(torch.autograd.Function):
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = ctx.execution.accumulation.tangents.agree(tangents, ctx.execution.is_split, ctx.number, world)
+            if ctx.execution.program.schedule.decisions.recompute and (retains or ctx.totals):
+                world.together(lambda: _check_unchanged(ctx, rereads))
             with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
@@ -134,6 +138,17 @@ class _Function(torch.autograd.Function):
             for port, gradient, form, tier in zip(
                 ctx.execution.program.gradients, gradients, ctx.forms, ctx.tiers, strict=True
             )
+        )
+
+
+def _check_unchanged(ctx: Any, rereads: Sequence[Tensor]) -> None:
+    """Between two backward passes of one call, a script may step through `.data`, which autograd does not see."""
+    before, ctx.totals = ctx.totals, [total_of(_torch.local_of(x)) for x in rereads if x.is_floating_point()]
+    pairs = zip(before, ctx.totals, strict=False)
+    if not all(torch.allclose(old, new, rtol=0, atol=0, equal_nan=True) for old, new in pairs):
+        raise UsageError(
+            "a weight has changed since an earlier backward pass through this call, and the plan recomputes activations"
+            " from it. Step after the last backward pass, or compile with recompute='none'."
         )
 
 

@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
-from autopar.errors import CaptureError, Uncompilable, UsageError
+from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, positional_names
+from autopar.frontend.structure import Arguments, Held, Passed, positional_names, split
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
 from autopar.planner.plan import Plan
@@ -112,6 +112,11 @@ class Runner:
                 variant, outputs, host = self._attempt(arguments, request)
             except Uncompilable as error:
                 if obstacle := uncompiled.obstacle(self.options, self.world):
+                    if isinstance(error, RaisesLate) and (own := error.__cause__):
+                        own.add_note(
+                            f"What the model did before this is undone, as it cannot run uncompiled: {obstacle}."
+                        )
+                        raise own from None
                     raise CaptureError(
                         f"the call cannot be compiled: {error}\nNor can it run uncompiled: {obstacle}."
                     ) from None
@@ -125,12 +130,23 @@ class Runner:
             effect.apply(self._state, list(islice(stored, effect.tensors)), lengths)
         host.end_forward()
         self._agreement.settle(self._state)
-        result = (capture.result.mapped(lengths) if lengths else capture.result).fill(outputs[:count])
+        given = (*args, *(kwargs[name] for name in sorted(kwargs)))
+
+        def resolve(item: Any) -> Any:
+            if isinstance(item, Held):
+                return item.item if item.path is None else self._state.objects[item.path]
+            return given[item.index] if isinstance(item, Passed) else lengths(item) if lengths else item
+
+        result = capture.result.mapped(resolve).fill(outputs[:count])
         if capture.updates_arguments:
             result, updates = result
-            for argument, entries in zip((*args, *(kwargs[name] for name in sorted(kwargs))), updates, strict=True):
+            for argument, entries in zip(given, updates, strict=True):
                 for key, item in entries.items():
                     argument[key] = item
+        returns_arguments = any(isinstance(item, Passed) for item in capture.result.references)
+        if returns_arguments and not all(map(self._is_in_place, arguments.tensors)):
+            template, tensors = split(result)
+            return template.fill(list(map(self._on_device, tensors)))
         return result
 
     def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -311,6 +327,7 @@ class Runner:
             self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
             malloc.plug_holes()
         self.program = program
+        self.store.refresh_sources()
 
     def _run(
         self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
@@ -339,8 +356,8 @@ class Runner:
         probe = self._probe(variant, arguments, host, () if has_own_sizes or program.plan.pipeline else seeds)
         exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
         exits = [(exit_for if i < traced.returned else boundary.exit_for)(at, world) for i, at in layouts]
-        split = self._staying_split(variant)
-        exits = [boundary.AS_IT_IS if i in split else way for i, way in enumerate(exits)]
+        staying = self._staying_split(variant)
+        exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.meeting.count if world.meeting else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied)
@@ -348,14 +365,13 @@ class Runner:
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
-        outputs = [split_output(x, world, self._gather_outputs) if i in split else x for i, x in enumerate(outputs)]
+        outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
         outputs = linked(outputs, probe) if probe else outputs
-        for port, twin in traced.capture.intermediates.twins.items():
-            if not local and twin not in split:
-                outputs[port] = outputs[twin]
-        for port, index in traced.capture.passed_through.items():
-            if not local and self._is_in_place(arguments.tensors[index]):
-                outputs[port] = arguments.tensors[index]
+        for port, view in traced.capture.views.items() if not local else ():
+            base = (tensors if view.is_of_input else outputs)[view.base]
+            is_parameter = view.is_of_input and view.base < self._state.parameters
+            if is_parameter or (self._is_in_place(base) and not isinstance(base, SplitTensor)):
+                outputs[port] = view.of(base, host.lengths)
         return outputs
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.distributed.world import World
-from autopar.errors import Uncompilable
+from autopar.errors import RaisesLate, Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.python_state.state import State
@@ -35,6 +35,8 @@ class Refusals:
         calls = self._calls.pop(kind)
         try:
             yield
+        except RaisesLate:  # that says nothing of other values
+            raise
         except Uncompilable as error:
             self._calls[kind], self._causes[kind] = calls, str(error)
             raise

@@ -16,10 +16,12 @@ from typing import Any
 import torch
 
 from autopar.frontend.callers import running
-from autopar.frontend.origin import is_machinery, is_users
+from autopar.frontend.origin import is_machinery, is_script, is_users
+from autopar.frontend.python_state import messages
 from autopar.ir.sizes import hint
 
 _NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_OUTPUTS = re.compile(r"print|debug|info|warning|error")
 _MESSENGERS = re.compile(
     r"print|debug|info|warn(ing)?(_once)?|error|\w*(Error|Exception|Warning)|record_function|range_push"
     r"|_check\w*|_assert\w*|torch_compilable_check"
@@ -29,29 +31,44 @@ _MESSENGERS = re.compile(
 def is_in_a_message() -> bool:
     """Whether the model's running expression only makes text for a log, an assertion or an error."""
     frames = running()
-    if not frames:
-        return True
-    code = frames[0].f_code
-    line, _, column, _ = list(code.co_positions())[frames[0].f_lasti // 2]
-    spans = _messages("".join(linecache.getlines(code.co_filename)))
-    return any(start <= (line or 0, column or 0) < end for start, end in spans)
+    return not frames or bool(_messengers_around(frames[0]))
+
+
+def is_for_output() -> bool:
+    """Whether the running expression makes text that the script prints or logs."""
+    frames = running()
+    is_own = bool(frames) and is_script(frames[0].f_code.co_filename)
+    return is_own and any(map(_OUTPUTS.fullmatch, _messengers_around(frames[0])))
+
+
+def _messengers_around(frame: FrameType) -> list[str]:
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    spans = _messages("".join(linecache.getlines(frame.f_code.co_filename)))
+    return [name for name, start, end in spans if start <= (line or 0, column or 0) < end]
 
 
 @contextlib.contextmanager
-def symbols_as_numbers(in_type_tests: bool) -> Iterator[None]:
-    """Meanwhile the model's own code gets a number's text from a symbol, and perhaps a number's type."""
+def symbols_as_numbers(in_type_tests: bool, field: Callable[[Any, str], str]) -> Iterator[None]:
+    """Meanwhile the model's own code gets a number's text from a symbol, and perhaps a number's type.
+
+    In what it prints or logs, the text is what `field` gives for the symbol and its format.
+    """
     with contextlib.ExitStack() as stack:
         for kind, number in _NUMBER_OF.items():
-            stack.enter_context(_overridden(kind, "__repr__", _text(kind.__repr__, number)))
-            stack.enter_context(_overridden(kind, "__format__", _text(kind.__repr__, number)))
+            stack.enter_context(_overridden(kind, "__repr__", _text(kind.__repr__, number, field)))
+            stack.enter_context(_overridden(kind, "__format__", _text(kind.__repr__, number, field)))
             if in_type_tests:
                 stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
         yield
 
 
-def _text(original: Callable[..., str], number: type) -> Callable[..., str]:
+def _text(original: Callable[..., str], number: type, field: Callable[[Any, str], str]) -> Callable[..., str]:
     def text(symbol: Any, spec: str = "") -> str:
-        if not is_machinery(sys._getframe(1).f_code.co_filename) and not is_in_a_message():
+        caller = sys._getframe(1)
+        is_models = not is_machinery(caller.f_code.co_filename) or caller.f_globals.get("__name__") == messages.__name__
+        if is_models and is_for_output():
+            return field(symbol, spec)
+        if is_models and not is_in_a_message():
             return format(number(symbol), spec)
         return format(hint(symbol), spec) if spec else original(symbol)
 
@@ -87,13 +104,13 @@ def _overridden(kind: type, name: str, method: Any) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=32)
-def _messages(source: str) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-    """Where each begins and ends, by line and column."""
-    found: list[ast.expr] = []
+def _messages(source: str) -> list[tuple[str, tuple[int, int], tuple[int, int]]]:
+    """What each is passed to, and where it begins and ends, by line and column."""
+    found: list[tuple[str, ast.expr]] = []
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Assert) and node.msg:
-                found.append(node.msg)
-            elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch(ast.unparse(node.func).rpartition(".")[2]):
-                found.append(node)
-    return [((x.lineno, x.col_offset), (x.end_lineno or 0, x.end_col_offset or 0)) for x in found]
+                found.append(("assert", node.msg))
+            elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch(name := ast.unparse(node.func).split(".")[-1]):
+                found.append((name, node))
+    return [(name, (x.lineno, x.col_offset), (x.end_lineno or 0, x.end_col_offset or 0)) for name, x in found]

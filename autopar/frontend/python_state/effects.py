@@ -4,12 +4,15 @@ The tracer undoes it, and the runtime repeats it after each call, with that call
 """
 
 import contextlib
+import copy
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
@@ -32,17 +35,24 @@ class Effect:
     """Where a later state has the container. If None, it is the one that was traced."""
     is_number: bool = False
     """Whether the new item is a symbol."""
+    is_message: bool = False
+    """Whether it prints and logs, in place of storing."""
+    fresh: frozenset[int] = frozenset()
+    """The ids of the containers in a constant that the trace has made. Each call stores its own copies."""
 
     def apply(self, state: State | None = None, tensors: Sequence[Tensor] = (), lengths: Lengths | None = None) -> None:
         container = state.watch.containers[self.path] if state and self.path is not None else self.change.container
         pairs = zip(tensors, self.aliases, strict=True)
         tensors = [x if place is None or state is None else state.tensors[place] for x, place in pairs]
         template = self.template.mapped(lengths) if self.template and lengths else self.template
-        assign(container, self.change.key, template.fill(tensors) if template else self.change.new)
+        assign(container, self.change.key, template.fill(tensors) if template else _copied(self.change.new, self.fresh))
 
 
-def effect_of(change: Change, places: Mapping[int, int]) -> tuple[Effect, list[Tensor]]:
-    """With the tensors that the graph must return for it. `places` has the state's fakes, by id."""
+def effect_of(change: Change, places: Mapping[int, int], old: Container[int]) -> tuple[Effect, list[Tensor]]:
+    """The effect that repeats a change, and the tensors that the graph must return for it.
+
+    `places` has the state's fakes by id, and `old` the ids of the objects that were there before the call.
+    """
     if isinstance(change.container, Slot) and change.container.write is None:
         raise CaptureError(f"the forward pass changes {change.name}, which a graph cannot repeat. Do that outside.")
     if isinstance(change.container, Slot) and change.container.is_opaque:
@@ -54,7 +64,57 @@ def effect_of(change: Change, places: Mapping[int, int]) -> tuple[Effect, list[T
             return Effect(
                 replace(change, old=None, new=None), template, len(tensors), aliases, None, is_symbolic(change.new)
             ), tensors
-    return Effect(change), []
+    is_librarys = change.path.startswith(LIBRARY)
+    return Effect(change, fresh=frozenset(() if is_librarys else _fresh(change.new, old, set()))), []
+
+
+def _fresh(item: Any, old: Container[int], found: set[int]) -> set[int]:
+    if id(item) not in old and id(item) not in found and (children := _children(item)) is not None:
+        found.add(id(item))
+        for child in children:
+            _fresh(child, old, found)
+    return found
+
+
+def _children(item: Any) -> Iterable[Any] | None:
+    """What a container or a record holds. None for any other object."""
+    if isinstance(item, dict):
+        return dict.values(item)
+    if isinstance(item, list | tuple | set | deque):
+        return item
+    is_record = isinstance(item, SimpleNamespace) or (is_dataclass(item) and not isinstance(item, type))
+    return vars(item).values() if is_record and hasattr(item, "__dict__") else None
+
+
+def _copied(item: Any, fresh: Container[int]) -> Any:
+    """A copy of the `fresh` containers in it, which shares all else."""
+    if id(item) not in fresh:
+        return item
+    shared: dict[int, Any] = {}
+    stack, seen = [item], set()
+    while stack:
+        if id(each := stack.pop()) not in fresh:
+            shared[id(each)] = each
+        elif id(each) not in seen:
+            seen.add(id(each))
+            stack += [*(_children(each) or ()), *(dict.keys(each) if isinstance(each, dict) else ())]
+    return copy.deepcopy(item, shared)
+
+
+@contextlib.contextmanager
+def assignments_seen(see: Callable[[nn.Module, str], None]) -> Iterator[None]:
+    """Meanwhile `see` hears of each assignment to a module. One of the value that is there changes nothing to watch."""
+    original = nn.Module.__setattr__
+
+    def spy(module: nn.Module, name: str, value: Any) -> None:
+        see(module, name)
+        original(module, name, value)
+
+    nn.Module.__setattr__ = spy  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        nn.Module.__setattr__ = original  # type: ignore[method-assign]
 
 
 def fills_a_cache(change: Change) -> bool:

@@ -6,7 +6,7 @@ import io
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -27,7 +27,8 @@ _KNOWN = frozenset(
     """builtins collections torch numpy re array decimal datetime functools weakref _thread _contextvars _random
     _struct _hashlib""".split()
 )
-_WRITING = frozenset(("write", "writelines", "flush", "close", "__enter__", "__exit__", "isatty"))
+_OF_ANY_FILE = frozenset(("flush", "close", "__enter__", "__exit__", "isatty"))
+_GET_VARIABLE = type(os.environ).__getitem__.__code__
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
 
 
@@ -40,6 +41,14 @@ def see_call(frame: FrameType) -> None:
         raise Escape("it makes a random generator without a seed")
 
 
+def variable_read_by(frame: FrameType) -> str | None:
+    """The environment variable that this call of a Python function reads for the model, if any."""
+    if frame.f_code is not _GET_VARIABLE or not isinstance(name := frame.f_locals["key"], str):
+        return None
+    asker = next(_askers(frame), None)
+    return name if asker and is_users(asker.f_code.co_filename) else None
+
+
 def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], None]:
     """For `sys.setprofile`, which sees the calls of C functions. `on_read` hears of those to the clock and to files."""
 
@@ -50,30 +59,48 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
         if isinstance(owner, torch.Generator) and is_users(frame.f_code.co_filename):
             raise Escape(f"it uses the state of a random generator, through `{function.__name__}`")
         if not _is_known(owner, function.__name__) and _is_for_script(frame):
+            if isinstance(owner, io.IOBase):
+                raise Escape(f"it uses a file, through `{function.__name__}`")
             raise Escape(f"it calls `{function.__qualname__}` on an object whose state only C code knows")
         if function is os.urandom and _is_for_script(frame):
             raise Escape("it draws from the system's entropy")
-        if (function in _READERS or function.__qualname__.endswith((".now", ".today"))) and _is_for_script(frame):
+        is_reader = function in _READERS or function.__qualname__.endswith((".now", ".today"))
+        if is_reader and (_loads_for_script if function is builtins.open else _is_for_script)(frame):
             on_read()
 
     return see
 
 
 def _is_known(owner: object, method: str) -> bool:
-    """Whether an object is watched, cannot change, or is only written to."""
+    """Whether an object is watched or cannot change, or the method does not touch its contents."""
     if owner is None or isinstance(owner, type | ModuleType):
         return True
     kind = next((base for base in reversed(type(owner).__mro__) if method in vars(base)), type(owner))
-    return kind.__module__.partition(".")[0] in _KNOWN or (isinstance(owner, io.IOBase) and method in _WRITING)
+    return kind.__module__.partition(".")[0] in _KNOWN or (isinstance(owner, io.IOBase) and method in _OF_ANY_FILE)
 
 
 def _is_for_script(frame: FrameType | None) -> bool:
     """Whether the script's own code asks, perhaps through Python's library. Other libraries ask as they load."""
-    while frame and not (is_machinery(frame.f_code.co_filename) or _module_of(frame).startswith(_BOOKKEEPERS)):
-        if is_users(frame.f_code.co_filename):
-            return is_script(frame.f_code.co_filename) and frame.f_code.co_name != "<module>"
-        frame = frame.f_back
+    asker = next(_askers(frame), None)
+    return asker is not None and is_script(asker.f_code.co_filename)
+
+
+def _loads_for_script(frame: FrameType) -> bool:
+    """Whether it is inside a library's function that the script has called, such as `np.load`, and not a layer."""
+    for asker in _askers(frame):
+        if is_script(asker.f_code.co_filename):
+            return True
+        if is_machinery(asker.f_code.co_filename) and _module_of(asker) != "torch.serialization":
+            break
     return False
+
+
+def _askers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames outside Python's library, innermost first, up to one that only imports or logs."""
+    while frame and not _module_of(frame).startswith(_BOOKKEEPERS) and frame.f_code.co_name != "<module>":
+        if is_users(frame.f_code.co_filename) or is_machinery(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def _module_of(frame: FrameType | None) -> str:

@@ -32,8 +32,6 @@ class Mentions:
     """Variables and attributes that it calls `append` on, or on an item of which it does."""
     used: frozenset[str]
     """Those that it does anything else with."""
-    assigned: frozenset[str]
-    """Attributes."""
     compares_identities: bool
     """Whether it may ask if two tensors are one."""
     types: frozenset[str]
@@ -53,7 +51,6 @@ def mentions(code: CodeType) -> Mentions:
             method = after[-1] if len(after) == 3 and after[1].opname == "BINARY_SUBSCR" else after[0]
             (appended if method.argval == "append" else used).add(each.argval)
     names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
-    assigned = frozenset(x.argval for x in instructions if x.opname == "STORE_ATTR")
     tests = (instructions[index - 2 : index] for index, x in enumerate(instructions) if x.opname == "IS_OP")
     is_own = is_script(code.co_filename)
     compares = (is_own and ("id" in names or any(x.opname == "BUILD_SET" for x in instructions))) or any(
@@ -71,7 +68,6 @@ def mentions(code: CodeType) -> Mentions:
         everything,
         frozenset(appended),
         frozenset(used),
-        assigned,
         compares,
         types,
         computes,
@@ -120,6 +116,8 @@ class Reads:
     """Functions and modules among the call's arguments."""
     namespaces: Sequence[Namespace] = field(compare=False)
     """The globals of each of the `codes`."""
+    variables: frozenset[str] = frozenset()
+    """Of the environment."""
     counters: frozenset[tuple[int, str]] = frozenset()
     """Numbers that the program reads when it runs, by the id of their dict and their key."""
 
@@ -153,11 +151,6 @@ class Reads:
         return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
 
     @functools.cached_property
-    def assigned(self) -> frozenset[str]:
-        """Assigning the value that an attribute already has leaves no effect to repeat, so that value must stay."""
-        return frozenset[str]().union(*(mentions(code).assigned for code in self.codes))
-
-    @functools.cached_property
     def by_class(self) -> Mapping[type, set[str]]:
         found = defaultdict(set)
         for kind, name in self.attributes:
@@ -173,10 +166,18 @@ class Reader:
         self._seen: dict[int, CodeType] = {}
         self._codes: list[tuple[CodeType, Namespace]] = []
         self._attributes: set[tuple[type, str]] = set()
+        self._variables: set[str] = set()
+
+    def has_read(self, module: nn.Module, name: str) -> bool:
+        return not self._attributes.isdisjoint([(type(module), name), (type(module), "__dict__")])
+
+    def count_as_read(self, module: nn.Module, name: str) -> None:
+        self._attributes.add((type(module), name))
 
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
-        return Reads(tuple(codes), frozenset(self._attributes), tuple(passed), namespaces)  # type: ignore[arg-type]
+        attributes, variables = frozenset(self._attributes), frozenset(self._variables)
+        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -208,6 +209,8 @@ class Reader:
 
     def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
         outside.see_call(frame)
+        if variable := outside.variable_read_by(frame):
+            self._variables.add(variable)
         if id(code := frame.f_code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(code.co_filename) and code.co_name != "<module>":

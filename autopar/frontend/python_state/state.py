@@ -17,6 +17,7 @@ import logging
 import os
 import pickle
 import sys
+import threading
 import types
 import weakref
 from collections import deque
@@ -30,6 +31,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.errors import CaptureError
 from autopar.frontend import successors, surface
 from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.python_state import contents, memoized
@@ -51,6 +53,7 @@ _NUMBERS = (float, complex, slice, np.generic)
 _DATA = (*_ATOMS, *_NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
 _OPAQUE = (logging.Logger, torch.distributed.ProcessGroup, type(os.environ), io.IOBase, torch.Generator)
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
+_LOGGING = frozenset(("isEnabledFor", "getEffectiveLevel", "debug", "info", "warning", "error"))
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
@@ -81,6 +84,8 @@ class State:
         self.buffers = list(model.buffers())
         self.iterators: dict[int, str] = {}
         """The path of each, by its id."""
+        self.objects: dict[str, Any] = {}
+        """The mutable objects that were looked into, by path."""
         self.has_optimizer = False
         self.caches: list[Any] = []
         """Memoized functions."""
@@ -162,12 +167,17 @@ class State:
         self._walk(reads.passed, "(arguments)", 1)
         for name, hooks in _torch.global_hooks().items():
             self._walk(hooks, name, 1)
-        for name in sorted(filter(str.isupper, reads.names)) if {"environ", "getenv"} & reads.names else ():
+        for name in sorted(reads.variables):
             self._walk_slot(Slot(functools.partial(os.environ.get, name)), f"${name}", 0)
-        if {"isEnabledFor", "getEffectiveLevel"} & reads.script_names or {"logging", "level"} <= reads.script_names:
+        if _LOGGING & reads.script_names or {"logging", "level"} <= reads.script_names:
             self._walk_slot(Slot(_logging_levels), "(logging).levels", 0)
 
     def _walk_module(self, module: nn.Module, path: str) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f"{path or 'the model'} is a TorchScript module, whose state lies outside Python. Use the module that"
+                " it was made from."
+            )
         for name, buffer in _torch.module_tables(module)[1].items():
             if buffer is not None:
                 self._number(buffer, join(path, name))
@@ -180,12 +190,7 @@ class State:
         read = self.reads.by_class.get(type(module), set())
         if "__dict__" in read:
             self._walk_object(module, path, 0)
-        assigned = {
-            name for name in self.reads.assigned & table.keys() if isinstance(table[name], (*_ATOMS, *_NUMBERS))
-        }
-        names = (read | assigned | _STRUCTURE).difference(
-            *_torch.module_tables(module), table["_modules"], ["__dict__"]
-        )
+        names = (read | _STRUCTURE).difference(*_torch.module_tables(module), table["_modules"], ["__dict__"])
         for name in [*(name for name in table if name in names), *sorted(names - table.keys())]:
             self._walk_entry(table, name, path, 0)
         self._walk_class(type(module))
@@ -262,7 +267,9 @@ class State:
             self.facts[path] = ("same as", self._paths[id(item)])
         else:
             self._paths[id(item)] = path
-            self.facts[path] = self._walk_inside(item, path, depth)
+            self.facts[path] = fact = self._walk_inside(item, path, depth)
+            if not isinstance(fact, _Identity):
+                self.objects[path] = item
 
     def _walk_inside(self, item: Any, path: str, depth: int) -> object:
         if isinstance(item, dict | list | set | deque):
@@ -361,6 +368,8 @@ class State:
     def _walk_object(self, item: Any, path: str, depth: int) -> bool:
         """Its data, and the objects in it whose names were read. Returns whether it has any attributes to walk."""
         table = getattr(item, "__dict__", None)
+        if isinstance(item, threading.local):  # each thread has its own table
+            self.watch.slot(f"id({path})", Slot(lambda: id(item.__dict__), lambda _: None))
         slots = [
             (n, x)
             for c in type(item).__mro__

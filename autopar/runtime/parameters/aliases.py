@@ -34,6 +34,10 @@ class _Span(NamedTuple):
     """Among the state's tensors."""
 
 
+class _Found(list[Tensor]):
+    """The followers of one parameter."""
+
+
 def aliases_in(state: State) -> dict[int, str]:
     """By place, for each such parameter: a sentence that names it and a tensor that overlaps it."""
     spans, names = defaultdict[int, list[_Span]](list), state.names
@@ -61,7 +65,7 @@ def with_aliases_whole(pins: Storage, model: nn.Module, mesh: Mesh | int) -> Sto
 
 def followers_of(parameters: Mapping[int, Tensor], state: State) -> dict[int, list[Tensor]]:
     """By the same keys. Python's objects are searched only if something else holds a parameter's memory."""
-    shared, found = defaultdict[int, list[int]](list), defaultdict[int, list[Tensor]](list)
+    shared, found = defaultdict[int, list[int]](list), defaultdict[int, list[Tensor]](_Found)
     for key, x in parameters.items():
         if _memory_of(x) is x and is_memory_shared(x):
             shared[_torch.storage_id(x)].append(key)
@@ -76,19 +80,23 @@ def followers_of(parameters: Mapping[int, Tensor], state: State) -> dict[int, li
 
 
 def follow(followers: Iterable[Tensor], old: Tensor, share: Share) -> None:
-    """`share` takes the place of the parameter `old`. A follower that no view can stand for must not be written to."""
+    """`share` takes the place of the parameter `old`. A follower that no view can stand for makes it a `Source`."""
     first, last = _bytes_of(old)
     for x in followers:
         start, end = _bytes_of(x)
-        if first <= start and end <= last and x.dtype == old.dtype and old.is_contiguous() and can_swap(x):
+        is_inside = first <= start and end <= last and x.dtype == old.dtype and old.is_contiguous()
+        if is_inside and can_swap(x) and not _is_an_arrays(x):
             geometry = x.shape, x.stride(), x.storage_offset() - old.storage_offset()
             step = operator.methodcaller("as_strided", *geometry)
-            view = View(share, (step,), step(share.like()))
-            torch.utils.swap_tensors(x, view)
-            vars(x)["memory"] = view  # a NumPy array may count on `x` to keep it
+            torch.utils.swap_tensors(x, View(share, (step,), step(share.like())))
         else:
             share.held = share.local.clone()  # so that the parameter's own steps do not look like the script's writes
             share.source = Source(old)
+
+
+def _is_an_arrays(x: Tensor) -> bool:
+    """Whether it is the tensor by which a NumPy array holds its memory. Python's collector sees no other holder."""
+    return not x.untyped_storage().resizable() and all(type(y) is _Found for y in gc.get_referrers(x))
 
 
 def _bytes_of(x: Tensor) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.aliases import aliases_in
+from autopar.runtime.parameters.constructors import writes_through_data
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
@@ -122,6 +123,14 @@ def _initialized(
     pretrained = (module for module in model.modules() if hasattr(type(module), "base_model_prefix"))
     # Transformers itself takes `_init_weights` to be all of a model's initialization.
     by_contract = {id(x) for module in pretrained for x in chain(module.parameters(), module.buffers())}
+    for name, module in model.named_modules():
+        own = chain(module.named_parameters(), module.named_buffers())
+        names = {path.rpartition(".")[2] for path, x in own if id(x) in lacking and id(x) not in by_contract}
+        if names and (where := writes_through_data(module, names)):
+            raise UsageError(
+                f"the construction of {name or 'the model'} uses `.data` at {where}, which the meta device forgets."
+                " Move that initialization into `reset_parameters`, or build the tensors on a real device."
+            )
     mode = OneAtATime(state.tensors, layouts, world, tier)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
     homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}

@@ -1,4 +1,8 @@
-"""After `p.data = x`, a plain parameter would follow later writes to `x`. A sharded one has a copy, so those raise."""
+"""Plain memory that a plain parameter would share, and a sharded one cannot: a flat vector's, or a NumPy array's.
+
+While the script holds such memory, it gets the parameter's values after each optimizer's step, and at the next call
+after any other change. A write to it raises.
+"""
 
 import weakref
 
@@ -9,22 +13,47 @@ from autopar.errors import UsageError
 
 
 class Source:
-    """It does not keep `x` alive. While the script does, it looks at the 1st, 2nd, 4th, ... call."""
+    """The memory of `x`, which it does not keep alive. With None, memory that only other ranks hold."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._storage, self._dtype = weakref.ref(x.untyped_storage()), x.dtype
-        self._view, self._total, self._calls = (x.storage_offset(), x.shape, x.stride()), total_of(x), 0
+    def __init__(self, x: Tensor | None) -> None:
+        self._storage = None if x is None else weakref.ref(x.untyped_storage())
+        self._calls, self._history = 0, 0
+        self.is_stale = False
+        """Whether the parameter may have changed since the last `refresh`."""
+        if x is not None:
+            self._dtype, self._view, self._total = x.dtype, (x.storage_offset(), x.shape, x.stride()), total_of(x)
+
+    @property
+    def is_held(self) -> bool:
+        return self._tensor() is not None
+
+    def see_call(self, name: str, history: int) -> None:
+        """Note the parameter's history, which starts again at each call. Calls 1, 2, 4 and so on `check` too."""
+        self.is_stale |= history != self._history
+        self._calls, self._history = self._calls + 1, 0
+        if self._calls.bit_count() == 1:
+            self.check(name)
+
+    def refresh(self, whole: Tensor, history: int) -> None:
+        """Give it the parameter's values."""
+        self.is_stale, self._history = False, history
+        if (x := self._tensor()) is not None:
+            self._total = total_of(x.copy_(whole))
 
     def check(self, name: str) -> None:
-        self._calls += 1
-        if self._calls.bit_count() > 1 or (storage := self._storage()) is None or not storage.nbytes():
-            return
-        x = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._view)
-        if not torch.allclose(total_of(x), self._total, rtol=0, atol=0, equal_nan=True):
+        """Raise if the script has written to it."""
+        x = self._tensor()
+        if x is not None and not torch.allclose(total_of(x), self._total, rtol=0, atol=0, equal_nan=True):
             raise UsageError(
                 f"the script has changed a tensor whose memory {name} had. The parameter is sharded, and did not change"
                 " with it. Assign to its `.data` after each change, or give it a clone."
             )
+
+    def _tensor(self) -> Tensor | None:
+        storage = None if self._storage is None else self._storage()
+        if storage is None or not storage.nbytes():
+            return None
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._view)
 
 
 def total_of(x: Tensor) -> Tensor:

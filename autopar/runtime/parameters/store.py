@@ -27,6 +27,7 @@ from autopar.runtime.parameters.aliases import aliases_in, follow, followers_of
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
+from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient
 
 Place = tuple[Tier | None, bool]
@@ -81,9 +82,9 @@ class ParameterStore:
     def steps(self, steps: int) -> None:
         self._steps = steps
         for share in self._shares():
-            share.history, share.loss = steps, None
+            history, share.history, share.loss = share.history, steps, None
             if share.source:
-                share.source.check(share.form.name)
+                share.source.see_call(share.form.name, history)
 
     def _shares(self) -> list[Share]:
         return [x.share for x in self._parameters.values() if isinstance(x, Spread)] if self._wraps else []
@@ -122,6 +123,7 @@ class ParameterStore:
                     new.grad = shard_gradient(old.grad.to(world.device), new.share.form)
             if plain:
                 replace_tensors(state, tensors)
+                self._agree_on_sources([x.share for x in tensors[: state.parameters] if isinstance(x, Spread)])
         self._parameters = {id(x): x for x in tensors[: state.parameters]}
         self._epoch += 1
         for name, parameter in zip(state.names, self._parameters.values(), strict=False):
@@ -131,6 +133,32 @@ class ParameterStore:
                 parameter.share.is_parameter = True
                 parameter.shard_gradients()
         return bool(plain)
+
+    def refresh_sources(self, has_stepped: bool = False) -> None:
+        """Give the parameters' values to the plain memory that they would share. All ranks call it together."""
+        shares = []
+        for x in self._parameters.values() if self._wraps else ():
+            source = x.share.source if isinstance(x, Spread) else None
+            if source and (x.requires_grad if has_stepped else source.is_stale):
+                shares.append(x.share)  # type: ignore[attr-defined]
+        if not shares:
+            return
+        self.world.meet("updating tensors that share a parameter's memory")
+        self._agree_on_sources(shares)
+        sources = [(share, share.source) for share in shares if share.source]
+        with _torch.clean_slate():
+            with self.world.all_or_none():
+                for share, source in sources:
+                    source.check(share.form.name)
+            for share, source in sources:
+                source.refresh(share.whole(), share.history)
+
+    def _agree_on_sources(self, shares: Sequence[Share]) -> None:
+        """Afterwards a share has a source on all ranks if the script holds it on any, and otherwise on none."""
+        own = [index for index, share in enumerate(shares) if share.source and share.source.is_held]
+        held = set[int]().union(*self.world.gather(own))
+        for index, share in enumerate(shares):
+            share.source = (share.source or Source(None)) if index in held else None
 
     def quantize(self, state: State, codecs: Mapping[str, Codec]) -> None:
         """Pack these parameters, with the first rank's values, unless they are packed."""
@@ -219,7 +247,9 @@ class ParameterStore:
         order = ("step", self, optimizer)
         self._stepping.enter_context(self.world.mirrored("stepping an optimizer", lambda: order))
 
-    def after_step(self, _optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers:
+            self.refresh_sources(has_stepped=True)
         self._stepping.close()
 
     def _align(self, state: dict[str, Any], parameter: Sharded) -> None:

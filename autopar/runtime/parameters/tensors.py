@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar._torch.subclasses import honour_dispatch, is_loading_state_dict
+from autopar._torch.subclasses import can_swap, honour_dispatch, is_loading_state_dict, is_memory_shared
 from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -158,8 +158,10 @@ class Sharded(Spread):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """As in plain PyTorch, this tensor gets other memory, and earlier aliases keep the old."""
+        """As in plain PyTorch, this tensor shares `new`'s values from now on, and earlier aliases keep the old."""
         form, world = self.share.form, self.share.form.world
+        if isinstance(new, View) and not new.steps:
+            new = Sharded(new.share)
         if isinstance(new, View) and new.share.is_parameter and new.share is not self.share:
             raise UsageError(
                 f"a view of {new.share.form.name} cannot become another tensor's memory once it is sharded. Tie the two"
@@ -168,9 +170,11 @@ class Sharded(Spread):
         if new.shape != self.shape:
             form = Form(tuple(new.shape), spread(new.shape, world), world, form.name)
         if not isinstance(new, Sharded) or new.share.form.world != world:
-            source = Source(new) if type(new) in (Tensor, nn.Parameter) else None
-            new = shard(new, form)
-            new.share.source = source
+            given, new = new, shard(new, form)
+            if type(given) in (Tensor, nn.Parameter):
+                new.share.source = Source(given)
+                if type(given) is Tensor and not (given.requires_grad or is_memory_shared(given)) and can_swap(given):
+                    torch.utils.swap_tensors(given, View(new.share, (), new.share.like()))
         elif new.share.form is not form and new.share.form != form:
             _meet(world, "laying out", [new])
             new.share.move(form)
@@ -543,6 +547,8 @@ def _write(share: Share, whole: Tensor) -> None:
 
     Only weights that are loaded are quantized anew.
     """
+    if share.source:
+        share.source.is_stale = True
     if share.codec is None or is_loading_state_dict():
         share.fill(whole)
     elif not torch.equal(whole, share.whole()):

@@ -34,6 +34,31 @@ def test_views_from_before_compile_follow_the_weights(two):
     two.run(follows)
 
 
+def assigned():
+    found = []
+    for is_compiled in (True, False):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 4)
+        array = model[2].weight.detach().numpy()
+        model = autopar.compile(model, **OPTIONS) if is_compiled else model
+        model[0].weight.data = given = torch.randn(4, 4)
+        nn.utils.vector_to_parameters(vector := torch.randn(20), model[1].parameters())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(2):
+            model(x).square().mean().backward()
+            optimizer.step()
+            given.mul_(0.5)
+        found.append([whole(given).clone(), whole(model[0].weight).clone(), vector.clone(), torch.tensor(array)])
+        model[1].weight.data.mul_(2)
+        model(x)
+        found[-1].append(vector)
+    torch.testing.assert_close(*found)
+
+
+def test_memory_that_a_plain_parameter_would_share_follows_training(two):
+    two.run(assigned)
+
+
 def refusals():
     compiled, x = autopar.compile(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), **OPTIONS), torch.randn(2, 4)
     with pytest.raises(autopar.UsageError, match="a view of 0.weight"):
@@ -54,6 +79,33 @@ def test_so_are_offloading_and_the_meta_device(tmp_path):
         autopar.compile(tied()[0], offload="parameters", offload_to=tmp_path)
     with torch.device("meta"), pytest.raises(autopar.UsageError, match="down.weight shares memory with up.weight"):
         autopar.compile(tied()[0])
+
+
+def prior(layer):
+    layer.bias.data.fill_(-4)
+
+
+class Detector(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+        prior(self[0])
+
+
+class RepeatingDetector(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        prior(self[0])
+
+
+def test_initialization_through_data_on_the_meta_device_is_repeated_or_refused():
+    with torch.device("meta"):
+        forgetting, repeating = Detector(), RepeatingDetector()
+    with pytest.raises(autopar.UsageError, match=r"uses `.data` at .*test_aliases.py"):
+        autopar.compile(forgetting)
+    assert autopar.compile(repeating)[0].bias.tolist() == [-4] * 4
 
 
 class Sampler(nn.Linear):

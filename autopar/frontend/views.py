@@ -1,0 +1,111 @@
+"""Outputs that share memory with an input or with another output.
+
+    return hidden, hidden[:, 0]        return out, self.memory[:rows]        self.prototypes = self.weight.detach()
+
+All of a program's results are new tensors. The runtime takes these views again, so a write to one shows in the other.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import _torch
+from autopar.frontend.functionalize import is_mutation
+from autopar.ir.graph import map_leaves
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class View:
+    """How to take one output from another tensor of the call."""
+
+    base: int
+    """The place of an input, or the port of an output."""
+    is_of_input: bool
+    steps: tuple[tuple[Any, Any, Any], ...]
+    """Each an operator, and its positional and named arguments after the tensor."""
+    is_detached: bool
+
+    def of(self, base: Tensor, resolve: Callable[[Any], Any] | None) -> Tensor:
+        """The output. `resolve` gives symbols their values."""
+        x = base.detach() if self.is_detached else base
+        for op, *arguments in self.steps:
+            args, kwargs = map_leaves(arguments, resolve) if resolve else arguments
+            x = (torch.reshape if op is aten.view.default else op)(x, *args, **kwargs)  # strides may differ
+        return x
+
+
+def find_views(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], intermediates: Container[int], may_have_hooks: bool
+) -> dict[int, View]:
+    """The views among a trace's outputs, by port. Each comes after the output that it is taken from.
+
+    The gradient of one of the `intermediates` must stay the program's, and so must one that a hook may change.
+    """
+    fakes = {port: x for port, x in enumerate(outputs) if isinstance(x, _torch.FakeTensor)}
+    counts = Counter(map(_torch.storage_id, [*inputs, *fakes.values()]))
+    paths = {port: _path(x) for port, x in fakes.items() if counts[_torch.storage_id(x)] > 1}
+    roots = {path[0] for path in paths.values()}
+    bases = [
+        (place, True, x, path) for place, x in enumerate(inputs if paths else ()) if (path := _path(x))[0] in roots
+    ]
+    found = {}
+    for port in sorted(paths, key=lambda port: (len(paths[port]), not outputs[port].requires_grad)):
+        x, path = outputs[port], paths[port]
+        for index, is_input, base, start in bases:
+            if path[: len(start)] != start or (is_input and x.requires_grad and not base.is_leaf):
+                continue
+            is_free = not x.requires_grad or (port not in intermediates and not may_have_hooks and _leads_to(x, base))
+            if x is base or is_free:
+                steps = tuple(map(_step, path[len(start) :]))
+                found[port] = View(index, is_input, steps, x is not base and not x.requires_grad)
+                break
+        bases.append((port, False, x, path))
+    return found
+
+
+def _path(x: Tensor) -> list[fx.Node]:
+    """The node that has made the tensor's memory, and then the views that lead to the tensor."""
+    node: Any = _torch.node_of(x)
+    views: list[fx.Node] = []
+    while True:
+        taken = node.args[0].target if node.target is operator.getitem else node.target
+        if node.target in (aten.detach.default, aten.alias.default) or _writes_values(node):
+            node = node.args[0]
+        elif getattr(taken, "is_view", False) and taken not in (aten.as_strided.default, aten.lift_fresh.default):
+            views.append(node)
+            node = node.args[0]
+        else:
+            return [node, *reversed(views)]
+
+
+def _writes_values(node: fx.Node) -> bool:
+    """Whether it returns its first operand, with other values and the same shape."""
+    op: Any = node.target
+    is_in_place = is_mutation(node) and op.overloadpacket.__name__.endswith("_") and isinstance(node.args[0], fx.Node)
+    return is_in_place and torch.Tag.inplace_view not in op.tags
+
+
+def _step(node: fx.Node) -> tuple[Any, Any, Any]:
+    args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda size: size.meta["val"])
+    return node.target, [list(x) if isinstance(x, list) else x for x in args], dict(kwargs)
+
+
+def _leads_to(x: Tensor, base: Tensor) -> bool:
+    """Whether autograd passes the view's gradient to `base` by torch's own formulas."""
+    node: Any = x.grad_fn
+    while node is not None and _torch.function_class(node) is None and len(node.next_functions) == 1:
+        node, number = node.next_functions[0]
+        if getattr(node, "variable", None) is base or (node is not None and (node, number) == _edge(base)):
+            return True
+    return False
+
+
+def _edge(x: Tensor) -> tuple[object, int]:
+    return x.grad_fn, x.output_nr

@@ -1,0 +1,262 @@
+"""What a call shares with the script around it: memory, objects, output, and what lies outside Python."""
+
+import contextlib
+import copy
+import io
+import logging
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import autopar
+from tests.models import Lambda
+from tests.parity import SLOW_CHIPS, whole
+
+LOG = logging.getLogger("tests.boundary")
+VARIABLE = "scale_of_the_test"
+
+
+def net(m, x):
+    return m.b(m.a(x).tanh())
+
+
+def rows(seed=0, count=6):
+    return torch.randn(count, 8, generator=torch.Generator().manual_seed(seed)) + torch.arange(count)[:, None] / 4
+
+
+def gradients(model):
+    return [None if p.grad is None else whole(p.grad) for p in model.parameters()]
+
+
+def compare(forward, script, compiles=True, options=None, **attributes):
+    """Run the script on a compiled model and on its twin. Both must return the same."""
+    torch.manual_seed(0)
+    plain = Lambda(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 4), **attributes)
+    compiled = autopar.compile(copy.deepcopy(plain), backend="eager", hardware=SLOW_CHIPS, **options or {})
+    ours, theirs = script(compiled), script(plain)
+    if isinstance(theirs, str):
+        assert ours == theirs
+    else:
+        torch.testing.assert_close(ours, theirs)
+    if compiles:
+        assert compiled.plan and not compiled.plan.plain
+
+
+def test_an_output_that_is_a_view_of_another_shares_its_memory_and_its_gradient():
+    def forward(m, x):
+        out = net(m, x).view(-1, 2, 2)
+        return out, out[:, 0], out.chunk(2, -1)[1].detach()
+
+    def script(model):
+        found = []
+        for count in (6, 4, 5, 7):
+            out, first, last = model(rows(count, count))
+            first *= 3
+            (out.square().sum() + first.sum()).backward()
+            found += [out, last]
+        return found, gradients(model)
+
+    compare(forward, script)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def hooked(x):
+    (view := x[:]).register_hook(torch.neg)
+    return view[1:]
+
+
+@pytest.mark.parametrize("view", [Reversal.apply, hooked])
+def test_a_view_keeps_a_backward_of_its_own(view):
+    def script(model):
+        out, other = model(rows())
+        (out.square().sum() + other.sum()).backward()
+        return gradients(model)
+
+    compare(lambda m, x: (out := net(m, x), view(out)), script)
+
+
+def views_of_state():
+    def forward(m, x):
+        m.prototypes = m.b.weight.detach()
+        return net(m, x) + m.memory[:6], m.memory[:6], m.a.weight.t()
+
+    def script(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(2):
+            out, memory, weight = model(rows(step))
+            (out.square().mean() + weight[0].sum()).backward()
+            optimizer.step()
+            memory[step] = 1
+            weight.data.clamp_(-0.2, 0.2)
+        return out, whole(model.prototypes), whole(model.a.weight), gradients(model)
+
+    compare(forward, script, memory=torch.zeros(8, 4))
+
+
+def test_a_view_of_a_weight_or_a_buffer_stays_one(two):
+    views_of_state()
+    two.run(views_of_state)
+
+
+def test_the_models_own_dict_and_the_callers_are_returned_themselves():
+    def forward(m, batch):
+        m.memory["h"] = batch["out"] = net(m, batch["x"]).detach() + m.memory.get("h", 0)
+        return batch, m.memory
+
+    def script(model):
+        found = []
+        for step in range(5):
+            result, memory = model(batch := {"x": rows(step)})
+            assert result is batch and memory is model.memory
+            found.append(result["out"])
+            if step == 1:
+                memory.clear()
+            if step == 3:
+                model.memory = dict(memory)
+        return found
+
+    compare(forward, script, memory={})
+
+
+def test_each_call_stores_its_own_record():
+    def forward(m, x):
+        m.history.append({"rows": len(x), "notes": []})
+        return net(m, x)
+
+    def script(model):
+        for step in range(3):
+            model(rows())
+            model.history[-1]["notes"].append(step)
+        return repr(model.history)
+
+    compare(forward, script, history=[])
+
+
+def test_assigning_the_value_that_is_there_counts_in_other_calls():
+    def forward(m, x, is_smooth):
+        m.shape, m.used, m.table = x.shape, (torch.relu, torch.tanh)[is_smooth], m.tables[is_smooth]
+        setattr(m.a, "".join("fresh"), False)
+        return net(m, x)
+
+    def script(model):
+        found = []
+        for step in range(5):
+            model(rows(0, 6 - step % 2), step % 2)
+            found.append((model.shape, model.used.__name__, model.table, model.a.fresh))
+            model.a.fresh = True
+        return repr(found)
+
+    compare(forward, script, tables=([1], [2]))
+
+
+def test_what_forward_prints_and_logs_is_each_calls_own(caplog):
+    def forward(m, x):
+        out = net(m, x)
+        if not m.has_begun:
+            m.has_begun = True
+            print("begins")
+        print(f"{len(x)} rows, mean {out.mean().item():.2f}", x.shape, f"{out.max():.1f}", x[0, :2].round(), sep="|")
+        LOG.info("largest %.2f of %s", out.max().item(), x.shape)
+        return out
+
+    def script(model):
+        caplog.clear()
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            for step, count in enumerate((6, 6, 4, 5, 7)):
+                with caplog.at_level(logging.INFO if step else logging.ERROR, LOG.name):
+                    model(rows(step, count))
+        return text.getvalue() + repr([(x.getMessage(), x.lineno) for x in caplog.records if x.name == LOG.name])
+
+    compare(forward, script, has_begun=False)
+
+
+def test_a_file_gets_a_line_from_each_call():
+    def script(model):
+        for _ in range(3):
+            model(rows())
+        return model.log.getvalue()
+
+    compare(lambda m, x: net(m, x) * m.log.write("called\n"), script, compiles=False, log=io.StringIO())
+
+
+def test_what_forward_does_before_it_raises_stays_done():
+    def forward(m, x):
+        m.seen += 1
+        if x.isnan().any():
+            raise ValueError("a bad batch")
+        return net(m, x)
+
+    def script(model):
+        for _ in range(3):
+            model(rows())
+            with pytest.raises(ValueError, match="a bad batch"):
+                model(rows() * torch.nan)
+        return model.seen
+
+    compare(forward, script, seen=torch.zeros(()))
+
+
+def test_the_environment_a_file_and_a_threads_own_data_are_read_at_each_call(tmp_path, monkeypatch):
+    local, path = threading.local(), tmp_path / "shift.npy"
+
+    def shift():
+        return torch.from_numpy(np.load(path))
+
+    def forward(m, x):
+        return net(m, x) * float(os.environ.get(VARIABLE, 1)) * getattr(local, "scale", 5)
+
+    def script(model):
+        found = []
+        for step in range(3):
+            monkeypatch.setenv(VARIABLE, str(step + 1))
+            np.save(path, np.full(8, step, np.float32))
+            local.scale = 2
+            found.append(model(rows()))
+        with ThreadPoolExecutor(1) as pool:
+            return found, pool.submit(model, rows()).result()
+
+    compare(forward, script)
+    compare(lambda m, x: net(m, x + shift()), script, compiles=False)
+
+
+def test_an_argument_that_backward_recomputes_from_may_be_refilled():
+    def script(model):
+        array, total = np.zeros((6, 8), np.float32), 0
+        for step in range(3):
+            array[:] = rows(step).numpy()
+            total = total + model(torch.from_numpy(array)).square().sum()
+        total.backward()
+        return gradients(model)
+
+    compare(lambda m, x: net(m, (x - 0.5) / 2), script, options={"recompute": "full"})
+
+
+def test_a_step_through_data_between_two_backward_passes_is_refused_if_they_recompute():
+    layers = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
+    model = autopar.compile(nn.Sequential(*layers), backend="eager", hardware=SLOW_CHIPS, recompute="full")
+    loss = model(rows()).square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True)
+    model[0][0].weight.data.mul_(2)
+    with pytest.raises(autopar.UsageError, match="a weight has changed since an earlier backward pass"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_is_refused():
+    with pytest.raises(autopar.CaptureError, match="1 is a TorchScript module"):
+        autopar.compile(nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 8))))
