@@ -208,13 +208,9 @@ def example(model: str) -> Example:
 def emitted(schedule: Schedule, plan: autopar.Plan) -> Iterator[str]:
     """The code of each stage's first device: each distinct function once, and the order of the calls."""
     emitter = Emitter(Place.first(plan.stage_mesh, plan.hardware.device), plan.options.backend)
-    if schedule.tasks:
-        tasks = [task for stage in range(plan.stages) for task in emitter.emit_stage(schedule, stage).values()]
-    else:
-        code = emitter.emit(schedule)
-        tasks = [code.forward, code.backward]
+    tasks = [task for stage in range(plan.stages) for task in emitter.emit(schedule, stage).values()]
     numbers: dict[str, int] = {}
-    for task in tasks:
+    for task in filter(None, tasks):
         calls = [numbers.setdefault(source(routine.code), len(numbers)) for routine in task]
         yield f"# calls {calls}"
     yield from (f"# function {number}\n{each}" for each, number in numbers.items())

@@ -1,7 +1,6 @@
 """The compiler's back half, without ranks or a runtime."""
 
-from autopar.codegen.emit import emit
-from autopar.codegen.program import link
+from autopar.codegen.build import build_program
 from autopar.planner.bind import bind
 from autopar.schedule.lower import lower
 from autopar.schedule.verify import verify
@@ -12,4 +11,4 @@ def schedule_of(graph, plan):
 
 
 def program_of(graph, plan, place, device):
-    return link(emit(schedule_of(graph, plan), place, plan.options.backend), plan, device)
+    return build_program([schedule_of(graph, plan)], plan, place, device, plan.options.backend)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.analysis.strategies import read_through
 from autopar.codegen.collectives import converted
+from autopar.codegen.fakes import Spec
 from autopar.codegen.local import read, run
-from autopar.codegen.tracing import Code, Spec, Tracer
+from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
 from autopar.ir.sizes import Lengths, is_symbolic
@@ -103,12 +104,8 @@ def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Pl
     made: dict[Local, Tensor] = {}
     for instruction in loop.body:
         if isinstance(instruction, Convert):
-            (source,), (target,), shard = (
-                instruction.inputs,
-                instruction.outputs,
-                loop.placements[instruction.inputs[0]],
-            )
-            shape = source.value.type.shape
+            (source,), (target,) = instruction.inputs, instruction.outputs
+            shape, shard = source.value.type.shape, loop.placements[source]
             made[target] = converted(made[source], shape, (*source.layout, shard), (*target.layout, shard), place)
             continue
         assert instruction.node.call is not None
@@ -126,13 +123,8 @@ class ChunkLoop(nn.Module):
 
     def __init__(self, code: LoopCode, bodies: Mapping[int, nn.Module], device: torch.device) -> None:
         super().__init__()
-        self.size, self.width, self.turns, self.cuts, self.joins = (
-            code.size,
-            code.width,
-            code.turns,
-            code.cuts,
-            code.joins,
-        )
+        self.size, self.width, self.turns = code.size, code.width, code.turns
+        self.cuts, self.joins = code.cuts, code.joins
         self.bodies = nn.ModuleDict({str(width): body for width, body in bodies.items()})
         self._device, self._shapes = device, code.shapes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, pairwise
+from itertools import chain, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from autopar.analysis.cost import is_heavy, local_bytes
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import converted, converted_together
+from autopar.codegen.fakes import Spec
 from autopar.codegen.local import read, run
 from autopar.codegen.peephole.reshapes import is_rows
 from autopar.codegen.peephole.waits import cut_at_waits
-from autopar.codegen.tracing import Code, Spec, Tracer
+from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transfers import TransferCode
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.graph import Graph, TensorType, Value, When
@@ -27,11 +28,11 @@ from autopar.schedule.instructions import (
     Exchange,
     ExchangePart,
     Instruction,
-    Job,
     Local,
     Loop,
     Schedule,
     Segment,
+    TaskId,
     Transfer,
     Zeros,
     is_sink,
@@ -73,19 +74,6 @@ class Routine:
 
 
 @dataclass(frozen=True)
-class Emitted:
-    schedule: Schedule
-    forward: tuple[Routine, ...]
-    backward: tuple[Routine, ...]
-    emitter: "Emitter"
-    """For other schedules of the same graph, which then share code with this one."""
-
-
-def emit(schedule: Schedule, place: Place, backend: str) -> Emitted:
-    return Emitter(place, backend).emit(schedule)
-
-
-@dataclass(frozen=True)
 class _Signature:
     """All but its instructions that a segment's code depends on."""
 
@@ -102,27 +90,26 @@ class _Signature:
 
 
 class Emitter:
-    """Remembers what it has traced, as the solver asks for many schedules of a graph that differ little."""
+    """Traces one device's code. It remembers what it has traced, as the planner asks for many similar schedules."""
 
     def __init__(self, place: Place, backend: str) -> None:
         self.place, self.backend = place, backend
         self._traced: dict[Hashable, _Traced] = {}
 
-    def emit(self, schedule: Schedule) -> Emitted:
-        routines = dict(zip(schedule.segments, self._routines(schedule, schedule.segments), strict=True))
-        forward, backward = (tuple(map(routines.__getitem__, side)) for side in (schedule.forward, schedule.backward))
-        return Emitted(schedule, forward, backward, self)
-
-    def emit_stage(self, schedule: Schedule, stage: int) -> dict[Job, tuple[Routine, ...]]:
-        """With microbatches: the tasks that one stage runs. What other stages send it is contiguous."""
-        assert (pipeline := schedule.decisions.pipeline) is not None
-        tasks = schedule.tasks.items()
-        own = {job: task for job, task in tasks if job.when is When.SHARED or job.span % pipeline.stages == stage}
-        routines = self._routines(schedule, [segment for task in own.values() for segment in task.segments])
-        return {job: tuple(islice(routines, len(task.segments))) for job, task in own.items()}
+    def emit(self, schedule: Schedule, stage: int = 0) -> dict[TaskId, tuple[Routine, ...]]:
+        """The code of the tasks that a stage runs. What other stages send it is taken to be contiguous."""
+        stages = pipeline.stages if (pipeline := schedule.decisions.pipeline) else 1
+        tasks = {
+            task_id: task.segments
+            for task_id, task in schedule.tasks.items()
+            if task_id.when is When.SHARED or task_id.virtual_stage % stages == stage
+        }
+        segments = list(dict.fromkeys(chain.from_iterable(tasks.values())))
+        routines = dict(zip(segments, self._routines(schedule, segments), strict=True))
+        return {task_id: tuple(map(routines.__getitem__, own)) for task_id, own in tasks.items()}
 
     def _routines(self, schedule: Schedule, segments: Sequence[Segment]) -> Iterator[Routine]:
-        """An exchange is traced whole at its first part, and then cut where it waits."""
+        """One routine for each segment. An exchange is traced whole at its first part, and then cut where it waits."""
         made: dict[Local, _Made] = {}
         results = {s.body.exchange: s.outputs for s in segments if isinstance(s.body, ExchangePart)}
         unfinished: dict[Exchange, list[Routine]] = {}
@@ -182,10 +169,8 @@ class Emitter:
 
         returned = {local for each in body if is_sink(each) for local in each.outputs}
         passed_on = [x for x in outputs if x not in returned and not is_heavy(graph.producer[x.value])]
-        fakes, trusted = (
-            tracer.fakes(list(inputs.values())),
-            [i for i, x in enumerate(inputs) if x in signature.trusted],
-        )
+        fakes = tracer.fakes(list(inputs.values()))
+        trusted = [index for index, local in enumerate(inputs) if local in signature.trusted]
         return [tracer.trace(name, straight, fakes, outputs, fills=signature.fills, trusted=trusted)]
 
     def _trace_exchange(self, name: str, exchange: Exchange, signature: _Signature, tracer: Tracer) -> list[Code]:
@@ -225,16 +210,8 @@ class Emitter:
             return []
         if isinstance(instruction, Convert):
             (source,), (target,) = instruction.inputs, instruction.outputs
-            return [
-                converted(
-                    tensors[0],
-                    source.value.type.shape,
-                    source.layout,
-                    target.layout,
-                    self.place,
-                    instruction.compression,
-                )
-            ]
+            shape, how = source.value.type.shape, instruction.compression
+            return [converted(tensors[0], shape, source.layout, target.layout, self.place, how)]
         node, layouts = instruction.node, instruction.strategy.operands
         operands = [read(*triple, self.place) for triple in zip(tensors, node.uses, layouts, strict=True)]
         if node.call:
@@ -250,7 +227,7 @@ class Emitter:
 
 
 def _key(segment: Segment, signature: _Signature) -> Hashable:
-    """Equal for segments that can share their code."""
+    """A key that is equal for segments that can share their code."""
     if isinstance(body := segment.body, Loop):
         work: Hashable = (body.size, body.width, body.turns, structure(body.body), *body.strategies.values())
     else:
@@ -264,11 +241,11 @@ def _key(segment: Segment, signature: _Signature) -> Hashable:
 
 
 def _is_made_in_backward(graph: Graph, local: Local) -> bool:
-    """Only such a tensor may be written over. What forward keeps may be read again by a second backward pass."""
+    """Whether it may be written over. What forward keeps may be read again by a second backward pass."""
     producer = graph.producer[local.value]
     return producer.call is not None and not graph.is_forward(producer)
 
 
 def _is_total(graph: Graph, local: Local) -> bool:
-    """One is read once by what adds to it. If only a sink reads it besides, that need not copy it."""
+    """Whether it sums the microbatches' gradients. A sink that is its only other reader need not copy it."""
     return is_marker(maker := graph.producer[local.value], total) and not graph.is_forward(maker)

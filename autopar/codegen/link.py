@@ -15,16 +15,16 @@ from torch import fx, nn
 
 from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.backend.cpu import live, matmuls
-from autopar.codegen.backend.cuda import tuning
+from autopar.codegen.backend.cpu.immediate import use_immediate
+from autopar.codegen.backend.cuda import kernels, tuning
+from autopar.codegen.backend.cuda.batches import batch_calls
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine
-from autopar.codegen.immediate import use_immediate
-from autopar.codegen.peephole import kernels
-from autopar.codegen.peephole.batches import batch_calls
+from autopar.codegen.fakes import for_device
 from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import tensors
-from autopar.codegen.tracing import Code, for_device
+from autopar.codegen.tracing import Code
 from autopar.codegen.transfers import Copying, Tier, TransferCode
 from autopar.ir.graph import TensorType
 from autopar.ir.sizes import is_symbolic, settled
@@ -33,6 +33,8 @@ from autopar.schedule.instructions import Local
 
 
 class Linker:
+    """Makes modules of emitted code, with the device's own rewrites. Equal code and equal groups share a module."""
+
     def __init__(
         self,
         device: torch.device,
@@ -44,7 +46,7 @@ class Linker:
         shares_memory: bool,
     ) -> None:
         """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
-        self._device, self._spare, self._library = device, spare, library
+        self.device, self._spare, self._library = device, spare, library
         self._is_symbolic, self._tier, self._shares_memory = is_symbolic, tier, shares_memory
         self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
         self._modules: dict[Code | LoopCode | TransferCode, nn.Module] = {}
@@ -96,7 +98,7 @@ class Linker:
                 continue
             if key not in self._groups:
                 types = list(map(TensorType.of, tensors(traced)))
-                reference = tuning.reference(traced, self._device)
+                reference = tuning.reference(traced, self.device)
                 self._groups[key] = self._compiled(reference, types, lambda: 0)
             module.add_module(name := f"inductor_{call.name}", self._groups[key])
             with graph.inserting_before(call):
@@ -114,19 +116,19 @@ class Linker:
             return self._modules.setdefault(code, Copying(code, self._tier))
         if isinstance(code, LoopCode):
             bodies = {width: self._module(body) for width, body in code.bodies.items()}
-            return self._modules.setdefault(code, ChunkLoop(code, bodies, self._device))
+            return self._modules.setdefault(code, ChunkLoop(code, bodies, self.device))
         prefix = code.name.rpartition(" ")[0]
         graph = _boxed(code.module.graph, prefix, self._is_symbolic)
         if self._uses_onednn:
             matmuls.use_onednn(graph, self._spare)
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             live.skip_dead_tokens(graph, self._spare, self._uses_onednn)
         if self._shares_memory:
             use_immediate(graph)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             batch_calls(graph)
         self.graphs.append(
-            module := fx.GraphModule(code.module, for_device(graph, self._device), _identifier(code.name))
+            module := fx.GraphModule(code.module, for_device(graph, self.device), _identifier(code.name))
         )
         for name, group in code.module.named_children():
             module.add_module(name, self._group(group))
@@ -139,9 +141,9 @@ class Linker:
         if (key := (group.code, *inputs)) not in self._groups:
             graph = fx.Graph()
             graph.output(graph.graph_copy(group.graph, {}))
-            self.graphs.append(module := fx.GraphModule({}, for_device(graph, self._device), "Fused"))
+            self.graphs.append(module := fx.GraphModule({}, for_device(graph, self.device), "Fused"))
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
-            self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self._device.type))
+            self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self.device.type))
         return self._groups[key]
 
     def _compiled(self, group: fx.GraphModule, types: list[TensorType], hidden: Callable[[], int]) -> nn.Module:
@@ -162,13 +164,9 @@ def _boxed(traced: fx.Graph, prefix: str, has_lengths: bool) -> fx.Graph:
     )
 
     def argument(item: Any) -> Any:
-        return (
-            found[item]
-            if isinstance(item, fx.Node)
-            else size(repr(item))
-            if is_symbolic(item := settled(item))
-            else item
-        )
+        if isinstance(item, fx.Node):
+            return found[item]
+        return size(repr(item)) if is_symbolic(item := settled(item)) else item
 
     for node in traced.nodes:
         if node in found or (node.target is operator.getitem and not node.users):

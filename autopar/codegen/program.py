@@ -4,46 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from autopar import ops
-from autopar.codegen.backend.flexible import Library
-from autopar.codegen.emit import Emitted, Emitter, Routine
+from autopar.codegen.emit import Emitter, Routine
 from autopar.codegen.link import Linker
-from autopar.codegen.transfers import Tier
 from autopar.ir.graph import Role
 from autopar.ir.layout import P, R
 from autopar.ir.plan import PlanData
-from autopar.schedule.instructions import Local, Schedule
-from autopar.schedule.lower import lower
-from autopar.schedule.order import without_tangents
+from autopar.schedule.instructions import BACKWARD, FORWARD, Local, Schedule
+from autopar.schedule.lower import without_tangents
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
-def link(
-    code: Emitted, plan: PlanData, device: torch.device, library: Library | None = None, tier: Tier | None = None
-) -> "Program":
-    """With a `library`, fused groups take their sizes as arguments, and are compiled once for all sizes."""
-    return WholeProgram(code, plan, linker_for(plan, code.schedule, code.emitter, device, library, tier))
-
-
-def linker_for(
-    plan: PlanData,
-    schedule: Schedule,
-    emitter: Emitter,
-    device: torch.device,
-    library: Library | None,
-    tier: Tier | None,
-) -> Linker:
-    spare = plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0)
-    is_symbolic = schedule.graph.symbols is not None
-    return Linker(device, max(0, spare), library, emitter.backend, is_symbolic, tier, emitter.place.shares_memory)
-
-
 class Program(ABC):
-    """Each of its two passes takes a list and empties it. The tensors come in the order of these lists of ports:
+    """The forward and the backward pass of a step on one device.
+
+    Each takes a list and empties it. The tensors come in the order of these lists of ports:
 
     forward:  `reads`, then `seeds`  ->  `outputs`, `updates`, then what it keeps
     backward: `rereads`, `reseeds`, what forward kept, then `tangents`  ->  `gradients`
@@ -68,6 +46,7 @@ class Program(ABC):
         self.fetched = frozenset(port for port, name in names.items() if name in offload.parameters)
         """The parameters that it takes as handles, and whose gradients it returns so."""
         self.stepped_away = frozenset(port for port, name in names.items() if name in offload.optimizer)
+        """The parameters whose optimizer state is offloaded."""
         self.input_layouts = {port: local.layout for port, local in ports(Role.INPUT).items()}
         self.output_layouts = [local.layout for local in outputs.values()]
         self.deferred = {port: local.layout for port, local in gradients.items() if P in local.layout}
@@ -90,26 +69,31 @@ class Program(ABC):
         """The modules that the passes call, and then each distinct piece of code."""
 
 
-class WholeProgram(Program):
-    """For a step that takes all rows at once. Each pass is one module."""
+class WholeBatchProgram(Program):
+    """The program of one stage with one microbatch, whose forward task and backward task are its two passes.
+
+    With nothing to do between tasks it needs no `Stage`. So what forward keeps is plain tensors, which a CUDA graph
+    can hold on to, and backward takes only the inputs that it reads.
+    """
 
     forward: fx.GraphModule
 
-    def __init__(self, code: Emitted, plan: PlanData, linker: Linker) -> None:
-        super().__init__(code.schedule, plan, linker)
-        self._emitter, inputs, seeds, ports = code.emitter, self._inputs, self._seeds, code.schedule.ports
-        self.reads, self.seeds = _read_by(code.forward, inputs), _read_by(code.forward, seeds)
-        self.rereads, self.reseeds = _read_by(code.backward, inputs), _read_by(code.backward, seeds)
+    def __init__(self, schedule: Schedule, plan: PlanData, emitter: Emitter, linker: Linker) -> None:
+        super().__init__(schedule, plan, linker)
+        self._emitter, inputs, seeds, ports = emitter, self._inputs, self._seeds, schedule.ports
+        code = emitter.emit(schedule)
+        forward, backward = code.get(FORWARD, ()), code.get(BACKWARD, ())
+        self.reads, self.seeds = _read_by(forward, inputs), _read_by(forward, seeds)
+        self.rereads, self.reseeds = _read_by(backward, inputs), _read_by(backward, seeds)
         given = [*(inputs[port] for port in self.reads), *(seeds[port] for port in self.seeds)]
-        returned = [*ports(Role.OUTPUT).values(), *ports(Role.UPDATE).values(), *self.schedule.kept]
-        self.forward = linker.link("Forward", code.forward, given, returned)
-        self._backwards = {frozenset[int](): self._link_backward(code.backward, frozenset())}
+        returned = [*ports(Role.OUTPUT).values(), *ports(Role.UPDATE).values(), *schedule.kept]
+        self.forward = linker.link("Forward", forward, given, returned)
+        self._backwards = {frozenset[int](): self._link_backward(backward, frozenset())}
 
     def backward(self, absent: frozenset[int]) -> fx.GraphModule:
         if absent not in self._backwards:
-            whole = self.schedule
-            pruned = lower(whole.graph, whole.decisions, without_tangents(whole.order, absent))
-            self._backwards[absent] = self._link_backward(self._emitter.emit(pruned).backward, absent)
+            code = self._emitter.emit(without_tangents(self.schedule, absent))
+            self._backwards[absent] = self._link_backward(code.get(BACKWARD, ()), absent)
         return self._backwards[absent]
 
     @property

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar.codegen.backend.cpu.convolutions import CONVOLUTIONS
+from autopar.codegen.backend.cpu.vectors import FEW_ROWS
+from autopar.codegen.backend.cuda.kernels import SUBSTITUTES, absorb_neighbours
+from autopar.codegen.backend.cuda.matmuls import fold_into_matmuls, with_odd_sizes
+from autopar.codegen.fakes import Spec, fakes
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
 from autopar.codegen.peephole.float8 import share_casts
-from autopar.codegen.peephole.formats import CHANNELS_LAST, ON_A_CPU
+from autopar.codegen.peephole.formats import CHANNELS_LAST
 from autopar.codegen.peephole.fusion import fuse
 from autopar.codegen.peephole.inplace import accumulate_matmuls, drop_copies
-from autopar.codegen.peephole.kernels import SUBSTITUTES, absorb_neighbours
-from autopar.codegen.peephole.products import fold_into_matmuls, with_odd_sizes
 from autopar.codegen.peephole.reshapes import has_known_strides, merge_reshapes, merge_transposes
-from autopar.codegen.peephole.vectors import FEW_ROWS
 from autopar.codegen.peephole.waits import fill_waits
-from autopar.ir.layout import Shape
 from autopar.ir.sizes import Symbols, fake_mode
 from autopar.ops import float8, packing
 from autopar.schedule.instructions import Local
@@ -40,18 +41,6 @@ class Code:
     @property
     def outputs(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.module.graph.output_node().args[0]]  # type: ignore[union-attr]
-
-
-Spec = tuple[Shape, tuple[int, ...] | None, torch.dtype]
-"""A shape, strides unless it is contiguous, and a dtype."""
-
-
-def for_device(graph: fx.Graph, device: torch.device) -> fx.Graph:
-    """Make code that was traced on the CPU create its tensors on `device`. It changes the graph in place."""
-    for node in graph.nodes:
-        if node.kwargs.get("device") is not None:
-            node.update_kwarg("device", device)
-    return graph
 
 
 @dataclass(frozen=True)
@@ -77,7 +66,7 @@ class Tracer:
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
         if self.is_tuned:
             return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST, **narrow}
-        return {**ops.DEFINITIONS, **narrow, **(ON_A_CPU | FEW_ROWS if self.fuses else {})}
+        return {**ops.DEFINITIONS, **narrow, **(CONVOLUTIONS | FEW_ROWS if self.fuses else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, self._mode)
@@ -128,13 +117,3 @@ class Tracer:
             merge_transposes(module.graph)
             module.recompile()
         return Code(name, module)
-
-
-def fakes(specs: Sequence[Spec], mode: _torch.FakeTensorMode) -> list[Tensor]:
-    with _torch.clean_slate(), mode:
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            if strides
-            else torch.empty(shape, dtype=dtype, device="cpu")
-            for shape, strides, dtype in specs
-        ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.analysis.conversions import Move
 from autopar.analysis.cost import BUCKETED_BYTES
-from autopar.codegen import immediate
+from autopar.codegen.backend.cpu import immediate
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
@@ -114,12 +114,8 @@ def _flattened(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
 def _send(collective: Collective, place: Place) -> Tensor:
     if not place.groups:
         return _pretend(collective, place.mesh[collective.axis])
-    x, size, own, group = (
-        collective.tensor,
-        place.mesh[collective.axis],
-        place.coordinate[collective.axis],
-        place.groups[collective.axis],
-    )
+    x, axis = collective.tensor, collective.axis
+    size, own, group = place.mesh[axis], place.coordinate[axis], place.groups[axis]
     c10d: Any = immediate if place.shares_memory and size > 1 and not x.requires_grad else _torch.collectives
     match collective.move, place.device == "cpu" and size <= FEW:
         case Move.ALL_REDUCE, _:
@@ -140,13 +136,10 @@ def _send(collective: Collective, place: Place) -> Tensor:
 def _pretend(collective: Collective, size: int) -> Tensor:
     """A result of the right size, as if every device had sent the same."""
     x = collective.tensor
-    x = (
-        x.expand(size, *x.shape)
-        if collective.move is Move.ALL_GATHER
-        else x[0]
-        if collective.move is Move.REDUCE_SCATTER
-        else x
-    )
+    if collective.move is Move.ALL_GATHER:
+        x = x.expand(size, *x.shape)
+    elif collective.move is Move.REDUCE_SCATTER:
+        x = x[0]
     return x.clone(memory_format=torch.contiguous_format)
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autopar import _torch
-from autopar.codegen.immediate import SHARED
+from autopar.codegen.backend.cpu.immediate import SHARED
 from autopar.codegen.transport import Place
 from autopar.distributed.control_backend import control_group
 from autopar.distributed.control_group import Meeting

@@ -159,9 +159,9 @@ def pipeline_entry(schedule: Schedule, timing: Timing, footprint: Footprint, reg
     if pipeline is None or split is None:
         return None
     stages = []
-    for peak, turns in zip(footprint.stages, timing.turns, strict=True):
-        shown = [(turn, start, end) for turn, start, end in turns if end > start and turn.job.work in "FBW"]
-        work = "".join("O" if turn.number < 0 else turn.job.work for turn, _, _ in shown)
+    for peak, actions in zip(footprint.stages, timing.actions, strict=True):
+        shown = [(x, start, end) for x, start, end in actions if end > start and x.task.computation in "FBW"]
+        work = "".join("O" if action.microbatch < 0 else action.task.computation for action, _, _ in shown)
         starts, ends = (tuple(float(f"{each[side]:.5g}") for each in shown) for side in (1, 2))
         stages.append(StageEntry(peak, work, starts, ends))
     homes = dict(pipeline.homes)

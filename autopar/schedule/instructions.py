@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from autopar.ir.decisions import Compression, Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value, When
@@ -156,31 +156,40 @@ class Segment:
         return (self.body,) if isinstance(self.body, Loop) else self.body
 
 
-class Work(StrEnum):
+class Computation(StrEnum):
     FORWARD = "F"
     BACKWARD = "B"
-    WEIGHTS = "W"  # the part of a backward pass that no other span waits for
+    WEIGHTS = "W"  # the part of a backward pass that no other virtual stage waits for
     RETURN = "R"  # of the outputs and updates
     FINISH = "G"  # the return of the gradients
 
 
-class Job(NamedTuple):
+class TaskId(NamedTuple):
     """The name of a task. One that is `SHARED` runs on every stage."""
 
-    work: Work
+    computation: Computation
     when: When
-    span: int
+    virtual_stage: int
+
+    @property
+    def is_forward(self) -> bool:
+        """Whether it belongs to the model's call, and not to the script's `backward()`."""
+        return self.computation in (Computation.FORWARD, Computation.RETURN)
+
+
+FORWARD, BACKWARD = (TaskId(each, When.EACH, 0) for each in (Computation.FORWARD, Computation.BACKWARD))
+"""The two tasks that compute in a step without microbatches, which is one stage with one microbatch."""
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """What a stage runs at a stretch: one span's forward pass for one microbatch, for one."""
+    """What a stage runs at a stretch, such as one virtual stage's forward pass for one microbatch."""
 
     segments: tuple[Segment, ...]
     windows: tuple[Run, ...] = ()
-    """These are cut before the segments run."""
+    """These cut a microbatch's rows out of the batch, before the segments run."""
     joins: tuple[Run, ...] = ()
-    """And these are filled afterwards."""
+    """These put its rows into a result for the whole batch, afterwards."""
     returned: tuple[Local, ...] = ()
 
     @cached_property
@@ -189,17 +198,14 @@ class Task:
 
     @cached_property
     def totals(self) -> dict[Local, str]:
-        """With what combines them."""
+        """The tensors that it adds a microbatch's part to, each with the operation that combines the parts."""
         instructions = (each for segment in self.segments for each in segment.instructions)
         return {each.inputs[0]: each.op for each in instructions if isinstance(each, Accumulate)}
 
     @cached_property
-    def inputs(self) -> tuple[Local, ...]:
+    def inputs(self) -> set[Local]:
         """What it reads of other tasks' results and of the step's inputs."""
-        own = {*self.made, *self.totals, *(run.outputs[0] for run in self.windows)}
-        steps: tuple[Run | Segment, ...] = (*self.windows, *self.segments, *self.joins)
-        read = chain(*(step.inputs for step in steps), self.returned)
-        return tuple(dict.fromkeys(local for local in read if local not in own))
+        return needed_before((*self.windows, *self.segments, *self.joins), self.returned).difference(self.totals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,13 +215,11 @@ class Schedule:
     graph: Graph
     decisions: Decisions
     order: Order
-    forward: tuple[Segment, ...]
-    backward: tuple[Segment, ...]
-    """Where regions nest, this repeats some of the forward segments."""
+    tasks: Mapping[TaskId, Task]
+    """With microbatches, schedule/pipeline/ puts them in order. Where regions nest, `BACKWARD` repeats some of
+    `FORWARD`'s segments."""
     deferred: tuple[Convert, ...] = ()
     """With gradient accumulation, the all-reduces that wait for the last backward pass."""
-    tasks: Mapping[Job, Task] = field(default_factory=dict)
-    """With microbatches: the same segments, in the groups that schedule/pipeline/schedule.py puts in order."""
     handles: Mapping[Local, Local] = field(default_factory=dict)
     """For each tensor that is offloaded, what stands for it meanwhile."""
     abridged: Sequence[Sequence[int]] = ()
@@ -235,8 +239,8 @@ class Schedule:
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        """Each once."""
-        return tuple(dict.fromkeys((*self.forward, *self.backward)))
+        """All tasks' segments, each once."""
+        return tuple(dict.fromkeys(segment for task in self.tasks.values() for segment in task.segments))
 
     @cached_property
     def readers(self) -> Counter[Local]:
@@ -254,15 +258,26 @@ class Schedule:
     @cached_property
     def kept(self) -> tuple[Local, ...]:
         """The activations: what the forward pass computes and the backward pass reads."""
-        needed = needed_before(self.backward)
-        return tuple(local for segment in self.forward for local in segment.outputs if local in needed)
+        needed = set[Local]().union(*(task.inputs for each, task in self.tasks.items() if not each.is_forward))
+        forward = (task for each, task in self.tasks.items() if each.is_forward)
+        return tuple(local for task in forward for local in task.made if local in needed)
 
     def ports(self, *roles: Role) -> dict[int, Local]:
         """The ends with these roles, by port."""
         return dict(sorted((node.port, local) for node, local in self.ends.items() if node.role in roles))
 
 
-def needed_before(segments: Sequence[Segment], results: Sequence[Local] = ()) -> set[Local]:
+class Wired(Protocol):
+    """Anything that reads and makes tensors: an instruction, a segment, or its code."""
+
+    @property
+    def inputs(self) -> Sequence[Local]: ...
+
+    @property
+    def outputs(self) -> Sequence[Local]: ...
+
+
+def needed_before(segments: Sequence[Wired], results: Sequence[Local] = ()) -> set[Local]:
     """The tensors that must exist before `segments` run, if `results` must exist afterwards."""
     alive = set(results)
     for segment in reversed(segments):

@@ -11,11 +11,11 @@ from autopar.schedule.instructions import (
     Convert,
     ExchangePart,
     Instruction,
-    Job,
     Local,
     Loop,
     Schedule,
     Segment,
+    TaskId,
     Transfer,
     Zeros,
 )
@@ -23,24 +23,26 @@ from autopar.schedule.instructions import (
 
 def listing(schedule: Schedule) -> str:
     graph, mesh, lines = schedule.graph, schedule.decisions.mesh, []
-    passes = {"forward": schedule.forward, "backward": schedule.backward}
-    tasks = {_title(job, schedule): task.segments for job, task in schedule.tasks.items() if task.segments}
-    for title, segments in (tasks or passes).items():
-        lines.append(f"{title}:")
-        for segment in segments:
-            is_replay = title == "backward" and segment.phase < len(graph.regions)
+    for task_id, task in schedule.tasks.items():
+        if task.segments:
+            lines.append(f"{_title(task_id, schedule)}:")
+        for segment in task.segments:
+            again = ", again" if not task_id.is_forward and segment.phase < len(graph.regions) else ""
             name = graph.regions[graph.region_at(segment.phase)].name
-            lines.append(f"  {name}{', again' * is_replay}{_kind(segment)}:")
+            lines.append(f"  {name}{again}{_kind(segment)}:")
             lines += (f"    {line}" for line in _body(segment, mesh))
     if schedule.deferred:
         lines += ["after the last backward pass:", *(f"    {_line(each, mesh)}" for each in schedule.deferred)]
     return "\n".join(lines)
 
 
-def _title(job: Job, schedule: Schedule) -> str:
-    assert (pipeline := schedule.decisions.pipeline) is not None
-    where = "every stage" if job.when is When.SHARED else f"span {job.span} on stage {job.span % pipeline.stages}"
-    return f"{job.work.name.lower()}, {('first', 'before', 'for each microbatch', 'after')[job.when]}, {where}"
+def _title(task_id: TaskId, schedule: Schedule) -> str:
+    computation, when, virtual_stage = task_id
+    if (pipeline := schedule.decisions.pipeline) is None:
+        return computation.name.lower()
+    where = f"virtual stage {virtual_stage} on stage {virtual_stage % pipeline.stages}"
+    timing = ("first", "before", "for each microbatch", "after")[when]
+    return f"{computation.name.lower()}, {timing}, {'every stage' if when is When.SHARED else where}"
 
 
 def _kind(segment: Segment) -> str:

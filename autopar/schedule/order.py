@@ -86,7 +86,7 @@ def _complete(node: Node) -> When:
     return When.EACH if is_marker(node, window) else When.AFTER if is_marker(node, total, joined) else node.when
 
 
-def without_tangents(phases: Order, absent: frozenset[int]) -> Order:
+def with_zeros(phases: Order, absent: frozenset[int]) -> Order:
     """The order for a backward pass in which the outputs at the `absent` ports get no gradient.
 
     Autograd skips what only those gradients would reach. Running it on zeros instead could give 0 * inf.

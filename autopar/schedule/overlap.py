@@ -21,15 +21,15 @@ from autopar.schedule.loops import Looped
 Overlapped = Sequence[Instruction | Loop | ExchangePart]
 
 
-def with_overlap(phases: Sequence[Looped], graph: Graph, mesh: Mesh, spans: Sequence[int] = ()) -> list[Overlapped]:
-    """Nothing moves out of its pass, or out of its region's entry in `spans`."""
+def with_overlap(phases: Sequence[Looped], graph: Graph, mesh: Mesh, virtual_stages: Sequence[int]) -> list[Overlapped]:
+    """The phases with their exchanges moved apart. Nothing leaves its pass, or its region's virtual stage."""
     middle, cast_weights = len(graph.regions), weights(graph)
     readers = Counter(local for phase in phases for instruction in phase for local in instruction.inputs)
     from_forward = {local for phase in phases[:middle] for instruction in phase for local in instruction.outputs}
     before: list[list[ExchangePart]] = [[] for _ in phases]
     after: list[list[ExchangePart | Accumulate]] = [[] for _ in phases]
     rest = []
-    for _, run in groupby(range(len(phases)), lambda i: (i < middle, spans[graph.region_at(i)] if spans else 0)):
+    for _, run in groupby(range(len(phases)), lambda i: (i < middle, virtual_stages[graph.region_at(i)])):
         first, last = (indices := list(run))[0], indices[-1]
         for index in indices:
             phase, ready = phases[index], from_forward if index >= middle else set()

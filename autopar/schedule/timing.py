@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -22,17 +22,17 @@ from autopar.schedule.instructions import (
     Convert,
     ExchangePart,
     Instruction,
-    Job,
     Local,
     Loop,
     Run,
     Schedule,
     Segment,
+    Task,
+    TaskId,
     Transfer,
-    Work,
 )
-from autopar.schedule.pipeline.actions import Place, Turn, play
-from autopar.schedule.pipeline.schedule import Bundle, Course, chart
+from autopar.schedule.pipeline.actions import ONCE, Action, Position, play
+from autopar.schedule.pipeline.schedule import Bundle, PipelineSchedule, schedule_pipeline
 
 TURN = 3e-5
 """Seconds of Python in each turn of a loop."""
@@ -48,69 +48,76 @@ class Timing:
     """Seconds. Communication counts only as far as compute does not hide it."""
     collectives: dict[tuple[str, int], list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     """By kind and axis: the bytes sent and the seconds of each call. Axis -1 is the pipeline's."""
-    turns: Sequence[Sequence[tuple[Turn, float, float]]] = ()
-    """With microbatches: each stage's, with their starts and ends."""
+    actions: Sequence[Sequence[tuple[Action, float, float]]] = ()
+    """With microbatches: each stage's actions, with their starts and ends."""
 
     @property
     def total(self) -> float:
         return sum(self.kinds.values())
 
+    def add(self, kind: str, seconds: float) -> None:
+        self.kinds[kind] = self.kinds.get(kind, 0.0) + seconds
+
 
 def time_step(schedule: Schedule, costs: Costs, options: Options) -> Timing:
-    """One forward and backward pass. With `accumulate=n`, what happens once in n passes counts for an n-th."""
-    if schedule.tasks:
-        return _time_course(chart([schedule]), costs, options)
-    clock, middle = _Clock(schedule, costs, options), len(schedule.graph.regions)
-    for position, segment in enumerate((*schedule.forward, *schedule.backward)):
-        clock.follow(segment, is_replay=position >= len(schedule.forward) and segment.phase < middle)
-    clock.finish_accumulating(schedule.deferred)
-    return clock.timing
+    """The time of one forward and backward pass. With `accumulate=n`, what happens once in n counts for an n-th."""
+    clock = _Clock(schedule, costs, options)
+    if schedule.decisions.pipeline is None:
+        for task_id, task in schedule.tasks.items():
+            clock.follow(task_id, task)
+        clock.finish_accumulating(schedule.deferred)
+        return clock.timing
 
-
-def _time_course(course: Course, costs: Costs, options: Options) -> Timing:
-    """The kinds are those of the busiest stage. What is left of the step, it waits."""
-    (schedule,), actions = course.schedules, course.actions
     assert (split := schedule.graph.microbatches) is not None
-    clock, tasks = _Clock(schedule, costs, options), defaultdict[Job, Timing](Timing)
-    for job, task in schedule.tasks.items():
-        tasks[job] = clock.timing = Timing()
-        for run in (*task.windows, *task.joins):
-            clock.count = schedule.counts[run.outputs[0]]
-            clock.run([run], None, "compute")
-        for segment in task.segments:
-            clock.follow(segment)
+    tasks = defaultdict[TaskId, Timing](Timing)
+    for task_id, task in schedule.tasks.items():
+        clock.timing = tasks[task_id]
+        clock.follow(task_id, task)
         zeroing = sum(costs.moving(x.value.type, x.layout) * schedule.counts[x] for x in task.totals)
-        tasks[job].kinds["compute"] += TASK + zeroing / len(split.sizes)
-    seconds = {job: timing.total for job, timing in tasks.items()}
+        tasks[task_id].add("compute", TASK + zeroing / len(split.sizes))
+    return _time_pipeline(schedule_pipeline([schedule]), tasks, costs)
+
+
+def _time_pipeline(pipeline: PipelineSchedule, tasks: Mapping[TaskId, Timing], costs: Costs) -> Timing:
+    """Play the stages' actions. The kinds are those of the busiest stage, which waits for the rest of the step."""
+    (schedule,), (bundles,), actions = pipeline.schedules, pipeline.bundles, pipeline.actions
+    assert (split := schedule.graph.microbatches) is not None
+    seconds = {task_id: timing.total for task_id, timing in tasks.items()}
 
     @functools.cache
     def sent(bundle: Bundle) -> tuple[float, float]:
-        tensors = (x for x in course.bundles[0][bundle] for _ in range(schedule.counts[x]))
+        """The bytes and the seconds of a message."""
+        tensors = (x for x in bundles[bundle] for _ in range(schedule.counts[x]))
         sizes = [local_bytes(x.value.type, x.layout, costs.mesh) for x in tensors]
         return sum(sizes), sum(costs.sending(size, len(actions)) for size in sizes)
 
-    def duration(place: Place) -> float:
-        job, number = actions[place[0]][place[1]].turn
-        return seconds.get(job, 0.0) * (split.sizes[number % len(split.sizes)] / split.width if number >= 0 else 1)
+    def duration(position: Position) -> float:
+        action = actions[position[0]][position[1]]
+        rows = split.width if action.microbatch == ONCE else split.sizes[action.microbatch % len(split.sizes)]
+        return seconds.get(action.task, 0.0) * (rows / split.width)
 
-    places = (((stage, index), x) for stage, own in enumerate(actions) for index, x in enumerate(own))
-    waits = {place: [(course.sources[m], sent(m.key.bundle)[1]) for m in x.awaits] for place, x in places}
+    waits = {
+        (stage, index): [(pipeline.sources[message], sent(message.key.bundle)[1]) for message in action.awaits]
+        for stage, own in enumerate(actions)
+        for index, action in enumerate(own)
+    }
     times = play(list(map(len, actions)), waits, duration)
+    timed = [
+        [(Action(action.task, action.microbatch), *at) for action, at in zip(*pair, strict=True)]
+        for pair in zip(actions, times, strict=True)
+    ]
+    result = Timing(actions=timed)
     busiest = max(range(len(actions)), key=lambda stage: sum(end - start for start, end in times[stage]))
-    result = Timing(
-        turns=[[(x.turn, *at) for x, at in zip(*pair, strict=True)] for pair in zip(actions, times, strict=True)]
-    )
     for action, (start, end) in zip(actions[busiest], times[busiest], strict=True):
-        job, number = action.turn
-        for kind, amount in tasks[job].kinds.items():
-            is_repeat = number >= len(split.sizes) and job.work is Work.FORWARD and kind == "compute"
-            kind = "recomputation" if is_repeat else kind
-            result.kinds[kind] = result.kinds.get(kind, 0.0) + (amount and amount * (end - start) / seconds[job])
-        for key, calls in tasks[job].collectives.items():
+        is_repeat = action.microbatch >= len(split.sizes) and action.task.is_forward
+        for kind, amount in tasks[action.task].kinds.items():
+            share = amount * (end - start) / seconds[action.task] if amount else 0.0
+            result.add("recomputation" if is_repeat and kind == "compute" else kind, share)
+        for key, calls in tasks[action.task].collectives.items():
             result.collectives[key] += calls
         for message in action.sends:
             result.collectives[SEND, -1].append(sent(message.key.bundle))
-    result.kinds["bubbles"] = max(0.0, max(own[-1][1] for own in times) - result.total) if len(actions) > 1 else 0.0
+    result.add("bubbles", max(0.0, max(own[-1][1] for own in times) - result.total) if len(actions) > 1 else 0.0)
     return result
 
 
@@ -127,7 +134,7 @@ class _Clock:
         self._left: list[dict[Hashable, float]] = [{} for _ in (*costs.mesh, "to the device", "off it")]
 
     def spend(self, kind: str, seconds: float) -> None:
-        self.timing.kinds[kind] = self.timing.kinds.get(kind, 0.0) + seconds * self.count
+        self.timing.add(kind, seconds * self.count)
 
     def work(self, kind: str, seconds: float) -> None:
         """Spend time in which exchanges and transfers progress."""
@@ -137,8 +144,16 @@ class _Clock:
             for exchange, left in queue.items():
                 queue[exchange], spare = max(0.0, left - spare), max(0.0, spare - left)
 
-    def follow(self, segment: Segment, is_replay: bool = False) -> None:
-        phase, self.count = None if is_replay else segment.phase, len(self._schedule.stands_for[segment.phase])
+    def follow(self, task_id: TaskId, task: Task) -> None:
+        for run in (*task.windows, *task.joins):
+            self.count = self._schedule.counts[run.outputs[0]]
+            self.run([run], None, "compute")
+        for segment in task.segments:
+            self.count = len(self._schedule.stands_for[segment.phase])
+            is_replay = not task_id.is_forward and segment.phase < len(self._graph.regions)
+            self._segment(segment, None if is_replay else segment.phase)
+
+    def _segment(self, segment: Segment, phase: int | None) -> None:
         if isinstance(segment.body, ExchangePart):
             self.exchange(segment.body)
         elif isinstance(segment.body, Transfer):
@@ -155,11 +170,12 @@ class _Clock:
         for instruction in instructions:
             if isinstance(instruction, Convert):
                 for type, hop in _hops(instruction, self._costs):
-                    seconds, is_sent = self._hop(type, hop), hop.move.is_collective
-                    hidden, spare = (
-                        (min(spare, seconds * self._costs.hardware.overlap), 0.0) if is_sent else (0.0, spare)
-                    )
-                    self.spend("communication" if is_sent else "compute", seconds - hidden)
+                    seconds = self._hop(type, hop)
+                    if hop.move.is_collective:
+                        self.spend("communication", seconds - min(spare, seconds * self._costs.hardware.overlap))
+                        spare = 0.0
+                    else:
+                        self.spend("compute", seconds)
             elif isinstance(instruction, Run):
                 if self._fills and is_weights_gradient(self._graph, instruction.node):
                     spare = self._costs.compute(instruction.node, instruction.strategy)
@@ -173,7 +189,8 @@ class _Clock:
         self.spend("communication", sum(queue.pop(exchange, 0.0) for queue in self._left))
         for instruction in exchange.instructions:
             if isinstance(instruction, Run):
-                self.run([] if part.index else [instruction], self._graph.phase[instruction.node])
+                if not part.index:
+                    self.run([instruction], self._graph.phase[instruction.node])
                 continue
             hops = list(_hops(instruction, self._costs))
             collectives = [(type, hop) for type, hop in hops if hop.move.is_collective]
@@ -181,8 +198,9 @@ class _Clock:
                 seconds, queue = self._hop(type, hop, exchanged=True), self._left[hop.axis]
                 self.spend("communication", seconds * (1 - hidden))
                 queue[exchange] = queue.get(exchange, 0.0) + seconds * hidden
-            for type, hop in () if part.index else hops:
-                self.spend("compute", 0 if hop.move.is_collective else self._hop(type, hop))
+            for type, hop in hops:
+                if not part.index and not hop.move.is_collective:
+                    self.spend("compute", self._hop(type, hop))
 
     def finish_accumulating(self, deferred: Sequence[Convert]) -> None:
         share = 1 / self._options.accumulate
@@ -193,7 +211,7 @@ class _Clock:
                 self.spend("communication", self._hop(type, hop, exchanged=True, share=share))
 
     def _transfer(self, segment: Segment, transfer: Transfer) -> None:
-        hardware, queue = self._costs.hardware, self._left[-1 - transfer.fetches]
+        hardware, queue = self._costs.hardware, self._left[-2 if transfer.fetches else -1]
         if transfer.is_start:
             size = sum(local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
             seconds = size / hardware.host_bandwidth + len(segment.outputs) * hardware.kernel_latency
@@ -260,6 +278,6 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
                 once += 2 * moving(local)
         if isinstance(instruction, Convert):
             turn += sum(costs.latency(hop) for _, hop in _hops(instruction, costs))
-        elif call:
-            turn += 0 if costs.fused.issuperset(instruction.node.results) else costs.hardware.kernel_latency
+        elif call and not costs.fused.issuperset(instruction.node.results):
+            turn += costs.hardware.kernel_latency
     return once + (loop.count - 1) * turn

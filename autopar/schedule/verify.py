@@ -1,5 +1,6 @@
 """Checking a schedule against its graph, before any code is emitted for it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from autopar.analysis.rules.microbatches import is_marker
@@ -32,26 +33,24 @@ def verify(schedule: Schedule) -> Schedule:
 
 
 def _faults(schedule: Schedule) -> Iterator[str]:
-    yield from _tasks(schedule) if schedule.tasks else _passes(schedule)
+    yield from _tasks(schedule)
     yield from _nodes(schedule)
 
 
 def _tasks(schedule: Schedule) -> Iterator[str]:
-    """schedule/pipeline/schedule.py checks what passes between them."""
-    for task in schedule.tasks.values():
-        yield from _dataflow(task.segments, {*task.inputs, *task.totals, *(x.outputs[0] for x in task.windows)})
-
-
-def _passes(schedule: Schedule) -> Iterator[str]:
-    given = {local for node, local in schedule.ends.items() if node.results and node.role is not Role.TANGENT}
-    alive = set(given)
-    yield from _dataflow(schedule.forward, alive)
-    returned = set(schedule.ports(Role.OUTPUT).values()) | set(schedule.ports(Role.UPDATE).values())
-    yield from (f"forward does not return {local.value.name}" for local in returned - alive)
-
-    alive = {*given, *schedule.kept, *schedule.ports(Role.TANGENT).values()}
-    yield from _dataflow(schedule.backward, alive)
-    yield from (f"backward does not return {x.value.name}" for x in set(schedule.ports(Role.GRADIENT).values()) - alive)
+    """Each task reads only the step's inputs and other tasks' results, and forward reads nothing of backward's."""
+    makers: Counter[Local] = Counter()
+    for is_forward in (True, False):
+        tasks = [task for task_id, task in schedule.tasks.items() if task_id.is_forward == is_forward]
+        makers.update(
+            x for node, x in schedule.ends.items() if node.results and (node.role is Role.TANGENT) != is_forward
+        )
+        for task in tasks:
+            makers.update((*task.made, *task.totals, *(run.outputs[0] for run in task.joins)))
+        for task in tasks:
+            missing = (x for x in task.inputs if makers[x] == (1 if x in task.made else 0))
+            yield from sorted(f"{x.value.name} is needed before it is made" for x in missing)
+            yield from _dataflow(task.segments)
 
 
 def _nodes(schedule: Schedule) -> Iterator[str]:
@@ -75,11 +74,10 @@ def _nodes(schedule: Schedule) -> Iterator[str]:
             yield f"{node.name} is not split as {other.name} is"
 
 
-def _dataflow(segments: Sequence[Segment], alive: set[Local]) -> Iterator[str]:
-    """Nothing is read before it is made, and each exchange is finished in order. Adds what is made to `alive`."""
+def _dataflow(segments: Sequence[Segment]) -> Iterator[str]:
+    """No segment reads a tensor that it neither takes nor has made, and each exchange is finished in order."""
     started: dict[Exchange, tuple[int, set[Local]]] = {}
     for segment in segments:
-        yield from (f"{x.value.name} is passed on before it is made" for x in segment.inputs if x not in alive)
         inside = {*segment.inputs, *(segment.outputs if isinstance(segment.body, Transfer) else ())}
         if isinstance(part := segment.body, ExchangePart):
             due, inside = started.pop(part.exchange, (0, inside))
@@ -91,7 +89,6 @@ def _dataflow(segments: Sequence[Segment], alive: set[Local]) -> Iterator[str]:
             yield from (f"{x.value.name} is read before it is made" for x in instruction.inputs if x not in inside)
             inside.update(instruction.outputs)
         yield from (f"{x.value.name} is returned but not made" for x in segment.outputs if x not in inside)
-        alive.update(segment.outputs)
     if started:
         yield "an exchange is never waited for"
 

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autopar_kernels as kernels
 from autopar import ops
-from autopar.codegen.emit import emit
+from autopar.codegen.emit import Emitter
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.transport import Place
 from autopar.compiler.tracing import trace
@@ -86,11 +86,9 @@ def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole
     options = Options(precision="bf16")
     traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
     plan = make_plan(traced, (1,), PRESETS["h100"], options)
-    emitted = emit(schedule_of(traced.graph, plan), Place.first((1,), "cuda"), "inductor")
-    early, late = emitted.forward, emitted.backward
-    codes = [
-        code for s in (*early, *late) for code in (s.code.bodies.values() if hasattr(s.code, "bodies") else [s.code])
-    ]
+    tasks = Emitter(Place.first((1,), "cuda"), "inductor").emit(schedule_of(traced.graph, plan))
+    emitted = [routine.code for task in tasks.values() for routine in task]
+    codes = [code for each in emitted for code in (each.bodies.values() if hasattr(each, "bodies") else [each])]
     nodes = [node for code in codes for module in code.module.modules() for node in module.graph.nodes]
     assert {node.target for node in nodes} >= {*kernels.REFERENCES, torch.ops.autopar.attention.default}
     shapes = {tuple(tensor.shape) for node in nodes for tensor in tensors(node)}

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from autopar import _torch
-from autopar.codegen.peephole.vectors import FEW_ROWS
+from autopar.codegen.backend.cpu.vectors import FEW_ROWS
 from autopar.ops import attention
 from autopar.ops.packing import multiplied, pack, packed_mm, unpack
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from autopar.codegen import immediate
+from autopar.codegen.backend.cpu import immediate
 from autopar.distributed.shared_memory import BUFFER, shared_group
 from autopar.distributed.world import join
 from tests.models import Stack

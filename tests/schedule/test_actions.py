@@ -1,4 +1,4 @@
-"""No order of turns deadlocks, and the verifier would notice one that did."""
+"""No order of actions deadlocks, and the verifier would notice one that did."""
 
 import itertools
 
@@ -11,28 +11,39 @@ from autopar.ir.decisions import Passes, Pipeline
 from autopar.ir.graph import When
 from autopar.planner.bind import bind
 from autopar.report.page import page
-from autopar.schedule.instructions import Work
+from autopar.schedule.instructions import Computation
 from autopar.schedule.listing import listing
 from autopar.schedule.lower import lower
-from autopar.schedule.pipeline.actions import Deadlock, in_flight, play, turns_of
-from autopar.schedule.pipeline.schedule import chart, verify_course
+from autopar.schedule.pipeline.actions import Deadlock, actions_of, in_flight, play
+from autopar.schedule.pipeline.schedule import schedule_pipeline, verify_pipeline
 from tests.models import Lambda, Stack
 
 
 def played(stages, depth, count, schedule, passes=Passes.EARLY):
     """The step's length if F, B and W each take one unit, or without W, B two."""
     pipeline, last = Pipeline(stages, tuple(range(stages * depth)), {}, schedule, passes), stages * depth - 1
-    turns = [[x for x in turns_of(pipeline, count, s) if x.job.when is When.EACH] for s in range(stages)]
-    at = {(x.job.work, x.job.span, x.number): (s, i) for s, own in enumerate(turns) for i, x in enumerate(own)}
+    actions = [[x for x in actions_of(pipeline, count, s) if x.task.when is When.EACH] for s in range(stages)]
+    at = {
+        (x.task.computation, x.task.virtual_stage, x.microbatch): (s, i)
+        for s, own in enumerate(actions)
+        for i, x in enumerate(own)
+    }
     waits = {}
-    for (work, span, number), place in at.items():
+    for (work, span, microbatch), place in at.items():
         needs = {"F": [("F", span - 1)], "B": [("F", last), ("B", span + 1)], "W": [("B", span)]}[work]
-        waits[place] = [(at[w, s, number], 0) for w, s in needs if 0 <= s <= last]
-    for stage, own in enumerate(turns if passes is Passes.EARLY else ()):
-        held = max(itertools.accumulate({Work.FORWARD: 1, Work.WEIGHTS: -1}.get(x.job.work, 0) for x in own))
+        waits[place] = [(at[w, s, microbatch], 0) for w, s in needs if 0 <= s <= last]
+    for stage, own in enumerate(actions if passes is Passes.EARLY else ()):
+        held = max(
+            itertools.accumulate(
+                {Computation.FORWARD: 1, Computation.WEIGHTS: -1}.get(x.task.computation, 0) for x in own
+            )
+        )
         assert held <= in_flight(pipeline, count, stage) * depth + 1e-9
     costs = {"F": 1, "B": 1, "W": 1} if schedule == "zero-bubble" else {"F": 1, "B": 2, "W": 0}
-    return max(own[-1][1] for own in play(list(map(len, turns)), waits, lambda p: costs[turns[p[0]][p[1]].job.work]))
+    return max(
+        own[-1][1]
+        for own in play(list(map(len, actions)), waits, lambda p: costs[actions[p[0]][p[1]].task.computation])
+    )
 
 
 def test_every_order_ends():
@@ -55,11 +66,11 @@ def test_a_plan_shows_its_pipeline_and_a_wrong_order_is_found():
     assert plan.pipeline.predicted[1].work.strip("O") == "FFBFBWFBWBWW"
     assert "4 microbatches of 2 rows go through 3 stages" in str(plan) and page(plan).count('class="weights"') == 13
     schedule = lower(graph := traced.graph_for(plan), bind(plan, graph))
-    assert "weights, for each microbatch, span 2 on stage 2" in listing(schedule)
-    course = verify_course(chart([schedule]))
-    own = course.actions[0]
+    assert "weights, for each microbatch, virtual stage 2 on stage 2" in listing(schedule)
+    pipeline = verify_pipeline(schedule_pipeline([schedule]))
+    own = pipeline.actions[0]
     late = next(action for action in own if action.posts)
     early = next(action for action in own if action.sends)
-    early.posts.append(late.posts.pop(0))  # before the turn that its message depends on, which may wait for the device
+    early.posts.append(late.posts.pop(0))  # before the action that its message depends on, which may block
     with pytest.raises(Deadlock):
-        verify_course(course)
+        verify_pipeline(pipeline)

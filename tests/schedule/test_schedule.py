@@ -9,7 +9,7 @@ from torch import nn
 
 from autopar.api import traced_plan
 from autopar.codegen.transport import Place
-from autopar.schedule.instructions import ExchangePart
+from autopar.schedule.instructions import BACKWARD, FORWARD, ExchangePart
 from autopar.schedule.listing import listing
 from autopar.schedule.verify import verify
 from tests.models import Stack
@@ -32,12 +32,17 @@ def without(segments, is_dropped):
     return tuple(segment for segment in segments if segment is not dropped)
 
 
+def changed(schedule, task_id, change):
+    task = schedule.tasks[task_id]
+    return replace(schedule, tasks={**schedule.tasks, task_id: replace(task, segments=change(task.segments))})
+
+
 FAULTS = {
-    "is passed on before it is made": lambda s: replace(s, forward=s.forward[::-1]),
-    "passed on before it is made|never waited for": lambda s: replace(
-        s, backward=without(s.backward[::-1], lambda x: isinstance(x.body, ExchangePart) and x.body.is_last)[::-1]
+    "is needed before it is made": lambda s: changed(s, FORWARD, lambda segments: segments[::-1]),
+    "needed before it is made|never waited for": lambda s: changed(
+        s, BACKWARD, lambda all: without(all[::-1], lambda x: isinstance(x.body, ExchangePart) and x.body.is_last)[::-1]
     ),
-    "forward does not return": lambda s: replace(s, forward=s.forward[:-1]),
+    "output0 is needed before it is made": lambda s: changed(s, FORWARD, lambda segments: segments[:-1]),
 }
 
 

@@ -2,25 +2,25 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from autopar.analysis.compression import RANK, is_low_rank
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.memory import Footprint, optimizer_scratch
 from autopar.analysis.offloading import PIECE, PIECES_IN_FLIGHT
-from autopar.codegen.emit import Emitter
+from autopar.codegen.emit import Emitter, Routine
 from autopar.codegen.memory.ledger import Alive, Ledger, follow
-from autopar.codegen.memory.stages import follow_stage
+from autopar.codegen.memory.pipeline import follow_actions
 from autopar.codegen.memory.storages import profile
 from autopar.codegen.transport import Place
 from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.layout import local_shape
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
-from autopar.schedule.instructions import Convert, Local, Schedule, needed_before
+from autopar.schedule.instructions import BACKWARD, FORWARD, Convert, Local, Schedule, TaskId, needed_before
 from autopar.schedule.pipeline.actions import in_flight
-from autopar.schedule.pipeline.schedule import Course, chart
+from autopar.schedule.pipeline.schedule import schedule_pipeline
 
 _RETURNED = {Role.OUTPUT: "outputs", Role.GRADIENT: "gradients"}
 
@@ -38,45 +38,38 @@ class Simulator:
         self._profile = functools.cache(functools.partial(profile, device=device))
 
     def __call__(self, schedule: Schedule) -> Footprint:
-        if schedule.tasks:
-            return self._pipelined(chart([schedule]))
-        code = self._emitter.emit(schedule)
-        ends = {local: node for node, local in schedule.ends.items()}
-        ledger = self._opened(schedule, ends)
-        kinds = {local: _RETURNED[node.role] for local, node in ends.items() if node.role in _RETURNED}
-        updates, kept = schedule.ports(Role.UPDATE), needed_before(schedule.backward, list(kinds))
+        """The peaks of the stage that needs the most, phase by phase."""
+        pipeline = schedule_pipeline([schedule]) if schedule.decisions.pipeline else None
+        stages = []
+        for stage, ends in enumerate(_ends_by_stage(schedule)):
+            ledger, code = self._opened(schedule, ends), self._emitter.emit(schedule, stage)
+            if pipeline:
+                follow_actions(pipeline, stage, code, ledger, self._profile)
+            else:
+                self._follow_passes(schedule, code, ledger)
+            stages.append(self._closed(ledger, schedule, ends, stage))
+        phases = tuple(map(max, zip(*(each.phases for each in stages), strict=True)))
+        kinds, host = max(stages, key=lambda each: each.peak).kinds, max(each.host for each in stages)
+        return Footprint(phases, kinds, tuple(each.peak for each in stages) if pipeline else (), host)
+
+    def _follow_passes(self, schedule: Schedule, code: Mapping[TaskId, Sequence[Routine]], ledger: Ledger) -> None:
+        """Add a step without microbatches to the ledger. Autograd, and not a `Stage`, holds what passes between."""
+        kinds = {local: kind for role, kind in _RETURNED.items() for local in schedule.ports(role).values()}
+        forward, backward = code.get(FORWARD, ()), code.get(BACKWARD, ())
+        updates, kept = schedule.ports(Role.UPDATE), needed_before(backward, list(kinds))
         alive: Alive = {}
         for port, local in schedule.ports(Role.PARAMETER, Role.INPUT).items():
             if port in updates and local in kept:  # backward reads a copy from before the update
                 alive[local] = "activations", self._size(local)
                 ledger.change("activations", self._total(schedule, [local]))
-        for phase, effect in follow(schedule, code.forward, alive, [*kept, *updates.values()], kinds, self._profile):
+        for phase, effect in follow(schedule, forward, alive, [*kept, *updates.values()], kinds, self._profile):
             ledger.apply(phase, effect)
         for local in updates.values():
             kind, size = alive.pop(local)
             ledger.change(kind, -size * schedule.counts[local])
-        tangents = self._total(schedule, schedule.ports(Role.TANGENT).values())
-        ledger.add("tangents", "outputs", tangents)  # autograd holds them
-        for phase, effect in follow(schedule, code.backward, alive, kinds, kinds, self._profile):
+        ledger.add("tangents", "outputs", self._total(schedule, schedule.ports(Role.TANGENT).values()))
+        for phase, effect in follow(schedule, backward, alive, kinds, kinds, self._profile):
             ledger.apply(phase, effect)
-        return self._closed(ledger, schedule, ends, 1)
-
-    def _pipelined(self, course: Course) -> Footprint:
-        (schedule,), stages = course.schedules, []
-        assert (pipeline := schedule.decisions.pipeline) and (split := schedule.graph.microbatches)
-        ends: list[dict[Local, Node]] = [{} for _ in range(pipeline.stages)]
-        for node, local in schedule.ends.items():
-            owner = pipeline.homes.get((schedule.graph.parameter_of(node) or node).name)
-            for own in ends if owner is None else [ends[owner]]:
-                own[local] = node
-        for stage, own in enumerate(ends):
-            ledger = self._opened(schedule, own)
-            follow_stage(course, stage, self._emitter.emit_stage(schedule, stage), ledger, self._profile)
-            held = in_flight(pipeline, len(split.sizes), stage) / pipeline.stages
-            stages.append(self._closed(ledger, schedule, own, held))
-        phases = tuple(map(max, zip(*(each.phases for each in stages), strict=True)))
-        kinds, host = max(stages, key=lambda each: each.peak).kinds, max(each.host for each in stages)
-        return Footprint(phases, kinds, tuple(each.peak for each in stages), host)
 
     def _opened(self, schedule: Schedule, ends: dict[Local, Node]) -> Ledger:
         """A ledger of what is on the device before the step."""
@@ -94,8 +87,8 @@ class Simulator:
             ledger.add("accumulated", "gradients", self._total(schedule, trained))
         return ledger
 
-    def _closed(self, ledger: Ledger, schedule: Schedule, ends: dict[Local, Node], held: float) -> Footprint:
-        """The footprint with the optimizer's step. `held` is how many times the activations a device has offloaded."""
+    def _closed(self, ledger: Ledger, schedule: Schedule, ends: dict[Local, Node], stage: int) -> Footprint:
+        """A stage's footprint, with the optimizer's step and what it has offloaded."""
         ledger.free(["tangents", "accumulated"])
         offload, trained = schedule.decisions.offload, _trained(schedule.graph, ends)
         offloaded = [local for local in trained if ends[local].name in offload.optimizer]
@@ -114,6 +107,8 @@ class Simulator:
         host = self._total(schedule, state) + self._optimizer_state(schedule, offloaded)
         if self._options.accumulate > 1:
             host += self._total(schedule, (x for x in state if ends[x].role is Role.GRADIENT))
+        pipeline, split = schedule.decisions.pipeline, schedule.graph.microbatches
+        held = in_flight(pipeline, len(split.sizes), stage) / pipeline.stages if pipeline and split else 1
         return replace(ledger.footprint(), host=int(host + held * self._total(schedule, activations)))
 
     def _feedback(self, deferred: Convert) -> int:
@@ -136,6 +131,17 @@ class Simulator:
             return int(self._size(local) // itemsize * self._options.optimizer_bytes(itemsize))
 
         return sum(state(local) * schedule.counts[local] for local in parameters)
+
+
+def _ends_by_stage(schedule: Schedule) -> list[dict[Local, Node]]:
+    """The sources and sinks that each stage has: its own parameters with their gradients, and all others."""
+    pipeline = schedule.decisions.pipeline
+    stages: list[dict[Local, Node]] = [{} for _ in range(pipeline.stages if pipeline else 1)]
+    for node, local in schedule.ends.items():
+        owner = pipeline.homes.get((schedule.graph.parameter_of(node) or node).name) if pipeline else None
+        for own in stages if owner is None else [stages[owner]]:
+            own[local] = node
+    return stages
 
 
 def _trained(graph: Graph, ends: dict[Local, Node]) -> list[Local]:

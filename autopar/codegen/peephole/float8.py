@@ -10,10 +10,8 @@ from autopar.ops.float8 import scaled_mm
 
 def share_casts(graph: fx.Graph) -> None:
     """Among the nodes that lead to a scaled matmul, equal calls on tensors that nothing changes become one."""
-    stack, leading = (
-        [x for node in graph.find_nodes(op="call_function", target=scaled_mm) for x in node.all_input_nodes],
-        set(),
-    )
+    stack = [x for node in graph.find_nodes(op="call_function", target=scaled_mm) for x in node.all_input_nodes]
+    leading = set()
     while stack:
         if (node := stack.pop()) not in leading and getattr(node.target, "namespace", "") == "aten":
             leading.add(node)

@@ -1,1 +1,1 @@
-"""A step with microbatches or stages: its tasks, their order on each stage, and the messages between stages."""
+"""A step with microbatches or stages: the order of its tasks on each stage, and the messages between stages."""

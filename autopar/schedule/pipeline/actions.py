@@ -5,7 +5,8 @@ With 3 stages and 4 microbatches, the middle stage runs:
     1f1b          F0 F1 B0 F2 B1 F3 B2 B3
     zero-bubble   F0 F1 B0 F2 B1 W0 F3 B2 W1 B3 W2 W3     (ZB-H1 of Qi et al., 2023)
 
-Interleaving (Narayanan et al., 2021) is 1F1B over several spans a stage, each taking a group of microbatches in a row.
+Interleaving (Narayanan et al., 2021) is 1F1B over several virtual stages a stage, each taking a group of microbatches
+in a row.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,41 +14,42 @@ from typing import NamedTuple
 
 from autopar.ir.decisions import Passes, Pipeline
 from autopar.ir.graph import When
-from autopar.schedule.instructions import Job, Work
+from autopar.schedule.instructions import Computation, TaskId
 
 ONCE = -1
 
 
-class Turn(NamedTuple):
-    job: Job
-    number: int = ONCE
-    """Of the microbatch. Under `Passes.AGAIN` the second pass counts on from the first."""
+class Action(NamedTuple):
+    """One run of a task."""
+
+    task: TaskId
+    microbatch: int = ONCE
+    """Under `Passes.AGAIN` the second pass counts on from the first."""
 
 
-Place = tuple[int, int]
-"""A stage, and a position among its turns."""
+Position = tuple[int, int]
+"""A stage, and an index into its actions."""
 
 
-def turns_of(pipeline: Pipeline, count: int, stage: int) -> list[Turn]:
-    """For `count` microbatches. Some may name tasks that have nothing to do."""
-    spans = pipeline.spans_of(stage)
+def actions_of(pipeline: Pipeline, count: int, stage: int) -> list[Action]:
+    """A stage's actions in order, for `count` microbatches. Some may name tasks that have nothing to do."""
 
-    def once(work: Work, *whens: When) -> Iterator[Turn]:
+    def once(computation: Computation, *whens: When) -> Iterator[Action]:
+        own = pipeline.spans_of(stage)[:: 1 if computation is Computation.FORWARD else -1]
         for when in whens:
-            own = [0] if when is When.SHARED else spans if work is Work.FORWARD else spans[::-1]
-            yield from (Turn(Job(work, when, span)) for span in own)
+            yield from (Action(TaskId(computation, when, each)) for each in ([0] if when is When.SHARED else own))
 
     mixed = list(_mixed(pipeline, count, stage))
-    forward = [turn for turn in mixed if turn.job.work is Work.FORWARD]
-    opening, closing = once(Work.FORWARD, When.SHARED, When.BEFORE), once(Work.FORWARD, When.AFTER)
-    turning, ending = once(Work.BACKWARD, When.SHARED, When.BEFORE), once(Work.BACKWARD, When.AFTER)
-    returning, finishing = (Turn(Job(work, When.AFTER, stage)) for work in (Work.RETURN, Work.FINISH))
+    forward = [action for action in mixed if action.task.is_forward]
+    opening, closing = once(Computation.FORWARD, When.SHARED, When.BEFORE), once(Computation.FORWARD, When.AFTER)
+    turning, ending = once(Computation.BACKWARD, When.SHARED, When.BEFORE), once(Computation.BACKWARD, When.AFTER)
+    returning, finishing = (Action(TaskId(x, When.AFTER, stage)) for x in (Computation.RETURN, Computation.FINISH))
     if pipeline.passes is Passes.EARLY:
         return [*opening, *turning, *mixed, *closing, *ending, returning, finishing]
     if pipeline.passes is Passes.KEPT:
-        second = [turn for turn in mixed if turn.job.work is not Work.FORWARD]
+        second = [action for action in mixed if not action.task.is_forward]
     else:
-        second = [Turn(job, number + count) for job, number in mixed]
+        second = [Action(task, microbatch + count) for task, microbatch in mixed]
     return [*opening, *forward, *closing, returning, *turning, *second, *ending, finishing]
 
 
@@ -70,16 +72,20 @@ def _ahead(pipeline: Pipeline, count: int, stage: int) -> int:
     return later if pipeline.depth == 1 else 2 * later + (pipeline.depth - 1) * len(_groups(pipeline, count)[0])
 
 
-def _mixed(pipeline: Pipeline, count: int, stage: int) -> Iterator[Turn]:
-    spans, groups = pipeline.spans_of(stage), _groups(pipeline, count)
-    forward, backward, weights = (
-        [Turn(Job(work, When.EACH, span), number) for group in groups for span in order for number in group]
-        for work, order in ((Work.FORWARD, spans), (Work.BACKWARD, spans[::-1]), (Work.WEIGHTS, spans[::-1]))
-    )
+def _mixed(pipeline: Pipeline, count: int, stage: int) -> Iterator[Action]:
+    """The actions of the microbatches, with forward and backward in alternation."""
+    own, groups = pipeline.spans_of(stage), _groups(pipeline, count)
+
+    def every(computation: Computation, order: range) -> list[Action]:
+        return [Action(TaskId(computation, When.EACH, at), each) for group in groups for at in order for each in group]
+
+    forward = every(Computation.FORWARD, own)
+    backward, weights = every(Computation.BACKWARD, own[::-1]), every(Computation.WEIGHTS, own[::-1])
     ahead, behind = _ahead(pipeline, count, stage), stage if pipeline.schedule == "zero-bubble" else 0
     for index in range(-ahead, len(backward) + behind):
-        for turns, at in ((forward, index + ahead), (backward, index), (weights, index - behind)):
-            yield from turns[at : at + 1] if at >= 0 else ()
+        for actions, at in ((forward, index + ahead), (backward, index), (weights, index - behind)):
+            if 0 <= at < len(actions):
+                yield actions[at]
 
 
 class Deadlock(AssertionError):
@@ -87,18 +93,20 @@ class Deadlock(AssertionError):
 
 
 def play(
-    lengths: Sequence[int], waits: Mapping[Place, Iterable[tuple[Place, float]]], duration: Callable[[Place], float]
+    lengths: Sequence[int],
+    waits: Mapping[Position, Iterable[tuple[Position, float]]],
+    duration: Callable[[Position], float],
 ) -> list[list[tuple[float, float]]]:
-    """The start and end of each stage's turns. A turn `waits` for others to end, each with a delay after that."""
+    """The start and end of each stage's actions. One `waits` for others to end, each with a delay after that."""
     times: list[list[tuple[float, float]]] = [[] for _ in lengths]
     while (done := sum(map(len, times))) < sum(lengths):
         for stage, own in enumerate(times):
             while len(own) < lengths[stage]:
-                needs = list(waits.get(place := (stage, len(own)), ()))
-                if any(position >= len(times[other]) for (other, position), _ in needs):
+                needs = list(waits.get(position := (stage, len(own)), ()))
+                if any(index >= len(times[other]) for (other, index), _ in needs):
                     break
                 start = max([own[-1][1] if own else 0.0, *(times[s][i][1] + delay for (s, i), delay in needs)])
-                own.append((start, start + duration(place)))
+                own.append((start, start + duration(position)))
         if sum(map(len, times)) == done:
-            raise Deadlock(f"autopar made an invalid schedule: the stages deadlock at turns {list(map(len, times))}")
+            raise Deadlock(f"autopar made an invalid schedule: the stages deadlock at actions {list(map(len, times))}")
     return times

@@ -1,4 +1,4 @@
-"""A step with microbatches from start to end: each stage's turns, with its messages and the tensors that it frees.
+"""A step with microbatches from start to end: each stage's actions, with its messages and the tensors that it frees.
 
 Tensors that have the same maker and the same readers are stored, sent and freed together, as a *bundle*. One that
 another stage reads goes straight there, once, so skip connections and tied weights need nothing of their own.
@@ -14,14 +14,14 @@ from typing import NamedTuple
 from autopar.errors import PlanError
 from autopar.ir.decisions import Passes, Pipeline
 from autopar.ir.graph import Role, When
-from autopar.schedule.instructions import Job, Local, Schedule, Work
-from autopar.schedule.pipeline.actions import ONCE, Place, Turn, play, turns_of
+from autopar.schedule.instructions import Computation, Local, Schedule, TaskId
+from autopar.schedule.pipeline.actions import ONCE, Action, Position, actions_of, play
 
 SCRATCH = -2
 """In place of a microbatch's number: totals and joins that a second forward pass fills for nothing."""
 
 
-class Kind(IntEnum):
+class BundleKind(IntEnum):
     GIVEN = 0  # every stage has it: an input, a seed or a tangent
     PARAMETER = 1
     MADE = 2
@@ -30,19 +30,19 @@ class Kind(IntEnum):
 
 
 class Bundle(NamedTuple):
-    kind: Kind
-    maker: Job
+    kind: BundleKind
+    maker: TaskId
     """For parameters, only its stage counts."""
-    readers: tuple[Job, ...]
+    readers: tuple[TaskId, ...]
 
     @property
     def is_per_microbatch(self) -> bool:
-        return self.kind is Kind.MADE and self.maker.when is When.EACH
+        return self.kind is BundleKind.MADE and self.maker.when is When.EACH
 
 
 class Key(NamedTuple):
     bundle: Bundle
-    number: int
+    microbatch: int
 
 
 class Message(NamedTuple):
@@ -52,10 +52,11 @@ class Message(NamedTuple):
 
 
 @dataclass(eq=False)
-class Action:
-    """A turn, with what goes before and after it in the order of these fields."""
+class ScheduledAction:
+    """An action, with what goes before and after it in the order of these fields."""
 
-    turn: Turn
+    task: TaskId
+    microbatch: int
     posts: list[Message] = field(default_factory=list)
     """Receives to start."""
     settles: list[Message] = field(default_factory=list)
@@ -63,84 +64,86 @@ class Action:
     awaits: list[Message] = field(default_factory=list)
     reads: list[Key] = field(default_factory=list)
     fills: list[Key] = field(default_factory=list)
-    """Totals and joins. The first turn that fills one makes it."""
+    """Totals and joins. The first action that fills one makes it."""
     makes: list[Key] = field(default_factory=list)
     sends: list[Message] = field(default_factory=list)
     frees: list[Key] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Course:
+class PipelineSchedule:
+    """What every stage does in a step, in order."""
+
     schedules: Sequence[Schedule]
     """One for each width of microbatch, the widest first."""
     bundles: Sequence[Mapping[Bundle, tuple[Local, ...]]]
     """Of each schedule."""
-    actions: Sequence[Sequence[Action]]
+    actions: Sequence[Sequence[ScheduledAction]]
     """Of each stage."""
-    sources: Mapping[Message, Place]
-    """The turn after which each is sent."""
+    sources: Mapping[Message, Position]
+    """The action after which each is sent."""
 
-    def variant(self, number: int) -> int:
+    def variant(self, microbatch: int) -> int:
         """Which of the schedules a microbatch goes by."""
         assert (split := self.schedules[0].graph.microbatches) is not None
-        is_narrow = number >= 0 and split.sizes[number % len(split.sizes)] != split.width
-        return int(is_narrow and len(self.schedules) > 1)
+        is_narrow = microbatch >= 0 and split.sizes[microbatch % len(split.sizes)] != split.width
+        return 1 if is_narrow and len(self.schedules) > 1 else 0
 
     def locals_of(self, key: Key) -> tuple[Local, ...]:
-        return self.bundles[self.variant(key.number)][key.bundle]
+        return self.bundles[self.variant(key.microbatch)][key.bundle]
 
 
-def chart(schedules: Sequence[Schedule]) -> Course:
-    """With only the widest schedule, all microbatches are taken to be as wide."""
+def schedule_pipeline(schedules: Sequence[Schedule]) -> PipelineSchedule:
+    """Put the tasks in order, and add the messages. Given only the widest schedule, all microbatches are as wide."""
     first = schedules[0]
     assert (pipeline := first.decisions.pipeline) and (split := first.graph.microbatches)
-    bundles, jobs = _bundles(schedules, pipeline), {job for schedule in schedules for job in schedule.tasks}
+    bundles, task_ids = _bundles(schedules, pipeline), {task_id for schedule in schedules for task_id in schedule.tasks}
     count, stages = len(split.sizes), range(pipeline.stages)
-    orders = ([turn for turn in turns_of(pipeline, count, stage) if turn.job in jobs] for stage in stages)
-    actions = [[Action(turn) for turn in _with_start(turns)] for turns in orders]
+    orders = ([x for x in actions_of(pipeline, count, stage) if x.task in task_ids] for stage in stages)
+    actions = [[ScheduledAction(*action) for action in _with_start(own)] for own in orders]
     _wire(actions, bundles[0], count if pipeline.passes is Passes.AGAIN else None)
     sources = _route(actions, pipeline)
     for own in actions:
         _free(own)
-    return Course(schedules, bundles, actions, sources)
+    return PipelineSchedule(schedules, bundles, actions, sources)
 
 
-def verify_course(course: Course) -> Course:
+def verify_pipeline(pipeline: PipelineSchedule) -> PipelineSchedule:
     """Checks that the step ends even if each send and each receive blocks until its peer has come to the other.
 
     NCCL's do not block, but anything that follows one may wait for the whole device, and so for the message: a kernel
     that is loaded or tuned, or an allocation that frees the cache.
     """
-    actions = course.actions
+    actions = pipeline.actions
     steps = [[step for x in own for step in (*x.posts, x, *x.sends)] for own in actions]
-    places = {(stage, step): index for stage, own in enumerate(steps) for index, step in enumerate(own)}
-    waits: dict[Place, list[tuple[Place, float]]] = defaultdict(list)
-    for message in course.sources:
-        send, post = ((stage, places[stage, message]) for stage in (message.sender, message.receiver))
+    positions = {(stage, step): index for stage, own in enumerate(steps) for index, step in enumerate(own)}
+    waits: dict[Position, list[tuple[Position, float]]] = defaultdict(list)
+    for message in pipeline.sources:
+        send, post = ((stage, positions[stage, message]) for stage in (message.sender, message.receiver))
         for own, (stage, index) in ((send, post), (post, send)):
             if index:
                 waits[own].append(((stage, index - 1), 0.0))
     for stage, own_actions in enumerate(actions):
         for action in own_actions:
-            started = ((stage, places[stage, message]) for message in (*action.awaits, *action.settles))
-            waits[stage, places[stage, action]] += [(place, 0.0) for place in started]
+            started = ((stage, positions[stage, message]) for message in (*action.awaits, *action.settles))
+            waits[stage, positions[stage, action]] += [(position, 0.0) for position in started]
     play(list(map(len, steps)), waits, lambda _: 0)
     sent, received = (
         sorted((x for own in actions for action in own for x in getattr(action, side)), key=lambda x: x[1:])
         for side in ("sends", "posts")
     )
     assert sent == received, "autopar made an invalid schedule: messages are not received in the order of their sends"
-    return course
+    return pipeline
 
 
-_START = Job(Work.RETURN, When.SHARED, 0)
-"""A turn of every stage that has no task. After it, a stage sends the parameters that others read."""
+_START = TaskId(Computation.RETURN, When.SHARED, 0)
+"""An action of every stage that has no task. After it, a stage sends the parameters that others read."""
 
 
-def _with_start(turns: Sequence[Turn]) -> list[Turn]:
+def _with_start(actions: Sequence[Action]) -> list[Action]:
     """It comes first but for the opening, in which a guard may stop the step, and so no message may be in flight."""
-    opening = [turn for turn in turns if turn.job.when is When.SHARED and turn.job.work is Work.FORWARD]
-    return [*opening, Turn(_START), *turns[len(opening) :]]
+    opening = [action for action in actions if action.task.when is When.SHARED and action.task.is_forward]
+    return [*opening, Action(_START), *actions[len(opening) :]]
 
 
 def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bundle, tuple[Local, ...]]]:
@@ -150,15 +153,15 @@ def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bun
     def identity(local: Local) -> Hashable:
         return local if local.when is When.EACH else (local.value.name, local.layout)
 
-    readers: dict[Hashable, set[Job]] = defaultdict(set)
-    for job, task in (item for schedule in schedules for item in schedule.tasks.items()):
+    readers: dict[Hashable, set[TaskId]] = defaultdict(set)
+    for task_id, task in (item for schedule in schedules for item in schedule.tasks.items()):
         for local in task.inputs:
-            readers[identity(local)].add(job)
+            readers[identity(local)].add(task_id)
     found: list[dict[Bundle, list[Local]]] = [defaultdict(list) for _ in schedules]
     for own, bundles in zip(makers, found, strict=True):
         for local, (kind, maker) in own.items():
-            if (jobs := readers.get(identity(local), ())) or kind >= Kind.TOTAL:
-                bundles[Bundle(kind, maker, tuple(sorted(jobs)))].append(local)
+            if (task_ids := readers.get(identity(local), ())) or kind >= BundleKind.TOTAL:
+                bundles[Bundle(kind, maker, tuple(sorted(task_ids)))].append(local)
     every = sorted({bundle for bundles in found for bundle in bundles})
     for bundle in (bundle for bundle in every if not bundle.is_per_microbatch):
         for bundles in found:
@@ -168,56 +171,59 @@ def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bun
     return [{bundle: tuple(bundles[bundle]) for bundle in every} for bundles in found]
 
 
-def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[Kind, Job]]:
-    makers: dict[Local, tuple[Kind, Job]] = {}
+def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[BundleKind, TaskId]]:
+    makers: dict[Local, tuple[BundleKind, TaskId]] = {}
     for node, local in schedule.ends.items():
         if node.role is Role.PARAMETER:
-            makers[local] = Kind.PARAMETER, _START._replace(span=pipeline.homes[node.name])
+            makers[local] = BundleKind.PARAMETER, _START._replace(virtual_stage=pipeline.homes[node.name])
         elif node.results:
             makers[local] = (
-                Kind.GIVEN,
-                _START._replace(work=Work.BACKWARD if node.role is Role.TANGENT else Work.FORWARD),
+                BundleKind.GIVEN,
+                _START._replace(computation=Computation.BACKWARD if node.role is Role.TANGENT else Computation.FORWARD),
             )
-    for job, task in schedule.tasks.items():
-        makers.update((local, (Kind.MADE, job)) for local in task.made if local not in schedule.handles)
-        makers.update(dict.fromkeys(task.totals, (Kind.TOTAL, job)))
-        makers.update((run.outputs[0], (Kind.JOIN, job)) for run in task.joins)
+    for task_id, task in schedule.tasks.items():
+        makers.update((local, (BundleKind.MADE, task_id)) for local in task.made if local not in schedule.handles)
+        makers.update(dict.fromkeys(task.totals, (BundleKind.TOTAL, task_id)))
+        makers.update((run.outputs[0], (BundleKind.JOIN, task_id)) for run in task.joins)
     return makers
 
 
-def _wire(actions: Sequence[Sequence[Action]], bundles: Mapping[Bundle, object], again: int | None) -> None:
-    """What each turn reads, fills and makes. Microbatches from the number `again` on run forward a second time."""
-    read_by: dict[Job, list[Bundle]] = defaultdict(list)
-    made_by: dict[Job, list[Bundle]] = defaultdict(list)
+def _wire(actions: Sequence[Sequence[ScheduledAction]], bundles: Mapping[Bundle, object], again: int | None) -> None:
+    """What each action reads, fills and makes. Microbatches from the number `again` on run forward a second time."""
+    read_by: dict[TaskId, list[Bundle]] = defaultdict(list)
+    made_by: dict[TaskId, list[Bundle]] = defaultdict(list)
     for bundle in bundles:
-        made_by[bundle.maker] += [bundle] * (bundle.kind >= Kind.MADE)
+        if bundle.kind >= BundleKind.MADE:
+            made_by[bundle.maker].append(bundle)
         for reader in bundle.readers:
             read_by[reader].append(bundle)
     for action in (action for own in actions for action in own):
-        job, number = action.turn
-        is_repeat = again is not None and number >= again and job.work is Work.FORWARD
-        action.reads = [Key(bundle, number if bundle.is_per_microbatch else ONCE) for bundle in read_by[job]]
-        action.makes = [Key(bundle, number) for bundle in made_by[job] if bundle.kind is Kind.MADE]
-        action.fills = [Key(x, SCRATCH if is_repeat else ONCE) for x in made_by[job] if x.kind is not Kind.MADE]
+        task_id, microbatch = action.task, action.microbatch
+        is_repeat = again is not None and microbatch >= again and task_id.computation is Computation.FORWARD
+        action.reads = [Key(bundle, microbatch if bundle.is_per_microbatch else ONCE) for bundle in read_by[task_id]]
+        action.makes = [Key(bundle, microbatch) for bundle in made_by[task_id] if bundle.kind is BundleKind.MADE]
+        action.fills = [
+            Key(x, SCRATCH if is_repeat else ONCE) for x in made_by[task_id] if x.kind is not BundleKind.MADE
+        ]
 
 
-def _route(actions: Sequence[Sequence[Action]], pipeline: Pipeline) -> dict[Message, Place]:
-    """All turns are put in one order: that in which they would end if all tasks took equally long.
+def _route(actions: Sequence[Sequence[ScheduledAction]], pipeline: Pipeline) -> dict[Message, Position]:
+    """All actions are put in one order: that in which they would end if all tasks took equally long.
 
-    A receive is posted before its stage's first turn that comes after the sender's in that order, which is the turn
+    A receive is posted before its stage's first action that comes after the sender's in that order, which is the action
     that would be running when the message is sent. So every wait is for something earlier, and none can close a cycle.
     A send is settled once it would have been read. Nothing is in flight between the call and `backward()`.
     """
-    opening = [_last(own, lambda job: job == _START) for own in actions]
-    returns = [_last(own, lambda job: job.work is Work.RETURN) for own in actions]
-    complete: dict[Key, Place] = {}
+    opening = [_last(own, lambda task_id: task_id == _START) for own in actions]
+    returns = [_last(own, lambda task_id: task_id.computation is Computation.RETURN) for own in actions]
+    complete: dict[Key, Position] = {}
     for stage, own in enumerate(actions):
         complete.update((key, (stage, index)) for index, x in enumerate(own) for key in (*x.makes, *x.fills))
-    sources: dict[Message, Place] = {}
+    sources: dict[Message, Position] = {}
     awaited: dict[Message, int] = {}
     for stage, index, key in _reads(actions):
-        if key.bundle.kind is Kind.PARAMETER:
-            sender, at = key.bundle.maker.span, opening[key.bundle.maker.span]
+        if key.bundle.kind is BundleKind.PARAMETER:
+            sender, at = key.bundle.maker.virtual_stage, opening[key.bundle.maker.virtual_stage]
         elif key.bundle.maker.when is When.SHARED:
             continue
         else:
@@ -225,11 +231,11 @@ def _route(actions: Sequence[Sequence[Action]], pipeline: Pipeline) -> dict[Mess
         if sender != stage and (message := Message(key, sender, stage)) not in sources:
             is_in_call = pipeline.passes is not Passes.EARLY and at <= returns[sender]
             sources[message], awaited[message] = (sender, at), min(index, returns[stage]) if is_in_call else index
-    waits: dict[Place, list[tuple[Place, float]]] = defaultdict(list)
+    waits: dict[Position, list[tuple[Position, float]]] = defaultdict(list)
     for message, index in awaited.items():
         actions[message.receiver][index].awaits.append(message)
         waits[message.receiver, index].append((sources[message], 0.0))
-    times = play(list(map(len, actions)), waits, lambda at: 1 if actions[at[0]][at[1]].turn.number >= 0 else 1e-3)
+    times = play(list(map(len, actions)), waits, lambda at: 1 if actions[at[0]][at[1]].microbatch >= 0 else 1e-3)
     starts = [[start for start, _ in own] for own in times]
 
     def position(stage: int, index: int) -> tuple[bool, bool, float, int]:
@@ -247,16 +253,16 @@ def _route(actions: Sequence[Sequence[Action]], pipeline: Pipeline) -> dict[Mess
     return sources
 
 
-def _reads(actions: Sequence[Sequence[Action]]) -> Iterator[tuple[int, int, Key]]:
+def _reads(actions: Sequence[Sequence[ScheduledAction]]) -> Iterator[tuple[int, int, Key]]:
     return ((stage, i, key) for stage, own in enumerate(actions) for i, x in enumerate(own) for key in x.reads)
 
 
-def _last(actions: Sequence[Action], test: Callable[[Job], bool]) -> int:
-    return max(index for index, action in enumerate(actions) if test(action.turn.job))
+def _last(actions: Sequence[ScheduledAction], test: Callable[[TaskId], bool]) -> int:
+    return max(index for index, action in enumerate(actions) if test(action.task))
 
 
-def _free(actions: Sequence[Action]) -> None:
-    last: dict[Key, Action] = {}
+def _free(actions: Sequence[ScheduledAction]) -> None:
+    last: dict[Key, ScheduledAction] = {}
     for action in actions:
         messages = (message.key for message in (*action.awaits, *action.sends))
         last.update(dict.fromkeys((*action.reads, *action.fills, *action.makes, *messages), action))

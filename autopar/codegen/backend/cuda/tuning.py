@@ -11,8 +11,8 @@ from torch import Tensor, fx
 import autopar_kernels as kernels
 from autopar import _torch
 from autopar.codegen.backend.compiled import Compiled
+from autopar.codegen.fakes import fakes, for_device
 from autopar.codegen.peephole.nodes import tensors
-from autopar.codegen.tracing import fakes, for_device
 from autopar.frontend.functionalize import functionalize
 from autopar.ir.graph import TensorType
 from autopar.ops.choice import LONG, agree, seconds

@@ -11,21 +11,20 @@ from torch import Tensor, fx
 from autopar import _torch
 from autopar.codegen.emit import Emitter
 from autopar.codegen.link import Linker
+from autopar.codegen.pipeline.stage import Channels, Progress, Stage
 from autopar.codegen.program import Boxed, Program
-from autopar.codegen.stage import Channels, Progress, Stage
 from autopar.ir.decisions import Passes
 from autopar.ir.graph import Node, Role, TensorType
 from autopar.ir.layout import OnStage, replicated
 from autopar.ir.plan import PlanData
-from autopar.schedule.instructions import Schedule, Work
-from autopar.schedule.lower import lower
-from autopar.schedule.order import without_tangents
-from autopar.schedule.pipeline.schedule import chart, verify_course
+from autopar.schedule.instructions import Computation, Schedule
+from autopar.schedule.lower import without_tangents
+from autopar.schedule.pipeline.schedule import schedule_pipeline, verify_pipeline
 
 
 @dataclass(frozen=True)
 class _Kept:
-    """From a call to its backward pass."""
+    """What a call leaves for its backward pass."""
 
     unused: frozenset[int]
     """The outputs that were expected to get no gradient."""
@@ -35,7 +34,9 @@ class _Kept:
 
 
 class PipelinedProgram(Program):
-    """Under `Passes.EARLY`, the call takes the one scalar output to be the loss, and keeps its gradients.
+    """A program that runs its stage's actions, and keeps their progress from the call to the backward pass.
+
+    Under `Passes.EARLY`, the call takes the one scalar output to be the loss, and keeps its gradients.
 
     If the script then differentiates other outputs too, `backward` runs the step again with their tangents. So it does
     in float16 if the loss's scale has changed, as gradients underflow or overflow according to that scale.
@@ -50,21 +51,18 @@ class PipelinedProgram(Program):
         plan: PlanData,
         emitter: Emitter,
         linker: Linker,
-        device: torch.device,
-        stage: int = 0,
-        channels: Channels | None = None,
+        stage: int,
+        channels: Channels | None,
     ) -> None:
         """`schedules` has one for each width of microbatch."""
         super().__init__(first := schedules[0], plan, linker)
         assert (pipeline := first.decisions.pipeline) is not None
-        self._schedules, self._device, self._is_early = schedules, device, pipeline.passes is Passes.EARLY
-        self._link = functools.partial(
-            Stage, stage=stage, emitter=emitter, linker=linker, channels=channels, device=device
-        )
+        self._schedules, self._is_early = schedules, pipeline.passes is Passes.EARLY
+        self._link = functools.partial(Stage, stage=stage, emitter=emitter, linker=linker, channels=channels)
         self._stages: dict[frozenset[int], Stage] = {}
         if pipeline.stages > 1:
-            whole, homes = replicated(plan.mesh.shape), (pipeline.homes[x.name] for x in self._parameters())
-            self.layouts = [(OnStage(home), *x)[: len(whole)] for home, x in zip(homes, self.layouts, strict=True)]
+            whole, owners = replicated(plan.mesh.shape), (pipeline.homes[x.name] for x in self._parameters())
+            self.layouts = [(OnStage(at), *x)[: len(whole)] for at, x in zip(owners, self.layouts, strict=True)]
             self.input_layouts = dict.fromkeys(self.input_layouts, whole)
             self.output_layouts = [whole] * len(self.outputs)
         self.reads = self.rereads = list(self._inputs)
@@ -74,14 +72,16 @@ class PipelinedProgram(Program):
         types = (value.type.dtype for value in first.graph.producer)
         self._is_half = self._is_early and torch.float16 in types
         self._learns_scale = plan.options.precision == "fp8"
-        self._scale = [torch.ones((), dtype=tangents[x].value.type.dtype, device=device) for x in self._guessed()]
+        self._scale = [
+            torch.ones((), dtype=tangents[x].value.type.dtype, device=linker.device) for x in self._guessed()
+        ]
         self._stage(self._unused)
 
     def forward(self, box: list[Any]) -> list[Any]:  # type: ignore[override]
         progress, unused = self._started(box), self._unused
         box.clear()
         self._give(progress, self._guessed(), self._scale)
-        self._stages[unused].run(progress, Work.FINISH if self._is_early else Work.RETURN)
+        self._stages[unused].run(progress, Computation.FINISH if self._is_early else Computation.RETURN)
         results, progress.given = self._results(progress, Role.OUTPUT, Role.UPDATE), {}
         return [*results, _Kept(unused, self._scale, progress)]
 
@@ -112,15 +112,13 @@ class PipelinedProgram(Program):
         if not retains:
             progress.store, progress.returned = {}, {}
         self._give(fresh, ports, tangents)
-        self._stage(absent).run(fresh, Work.FINISH)
+        self._stage(absent).run(fresh, Computation.FINISH)
         return self._results(fresh, Role.GRADIENT)
 
     def _stage(self, absent: frozenset[int]) -> Stage:
         if absent not in self._stages:
-            pruned = [
-                lower(x.graph, x.decisions, without_tangents(x.order, absent)) if absent else x for x in self._schedules
-            ]
-            self._stages[absent] = self._link(verify_course(chart(pruned)))
+            pruned = [without_tangents(schedule, absent) for schedule in self._schedules]
+            self._stages[absent] = self._link(verify_pipeline(schedule_pipeline(pruned)))
         return self._stages[absent]
 
     def _parameters(self) -> list[Node]:
@@ -137,12 +135,12 @@ class PipelinedProgram(Program):
         progress.given.update(zip(map(self.schedule.ports(Role.TANGENT).__getitem__, ports), tangents, strict=True))
 
     def _results(self, progress: Progress, *roles: Role) -> list[Tensor]:
-        """Those of other stages' parameters are empty."""
+        """The tensors that the step returns in these roles. The gradients of other stages' parameters are empty."""
         wanted = [local for role in roles for local in self.schedule.ports(role).values()]
         return [progress.returned.pop(x) if x in progress.returned else self._nothing(x.value.type) for x in wanted]
 
     def _nothing(self, type: TensorType) -> Tensor:
-        return torch.empty((0, *type.shape[1:]), dtype=type.dtype, device=self._device)
+        return torch.empty((0, *type.shape[1:]), dtype=type.dtype, device=self.linker.device)
 
 
 def _scaled(gradients: list[Tensor], factor: Tensor, in_place: bool) -> list[Tensor]:
