@@ -1,11 +1,16 @@
-"""Choosing between ways to compute the same thing, by trying them on the card. Verdicts are kept on disk."""
+"""The autotuner: choosing between ways to compute the same thing, by trying them on the GPU.
+
+The first way is the reference, which the others must agree with. Verdicts are kept on disk. It chooses the kernels of
+attention and matmuls as they first run, Triton's or Inductor's code when a program is built, and CUDA graphs.
+"""
 
 import functools
 import json
 import logging
+import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +23,13 @@ log = logging.getLogger("autopar")
 
 Ways = Mapping[str, Callable[..., Any]]
 
-ROUNDS, CALLS = 3, 3
+ROUNDS = 5
+MOST_CALLS = 10
+"""In a round."""
 LONG = 0.05
-"""Seconds. A call that takes longer is timed only once."""
+"""Seconds. A round takes about so long, and a call that takes longer is timed only once."""
+HOPELESS = 8
+"""A way whose first call is this many times slower than another's is timed no further."""
 _VERDICTS: dict[Hashable, str] = {}
 
 
@@ -34,12 +43,30 @@ def fastest(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> Ca
 
 
 def name_of_fastest(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> str:
+    """The name of `fastest`'s result."""
     return _choose(key, ways, trial, times=True)
 
 
 def preferred(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
     """The last of `ways` that runs and agrees with the first."""
     return ways[_choose(key, ways, trial, times=False)]
+
+
+def ranking(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]], times: bool = True) -> list[str]:
+    """The ways that work on this rank's GPU, the best first. It is tried once for each key and kind of GPU."""
+    with _torch.clean_slate():
+        args = trial()
+        device = _tensors(args)[0].device
+        stored = (key, *ways, _gpu_name(device), device.type == "cuda" and torch.backends.cudnn.version())
+        names = cache.load("choices", stored, json.loads)
+        if isinstance(names, list) and names and all(name in list(ways) for name in names):
+            return names
+        try:
+            names = _ranking(ways, args, device, times)
+        except torch.OutOfMemoryError:  # which says nothing about the ways
+            return [next(iter(ways))]
+    cache.store("choices", stored, json.dumps(names))
+    return names
 
 
 def agree(ours: Any, theirs: Any, given: Sequence[Any] = ()) -> bool:
@@ -65,63 +92,62 @@ def seconds(run: Callable[[], object], device: torch.device, calls: int) -> floa
 
 
 @functools.cache
-def card_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "no card"
+def _gpu_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
+
+
+card_name = _gpu_name
 
 
 def _choose(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]], times: bool) -> str:
     if len(ways) == 1:
         return next(iter(ways))
-    if (key := (key, *ways)) not in _VERDICTS:
-        with _torch.clean_slate():
-            args = trial()
-            device = _tensors(args)[0].device
-            stored = (key, card_name(device), device.type == "cuda" and torch.backends.cudnn.version())
-            ranking = cache.load("choices", stored, json.loads)
-            if not isinstance(ranking, list) or not ranking or not all(name in list(ways) for name in ranking):
-                try:
-                    ranking = _ranking(ways, args, device, times)
-                except torch.OutOfMemoryError:  # which says nothing about the ways
-                    ranking = [next(iter(ways))]
-                else:
-                    cache.store("choices", stored, json.dumps(ranking))
-        _VERDICTS[key] = _as_other_ranks(repr(key), ranking)
-    return _VERDICTS[key]
+    if (both := (key, *ways)) not in _VERDICTS:
+        _VERDICTS[both] = _as_other_ranks(repr(both), ranking(key, ways, trial, times))
+    return _VERDICTS[both]
 
 
 def _ranking(ways: Ways, args: Sequence[Any], device: torch.device, times: bool) -> list[str]:
-    """The ways that work, the best first."""
+    """The ways that agree with the first: the fastest first if it `times` them, and otherwise the last first."""
+    working = {name: functools.partial(ways[name], *args) for name in _agreeing(ways, args)}
+    if not times or len(working) == 1:
+        return list(working)[::-1]
+    once = {name: seconds(run, device, 1) for name, run in working.items()}
+    by_first_call = sorted(working, key=once.__getitem__)
+    close = [name for name in by_first_call if once[name] <= HOPELESS * once[by_first_call[0]]]
+    if len(close) == 1 or once[close[-1]] > LONG:
+        return by_first_call
+    calls = min(MOST_CALLS, math.ceil(LONG / once[close[-1]]))
+    rounds = [{name: seconds(working[name], device, calls) for name in close} for _ in range(ROUNDS)]
+    close.sort(key=lambda name: statistics.median(taken[name] for taken in rounds))
+    return close + by_first_call[len(close) :]
+
+
+def _agreeing(ways: Ways, args: Sequence[Any]) -> Iterator[str]:
+    """The first way, and the others that run and give its result."""
     first, *others = ways
-    wanted, working = ways[first](*args), [first]
+    wanted = ways[first](*args)
+    yield first
     for name in others:
         try:
             is_right = agree(ways[name](*args), wanted, args)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # the card or its libraries may lack it
+        except Exception as error:  # the GPU or its libraries may lack it
             log.info("%s is not available: %s", name, error)
             continue
-        working += [name] * is_right
-        if not is_right:
+        if is_right:
+            yield name
+        else:
             log.warning("autopar: %s differs from %s, and is not used", name, first)
-    del wanted
-    if not times or len(working) == 1:
-        return working[::-1]
-    once = {name: seconds(functools.partial(ways[name], *args), device, 1) for name in working}
-    if max(once.values()) > LONG:
-        return sorted(working, key=once.__getitem__)
-    rounds = [
-        {name: seconds(functools.partial(ways[name], *args), device, CALLS) for name in working} for _ in range(ROUNDS)
-    ]
-    return sorted(working, key=lambda name: statistics.median(taken[name] for taken in rounds))
 
 
-def _as_other_ranks(key: str, ranking: Sequence[str]) -> str:
-    """The first rank to decide does so for all, or replicas would round differently. No rank waits for another."""
+def _as_other_ranks(key: str, names: Sequence[str]) -> str:
+    """The verdict of the first rank to decide, or replicas would round differently. No rank waits for another."""
     if not dist.is_initialized():
-        return ranking[0]
-    theirs = _torch.default_store().compare_set(f"autopar/choice/{key}", "", ranking[0]).decode()
-    return theirs if theirs in ranking else ranking[0]
+        return names[0]
+    theirs = _torch.default_store().compare_set(f"autopar/choice/{key}", "", names[0]).decode()
+    return theirs if theirs in names else names[0]
 
 
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:

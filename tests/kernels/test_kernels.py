@@ -1,6 +1,7 @@
 """Without a GPU: the kernels run under Triton's interpreter, and compile for two generations of card."""
 
 import importlib
+import os
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import autopar
 import autopar_kernels as kernels
 from autopar.codegen.backend.cuda import tuning
-from autopar.ops import tiles
+from autopar.ops import choice, tiles
 from tests.kernels.cases import cases, check, decode, route
 from tests.kernels.compiling import compiled_for, spilled_bytes
 
@@ -82,11 +83,17 @@ def judged(fault):
     with autopar._torch.fake_mode():
         gate.meta["val"] = up.meta["val"] = call.meta["val"] = torch.empty(3, 8)
     gating = importlib.import_module("autopar_kernels.gating")
-    launch, clock = gating.gated, iter([2, 1] * 9 if fault == "slow" else [1, 2] * 9)
+    launch = gating.gated
+
+    def seconds(run, *_):
+        is_kernel = run.func.__name__ == "run"
+        return 2 if is_kernel == (fault == "slow") else 1
+
     faults = {"wrong": lambda y, gate, up, _: launch(y, gate, up, "tanh"), "broken": lambda *_: 1 / 0}
     with (
         mock.patch.object(gating, "gated", faults.get(fault, launch)),
-        mock.patch.object(tuning, "seconds", lambda *_: next(clock)),
+        mock.patch.object(choice, "seconds", seconds),
+        mock.patch.dict(os.environ, AUTOPAR_CACHE=""),
     ):
         return tuning.is_better(call, torch.device("cpu"))
 

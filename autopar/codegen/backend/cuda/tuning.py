@@ -1,7 +1,8 @@
 """Trying a call of a Triton kernel against Inductor's code for the same work."""
 
+import functools
+import importlib.metadata
 import logging
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +16,19 @@ from autopar.codegen.fakes import fakes, for_device
 from autopar.codegen.peephole.nodes import tensors
 from autopar.frontend.functionalize import functionalize
 from autopar.ir.graph import TensorType
-from autopar.ops.choice import LONG, agree, seconds
+from autopar.ops import choice
 
 log = logging.getLogger("autopar")
 
-ROUNDS, CALLS = 5, 10
-HOPELESS = 8
-"""A kernel whose first call is this many times slower is timed no further."""
-
 
 def describe(call: fx.Node) -> str:
-    """Equal for calls that share a verdict."""
+    """The call as text, which is equal for calls that share a verdict."""
     args = fx.node.map_arg(call.args, lambda node: f"{TensorType.of(node.meta['val'])}{node.meta['val'].stride()}")
     return f"{call.target}{args}"
 
 
 def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
-    """In plain operators. It takes the call's `all_input_nodes`, and returns a list."""
+    """The call's work in plain operators. It takes the call's `all_input_nodes`, and returns a list."""
     operands = [node.meta["val"] for node in call.all_input_nodes]
 
     def laid_out_alike(x: Tensor, *args: Any) -> Any:
@@ -52,31 +49,21 @@ def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
 
 def is_better(call: fx.Node, device: torch.device) -> bool:
     """Whether the kernel agrees with Inductor on random inputs of the call's shapes, and is faster."""
-    generator = torch.Generator(device).manual_seed(0)
-    with _torch.clean_slate():
-        inputs = [_sample(node.meta["val"], generator) for node in call.all_input_nodes]
-        theirs, ours = (
-            Compiled(reference(call, device), list(map(TensorType.of, tensors(call))), 2**62),
-            _bound(call, call.target),
-        )
-        wanted = theirs(list(inputs))
-        try:
-            is_right = agree(ours(*inputs), wanted, inputs)
-        except Exception as error:  # Triton may be missing, or the card short of registers
-            log.warning("autopar: %s failed, and Inductor's code is used instead: %s", call.target, error)
-            return False
-        if not is_right:
-            log.warning("autopar: %s differs from Inductor's code, which is used instead", describe(call))
-            return False
-        del wanted
 
-        def timed(calls: int) -> tuple[float, float]:
-            return seconds(lambda: ours(*inputs), device, calls), seconds(lambda: theirs(list(inputs)), device, calls)
+    @functools.cache
+    def inductors() -> Compiled:
+        return Compiled(reference(call, device), list(map(TensorType.of, tensors(call))), 2**62)
 
-        own, other = timed(1)
-        if own > LONG or own > HOPELESS * other:
-            return own < other
-        return statistics.median(a / b for a, b in map(timed, [CALLS] * ROUNDS)) < 1
+    def trial() -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+        return [_sample(node.meta["val"], generator) for node in call.all_input_nodes]
+
+    ways = {"Inductor's code": lambda *inputs: inductors()(list(inputs)), str(call.target): _bound(call, call.target)}
+    triton = [package.version for package in importlib.metadata.distributions(name="triton")]
+    working = choice.ranking((describe(call), *triton), ways, trial)
+    if str(call.target) not in working:  # Triton may be missing, or the GPU short of registers
+        log.warning("autopar: %s failed its trial, and Inductor's code is used instead", describe(call))
+    return working[0] == str(call.target)
 
 
 def _bound(call: fx.Node, function: Any) -> Callable[..., list[Tensor]]:
