@@ -44,7 +44,7 @@ class LoopCode:
 
     @property
     def bodies(self) -> dict[int, Code]:
-        """By width. Each is traced when it is first needed."""
+        """The bodies by width. Each is traced when it is first needed."""
         return {width: self.body(width) for width in self.widths}
 
 
@@ -179,7 +179,7 @@ def _window(x: Tensor, placement: Placement, size: int, start: int, width: int) 
 
 
 def _like_window(fake: Tensor, placement: Placement, size: int, width: int) -> Tensor:
-    """Narrowing would compare a symbolic width with the size."""
+    """A fake like `_window`'s result. Narrowing would compare a symbolic width with the size."""
     if not isinstance(placement, Shard):
         return fake
     whole, dim = _window(fake, placement, size, 0, size), placement.dim + 1

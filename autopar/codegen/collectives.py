@@ -35,14 +35,17 @@ Wanted = tuple[Tensor, Shape, Layout, Layout, Compression | None]
 def converted(
     x: Tensor, shape: Shape, source: Layout, target: Layout, place: Place, compression: Compression | None = None
 ) -> Tensor:
-    """`x` is this device's part of a tensor of `shape`. Unless the layouts are equal, the result is a new tensor."""
+    """Change a tensor's layout.
+
+    `x` is this device's part of a tensor of `shape`. Unless the layouts are equal, the result is a new tensor.
+    """
     if place.window:
         return _converted_chunk(x, shape, source, target, place, place.window)
     return converted_together([(x, shape, source, target, compression)], place)[0]
 
 
 def converted_together(wanted: Sequence[Wanted], place: Place) -> list[Tensor]:
-    """In rounds of one collective each, so that small ones can share a bucket."""
+    """Change several tensors' layouts, in rounds of one collective each, so that small ones can share a bucket."""
     conversions = [_conversion(*item, place) for item in wanted]
     answers: dict[Conversion, Tensor | None] = dict.fromkeys(conversions)
     results = {}

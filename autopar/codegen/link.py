@@ -75,7 +75,7 @@ class Linker:
         return fx.GraphModule(root, graph, name)
 
     def kernel_calls(self) -> dict[str, fx.Node]:
-        """One of each kind, by its description."""
+        """One call of each kind that the code makes of a Triton kernel, by its description."""
         codes = (code for code in self._modules if isinstance(code, Code))
         return {tuning.describe(call): call for code in codes for call in kernels.calls(code.module.graph)}
 
@@ -84,7 +84,7 @@ class Linker:
         return {call.target for module in self.graphs for call in kernels.calls(module.graph)}
 
     def keep_kernels(self, accepted: Container[str]) -> None:
-        """From now on, Inductor's code stands in for every other call of a Triton kernel."""
+        """Keep the `accepted` calls of Triton kernels. From now on, Inductor's code stands in for every other."""
         self._accepted = accepted
         for code, module in self._modules.items():
             if isinstance(code, Code):

@@ -81,11 +81,13 @@ class Tracer:
         fills: bool = False,
         trusted: Sequence[int] = (),
     ) -> Code:
-        """`function` returns every value that it knows, so that the nodes can be named after them.
+        """Record `function` on the fake `inputs` as code that returns the `outputs`.
+
+        `function` returns every value that it knows, so that the nodes can be named after them.
 
         The code may write over the inputs at the `donated` positions. With `fills`, it computes weights' gradients
-        while it waits for collectives, which takes more memory. The inputs at the `trusted` positions are sure to
-        have the strides of their fakes.
+        while it waits for collectives, which takes more memory. The inputs at the `trusted` positions are sure to have
+        the strides of their fakes.
         """
         recording = _torch.Recording(self._definitions())
 

@@ -19,6 +19,8 @@ class Tier(Protocol):
 
 @dataclass(frozen=True)
 class TransferCode:
+    """The start of a transfer, or the wait for it."""
+
     transfer: Transfer
     sizes: Sequence[int]
     """The bytes of each tensor."""
@@ -29,6 +31,8 @@ class TransferCode:
 
 
 class Copying(nn.Module):
+    """Runs a `TransferCode`. Like all linked code, it takes a list and empties it."""
+
     def __init__(self, code: TransferCode, tier: Tier) -> None:
         super().__init__()
         start = tier.fetch if code.transfer.fetches else tier.stash

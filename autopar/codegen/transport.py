@@ -37,7 +37,7 @@ class Place:
 
     @property
     def shares_memory(self) -> bool:
-        """Along every axis that has several devices."""
+        """Whether collectives go through shared memory, along every axis that has several devices."""
         pairs = zip(self.groups, self.mesh, strict=False)
         return {name.startswith(immediate.SHARED) for name, size in pairs if size > 1} == {True}
 
@@ -59,7 +59,7 @@ class Collective:
 
 
 def communicate(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
-    """The devices along an axis hold tensors of one size, so they agree on the buckets."""
+    """Run the collectives, in buckets. The devices along an axis hold tensors of one size, so they agree on those."""
     together: dict[Hashable, list[int]] = defaultdict(list)
     for index, collective in enumerate(collectives):
         together[_bucket(collective, place) or index].append(index)
@@ -102,7 +102,7 @@ def _flattened(collectives: Sequence[Collective], place: Place) -> list[Tensor]:
     first = collectives[0]
     if len(collectives) == 1:
         return [_send(first, place)]
-    start = int(first.move is Move.REDUCE_SCATTER)
+    start = 1 if first.move is Move.REDUCE_SCATTER else 0
     flat = [collective.tensor.reshape(*collective.tensor.shape[:start], -1) for collective in collectives]
     parts = _send(replace(first, tensor=torch.cat(flat, -1)), place).split([x.size(-1) for x in flat], -1)
     return [

@@ -13,8 +13,10 @@ from autopar.distributed.world import World, backend_for
 
 
 class Channels:
-    """NCCL runs a group's messages one after another, so there each direction between two stages has a group of its
-    own, and a receive that starts early holds nothing up. gloo needs only the axis's, and carries the host's memory.
+    """Sends tensors to the same device of other stages, and receives theirs.
+
+    NCCL runs a group's messages one after another, so there each direction between two stages has a group of its own,
+    and a receive that starts early holds nothing up. gloo needs only the axis's, and carries the host's memory.
     """
 
     def __init__(self, world: World) -> None:
@@ -25,7 +27,10 @@ class Channels:
         self._groups: dict[tuple[int, int], dist.ProcessGroup] = {}
 
     def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Each rank makes only the groups that it is in. NCCL's first message blocks, so all go in one order."""
+        """Make the groups for these senders and receivers.
+
+        Each rank makes only the groups that it is in. NCCL's first message blocks, so all go in one order.
+        """
         ranks = dist.get_process_group_ranks(self._axis)
         for pair in sorted(set(pairs)) if self._is_direct else ():
             if self._stage in pair:
@@ -54,7 +59,10 @@ class Channels:
         return wait
 
     def _wait(self, work: dist.Work) -> bool:
-        """gloo's messages ignore a change to their group's timeout. NCCL's heed it, and a `wait(timeout)` blocks."""
+        """Wait for a message.
+
+        gloo's messages ignore a change to their group's timeout. NCCL's heed it, and a `wait(timeout)` blocks.
+        """
         return work.wait() if self._is_direct else work.wait(_torch.timeout_of(self._axis))
 
     def _route(self, sender: int, receiver: int, other: int) -> tuple[dist.ProcessGroup, int]:
@@ -71,7 +79,7 @@ def _bytes(x: Tensor) -> Tensor:
 
 @functools.cache
 def _pair_group(axis: dist.ProcessGroup, sender: int, receiver: int, device: torch.device) -> dist.ProcessGroup:
-    """Between two of the job's ranks, and connected by a first message. It lasts as long as the `axis`."""
+    """A group of two of the job's ranks, connected by a first message. It lasts as long as the `axis`."""
     name = f"autopar/{axis.group_name}/{sender}-{receiver}"
     group = group_of_own(sorted((sender, receiver)), name, backend_for(device.type), _torch.timeout_of(axis))
     greeting = torch.zeros(1, device=device)

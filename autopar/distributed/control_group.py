@@ -215,7 +215,10 @@ class Meeting:
             (timer := threading.Timer(min(timeout, LONGEST), other.tree.close)).daemon = True
             timer.start()
         for group in self.carriers:
-            group.disconnect() if isinstance(group, SharedGroup) else _torch.disconnect(group)
+            if isinstance(group, SharedGroup):
+                group.disconnect()
+            else:
+                _torch.disconnect(group)
         return AutoparError(self._verdict)
 
     def _report(self, what: str, occasion: str) -> str:

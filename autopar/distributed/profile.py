@@ -27,18 +27,22 @@ _COLLECTIVES = [move for move in Move if move.is_collective]
 
 
 def profile(device_type: str, repeats: int = 60) -> Hardware:
-    """Each collective is timed on each group of ranks that an axis of a mesh could be."""
+    """Measure this job's devices and links.
+
+    Each collective is timed on each group of ranks that an axis of a mesh could be.
+    """
     world = join(None, device_type)
     ranks = world.size
     links: list[Link] = []
     for size, stride in ((a, b) for a in range(2, ranks + 1) for b in range(1, ranks) if ranks % (a * b) == 0):
         outer = [ranks // (size * stride)] if ranks > size * stride else []
-        links += _links(join((*outer, size, *[stride] * (stride > 1)), device_type), len(outer), repeats)
+        inner = [stride] if stride > 1 else []
+        links += _links(join((*outer, size, *inner), device_type), len(outer), repeats)
     return _assembled(world, links, repeats)
 
 
 def quick_profile(world: World) -> Hardware:
-    """Of this mesh's axes, from a few repeats. It is kept on disk, so that plans repeat."""
+    """Measure the device and this mesh's axes, in a few repeats. It is kept on disk, so that plans repeat."""
     if world not in _MEASURED:
         estimate = this_machine(world.device)
         key = (as_configured(estimate), world.mesh, world.shares_memory, world.gather(socket.gethostname()))
@@ -81,7 +85,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
 
 
 def affordable_side(seconds: Callable[[int], float]) -> int:
-    """Of the matrices to time a card on. A fast one needs large ones, on which a slow one would spend hours."""
+    """The side of the matrices to time a GPU on. A fast one needs large ones, on which a slow one would spend hours."""
     return next((side for side in (256, 512, 1024, 2048) if seconds(side) > 0.01), 4096)
 
 
@@ -97,7 +101,7 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
         return max(1 / rate(1, torch.mm, (side, side), dtype) for dtype in (torch.float32, torch.bfloat16))
 
     def layer_rate(mm: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
-        """Of a linear layer's three matmuls, less the time of packing, which the cost model adds."""
+        """The FLOP/s of a linear layer's three matmuls, less the time of packing, which the cost model adds."""
         rows = side if is_gpu else 256  # on a CPU: few rows, and a weight that is not in the cache
 
         def layer(weight: torch.Tensor, x: torch.Tensor) -> None:
@@ -136,7 +140,10 @@ def _rates(world: World, repeats: int) -> dict[str, Any]:
 
 
 def _skew(world: World, repeats: int) -> float:
-    """Equal work takes CPU ranks unequal times. This is for about as much as lies between a block's collectives."""
+    """How long ranks wait for the slowest.
+
+    Equal work takes CPU ranks unequal times. This is for about as much as lies between a block's collectives.
+    """
     if world.device.type != "cpu" or world.size == 1:
         return 0.0
     with _torch.clean_slate():
@@ -172,7 +179,7 @@ def latency_and_rate(seconds: Callable[[int, int], float], ranks: int, sizes: Se
 
 
 def _large_sizes(world: World) -> list[int]:
-    """Up to what the fullest card has room for, as a collective holds several copies."""
+    """The sizes to time collectives on: up to what the fullest GPU has room for, as one holds several copies."""
     if world.device.type == "cpu":
         return [2**23, 2**25]
     room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))

@@ -34,7 +34,7 @@ _COMBINE: dict[str, Combine] = {"sum": Tensor.add_, "max": Tensor.clamp_min_, "m
 
 
 class _Channel:
-    """To and from one other rank. Each direction has two slots, so one can be filled while the other is read."""
+    """A link with one other rank. Each direction has two slots, so one can be filled while the other is read."""
 
     def __init__(self, slot: int) -> None:
         self._turn = 0
@@ -48,7 +48,10 @@ class _Channel:
         self._slot = functools.lru_cache(256)(self._view)
 
     def connect(self, memory: str, bell: str, token: bytes) -> None:
-        """Raises OSError if the paths do not lead to the other rank, as from another container."""
+        """Open the other rank's end.
+
+        Raises OSError if the paths do not lead to the other rank, as from another container.
+        """
         if not os.readlink(memory).startswith("/memfd:autopar"):
             raise OSError("it is another program's")
         with open(memory, "r+b") as file:
@@ -58,7 +61,7 @@ class _Channel:
         self._rope = os.open(bell, os.O_WRONLY)
 
     def seal(self) -> None:
-        """From now on only the other rank can ring, so its end is noticed."""
+        """Close the spare ends. From now on only the other rank can ring, so its end is noticed."""
         os.close(self._spare)
         os.close(self._memory)
 
@@ -72,7 +75,7 @@ class _Channel:
             raise dist.DistError("another rank has ended") from None
 
     def receive(self, like: Tensor, timeout: float) -> Tensor:
-        """It stays valid until the next `send`."""
+        """The other rank's next part, which stays valid until the next `send`."""
         end = time.monotonic() + SPIN
         while not self._poll.poll(0) and time.monotonic() < end:
             os.sched_yield()
@@ -164,7 +167,10 @@ class SharedGroup(dist.ProcessGroup):
 
 
 def shared_group(group: dist.ProcessGroup) -> SharedGroup | None:
-    """On all of the group's ranks together. None unless torchrun started them as one node, and they can share."""
+    """The same ranks as a group that goes through shared memory.
+
+    On all of the group's ranks together. None unless torchrun started them as one node, and they can share.
+    """
     rank, size = group.rank(), group.size()
     if not 1 < size <= FEW:
         return None

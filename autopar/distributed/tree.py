@@ -237,7 +237,7 @@ def _call_parent(store: dist.Store, key: str, timeout: float) -> socket.socket:
 
 
 def _greeting_of(caller: socket.socket) -> bytes:
-    """Nothing is unpickled from a caller until this has shown it to be a rank."""
+    """A caller's first bytes. Nothing is unpickled from a caller until this has shown it to be a rank."""
     with contextlib.suppress(OSError):
         return bytes(_read(caller, _SECRET, functools.partial(_until, time.monotonic() + GREETING)))
     return b""
@@ -250,7 +250,10 @@ def _until(deadline: float) -> float:
 
 
 def _own_address() -> tuple[socket.AddressFamily, str]:
-    """By gloo's rule: that of the interface GLOO_SOCKET_IFNAME, or else of the host's name, or else the loopback."""
+    """The address to listen on.
+
+    By gloo's rule: that of the interface GLOO_SOCKET_IFNAME, or else of the host's name, or else the loopback.
+    """
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         found = [(entry.family, entry.address) for entry in psutil.net_if_addrs().get(name, ())]
         for address in sorted(x for x in found if x[0] in (socket.AF_INET, socket.AF_INET6)):

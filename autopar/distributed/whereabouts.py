@@ -78,25 +78,31 @@ def users_line() -> str:
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame:
-        frames += [frame] * is_users(frame.f_code.co_filename)
+        if is_users(frame.f_code.co_filename):
+            frames.append(frame)
         frame = frame.f_back
     frames.sort(key=lambda frame: "-packages" in frame.f_code.co_filename)
     return f"{frames[0].f_code.co_filename}:{frames[0].f_lineno}" if frames else ""
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:16])) + f" and {len(ranks) - 16} more" * (len(ranks) > 16)
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+    shown = ", ".join(map(str, ranks[:16]))
+    if len(ranks) > 16:
+        shown += f" and {len(ranks) - 16} more"
+    return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"
 
 
 def describe(whereabouts: Mapping[int, Whereabouts]) -> str:
-    """Ranks at the same place are named together. Of many places, those with the fewest ranks are shown."""
+    """A sentence that says where the ranks are.
+
+    Ranks at the same place are named together. Of many places, those with the fewest ranks are shown.
+    """
     together = defaultdict(list)
     for rank, place in sorted(whereabouts.items()):
         together[place].append(rank)
     shown = set(sorted(together, key=lambda place: len(together[place]))[:16])
     return "; ".join(
-        f"{name_ranks(ranks)} {'are' if len(ranks) > 1 else 'is'} {what}{f' at {line}' * bool(line)}"
+        f"{name_ranks(ranks)} {'are' if len(ranks) > 1 else 'is'} {what}{f' at {line}' if line else ''}"
         for (what, line), ranks in together.items()
         if (what, line) in shown
     )

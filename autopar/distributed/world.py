@@ -37,6 +37,8 @@ TIMEOUT = datetime.timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class World:
+    """This rank's device and its place on a mesh, with the ways to agree with the mesh's other ranks."""
+
     device: torch.device
     place: Place
     device_mesh: DeviceMesh | None = None
@@ -86,7 +88,10 @@ class World:
         return [ByRank(padded).map(operator.itemgetter(index)) for index in range(len(numbers))]
 
     def mirrored(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]:
-        """Under `Join`, ranks that have no batches left follow the `order` meanwhile. Without one, that raises."""
+        """A context for work that all ranks must do.
+
+        Under `Join`, ranks that have no batches left follow the `order` meanwhile. Without one, that raises.
+        """
         mirror = self.meeting and self.meeting.mirror
         return mirror.doing(what, order) if mirror else contextlib.nullcontext([])
 
@@ -107,7 +112,10 @@ class World:
         return replace(join(mesh, device_type, self.timeout), has_own_rows=self.has_own_rows)
 
     def largest(self, *numbers: int) -> tuple[int, ...]:
-        """Of each number, over ranks that have met. Its messages stay small, however much the ranks differ."""
+        """The largest of each number, over ranks that are in sync.
+
+        Its messages stay small, however much the ranks differ.
+        """
         return self.meeting.largest(numbers) if self.meeting else numbers
 
     def gather(self, item: T) -> list[T]:
@@ -178,7 +186,10 @@ def wanted_mesh(mesh: MeshLike) -> Mesh | int:
 
 
 def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> World:
-    """`device_type` is that of the model, which a DeviceMesh overrides. `timeout` is by default the process group's."""
+    """Connect to the other ranks of a mesh, and return this rank's `World`.
+
+    `device_type` is that of the model, which a DeviceMesh overrides. `timeout` is by default the process group's.
+    """
     shape, device_type = mesh_shape(mesh), mesh.device_type if isinstance(mesh, DeviceMesh) else device_type
     if device_type not in ("cpu", "cuda"):
         raise UsageError(f"autopar runs on CPUs and CUDA devices, not on {device_type!r}")
@@ -228,7 +239,10 @@ def backend_for(device_type: str) -> str | None:
 
 
 def _default_backend(device_type: str) -> str:
-    """NCCL starts only when it is first used, so a model that is still on the CPU may move to a card later."""
+    """The backend of a process group that autopar starts.
+
+    NCCL starts only when it is first used, so a model that is still on the CPU may move to a card later.
+    """
     if device_type == "cuda":
         return "nccl"
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -247,7 +261,10 @@ def place_on(device_mesh: DeviceMesh) -> Place:
 
 @contextlib.contextmanager
 def _explaining_interfaces() -> Iterator[None]:
-    """gloo listens on the address that the host's name resolves to, which other nodes often cannot reach."""
+    """Add advice to gloo's errors.
+
+    gloo listens on the address that the host's name resolves to, which other nodes often cannot reach.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -267,7 +284,7 @@ def _leave() -> None:
 
 @functools.cache
 def _device_mesh(_everyone: dist.ProcessGroup, device_type: str, shape: Mesh) -> DeviceMesh:
-    """One axis of GPUs is the default group itself, which costs nothing more."""
+    """The `DeviceMesh` of all ranks. One axis of GPUs is the default group itself, which costs nothing more."""
     backend = None if device_type == "cuda" and len(shape) == 1 else backend_for(device_type)
     overrides: Any = dict.fromkeys(range(len(shape)), backend) if backend else None
     return init_device_mesh(device_type, shape, backend_override=overrides)

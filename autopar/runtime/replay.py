@@ -33,11 +33,14 @@ COPIES = 3
 
 
 class Lease:
-    """While it lives, the forward graph's activations may still be read."""
+    """A claim on the forward graph's activations, which may be read for as long as it lives."""
 
 
 def suits(program: Program) -> bool:
-    """A library's own operator may do work on the host, which a replay would leave out. So may experts."""
+    """Whether a program can gain from being replayed.
+
+    A library's own operator may do work on the host, which a replay would leave out. So may experts.
+    """
     plan, graph = program.plan, program.schedule.graph
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
     is_small = (
@@ -71,14 +74,14 @@ class Replay:
         self._lease: Callable[[], Lease | None] = lambda: None
 
     def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Lease | None]:
-        """If the graph ran, also a lease to hold for as long as backward may follow."""
+        """The forward pass's results and, if the graph ran, a lease to hold for as long as backward may follow."""
         if self._lease() is not None or not self._forward.takes(inputs):
             return self._forward.plain(inputs), None
         self._lease = weakref.ref(lease := Lease())
         return self._forward(inputs), lease
 
     def backward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        """After a forward pass that gave a lease."""
+        """The backward pass's results, after a forward pass that gave a lease."""
         return (self._backward if self._backward.takes(inputs) else self._backward.plain)(inputs)
 
 

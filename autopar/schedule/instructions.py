@@ -102,7 +102,7 @@ class Loop:
 
     @property
     def outputs(self) -> tuple[Local, ...]:
-        """Only those that something else reads are ever whole."""
+        """All that the body makes. Only those that something else reads are ever whole."""
         return tuple(self.placements)
 
 
@@ -118,7 +118,10 @@ class Exchange:
 
 @dataclass(frozen=True)
 class ExchangePart:
-    """Part 0 starts an exchange's first round. Each later part waits for a round, and starts the next if any."""
+    """One of the points at which an exchange runs.
+
+    Part 0 starts an exchange's first round. Each later part waits for a round, and starts the next if any.
+    """
 
     exchange: Exchange
     index: int
@@ -148,7 +151,7 @@ class Segment:
 
     @property
     def instructions(self) -> Sequence[Instruction | Loop]:
-        """An exchange's instructions count in its first part."""
+        """The instructions that it runs. An exchange's count in its first part."""
         if isinstance(self.body, Transfer):
             return ()
         if isinstance(self.body, ExchangePart):
@@ -157,6 +160,8 @@ class Segment:
 
 
 class Computation(StrEnum):
+    """What a task does."""
+
     FORWARD = "F"
     BACKWARD = "B"
     WEIGHTS = "W"  # the part of a backward pass that no other virtual stage waits for

@@ -77,7 +77,7 @@ def _is_per_row(instruction: Run, varies: Callable[[TensorType], bool]) -> bool:
 
 
 def _adds_up_the_batch(node: Node, rows: frozenset[sympy.Symbol]) -> bool:
-    """For a node that is not split. Each rank would count its own rows once for every rank."""
+    """Whether a node that is not split sums over the rows. Each rank would count its own once for every rank."""
     if node.call is None or node.call.name not in _SUMS:
         return False
     read = _symbols([size for use in node.uses for size in use.type.shape])

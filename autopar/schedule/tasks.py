@@ -132,7 +132,10 @@ def _parted(phases: Sequence[Looped], graph: Graph, pipeline: Pipeline) -> tuple
 
 
 def _returns(graph: Graph, pipeline: Pipeline | None, phases: Sequence[Looped]) -> Iterator[tuple[TaskId, Task]]:
-    """Every stage returns the outputs, the buffers and the inputs' gradients, but only its own parameters' part."""
+    """The tasks that return the step's results.
+
+    Every stage returns the outputs, the buffers and the inputs' gradients, but only its own parameters' part.
+    """
     ends = {node.name: node for node in graph.nodes if not node.call and node.uses}
     stages = range(pipeline.stages if pipeline else 1)
     returned: dict[tuple[Computation, int], list[Local]] = defaultdict(list)

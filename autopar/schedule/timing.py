@@ -44,6 +44,8 @@ KINDS = ("compute", "recomputation", "communication", "chunking", "optimizer")
 
 @dataclass
 class Timing:
+    """The predicted time of a step, or of a task."""
+
     kinds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(KINDS, 0.0))
     """Seconds. Communication counts only as far as compute does not hide it."""
     collectives: dict[tuple[str, int], list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
@@ -165,7 +167,7 @@ class _Clock:
             self.run(segment.body, phase)
 
     def run(self, instructions: Sequence[Instruction], phase: int | None, elsewhere: str = "recomputation") -> None:
-        """A node that runs outside its own phase counts as `elsewhere`."""
+        """Time straight-line instructions. A node that runs outside its own phase counts as `elsewhere`."""
         spare = 0.0  # the seconds of a weight's gradient, which the code puts off until a collective has started
         for instruction in instructions:
             if isinstance(instruction, Convert):

@@ -26,7 +26,7 @@ from autopar.schedule.instructions import (
 
 
 def verify(schedule: Schedule) -> Schedule:
-    """Returns the schedule. A fault in it is autopar's own, whatever the plan, and so an AssertionError."""
+    """Check the schedule and return it. A fault is autopar's own, whatever the plan, and so an AssertionError."""
     if fault := next(_faults(schedule), None):
         raise AssertionError(f"autopar made an invalid schedule: {fault}")
     return schedule

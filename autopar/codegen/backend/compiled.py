@@ -50,7 +50,10 @@ def _weak_storage(tensor: Tensor) -> StorageWeakRef:
 
 
 def _aliases(outputs: Sequence[Tensor], taken: set[StorageWeakRef]) -> Iterator[int]:
-    """Inductor drops copies, and may then return one buffer twice. Clipping would scale such a gradient twice."""
+    """The outputs that share memory with an input or an earlier output.
+
+    Inductor drops copies, and may then return one buffer twice. Clipping would scale such a gradient twice.
+    """
     for index, storage in enumerate(map(_weak_storage, outputs)):
         if storage in taken:
             yield index

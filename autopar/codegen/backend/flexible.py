@@ -15,13 +15,19 @@ SMALL = 4
 
 
 class Library:
-    """Dynamo compiles a group once for symbolic sizes. Other sizes become symbols when they first change."""
+    """Fused groups that are compiled for any sizes.
+
+    Dynamo compiles a group once for symbolic sizes. Other sizes become symbols when they first change.
+    """
 
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
     def module(self, group: fx.GraphModule, has_symbols: bool) -> nn.Module:
-        """Symbolic sizes become arguments. In a program without symbols, every large integer does."""
+        """A module that runs the group.
+
+        Symbolic sizes become arguments. In a program without symbols, every large integer does.
+        """
         graph, numbers = fx.Graph(), []
         graph.output(graph.graph_copy(group.graph, {}))
         first = next(node for node in graph.nodes if node.op != "placeholder")

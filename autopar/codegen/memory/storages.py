@@ -19,6 +19,8 @@ from autopar_kernels import ALIGNMENT
 
 @dataclass(frozen=True)
 class Profile:
+    """What a piece of code does to the memory while it runs."""
+
     levels: tuple[tuple[int, tuple[int, ...]], ...]
     """The most bytes that the code has allocated at a time, up to each point at which these inputs are last read."""
     outputs: tuple[int, ...]

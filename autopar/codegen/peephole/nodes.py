@@ -58,7 +58,10 @@ def readers(node: fx.Node) -> list[fx.Node]:
 
 
 def drop_dead_code(graph: fx.Graph) -> None:
-    """FX's own pass checks the whole graph first, and asks of every node whether it has an effect."""
+    """Erase the nodes that nothing reads.
+
+    FX's own pass checks the whole graph first, and asks of every node whether it has an effect.
+    """
     for node in reversed(graph.nodes):
         if not node.users and not node.is_impure():
             graph.erase_node(node)

@@ -57,7 +57,7 @@ class _Filed(Slab):
         return self._mapped(*self.place, start, stop, mmap.MAP_SHARED)
 
     def read(self) -> Tensor:
-        """For code that does not write to it."""
+        """The tensor, for code that does not write to it."""
         if source := self.source:
             return self.shaped(self._mapped(source.checked(), source.offset, 0, self.count, mmap.MAP_PRIVATE))
         return self.tensor()
@@ -121,6 +121,8 @@ class _File:
 
 
 class Folder(Tier):
+    """The tier that keeps tensors in one file in a folder."""
+
     def __init__(self, path: str, device: torch.device) -> None:
         super().__init__(device)
         self._path = path
@@ -187,7 +189,7 @@ class Folder(Tier):
         try:
             yield
         except OSError as error:
-            amount = f"{show_bytes(size)} " * bool(size)
+            amount = f"{show_bytes(size)} " if size else ""
             raise UsageError(f"cannot offload {amount}to {self._path}: {error.strerror or error}") from None
 
 

@@ -19,7 +19,10 @@ _PACKED = 32
 
 
 class PinnedPool:
-    """Blocks are kept, as pinning takes far longer than a copy. A CPU's are ordinary memory."""
+    """A pool of pinned host memory.
+
+    Blocks are kept, as pinning takes far longer than a copy. A CPU's are ordinary memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.blocks: list[Tensor] = []

@@ -43,12 +43,14 @@ class Slab(ABC):
 
 
 class Tier(ABC):
+    """A place where offloaded tensors wait."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._reserved: dict[str, int] = {}
 
     def reserve(self, size: int, purpose: str = "the model") -> None:
-        """Raises UsageError, unless there is room for so many bytes, beside those that other purposes have."""
+        """Reserve so many bytes, beside those that other purposes have, or raise UsageError."""
         if size > self._reserved.get(purpose, 0):
             self._make_room(sum((self._reserved | {purpose: size}).values()))
             self._reserved[purpose] = size
@@ -58,7 +60,7 @@ class Tier(ABC):
 
     @abstractmethod
     def _make_room(self, size: int) -> None:
-        """For so many bytes in all."""
+        """Make room for so many bytes in all."""
 
     @abstractmethod
     def fetch(self, slab: Slab) -> Callable[[], Tensor]:
@@ -70,7 +72,7 @@ class Tier(ABC):
 
 
 def pieces(count: int) -> Iterator[tuple[int, int]]:
-    """At least one."""
+    """The ranges in which so many elements are worked on. There is at least one."""
     return ((start, min(count, start + PIECE)) for start in range(0, max(1, count), PIECE))
 
 

@@ -53,7 +53,7 @@ class _Recipe:
 
 
 class SplitTensor(Tensor):
-    """Whatever is done to it gives what the whole tensor gives."""
+    """An output, or a result of one, of which this rank has a part. It gives what the whole tensor would."""
 
     _living: "weakref.WeakValueDictionary[int, SplitTensor]" = weakref.WeakValueDictionary()
     _state: tuple[Local, _Recipe] | Tensor
@@ -134,7 +134,7 @@ def split_output(part: Tensor, world: World, on_gather: Callable[[], None]) -> T
 
 
 def _split_state(x: Tensor) -> tuple[Local, _Recipe] | None:
-    """None for a plain tensor, and once one of the outputs that it comes from is whole."""
+    """A tensor's part and recipe. None for a plain tensor, and once an output that it comes from is whole."""
     if not isinstance(x, SplitTensor) or isinstance(x._state, Tensor):
         return None
     return x._state if all(output.whole is None for output in x._state[1].outputs) else None
@@ -170,7 +170,7 @@ def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _while_split(op: Any, args: Any, kwargs: Any) -> Any:
-    """NotImplemented if the operator needs a whole tensor."""
+    """Run an operator on this rank's parts. It returns NotImplemented if that needs a whole tensor."""
     facts, tensors = facts_of(op), list[Tensor]()
     map_tensors((args, kwargs), tensors.append)  # type: ignore[arg-type]
     states = [state for state in map(_split_state, tensors) if state]
@@ -203,7 +203,10 @@ def _while_split(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _in_place(op: Any, args: Any, kwargs: Any) -> Any:
-    """As gradient formulas do to their temporaries. With no alias to see it, the tensor can take a new part."""
+    """Run an operator that writes to its first operand.
+
+    As gradient formulas do to their temporaries. With no alias to see it, the tensor can take a new part.
+    """
     x, pure = args[0], _torch.out_of_place(op)
     if not isinstance(x, SplitTensor) or x._has_aliases or pure is None:
         return NotImplemented

@@ -89,7 +89,7 @@ def _mixed(pipeline: Pipeline, count: int, stage: int) -> Iterator[Action]:
 
 
 class Deadlock(AssertionError):
-    pass
+    """The stages wait for each other in a circle, which is autopar's own fault."""
 
 
 def play(

@@ -22,6 +22,8 @@ SCRATCH = -2
 
 
 class BundleKind(IntEnum):
+    """Where a bundle's tensors come from."""
+
     GIVEN = 0  # every stage has it: an input, a seed or a tangent
     PARAMETER = 1
     MADE = 2
@@ -30,6 +32,8 @@ class BundleKind(IntEnum):
 
 
 class Bundle(NamedTuple):
+    """Names the tensors that have one maker and the same readers."""
+
     kind: BundleKind
     maker: TaskId
     """For parameters, only its stage counts."""
@@ -41,11 +45,15 @@ class Bundle(NamedTuple):
 
 
 class Key(NamedTuple):
+    """A bundle as one microbatch has it, or as all share it."""
+
     bundle: Bundle
     microbatch: int
 
 
 class Message(NamedTuple):
+    """The sending of a bundle from one stage to another."""
+
     key: Key
     sender: int
     receiver: int
@@ -141,13 +149,16 @@ _START = TaskId(Computation.RETURN, When.SHARED, 0)
 
 
 def _with_start(actions: Sequence[Action]) -> list[Action]:
-    """It comes first but for the opening, in which a guard may stop the step, and so no message may be in flight."""
+    """The actions with `_START`. It follows the opening, in which a guard may stop the step and nothing is sent."""
     opening = [action for action in actions if action.task.when is When.SHARED and action.task.is_forward]
     return [*opening, Action(_START), *actions[len(opening) :]]
 
 
 def _bundles(schedules: Sequence[Schedule], pipeline: Pipeline) -> list[dict[Bundle, tuple[Local, ...]]]:
-    """The schedules have the same bundles. Those that all microbatches share hold the same tensors, in one order."""
+    """Each schedule's tensors, by bundle.
+
+    The schedules have the same bundles. Those that all microbatches share hold the same tensors, in one order.
+    """
     makers = [_makers(schedule, pipeline) for schedule in schedules]
 
     def identity(local: Local) -> Hashable:
@@ -208,7 +219,9 @@ def _wire(actions: Sequence[Sequence[ScheduledAction]], bundles: Mapping[Bundle,
 
 
 def _route(actions: Sequence[Sequence[ScheduledAction]], pipeline: Pipeline) -> dict[Message, Position]:
-    """All actions are put in one order: that in which they would end if all tasks took equally long.
+    """Add the messages to the actions, and return the action after which each is sent.
+
+    All actions are put in one order: that in which they would end if all tasks took equally long.
 
     A receive is posted before its stage's first action that comes after the sender's in that order, which is the action
     that would be running when the message is sent. So every wait is for something earlier, and none can close a cycle.

@@ -58,7 +58,7 @@ def wait_tensor(x: Tensor) -> Tensor:
 
 
 def use_immediate(graph: fx.Graph) -> None:
-    """For a mesh whose every axis shares memory."""
+    """Put these functions in place of torch's collectives. Every axis of the mesh must share memory."""
     for operator, function in _INSTEAD_OF.items():
         for node in graph.find_nodes(op="call_function", target=operator):
             node.target = function

@@ -19,7 +19,10 @@ Rows = slice | Tensor
 
 
 def skip_dead_tokens(graph: fx.Graph, spare: int, uses_onednn: bool) -> None:
-    """Gathered rows are not in the plan, so they are held to a part of the `spare` bytes."""
+    """Make the matmuls leave out the rows that cannot reach the loss.
+
+    Gathered rows are not in the plan, so they are held to a part of the `spare` bytes.
+    """
     scratch, onednn = min(MAX_SCRATCH, spare // 4), min(matmuls.MAX_SCRATCH, spare // 4) if uses_onednn else None
     functions: dict[object, Callable[..., Tensor]] = {
         ops.live_mm: live_mm,

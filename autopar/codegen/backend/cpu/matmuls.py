@@ -29,7 +29,10 @@ def prefers_onednn() -> bool:
 
 
 def use_onednn(graph: fx.Graph, spare: int) -> None:
-    """Its temporaries are not in the plan, so they are held to a part of the `spare` bytes."""
+    """Put oneDNN's matmuls in place of PyTorch's.
+
+    Its temporaries are not in the plan, so they are held to a part of the `spare` bytes.
+    """
     scratch = min(MAX_SCRATCH, spare // 2)
     for node in graph.nodes:
         if node.target is aten.mm.default:

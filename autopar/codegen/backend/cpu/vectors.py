@@ -29,7 +29,10 @@ MOST_PRODUCTS = 2**19
 
 
 def _in_streams(product: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
-    """`product` gives a column for each of a part's rows. Only parts of one length are fused."""
+    """Multiply by a weight in several parts at once.
+
+    `product` gives a column for each of a part's rows. Only parts of one length are fused.
+    """
     step = max(1, len(weight) // STREAMS)
     return torch.cat([product(part) for part in weight.split(step)], 1)
 
@@ -89,7 +92,7 @@ def _across_blocks(a: Tensor, weight: Tensor, format: str) -> Tensor:
 
 
 def _stored(x: Tensor) -> Tensor:
-    """Or Inductor would compute it anew for each output."""
+    """`x`, marked so that Inductor stores it, and does not compute it anew for each output."""
     return x.as_strided(x.shape, x.stride())
 
 

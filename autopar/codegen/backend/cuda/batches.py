@@ -14,7 +14,7 @@ from autopar.ops import buckets
 
 
 def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """In one kernel."""
+    """Cast the tensors in one kernel."""
     results = [torch.empty_like(x, dtype=dtype) for x in tensors]
     _torch.copy_each(results, tensors)
     return results

@@ -223,7 +223,7 @@ def _replayed(view: fx.Node, source: fx.Node, reader: fx.Node) -> fx.Node:
 
 
 def _propagate(graph: fx.Graph, mode: _torch.FakeTensorMode) -> None:
-    """Computation out each node's fake result anew."""
+    """Work out each node's fake result anew."""
     with _torch.clean_slate(), _torch.on_fakes(mode):
         for node in graph.nodes:
             if node.op == "call_function" and any(map(tensors, node.all_input_nodes)):

@@ -48,6 +48,6 @@ def _untransposed(node: fx.Node) -> fx.Node | None:
 
 
 def _is_final_cast(node: fx.Node) -> bool:
-    """One that no fused group would take in, as that of a weight's gradient."""
+    """Whether it is a cast that no fused group would take in, as that of a weight's gradient is."""
     is_cast = node.target is aten._to_copy.default and node.meta["val"].dtype == torch.float32
     return is_cast and node.meta["val"].is_contiguous() and all(reader.op == "output" for reader in readers(node))
