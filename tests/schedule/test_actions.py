@@ -1,6 +1,8 @@
 """No order of actions deadlocks, and the verifier would notice one that did."""
 
+import copy
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -68,6 +70,7 @@ def test_a_plan_shows_its_pipeline_and_a_wrong_order_is_found():
     schedule = lower(graph := traced.graph_for(plan), bind(plan, graph))
     assert "weights, for each microbatch, virtual stage 2 on stage 2" in listing(schedule)
     pipeline = verify_pipeline(schedule_pipeline([schedule]))
+    pipeline = replace(pipeline, actions=copy.deepcopy(pipeline.actions))
     own = pipeline.actions[0]
     late = next(action for action in own if action.posts)
     early = next(action for action in own if action.sends)

@@ -5,6 +5,7 @@ another stage reads goes straight there, once, so skip connections and tied weig
 """
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -105,15 +106,30 @@ def schedule_pipeline(schedules: Sequence[Schedule]) -> PipelineSchedule:
     """Put the tasks in order, and add the messages. Given only the widest schedule, all microbatches are as wide."""
     first = schedules[0]
     assert (pipeline := first.decisions.pipeline) and (split := first.graph.microbatches)
-    bundles, task_ids = _bundles(schedules, pipeline), {task_id for schedule in schedules for task_id in schedule.tasks}
-    count, stages = len(split.sizes), range(pipeline.stages)
-    orders = ([x for x in actions_of(pipeline, count, stage) if x.task in task_ids] for stage in stages)
+    bundles, task_ids = _bundles(schedules, pipeline), frozenset(x for schedule in schedules for x in schedule.tasks)
+    shape = pipeline.stages, pipeline.depth, pipeline.schedule, pipeline.passes
+    return PipelineSchedule(schedules, bundles, *_arranged(*shape, len(split.sizes), task_ids, tuple(bundles[0])))
+
+
+@functools.lru_cache(maxsize=4)
+def _arranged(
+    stages: int,
+    depth: int,
+    schedule: str,
+    passes: Passes,
+    count: int,
+    task_ids: frozenset[TaskId],
+    bundles: tuple[Bundle, ...],
+) -> tuple[list[list[ScheduledAction]], dict[Message, Position]]:
+    """Each stage's actions, and the messages' sources. Most of the decisions that the planner tries share them."""
+    pipeline = Pipeline(stages, tuple(range(stages * depth)), {}, schedule, passes)
+    orders = ([x for x in actions_of(pipeline, count, stage) if x.task in task_ids] for stage in range(stages))
     actions = [[ScheduledAction(*action) for action in _with_start(own)] for own in orders]
-    _wire(actions, bundles[0], count if pipeline.passes is Passes.AGAIN else None)
+    _wire(actions, bundles, count if passes is Passes.AGAIN else None)
     sources = _route(actions, pipeline)
     for own in actions:
         _free(own)
-    return PipelineSchedule(schedules, bundles, actions, sources)
+    return actions, sources
 
 
 def verify_pipeline(pipeline: PipelineSchedule) -> PipelineSchedule:
@@ -199,7 +215,7 @@ def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[BundleK
     return makers
 
 
-def _wire(actions: Sequence[Sequence[ScheduledAction]], bundles: Mapping[Bundle, object], again: int | None) -> None:
+def _wire(actions: Sequence[Sequence[ScheduledAction]], bundles: Sequence[Bundle], again: int | None) -> None:
     """What each action reads, fills and makes. Microbatches from the number `again` on run forward a second time."""
     read_by: dict[TaskId, list[Bundle]] = defaultdict(list)
     made_by: dict[TaskId, list[Bundle]] = defaultdict(list)
