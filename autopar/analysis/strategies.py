@@ -1,11 +1,11 @@
 """From rules to layouts: what a choice of splits means for a node, and for the views that it reads through."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autopar.analysis.rules import Rule, rule_of
-from autopar.ir.decisions import Split, Splits, Strategy
+from autopar.ir.decisions import Splits, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role
 from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_uneven, is_valid, local_shape, replicated, stored
 from autopar.ir.mesh import Mesh
@@ -121,23 +121,6 @@ def across(view: Call, placement: Placement, size: int, *, backwards: bool) -> P
             if same_dim or divides(outer * size, factor.size):
                 return _within(far, outer)
     return None
-
-
-def through(views: Sequence[Call], placement: Placement | None, size: int) -> Placement | None:
-    """A value's placement as it is after these views, if there is such a thing."""
-    for view in views:
-        placement = placement and across(view, placement, size, backwards=False)
-    return placement
-
-
-def splits_giving(call: Call, position: int, shard: Shard, size: int) -> Iterator[Split]:
-    """The splits under which a tensor of `call` has `shard`. `position` counts operands, then results."""
-    for factor in rule_of(call).factors:
-        near = (*factor.operands, *factor.results)[position]
-        if isinstance(near, Shard) and near.dim == shard.dim:
-            outer, remainder = divmod(shard.outer, near.outer)
-            if not remainder and factor.size % (outer * size) == 0:
-                yield Split(factor.name, outer)
 
 
 def _within(placement: Placement, outer: int) -> Placement:

@@ -1,6 +1,6 @@
-"""Replacing nodes in a graph that has its regions."""
+"""What the passes make and replace nodes with."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,19 +19,45 @@ def edited(graph: Graph, edit: Callable[[Node], Iterable[Node]]) -> Graph:
                 read.update(use.value for use in node.uses)
                 kept.append(node)
         nodes[:] = reversed(kept)
+    return with_phases(graph, phases)
+
+
+def with_phases(graph: Graph, phases: Sequence[Sequence[Node]]) -> Graph:
+    """The same regions, with these nodes in each phase."""
     regions = (
         replace(x, forward=tuple(phases[i]), backward=tuple(phases[-1 - i])) for i, x in enumerate(graph.regions)
     )
     return replace(graph, regions=tuple(regions))
 
 
+def reading(node: Node, values: Mapping[Value, Value]) -> Node:
+    """The node, reading the new value in place of each old one that `values` has."""
+    if not any(use.value in values for use in node.uses):
+        return node
+    return replace(node, uses=tuple(Use(values.get(use.value, use.value), use.views) for use in node.uses))
+
+
+def call_of(op: Any, args: Sequence[Any], results: Sequence[TensorType]) -> tuple[Call, tuple[Use, ...]]:
+    """A call and its operands. `args` has a `Use` for each tensor."""
+    uses, slots = tuple(x for x in args if isinstance(x, Use)), map(Slot, range(len(args)))
+    given = [next(slots) if isinstance(x, Use) else x for x in args]
+    return Call(op, given, {}, tuple(use.type for use in uses), tuple(results), tuple(range(len(results)))), uses
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """A node's positional arguments by name, with a `Use` for each tensor."""
+    assert node.call is not None
+    return dict(zip(node.call.named, node.call.bind(node.uses)[0], strict=False))
+
+
 def calling(node: Node, op: Any, args: Sequence[Any]) -> Node:
     """The node, with its results made by another operator. `args` has a `Use` for each tensor."""
-    uses, slots = tuple(x for x in args if isinstance(x, Use)), map(Slot, range(len(args)))
-    given, results = [next(slots) if isinstance(x, Use) else x for x in args], tuple(x.type for x in node.results)
-    returned = node.call.returned if node.call and node.call.op is op else tuple(range(len(results)))
-    return replace(node, uses=uses, call=Call(op, given, {}, tuple(use.type for use in uses), results, returned))
+    call, uses = call_of(op, args, [value.type for value in node.results])
+    if node.call and node.call.op is op:
+        call = replace(call, returned=node.call.returned)
+    return replace(node, uses=uses, call=call)
 
 
 def new_node(name: str, op: Any, args: Sequence[Any], type: TensorType, like: Node) -> Node:
+    """A node with one result, which is reported under the module and the line of `like`."""
     return calling(Node(name, Role.COMPUTE, (), (Value(name, type),), module=like.module, line=like.line), op, args)

@@ -21,7 +21,7 @@ from autopar.ir.graph import Graph, Node, Role, TensorType, Use, Value
 from autopar.ir.sizes import is_symbolic
 from autopar.ops.float8 import float8_linear, float8_outer
 from autopar.ops.packing import FORMATS, pack
-from autopar.passes.editing import calling, edited, new_node
+from autopar.passes.editing import arguments_of, calling, edited, new_node
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ _MX = FORMATS["mxfp8"]
 
 
 def in_float8(graph: Graph, least: int) -> Graph:
-    """For weights of at least `least` rows and columns."""
+    """The graph with float8 matmuls for the weights of at least `least` rows and columns."""
     layers = {node: weight for node in graph.nodes if (weight := _weight(graph, node, least))}
     sensitive = {layers[node] for node in _sensitive(graph) if node in layers}
     layers = {node: weight for node, weight in layers.items() if weight not in sensitive}
@@ -50,8 +50,7 @@ def in_float8(graph: Graph, least: int) -> Graph:
             are_inputs = [(node.module, use.value) in inputs for use in node.uses]
             yield calling(node, float8_outer, [*node.uses, are_inputs[1]]) if sum(are_inputs) == 1 else node
         elif is_experts(node) and node.call and _is_large(node.call.named["up"], node.call.named["x"], least):
-            named = dict(zip(node.call.named, node.call.bind(node.uses)[0], strict=False)) | {"float8": True}
-            yield calling(node, node.call.op, list(named.values()))
+            yield calling(node, node.call.op, list((arguments_of(node) | {"float8": True}).values()))
         else:
             yield node
 

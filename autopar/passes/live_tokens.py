@@ -3,10 +3,9 @@ all layers.
 
     mm(x, w)    ->    live_mm(x, w, live)
 
-It is done only if the whole step, backward included, provably gives the same results. The proof follows each tensor's
-tokens through the operators' rules, as if every token had a device of its own, and tracks two things: in which
-tokens a tensor may be wrong though finite, and in which it is surely zero. A wrong token must be multiplied by a zero
-before tokens are mixed or anything is returned.
+It is done only if the whole step, backward included, provably gives the same results. The proof propagates the tokens
+as if each had a device of its own, and tracks two things: in which tokens a tensor may be wrong though finite, and in
+which it is surely zero. A wrong token must be multiplied by a zero before tokens are mixed or anything is returned.
 """
 
 import functools
@@ -20,13 +19,15 @@ import torch
 
 from autopar import ops
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.linearity import keeps_zeros, stays_finite
+from autopar.analysis.propagation import layout_after_views, strategy_keeping
 from autopar.analysis.rules import is_barrier, is_recomputable
-from autopar.analysis.strategies import split_call, splits_giving, through
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.frontend.origin import Origin
-from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
+from autopar.ir.graph import Call, Node, Role, TensorType, Use, Value
 from autopar.ir.layout import Layout, Shape, Shard
 from autopar.ir.sizes import hint, is_same, settled
-from autopar.passes.fused_loss import is_linear
+from autopar.passes.editing import arguments_of, call_of, calling
 from autopar.passes.views import reshape
 
 aten = torch.ops.aten
@@ -35,17 +36,10 @@ MIN_WEIGHT = 2**14
 """Elements. With a smaller weight, finding the live tokens takes as long as multiplying them all."""
 
 _ATTENTIONS = (ops.attention, ops.attention_backward)
-_FINITE = frozenset(
-    """_to_copy add sub rsub mul neg sum where cat constant_pad_nd gather mm addmm tanh sigmoid relu gelu silu
-    tanh_backward sigmoid_backward threshold_backward gelu_backward silu_backward native_layer_norm
-    native_layer_norm_backward rms_norm rms_norm_backward rotary rotary_backward gated gated_backward top_logit sum_exp
-    logits_gradient""".split()
-)
-"""Operators that give finite results for any finite floats."""
 
 
 class Dead(IntEnum):
-    """Each set of tokens has those before it."""
+    """A set of tokens that cannot reach the loss. Each set includes those before it."""
 
     NONE = 0
     UNSEEN = 1  # without a label, and no token that has one can see them, even through others
@@ -57,16 +51,18 @@ class _Tokens:
     """What is known of one tensor. A tensor of which nothing is known is right everywhere."""
 
     layout: Layout
+    """Where the tokens lie, on a mesh with an axis for the rows and one for the positions."""
     wrong: Dead
     zero: Dead
 
 
 class _Unproved(Exception):
-    pass
+    """Leaving tokens out might change a result."""
 
 
 def skip_dead_tokens(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
-    losses = [node for node in origins if node.call and node.call.op is ops.top_logit]
+    """The nodes, with as many matmuls leaving out dead tokens as the proof allows."""
+    losses = [node for node in origins if is_marker(node, ops.top_logit)]
     if len(losses) != 1:
         return origins
     for in_all_layers in (True, False):
@@ -84,48 +80,48 @@ class _Proof:
         self._producer = {value: node for node in origins for value in node.results}
         self._labelled = self._find_labelled(loss)
         self._count = math.prod(self._logits.shape[:-1])
-        attentions = [node for node in origins if node.call and node.call.op is ops.attention] * in_all_layers
-        self._attentions = [node for node in attentions if self._is_over_tokens(node)]
+        self._hinted = functools.cache(lambda call: call.at(hint))
+        attentions = (node for node in origins if in_all_layers and is_marker(node, ops.attention))
+        self._attentions = list(filter(self._is_over_tokens, attentions))
+        self._masks = dict.fromkeys(map(_mask_of, self._attentions))
         shapes = {(node.uses[0].type.shape[0], node.uses[0].type.shape[2]) for node in self._attentions}
-        if in_all_layers and (len(shapes) != 1 or not all(_hides_keys(node) for node in self._attentions)):
+        if in_all_layers and (len(shapes) != 1 or not all(keys or causal for _, keys, causal in self._masks)):
             raise _Unproved
         self._grid: Shape = shapes.pop() if shapes else self._grid_of_logits()
         self._mesh = tuple(hint(size) for size in self._grid if hint(size) > 1)
         self._known: dict[Value, _Tokens] = {}
         self._skips: dict[Node, tuple[Any, Dead]] = {}
+        """For each matmul that leaves tokens out: the operator that it becomes, and which."""
         self._start = max((i + 1 for i, node in enumerate(origins) if is_barrier(node)), default=0)
+        """The first node after the last guard. The flags cannot be made earlier."""
         for index, node in enumerate(origins):
             self._see(node, index >= self._start)
         if not self._mesh or not self._skips:
             raise _Unproved
 
     def rewritten(self) -> dict[Node, Origin]:
-        """The flags come first, so that equal blocks stay equal."""
+        """The nodes, with flags for the live tokens. Those come first, so that equal blocks stay equal."""
         flags = _Flags(self._producer)
-        live = {Dead.UNLABELLED: reshape(flags.copied(self._labelled), self._grid)}
-        live[Dead.UNSEEN], is_causal = live[Dead.UNLABELLED], all(_named(x)["causal"] for x in self._attentions)
-        marks = ([_named(node)[side] for side in ("query_marks", "key_marks")] for node in self._attentions)
-        for pair in dict.fromkeys(tuple(use and flags.copied(use) for use in each) for each in marks):
-            live[Dead.UNSEEN] = flags.made(
-                ops.seen_tokens, [live[Dead.UNSEEN], *pair, is_causal], live[Dead.UNSEEN].type
-            )
+        seen = labelled = reshape(flags.copied(self._labelled), self._grid)
+        is_causal = all(causal for *_, causal in self._masks)
+        for marks in dict.fromkeys(tuple(x and flags.copied(x) for x in mask[:2]) for mask in self._masks):
+            seen = flags.made(ops.seen_tokens, [seen, *marks, is_causal], seen.type)
+        flat = (settled(self._count),)
+        live = {Dead.UNLABELLED: reshape(labelled, flat), Dead.UNSEEN: reshape(seen, flat)}
         nodes = list(self._origins)
         at = next(i for i, node in enumerate(nodes) if i >= self._start and node.call)
         origin = replace(self._origins[nodes[at - 1 if self._start else at]], backward=False)
         found = {node: self._origins[node] for node in nodes[:at]} | dict.fromkeys(flags.nodes, origin)
         for node in nodes[at:]:
             op, dead = self._skips.get(node, (None, Dead.NONE))
-            new = _with_flags(node, op, reshape(live[dead], (settled(self._count),))) if op else node
-            found[new] = self._origins[node]
+            found[_with_flags(node, op, live[dead]) if op else node] = self._origins[node]
         return found
 
     def _find_labelled(self, loss: Node) -> Use:
-        """`cross_entropy` looks each target up as `where(labelled, target, 0)`."""
-        lookups = (
-            n for n in self._origins if n.call and n.call.op is aten.gather.default and n.uses[0] == loss.uses[0]
-        )
+        """The mask of the tokens with a label. `cross_entropy` looks each target up as `where(labelled, target, 0)`."""
+        lookups = (x for x in self._origins if is_marker(x, aten.gather.default) and x.uses[0] == loss.uses[0])
         for choice in (self._producer[node.uses[1].value] for node in lookups):
-            if choice.call and choice.call.op is aten.where.self:
+            if is_marker(choice, aten.where.self):
                 return choice.uses[0]
         raise _Unproved
 
@@ -135,18 +131,18 @@ class _Proof:
         return max((x for x in grids if is_same([math.prod(x)], [self._count])), key=len, default=(self._count,))
 
     def _is_over_tokens(self, attention: Node) -> bool:
-        q, k = (_named(attention)[name].type.shape for name in "qk")
+        q, k = (arguments_of(attention)[name].type.shape for name in "qk")
         return is_same([q[0] * q[2], k[2]], [self._count, q[2]])
 
     def _layout(self, dim: int) -> Layout:
         """Of a tensor that has all tokens along one dim, in order."""
         return tuple(Shard(dim, math.prod(self._mesh[:axis])) for axis in range(len(self._mesh)))
 
-    def _moved(self, layout: Layout, views: Sequence[Call]) -> Any:
-        found = tuple(through([_hinted(view) for view in views], p, n) for p, n in zip(layout, self._mesh, strict=True))
-        return None if None in found else found
+    def _moved(self, layout: Layout, views: Sequence[Call]) -> Layout | None:
+        return layout_after_views(tuple(map(self._hinted, views)), layout, self._mesh) if views else layout
 
     def _read(self, use: Use) -> _Tokens | None:
+        """What is known of an operand."""
         if (known := self._known.get(use.value)) and (layout := self._moved(known.layout, use.views)):
             return replace(known, layout=layout)
         if known and known.wrong:
@@ -154,10 +150,11 @@ class _Proof:
         if use == self._labelled:
             flat = Use(Value("", TensorType((self._count,), torch.bool)))
             layout = self._moved(self._layout(0), reshape(flat, use.type.shape).views)
-            return layout and _Tokens(layout, Dead.NONE, Dead.UNLABELLED)  # type: ignore[no-any-return]
+            return _Tokens(layout, Dead.NONE, Dead.UNLABELLED) if layout else None
         return None
 
     def _see(self, node: Node, may_skip: bool) -> None:
+        """Find what is known of a node's results."""
         operands = {i: tokens for i, tokens in enumerate(map(self._read, node.uses)) if tokens}
         wrong = max((x.wrong for x in operands.values()), default=Dead.NONE)
         if wrong and not (node.call and (node.call.op in _ATTENTIONS or self._stays_finite(node, operands))):
@@ -176,70 +173,52 @@ class _Proof:
 
     def _see_others(self, node: Node, operands: dict[int, _Tokens], wrong: Dead) -> None:
         assert node.call is not None
-        call, (position, first) = _hinted(node.call), max(operands.items(), key=lambda item: item[1].wrong)
-        pairs: Any = zip(first.layout, self._mesh, strict=True)
-        strategy = split_call(
-            call, tuple(next(splits_giving(call, position, *pair), None) for pair in pairs), self._mesh
-        )
+        position, first = max(operands.items(), key=lambda item: item[1].wrong)
+        strategy = strategy_keeping(self._hinted(node.call), position, first.layout, self._mesh)
         aligned = {i: x for i, x in operands.items() if strategy and x.layout == strategy.operands[i]}
         if any(x.wrong for i, x in operands.items() if i not in aligned):
             raise _Unproved
-        zero = max(
-            (dead for dead in Dead if self._gives_zero(node, {i for i, x in aligned.items() if x.zero >= dead})),
-            default=Dead.NONE,
-        )
+        if strategy is None or not aligned:
+            return
+        zero = self._zero_after(node, aligned)
         wrong = Dead.NONE if zero >= wrong else wrong
-        for value, layout in zip(node.results, strategy.results if aligned and strategy else (), strict=False):
-            if all(isinstance(p, Shard) for p in layout) and (value.type.dtype.is_floating_point or not wrong):
-                self._known.update({value: _Tokens(layout, wrong, zero)} if wrong or zero else {})
-            elif wrong:
+        for value, layout in zip(node.results, strategy.results, strict=True):
+            has_tokens = all(isinstance(placement, Shard) for placement in layout)
+            if wrong and not (has_tokens and value.type.dtype.is_floating_point):
                 raise _Unproved
+            if has_tokens and (wrong or zero):
+                self._known[value] = _Tokens(layout, wrong, zero)
+
+    def _zero_after(self, node: Node, operands: dict[int, _Tokens]) -> Dead:
+        """The most tokens in which a node's results are zero."""
+        for dead in sorted({x.zero for x in operands.values() if x.zero}, reverse=True):
+            if keeps_zeros(node, {i for i, x in operands.items() if x.zero >= dead}, self._producer):
+                return dead
+        return Dead.NONE
 
     def _see_attention(self, node: Node, operands: dict[int, _Tokens], wrong: Dead) -> None:
         """A query that is not dead sees no dead key, so a dead key gets gradients only from dead queries."""
         assert node.call is not None
         is_backward, axes = node.call.op is ops.attention_backward, zip((0, 2), self._grid, strict=False)
         layout = tuple(Shard(dim) for dim, size in axes if hint(size) > 1)
-        marks = [_named(node)[name] for name in ("query_marks", "key_marks", "causal")]
-        is_counted = any(
-            marks == [_named(x)[n] for n in ("query_marks", "key_marks", "causal")] for x in self._attentions
-        )
+        is_counted = _mask_of(node) in self._masks
         fits = is_counted and self._is_over_tokens(node) and all(x.layout == layout for x in operands.values())
         is_zero = is_backward and 0 in operands and operands[0].zero > Dead.NONE
-        if wrong and not (
-            fits and wrong == Dead.UNSEEN and is_zero == is_backward and max(operands) < 3 + 3 * is_backward
-        ):
+        has_right_marks = max(operands, default=0) < (6 if is_backward else 3)
+        if wrong and not (fits and wrong == Dead.UNSEEN and is_zero == is_backward and has_right_marks):
             raise _Unproved
         if fits and (wrong or is_zero):
             known = _Tokens(layout, Dead.NONE, Dead.UNSEEN) if is_backward else _Tokens(layout, wrong, Dead.NONE)
             self._known.update(dict.fromkeys(node.results, known))
 
-    def _gives_zero(self, node: Node, zeros: set[int]) -> bool:
-        """Whether a token's results are zero if these operands are."""
-        assert node.call is not None
-        if node.call.op is aten.where.self:
-            return (0 in zeros or 1 in zeros) and (2 in zeros or _is_zeros(self._producer[node.uses[2].value]))
-        if node.call.op is aten.cat.default:
-            return len(zeros) == len(node.uses)
-        if node.call.name.endswith("_backward") and (node.call.name in _FINITE or node.call.name.startswith("embed")):
-            return 0 in zeros
-        if node.call.op in (aten.add.Tensor, aten.sub.Tensor) and len(node.uses) < 2:
-            return False
-        subsets = ({0}, {1}, {0, 1}, {2, 4})
-        return any(each <= zeros and is_linear(node, each, self._producer) for each in subsets)
-
     def _stays_finite(self, node: Node, operands: dict[int, _Tokens]) -> bool:
+        """By the operator's record, or as the operand at which it has a pole is positive."""
         assert node.call is not None
-        name, named = node.call.name, node.call.named
-        if name in ("log", "div"):
-            last = self._producer[node.uses[-1].value].call
-            is_safe = name == "div" and (len(node.uses) == 1 or not (1 in operands and operands[1].wrong))
-            return is_safe or bool(last and last.op is ops.sum_exp)
-        if name == "rsqrt":  # as in a norm that was not recognized
-            return self._is_square(node.uses[0].value, is_raised=True)
-        if node.call.op is aten.pow.Tensor_Scalar:
-            return named["exponent"] in (0, 1, 2, 3)
-        return name in _FINITE and node.call.op.namespace in ("aten", "autopar") and named.get("eps", 1) > 0
+        if stays_finite(node.call, {i for i, x in operands.items() if x.wrong}):
+            return True
+        if node.call.name in ("log", "div"):
+            return is_marker(self._producer[node.uses[-1].value], ops.sum_exp)
+        return node.call.name == "rsqrt" and self._is_square(node.uses[0].value, is_raised=True)  # an unrecognized norm
 
     def _is_square(self, value: Value, is_raised: bool = False) -> bool:
         """Whether it is a mean or sum of squares; if it `is_raised`, with a positive number added."""
@@ -262,24 +241,20 @@ class _Proof:
         if set(node.call.kwargs.values()) - {1} or (first and node.uses[0].type.ndim != 1):
             return None
         is_head = any(is_same(shape, (self._count, self._logits.shape[-1])) for shape in (a, a[::-1], b, (a[0], b[1])))
-        dead = (
-            Dead.UNLABELLED
-            if is_head and self._touches_logits(node)
-            else Dead.UNSEEN
-            if self._attentions
-            else Dead.NONE
-        )
+        if is_head and self._touches_logits(node):
+            dead = Dead.UNLABELLED
+        elif self._attentions:
+            dead = Dead.UNSEEN
+        else:
+            return None
         zeros = {(i - first, x.layout) for i, x in operands.items() if x.zero >= dead}
-        if dead and not first and zeros & {(0, self._layout(1)), (1, self._layout(0))}:
+        if not first and zeros & {(0, self._layout(1)), (1, self._layout(0))}:
             return (ops.live_outer, dead) if hint(a[0] * b[1]) >= MIN_WEIGHT else None
         is_backward = self._origins[node].backward or any(x.zero for x in operands.values())
+        if is_backward and (0, self._layout(0)) not in zeros:
+            return None
         has_tokens = is_same(a[:1], [self._count]) and hint(math.prod(b)) >= MIN_WEIGHT
-        is_weight = self._is_weight(node.uses[-1].value)
-        return (
-            (ops.live_mm, dead)
-            if dead and has_tokens and is_weight and ((0, self._layout(0)) in zeros or not is_backward)
-            else None
-        )
+        return (ops.live_mm, dead) if has_tokens and self._is_weight(node.uses[-1].value) else None
 
     def _is_weight(self, value: Value) -> bool:
         node = self._producer[value]
@@ -307,7 +282,7 @@ class _Proof:
 
 
 class _Flags:
-    """New nodes, and copies of the cheap ones that they need, as those may come late."""
+    """Makes the nodes that flag the live tokens, with copies of the cheap ones that they need, which may come late."""
 
     def __init__(self, producer: Mapping[Value, Node]) -> None:
         self._producer = producer
@@ -329,41 +304,23 @@ class _Flags:
         return Use(self._copies[node].results[node.results.index(use.value)], use.views)
 
     def made(self, op: Any, args: Sequence[Any], result: TensorType) -> Use:
-        return Use(self._node(*_call(op, args, result)).results[0])
+        return Use(self._node(*call_of(op, args, [result])).results[0])
 
     def _node(self, call: Call, uses: tuple[Use, ...]) -> Node:
         if (call, uses) not in self._made:
             name = f":live.{call.name}.{len(self._made)}"
-            results = tuple(Value(name + f".{i}" * (i > 0), type) for i, type in enumerate(call.results))
+            results = tuple(Value(f"{name}.{i}" if i else name, type) for i, type in enumerate(call.results))
             self._made[call, uses] = Node(name, Role.COMPUTE, uses, results, call)
         return self._made[call, uses]
 
 
 def _with_flags(node: Node, op: Any, live: Use) -> Node:
-    bias = [None] * (op is ops.live_mm and len(node.uses) == 2)
-    call, uses = _call(op, [*bias, *node.uses, live], node.results[0].type)
-    return replace(node, uses=uses, call=call)
+    if op is ops.live_mm and len(node.uses) == 2:
+        return calling(node, op, [None, *node.uses, live])
+    return calling(node, op, [*node.uses, live])
 
 
-def _call(op: Any, args: Sequence[Any], result: TensorType) -> tuple[Call, tuple[Use, ...]]:
-    uses, slots = tuple(x for x in args if isinstance(x, Use)), map(Slot, range(len(args)))
-    given = [next(slots) if isinstance(x, Use) else x for x in args]
-    return Call(op, given, {}, tuple(use.type for use in uses), (result,), (0,)), uses
-
-
-def _named(node: Node) -> dict[str, Any]:
-    """A call's arguments, with a `Use` for each tensor."""
-    assert node.call is not None
-    return dict(zip(node.call.named, node.call.bind(node.uses)[0], strict=True))
-
-
-def _hides_keys(attention: Node) -> bool:
-    return bool(_named(attention)["causal"] or _named(attention)["key_marks"])
-
-
-def _is_zeros(node: Node) -> bool:
-    return node.call is not None and node.call.op is aten.full.default and node.call.args[1] == 0
-
-
-def _hinted(call: Call) -> Call:
-    return call.at(hint)
+def _mask_of(attention: Node) -> tuple[Any, ...]:
+    """Its queries' marks, its keys' marks, and whether it is causal."""
+    named = arguments_of(attention)
+    return named["query_marks"], named["key_marks"], named["causal"]

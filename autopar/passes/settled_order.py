@@ -7,7 +7,6 @@ Outside the blocks, a run of nodes that need no parameter goes in the order in w
 numbered so. All ranks then have one graph, and a saved plan fits it.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,32 +14,37 @@ from itertools import groupby
 
 from autopar.analysis.rules import is_barrier
 from autopar.frontend.origin import Origin
-from autopar.ir.graph import Node, Role, Use, Value
+from autopar.ir.graph import Node, Role, Value
+from autopar.passes.editing import reading
 
 
 def settle_order(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
+    """The nodes in an order, and with names, that are the same in every process."""
     learned: set[Value] = set()
     for node in origins:
         if node.role is Role.PARAMETER or any(use.value in learned for use in node.uses):
             learned.update(node.results)
 
     def is_free(node: Node) -> bool:
-        is_outside_blocks = not any(call.path.rpartition(".")[2].isdigit() for call in origins[node].calls)
-        is_set_up = bool(node.call and node.results) and learned.isdisjoint(node.results) and not is_barrier(node)
-        return is_set_up and is_outside_blocks and not origins[node].backward
+        is_set_up = node.call and node.results and learned.isdisjoint(node.results) and not is_barrier(node)
+        if not is_set_up or origins[node].backward:
+            return False
+        return not any(call.path.rpartition(".")[2].isdigit() for call in origins[node].calls)
 
     found: dict[Node, Origin] = {}
     stems, nodes = set[str](), list(origins)
     for are_free, group in groupby(nodes, is_free):
         run = list(group)
         order = _as_needed(run, nodes[len(found) + len(run) :]) if are_free and len(run) > 1 else run
-        stems.update(map(_stem, run) if are_free else ())
+        if are_free:
+            stems.update(map(_stem, run))
         for node, before in zip(order, run, strict=True):
             found[node] = origins[node] if node is before else replace(origins[node], position=origins[before].position)
     return _renumbered(found, stems) if stems else origins
 
 
 def _as_needed(run: Sequence[Node], later: Sequence[Node]) -> list[Node]:
+    """The run, depth first from the values that the later nodes read, in the order of those reads."""
     maker = {value: node for node in run for value in node.results}
     order: dict[Node, None] = {}
     stack = [*reversed(run), *(maker[x.value] for node in later[::-1] for x in node.uses[::-1] if x.value in maker)]
@@ -54,7 +58,9 @@ def _as_needed(run: Sequence[Node], later: Sequence[Node]) -> list[Node]:
 
 
 def _stem(node: Node) -> str:
-    return re.sub(r"\.\d+$", "", node.name)
+    """A node's name without its number."""
+    stem, _, number = node.name.rpartition(".")
+    return stem if number.isdecimal() else node.name
 
 
 def _renumbered(origins: Mapping[Node, Origin], stems: set[str]) -> dict[Node, Origin]:
@@ -62,11 +68,13 @@ def _renumbered(origins: Mapping[Node, Origin], stems: set[str]) -> dict[Node, O
     values: dict[Value, Value] = {}
     found = {}
     for node, origin in origins.items():
-        name = node.name
+        new = reading(node, values)
         if node.call and (stem := _stem(node)) in stems:
             name = f"{stem}.{counts[stem]}" if counts[stem] else stem
             counts[stem] += 1
-            values.update((x, Value(name + x.name.removeprefix(node.name), x.type)) for x in node.results)
-        uses = tuple(Use(values.get(use.value, use.value), use.views) for use in node.uses)
-        found[replace(node, name=name, uses=uses, results=tuple(values.get(x, x) for x in node.results))] = origin
+            if name != node.name:
+                results = tuple(Value(name + x.name.removeprefix(node.name), x.type) for x in node.results)
+                values.update(zip(node.results, results, strict=True))
+                new = replace(new, name=name, results=results)
+        found[new] = origin
     return found

@@ -7,26 +7,20 @@ from typing import Any
 
 from autopar.ir.graph import Call, Graph, Node, Use, Value
 from autopar.ir.sizes import is_symbolic
+from autopar.passes.editing import with_phases
 
 
 def specialize(graph: Graph, size: Callable[[Any], Any], call: Callable[[Call], Call] | None = None) -> Graph:
     """The same nodes in the same order, with `size` applied to each size, and `call`, if given, to each call."""
-    call_at, values = functools.cache(call or (lambda each: each.at(size))), {}
-    for value in graph.producer:
-        values[value] = Value(value.name, value.type.at(size))
+    call_at, type_at = functools.cache(call or (lambda each: each.at(size))), functools.cache(lambda x: x.at(size))
+    values = {value: Value(value.name, type_at(value.type)) for value in graph.producer}
 
     def node_at(node: Node) -> Node:
         uses = tuple(Use(values[use.value], tuple(map(call_at, use.views))) for use in node.uses)
         results = tuple(values[value] for value in node.results)
         return replace(node, uses=uses, results=results, call=node.call and call_at(node.call))
 
-    return Graph(
-        tuple(
-            replace(region, forward=tuple(map(node_at, region.forward)), backward=tuple(map(node_at, region.backward)))
-            for region in graph.regions
-        ),
-        microbatches=graph.microbatches,
-    )
+    return replace(with_phases(graph, [list(map(node_at, nodes)) for nodes in graph.phases]), symbols=None)
 
 
 def has_symbols(node: Node) -> bool:

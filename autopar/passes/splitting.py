@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import replace
 
 from autopar.errors import CannotSplit
 from autopar.ir.graph import Graph
@@ -14,21 +13,25 @@ from autopar.passes.separation import Separation, batch_of, separate
 
 
 class Splitter:
+    """Splits one graph into microbatches, and remembers the results. The rows are followed once for all counts."""
+
     def __init__(self, graph: Graph, arguments: Collection[int]) -> None:
         """`arguments` has the ports of the call's own tensors."""
-        self._graph, (self._batched, self._rows) = graph, batch_of(graph, arguments)
-        self.rows: int = hint(self._rows)
-        self.is_fixed = not is_symbolic(self._rows)
+        self._graph, (self._batched, rows) = graph, batch_of(graph, arguments)
+        self.rows: int = hint(rows)
+        self.is_fixed = not is_symbolic(rows)
         self._finer = functools.cache(functools.partial(with_regions, graph))
-        self._separation, self.graph = functools.cache(self._separate), functools.cache(self._split)
+        self._separations: dict[tuple[Graph, int], Separation | str] = {}
+        """Or else why there is none."""
+        self.graph = functools.cache(self._split)
 
     def check(self, count: int) -> None:
-        """Raises CannotSplit, unless the step can run as `count` microbatches."""
+        """Raise CannotSplit, unless the step can run as `count` microbatches."""
         if count > 1 and not self.is_fixed:
             raise CannotSplit("the number of rows varies")
         if count > self.rows:
-            raise CannotSplit(f"the batch has only {self.rows} row{'s' * (self.rows != 1)}")
-        self._separation(self._graph, count > 1)
+            raise CannotSplit(f"the batch has only {self.rows} {'row' if self.rows == 1 else 'rows'}")
+        self._separation(self._graph, count)
 
     def sizes(self, count: int, devices: int) -> tuple[int, ...]:
         """The rows of each microbatch. If they must differ, they are multiples of a stage's `devices`, or of some."""
@@ -36,13 +39,20 @@ class Splitter:
         unit = max(unit for unit in range(1, common + 1) if common % unit == 0 and self.rows // unit >= count)
         return tuple(unit * ((self.rows // unit + count - 1 - number) // count) for number in range(count))
 
-    def _separate(self, graph: Graph, by_rows: bool) -> Separation:
-        return separate(graph, self._batched, self.rows if by_rows else 1)
+    def _separation(self, graph: Graph, count: int) -> Separation:
+        rows = self.rows if count > 1 else 1
+        if (graph, rows) not in self._separations:
+            try:
+                self._separations[graph, rows] = separate(graph, self._batched, rows)
+            except CannotSplit as error:
+                self._separations[graph, rows] = str(error)
+        if isinstance(found := self._separations[graph, rows], str):
+            raise CannotSplit(found)
+        return found
 
     def _split(self, sizes: tuple[int, ...], width: int, regions: int, holds_weights: bool) -> Graph:
-        """For a microbatch of `width` rows, with at least so many regions that have matmuls."""
+        """The graph for a microbatch of `width` rows, with at least so many regions that have matmuls."""
         self.check(len(sizes))
         finer = self._finer(regions)
-        found = split_rows(finer, self._separation(finer, len(sizes) > 1), sizes, width, holds_weights)
-        assert found.microbatches is not None
-        return replace(found, microbatches=replace(found.microbatches, fingerprint=self._graph.fingerprint))
+        separation = self._separation(finer, len(sizes))
+        return split_rows(finer, separation, sizes, width, holds_weights, self._graph.fingerprint)

@@ -4,18 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from autopar.analysis.propagation import Propagation, before_views, strategies_keeping
 from autopar.analysis.rules import rule_of
-from autopar.analysis.strategies import boundary, read_through, split_call, splits_giving, through, with_ties
+from autopar.analysis.strategies import boundary, split_call, with_ties
 from autopar.analysis.weights import weights
 from autopar.ir.decisions import Decisions, Split, Strategy
-from autopar.ir.graph import Graph, Node, Role, Value
+from autopar.ir.graph import Call, Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, Placement, R, Shard, by_rows
 from autopar.ir.mesh import Mesh
 
+Strategies = Mapping[Node, Strategy]
+
 
 def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts: Mapping[str, Layout]) -> Decisions:
-    """`batched` has the inputs and outputs with rows, and `layouts` those of the parameters."""
-    splits, strategies = _propagated(graph, math.prod(mesh), batched), {}
+    """Decisions that give each device its own rows, on all axes of the mesh.
+
+    `batched` has the inputs and outputs with rows, and `layouts` those of the parameters.
+    """
+    flat, strategies = _propagated(graph, math.prod(mesh), batched), {}
     stored = {value: parameter.name for value, parameter in weights(graph).items()}
     for node in graph.nodes:
         if node.call is None:
@@ -23,7 +29,7 @@ def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts:
             stored_as = layouts[leader.name] if leader.role is Role.PARAMETER else None
             strategies[node] = boundary(node, mesh, by_rows(mesh) if leader in batched else stored_as)
             continue
-        split, nested = splits.get(node), []
+        split, nested = flat[node].splits[0] if node in flat else None, []
         for axis, size in enumerate(mesh):
             outer = math.prod(mesh[:axis]) if split and rule_of(node.call).by_name[split.factor].size else 1
             nested.append(Split(split.factor, split.outer * outer) if split and size > 1 else None)
@@ -48,53 +54,48 @@ def _as_stored(node: Node, strategy: Strategy, mesh: Mesh, stored: Sequence[Layo
     return strategy
 
 
-def _propagated(graph: Graph, ranks: int, batched: Collection[Node]) -> dict[Node, Split]:
+def _propagated(graph: Graph, ranks: int, batched: Collection[Node]) -> Strategies:
     """On one axis: a node is split as its operands are, or failing that as its readers want it."""
-    from_operands = _forwards(graph, ranks, batched, {})
-    from_readers = _backwards(graph, ranks, batched, from_operands)
-    gradients = {node: split for node, split in from_readers.items() if not graph.is_forward(node)}
-    return _backwards(graph, ranks, batched, _forwards(graph, ranks, batched, gradients))
+    from_readers = _backwards(graph, _forwards(graph, ranks, batched, {}), batched)
+    gradients = {node: strategy for node, strategy in from_readers.items() if not graph.is_forward(node)}
+    return _backwards(graph, _forwards(graph, ranks, batched, gradients), batched)
 
 
-def _forwards(graph: Graph, ranks: int, batched: Collection[Node], known: Mapping[Node, Split]) -> dict[Node, Split]:
-    found: dict[Node, Split] = {}
-    made: dict[Value, Placement] = {}
+def _forwards(graph: Graph, ranks: int, batched: Collection[Node], known: Strategies) -> Propagation:
+    rows = Propagation(ranks)
     for node in graph.nodes:
-        given = [through(use.views, made[use.value], ranks) for use in node.uses]
-        split = known.get(node) or next(_following(node, given, ranks), None)
-        if node.call and split and (strategy := split_call(node.call, (split,), (ranks,))):
-            found[node] = split
-            made.update(zip(node.results, (layout[0] for layout in strategy.results), strict=True))
+        if node.call and (strategy := known.get(node) or next(_following(node.call, rows.given(node), ranks), None)):
+            rows.split(node, strategy)
         else:
-            made.update(dict.fromkeys(node.results, Shard(0) if graph.leader_of(node) in batched else R))
-    return found
+            rows.place(node, Shard(0) if graph.leader_of(node) in batched else R)
+    return rows
 
 
-def _backwards(graph: Graph, ranks: int, batched: Collection[Node], known: Mapping[Node, Split]) -> dict[Node, Split]:
-    """A forward node is split if all its readers want that. For a gradient one is enough: a mean's is the same for all
-    rows, and yet a bias's must be the sum of each rank's own."""
-    found = dict(known)
+def _backwards(graph: Graph, rows: Propagation, batched: Collection[Node]) -> Strategies:
+    """Split the nodes that are left as their readers want them.
+
+    A forward node is split if all its readers want that. For a gradient one is enough: a mean's is the same for all
+    rows, and yet a bias's must be the sum of each rank's own.
+    """
     wanted: dict[Value, set[Placement]] = defaultdict(set)
     for node in reversed(list(graph.nodes)):
-        layouts: tuple[Layout, ...] = ((Shard(0) if graph.leader_of(node) in batched else R,),) * len(node.uses)
-        if node.call:
-            shards = wanted[node.results[0]] if len(node.results) == 1 and node not in found else set()
-            shards = shards if graph.is_forward(node) else shards - {R}
-            if len(shards) == 1 and isinstance(shard := next(iter(shards)), Shard):
-                found.update((node, split) for split in splits_giving(node.call, len(node.uses), shard, ranks))
-            strategy = split_call(node.call, (found.get(node),), (ranks,))
-            layouts = strategy.operands if strategy else layouts
-        for use, layout in zip(node.uses, layouts, strict=True):
-            wanted[use.value].add(read_through(use.views, layout, (ranks,)).root[0])
-    return found
+        if node.call and len(node.results) == 1 and node not in rows.strategies:
+            wishes = wanted[node.results[0]] if graph.is_forward(node) else wanted[node.results[0]] - {R}
+            shard = next(iter(wishes)) if len(wishes) == 1 else None
+            if strategy := next(strategies_keeping(node.call, len(node.uses), shard, rows.size), None):
+                rows.split(node, strategy)
+        is_batched = graph.leader_of(node) in batched
+        for use, placement in zip(node.uses, rows.wanted(node), strict=True):
+            wanted[use.value].add(before_views(use.views, Shard(0), rows.size) if is_batched else placement)
+    return rows.strategies
 
 
-def _following(node: Node, given: list[Placement | None], ranks: int) -> Iterator[Split]:
-    if node.call is None:
-        return
+def _following(call: Call, given: Sequence[Placement | None], ranks: int) -> Iterator[Strategy]:
+    """The strategies that keep an operand's rows apart, and then those that pass its partial sums on."""
     for position, placement in enumerate(given):
-        if isinstance(placement, Shard):
-            yield from splits_giving(node.call, position, placement, ranks)
-    for factor in rule_of(node.call).factors if P in given else ():
-        if not factor.size and all(wanted == P for wanted, has in zip(factor.operands, given, strict=True) if has == P):
-            yield Split(factor.name)
+        yield from strategies_keeping(call, position, placement, ranks)
+    partial = [position for position, placement in enumerate(given) if placement == P]
+    for factor in rule_of(call).factors if partial else ():
+        passes_on = not factor.size and all(factor.operands[position] == P for position in partial)
+        if passes_on and (strategy := split_call(call, (Split(factor.name),), (ranks,))):
+            yield strategy

@@ -1,10 +1,10 @@
-"""Finding the loops that a value could be made in."""
+"""Finding the chunk loops that a value could be made in, by propagating one of its dims to the nodes around it."""
 
 import math
 from collections import deque
 from collections.abc import Iterator
 
-from autopar.analysis.strategies import read_through, splits_giving, through
+from autopar.analysis.propagation import splits_following, value_placements
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.layout import Shard, digits
 from autopar.ir.mesh import Mesh
@@ -12,7 +12,7 @@ from autopar.schedule.instructions import Local, Run
 from autopar.schedule.loops import Wiring
 
 Members = dict[int, Strategy]
-"""By position in the phase."""
+"""The instructions of a loop, by their index in the phase. Their strategies have the loop as their last axis."""
 
 
 def loops_around(wiring: Wiring, local: Local, mesh: Mesh) -> Iterator[tuple[int, Members]]:
@@ -21,15 +21,18 @@ def loops_around(wiring: Wiring, local: Local, mesh: Mesh) -> Iterator[tuple[int
     instruction = wiring.instructions[index]
     if not isinstance(instruction, Run) or instruction.node.call is None:
         return
-    position = len(instruction.inputs) + instruction.outputs.index(made)
+    _, position = _maker(wiring, local)
     for shard, size in _runs(wiring, index, made, mesh):
-        for split in splits_giving(instruction.node.call, position, shard, size):
+        for split in splits_following(instruction.node, position, shard, size):
             if strategy := wiring.extended(index, split, size):
                 yield size, _grow(wiring, {index: strategy}, size)
 
 
 def _runs(wiring: Wiring, index: int, local: Local, mesh: Mesh) -> Iterator[tuple[Shard, int]]:
-    """A dim may be several runs, such as (batch seq), as the views next to it show."""
+    """The runs of a tensor's digits that the mesh does not split, each with its size.
+
+    A dim may be several runs, such as (batch seq), as the views next to it show.
+    """
     instruction = wiring.instructions[index]
     assert isinstance(instruction, Run) and instruction.node.call is not None
     neighbours = [instruction, *(wiring.instructions[reader] for reader, _ in wiring.readers[index])]
@@ -47,7 +50,10 @@ def _runs(wiring: Wiring, index: int, local: Local, mesh: Mesh) -> Iterator[tupl
 
 
 def _grow(wiring: Wiring, members: Members, size: int) -> Members:
-    """A node that would close a path around the loop waits, as the rest of that path may yet join."""
+    """The loop, with every instruction that its chunks can be passed on to.
+
+    One that would close a path around the loop waits, as the rest of that path may yet join.
+    """
     queue = deque(neighbour for index in members for neighbour in _neighbours(wiring, index, members[index], size))
     waiting: dict[tuple[int, Split], None] = {}
     while queue:
@@ -70,17 +76,19 @@ def _neighbours(wiring: Wiring, index: int, strategy: Strategy, size: int) -> It
     """The splits that would let the nodes next to a member share its chunks."""
     instruction = wiring.instructions[index]
     assert isinstance(instruction, Run)
-    ends = []
-    for local, use, layout in zip(instruction.inputs, instruction.node.uses, strategy.operands, strict=True):
+    placements, ends = value_placements(instruction.node, strategy, size), []
+    for local, placement in zip(instruction.inputs, placements, strict=False):
         if local in wiring.origin:
-            maker, made = wiring.origin[local]
-            position = len(wiring.instructions[maker].inputs) + wiring.instructions[maker].outputs.index(made)
-            ends.append((maker, position, read_through(use.views, layout[-1:], (size,)).root[0]))
+            ends.append((*_maker(wiring, local), placement))
     for reader, position in wiring.readers[index]:
-        if isinstance(other := wiring.instructions[reader], Run):
-            given = strategy.results[instruction.outputs.index(wiring.origin[other.inputs[position]][1])][-1]
-            ends.append((reader, position, through(other.node.uses[position].views, given, size) or given))
-    for neighbour, position, shard in ends:
-        other = wiring.instructions[neighbour]
-        if isinstance(other, Run) and other.node.call and isinstance(shard, Shard):
-            yield from ((neighbour, split) for split in splits_giving(other.node.call, position, shard, size))
+        _, made_at = _maker(wiring, wiring.instructions[reader].inputs[position])
+        ends.append((reader, position, placements[made_at]))
+    for neighbour, position, placement in ends:
+        if isinstance(other := wiring.instructions[neighbour], Run) and other.node.call:
+            yield from ((neighbour, split) for split in splits_following(other.node, position, placement, size))
+
+
+def _maker(wiring: Wiring, local: Local) -> tuple[int, int]:
+    """The instruction that computes a tensor, and the tensor's position among that one's operands and results."""
+    index, made = wiring.origin[local]
+    return index, len(wiring.instructions[index].inputs) + wiring.instructions[index].outputs.index(made)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from autopar import ops
 from autopar.analysis.cost import is_heavy
+from autopar.analysis.propagation import splits_following, value_placements
 from autopar.analysis.rules import Factor, rule_of
-from autopar.analysis.strategies import read_through, split_call, splits_giving, through
+from autopar.analysis.strategies import split_call
 from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Node, Value
 from autopar.ir.layout import Shard
@@ -40,15 +41,14 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
     seen: set[tuple[Value, Shard]] = set()
 
     def spread(node: Node, split: Split) -> Iterator[tuple[Node, Split]]:
+        """The splits of the neighbours that follow from this one, along the edges that it is new to."""
         strategy = split_call(calls[node], (split,), (size,))
-        for position, layout in enumerate((*strategy.operands, *strategy.results) if strategy else ()):
-            (shard,) = read_through(_views(node, position), layout, (size,)).root
-            for value in values[node, position] if isinstance(shard, Shard) else ():
-                if isinstance(shard, Shard) and (value, shard) not in seen:
-                    seen.add((value, shard))
-                    for other, place in ends[value]:
-                        if isinstance(there := through(_views(other, place), shard, size), Shard):
-                            yield from ((other, s) for s in splits_giving(calls[other], place, there, size))
+        for position, placement in enumerate(value_placements(node, strategy, size) if strategy else ()):
+            for value in values[node, position]:
+                if isinstance(placement, Shard) and (value, placement) not in seen:
+                    seen.add((value, placement))
+                    for other, at in ends[value]:
+                        yield from ((other, each) for each in splits_following(other, at, placement, size))
 
     for heavy in (True, False):  # matmuls and attention choose first
         seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
@@ -64,10 +64,6 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
                 if split in found[node]:
                     queue.append((node, split))
     return {node: list(splits) for node, splits in found.items()}
-
-
-def _views(node: Node, position: int) -> tuple[Call, ...]:
-    return node.uses[position].views if position < len(node.uses) else ()
 
 
 def _is_long_and_causal(call: Call, size: int) -> bool:

@@ -245,6 +245,7 @@ def test_every_rule_has_a_case():
         op
         for op, known in table.OPERATORS.items()
         if known.rule and getattr(op, "namespace", None) in ("aten", "autopar")
+        if torch.Tag.pointwise not in op.tags  # they share one rule
     }
     calling_the_model = {*host.FUNCTIONS, host.guard}  # see test_plain.py
     on_real_ranks = {ops.routed_experts, ops.routed_experts_backward}

@@ -1,6 +1,7 @@
 """The table of operators. Importing a module of rules fills it."""
 
 from autopar.analysis.rules import (
+    algebra,
     attention,
     constructors,
     decoding,
@@ -39,6 +40,7 @@ __all__ = [
     "Piece",
     "Rule",
     "Traffic",
+    "algebra",
     "attention",
     "constructors",
     "decoding",

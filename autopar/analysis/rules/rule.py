@@ -1,6 +1,6 @@
 """What autopar knows about an operator: how its work divides, what it costs, and how it may be run."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -93,3 +93,7 @@ class Operator:
     fusion: Fusion = Fusion.NONE
     recomputable: bool = True
     """False if a second run could give a different choice, as top-k does when its input rounds another way."""
+    linear: str | None = None
+    """A sum of products of its arguments' names, such as "bias + a * b", if it is linear in them as that formula is."""
+    finite: Callable[[Call, Set[int]], bool] | None = None
+    """`finite(call, positions)`: whether finite results stay so, whatever finite values those operands get."""

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autopar.analysis.propagation import layout_after_views, strategy_keeping
 from autopar.analysis.rules import find_rule
-from autopar.analysis.strategies import read_through, split_call, splits_giving, through
+from autopar.analysis.strategies import read_through
 from autopar.codegen.local import read, run
 from autopar.distributed.world import World
 from autopar.ir.graph import Call, TensorType, Use, Value, map_leaves
-from autopar.ir.layout import Layout, Shard, by_rows
+from autopar.ir.layout import Layout, by_rows
 from autopar.passes.calls import describe_call, with_defaults
 from autopar.passes.views import as_views
 from autopar.runtime.boundary import to_layout
@@ -47,11 +48,7 @@ class Operation:
         if self.call.op in _LOSS_GRADIENTS:
             return self._loss_gradient(split, world)
         position, first = next(iter(split.items()))
-        splits = tuple(
-            next(splits_giving(self.call, position, placement, size), None) if isinstance(placement, Shard) else None
-            for placement, size in zip(first.layout, world.mesh, strict=True)
-        )
-        strategy = split_call(self.call, splits, world.mesh)
+        strategy = strategy_keeping(self.call, position, first.layout, world.mesh)
         if strategy is None or any(strategy.operands[i] != x.layout for i, x in split.items()):
             return None
         parts = self._parts(split, strategy.operands, world)
@@ -81,8 +78,8 @@ class Operation:
 
 
 def _viewed(x: Local, view: Use, world: World) -> Local | None:
-    layout: Any = tuple(through(view.views, p, size) for p, size in zip(x.layout, world.mesh, strict=True))
-    if None in layout or read_through(view.views, layout, world.mesh).root != x.layout:
+    layout = layout_after_views(view.views, x.layout, world.mesh)
+    if layout is None or read_through(view.views, layout, world.mesh).root != x.layout:
         return None
     return Local(read(x.part, view, layout, world.place), layout)
 
