@@ -9,6 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.utils._mode_utils import no_dispatch
 
+from autopar._torch.tracing import pass_for_parameter
+
 without_function_modes = torch._C.DisableTorchFunction
 
 _CPU = torch.device("cpu")
@@ -18,12 +20,26 @@ class FakeMaker:
     """Makes the fake CPU tensors of one mode, without dispatching an operator to it."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
         self._attributes = vars(FakeTensor(mode, self.meta((), (), torch.float32), _CPU))
 
     @staticmethod
     def meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         with no_dispatch(), without_function_modes():
             return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    def like(self, x: Tensor) -> Tensor:
+        """A contiguous leaf of this tensor's type, which passes for a parameter if that is one."""
+        shape, dtype = x.shape, x.dtype
+        if all(type(size) is int for size in shape):
+            with no_dispatch(), without_function_modes():
+                fake = self.over(torch.empty(shape, dtype=dtype, device="meta"))
+        else:
+            with self._mode:
+                fake = torch.empty(shape, dtype=dtype, device="cpu")
+        if isinstance(x, torch.nn.Parameter):
+            pass_for_parameter(fake)
+        return fake.requires_grad_(x.requires_grad)
 
     def over(self, meta: Tensor, requires_grad: bool = False) -> Tensor:
         """A new leaf that has this meta tensor's sizes and shares its storage."""

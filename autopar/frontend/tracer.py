@@ -457,7 +457,7 @@ def symbols_in(tensors: Sequence[Tensor]) -> Symbols | None:
 
 
 def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str], mode: _torch.FakeTensorMode) -> list[Tensor]:
-    fakes = []
+    fakes, maker = [], _torch.FakeMaker(mode)
     for tensor, name in zip(tensors, names, strict=True):
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
@@ -466,10 +466,7 @@ def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str], mode: _torch.Fa
         is_packed = isinstance(tensor, nn.Parameter) and is_torchaos(tensor)  # it gets a codec, or is refused
         if surface.has_own_operators(tensor) and not is_packed:
             raise Escape(f"{name} is a {type(tensor).__name__}, which has operators of its own")
-        with mode:
-            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        fakes.append(nn.Parameter(fake, False) if isinstance(tensor, nn.Parameter) else fake)
-        fakes[-1].requires_grad_(tensor.requires_grad)
+        fakes.append(maker.like(tensor))
     return fakes
 
 

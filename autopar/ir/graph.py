@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -79,7 +79,10 @@ class Call:
         text = f"{self.op}{self.args}{self.kwargs}{self.operands}{self.results}{self.returned}"
         object.__setattr__(self, "text", text)
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    @cached_property
     def name(self) -> str:
         return str(self.op.overloadpacket.__name__)
 
@@ -285,8 +288,9 @@ class Graph:
         if self.microbatches:
             return self.microbatches.fingerprint
         digest = hashlib.sha256()
+        shown = cache(lambda types: repr(list(types)))
         for node in self.nodes:
             uses = [(use.value.name, [view.text for view in use.views]) for use in node.uses]
-            types = [value.type for value in node.results]
+            types = shown(tuple(value.type for value in node.results))
             digest.update(f"{node.name}{node.role}{node.port}{node.call and node.call.text}{uses}{types}".encode())
         return digest.hexdigest()[:32]

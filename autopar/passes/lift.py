@@ -19,7 +19,7 @@ from autopar import _torch, ops
 from autopar.analysis.rules import Bottleneck, find_rule, operator_of
 from autopar.errors import CaptureError
 from autopar.frontend.functionalize import functionalize
-from autopar.frontend.origin import Origin, origin
+from autopar.frontend.origin import Origin
 from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
 from autopar.ir.sizes import Symbols, fake_mode, is_same
@@ -63,6 +63,10 @@ class _Lifter:
         self.known: dict[Any, list[Use]] = {}
         self.expansions: dict[tuple[Call, Any], fx.GraphModule | None] = {}
         self.expanding: list[Call] = []
+        self.calls: dict[fx.Node, Call] = {}
+        """Those of FX nodes that may come again: the nodes of an expansion, or the originals of a block's copies."""
+        self.views: dict[tuple[Call, tuple[Call, ...]], list[tuple[Call, ...]] | None] = {}
+        """For a call and the views of its first operand, the views that its results are; None if it computes."""
         self.seeds = 0
         self.producer: dict[Value, Node] = {}
         self.masks = MaskReader(self.producer, capture.symbols)
@@ -92,19 +96,29 @@ class _Lifter:
     def inline(self, module: fx.GraphModule, inputs: Sequence[Use]) -> Any:
         found: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
-            if module is self.capture.module and "origin" in node.meta:
-                self.origin = origin(node)
+            if module is self.capture.module:
+                self.origin = node.meta.get("origin", self.origin)
             if node.op == "get_attr":
                 found[node] = self.constant(getattr(module, str(node.target)))
             elif node.target is operator.getitem:
-                found[node] = args[0][args[1]]
+                source, index = fx.node.map_arg(node.args, found.__getitem__)  # type: ignore[misc]
+                found[node] = source[index]
             elif node.op == "call_function":
-                found[node] = self.operator(node, args, kwargs)
+                found[node] = self.operator(node, found)
         return fx.node.map_arg(module.graph.output_node().args[0], found.__getitem__)
 
-    def operator(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def operator(self, node: fx.Node, found: Mapping[fx.Node, Any]) -> Any:
+        original = node.meta.get("original", node)
+        if call := self.calls.get(original):
+            operands: list[fx.Node] = []
+            fx.node.map_arg(node.args, operands.append)
+            uses = [found[operand] for operand in operands]
+            if tuple(use.type for use in uses) == call.operands:
+                return self.results(node, call, uses)
         op: Any = node.target
+        args: Any
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+        given = args
         if not isinstance(op, _torch.OpOverload):
             raise self.refusal(f"it calls {op}, which is not a plain operator")
         if op.namespace == "profiler" or op is aten._assert_tensor_metadata.default:
@@ -122,12 +136,28 @@ class _Lifter:
             args = [args[0], _without_row_index(args[0], args[1], self.producer)]
         value = node.meta.get("val")
         returns = list(value) if isinstance(value, list | tuple) else [value]
-        args, kwargs = with_defaults(op, args, kwargs)
-        call, uses = describe_call(op, args, kwargs, returns)
-        results = as_views(call, args) or self.fill(call) or self.expand(node, call, uses) or self.emit(call, uses)
+        call, uses = describe_call(op, *with_defaults(op, args, kwargs), returns)
+        if args is given and not any(isinstance(x, Use | list | tuple) for x in kwargs.values()):
+            self.calls[original] = call
+        return self.results(node, call, uses)
+
+    def results(self, node: fx.Node, call: Call, uses: Sequence[Use]) -> Any:
+        """As the operator returns them: a `Use` or None, or a list of those."""
+        results = self.viewed(call, uses) or self.fill(call) or self.expand(node, call, uses) or self.emit(call, uses)
+        if not isinstance(value := node.meta.get("val"), list | tuple):
+            return results[0] if results else None
         by_position = dict(zip(call.returned, results, strict=True))
-        everything = [by_position.get(position) for position in range(len(returns))]
-        return everything if isinstance(value, list | tuple) else everything[0]
+        return [by_position.get(position) for position in range(len(value))]
+
+    def viewed(self, call: Call, uses: Sequence[Use]) -> list[Use] | None:
+        """The results as views of the first operand; None if the call computes something."""
+        if not uses:
+            return None
+        if (key := (call, uses[0].views)) not in self.views:
+            results = as_views(call, call.bind(uses)[0])
+            self.views[key] = results and [use.views for use in results]
+        chains = self.views[key]
+        return chains and [Use(uses[0].value, views) for views in chains]
 
     def with_marks(self, named: dict[str, Any]) -> Sequence[Any]:
         """Attention's arguments, with its mask as marks if it can be read so."""

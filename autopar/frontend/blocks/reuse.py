@@ -2,30 +2,28 @@
 
 A *template* is a call that is traced as usual, while its transcript is written. A *repeat* is a later call whose Python
 runs against that transcript, and which leaves one marker in the graph for each pass. That blocks look alike only says
-where to try. The proof is the transcript, and the checks here that nothing crosses a call's boundary but its inputs,
-its output and their gradients. If any of it fails, the model is traced again without repeats of that class.
+where to try. The proof is the transcript, and the checks that nothing crosses a call's boundary but its inputs, its
+output and their gradients. If any of it fails, the model is traced again without repeats of that class.
 """
 
 import contextlib
 import functools
 import logging
 import operator
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 
 from autopar import _torch
-from autopar.frontend.blocks import expansion
-from autopar.frontend.blocks.expansion import Body, Extent
+from autopar.frontend.blocks import boundary, expansion
+from autopar.frontend.blocks.boundary import BlockCall, Leak, Template
 from autopar.frontend.blocks.likeness import likely_repeats
-from autopar.frontend.blocks.transcript import Follower, Step, Unrepeatable, Writer, is_dense
+from autopar.frontend.blocks.transcript import Follower, Unrepeatable, Writer, is_dense
 from autopar.frontend.data_dependent.guards import Guards
-from autopar.frontend.functionalize import is_mutation, storages, targets
-from autopar.frontend.gradients import functions_behind
+from autopar.frontend.functionalize import storages
 from autopar.frontend.hints import Retrace
 from autopar.frontend.origin import ModuleCall, Recorder, origin
 from autopar.frontend.python_state.reads import Reader
@@ -34,35 +32,6 @@ log = logging.getLogger("autopar")
 
 _DEVICE = torch.ops.prim.device.default
 """Autograd calls it from C++ code in which an exception would end the process."""
-
-
-@dataclass(eq=False)
-class _Call:
-    """A template or a repeat."""
-
-    kind: type
-    extent: Extent
-    inputs: list[tuple[Tensor, fx.Node]]
-    output: Tensor
-    node: fx.Node
-    """The output's."""
-    gradient: fx.Node | None = None
-    """The output's."""
-    gradients: dict[int, fx.Node] = field(default_factory=dict)
-    """By the index of an input."""
-
-
-@dataclass(eq=False)
-class _Template:
-    call: _Call
-    steps: list[Step]
-    output_slot: int
-    output_type: tuple[torch.Size, tuple[int, ...], torch.dtype]
-    positions: int
-    """How many forward nodes it has."""
-    differentiable: list[int]
-    """The inputs that autograd reaches from the output."""
-    repeats: list[_Call] = field(default_factory=list)
 
 
 @dataclass
@@ -84,12 +53,7 @@ class Blocks:
     """The templates and repeats of one attempt at a trace."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        inputs: Sequence[Tensor],
-        recorder: Recorder,
-        guards: Guards,
-        reader: Reader,
+        self, model: nn.Module, inputs: Sequence[Tensor], recorder: Recorder, guards: Guards, reader: Reader
     ) -> None:
         """From inside the trace, whose `inputs` these are."""
         self._recorder, self._guards, self._paused = recorder, guards, reader.paused
@@ -98,8 +62,8 @@ class Blocks:
         self._likeness = likely_repeats(model, lessons.distinct_blocks) if is_possible else {}
         self._builder = _torch.GraphBuilder()
         self._given = {_torch.storage_id(x) for x in inputs} if self._likeness else set()
-        self._templates: dict[Hashable, _Template | None] = {}
-        self._repeats: list[tuple[_Template, _Call]] = []
+        self._templates: dict[Hashable, Template | None] = {}
+        self._repeats: list[tuple[Template, BlockCall]] = []
         self._stand_ins: dict[int, tuple[Tensor, type]] = {}
         """Those of repeats that have ended. Python may keep them, as a cache does, but not compute with them."""
         self._running: _Running | None = None
@@ -112,7 +76,7 @@ class Blocks:
         return _torch.FakeMaker(self._previous.fake_mode)  # type: ignore[union-attr]
 
     @property
-    def _used(self) -> list[_Template]:
+    def _used(self) -> list[Template]:
         return [template for template in self._templates.values() if template and template.repeats]
 
     # While the model runs
@@ -257,18 +221,20 @@ class Blocks:
             self.interrupt(str(reason))
         self._running = None
 
-    def _template(self, running: _Running, writer: Writer, output: Tensor) -> _Template:
+    def _template(self, running: _Running, writer: Writer, output: Tensor) -> Template:
         inputs, slot, node = writer.inputs, writer.slot_of(output), self._builder.node_of(output)
         given = {_torch.storage_id(x) for x, _ in inputs}
         if slot is None or node is None or _torch.storage_id(output) in given or output.storage_offset():
             raise Unrepeatable("its output is not its own")
-        if _written_after(running.before) & {*given, _torch.storage_id(output)}:
+        if boundary.written_after(running.before) & {*given, _torch.storage_id(output)}:
             raise Unrepeatable("it writes to one of its inputs or to its output")
         if not (output.is_floating_point() and any(isinstance(x, nn.Parameter) for x, _ in inputs)):
             raise Unrepeatable("its output has values that Python could read")
-        call = _Call(type(running.module), Extent(running.start, running.stacks), inputs, output, node)
+        call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, node)
         output_type, positions = (output.shape, output.stride(), output.dtype), self._recorder.position - running.start
-        return _Template(call, writer.steps, slot, output_type, positions, _reached(output, [x for x, _ in inputs]))
+        return Template(
+            call, writer.steps, slot, output_type, positions, boundary.reached(output, [x for x, _ in inputs])
+        )
 
     def _repeat(self, running: _Running, follower: Follower, output: Tensor) -> None:
         """Turn the output's stand-in into a tensor of the trace."""
@@ -287,15 +253,14 @@ class Blocks:
         with torch.enable_grad():
             backward = functools.partial(self._repeat_backward, index)
             _Repeat.apply(forward, backward, *(inputs[i][0] for i in template.differentiable))
-        extent = Extent(running.start, running.stacks)
-        call = _Call(type(running.module), extent, inputs, output, self._builder.last_node())
+        call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, self._builder.last_node())
         self._recorder.position = running.start + template.positions
         self._stand_ins.update((id(x), (x, call.kind)) for x in follower.stand_ins if x is not output)
         self._repeats.append((template, call))
         template.repeats.append(call)
 
     def _repeat_backward(self, index: int, gradient: Tensor | None) -> list[Tensor]:
-        """Each gradient is taken to lie in memory as its input does. `_check_gradients` sees to that."""
+        """Each gradient is taken to lie in memory as its input does. `check_gradients` sees to that."""
         template, call = self._repeats[index]
         with self._paused(), _torch.without_function_modes():
             call.gradient = None if gradient is None else self._builder.node_of(gradient)
@@ -305,90 +270,35 @@ class Blocks:
             for position, i in enumerate(template.differentiable):
                 x = call.inputs[i][0]
                 meta = self._maker.meta(x.shape, x.stride(), x.dtype)
-                call.gradients[i] = node = self._builder.add(operator.getitem, marker, position)
-                node.meta["val"] = self._maker.over(meta)
+                call.gradients[i] = node = marker.graph.call_function(operator.getitem, (marker, position))
+                node.meta = {"val": self._maker.over(meta), "origin": origin(marker)}
                 gradients.append(self._maker.over(meta))
                 self._builder.bind(gradients[-1], node)
             return gradients
 
-    # Around the backward pass
+    # Once the forward pass is over
 
     @contextlib.contextmanager
     def backward(self, outputs: Sequence[Tensor]) -> Iterator[None]:
-        """Note which nodes are the gradients at the templates' ends."""
-        if self._repeats:
-            self._check_readers(outputs)
-        for template in (template for template in self._used if template.differentiable):
-            call = template.call
-            ends = {None: call.output} | {i: call.inputs[i][0] for i in template.differentiable}
-            for index, x in ends.items():
-                if not x.requires_grad:
-                    self._give_up(call.kind, "its input or output is detached in place")
-                x.register_hook(functools.partial(self._see_gradient, call, index))
+        """Around the backward pass from these outputs."""
         reads = self._guards.reads
+        with self._checking():
+            boundary.check_readers(self._repeats, outputs, self.check_use)
+            for template in self._used:
+                boundary.watch_gradients(template, self._builder)
         yield
-        for template in self._used:
-            if self._guards.reads != reads:
-                self._give_up(template.call.kind, "the backward pass reads a tensor's values")
-            self._check_gradients(template)
-
-    def _see_gradient(self, call: _Call, index: int | None, gradient: Tensor | None) -> None:
-        if gradient is None or (node := self._builder.node_of(gradient)) is None:
-            return
-        if index is None:
-            call.gradient = node
-        else:
-            call.gradients[index] = node
-
-    def _check_readers(self, outputs: Sequence[Tensor]) -> None:
-        """A repeat must be all that reads its inputs, or their gradients would be summed in another order."""
-        functions = list(functions_behind(outputs))
-        edges = Counter(edge for function in functions for edge in function.next_functions)
-        edges.update((x.grad_fn, x.output_nr) for x in outputs)
-        for function in functions:
-            if hasattr(function, "variable"):
-                self.check_use(function.variable)
-        for _, call in self._repeats:
-            if (function := call.output.grad_fn) and any(edges[edge] > 1 for edge in function.next_functions):
-                self._give_up(call.kind, "it shares a parameter or its input")
-
-    def _check_gradients(self, template: _Template) -> None:
-        first = template.call
-        for call in (call for call in template.repeats if call.gradient):
-            if first.gradient is None or first.gradients.keys() != call.gradients.keys():
-                self._give_up(call.kind, "its inputs do not all get a gradient")
-            pairs = [(first.gradients[i], node) for i, node in call.gradients.items() if not call.inputs[i][0].is_leaf]
-            if any(_layout(a) != _layout(b) for a, b in [(first.gradient, call.gradient), *pairs]):
-                self._give_up(call.kind, "its gradients lie otherwise in memory than an earlier block's")
-
-    # Once the graph is traced
+        with self._checking():
+            for template in self._used:
+                if self._guards.reads != reads:
+                    raise Leak(template.call, "the backward pass reads a tensor's values")
+                boundary.check_gradients(template)
 
     def close(self, module: fx.GraphModule) -> None:
-        """Before the graph is functionalized: check that the calls' ends are never written to, and mark them."""
-        if not self._repeats:
-            return
-        graph, order = module.graph, {node: index for index, node in enumerate(module.graph.nodes)}
-        last_write = {
-            s: i for node, i in order.items() if is_mutation(node) for x in targets(node) for s in storages(x)
-        }
-        starts: dict[ModuleCall, int] = {}
-        for node, index in order.items():
-            if node.op == "get_attr" and isinstance(getattr(module, str(node.target)), _torch.FakeTensor):
-                self._give_up(self._repeats[0][1].kind, "an operator reads a tensor that the trace does not know")
-            for module_call in origin(node).calls if last_write else ():
-                starts.setdefault(module_call, index)
-        for template in self._used:
-            first = template.call
-            for call in (first, *template.repeats) if last_write else ():
-                start = starts[call.extent.stacks[0][-1]]
-                ends = (*(node for _, node in call.inputs), call.node, call.gradient, *call.gradients.values())
-                if any(last_write.get(s, -1) >= start for node in filter(None, ends) for s in storages(node)):
-                    self._give_up(call.kind, "one of its inputs, its output or a gradient is written to")
-            is_differentiated = any(call.gradient for call in template.repeats)
-            gradients = [first.gradients[i] for i in template.differentiable] if is_differentiated else []
-            args = ([node for _, node in first.inputs], first.node, first.gradient if gradients else None, gradients)
-            with graph.inserting_before(graph.output_node()):
-                graph.call_function(expansion.boundary, args)
+        """Before the traced graph is functionalized."""
+        if self._repeats:
+            with self._checking():
+                boundary.check_graph(module, self._used)
+            expansion.mark_templates(module.graph, self._used)
 
     def with_repeats(self, found: set[int]) -> set[int]:
         """These storages, and for each that is a template's input, those of the same input of its repeats."""
@@ -401,29 +311,17 @@ class Blocks:
 
     def expand(self, module: fx.GraphModule) -> None:
         """Once the graph is functionalized: replace the markers by copies of the templates' nodes."""
-        if not self._repeats:
-            return
-        graph, inside, bodies = module.graph, defaultdict(list), {}
-        for node in graph.nodes:
-            for module_call in origin(node).calls if node.op != "output" else ():
-                inside[module_call].append(node)
-        markers = graph.find_nodes(op="call_function", target=expansion.boundary)
-        for template, marker in zip(self._used, markers, strict=True):
-            extent = template.call.extent
-            try:
-                bodies[template] = Body(module, marker, extent, inside[extent.stacks[0][-1]])
-            except Unrepeatable as reason:
-                self._give_up(template.call.kind, str(reason))
-        copies = {}
-        for marker in graph.find_nodes(op="call_function", target=expansion.repeated_forward):
-            template, call = self._repeats[marker.args[0]]
-            copies[call] = bodies[template].forward(marker, call.extent)
-        for marker in graph.find_nodes(op="call_function", target=expansion.repeated_backward):
-            template, call = self._repeats[marker.args[0]]
-            bodies[template].backward(marker, call.extent, copies.pop(call))
-        for marker in markers:
-            graph.erase_node(marker)
-        log.debug("%d calls of blocks repeat %d that were traced", len(self._repeats), len(bodies))
+        if self._repeats:
+            with self._checking():
+                expansion.expand(module, self._used, self._repeats)
+            log.debug("%d calls of blocks repeat %d that were traced", len(self._repeats), len(self._used))
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except Leak as leak:
+            self._give_up(leak.call.kind, leak.reason)
 
 
 class _Repeat(torch.autograd.Function):
@@ -436,31 +334,3 @@ class _Repeat(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         return None, None, *ctx.backward(gradient)
-
-
-def _written_after(node: fx.Node) -> set[int]:
-    """The storages that the nodes after this one write to."""
-    found = set[int]()
-    while (node := node.next).op != "root":
-        if is_mutation(node):
-            found.update(*map(storages, targets(node)))
-    return found
-
-
-def _reached(output: Tensor, inputs: Sequence[Tensor]) -> list[int]:
-    """The indices of the inputs that autograd reaches from `output`. It must reach no other tensor from outside."""
-    ends = {(x if x.is_leaf else x.grad_fn, x.output_nr): i for i, x in enumerate(inputs) if x.requires_grad}
-    stack, seen, found = [(output.grad_fn, output.output_nr)], set(), set()
-    while stack:
-        function, number = stack.pop()
-        if (edge := (getattr(function, "variable", function), number)) in ends:
-            found.add(ends[edge])
-        elif function is not None and function not in seen:
-            seen.add(function)
-            stack += function.next_functions
-    return sorted(found)
-
-
-def _layout(node: fx.Node) -> Hashable:
-    x = node.meta["val"]
-    return x.dtype, x.shape, [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size != 1]
