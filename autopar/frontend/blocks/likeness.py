@@ -1,7 +1,8 @@
 """Guessing which of a model's modules will do the same work. A wrong guess only costs time."""
 
-from collections import Counter
-from collections.abc import Container, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Sequence
+from itertools import compress
 
 from torch import Tensor, nn
 
@@ -22,9 +23,10 @@ def likely_repeats(model: nn.Module, distinct: Container[type]) -> dict[nn.Modul
         children = [child for name, child in parent.named_children() if name.isdigit()]
         if len(children) < LEAST_ALIKE:
             continue
-        looks = {x: numbers.setdefault(_looks(x), len(numbers) + 1) for x in children if _is_block(x, distinct)}
+        looks = _looks([child for child in children if _is_block(child, distinct)])
         if max(Counter(looks.values()).values(), default=0) >= LEAST_ALIKE:
-            found |= dict.fromkeys(children, 0) | looks | {children[-1]: 0}
+            alike = {block: numbers.setdefault(look, len(numbers) + 1) for block, look in looks.items()}
+            found |= dict.fromkeys(children, 0) | alike | {children[-1]: 0}
     return found
 
 
@@ -33,13 +35,28 @@ def _is_block(module: nn.Module, distinct: Container[type]) -> bool:
     return not is_one_layer and type(module) not in distinct
 
 
-def _looks(module: nn.Module) -> Hashable:
-    """Whole numbers and texts are left out: those that differ are mostly indices and names."""
+def _looks(blocks: Sequence[nn.Module]) -> dict[nn.Module, Hashable]:
+    """Each block's structure and settings. A number or text that no two share is taken for an index or a name."""
+    groups: dict[Hashable, dict[nn.Module, list[int | str]]] = defaultdict(dict)
+    for block in blocks:
+        labels: list[int | str] = []
+        groups[_structure(block, labels)][block] = labels
+    found: dict[nn.Module, Hashable] = {}
+    for structure, group in groups.items():
+        are_settings = [len(set(column)) < len(group) for column in zip(*group.values(), strict=True)]
+        found.update((block, (structure, *compress(labels, are_settings))) for block, labels in group.items())
+    return found
+
+
+def _structure(module: nn.Module, labels: list[int | str]) -> Hashable:
+    """All but the whole numbers and texts among its attributes, which go into `labels`."""
+    attributes = vars(module).values()
+    labels += [x for x in attributes if type(x) in (int, str)]
     tensors = (x for table in _torch.module_tables(module) for x in table.values())
     return (
         type(module),
         _torch.has_hooks(module),
-        tuple(x if type(x) in (bool, float) else type(x) for x in vars(module).values()),
+        tuple(repr(x) if type(x) in (bool, float) else type(x) for x in attributes),
         tuple(isinstance(x, Tensor) and (x.shape, x.dtype, x.requires_grad) for x in tensors),
-        tuple(map(_looks, module.children())),
+        tuple(_structure(child, labels) for child in module.children()),
     )

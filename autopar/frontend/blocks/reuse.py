@@ -260,16 +260,17 @@ class Blocks:
         template.repeats.append(call)
 
     def _repeat_backward(self, index: int, gradient: Tensor | None) -> list[Tensor]:
-        """Each gradient is taken to lie in memory as its input does. `check_gradients` sees to that."""
+        """How the gradients lie in memory is a guess, which `check_gradients` compares with the template's."""
         template, call = self._repeats[index]
         with self._paused(), _torch.without_function_modes():
             call.gradient = None if gradient is None else self._builder.node_of(gradient)
-            if call.gradient is None or self._guards.is_open:
+            if gradient is None or call.gradient is None or self._guards.is_open:
                 self._give_up(call.kind, "it is differentiated in the forward pass, or gets a constant gradient")
             marker, gradients = self._builder.add(expansion.repeated_backward, index, call.gradient), []
             for position, i in enumerate(template.differentiable):
                 x = call.inputs[i][0]
-                meta = self._maker.meta(x.shape, x.stride(), x.dtype)
+                like = gradient if x.shape == gradient.shape and 0 not in gradient.stride() else x
+                meta = self._maker.meta(x.shape, like.stride(), x.dtype)
                 call.gradients[i] = node = marker.graph.call_function(operator.getitem, (marker, position))
                 node.meta = {"val": self._maker.over(meta), "origin": origin(marker)}
                 gradients.append(self._maker.over(meta))
