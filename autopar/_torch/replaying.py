@@ -77,6 +77,16 @@ class GraphBuilder:
         set_proxy_slot(x, self._tracer, _ProxyTensor(fx.Proxy(node, self._tracer), None))
 
 
+def insert_before(anchor: fx.Node, name: str, op: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
+    """A new node, in a third of the time of `Graph.create_node`. The name must be unique already."""
+    graph = anchor.graph
+    node = fx.Node(graph, name, op, target, args, kwargs)
+    anchor.prepend(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
 def ambient_state() -> Hashable:
     """What an operator's trace depends on besides its arguments. None under hooks or transforms, which run any code."""
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]

@@ -93,8 +93,8 @@ class Lessons:
     surprises: dict[Site, frozenset[str]] = field(default_factory=dict)
     reversed: set[Key] = field(default_factory=set)
     """Branches whose first guess made the trace fail."""
-    distinct_blocks: set[type] = field(default_factory=set)
-    """Classes of blocks whose calls could not be proved to repeat each other, so each is traced."""
+    distinct_blocks: dict[type, str] = field(default_factory=dict)
+    """Classes of blocks whose calls could not be proved to repeat each other, so each is traced; and why not."""
     bans_patterns: bool = False
     """The model looks at gradients inside its forward pass, so none of its tensors may be bypassed."""
     is_differentiated_twice: bool = False

@@ -7,7 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
@@ -37,6 +37,7 @@ def is_script(filename: str | None) -> bool:
     return filename is not None and is_users(filename) and "-packages" not in filename
 
 
+@functools.cache
 def is_machinery(filename: str) -> bool:
     """Whether it is autopar's, or torch's and its algebra's."""
     return filename.startswith(_MACHINERY)
@@ -44,12 +45,16 @@ def is_machinery(filename: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class ModuleCall:
+    """One call of a submodule. Two calls of one module are not equal."""
+
     path: str
     kind: type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Origin:
+    """Where in the model a traced node was made."""
+
     position: int = 0
     """Counts forward nodes. A backward node has the position of the forward node that it differentiates."""
     backward: bool = False
@@ -62,8 +67,11 @@ class Origin:
         return self.calls[-1].path if self.calls else ""
 
 
+_NOWHERE = Origin()
+
+
 def origin(node: fx.Node) -> Origin:
-    return node.meta.get("origin", Origin())  # type: ignore[no-any-return]
+    return node.meta.get("origin", _NOWHERE)  # type: ignore[no-any-return]
 
 
 class Listener(Protocol):
@@ -117,7 +125,8 @@ class Recorder:
             return
         if (number := _torch.running_autograd_number()) is not None:
             self._differentiating = min(self._differentiating, bisect.bisect(self._autograd_numbers, number))
-        node.meta["origin"] = replace(self._forward[self._differentiating], backward=True)
+        source = self._forward[self._differentiating]
+        node.meta["origin"] = Origin(source.position, True, source.calls, source.line)
 
 
 def _users_line() -> str:

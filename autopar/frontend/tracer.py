@@ -179,6 +179,7 @@ class Tracer:
             captured.module = functionalize(module)
             self._blocks.expand(captured.module)
             captured.intermediates.take_gradients(captured.module)
+        self._blocks.report()
         captured.guards, captured.answers = self.guards.found, self.guards.answers
         return captured
 

@@ -164,11 +164,10 @@ class Watch:
         return list(found.values())
 
     def _changes(self) -> Iterator[Change]:
-        entries = [
-            (path, table, key, old.get(key, MISSING))
-            for path, table, old in self._tables
-            for key in old | entries_of(table)
-        ]
+        entries = []
+        for path, table, old in self._tables:
+            if (old or dict.__len__(table)) and not _are_identical(now := entries_of(table), old):
+                entries += [(path, table, key, old.get(key, MISSING)) for key in old | now]
         for path, container, key, old in (*entries, *self._entries.values()):
             if not _is_same(new := _getter(container)(key, MISSING), old):
                 yield Change(path, container, key, old, new)
@@ -195,7 +194,11 @@ def name_in(path: str) -> str:
 
 def entries_of(table: dict[Any, Any]) -> dict[Any, Any]:
     """What it holds now. A subclass's own `items` may list others, or load them, as transformers' registries do."""
-    return dict(_listing(table).items(table))
+    return dict(_listing(table).items(table)) if dict.__len__(table) else {}
+
+
+def _are_identical(new: dict[Any, Any], old: dict[Any, Any]) -> bool:
+    return len(new) == len(old) and all(map(operator.is_, chain(new, new.values()), chain(old, old.values())))
 
 
 def _listing(table: dict[Any, Any]) -> Any:

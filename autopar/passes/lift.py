@@ -69,7 +69,7 @@ class _Lifter:
         """For a call and the views of its first operand, the views that its results are; None if it computes."""
         self.seeds = 0
         self.producer: dict[Value, Node] = {}
-        self.masks = MaskReader(self.producer, capture.symbols)
+        self.read_mask = functools.cache(MaskReader(self.producer, capture.symbols).read)
         self.marks: dict[Hashable, list[Use]] = {}
 
     def run(self) -> Lifted:
@@ -162,7 +162,7 @@ class _Lifter:
     def with_marks(self, named: dict[str, Any]) -> Sequence[Any]:
         """Attention's arguments, with its mask as marks if it can be read so."""
         mask, queries, keys = named["mask"], named["q"].type.shape[2], named["k"].type.shape[2]
-        if mask is None or (found := self.masks.read(mask, queries, keys)) is None:
+        if mask is None or (found := self.read_mask(mask, queries, keys)) is None:
             return list(named.values())
         (bounds, is_causal), key = found, (mask, (queries, keys) if self.shares_marks else named["q"])
         if bounds and key not in self.marks:

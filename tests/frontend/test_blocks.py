@@ -277,7 +277,7 @@ def test_blocks_that_the_script_has_changed(name, repeats):
 
 def test_a_template_between_repeats(repeats):
     model = Stack(REPEATED["usual"])
-    model.blocks.extend(Block(i, REPEATED["usual"]) for i in range(3))
+    model.blocks.extend(Block(i, REPEATED["usual"]) for i in range(DEPTH, 9))
     for index in (3, 5, 7):
         model.blocks[index].work, model.blocks[index].is_gated = REPEATED["view"], True
     assert repeats(model, rows()) == 5
@@ -309,24 +309,18 @@ def test_rows_of_idioms(seed, repeats):
     assert repeats(nn.Sequential(nn.Linear(4, 4), *blocks), {"input": torch.randn(6, 4)}) == DEPTH - 1
 
 
-SIZES = {
-    "hidden_size": 16,
-    "intermediate_size": 32,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 8,
-    "vocab_size": 32,
-}
-STOCK = {
-    "llama": ({"num_hidden_layers": 5, "attention_dropout": 0.1}, 2),
-    "gpt_oss": ({"num_hidden_layers": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}, 4),
-}
-
-
-@pytest.mark.parametrize("name", STOCK)
-def test_stock_models(name, repeats):
-    fields, count = STOCK[name]
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **SIZES, **fields))
+def test_a_stock_model_with_experts_a_window_and_a_cache(repeats):
+    config = transformers.MixtralConfig(
+        num_hidden_layers=4,
+        hidden_size=16,
+        intermediate_size=32,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_local_experts=4,
+        sliding_window=4,
+        attention_dropout=0.1,
+        vocab_size=32,
+    )
     ids = torch.randint(32, (2, 8))
     batch = {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)}
-    assert repeats(model.train(), batch, precision="bf16") == count
+    assert repeats(transformers.MixtralForCausalLM(config).train(), batch, precision="bf16") == 1

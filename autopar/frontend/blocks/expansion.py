@@ -127,14 +127,13 @@ class _Body:
 
     def copy(self, is_backward: bool, marker: fx.Node, call: BlockCall, copies: dict[fx.Node, fx.Node]) -> None:
         """Put one pass's nodes before a repeat's marker. `copies` has the repeat's node for each of the template's."""
-        graph, suffix = marker.graph, f"_at{call.start}"
-        with graph.inserting_before(marker):
-            for node, arguments, position, stack, line in self._rows[is_backward]:
-                target = self._constant(str(node.target), suffix) if node.op == "get_attr" else node.target
-                args, kwargs = fx.node.map_arg(arguments, copies.__getitem__)
-                copies[node] = copy = graph.create_node(node.op, target, args, kwargs, node.name + suffix)
-                source = Origin(call.start + position, is_backward, call.stacks[stack], line)
-                copy.meta = {"val": node.meta.get("val"), "origin": source, "original": node}
+        suffix = f"_at{call.start}"
+        for node, arguments, position, stack, line in self._rows[is_backward]:
+            target = self._constant(str(node.target), suffix) if node.op == "get_attr" else node.target
+            args, kwargs = fx.node.map_arg(arguments, copies.__getitem__)
+            copies[node] = copy = _torch.insert_before(marker, node.name + suffix, node.op, target, args, kwargs)
+            source = Origin(call.start + position, is_backward, call.stacks[stack], line)
+            copy.meta = {"val": node.meta.get("val"), "origin": source, "original": node}
 
     def _constant(self, name: str, suffix: str) -> str:
         """Each call would have made one of its own. Returns its name."""

@@ -69,6 +69,8 @@ class Blocks:
         self._running: _Running | None = None
         self._previous: Tensor | None = None
         """The output of the last block."""
+        self._unrepeated: dict[type, str] = {}
+        """Why a call of a class has made no template."""
         self._has_failed = False
 
     @functools.cached_property
@@ -117,7 +119,7 @@ class Blocks:
             self._check_progress(running)
             call = writer.before(function, args, kwargs)
         except Unrepeatable as reason:
-            log.debug("%s is no template: %s", type(running.module).__name__, reason)
+            self._unrepeated[type(running.module)] = str(reason)
             return work(function, args, kwargs)
         result = work(function, args, kwargs)
         try:
@@ -126,7 +128,7 @@ class Blocks:
             writer.after(call, result, self._builder.last_node() is not last)
             self._running, running.progress = running, self._progress()
         except Unrepeatable as reason:
-            log.debug("%s is no template: %s", type(running.module).__name__, reason)
+            self._unrepeated[type(running.module)] = str(reason)
         return result
 
     def interrupt(self, reason: str) -> None:
@@ -160,8 +162,7 @@ class Blocks:
                 raise Retrace
 
     def _give_up(self, kind: type, reason: str) -> NoReturn:
-        log.debug("each %s is traced by itself: %s", kind.__name__, reason)
-        self._lessons.distinct_blocks.add(kind)
+        self._lessons.distinct_blocks[kind] = reason
         self._has_failed, self._running = True, None
         raise Retrace
 
@@ -217,7 +218,7 @@ class Blocks:
             else:
                 self._repeat(running, running.transcriber, output)
         except Unrepeatable as reason:
-            log.debug("%s is no template, or no repeat: %s", type(running.module).__name__, reason)
+            self._unrepeated[type(running.module)] = str(reason)
             self.interrupt(str(reason))
         self._running = None
 
@@ -315,7 +316,13 @@ class Blocks:
         if self._repeats:
             with self._checking():
                 expansion.expand(module, self._used, self._repeats)
+
+    def report(self) -> None:
+        """Log what was repeated. Inside the trace, a handler's output would count as the model's."""
+        if self._repeats:
             log.debug("%d calls of blocks repeat %d that were traced", len(self._repeats), len(self._used))
+        for kind, reason in (self._unrepeated | self._lessons.distinct_blocks).items():
+            log.debug("a %s cannot be repeated: %s", kind.__name__, reason)
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:

@@ -29,6 +29,8 @@ _KNOWN = frozenset(
 )
 _OF_ANY_FILE = frozenset(("flush", "close", "__enter__", "__exit__", "isatty"))
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
+WATCHED = _RANDOM_STATE | {id(random.Random.seed.__code__), id(_GET_VARIABLE)}
+"""The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
 
 
@@ -53,7 +55,7 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
     """For `sys.setprofile`, which sees the calls of C functions. `on_read` hears of those to the clock and to files."""
 
     def see(frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call":
+        if event != "c_call" or (function is not builtins.open and is_machinery(frame.f_code.co_filename)):
             return
         owner = function.__self__
         if isinstance(owner, torch.Generator) and is_users(frame.f_code.co_filename):

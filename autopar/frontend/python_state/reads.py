@@ -182,7 +182,8 @@ class Reader:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         def spy(module: nn.Module, name: str) -> Any:
-            if name != "__dict__" or is_users(sys._getframe(1).f_code.co_filename):
+            is_new = (type(module), name) not in self._attributes
+            if is_new and (name != "__dict__" or is_users(sys._getframe(1).f_code.co_filename)):
                 self._attributes.add((type(module), name))
             return object.__getattribute__(module, name)
 
@@ -202,16 +203,17 @@ class Reader:
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """Around torch's own work on fake tensors, which the hook would only slow down."""
-        return _hooked(self._debugger, None)
+        return _Hooked(self._debugger, None)
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
-        return _hooked(self._on_call, self._profiler)
+        return _Hooked(self._on_call, self._profiler)
 
     def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
-        outside.see_call(frame)
-        if variable := outside.variable_read_by(frame):
-            self._variables.add(variable)
-        if id(code := frame.f_code) not in self._seen:
+        if id(code := frame.f_code) in outside.WATCHED:
+            outside.see_call(frame)
+            if variable := outside.variable_read_by(frame):
+                self._variables.add(variable)
+        if id(code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(code.co_filename) and code.co_name != "<module>":
                 self._codes.append((code, frame.f_globals))
@@ -219,17 +221,23 @@ class Reader:
         return self._debugger and self._debugger(frame, event, argument)
 
 
-@contextlib.contextmanager
-def _hooked(hook: Any, profiler: Any) -> Iterator[None]:
-    """Another's profiler, such as cProfile, stays: Python could not put it back."""
-    before, other = sys.gettrace(), sys.getprofile()
-    is_free = other is None or getattr(other, "__module__", None) == outside.__name__
-    sys.settrace(hook)
-    if is_free:
-        sys.setprofile(profiler)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
-        if is_free:
-            sys.setprofile(other)
+class _Hooked:
+    """Sets Python's tracing and profiling hooks. A generator would make them fire a dozen times for each operator.
+
+    Another's profiler, such as cProfile, stays: Python could not put it back.
+    """
+
+    def __init__(self, hook: Any, profiler: Any) -> None:
+        self._hook, self._profiler = hook, profiler
+
+    def __enter__(self) -> None:
+        self._before, self._other = sys.gettrace(), sys.getprofile()
+        self._is_free = self._other is None or getattr(self._other, "__module__", None) == outside.__name__
+        if self._is_free:
+            sys.setprofile(self._profiler)
+        sys.settrace(self._hook)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._before)
+        if self._is_free:
+            sys.setprofile(self._other)

@@ -20,7 +20,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from itertools import chain
@@ -238,6 +238,14 @@ class State:
         self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None, is_named: bool = False
     ) -> None:
         """A library's class that is only an item of a registry, and not named by the code, is not looked into."""
+        kind = type(item)
+        if kind in (dict, OrderedDict) and not item and id(item) not in self._paths:  # as most tables of hooks are
+            self._paths[id(item)], self.objects[path], self.facts[path] = path, item, ()
+            self.watch.table(path, item)
+            return
+        if item is None or kind in (bool, str):
+            self.facts[path] = (kind, item)
+            return
         counters = self.reads.counters if self.reads and type(item) in (int, float) else ()
         if counters and home and (id(home[0]), home[1]) in counters:
             self.facts[path] = type(item)
