@@ -21,8 +21,9 @@ from autopar.frontend.hints import Answer, Escape, Knowledge, Lessons, Reason, R
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
+from autopar.frontend.python_state.identities import Held
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, Held, split
+from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change
 from autopar.ir.options import Options
@@ -117,10 +118,8 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lesso
     paths = {id(container): path for path, container in state.watch.containers.items()}
     effects = [*captured.effects, *captured.reassignments]
     captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in effects]
-    homes = {id(item): path for path, item in state.objects.items()}
-    captured.result = captured.result.mapped(
-        lambda x: Held(x.item, homes.get(id(x.item))) if isinstance(x, Held) else x
-    )
+    if shared := captured.shared_result:
+        captured.shared_result = shared.mapped(lambda item: item.located(state) if isinstance(item, Held) else item)
     captured.assignments = assignments.union(map(repr, _messages(captured)))
     return captured, state
 

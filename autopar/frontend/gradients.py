@@ -58,7 +58,7 @@ def differentiate(
             function.register_hook(_tied_to_tangents)
         ends = [*(inputs[port] for port in wanted), *(outputs[port] for port in intermediates)]
         found = torch.autograd.grad([out for _, out in roots], ends, tangents, allow_unused=True)
-        if any(x.grad is not None for x in inputs):
+        if any(x.is_leaf and x.grad is not None for x in inputs):
             raise Escape("its backward pass runs `backward` itself")
         for port, gradient in zip([*wanted, *range(len(inputs), len(gradients))], found, strict=True):
             if gradient is not None and gradient.layout != torch.strided:

@@ -45,22 +45,6 @@ class Template:
         return Filler(io.BytesIO(self.data)).load()
 
 
-@dataclass(frozen=True)
-class Passed:
-    """In a result's template, one of the call's own arguments."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class Held:
-    """In a result's template, an object that was there before the call, such as a dict of the model's."""
-
-    item: Any = dataclasses.field(compare=False)
-    path: str | None = None
-    """Where a later state has it. If None, it is the one that was traced."""
-
-
 class _Splitter(pickle.Pickler):
     def __init__(self, file: io.BytesIO, kept: tuple[type, ...], known: Mapping[int, Any]) -> None:
         super().__init__(file)

@@ -5,10 +5,10 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -34,11 +34,12 @@ from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
+from autopar.frontend.python_state.identities import Held, Passed, held_by, passed_in
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import is_torchaos
-from autopar.frontend.structure import Arguments, Held, Passed, Template, scalars_only, split
+from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.frontend.views import View, find_views
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.transformers import experts as transformers_experts
@@ -75,7 +76,9 @@ class Capture:
     blanked: list[str] = field(default_factory=list)
     """Fields of the model's result that are not computed."""
     updates_arguments: bool = False
-    """If so, the result is a pair: the model's own, and for each argument the entries that the model set in it."""
+    """If so, the result is a pair: the model's own, and the `Updates`."""
+    shared_result: Template | None = None
+    """If the result has objects that others hold too: a template of the outputs and the result, with references."""
     effects: list[Effect] = field(default_factory=list)
     """The last outputs are the tensors that these store, in order."""
     guards: list[Guard] = field(default_factory=list)
@@ -114,6 +117,15 @@ class Capture:
     @property
     def stored(self) -> int:
         return sum(effect.tensors for effect in self.effects)
+
+
+class Updates(NamedTuple):
+    """What a forward pass has done to its arguments, other than to their tensors' values."""
+
+    entries: list[dict[Any, Any]]
+    """For each argument, those that it has set."""
+    tensors: dict[int, Tensor]
+    """Those that it has given a history, as by `x += self.bias`, by their places among the arguments' tensors."""
 
 
 class Conversion(BaseException):
@@ -205,10 +217,10 @@ class Tracer:
                 seeing = self._seeing_changes(before.watch)
                 with seeing, blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
-                known = {id(item): Held(item) for item in before.objects.values()} | passed.references()
-                outputs = _keep_result(captured, result, passed.updates(), known, mode)
+                updates = Updates(passed.updates(), self._rewritten(inputs))
                 self._note_marks(inputs, before.watch)
                 changes = before.watch.changes()
+                outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
                 self._keep_reassignments(changes, before, reader)
                 outputs = list(map(interceptor.own, outputs))
@@ -234,7 +246,7 @@ class Tracer:
     @contextlib.contextmanager
     def _with_text(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying))
+            stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying, text.is_inside_output))
             if self._captured.symbols:
                 stack.enter_context(text.symbols_as_numbers(self._lessons.has_symbols, self._messages.field))
             yield
@@ -260,6 +272,7 @@ class Tracer:
         places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
         old = set(map(id, before.objects.values()))
         found = [effect_of(change, places, old) for change in changes if matters(change)]
+        self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
             found.append(self._messages.effect())
         self._captured.effects += [effect for effect, _ in found]
@@ -333,6 +346,9 @@ class Tracer:
             raise Retrace
         raise Escape(str(reason))
 
+    def _rewritten(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        return {place: x for place, x in enumerate(inputs[len(self._state.tensors) :]) if x.grad_fn is not None}
+
     def _note_marks(self, inputs: Sequence[Tensor], watch: Watch) -> None:
         """What the model has done to its inputs other than to their values. An attribute is set like any other."""
         count, names = len(self._state.tensors), self._captured.names
@@ -340,7 +356,7 @@ class Tracer:
         for place, (fake, x) in enumerate(zip(inputs, traced, strict=True)):
             if fake.requires_grad != x.requires_grad and (place < count or x.requires_grad):
                 raise Escape(f"it freezes or unfreezes {names[place]}")
-            if fake.requires_grad != x.requires_grad:
+            if fake.requires_grad != x.requires_grad and fake.is_leaf:
                 self._captured.unfrozen += (place - count,)
             deleted = dict.fromkeys(surface.attributes(x).keys() - vars(fake).keys(), MISSING) if place < count else {}
             for name, item in (surface.attributes(fake) | deleted).items():
@@ -497,13 +513,7 @@ class _Given:
         self._items = dict(zip((part.name for part in arguments.parts), (*args, *kwargs.values()), strict=True))
         self._entries = {name: dict(x) for name, x in self._items.items() if isinstance(x, MutableMapping)}
         self._contents = self._read()
-
-    def references(self) -> dict[int, Passed]:
-        """By id, those that the caller could tell from a copy."""
-        are_mutable = (isinstance(x, MutableMapping | list) or is_dataclass(x) for x in self._items.values())
-        return {
-            id(x): Passed(i) for i, (x, flag) in enumerate(zip(self._items.values(), are_mutable, strict=True)) if flag
-        }
+        self.references = dict(passed_in(list(self._items.values())))
 
     def updates(self) -> list[dict[Any, Any]]:
         """For each argument, the entries that the model has set in it. Any other change is refused."""
@@ -523,13 +533,17 @@ class _Given:
 
 
 def _keep_result(
-    captured: Capture, result: Any, updates: list[dict[Any, Any]], known: Mapping[int, Held | Passed], mode: Mode
+    captured: Capture, result: Any, updates: Updates, known: Mapping[int, Held | Passed], mode: Mode
 ) -> list[Tensor]:
-    """Returns the tensors in it. The objects that are `known` are returned themselves, and not copies."""
+    """Returns the tensors in it. `known` has references to the objects that others hold too, by id."""
     if not mode.all_outputs:
         result, captured.blanked = scalars_only(result)
-    captured.updates_arguments = any(updates)
-    captured.result, outputs = split((result, updates) if any(updates) else result, known=known)
+    captured.updates_arguments = any(updates.entries) or bool(updates.tensors)
+    result = (result, tuple(updates)) if captured.updates_arguments else result
+    captured.result, outputs = split(result)
+    shared = split((outputs, result), known=known)[0]
+    if any(isinstance(item, Held | Passed) for item in shared.references):
+        captured.shared_result = shared
     return outputs
 
 

@@ -19,9 +19,9 @@ from autopar.ops.prepared import Prepared
 from autopar.runtime.boundary import AS_IT_IS, Exit
 from autopar.runtime.host import Host
 from autopar.runtime.parameters.accumulation import Accumulation
+from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
-from autopar.runtime.parameters.sources import total_of
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replay import Lease, Replay
 
@@ -106,10 +106,11 @@ class _Function(torch.autograd.Function):
         }
         ctx.forms = [ctx.deferred.get(x) or x.share.form if isinstance(x, Sharded) else None for x in differentiated]
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
-        ctx.totals = []
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
-        ctx.save_for_backward(*(inputs[port] for port in program.rereads if not execution.keeps_copy(port)))
+        rereads = [inputs[port] for port in program.rereads if not execution.keeps_copy(port)]
+        ctx.save_for_backward(*rereads)
+        ctx.rereads = Rereads(rereads) if program.schedule.decisions.recompute else None
         ctx.mark_non_differentiable(*(x for x, ports in zip(outputs, execution.reach, strict=True) if not ports))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -118,7 +119,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UsageError("a compiled model cannot be differentiated twice (create_graph=True)")
-        rereads = ctx.saved_tensors
+        _ = ctx.saved_tensors
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
         if ctx.execution.host:
@@ -127,8 +128,6 @@ class _Function(torch.autograd.Function):
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = ctx.execution.accumulation.tangents.agree(tangents, ctx.execution.is_split, ctx.number, world)
-            if ctx.execution.program.schedule.decisions.recompute and (retains or ctx.totals):
-                world.together(lambda: _check_unchanged(ctx, rereads))
             with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
@@ -141,20 +140,11 @@ class _Function(torch.autograd.Function):
         )
 
 
-def _check_unchanged(ctx: Any, rereads: Sequence[Tensor]) -> None:
-    """Between two backward passes of one call, a script may step through `.data`, which autograd does not see."""
-    before, ctx.totals = ctx.totals, [total_of(_torch.local_of(x)) for x in rereads if x.is_floating_point()]
-    pairs = zip(before, ctx.totals, strict=False)
-    if not all(torch.allclose(old, new, rtol=0, atol=0, equal_nan=True) for old, new in pairs):
-        raise UsageError(
-            "a weight has changed since an earlier backward pass through this call, and the plan recomputes activations"
-            " from it. Step after the last backward pass, or compile with recompute='none'."
-        )
-
-
 def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Sequence[Tensor]:
     execution: Execution = ctx.execution
     program, world, box = execution.program, execution.world, [*ctx.kept]
+    if ctx.rereads:
+        ctx.rereads.check()
     for port in (port for port in program.tangents if port in tangents):
         shape, dtype = ctx.types[port]
         tangent = torch.zeros(shape, dtype=dtype, device=world.device) if (x := tangents[port]) is None else x
@@ -163,7 +153,7 @@ def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Se
     absent = frozenset(program.tangents).difference(tangents)
     backward = execution.replay.backward if execution.replay and ctx.lease and not absent else program.backward(absent)
     if not retains:
-        ctx.kept = ctx.lease = None
+        ctx.kept = ctx.lease = ctx.rereads = None
     if ctx.deferred:
         execution.accumulation.begin(ctx.deferred, world, program.schedule.decisions.compression)
     return backward(box)

@@ -18,8 +18,9 @@ from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
 from autopar.frontend.capture import current_mode
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.python_state.identities import Held, Passed
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, Held, Passed, positional_names, split
+from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
 from autopar.planner.plan import Plan
@@ -133,20 +134,22 @@ class Runner:
         given = (*args, *(kwargs[name] for name in sorted(kwargs)))
 
         def resolve(item: Any) -> Any:
-            if isinstance(item, Held):
-                return item.item if item.path is None else self._state.objects[item.path]
-            return given[item.index] if isinstance(item, Passed) else lengths(item) if lengths else item
+            if isinstance(item, Held | Passed):
+                return item.resolve(self._state, given)
+            return lengths(item) if lengths else item
 
-        result = capture.result.mapped(resolve).fill(outputs[:count])
+        # The script's own containers would not do if they have other rows, or lie on another device.
+        if capture.shared_result and not request.batch and all(map(self._is_in_place, arguments.tensors)):
+            _, result = capture.shared_result.mapped(resolve).fill(outputs[:count])
+        else:
+            result = capture.result.mapped(resolve).fill(outputs[:count])
         if capture.updates_arguments:
-            result, updates = result
-            for argument, entries in zip(given, updates, strict=True):
-                for key, item in entries.items():
+            result, (entries, tensors) = result
+            for argument, new in zip(given, entries, strict=True):
+                for key, item in new.items():
                     argument[key] = item
-        returns_arguments = any(isinstance(item, Passed) for item in capture.result.references)
-        if returns_arguments and not all(map(self._is_in_place, arguments.tensors)):
-            template, tensors = split(result)
-            return template.fill(list(map(self._on_device, tensors)))
+            for place, x in tensors.items():
+                arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
         return result
 
     def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -245,15 +246,65 @@ def test_an_argument_that_backward_recomputes_from_may_be_refilled():
     compare(lambda m, x: net(m, (x - 0.5) / 2), script, options={"recompute": "full"})
 
 
-def test_a_step_through_data_between_two_backward_passes_is_refused_if_they_recompute():
+def changes_weights_before_backward():
     layers = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
-    model = autopar.compile(nn.Sequential(*layers), backend="eager", hardware=SLOW_CHIPS, recompute="full")
+    options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "ddp", "recompute": "full"}
+    model = autopar.compile(nn.Sequential(*layers), **options)
     loss = model(rows()).square().sum()
-    loss.backward(retain_graph=True)
+    model[0][0].weight.data.clamp_(-9, 9)
     loss.backward(retain_graph=True)
     model[0][0].weight.data.mul_(2)
-    with pytest.raises(autopar.UsageError, match="a weight has changed since an earlier backward pass"):
+    with pytest.raises(autopar.UsageError, match="a weight has changed through `.data`"):
         loss.backward()
+
+
+def test_a_write_through_data_to_a_weight_that_backward_recomputes_from_is_refused(two):
+    changes_weights_before_backward()
+    two.run(changes_weights_before_backward)
+
+
+def test_an_argument_that_forward_adds_to_gets_its_history():
+    def script(model):
+        out = model(x := rows())
+        (out.square().sum() + x.square().sum()).backward()
+        return x, gradients(model)
+
+    compare(lambda m, x: net(m, x.add_(m.a.bias)), script)
+
+
+def test_a_list_that_is_stored_and_returned_is_one_and_so_is_a_part_of_an_argument():
+    def forward(m, batch):
+        m.losses = [net(m, batch["x"]).mean()]
+        return m.losses, batch["notes"]
+
+    def script(model):
+        for step in range(2):
+            losses, notes = model(batch := {"x": rows(step), "notes": {}})
+            assert losses is model.losses and notes is batch["notes"]
+            losses[0].backward()
+        return gradients(model)
+
+    compare(forward, script)
+
+
+def test_each_call_warns_and_a_message_that_is_kept_has_its_value():
+    def warns(m, x):
+        warnings.warn(f"the largest is {x.max().item():.2f}", stacklevel=1)
+        return net(m, x)
+
+    def keeps(m, x):
+        info = m.notes.append
+        info(f"{net(m, x).max().item():.2f}")
+
+    def script(model):
+        with warnings.catch_warnings(record=True) as found:
+            warnings.simplefilter("always")
+            for step in range(3):
+                model(rows(step))
+        return repr((model.notes, [str(x.message) for x in found if x.filename == __file__]))
+
+    compare(warns, script, notes=[])
+    compare(keeps, script, compiles=False, notes=[])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

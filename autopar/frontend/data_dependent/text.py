@@ -21,7 +21,7 @@ from autopar.frontend.python_state import messages
 from autopar.ir.sizes import hint
 
 _NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_OUTPUTS = re.compile(r"print|debug|info|warning|error")
+_OUTPUTS = re.compile(r"(.*\.)?(print|debug|info|warning|error)|warnings\.warn")
 _MESSENGERS = re.compile(
     r"print|debug|info|warn(ing)?(_once)?|error|\w*(Error|Exception|Warning)|record_function|range_push"
     r"|_check\w*|_assert\w*|torch_compilable_check"
@@ -39,6 +39,12 @@ def is_for_output() -> bool:
     frames = running()
     is_own = bool(frames) and is_script(frames[0].f_code.co_filename)
     return is_own and any(map(_OUTPUTS.fullmatch, _messengers_around(frames[0])))
+
+
+def is_inside_output() -> bool:
+    """Whether the script's innermost running call prints or logs, perhaps through a library."""
+    frame = next((frame for frame in running() if is_script(frame.f_code.co_filename)), None)
+    return frame is not None and any(map(_OUTPUTS.fullmatch, _messengers_around(frame)))
 
 
 def _messengers_around(frame: FrameType) -> list[str]:
@@ -111,6 +117,6 @@ def _messages(source: str) -> list[tuple[str, tuple[int, int], tuple[int, int]]]
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Assert) and node.msg:
                 found.append(("assert", node.msg))
-            elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch(name := ast.unparse(node.func).split(".")[-1]):
+            elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch((name := ast.unparse(node.func)).split(".")[-1]):
                 found.append((name, node))
     return [(name, (x.lineno, x.col_offset), (x.end_lineno or 0, x.end_col_offset or 0)) for name, x in found]

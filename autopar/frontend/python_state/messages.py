@@ -1,4 +1,4 @@
-"""What a script prints or logs in a forward pass. A trace holds it back, and each call emits it with its own values.
+"""What a forward pass prints, logs or warns of. A trace holds it back, and each call emits it with its own values.
 
 print(f"loss {loss.item():.2f}")    ->    the line "loss \\0 0 \\0", and the field (the symbol, ".2f")
 """
@@ -9,15 +9,19 @@ import functools
 import logging
 import re
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
+from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.effects import Effect
-from autopar.frontend.structure import split
+from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import Change, Slot
 from autopar.ir.sizes import is_symbolic
 
@@ -45,30 +49,38 @@ class Messages:
         change = Change("(messages)", Slot(lambda: None, _emit), None, None, None)
         return Effect(change, template, len(tensors), (None,) * len(tensors), is_message=True), tensors
 
+    def refuse_leaks(self, kept: Sequence[Any]) -> None:
+        """A function of the script's own that is called `info`, say, may store the text that it is given."""
+        for item in kept if self._fields else ():
+            with contextlib.suppress(CaptureError):  # what cannot be copied
+                data = item.data if isinstance(item, Template) else split(item)[0].data
+                if _FIELD.search(data.decode("latin-1")):
+                    raise Escape("it keeps or returns a message with a value in it")
+
     @contextlib.contextmanager
-    def held_back(self, is_trial: Callable[[], bool]) -> Iterator[None]:
-        """Meanwhile the script's lines are collected. Those of a plain function's trial are dropped."""
-        plain_print, plain_handle = builtins.print, logging.Logger.handle
+    def held_back(self, is_trial: Callable[[], bool], is_for_script: Callable[[], bool]) -> Iterator[None]:
+        """Meanwhile the script's lines are collected, and those that a library emits for it. A trial's are dropped."""
 
-        def held_print(*args: Any, file: Any = None, **kwargs: Any) -> None:
-            if not _is_from_script():
-                plain_print(*args, file=file, **kwargs)
-            elif not is_trial():
-                self._add(_printer(file, kwargs), list(map(str, args)))
+        threads = {threading.get_ident()}  # emptied at the end, as a module that is imported meanwhile may keep `emit`
 
-        def held_handle(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if not _is_from_script():
-                plain_handle(logger, record)
-            elif not is_trial() and isinstance(record.args, Mapping):
-                self._add(_logger(logger, record), [record.getMessage()])
-            elif not is_trial():
-                self._add(_logger(logger, record), list(map(_portable, (record.msg, *(record.args or ())))))
+        def held(original: Callable[..., None], line: Callable[..., _Line]) -> Callable[..., None]:
+            def emit(*args: Any, **kwargs: Any) -> None:
+                is_traced = threading.get_ident() in threads
+                if not (is_traced and (is_script(_caller().f_code.co_filename) or is_for_script())):
+                    if original is _WARN:  # which counts frames
+                        args, kwargs = _one_frame_further(*args, **kwargs)
+                    original(*args, **kwargs)
+                elif not is_trial():
+                    self._add(*line(*args, **kwargs))
 
-        builtins.print, logging.Logger.handle = held_print, held_handle  # type: ignore[method-assign, assignment]
-        try:
+            return emit
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(threads.clear)
+            for owner, name, line in _EMITTERS:
+                stack.callback(setattr, owner, name, original := getattr(owner, name))
+                setattr(owner, name, held(original, line))
             yield
-        finally:
-            builtins.print, logging.Logger.handle = plain_print, plain_handle  # type: ignore[method-assign]
 
     def _add(self, emit: Callable[..., object], args: list[Any]) -> None:
         if not self.is_open:
@@ -76,11 +88,12 @@ class Messages:
         self.lines.append((emit, args))
 
 
-def _is_from_script() -> bool:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") == "logging":
+def _caller() -> FrameType:
+    """The innermost frame outside this module and `logging`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "logging"):
         frame = frame.f_back
-    return is_script(frame.f_code.co_filename)
+    return frame
 
 
 def _portable(item: Any) -> Any:
@@ -90,15 +103,31 @@ def _portable(item: Any) -> Any:
     return item if isinstance(item, int | float) or is_symbolic(item) else str(item)
 
 
-def _printer(file: Any, kwargs: Mapping[str, Any]) -> Callable[..., None]:
+def _printed(*args: Any, file: Any = None, **kwargs: Any) -> _Line:
     stream = next((name for name in ("stdout", "stderr") if file is getattr(sys, name)), None)
-    return lambda *args: print(*args, file=getattr(sys, stream) if stream else file, **kwargs)
+    return lambda *texts: print(*texts, file=getattr(sys, stream) if stream else file, **kwargs), list(map(str, args))
 
 
-def _logger(logger: logging.Logger, record: logging.LogRecord) -> Callable[..., None]:
+def _logged(logger: logging.Logger, record: logging.LogRecord) -> _Line:
     make = functools.partial(logger.makeRecord, record.name, record.levelno, record.pathname, record.lineno)
     function = record.funcName
-    return lambda message, *args: logger.handle(make(message, args, None, function))
+    given = [record.getMessage()] if isinstance(record.args, Mapping) else [record.msg, *(record.args or ())]
+    return lambda message, *args: logger.handle(make(message, args, None, function)), list(map(_portable, given))
+
+
+def _warned(message: Any, category: Any = None, *_: Any, **__: Any) -> _Line:
+    frame, kind = _caller(), type(message) if isinstance(message, Warning) else category or UserWarning
+    where = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    return lambda text: warnings.warn_explicit(text, kind, *where, registry), [str(message)]
+
+
+def _one_frame_further(message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **kwargs: Any) -> Any:
+    return (message, category, stacklevel + 1, *rest), kwargs
+
+
+_WARN = warnings.warn
+_EMITTERS: Any = ((builtins, "print", _printed), (logging.Logger, "handle", _logged), (warnings, "warn", _warned))
 
 
 def _emit(transcript: tuple[Sequence[_Line], Sequence[tuple[Any, str | None]]]) -> None:

@@ -29,6 +29,7 @@ from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
 from autopar.runtime.parameters.history import history_after, meet_over
 from autopar.runtime.parameters.operators import Facts, Kind, facts_of
+from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.shards import MERGED, Form, Share, finish_sums, merged, spread
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.streaming import in_pieces
@@ -154,6 +155,7 @@ class Sharded(Spread):
 
     @property
     def data(self) -> Tensor:
+        Rereads.see_data(self)
         return _torch.data_of(self)
 
     @data.setter

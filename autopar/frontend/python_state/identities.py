@@ -1,0 +1,66 @@
+"""Objects in a model's result that the caller or the model holds too, such as the batch's dict.
+
+The result's template would give copies. A second template has a reference in place of each, which a call resolves.
+"""
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import Any
+
+from autopar.frontend.python_state.state import State
+from autopar.frontend.watch import MISSING, Change
+
+
+@dataclass(frozen=True)
+class Passed:
+    """One of the call's arguments, or a container inside one."""
+
+    keys: tuple[Any, ...]
+    """The argument's position, then the keys and indices that lead on."""
+
+    def resolve(self, _state: State, arguments: Sequence[Any]) -> Any:
+        item: Any = arguments
+        for key in self.keys:
+            item = item[key]
+        return item
+
+
+@dataclass(frozen=True)
+class Held:
+    """An object that was there before the call. With a `key`, what the call has stored in that dict."""
+
+    item: Any = field(compare=False)
+    key: Any = MISSING
+    path: str | None = None
+    """Where a later state has the item. If None, it is the one that was traced."""
+
+    def located(self, state: State) -> "Held":
+        """With its path in the state that the trace holds for."""
+        return replace(self, path=next((path for path, x in self._table(state).items() if x is self.item), None))
+
+    def resolve(self, state: State, _arguments: Sequence[Any]) -> Any:
+        item = self.item if self.path is None else self._table(state)[self.path]
+        return item if self.key is MISSING else item[self.key]
+
+    def _table(self, state: State) -> Mapping[str, Any]:
+        return state.objects if self.key is MISSING else state.watch.containers
+
+
+def passed_in(item: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[int, Passed]]:
+    """The ids of the mutable containers in the arguments, each with its reference."""
+    if keys and _is_mutable(item):
+        yield id(item), Passed(keys)
+    if isinstance(item, dict | list | tuple) and len(keys) < 4:
+        for key, child in dict.items(item) if isinstance(item, dict) else enumerate(item):
+            yield from passed_in(child, (*keys, key))
+
+
+def held_by(before: State, changes: Sequence[Change]) -> dict[int, Held]:
+    """The same for the objects that the model held before a call, and for those that the call has stored."""
+    stored = (change for change in changes if isinstance(change.container, dict) and _is_mutable(change.new))
+    found = {id(change.new): Held(change.container, change.key) for change in stored}
+    return found | {id(item): Held(item) for item in before.objects.values()}
+
+
+def _is_mutable(item: Any) -> bool:
+    return isinstance(item, MutableMapping | list | set) or is_dataclass(item)
