@@ -283,6 +283,26 @@ def test_a_template_between_repeats(repeats):
     assert repeats(model, rows()) == 5
 
 
+class Skipping(Stack):
+    """A sum passes one gradient to both its terms, so the skip's looks just like the template's own."""
+
+    def forward(self, x):
+        x, kept = self.start(x), []
+        for index, block in enumerate(self.blocks):
+            y = block(x, None, kept)
+            x = y + self.between(x, kept) if index == 1 else y
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("skipped", [lambda x, _: x, lambda _, kept: kept[1]], ids=["input", "activation"])
+def test_a_skip_past_the_template_alone(skipped, repeats):
+    def work(m, x, _, kept):
+        kept.append(m.first(x))
+        return m.second(kept[-1])
+
+    assert repeats(Skipping(work, skipped), rows()) == 0
+
+
 def test_without_gradients_and_under_autocast(repeats):
     assert repeats(Stack(REPEATED["usual"]), rows(), grad=False) == DEPTH - 3
     assert repeats(Stack(REPEATED["usual"]), rows(), precision="bf16") == DEPTH - 3

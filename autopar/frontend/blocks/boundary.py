@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +14,9 @@ from autopar.frontend.blocks.transcript import Step
 from autopar.frontend.functionalize import is_mutation, storages, targets
 from autopar.frontend.gradients import functions_behind
 from autopar.frontend.origin import ModuleCall, origin
+
+Edge = tuple[Any, int]
+"""A node of the autograd graph, and which of its results."""
 
 
 @dataclass(eq=False)
@@ -50,6 +54,8 @@ class Template:
     """How many forward nodes it has."""
     differentiable: list[int]
     """The indices of the inputs that autograd reaches from the output."""
+    edges: Counter[Edge]
+    """Of the autograd graph, from the output to those inputs."""
     repeats: list[BlockCall] = field(default_factory=list)
 
 
@@ -69,10 +75,10 @@ def written_after(node: fx.Node) -> set[int]:
     return found
 
 
-def reached(output: Tensor, inputs: Sequence[Tensor]) -> list[int]:
-    """The indices of the inputs that autograd reaches from `output`."""
+def trace_edges(output: Tensor, inputs: Sequence[Tensor]) -> tuple[list[int], Counter[Edge]]:
+    """The indices of the inputs that autograd reaches from `output`, and how often it passes each edge on the way."""
     ends = {(x if x.is_leaf else x.grad_fn, x.output_nr): i for i, x in enumerate(inputs) if x.requires_grad}
-    stack, seen, found = [(output.grad_fn, output.output_nr)], set(), set()
+    stack, seen, found, edges = [(output.grad_fn, output.output_nr)], set(), set(), Counter[Edge]()
     while stack:
         function, number = stack.pop()
         if (edge := (getattr(function, "variable", function), number)) in ends:
@@ -80,14 +86,18 @@ def reached(output: Tensor, inputs: Sequence[Tensor]) -> list[int]:
         elif function is not None and function not in seen:
             seen.add(function)
             stack += function.next_functions
-    return sorted(found)
+            edges.update(edge for edge in function.next_functions if edge[0] is not None)
+    return sorted(found), edges
 
 
 def check_readers(
-    repeats: Sequence[tuple[Template, BlockCall]], outputs: Sequence[Tensor], check_leaf: Callable[[Tensor], None]
+    templates: Sequence[Template], outputs: Sequence[Tensor], check_leaf: Callable[[Tensor], None]
 ) -> None:
-    """A repeat must be all that reads its inputs, or their gradients would be summed in another order."""
-    if not repeats:
+    """Gradients may enter a call only at its output, and it must be all that gives its inputs theirs.
+
+    A template's nodes would otherwise include the sum with another gradient, and a repeat's sum in another order.
+    """
+    if not templates:
         return
     functions = list(functions_behind(outputs))
     edges = Counter(edge for function in functions for edge in function.next_functions)
@@ -95,9 +105,16 @@ def check_readers(
     for function in functions:
         if hasattr(function, "variable"):
             check_leaf(function.variable)
-    for _, call in repeats:
-        if (function := call.output.grad_fn) and any(edges[edge] > 1 for edge in function.next_functions):
-            raise Leak(call, "it shares a parameter or its input")
+    for template in templates:
+        call = template.call
+        given = {(x.grad_fn, x.output_nr) for x, _ in call.inputs}
+        inside = {call.output.grad_fn, *(edge[0] for edge in template.edges if edge not in given)} - {None}
+        entered = [edge for edge in edges if edge[0] in inside and edge != (call.output.grad_fn, call.output.output_nr)]
+        if any(edges[edge] > template.edges[edge] for edge in (*entered, *template.edges)):
+            raise Leak(call, "it shares a parameter, its input or an activation")
+        for call in template.repeats:
+            if (function := call.output.grad_fn) and any(edges[edge] > 1 for edge in function.next_functions):
+                raise Leak(call, "it shares a parameter or its input")
 
 
 def watch_gradients(template: Template, builder: _torch.GraphBuilder) -> None:

@@ -111,8 +111,8 @@ class _Body:
         self._rows: dict[bool, list[_Row]] = {False: [], True: []}
         """By whether they are of the backward pass."""
         stacks, known = {stack: index for index, stack in enumerate(call.stacks)}, {*self.inputs, self.gradient}
-        if len(set(self.inputs)) < len(self.inputs):
-            raise Leak(call, "two of its inputs are one node")
+        if len(known) <= len(self.inputs) or self.gradient in nodes:
+            raise Leak(call, "one node stands for two of its ends")
         for node in nodes:
             source = origin(node)
             if source.backward and self.gradient is None:

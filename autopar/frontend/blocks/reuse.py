@@ -234,7 +234,7 @@ class Blocks:
         call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, node)
         output_type, positions = (output.shape, output.stride(), output.dtype), self._recorder.position - running.start
         return Template(
-            call, writer.steps, slot, output_type, positions, boundary.reached(output, [x for x, _ in inputs])
+            call, writer.steps, slot, output_type, positions, *boundary.trace_edges(output, [x for x, _ in inputs])
         )
 
     def _repeat(self, running: _Running, follower: Follower, output: Tensor) -> None:
@@ -285,7 +285,7 @@ class Blocks:
         """Around the backward pass from these outputs."""
         reads = self._guards.reads
         with self._checking():
-            boundary.check_readers(self._repeats, outputs, self.check_use)
+            boundary.check_readers(self._used, outputs, self.check_use)
             for template in self._used:
                 boundary.watch_gradients(template, self._builder)
         yield
