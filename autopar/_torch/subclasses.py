@@ -1,5 +1,6 @@
 """Tensor subclasses, and the parts of torch that must be told about them."""
 
+import functools
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -94,18 +95,21 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
-_ATEN = torch.library.Library("aten", "IMPL")
+@functools.cache
+def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+    """Call `check(x, y)` at each `x.data = y` in which either is a tensor subclass with its own dispatch.
 
-
-def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Call `check(x, y)` at each `x.data = y` in which either is a tensor subclass with its own dispatch."""
+    That lasts as long as the library that is returned, which the cache keeps.
+    """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(target: torch.Tensor, data: torch.Tensor) -> Any:
         check(target, data)
         return op.decompose(target, data)
 
-    _ATEN.impl(op, kernel, "PythonTLSSnapshot")
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequence[list[Any]]], None]) -> None:

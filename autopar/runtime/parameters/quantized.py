@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar._torch.subclasses import honour_dispatch
 from autopar.errors import UsageError
 from autopar.runtime.parameters.shards import Share
-from autopar.runtime.parameters.tensors import Missing, Sharded, Spread
+from autopar.runtime.parameters.tensors import Missing, Sharded, Spread, introduce
 
 
 class Quantized(Spread):
@@ -21,9 +20,8 @@ class Quantized(Spread):
     __tensor_flatten__ = __tensor_unflatten__ = Missing()
 
     def __new__(cls, share: Share) -> Self:
-        tensor: Self = _torch.wrapper(
-            _Distributed if share.form.world.device_mesh else Quantized, share.like(), share.device
-        )
+        introduce(kind := _Distributed if share.form.world.device_mesh else Quantized)
+        tensor: Self = _torch.wrapper(kind, share.like(), share.device)
         tensor.share, share.packed_tensors = share, share.packed_tensors or weakref.WeakValueDictionary()
         share.packed_tensors[id(tensor)] = tensor
         return tensor
@@ -85,6 +83,3 @@ class _Distributed(Quantized, DTensor):  # type: ignore[override]
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
         return DTensor.from_local(self.full_tensor(), self.device_mesh).redistribute(*args, **kwargs)
-
-
-honour_dispatch(_Distributed)

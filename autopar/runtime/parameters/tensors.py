@@ -124,7 +124,7 @@ class Sharded(Spread):
     __tensor_flatten__ = __tensor_unflatten__ = Missing()  # type: ignore[assignment]
 
     def __new__(cls, share: Share) -> Self:
-        kind = Distributed if share.form.world.device_mesh else Sharded
+        introduce(kind := Distributed if share.form.world.device_mesh else Sharded)
         tensor: Self = _torch.wrapper(kind, share.form.like(share.held.dtype), share.device)
         tensor.share = share
         return tensor
@@ -234,10 +234,14 @@ def _check_assignment(target: Tensor, data: Tensor) -> None:
         )
 
 
-_torch.allow_foreach(Sharded)
-_torch.allow_foreach(Distributed)
-honour_dispatch(Distributed)
-_torch.before_set_data(_check_assignment)
+@functools.cache
+def introduce(kind: type[Spread]) -> None:
+    """Tell torch about a class before its first tensor is made. A process without any leaves torch as it is."""
+    _torch.before_set_data(_check_assignment)
+    if issubclass(kind, Sharded):
+        _torch.allow_foreach(kind)
+    if issubclass(kind, DTensor):
+        honour_dispatch(kind)
 
 
 def shard(whole: Tensor, form: Form) -> Sharded:
