@@ -24,7 +24,7 @@ _WIRE = {"bf16": torch.bfloat16, "fp8": torch.uint8, "powersgd": torch.bfloat16}
 
 
 def compression_for(kind: str | None, mesh: Mesh, hardware: Hardware) -> Compression | None:
-    """On the axes where the bytes that are saved take longer to send than to pass over."""
+    """Compression on the axes where the bytes that are saved take longer to send than to pass over, if any."""
 
     def gains(axis: int) -> bool:
         link = hardware.measured(Move.ALL_REDUCE, mesh, axis)
@@ -50,7 +50,7 @@ def is_low_rank(shape: tuple[int, ...]) -> bool:
 
 
 def as_sent(type: TensorType, hop: Hop, compression: Compression | None) -> Iterator[tuple[TensorType, Hop]]:
-    """A compressed all-reduce is two collectives, as the sum between them is made in float32."""
+    """The collectives of a hop. A compressed all-reduce is two, as the sum between them is made in float32."""
     if compression is None or not compression.narrows(hop.axis, hop.move):
         yield type, hop
         return

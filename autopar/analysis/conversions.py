@@ -14,6 +14,8 @@ from autopar.ir.sizes import hint
 
 
 class Move(StrEnum):
+    """What changes a tensor's placement along one axis."""
+
     SLICE = "slice"
     ZERO = "zero"  # all devices but one drop their copy, which makes it a partial sum
     ALL_GATHER = "all-gather"
@@ -28,16 +30,20 @@ class Move(StrEnum):
 
 @dataclass(frozen=True)
 class Hop:
+    """One step of a conversion: a move along one axis."""
+
     move: Move
     axis: int
     before: Layout
     after: Layout
 
     def elements_sent(self, shape: Shape, mesh: Mesh) -> float:
-        """By each device, on a ring."""
+        """How many elements each device sends, on a ring."""
         size = mesh[self.axis]
         group = math.prod(local_shape(shape, with_placement(self.before, self.axis, R), mesh))
-        passes = {Move.ALL_REDUCE: 2, Move.ALL_TO_ALL: 1 / size}.get(self.move, self.move.is_collective)
+        if not self.move.is_collective:
+            return 0.0
+        passes = {Move.ALL_REDUCE: 2, Move.ALL_TO_ALL: 1 / size}.get(self.move, 1)
         return passes * group * (size - 1) / size
 
 

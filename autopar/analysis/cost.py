@@ -36,7 +36,7 @@ BUCKETED_BYTES = 2**20
 
 @functools.lru_cache(maxsize=2**14)
 def flops(call: Call) -> int:
-    """Of matmuls, convolutions and attention. Other operators are bound by memory."""
+    """The FLOPs of a matmul, a convolution or attention. Other operators are bound by memory, and have 0."""
     own = operator_of(call.op).flops
     if own is None and call.op.overloadpacket not in flop_registry:
         return 0
@@ -54,6 +54,7 @@ def flops(call: Call) -> int:
 
 
 def is_heavy(node: Node) -> bool:
+    """Whether a node has FLOPs."""
     return node.call is not None and flops(node.call) > 0
 
 
@@ -77,7 +78,7 @@ def fused_values(graph: Graph) -> frozenset[Value]:
 
 
 class Costs:
-    """Times on one device of `mesh`."""
+    """The seconds that nodes, conversions and the optimizer take on one device of `mesh`."""
 
     def __init__(self, graph: Graph, mesh: Mesh, hardware: Hardware, fuses: bool) -> None:
         self.mesh = mesh
@@ -96,6 +97,7 @@ class Costs:
         self._computed: dict[Hashable, float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:
+        """The seconds of a node under a strategy, without the conversions of its operands."""
         uses = ((use.views or use.value.type, use.value in self.fused) for use in node.uses)
         if node.results in self._folded:
             return self.moving(node.uses[0].type, strategy.operands[0])  # the matmul writes twice the bytes
@@ -123,9 +125,10 @@ class Costs:
         dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
         is_float8 = bottleneck is Bottleneck.FLOAT8 or node.call.named.get("float8")
         rate = self.hardware.matmul_rate(torch.float8_e4m3fn if is_float8 else dtype)
-        rate *= _attention_share(node.call, self.hardware) if bottleneck is Bottleneck.ATTENTION else 1
-        is_plain = bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32
-        rate *= self.hardware.compiled_gain if is_plain and self._fuses else 1
+        if bottleneck is Bottleneck.ATTENTION:
+            rate *= _attention_share(node.call, self.hardware)
+        if bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32 and self._fuses:
+            rate *= self.hardware.compiled_gain
         share = _share(node.call, strategy, self.mesh)
         times = flops(node.call) * share / rate, passes * moved / self.hardware.memory_bandwidth
         if shuffled := operator_of(node.call.op).shuffled:
@@ -140,21 +143,23 @@ class Costs:
             for traffic in sends(node.call, strategy.factors, self.mesh):
                 seconds = all_to_all_seconds(traffic, self.mesh, self.hardware)
                 in_rounds = self.hardware.device == "cuda" and self._fuses  # one travels while the other computes
-                yield traffic, seconds, seconds * (1 - in_rounds * self.hardware.overlap / 2)
+                yield traffic, seconds, seconds * (1 - self.hardware.overlap / 2) if in_rounds else seconds
 
     def conversion(
         self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False, how: Compression | None = None
     ) -> float:
+        """The seconds of a change of layout. `exchanged` says that it is a weight's or a gradient's."""
         if (key := (type, source, target, exchanged, how)) not in self._conversions:
             hops = (sent for hop in convert(type.shape, source, target, self.mesh) for sent in as_sent(type, hop, how))
             self._conversions[key] = sum(self.hop(*sent, exchanged) for sent in hops)
         return self._conversions[key]
 
     def deferred(self, type: TensorType, source: Layout, target: Layout, how: Compression | None) -> float:
+        """The seconds of a gradient's reduction that waits until after the last backward pass."""
         return sum(self.hop(*sent, exchanged=True) for sent in as_deferred(type, source, target, self.mesh, how))
 
     def hop(self, type: TensorType, hop: Hop, exchanged: bool = False) -> float:
-        """If `exchanged`, a tensor may share a bucket, and so its latency, with a few others."""
+        """The seconds of one hop. If `exchanged`, a tensor may share a bucket, and so its latency, with others."""
         sharing = 4 if exchanged and (self.hardware.device == "cuda" or type.nbytes <= BUCKETED_BYTES) else 1
         sending = hop.elements_sent(type.shape, self.mesh) * type.dtype.itemsize
         if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
@@ -164,17 +169,20 @@ class Costs:
         return self.latency(hop) / sharing + copying + sending / self.hardware.link(self.mesh, hop.axis)[0]
 
     def latency(self, hop: Hop) -> float:
+        """The seconds of a hop that sends nothing."""
         if link := self.hardware.measured(hop.move, self.mesh, hop.axis):
             return self.hardware.skew + link.latency
-        hops = (self.mesh[hop.axis] - 1) * (2 if hop.move is Move.ALL_REDUCE else hop.move.is_collective)
+        if not hop.move.is_collective:
+            return self.hardware.kernel_latency
+        hops = (self.mesh[hop.axis] - 1) * (2 if hop.move is Move.ALL_REDUCE else 1)
         return self.hardware.kernel_latency + hops * self.hardware.link(self.mesh, hop.axis)[1]
 
     def moving(self, type: TensorType, layout: Layout) -> float:
-        """One pass over a tensor."""
+        """The seconds of one pass over a tensor."""
         return local_bytes(type, layout, self.mesh) / self.hardware.memory_bandwidth
 
     def sending(self, size: int, stages: int) -> float:
-        """Of so many bytes, to another stage of a pipeline."""
+        """The seconds of sending so many bytes to another stage of a pipeline."""
         mesh = with_stages(self.mesh, stages)
         link = self.hardware.measured(Move.ALL_GATHER, mesh, 0)
         bandwidth, latency = (link.bandwidth, link.latency / (stages - 1)) if link else self.hardware.link(mesh, 0)
@@ -186,7 +194,7 @@ class Costs:
         return moved / self.hardware.memory_bandwidth
 
     def optimizer(self, type: TensorType, layout: Layout, state_bytes: float) -> float:
-        """SGD passes over three tensors. AdamW, unless it is fused, takes twenty passes; fused, seven."""
+        """The seconds of a parameter's step. SGD takes three passes; AdamW twenty, or seven if it is fused."""
         elements = math.prod(local_shape(type.shape, layout, self.mesh))
         is_fused = self._fuses and type.dtype == torch.float32
         calls = self.hardware.optimizer_latency if math.prod(self.mesh) > 1 and state_bytes and not is_fused else 0
@@ -196,10 +204,10 @@ class Costs:
         return calls + elements * moved / self.hardware.memory_bandwidth
 
     def optimizer_on_host(self, type: TensorType, layout: Layout, state_bytes: float, is_there: bool) -> float:
-        """One fused step. Unless the parameter `is_there` too, its gradient goes there and its new value comes back."""
+        """The seconds of a fused step on the host. Unless the parameter `is_there`, it and its gradient travel."""
         size, hardware = local_bytes(type, layout, self.mesh), self.hardware
         crossing = 0 if is_there or hardware.device == "cpu" else 2 * size / hardware.host_bandwidth
-        passes = 2 * state_bytes / type.dtype.itemsize + 3 * (is_there or hardware.device == "cuda")
+        passes = 2 * state_bytes / type.dtype.itemsize + (3 if is_there or hardware.device == "cuda" else 0)
         return crossing + passes * size / hardware.host_memory_bandwidth
 
     def _read_bytes(self, use: Use, layout: Layout) -> int:
@@ -212,7 +220,7 @@ class Costs:
 
 
 def all_to_all_seconds(traffic: Traffic, mesh: Mesh, hardware: Hardware) -> float:
-    """Ranks wait for each other when tokens leave, and when they return."""
+    """The seconds of an operator's own all-to-alls. Ranks wait for each other as tokens leave, and return."""
     if link := hardware.measured(Move.ALL_TO_ALL, mesh, traffic.axis):
         return 2 * hardware.skew + traffic.calls * link.latency + traffic.bytes / link.bandwidth
     bandwidth, latency = hardware.all_to_all(mesh, traffic.axis)
@@ -220,7 +228,10 @@ def all_to_all_seconds(traffic: Traffic, mesh: Mesh, hardware: Hardware) -> floa
 
 
 def _attention_share(call: Call, hardware: Hardware) -> float:
-    """Of the matmul rate. A CPU's is given for causal attention over one block of keys, which wastes half its work."""
+    """The share of the matmul rate that attention reaches.
+
+    A CPU's is given for causal attention over one block of keys, which wastes half its work.
+    """
     if hardware.device != "cpu":
         return hardware.attention_share
     wasted = min(1, KEY_BLOCK / max(1, hint(call.named["k"].shape[2]))) if call.named["causal"] else 0
@@ -228,7 +239,7 @@ def _attention_share(call: Call, hardware: Hardware) -> float:
 
 
 def _share(call: Call, strategy: Strategy, mesh: Mesh) -> float:
-    """Of a call's work, on the busiest device."""
+    """The share of a call's work that the busiest device does."""
     layouts: Sequence[Layout] = (*strategy.operands, *strategy.results)
     sharing = [size for axis, size in enumerate(mesh) if any(isinstance(x[axis], Shard) for x in layouts)]
     return _imbalance(call, strategy, mesh) / math.prod(sharing)

@@ -12,6 +12,8 @@ SLACK = 0.015
 
 @dataclass(frozen=True)
 class Footprint:
+    """The predicted memory of a step on one device."""
+
     phases: tuple[int, ...]
     """The peak bytes of each phase, and last of the optimizer's step."""
     kinds: dict[str, int]

@@ -22,7 +22,10 @@ def offload_of(kind: str, graph: Graph) -> Offload:
 
 
 def feasible(offload: Offload, graph: Graph, pipeline: Pipeline | None) -> Offload:
-    """A parameter stays on the device if the model changes it, or if it or its gradient goes to another stage."""
+    """As much of `offload` as can be.
+
+    A parameter stays on the device if the model changes it, or if it or its gradient goes to another stage.
+    """
     staying = {graph.parameter_of(node) for node in graph.nodes if node.role is Role.UPDATE}
     if pipeline and offload.parameters:
         users = [(node, reader) for node in graph.parameters.values() for reader in graph.consumers[node.results[0]]]

@@ -13,7 +13,7 @@ from autopar.ir.sizes import divides, is_same
 
 
 def split_call(call: Call, splits: Splits, mesh: Mesh) -> Strategy | None:
-    """None if the axes do not divide these factors, or get in each other's way."""
+    """A call's strategy under these splits. None if the axes do not divide the factors, or clash."""
     return _split(call, rule_of(call), splits, mesh)
 
 
@@ -94,6 +94,7 @@ class Reading:
 
 @functools.lru_cache(maxsize=2**16)
 def read_through(views: tuple[Call, ...], wanted: Layout, mesh: Mesh) -> Reading:
+    """How to read a value through these views, so that the reader gets the `wanted` layout."""
     columns = []
     for placement, size in zip(wanted, mesh, strict=True):
         column = [placement]
@@ -124,4 +125,5 @@ def across(view: Call, placement: Placement, size: int, *, backwards: bool) -> P
 
 
 def _within(placement: Placement, outer: int) -> Placement:
+    """A factor's placement, for a split of the digit that comes after `outer` of the factor's indices."""
     return Shard(placement.dim, placement.outer * outer) if isinstance(placement, Shard) else placement

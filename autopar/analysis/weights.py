@@ -21,7 +21,7 @@ def is_cast(node: Node) -> bool:
 
 
 def as_linear(node: Node) -> tuple[Use | None, Use, Use] | None:
-    """Its bias, rows and matrix, if it is a matmul by a value as it is or transposed, with at most a bias a column."""
+    """A node's bias, rows and matrix, if it is a matmul by a value or its transpose, with a bias of one row."""
     if not (node.call and is_marker(node, aten.mm.default, aten.addmm.default)) or set(node.call.kwargs.values()) - {1}:
         return None
     bias, (rows, matrix) = node.uses[0] if len(node.uses) == 3 else None, node.uses[-2:]
@@ -64,6 +64,7 @@ def exchanged(graph: Graph) -> frozenset[Value]:
 
 
 def is_gradient(graph: Graph, value: Value) -> bool:
+    """Whether a value is read only to be returned as a gradient, or added to one."""
     return {ends_a_gradient(graph, reader) for reader in graph.consumers[value]} == {True}
 
 
@@ -76,7 +77,7 @@ def is_weights_gradient(graph: Graph, node: Node) -> bool:
 
 
 def ends_a_gradient(graph: Graph, node: Node) -> bool:
-    """Whether it returns one, or adds a microbatch's to the others'."""
+    """Whether a node returns a gradient, or adds a microbatch's to the others'."""
     return node.role is Role.GRADIENT or (is_marker(node, total) and not graph.is_forward(node))
 
 

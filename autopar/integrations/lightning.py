@@ -21,7 +21,7 @@ _LAUNCHING = inspect.signature(DDPStrategy).parameters.keys() - {"timeout", "kwa
 
 
 class Strategy(DDPStrategy):
-    """`options` are those of `autopar.compile`, and `DDPStrategy`'s own, such as `start_method`.
+    """A strategy that takes the options of `autopar.compile`, and `DDPStrategy`'s own, such as `start_method`.
 
     What is compiled is the module's `forward`, and its one submodule with parameters if it has only one. Anything else
     that a step calls runs uncompiled, on gathered weights.
@@ -83,4 +83,5 @@ class _Routed:
 
     def remove(self) -> None:
         del self._module.forward
-        vars(self._module).update({"forward": self._own} if self._own else {})
+        if self._own:
+            vars(self._module)["forward"] = self._own

@@ -23,6 +23,7 @@ from torch.nn.functional import pad
 
 from autopar.ops import choice, sdpa, tiles, varlen
 from autopar.ops.decoding import are_few, attend_few
+from autopar.ops.defining import define
 from autopar.ops.sdpa import Gradients, empty_token_major
 from autopar.ops.tiles import Scoring
 
@@ -30,29 +31,12 @@ BLOCK = 256
 """Where no kernel takes marks, this many queries at a time get their rows of the mask."""
 
 _VISIBILITY = "Tensor? query_marks, Tensor? key_marks, Tensor? mask, bool causal, float scale"
-_library = torch.library.Library("autopar", "FRAGMENT")
-_library.define(f"attention(Tensor q, Tensor k, Tensor v, {_VISIBILITY}) -> (Tensor, Tensor)")
-_library.define(
-    f"attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_VISIBILITY})"
-    " -> (Tensor, Tensor, Tensor)"
-)
-_library.define(
-    f"general_attention(Tensor q, Tensor k, Tensor v, Tensor? draws, float dropout, {_VISIBILITY}) -> (Tensor, Tensor)"
-)
-_library.define(
-    "general_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics,"
-    f" bool[4] output_mask, Tensor? draws, float dropout, {_VISIBILITY}) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-general_attention = torch.ops.autopar.general_attention.default
-general_attention_backward = torch.ops.autopar.general_attention_backward.default
-attention = torch.ops.autopar.attention.default
-attention_backward = torch.ops.autopar.attention_backward.default
 
 Marks = tuple[Tensor, Tensor]
 
 
 def with_mark(marks: Marks | None, query: Tensor, key: Tensor) -> Marks:
-    """One more condition. `query` and `key` are (batch or 1, tokens)."""
+    """The marks with one more condition, `query >= key`. Those two are (batch or 1, tokens)."""
     if marks is None:
         return query[..., None], key[..., None]
     old_queries, old_keys = (old.unbind(-1) for old in marks)
@@ -113,14 +97,14 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
 
 
 def _fastest(by_tiles: Any, by_sequences: Any, tensors: tuple[Tensor, ...], scoring: Scoring) -> Callable[..., Any]:
-    """Of the Triton kernel and the variable-length one, if the marks allow that. Lengths count by powers of two."""
-    (q, k, v), ways = tensors[:3] if len(tensors) == 3 else tensors[1:4], {"tiles": by_tiles}
+    """The faster of the Triton kernel and, if the marks allow it, the variable-length one."""
+    (q, k, v), kernels = tensors[:3] if len(tensors) == 3 else tensors[1:4], {"tiles": by_tiles}
     assert scoring.query_marks is not None and scoring.key_marks is not None
     calls = varlen.find(q, k, v, scoring.query_marks, scoring.key_marks, scoring.causal) if scoring.mask is None else ()
     if calls:
-        ways["variable-length flash"] = functools.partial(by_sequences, calls=calls, scale=scoring.scale)
+        kernels["variable-length flash"] = functools.partial(by_sequences, calls=calls, scale=scoring.scale)
     sizes = q.shape[:2], k.size(1), q.size(2).bit_length(), q.size(3)
-    return choice.fastest((by_sequences.__name__, sizes, q.dtype, scoring.causal, len(calls)), ways, lambda: tensors)
+    return choice.fastest((by_sequences.__name__, sizes, q.dtype, scoring.causal, len(calls)), kernels, lambda: tensors)
 
 
 def _general_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -172,11 +156,19 @@ def _general_gradients(*args: Any) -> tuple[Tensor, ...]:
     return *_gradients(*args), mask.new_empty(mask.shape) if wanted[3] and mask is not None else args[0].new_empty(0)
 
 
-for _op, _real, _fake in (
-    (attention, _forward, _results),
-    (attention_backward, _backward, _gradients),
-    (general_attention, _general_forward, _general_results),
-    (general_attention_backward, _general_backward, _general_gradients),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _fake, lib=_library)
+_SAVED = "Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out"
+attention = define(f"attention(Tensor q, Tensor k, Tensor v, {_VISIBILITY}) -> (Tensor, Tensor)", _forward, _results)
+attention_backward = define(
+    f"attention_backward({_SAVED}, Tensor lse, {_VISIBILITY}) -> (Tensor, Tensor, Tensor)", _backward, _gradients
+)
+general_attention = define(
+    f"general_attention(Tensor q, Tensor k, Tensor v, Tensor? draws, float dropout, {_VISIBILITY}) -> (Tensor, Tensor)",
+    _general_forward,
+    _general_results,
+)
+general_attention_backward = define(
+    f"general_attention_backward({_SAVED}, Tensor statistics, bool[4] output_mask, Tensor? draws, float dropout,"
+    f" {_VISIBILITY}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _general_backward,
+    _general_gradients,
+)

@@ -3,26 +3,20 @@
 They take and give what torch's functional collectives do, and each result must be waited for in the same way.
 """
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from autopar import _torch
+from autopar.ops.defining import define
 
 c10d = _torch.collectives
 
-_library = torch.library.Library("autopar", "FRAGMENT")
-_library.define("all_gather(Tensor[] shards, int size, str group) -> Tensor[]")
-_library.define("reduce_scatter(Tensor[] tensors, str op, int size, str group) -> Tensor[]")
-_library.define("all_reduce_(Tensor(a!)[] tensors, str op, str group) -> ()")
-
-all_gather = torch.ops.autopar.all_gather.default
-reduce_scatter = torch.ops.autopar.reduce_scatter.default
-all_reduce_ = torch.ops.autopar.all_reduce_.default
-
 
 def _is_gloo(group: str, x: Tensor) -> bool:
-    """As when two ranks share a card. gloo has no buckets for CUDA tensors, and its functional all-gather crashes."""
+    """Whether the group is gloo's, as when two ranks share a GPU.
+
+    gloo has no buckets for CUDA tensors, and its functional all-gather crashes.
+    """
     return _torch.backend_name(_torch.group_named(group), x.device.type) == "gloo"
 
 
@@ -58,10 +52,8 @@ def _all_reduce(tensors: list[Tensor], op: str, group: str) -> None:
         c10d.all_reduce_(x, op, group)
 
 
-for _op, _real, _fake in (
-    (all_gather, _all_gather, _gathered),
-    (reduce_scatter, _reduce_scatter, _scattered),
-    (all_reduce_, _all_reduce, lambda *_: None),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _fake, lib=_library)
+all_gather = define("all_gather(Tensor[] shards, int size, str group) -> Tensor[]", _all_gather, _gathered)
+reduce_scatter = define(
+    "reduce_scatter(Tensor[] tensors, str op, int size, str group) -> Tensor[]", _reduce_scatter, _scattered
+)
+all_reduce_ = define("all_reduce_(Tensor(a!)[] tensors, str op, str group) -> ()", _all_reduce, lambda *_: None)

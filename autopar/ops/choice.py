@@ -1,6 +1,6 @@
-"""The autotuner: choosing between ways to compute the same thing, by trying them on the GPU.
+"""The autotuner: choosing between kernels that compute the same thing, by trying them on the GPU.
 
-The first way is the reference, which the others must agree with. Verdicts are kept on disk. It chooses the kernels of
+The first kernel is the reference, which the others must agree with. Verdicts are kept on disk. It chooses those of
 attention and matmuls as they first run, Triton's or Inductor's code when a program is built, and CUDA graphs.
 """
 
@@ -21,7 +21,7 @@ from autopar import _torch, cache
 
 log = logging.getLogger("autopar")
 
-Ways = Mapping[str, Callable[..., Any]]
+Kernels = Mapping[str, Callable[..., Any]]
 
 ROUNDS = 5
 MOST_CALLS = 10
@@ -29,7 +29,7 @@ MOST_CALLS = 10
 LONG = 0.05
 """Seconds. A round takes about so long, and a call that takes longer is timed only once."""
 HOPELESS = 8
-"""A way whose first call is this many times slower than another's is timed no further."""
+"""A kernel whose first call is this many times slower than another's is timed no further."""
 _VERDICTS: dict[Hashable, str] = {}
 
 
@@ -37,34 +37,34 @@ def on_card(x: Tensor) -> bool:
     return x.is_cuda
 
 
-def fastest(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
-    """The fastest of `ways` that agrees with the first, on the arguments that `trial` makes. Tried once for a key."""
-    return ways[name_of_fastest(key, ways, trial)]
+def fastest(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
+    """The fastest of `kernels` that agrees with the first, on the arguments of `trial()`. Tried once for a key."""
+    return kernels[name_of_fastest(key, kernels, trial)]
 
 
-def name_of_fastest(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> str:
+def name_of_fastest(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> str:
     """The name of `fastest`'s result."""
-    return _choose(key, ways, trial, times=True)
+    return _choose(key, kernels, trial, times=True)
 
 
-def preferred(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
-    """The last of `ways` that runs and agrees with the first."""
-    return ways[_choose(key, ways, trial, times=False)]
+def preferred(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
+    """The last of `kernels` that runs and agrees with the first."""
+    return kernels[_choose(key, kernels, trial, times=False)]
 
 
-def ranking(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]], times: bool = True) -> list[str]:
-    """The ways that work on this rank's GPU, the best first. It is tried once for each key and kind of GPU."""
+def ranking(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]], times: bool = True) -> list[str]:
+    """The kernels that work on this rank's GPU, the best first. It is tried once for each key and kind of GPU."""
     with _torch.clean_slate():
         args = trial()
         device = _tensors(args)[0].device
-        stored = (key, *ways, _gpu_name(device), device.type == "cuda" and torch.backends.cudnn.version())
+        stored = (key, *kernels, _gpu_name(device), device.type == "cuda" and torch.backends.cudnn.version())
         names = cache.load("choices", stored, json.loads)
-        if isinstance(names, list) and names and all(name in list(ways) for name in names):
+        if isinstance(names, list) and names and all(name in list(kernels) for name in names):
             return names
         try:
-            names = _ranking(ways, args, device, times)
-        except torch.OutOfMemoryError:  # which says nothing about the ways
-            return [next(iter(ways))]
+            names = _ranking(kernels, args, device, times)
+        except torch.OutOfMemoryError:  # which says nothing about the kernels
+            return [next(iter(kernels))]
     cache.store("choices", stored, json.dumps(names))
     return names
 
@@ -99,17 +99,17 @@ def _gpu_name(device: torch.device) -> str:
 card_name = _gpu_name
 
 
-def _choose(key: Hashable, ways: Ways, trial: Callable[[], Sequence[Any]], times: bool) -> str:
-    if len(ways) == 1:
-        return next(iter(ways))
-    if (both := (key, *ways)) not in _VERDICTS:
-        _VERDICTS[both] = _as_other_ranks(repr(both), ranking(key, ways, trial, times))
+def _choose(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]], times: bool) -> str:
+    if len(kernels) == 1:
+        return next(iter(kernels))
+    if (both := (key, *kernels)) not in _VERDICTS:
+        _VERDICTS[both] = _as_other_ranks(repr(both), ranking(key, kernels, trial, times))
     return _VERDICTS[both]
 
 
-def _ranking(ways: Ways, args: Sequence[Any], device: torch.device, times: bool) -> list[str]:
-    """The ways that agree with the first: the fastest first if it `times` them, and otherwise the last first."""
-    working = {name: functools.partial(ways[name], *args) for name in _agreeing(ways, args)}
+def _ranking(kernels: Kernels, args: Sequence[Any], device: torch.device, times: bool) -> list[str]:
+    """The kernels that agree with the first: the fastest first if it `times` them, and otherwise the last first."""
+    working = {name: functools.partial(kernels[name], *args) for name in _agreeing(kernels, args)}
     if not times or len(working) == 1:
         return list(working)[::-1]
     once = {name: seconds(run, device, 1) for name, run in working.items()}
@@ -123,14 +123,14 @@ def _ranking(ways: Ways, args: Sequence[Any], device: torch.device, times: bool)
     return close + by_first_call[len(close) :]
 
 
-def _agreeing(ways: Ways, args: Sequence[Any]) -> Iterator[str]:
-    """The first way, and the others that run and give its result."""
-    first, *others = ways
-    wanted = ways[first](*args)
+def _agreeing(kernels: Kernels, args: Sequence[Any]) -> Iterator[str]:
+    """The first kernel, and the others that run and give its result."""
+    first, *others = kernels
+    wanted = kernels[first](*args)
     yield first
     for name in others:
         try:
-            is_right = agree(ways[name](*args), wanted, args)
+            is_right = agree(kernels[name](*args), wanted, args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the GPU or its libraries may lack it

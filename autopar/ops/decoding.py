@@ -48,13 +48,12 @@ def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: 
         out, lse = map(torch.cat, zip(*parts, strict=True))
         return sdpa.token_major(out), lse
     visible, bias = prepared.once(_visible, query_marks, key_marks, q.dtype)
-    ways = {
+    kernels = {
         "torch's attention": lambda q, k, v: _by_torch(q, k, v, bias, scale),
-        "the decoding kernel": lambda q, k, v: _by_spans(q, k, v, visible, scale),
+        "the decoding kernel": lambda q, k, v: _by_triton(q, k, v, visible, scale),
     }
-    return choice.fastest(("decoding", q.shape, k.size(1), k.size(2).bit_length(), q.dtype), ways, lambda: (q, k, v))(
-        q, k, v
-    )
+    key = ("decoding", q.shape, k.size(1), k.size(2).bit_length(), q.dtype)
+    return choice.fastest(key, kernels, lambda: (q, k, v))(q, k, v)
 
 
 def _visible(query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
@@ -81,7 +80,7 @@ def _by_torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
     return out.reshape(q.shape), lse.reshape(q.shape[:3])
 
 
-def _by_spans(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _by_triton(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     from autopar_kernels.decoding import attend
 
     out, lse = attend(q, k, v, visible, scale)

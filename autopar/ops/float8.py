@@ -20,7 +20,7 @@ Scaled = tuple[Tensor, Tensor]
 
 
 def scaled(x: Tensor, is_gradient: bool) -> Scaled:
-    """A gradient gets the format with the wider range."""
+    """A matrix in float8, with its scale. A gradient gets the format with the wider range."""
     dtype = E5M2 if is_gradient else E4M3
     exponent = exponent_for(x.abs().amax(), dtype)
     return (x.float() * torch.exp2(-exponent)).to(dtype).contiguous(), torch.exp2(exponent)
@@ -44,7 +44,7 @@ def _outer(a: Tensor, b: Tensor, first_is_gradient: bool) -> Tensor:
 
 
 def _scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """A CPU emulates it."""
+    """`a @ b.T`, times both scales. A CPU emulates it."""
     if not a.is_cuda:
         return (a.float() @ b.float().T).mul_(a_scale).mul_(b_scale).to(dtype)
     count, inner = len(b), -a.size(1) % ALIGNMENT

@@ -35,7 +35,7 @@ def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
 
 
 def has_kernel(x: Tensor, *widths: int) -> bool:
-    """Without torch's grouped kernel, the host must wait to learn where the groups end."""
+    """Whether torch's grouped kernel serves. Without it, the host must wait to learn where the groups end."""
     is_aligned = all(width % 8 == 0 for width in widths)
     return x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device)[0] >= 9
 

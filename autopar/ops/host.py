@@ -12,25 +12,29 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("autopar", "FRAGMENT")
+from autopar.ops.defining import define
+
+
+def _results(_handle: Tensor, _operands: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+    pairs = zip((outline := Outline.parse(text)).shapes(sizes), outline.results, strict=True)
+    return [torch.empty(shape, dtype=getattr(torch, dtype), device="cpu") for shape, (dtype, _) in pairs]
+
 
 # Python takes the numbers in `x`. If the trace does not hold for them, the program stops here.
-_library.define("guard(Tensor handle, Tensor x) -> ()")
+guard = define("guard(Tensor handle, Tensor x) -> ()", fake=lambda handle, x: None)
 # A function that runs in plain PyTorch. `sizes` has the results' shapes, end to end, and then any symbols that it is
 # passed. `plain` also returns its autograd graph for its backward. `loop` is pure, and its backward runs it again.
-for _name in ("plain", "plain_backward", "loop", "loop_backward"):
-    _library.define(f"{_name}(Tensor handle, Tensor[] operands, SymInt[] sizes, str outline) -> Tensor[]")
-
-guard = torch.fx.node.has_side_effect(torch.ops.autopar.guard.default)
-plain = torch.fx.node.has_side_effect(torch.ops.autopar.plain.default)
-plain_backward = torch.ops.autopar.plain_backward.default
-loop = torch.ops.autopar.loop.default
-loop_backward = torch.ops.autopar.loop_backward.default
+plain, plain_backward, loop, loop_backward = (
+    define(f"{name}(Tensor handle, Tensor[] operands, SymInt[] sizes, str outline) -> Tensor[]", fake=_results)
+    for name in ("plain", "plain_backward", "loop", "loop_backward")
+)
+torch.fx.node.has_side_effect(guard)
+torch.fx.node.has_side_effect(plain)
 
 FUNCTIONS = (plain, plain_backward, loop, loop_backward)
 BARRIERS = (guard, plain)
@@ -70,6 +74,8 @@ class Outline:
 
 
 class Host(Protocol):
+    """What runs the model's Python for one call of a program."""
+
     def guard(self, handle: int, x: Tensor) -> None: ...
 
     def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]: ...
@@ -113,13 +119,3 @@ DIRECT: dict[Any, Callable[..., Any]] = {
     loop: run_loop,
     **dict.fromkeys((plain_backward, loop_backward), run_backward),
 }
-
-
-def _results(_handle: Tensor, _operands: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-    pairs = zip((outline := Outline.parse(text)).shapes(sizes), outline.results, strict=True)
-    return [torch.empty(shape, dtype=getattr(torch, dtype), device="cpu") for shape, (dtype, _) in pairs]
-
-
-torch.library.register_fake(cast(Any, guard), lambda handle, x: None, lib=_library)
-for _op in FUNCTIONS:
-    torch.library.register_fake(cast(Any, _op), _results, lib=_library)

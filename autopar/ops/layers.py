@@ -10,19 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autopar.ops.defining import define
+
 aten = torch.ops.aten
 
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
-
-_library = torch.library.Library("autopar", "FRAGMENT")
+"""For each of these operators, the code that it stands for."""
 
 
 def _operator(definition: Callable[..., Any]) -> Any:
-    name = definition.__name__
-    _library.define(name + torch.library.infer_schema(definition, mutates_args=()))
-    op = getattr(torch.ops.autopar, name).default
-    _library.impl(op, definition, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, definition, lib=_library)
+    op = define(definition.__name__ + torch.library.infer_schema(definition, mutates_args=()), definition)
     DEFINITIONS[op] = definition
     return op
 
@@ -33,7 +30,7 @@ def widened(x: Tensor) -> Tensor:
 
 @_operator
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Also returns the reciprocal of each row's root mean square."""
+    """The normalized rows, and the reciprocal of each one's root mean square."""
     wide = widened(x)
     scale = ((wide * wide).sum(-1, keepdim=True) / x.size(-1) + eps).rsqrt()
     return weight * (wide * scale).to(x.dtype), scale
@@ -97,6 +94,6 @@ def sum_exp(logits: Tensor, top: Tensor) -> Tensor:
 
 @_operator
 def logits_gradient(logits: Tensor, top: Tensor, scale: Tensor, target: Tensor, label: Tensor) -> Tensor:
-    """Of cross entropy: `scale` times each exponential, less `label` at the target, if that is in range."""
+    """Cross entropy's gradient: `scale` times each exponential, less `label` at a target that is in range."""
     is_target = torch.arange(logits.size(-1), device=logits.device) == target
     return (logits - top).exp() * scale - torch.where(is_target, label, 0)

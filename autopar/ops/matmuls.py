@@ -12,22 +12,15 @@ import torch
 from torch import Tensor
 
 from autopar.ops import choice
+from autopar.ops.defining import define
 from autopar_kernels import ALIGNMENT, empty_aligned, is_odd
-
-_library = torch.library.Library("autopar", "FRAGMENT")
-_library.define("matmul(Tensor a, Tensor b, bool transposed, ScalarType dtype) -> Tensor")
-_library.define("add_matmul_(Tensor(a!) total, Tensor a, Tensor b, bool transposed) -> ()")
-
-matmul = torch.ops.autopar.matmul.default
-"""`a @ b`, or `a.T @ b` if `transposed`."""
-add_matmul_ = torch.ops.autopar.add_matmul_.default
 
 Product = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 """Writes `a @ b` to its first argument, or with the flag adds it there, and returns that."""
 
 
 def _result(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
-    """A float32 result is a weight's gradient, which must be contiguous."""
+    """An empty result. A float32 one is a weight's gradient, which must be contiguous."""
     shape = a.size(int(transposed)), b.size(1)
     return empty_aligned(a, shape, dtype) if dtype == a.dtype else a.new_empty(shape, dtype=dtype)
 
@@ -44,10 +37,10 @@ def _compute(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
     product = _same_dtype if out.dtype == a.dtype else _widening(a.device, a.dtype, out.dtype)
     if not any(map(is_odd, (*a.shape, b.size(1)))):
         return product(out, a, b, adds)
-    ways: dict[str, Product] = {"whole": product, "split": functools.partial(_split, product)}
+    products: dict[str, Product] = {"whole": product, "split": functools.partial(_split, product)}
     key = ("matmul", *(n.bit_length() for n in (*a.shape, b.size(1))), a.stride(0) == 1, a.dtype, out.dtype)
-    trials = {name: functools.partial(_into_new, way, out) for name, way in ways.items()}
-    return ways[choice.name_of_fastest(key, trials, lambda: (a, b))](out, a, b, adds)
+    trials = {name: functools.partial(_into_new, each, out) for name, each in products.items()}
+    return products[choice.name_of_fastest(key, trials, lambda: (a, b))](out, a, b, adds)
 
 
 def _into_new(product: Product, like: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -78,7 +71,7 @@ def _cast_inside(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
 
 @functools.cache
 def _widening(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> Product:
-    """cuBLAS can write its float32 sums as they are, on the cards and builds that have `out_dtype`."""
+    """The product whose result is wider than its operands. Some GPUs and builds let cuBLAS write it directly."""
 
     def twice(product: Product, a: Tensor, b: Tensor) -> Tensor:
         return product(product(a.new_empty(len(a), b.size(1), dtype=wide), a, b, False), a, b, True)
@@ -87,14 +80,16 @@ def _widening(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> P
         x = torch.randn(64, 32, dtype=narrow, device=device, generator=torch.Generator(device).manual_seed(0))
         return x.T, x.flip(0)
 
-    ways = {
+    products = {
         "a cast after the matmul": functools.partial(twice, _cast_after),
         "out_dtype": functools.partial(twice, _cast_inside),
     }
-    works = choice.preferred(("widening", narrow, wide), ways, sample) is ways["out_dtype"]
+    works = choice.preferred(("widening", narrow, wide), products, sample) is products["out_dtype"]
     return _cast_inside if works else _cast_after
 
 
-for _op, _real, _fake in ((matmul, _matmul, _result), (add_matmul_, _add_matmul, lambda *_: None)):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _fake, lib=_library)
+# `a @ b`, or `a.T @ b` if `transposed`.
+matmul = define("matmul(Tensor a, Tensor b, bool transposed, ScalarType dtype) -> Tensor", _matmul, _result)
+add_matmul_ = define(
+    "add_matmul_(Tensor(a!) total, Tensor a, Tensor b, bool transposed) -> ()", _add_matmul, lambda *_: None
+)

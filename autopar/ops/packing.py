@@ -42,14 +42,16 @@ AT_ONCE = 2**18
 
 @dataclass(frozen=True)
 class Format:
+    """How a block is stored: a code of so many bits for each element, and then a scale."""
+
     bits: int
     block: int
-    """The largest. A row that it does not divide gets smaller ones."""
+    """The most elements that share a scale. A row that it does not divide gets smaller blocks."""
     scale_bytes: int
     """Four for a float32; one for a power of two."""
 
     def block_of(self, length: int) -> int:
-        """0 if such a row cannot be packed."""
+        """The size of the blocks in a row of this length. 0 if such a row cannot be packed."""
         return block if (block := math.gcd(length, self.block)) >= SMALLEST_BLOCK else 0
 
     def packed_shape(self, shape: Sequence[int], block: int) -> tuple[int, ...]:
@@ -63,17 +65,17 @@ FORMATS = {"nf4": Format(4, 64, 4), "int8": Format(8, 128, 4), "float8": Format(
 
 
 def exponent_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of the least power of two that brings `largest` into the range of a float8 dtype, when divided by it."""
+    """The exponent of the least power of two that divides `largest` into the range of a float8 dtype."""
     return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp(-126, 126)
 
 
 def signed_byte(words: Tensor, index: int) -> Tensor:
-    """Of int32s, from the lowest."""
+    """One byte of each int32, counting from the lowest."""
     return (words << (24 - 8 * index)) >> 24
 
 
 def assemble(codes: Tensor, scales: Tensor, format: str) -> Tensor:
-    """From each block's codes, one to a byte, and its scale. For "mxfp8" that is an exponent."""
+    """A packed tensor, from each block's codes, one to a byte, and its scale. For "mxfp8" that is an exponent."""
     if FORMATS[format].bits == 4:
         low, high = codes.chunk(2, -1)
         codes = low + high * 16
@@ -102,7 +104,7 @@ def packed(x: Tensor, format: str, block: int) -> Tensor:
 def values_and_scales(
     x: Tensor, format: str, decode: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Both in float32, by block. `decode` looks up the NF4 code in a byte's lowest four bits."""
+    """A packed tensor's values and scales by block, in float32. `decode` looks up a byte's low NF4 code."""
     count = FORMATS[format].scale_bytes
     codes, tail = x[..., :-count], [x[..., x.size(-1) - count + i, None].to(torch.int32) for i in range(count)]
     if count == 1:
@@ -140,7 +142,7 @@ def biased(product: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def nf4_values(codes: Tensor) -> Tensor:
-    """Of the lowest four bits of int32s. The table is a tree of selections, which fuses and vectorizes."""
+    """The values of the lowest four bits of int32s. The table is a tree of selections, which vectorizes."""
     found: list[Any] = list(NF4)
     for bit in range(4):
         is_set = (codes << (31 - bit)) < 0
@@ -149,7 +151,7 @@ def nf4_values(codes: Tensor) -> Tensor:
 
 
 def _in_parts(function: Callable[[Tensor], Tensor], rows: Tensor, result: Tensor) -> Tensor:
-    """Both have a row for each of the matrix's."""
+    """Fill `result` with `function` of `rows`, a few rows at a time."""
     step = max(1, AT_ONCE // max(1, math.prod(rows.shape[1:]), math.prod(result.shape[1:])))
     for part, target in zip(rows.split(step), result.split(step), strict=True):
         target.copy_(function(part))

@@ -15,8 +15,10 @@ MAX_KEPT = 32
 
 @dataclass(frozen=True)
 class Prepared:
+    """The cache of one step. It is in force inside `shared()`."""
+
     may_wait: bool = True
-    """Whether the host may wait for the card, to read the marks."""
+    """Whether the host may wait for the GPU, to read the marks."""
     found: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
 
     @contextlib.contextmanager

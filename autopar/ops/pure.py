@@ -16,12 +16,12 @@ _library = torch.library.Library("autopar_pure", "FRAGMENT")
 
 
 def written_by(op: Any) -> list[Any]:
-    """Those of its schema's arguments."""
+    """The arguments in an operator's schema that it writes to."""
     return [each for each in _torch.schema(op).arguments if each.alias_info and each.alias_info.is_write]
 
 
 def pure_form(op: Any) -> Any:
-    """The operator itself if it is pure already, or torch's own, or writes to a list."""
+    """The operator's pure form. That is itself if it is pure already, or torch's own, or writes to a list."""
     if not isinstance(op, _torch.OpOverload) or op.namespace in ("aten", "autopar", "c10d", "_c10d_functional"):
         return op
     types = [str(each.type) for each in (*_torch.schema(op).returns, *written_by(op))]

@@ -28,8 +28,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     """Returns the output and the log-sum-exp of each query's scores."""
     q, k, v = map(_dense_rows, (q, k, v))
     args = (q, k, v, additive(mask, q.dtype), causal, scale)
-    ways = {name: _FORWARD[name] for name in _kernels(q, k, v, mask, causal)}
-    out, lse = choice.fastest(("attention", q.shape, k.shape, q.dtype, causal), ways, lambda: args)(*args)
+    kernels = {name: _FORWARD[name] for name in _kernels(q, k, v, mask, causal)}
+    out, lse = choice.fastest(("attention", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(*args)
     return token_major(out), lse.contiguous()
 
 
@@ -46,13 +46,13 @@ def backward(
 ) -> Gradients:
     q, k, v = map(_dense_rows, (q, k, v))
     args = (token_major(grad), q, k, v, token_major(out), lse.contiguous(), additive(mask, q.dtype), causal, scale)
-    ways = {name: _BACKWARD[name] for name in _kernels(q, k, v, mask, causal)}
-    dq, dk, dv = choice.fastest(("attention_backward", q.shape, k.shape, q.dtype, causal), ways, lambda: args)(*args)
+    kernels = {name: _BACKWARD[name] for name in _kernels(q, k, v, mask, causal)}
+    dq, dk, dv = choice.fastest(("attention_backward", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(*args)
     return token_major(dq), token_major(per_kv_head(dk, k)), token_major(per_kv_head(dv, v))
 
 
 def _kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> list[str]:
-    """Those that can take these arguments, the most trusted first."""
+    """The names of the kernels that can take these arguments, the most trusted first."""
     if not choice.on_card(q):
         return ["cpu"]
     if mask is None and takes_flash(q, k, v, causal):
@@ -142,7 +142,7 @@ def scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float
 def plain_forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """For the dtypes and head sizes that no fused kernel takes."""
+    """Attention in unfused operators, for the dtypes and head sizes that no fused kernel takes."""
     wide = torch.promote_types(q.dtype, torch.float32)
     logits = scores(q.to(wide), per_head(k, q).to(wide), bias, causal, scale)
     lse = logits.logsumexp(-1)
@@ -161,7 +161,7 @@ def plain_backward(
     causal: bool,
     scale: float,
 ) -> Gradients:
-    """Gradients of k and v are for each query head."""
+    """The backward of `plain_forward`. The gradients of k and v are for each query head."""
     dtype = q.dtype
     grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, per_head(k, q), per_head(v, q), out))
     weights = (scores(q, k, bias, causal, scale) - lse[..., None]).exp()

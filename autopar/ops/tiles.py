@@ -20,7 +20,7 @@ Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Scoring(NamedTuple):
-    """As in ops/attention.py."""
+    """The arguments of `general_attention` after q, k and v."""
 
     draws: Tensor | None
     dropout: float
@@ -32,7 +32,7 @@ class Scoring(NamedTuple):
 
 
 def takes(q: Tensor, scoring: Scoring) -> bool:
-    """On a card, each form of the kernel must first agree with plain operators on a small sample."""
+    """Whether the kernel serves these arguments. Each form must first agree with plain operators on a sample."""
     if not choice.on_card(q) or q.dtype == torch.float64 or q.size(3) > MAX_WIDTH or not q.numel():
         return False
     marks = 0 if scoring.key_marks is None else scoring.key_marks.size(2)
@@ -164,5 +164,5 @@ def _sample(
     marked = (torch.arange(tokens, device=device) // 100)[None, :, None].expand(-1, -1, marks) if marks else None
     draws = torch.rand(1, 2, tokens, generator=generator, device=device, dtype=torch.float32) if drops else None
     mask = normal(1, 1, tokens, tokens) if masked else None
-    scoring = Scoring(draws, 0.25 * drops, marked, marked, mask, causal, width**-0.5)
+    scoring = Scoring(draws, 0.25 if drops else 0.0, marked, marked, mask, causal, width**-0.5)
     return *(normal(1, heads, tokens, width) for heads in (2, 2, 1, 1)), scoring

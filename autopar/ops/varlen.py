@@ -22,7 +22,7 @@ MIN_RUN = 16
 
 @dataclass(frozen=True)
 class Tokens:
-    """Sequences, one after another."""
+    """The queries or the keys of several sequences, one after another."""
 
     index: Tensor | None
     """Of each token among the batch's; None if that is all of them, in order."""

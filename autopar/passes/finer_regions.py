@@ -10,7 +10,7 @@ from autopar.ir.sizes import hint
 
 
 def with_regions(graph: Graph, count: int) -> Graph:
-    """With at least `count` regions that have a matmul, convolution or attention."""
+    """The graph, with at least `count` regions that have a matmul, convolution or attention."""
     regions = list(graph.regions)
     while (found := sum(bool(_heavy(region)) for region in regions)) < count:
         candidates = [region for region in regions if len(_heavy(region)) > 1]
@@ -22,7 +22,7 @@ def with_regions(graph: Graph, count: int) -> Graph:
 
 
 def _halves(region: Region) -> tuple[Region, Region]:
-    """Between the two heavy nodes that part the FLOPs most evenly, where the fewest bytes cross."""
+    """A region, cut between the two heavy nodes that part the FLOPs most evenly, where the fewest bytes cross."""
     forward, backward, heavy = region.forward, region.backward, _heavy(region)
     pairs = zip(heavy, heavy[1:], strict=False)
     start, end = min(pairs, key=lambda pair: abs(_flops(forward[: pair[1]]) - _flops(forward[pair[1] :])))
@@ -49,7 +49,7 @@ def _heavy(region: Region) -> list[int]:
 
 
 def _starts(nodes: Sequence[Node], start: int, end: int) -> list[int]:
-    """A sink stays behind the node that it follows."""
+    """The indices at which a region may start. A sink stays behind the node that it follows."""
     return [index for index in range(start, end) if nodes[index].call]
 
 
@@ -62,5 +62,6 @@ def _flops(nodes: Iterable[Node]) -> int:
 
 
 def _crossing(makers: Iterable[Node], readers: Iterable[Node]) -> int:
+    """The bytes that go from some nodes to others."""
     made: set[Value] = {value for node in makers if node.role is not Role.INPUT for value in node.results}
     return sum(hint(value.type.nbytes) for value in made.intersection(x.value for node in readers for x in node.uses))

@@ -1,5 +1,8 @@
 """Reading an attention mask as comparisons between a vector for the queries and a vector for the keys.
 
+    mask = (arange(n)[:, None] >= arange(n)) & padding[:, None, None, :]
+    attention(q, k, v, mask)    ->    attention(q, k, v, query_marks=~0, key_marks=~padding + 1, causal=True)
+
 Attention can then take the vectors as *marks* (see ops/attention.py), and the mask itself is never built. Every step
 here is an identity on the graph, so a mask is either read exactly or left alone.
 """
@@ -46,10 +49,12 @@ class Bound:
 
 
 class _Opaque(Exception):
-    pass
+    """The mask is not made of such comparisons."""
 
 
 class MaskReader:
+    """Reads the masks of one graph, going back from each through the nodes that made it."""
+
     def __init__(self, producer: Mapping[Value, Node], symbols: Symbols | None) -> None:
         self._producer, self._symbols = producer, symbols
         self._kind = functools.cache(self._find_kind)
@@ -83,7 +88,9 @@ class MaskReader:
             raise _Opaque
         offset = 0 if len(operands) == 2 else node.call.args[1]
         sides = [_without_expansion(*x) for x in (operands if len(operands) == 2 else self._difference(*operands[0]))]
-        for flip in (1, -1) if type(offset) is int else ():
+        if type(offset) is not int:
+            raise _Opaque
+        for flip in (1, -1):
             (query, along_queries), (key, along_keys) = sides[::flip]
             if {HEAD, KEY}.isdisjoint(along_queries) and {HEAD, QUERY}.isdisjoint(along_keys):
                 vectors = _vector(query, along_queries), _vector(key, along_keys)
@@ -114,6 +121,8 @@ class MaskReader:
 
 
 class _Constants:
+    """Computes the values that depend on no input, at given lengths."""
+
     def __init__(self, producer: Mapping[Value, Node], lengths: Lengths | None) -> None:
         self._producer, self._lengths = producer, lengths
         self._values: dict[Value, Tensor | None] = {}
@@ -134,7 +143,7 @@ class _Constants:
             return "causal" if all((shift == shifts[0][:, :1]).all() for shift in shifts) else None
 
     def value(self, use: Use, depth: int = 0) -> Tensor | None:
-        """None if it depends on an input."""
+        """An operand's value. None if it depends on an input."""
         if use.value not in self._values:
             node, results = self._producer[use.value], None
             call = node.call and self._concrete(node.call)
@@ -169,7 +178,7 @@ def _marks(bound: Bound, sides: Sequence[Tensor | None], queries: int, keys: int
 
 
 def stack_marks(bounds: Sequence[Bound], queries: int, keys: int, *vectors: Tensor) -> list[Tensor]:
-    """`vectors` are the values of the bounds' sides that are not None, in order."""
+    """The queries' marks and the keys'. `vectors` are the values of the bounds' sides that are not None."""
     rest = iter(vectors)
     pairs = [
         _marks(bound, [next(rest) if x else None for x in (bound.query, bound.key)], queries, keys) for bound in bounds
@@ -207,7 +216,7 @@ def _without_expansion(use: Use, dims: Dims) -> tuple[Use, Dims]:
 
 
 def _vector(use: Use, dims: Dims) -> Use:
-    """As (batch or 1, tokens or 1)."""
+    """A tensor that varies only by row and token, as (batch or 1, tokens or 1)."""
     sizes = dict(zip(dims, use.type.shape, strict=True))
     order = sorted(range(len(dims)), key=lambda dim: dims[dim] or 0)
     return reshape(permute(use, order), (sizes.get(BATCH, 1), sizes.get(QUERY, 1) * sizes.get(KEY, 1)))

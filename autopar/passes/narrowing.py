@@ -34,12 +34,16 @@ class _Anywhere:
 
 
 def narrowed_type(type: TensorType, placement: Placement, rows: int, width: int) -> TensorType:
+    """The type of `width` of a tensor's `rows`."""
     return TensorType(tuple(map(settled, _part(type, placement, rows, width).shape)), type.dtype)
 
 
 @functools.lru_cache(maxsize=2**14)
 def narrowed(call: Call, placements: tuple[Placement, ...], rows: int, width: int) -> Call | None:
-    """`placements` says where the rows lie in each operand and result. None if no one call does it."""
+    """The call on `width` of the `rows`, or None if no one call does that for every microbatch.
+
+    `placements` says where the rows lie in each operand and result.
+    """
     if not any(isinstance(placement, Shard) for placement in placements):
         return call
     pairs, count = list(zip((*call.operands, *call.results), placements, strict=True)), len(call.operands)

@@ -28,6 +28,8 @@ _RANGES = (aten.arange, aten.linspace, aten.logspace)
 
 @dataclass(frozen=True)
 class OwnRows:
+    """The symbols of a graph that each rank runs at sizes of its own: `whole` for the batch, `own` for its rows."""
+
     whole: sympy.Symbol
     own: sympy.Symbol
     lengths: frozenset[sympy.Symbol]
@@ -39,18 +41,25 @@ class OwnRows:
 def with_own_rows(
     graph: Graph, batch: Any, ranks: int, inputs: Collection[int], lengths: Collection[sympy.Symbol], returned: int
 ) -> tuple[Graph, OwnRows]:
-    """`batch` is the symbol for the rows of the `inputs`, by port, and of some of the first `returned` outputs."""
+    """The graph for ranks whose sizes differ, and its symbols.
+
+    `batch` is the symbol for the rows of the `inputs`, by port, and of some of the first `returned` outputs.
+    """
     symbols = graph.symbols
     assert symbols is not None
     whole, own = symbols.symbol(batch), symbols.new_rows(batch, ranks)
 
     def size(item: Any) -> Any:
+        """A size in a shape, in terms of the rank's own rows."""
         if not is_symbolic(item) or whole not in (expression := item.node.expr).free_symbols:
             return item
         return symbols.size(expression.xreplace({whole: ranks * own}))
 
     def number(item: Any) -> Any:
-        for count in counts_in(item.node.expr) if is_symbolic(item) and whole in item.node.expr.free_symbols else ():
+        """A number that is computed with stays as it is, if the ranks' own counts can be added up to it."""
+        if not is_symbolic(item) or whole not in item.node.expr.free_symbols:
+            return item
+        for count in counts_in(item.node.expr):
             rest, once = (count.xreplace({whole: sympy.Integer(rows)}) for rows in (0, 1))
             is_sum = rest.is_number and sympy.expand(count - rest - whole * (once - rest)) == 0
             if not is_sum and not count.free_symbols.isdisjoint(lengths):

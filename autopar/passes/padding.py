@@ -7,6 +7,8 @@ them. For the second part, the proof follows what the spare slots hold:
     mask: 0  ->  bias: the least float  ->  scores: hugely negative  ->  softmax: 0  ->  weights @ values
 
 `window[:, keys - 1 : keys]` fails the first part, and a mean over the keys the second.
+
+The slots' dim needs no propagation, as its size is the symbol. The proof reads the captured FX graph.
 """
 
 import math
@@ -50,10 +52,12 @@ _NEUTRAL: dict[str, Callable[[Any], bool]] = {
 
 
 class _Unproved(Exception):
-    pass
+    """A result may depend on how many slots are spare."""
 
 
 class _Known(NamedTuple):
+    """What the proof knows of one tensor."""
+
     value: Any = None
     """What the spare slots hold, or all elements of a tensor that has no slots. None if that is not known."""
     inner: int = 1
@@ -74,8 +78,9 @@ def reader_of_padding(module: fx.GraphModule, slots: Any, masks: Sequence[int]) 
         try:
             proof.see(node)
         except _Unproved:
+            name = getattr(node.target, "__name__", node.op).partition(".")[0]
             line = origin(node).line if "origin" in node.meta else ""
-            return f"{getattr(node.target, '__name__', node.op).partition('.')[0]}{f' ({line})' * bool(line)}"
+            return f"{name} ({line})" if line else name
     return None
 
 
@@ -242,7 +247,7 @@ class _Proof:
         return self.known.get(item, _Known()).value if isinstance(item, fx.Node) else item
 
     def _dim(self, node: fx.Node) -> int | None:
-        """The one that has the slots, of a tensor or of the first of several."""
+        """The dim that has the slots, in a tensor or in the first of several."""
         value = node.meta.get("val")
         value = value[0] if isinstance(value, list | tuple) and value else value
         dims = [d for d, size in enumerate(value.shape) if self._mentions(size)] if isinstance(value, Tensor) else []
@@ -280,7 +285,7 @@ def _is_hidden(value: Any) -> bool:
 
 
 def _dims(named: dict[str, Any], ndim: int) -> set[int]:
-    """Those that an operator works along. All, if it names none."""
+    """The dims that an operator works along. All, if it names none."""
     dims = named.get("dim")
     return {dim % ndim for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))}
 

@@ -19,7 +19,7 @@ from autopar.ops.attention import with_mark
 
 
 def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Rule:
-    """In `text`, Q stands for a term with the queries' dims, and K for one with the keys'."""
+    """The rule for a signature in which Q stands for a term with the queries' dims, and K for the keys'."""
     by_group = text.replace("Q", "batch (kv _) query").replace("K", "batch kv")
     rule = signature(call, by_group, sizes={"kv": k.shape[1]}, local=local)
     if q.shape[1] == k.shape[1]:
@@ -29,7 +29,7 @@ def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Ru
 
 
 def _flops(matmuls: int, call: Call) -> int:
-    """Of so many matmuls of the scores' size. Causal attention skips half of each."""
+    """The FLOPs of so many matmuls of the scores' size. Causal attention skips half of each."""
     q, k, causal = (call.named[name] for name in ("q", "k", "causal"))
     return int(matmuls * math.prod(q.shape) * k.shape[2] * (1 if causal else 2))
 
@@ -47,7 +47,7 @@ def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
             k, v = k.index_select(1, heads), v.index_select(1, heads)
         return call.op(q, k, v, *rest[:-5], *_visibility(piece.operands[0], k, *rest[-5:]))
 
-    draws = "Q, " * ("draws" in call.named)
+    draws = "Q, " if "draws" in call.named else ""
     return _rule(call, f"Q, K, K, {draws}{_VISIBILITY} -> Q, Q", q, k, local)
 
 
@@ -61,7 +61,7 @@ def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorTy
         dq, dk, dv, *dmask = call.op(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
         return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv), *dmask
 
-    draws = "Q, " * ("draws" in call.named)
+    draws = "Q, " if "draws" in call.named else ""
     return _rule(call, f"Q, Q, K, K, Q, Q, {draws}{_VISIBILITY} -> Q, K, K, Q", q, k, local)
 
 

@@ -38,7 +38,7 @@ def is_experts(node: Node) -> bool:
 
 
 def tensor_names(call: Call) -> list[str]:
-    """Of the operands, and then of the results."""
+    """The names of a call's operands, and then of its results."""
     operands = (name for name, item in zip(call.named, call.args, strict=False) if isinstance(item, Slot))
     return [*operands, *(_RESULTS[call.op][index] for index in call.returned)]
 
@@ -52,11 +52,11 @@ def _sizes(call: Call) -> tuple[int, int, int, int]:
 def _flops(call: Call) -> int:
     pairs, features, hidden, inner = _sizes(call)
     wanted = call.named.get("wanted", [False] * 4)
-    return int(2 * pairs * features * (hidden * (1 + wanted[0]) + inner * (1 + wanted[2])))
+    return int(2 * pairs * features * (hidden * (2 if wanted[0] else 1) + inner * (2 if wanted[2] else 1)))
 
 
 def share_for_backward(node: Node) -> float:
-    """Of a layer's work, if it is recomputed only for what its backward keeps: the first matmul, with no traffic."""
+    """The share of a layer's work that recomputes what its backward keeps: the first matmul, with no traffic."""
     if node.call is None or node.call.op is not ops.routed_experts:
         return 0
     _, _, hidden, inner = _sizes(node.call)
@@ -64,14 +64,14 @@ def share_for_backward(node: Node) -> float:
 
 
 def _shuffled(call: Call) -> int:
-    """Each of a pair's rows is written once and read once."""
+    """The bytes of the pairs' rows, each of which is written once and read once."""
     pairs, features, hidden, inner = _sizes(call)
     rows = 2 * features + hidden + inner if call.op is ops.routed_experts else 3 * features + hidden + 2 * inner
     return 2 * pairs * rows * int(call.named["x"].dtype.itemsize)
 
 
 def _traffic(call: Call, factors: Sequence[str | None], mesh: Mesh) -> Iterator[Traffic]:
-    """With an even load. Forward sends a token and its result; backward the token, and both of their gradients."""
+    """The all-to-alls under an even load. Forward sends a token and its result; backward it and two gradients."""
     if "exchange" in factors:
         axis, x, (tokens, choices) = factors.index("exchange"), call.named["x"], call.named["choices"].shape
         own = tokens / math.prod(
@@ -85,24 +85,26 @@ def _traffic(call: Call, factors: Sequence[str | None], mesh: Mesh) -> Iterator[
 def _scratch(
     _device: str, _result: Any, /, x: Tensor, choices: Tensor, up: Tensor, down: Tensor, ranks: int, **rest: Any
 ) -> int:
-    """Under any routing."""
+    """The most bytes that a call allocates inside, under any routing."""
     (tokens, features), width, size, is_backward = x.shape, choices.size(1), x.element_size(), "grad" in rest
     hidden, inner, wide = up[0].numel() // features, down[0].numel() // features, max(4, size)
-    total, rows = tokens * features * wide * (wide > size), tokens
+    total, rows = tokens * features * wide if wide > size else 0, tokens
     if ranks > 1:
         limit = dispatch.quota(tokens, features, width, ranks, rest["tuned"])
         rows, in_flight = ranks * limit, 2 if rest["tuned"] else 1
-        travelling = (rows + min(rows, tokens * width)) * in_flight * (2 + is_backward)
+        travelling = (rows + min(rows, tokens * width)) * in_flight * (3 if is_backward else 2)
         total += travelling * (features * size + 16 * width) + rows * features * wide
         total += tokens * width * (2 * width + 96) + 128 * dispatch.MAX_ROUNDS * ranks
     is_grouped = rest["tuned"] and size == 2 and not rest["float8"]
     pairs = min(rows * width, blocks.grouped_pairs(features, hidden) if is_grouped else blocks.ONE_EXPERTS_PAIRS)
-    unfused = 0 if is_grouped else inner * wide * min(8, activation_of(rest["activation"]).steps)
-    each = (features * (3 + is_backward) + hidden * (1 + 2 * is_backward) + 2 * inner) * size + unfused
-    each += 0 if is_grouped else features * wide
-    product = (up if is_grouped else up[0]).numel() * size * (is_backward and size < wide)
-    casts = 14 * (up[0].numel() + pairs * (features + hidden)) * rest["float8"]
-    return int(total + rows * width * 64 + pairs * each + product + casts)
+    each = (4 * features + 3 * hidden + 2 * inner if is_backward else 3 * features + hidden + 2 * inner) * size
+    if not is_grouped:  # the activation is not fused, and each block's result is widened
+        each += (inner * min(8, activation_of(rest["activation"]).steps) + features) * wide
+    if is_backward and size < wide:  # a weight's gradient, before it is widened
+        total += (up if is_grouped else up[0]).numel() * size
+    if rest["float8"]:
+        total += 14 * (up[0].numel() + pairs * (features + hidden))
+    return int(total + rows * width * 64 + pairs * each)
 
 
 @register_rule(
@@ -140,7 +142,7 @@ def routed_experts(call: Call, *_: Any) -> Rule:
 
     def local(piece: Piece, *args: Any) -> Any:
         parts = dict(zip(names, (*piece.operands, *piece.results), strict=True))
-        given = dict(zip(named, args, strict=False)) | _place(parts["x"], parts["up"], piece.groups)
+        given = dict(zip(named, args, strict=False)) | _settings(parts["x"], parts["up"], piece.groups)
         given["choices"] = _own_choices(given["choices"], parts["x"], parts["up"], piece.groups)
         return call.op(*(given | ({"shape": piece.results[1].shape} if "shape" in given else {})).values())
 
@@ -158,14 +160,14 @@ def _within_reach(x: Part, up: Part) -> Part:
     return up if axis is None else replace(up, layout=with_placement(up.layout, axis, R))
 
 
-def _place(x: Part, up: Part, groups: Sequence[str]) -> dict[str, Any]:
+def _settings(x: Part, up: Part, groups: Sequence[str]) -> dict[str, Any]:
     axis = _exchange_axis(x, up)
     group, ranks = (groups[axis], x.mesh[axis]) if axis is not None and groups else ("", 1)
     return {"sparse": _within_reach(x, up).is_split(0), "group": group, "ranks": ranks}
 
 
 def _own_choices(choices: Tensor, x: Part, up: Part, groups: Sequence[str]) -> Tensor:
-    """As places among the experts within reach. A device that runs alone takes its own for the others'."""
+    """The choices, as indices of the experts within reach. A device that runs alone takes its own for all."""
     if (reachable := _within_reach(x, up)).is_split(0):
         index, is_own = reachable.locate(0, choices)
         choices = torch.where(is_own, index, -1)

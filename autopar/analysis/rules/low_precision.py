@@ -59,7 +59,7 @@ def float8_outer(*_: Any) -> str:
 
 def _emulation(device: str, result: Tensor, /, a: Tensor, b: Tensor, **_: Any) -> int:
     is_padded = any(size % float8.ALIGNMENT for size in b.shape if isinstance(size, int))
-    return (a.numel() + b.numel() + result.numel()) * (4 if device == "cpu" else 2 * is_padded)
+    return (a.numel() + b.numel() + result.numel()) * (4 if device == "cpu" else 2 if is_padded else 0)
 
 
 describe(float8.scaled_mm, scratch=_emulation)

@@ -65,6 +65,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Piece:
+    """One device's parts of all tensors of a call. A rule's `local` gets it."""
+
     operands: tuple[Part, ...]
     results: tuple[Part, ...]
     groups: tuple[str, ...] = ()

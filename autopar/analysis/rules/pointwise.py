@@ -35,7 +35,7 @@ _UNTAGGED = (
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Rule:
     tensors = sum("Tensor" in str(parameter.type) for parameter in _torch.schema(call.op).arguments)
     text = f"{', '.join(['...'] * tensors)} -> {', '.join(['...'] * len(call.results))}"
-    return signature(call, text, linear=_linear_in(call))
+    return signature(call, text, linear=_passes_partial_sums(call))
 
 
 # These promote nothing.
@@ -43,7 +43,8 @@ describe(aten.where.self, aten.masked_fill.Scalar, fusion=Fusion.POINTWISE, scra
 describe(aten.clone.default, rule=None, fusion=Fusion.POINTWISE, scratch=None)  # only emitted code has it
 
 
-def _linear_in(call: Call) -> list[list[int]]:
+def _passes_partial_sums(call: Call) -> list[list[int]]:
+    """The sets of operands whose reduction is worth putting off until after the call."""
     count = len(call.operands)
     if call.op in (aten.add.Tensor, aten.sub.Tensor) and count == 2:
         return [[0, 1]]

@@ -43,16 +43,20 @@ def promotions(device: str, result: Any, /, **arguments: Any) -> int:
 
 def convolution(device: str, result: Tensor, /, input: Tensor, weight: Tensor, **_: Any) -> int:
     """oneDNN copies tensors to and from blocked layouts, except an input of few channels. float64 unfolds the input."""
-    if device != "cpu" or input.dtype == torch.float64:
-        return _unfolded(weight, result) * (device == "cpu")
+    if device != "cpu":
+        return 0
+    if input.dtype == torch.float64:
+        return _unfolded(weight, result)
     return max(_blocked(input) + _dense(weight), _dense(result))
 
 
 def convolution_backward(
     device: str, _result: Any, /, grad_output: Tensor, input: Tensor, weight: Tensor, stride: Sequence[int], **_: Any
 ) -> int:
-    if device != "cpu" or input.dtype == torch.float64:
-        return _unfolded(weight, grad_output) * (device == "cpu")
+    if device != "cpu":
+        return 0
+    if input.dtype == torch.float64:
+        return _unfolded(weight, grad_output)
     return _blocked(input) + _dense(weight) + max(_dense(grad_output), _blocked(input) if max(stride) > 1 else 0)
 
 
@@ -105,7 +109,10 @@ def _general_attention(q: Tensor, k: Tensor, mask: Tensor | None, backward: bool
     """A CPU builds the scores, and dropout's hashes in 64 bits."""
     if device == "cpu":
         return 40 * math.prod(q.shape[:3]) * k.size(2)
-    return 0 if mask is None else mask.numel() * (4 * backward + q.element_size() * (mask.dtype == torch.bool))
+    if mask is None:
+        return 0
+    gradient, bias = 4 if backward else 0, q.element_size() if mask.dtype == torch.bool else 0
+    return mask.numel() * (gradient + bias)
 
 
 def _attention_by_blocks(
@@ -115,8 +122,11 @@ def _attention_by_blocks(
         return (8 * _dense(q) + 4 * _dense(k)) if backward else 2 * (_dense(q) + _dense(k))
     rows = min(BLOCK, q.size(2))
     tiles = max(len(query_marks), len(key_marks)) if mask is None else q.size(0) * mask.size(1)
-    block = tiles * rows * k.size(2) * (2 + q.element_size()) + (1 + backward) * _dense(q) * rows // q.size(2)
-    return int(block + backward * 2 * (_dense(k) + (k.numel() * 4 if k.element_size() < 4 else 0)))
+    visible = tiles * rows * k.size(2) * (2 + q.element_size())
+    if not backward:
+        return int(visible + _dense(q) * rows // q.size(2))
+    wide_keys = k.numel() * 4 if k.element_size() < 4 else 0
+    return int(visible + 2 * _dense(q) * rows // q.size(2) + 2 * (_dense(k) + wide_keys))
 
 
 def _tensors(arguments: dict[str, Any]) -> list[Tensor]:

@@ -36,7 +36,10 @@ def signature(
     local: Callable[..., Any] | None = None,
     fusion: Fusion = Fusion.NONE,
 ) -> Rule:
-    """`sizes` gives the factors inside parentheses. The call is linear in each set of operands in `linear`."""
+    """The rule that a text describes.
+
+    `sizes` gives the factors inside parentheses. Partial sums may pass through each set of operands in `linear`.
+    """
     left, arrow, right = text.partition("->")
     arguments, returns = [term.strip() for term in left.split(",")], [term.strip() for term in right.split(",")]
     slots = list(_tensor_arguments(call))
@@ -87,7 +90,7 @@ def _tensor_arguments(call: Call) -> Iterator[list[Slot]]:
 
 
 def _read(term: str, type: TensorType, sizes: Mapping[str, int]) -> Dims:
-    """Dims of size 1 are left out: they broadcast."""
+    """The factors that a term names in a tensor. Dims of size 1 are left out: they broadcast."""
     tokens = re.findall(r"\([^)]*\)|[^\s()]+", term)
     if "..." in tokens:
         at, count = tokens.index("..."), max(0, type.ndim - len(tokens) + 1)

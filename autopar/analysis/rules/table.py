@@ -47,11 +47,13 @@ def describe(*operators: Any, **facts: Any) -> None:
 
 
 def operator_of(op: Any) -> Operator:
+    """An operator's record: its own, or else its family's."""
     return OPERATORS.get(op) or next((OPERATORS[tag] for tag in op.tags if tag in OPERATORS), _UNKNOWN)
 
 
 @functools.lru_cache(maxsize=2**14)
 def find_rule(call: Call) -> Rule | None:
+    """A call's rule. None if its operator has none for these arguments."""
     if (maker := operator_of(call.op).rule) is None:
         return None
     args, kwargs = call.bind(call.operands)
@@ -60,12 +62,12 @@ def find_rule(call: Call) -> Rule | None:
 
 
 def rule_of(call: Call) -> Rule:
-    """A call without a rule runs whole on every device."""
+    """A call's rule, or else one without factors: the call then runs whole on every device."""
     return find_rule(call) or REPLICATED
 
 
 def fusion_of(call: Call) -> Fusion:
-    """Inductor generates no code for complex numbers."""
+    """How a call takes part in a fused group. Inductor generates no code for complex numbers."""
     if any(type.dtype.is_complex for type in (*call.operands, *call.results)):
         return Fusion.NONE
     claimed = rule_of(call).fusion
@@ -77,6 +79,7 @@ def is_recomputable(node: Node) -> bool:
 
 
 def is_barrier(node: Node) -> bool:
+    """Whether it is a guard or a plain function, which nothing may move past."""
     return node.call is not None and node.call.op in BARRIERS
 
 

@@ -2,6 +2,8 @@
 
 The function runs on the meta device with a large prime as that dim's size, so the dim shows in every tensor that has
 it. An operator may pass it on, and must not act along it. One that is not listed here is taken to mix it.
+
+This runs while the model is traced, on operators that may write in place, so it cannot use the graph's rules.
 """
 
 import math

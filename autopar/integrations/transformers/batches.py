@@ -16,7 +16,7 @@ _FILLERS = {"labels": IGNORED, "type_ids": 0, "position_ids": 0} | dict.fromkeys
 
 
 def to_one_length(inputs: Mapping[str, Any], world: World, pad_id: int, prefers_left: bool) -> Mapping[str, Any]:
-    """A collator pads each rank's rows to their own longest. Where a mask allows it, all get the longest of any rank.
+    """The inputs, padded to the longest of any rank where a mask allows that. A collator pads only to its own.
 
     The padding goes on the side where the masks show some. If they show none, it goes as `prefers_left` says.
     """
@@ -48,7 +48,7 @@ def _filler(name: str, x: Tensor, pad_id: int) -> int | None:
 
 
 def pad_id_of(model: Any, tokenizer: Any) -> int:
-    """The model's goes first: a classifier pools the last token that is not that one."""
+    """The token to pad with. The model's goes first: a classifier pools the last token that is not that one."""
     config = getattr(model, "config", None)
     holders = (config, getattr(config, "text_config", None), tokenizer)
     ids = (getattr(holder, "pad_token_id", None) for holder in holders)
@@ -61,5 +61,5 @@ def first_rows(inputs: Mapping[str, Any], rows: int, count: int) -> dict[str, An
 
 
 def padded_right(x: Tensor, count: int, filler: int) -> Tensor:
-    """Along dim 1."""
+    """The tensor, with `count` more entries at the end of dim 1."""
     return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 2) + (0, count), filler)

@@ -39,6 +39,8 @@ def adapt(trainer: T, **options: Any) -> T:
 
 
 class _Adapted(Evaluating):
+    """The methods that an adapted trainer overrides. It goes before the trainer's class."""
+
     _options: ClassVar[Mapping[str, Any]] = {}
     _is_built = False
 
@@ -105,7 +107,7 @@ class _Adapted(Evaluating):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """Of TRL's trainers that sample. Their ranks' rows differ in length, so all get the longest.
+        """As in TRL's trainers that sample, with all ranks' rows padded to the longest.
 
         The padding is on the right, where it changes no position, and its scores are dropped.
         """
@@ -122,7 +124,7 @@ class _Adapted(Evaluating):
         """The process that saves holds the whole model, in the CPU's memory."""
         write = functools.partial(super().save_model, output_dir, _internal_call=True)
         with whole_parameters(self._runner, keeps=self.args.should_save):
-            self._runner.world.together(lambda: self.args.should_save and write())
+            self._runner.world.together(write if self.args.should_save else lambda: None)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -130,7 +132,7 @@ class _Adapted(Evaluating):
         save(Path(output_dir, _FOLDER), self.model, self._plain_optimizer(), scheduler=self.lr_scheduler)
 
     def _load_from_checkpoint(self, checkpoint: str, *args: Any) -> None:
-        """One that was written without autopar, or with `save_only_model`, is read as the base class would."""
+        """Load the model. A checkpoint without autopar's folder is read as the base class would read it."""
         if Path(checkpoint, _FOLDER).exists():
             load(Path(checkpoint, _FOLDER), self.model)
             return

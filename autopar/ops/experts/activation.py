@@ -50,10 +50,10 @@ class Activation:
 
 @functools.cache
 def activation_of(text: str, is_compiled: bool = False) -> Activation:
-    """If it `is_compiled`, each direction is one of Inductor's kernels."""
+    """The activation that a text describes. If it `is_compiled`, each direction is one of Inductor's kernels."""
     activation = Activation(text)
-    for name in ("forward", "backward") if is_compiled else ():
-        setattr(activation, name, _compiled(getattr(activation, name)))
+    if is_compiled:
+        vars(activation).update(forward=_compiled(activation.forward), backward=_compiled(activation.backward))
     return activation
 
 
@@ -74,7 +74,7 @@ def describe(function: Callable[[Tensor], Tensor], width: int, dtype: torch.dtyp
 
 
 def _has_same_gradient(function: Callable[[Tensor], Tensor], ours: Activation, width: int, dtype: torch.dtype) -> bool:
-    """The operators do not show a `detach`, or the backward of a custom `Function`."""
+    """Whether the recorded derivative is the function's. A recording misses a `detach`, and a custom backward."""
     steps = torch.arange(-32, 32, device="cpu")[:, None] + torch.arange(width, device="cpu").sin()
     hidden = (steps / 6).sinh().to(dtype).requires_grad_()
     with torch.enable_grad():
@@ -123,13 +123,13 @@ class _Recorder(_torch.TorchDispatchMode):
 
     def _encoded(self, item: Any) -> Any:
         if isinstance(item, Tensor):
-            return {"value": max(index for index, x in enumerate(self._known) if _place(x) == _place(item))}
+            return {"value": max(index for index, x in enumerate(self._known) if _location(x) == _location(item))}
         if isinstance(item, torch.dtype):
             return {"dtype": str(item).removeprefix("torch.")}
         return {"device": None} if isinstance(item, torch.device) else item
 
 
-def _place(x: Tensor) -> tuple[Any, ...]:
+def _location(x: Tensor) -> tuple[Any, ...]:
     return _torch.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype
 
 

@@ -30,6 +30,8 @@ class Sum:
 
 @dataclass(frozen=True)
 class OneExpert:
+    """A block whose pairs all have one expert."""
+
     pairs: Pairs
     expert: int
 
@@ -76,7 +78,7 @@ class Float8Expert(OneExpert):
 
 @dataclass(frozen=True)
 class Grouped:
-    """For torch's grouped matmul, so that the host need not know where each expert's rows end."""
+    """A block for torch's grouped matmul, so that the host need not know where each expert's rows end."""
 
     pairs: Pairs
     experts: Tensor
@@ -115,8 +117,9 @@ def grouped_pairs(features: int, hidden: int) -> int:
 
 
 def blocks(choices: Tensor, experts: int, count: int | None, grouped: int) -> Iterator[Block]:
-    """A choice of `experts` or more is left out. At most `count` are less; if that is None, the host waits to learn it.
+    """The pairs of these choices, sorted by expert and cut into blocks.
 
+    A choice of `experts` or more is left out. At most `count` are less; if that is None, the host waits to learn it.
     `grouped` is the size of grouped blocks. With 0 each block has one expert, and the host waits for their sizes.
     """
     chosen, order = choices.flatten().sort(stable=True)
@@ -132,6 +135,6 @@ def blocks(choices: Tensor, experts: int, count: int | None, grouped: int) -> It
 
 
 def _runs(first: int, last: int, most: int) -> Iterator[tuple[int, int]]:
-    """As few as possible, and of equal lengths."""
+    """The fewest runs of equal lengths, of at most `most`, that cover a range."""
     count = -((first - last) // most)
     return pairwise(first + (last - first) * index // count for index in range(count + 1)) if count else iter(())

@@ -21,12 +21,14 @@ ROUND_ELEMENTS = {True: 2**27, False: 2**23}
 SLACK = 1.25
 """How far above an even share a rank's load may be before it takes another round."""
 
-Work = Callable[[Sequence[Tensor], Tensor, Tensor, int], Sequence[Tensor]]
+Compute = Callable[[Sequence[Tensor], Tensor, Tensor, int], Sequence[Tensor]]
 """From the rows that arrive, their choices, their gates and the number of pairs, to the rows that go back."""
 
 
 @dataclass(frozen=True)
 class Round:
+    """One exchange of tokens, as this rank sees it."""
+
     sent: list[int]
     """Tokens, for each rank."""
     received: list[int]
@@ -40,13 +42,16 @@ def reach(choices: int, ranks: int) -> float:
 
 
 def quota(tokens: int, features: int, choices: int, ranks: int, overlaps: bool) -> int:
-    """If rounds overlap, an even load takes two, so that one travels while the other is computed."""
+    """The most tokens that a rank sends to another in a round.
+
+    If rounds overlap, an even load takes two, so that one travels while the other is computed.
+    """
     even = SLACK * tokens * reach(choices, ranks) / (2 if overlaps else 1)
     return math.ceil(max(1, tokens / MAX_ROUNDS, min(tokens, even, ROUND_ELEMENTS[overlaps] / (features * ranks))))
 
 
 class Dispatch:
-    """Each of the group's `ranks` holds a run of `experts`. Their numbers of tokens may differ."""
+    """The all-to-alls of one pass. Each of the group's `ranks` holds a run of `experts`, and any number of tokens."""
 
     def __init__(
         self, choices: Tensor, features: int, experts: int, group: str, ranks: int, overlaps: bool, is_tuned: bool
@@ -64,7 +69,7 @@ class Dispatch:
         self._shared = same.sum(-1).take(self._pairs.positions)
 
     def agree(self) -> list[Round]:
-        """All ranks learn of the same number of rounds. The host waits for the device here, and nowhere else."""
+        """The rounds, of which all ranks get the same number. The host waits for the device here, and nowhere else."""
         ranks, keys = self._ranks, self._keys
         counts = torch.stack([torch.ones_like(keys), self._shared], 1)
         table = keys.new_zeros(MAX_ROUNDS * ranks + 1, 2).index_add_(0, keys, counts)[:-1].view(MAX_ROUNDS, ranks, 2)
@@ -77,9 +82,14 @@ class Dispatch:
         ]
 
     def run(
-        self, rounds: Sequence[Round], given: Sequence[Tensor], gates: Tensor, work: Work, totals: Sequence[Tensor]
+        self,
+        rounds: Sequence[Round],
+        given: Sequence[Tensor],
+        gates: Tensor,
+        compute: Compute,
+        totals: Sequence[Tensor],
     ) -> None:
-        """Add to `totals` what the ranks' `work` makes of the rows of `given`."""
+        """Add to `totals` what the ranks' `compute` makes of the rows of `given`."""
         ends = accumulate((sum(each.sent) for each in rounds), initial=0)
         parts = [self._pairs.part(start, stop) for start, stop in pairwise(ends)]
         arriving: dict[int, list[Tensor]] = {}
@@ -89,9 +99,10 @@ class Dispatch:
             if index < len(rounds):
                 arriving[index] = self._dispatch(parts[index], rounds[index], given, gates)
             if served in arriving:
-                returning[served] = self._serve(arriving.pop(served), rounds[served], work)
-            for total in totals if back in returning else ():
-                parts[back].add(total, _torch.arrived(returning[back].pop(0)))
+                returning[served] = self._serve(arriving.pop(served), rounds[served], compute)
+            if back in returning:
+                for total in totals:
+                    parts[back].add(total, _torch.arrived(returning[back].pop(0)))
 
     def _dispatch(self, pairs: Pairs, round: Round, given: Sequence[Tensor], gates: Tensor) -> list[Tensor]:
         """The choices, as the receiver numbers its experts, travel with the gates."""
@@ -102,10 +113,10 @@ class Dispatch:
         routes = torch.cat([choices.float(), gates[pairs.tokens]], 1)
         return [self._send(rows, round.received, round.sent) for rows in (routes, *map(pairs.rows_of, given))]
 
-    def _serve(self, arriving: Sequence[Tensor], round: Round, work: Work) -> list[Tensor]:
+    def _serve(self, arriving: Sequence[Tensor], round: Round, compute: Compute) -> list[Tensor]:
         routes, *rows = map(_torch.arrived, arriving)
         choices, gates = routes.chunk(2, 1)
-        results = work(rows, choices.long(), gates.contiguous(), round.pairs)
+        results = compute(rows, choices.long(), gates.contiguous(), round.pairs)
         return [self._send(result, round.sent, round.received) for result in results]
 
     def _send(self, rows: Tensor, received: list[int], sent: list[int]) -> Tensor:

@@ -34,7 +34,7 @@ class Layer:
         self._transposed, (self.experts, features, hidden) = transposed, self._up.shape
         self._float8 = float8
         self.is_tuned = tuned and not float8 and has_kernel(up, features, hidden, self._down.size(1))
-        self._grouped = grouped_pairs(features, hidden) * self.is_tuned
+        self._grouped = grouped_pairs(features, hidden) if self.is_tuned else 0
         self._activation = activation_of(activation, self.is_tuned)
         flat = up.new_empty(0) if kept is None else kept.view(-1)
         self._room = flat[: len(flat) // hidden * hidden].view(-1, hidden)
@@ -92,7 +92,7 @@ class Layer:
         block.pairs.add(dx, block.back(dhidden, self._up.mT))
 
     def _blocks(self, choices: Tensor, count: int | None) -> Iterator[tuple[Block, Tensor]]:
-        """Each with its part of `kept`, which may have fewer rows than it has pairs."""
+        """The blocks of pairs, each with its part of `kept`, which may have fewer rows than it has pairs."""
         for block in blocks(choices, self.experts, count, self._grouped):
             kept, self._room = self._room[: len(block.pairs)], self._room[len(block.pairs) :]
             yield (

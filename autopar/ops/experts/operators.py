@@ -11,7 +11,7 @@ its forward was. With `float8`, the matmuls are scaled float8 ones. The last fou
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from autopar.ops.experts.layer import Layer, new_total
 
 _LAYER = """Tensor x, Tensor choices, Tensor gates, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias,
     str activation, bool transposed"""
-_PLACE = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False'
+_SETTINGS = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False'
 
 
 def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int) -> list[int]:
@@ -32,25 +32,25 @@ def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int)
 
 
 def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    (*weights, activation, transposed, shape), place = rest[:7], _Place(*rest[7:])
-    layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), place.tuned, place.float8)
-    choices = place.in_range(choices, layer)
-    if place.ranks == 1:
-        return layer.forward(x, choices, gates, place.count(choices)), kept
-    dispatch, total = place.dispatch(x, choices, layer), new_total(x)
+    (*weights, activation, transposed, shape), settings = rest[:7], _Settings(*rest[7:])
+    layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), settings.tuned, settings.float8)
+    choices = settings.in_range(choices, layer)
+    if settings.ranks == 1:
+        return layer.forward(x, choices, gates, settings.pair_count(choices)), kept
+    dispatch, total = settings.dispatch(x, choices, layer), new_total(x)
     dispatch.run(rounds := dispatch.agree(), [x], gates, lambda rows, *rest: [layer.forward(*rows, *rest)], [total])
     kept.untyped_storage().rounds = rounds  # type: ignore[attr-defined]  # so that backward need not wait for them
     return total.to(x.dtype), kept
 
 
 def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:
-    (*weights, activation, transposed, wanted, dtype), place = rest[:8], _Place(*rest[8:])
-    layer = Layer(weights, activation, transposed, kept, place.tuned, place.float8)
-    choices, sums = place.in_range(choices, layer), layer.sums(wanted, dtype)
-    if place.ranks == 1:
-        dx, dgates = layer.backward(grad, x, choices, gates, place.count(choices), sums)
+    (*weights, activation, transposed, wanted, dtype), settings = rest[:8], _Settings(*rest[8:])
+    layer = Layer(weights, activation, transposed, kept, settings.tuned, settings.float8)
+    choices, sums = settings.in_range(choices, layer), layer.sums(wanted, dtype)
+    if settings.ranks == 1:
+        dx, dgates = layer.backward(grad, x, choices, gates, settings.pair_count(choices), sums)
     else:
-        dispatch, dx, dgates = place.dispatch(x, choices, layer), new_total(x), new_total(gates)
+        dispatch, dx, dgates = settings.dispatch(x, choices, layer), new_total(x), new_total(gates)
         rounds: Sequence[Round] | None = None if kept is None else getattr(kept.untyped_storage(), "rounds", None)
 
         def work(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, count: int) -> Sequence[Tensor]:
@@ -60,18 +60,21 @@ def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gat
     return dx.to(x.dtype), dgates.to(gates.dtype), *(total and total.finished() for total in sums)
 
 
-class _Place:
-    def __init__(
-        self, float8: bool = False, sparse: bool = False, group: str = "", ranks: int = 1, tuned: bool = False
-    ) -> None:
-        self.float8, self.sparse, self.group, self.ranks, self.tuned = float8, sparse, group, ranks, tuned
+class _Settings(NamedTuple):
+    """The operators' last arguments."""
+
+    float8: bool = False
+    sparse: bool = False
+    group: str = ""
+    ranks: int = 1
+    tuned: bool = False
 
     def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
-        """Those that name no expert become the number of experts."""
+        """The choices, with the number of experts in place of each that names none."""
         count = layer.experts * self.ranks
         return torch.where(choices >= 0, choices.long(), count).clamp(max=count)
 
-    def count(self, choices: Tensor) -> int | None:
+    def pair_count(self, choices: Tensor) -> int | None:
         return None if self.sparse else choices.numel()
 
     def dispatch(self, x: Tensor, choices: Tensor, layer: Layer) -> Dispatch:
@@ -89,10 +92,10 @@ def _backward_fake(_grad: Tensor, _kept: Tensor | None, x: Tensor, _choices: Ten
 
 
 routed_experts = define(
-    f"routed_experts({_LAYER}, SymInt[] shape, {_PLACE}) -> (Tensor, Tensor)", _forward, _forward_fake
+    f"routed_experts({_LAYER}, SymInt[] shape, {_SETTINGS}) -> (Tensor, Tensor)", _forward, _forward_fake
 )
 routed_experts_backward = define(
-    f"routed_experts_backward(Tensor grad, Tensor? kept, {_LAYER}, bool[] wanted, ScalarType dtype, {_PLACE})"
+    f"routed_experts_backward(Tensor grad, Tensor? kept, {_LAYER}, bool[] wanted, ScalarType dtype, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _backward_fake,
