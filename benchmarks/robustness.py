@@ -31,7 +31,7 @@ from workloads import llama
 
 import autopar
 from autopar.cli.measure import rise_in_memory
-from autopar.planner.fit import solve
+from autopar.planner.candidates import candidates
 
 OPTIONS = {"backend": "eager", "strategy": "fsdp", "hardware": autopar.Hardware(1e11, 2**34, 1e10, 1e9, 1e-4)}
 context = multiprocessing.get_context("forkserver")
@@ -140,7 +140,7 @@ def lengths(_folder: str) -> bool:
     torch.manual_seed(0)
     workload, builds, times = llama(hidden=64, layers=2, vocab=256, batch=4, seq=256), [], []
     model, counters = autopar.compile(workload.build()), torch._dynamo.utils.counters["inductor"]
-    with mock.patch("autopar.planner.search.solve", wraps=solve) as solver:
+    with mock.patch("autopar.planner.search.candidates", wraps=candidates) as solver:
         for length in random.Random(0).sample(range(32, 256), 50):
             start, ids = time.perf_counter(), torch.randint(256, (4, length))
             model(input_ids=ids, labels=ids).loss.backward()

@@ -11,12 +11,14 @@ from unittest import mock
 import torch
 
 import autopar
-from autopar.analysis.offloading import offload_of
+from autopar.analysis.offloading import feasible, offload_of
 from autopar.distributed.world import join
 from autopar.ir.decisions import Offload
 from autopar.ir.mesh import of_a_stage
-from autopar.planner.estimate import Arrangement
-from autopar.planner.evaluator import Predictor
+from autopar.planner.candidates import Candidate
+from autopar.planner.describe import describe
+from autopar.planner.evaluator import Evaluator
+from autopar.solver.rounds import Solution
 from tests.parity import SLOW_CHIPS, assert_same_state, loss_of
 from tests.random_graphs import LAYERS, MIXING_ROWS, RandomModel, random_decisions, random_inputs
 from tests.streams import stream_rules
@@ -57,21 +59,22 @@ def draw_model(rng, options):
     return model if options["compress"] or options["strategy"] == "ep" else model.double()
 
 
-def draw_plan(rng, nests, traced, mesh, hardware, options, *_, **__):
+def draw_plan(rng, nests, traced, constraints, *_):
     """In place of the planner's search."""
+    mesh, options = constraints.mesh, constraints.options
     stages, count = options.stages, options.microbatches
-    predictor = Predictor(traced, own := of_a_stage(mesh, stages), hardware, options)
+    schedule, depth = options.schedule if stages > 1 else "1f1b", 1 + (options.schedule == "interleaved")
+    candidate = Candidate(of_a_stage(mesh, stages))
     if stages * count > 1:
-        schedule, depth = options.schedule if stages > 1 else "1f1b", 1 + (options.schedule == "interleaved")
-        way = Arrangement(own, stages, count, schedule, depth, rng.random() < 0.5, rng.random() < 0.5)
+        candidate = Candidate(candidate.mesh, stages, count, schedule, depth, rng.random() < 0.5, rng.random() < 0.5)
 
-        def spans(graph, *_):
-            cuts = rng.sample(range(1, len(graph.regions)), stages * depth - 1)
-            return tuple(sum(cut <= region for cut in cuts) for region in range(len(graph.regions)))
+    def spans(graph, *_):
+        cuts = rng.sample(range(1, len(graph.regions)), stages * depth - 1)
+        return tuple(sum(cut <= region for cut in cuts) for region in range(len(graph.regions)))
 
-        with mock.patch("autopar.planner.evaluator.balanced_spans", spans):
-            predictor.arrange(way, None, stages * depth if stages > 1 else 0)
-    graph, share = predictor.problem.graph, rng.choice([0.6, 1])
+    with mock.patch("autopar.planner.evaluator.balanced_spans", spans):
+        evaluator = Evaluator.of(traced, constraints, candidate)
+    graph, share = evaluator.problem.graph, rng.choice([0.6, 1])
 
     def some(items, share=share):
         return frozenset([x for x in sorted(items) if rng.random() < share] or sorted(items)[:1])
@@ -79,10 +82,9 @@ def draw_plan(rng, nests, traced, mesh, hardware, options, *_, **__):
     most = offload_of(options.offload, graph)
     parameters = some(most.parameters)
     quiet = some(range(len(graph.phases)), rng.choice([0, 0.5]))
-    predictor = predictor.offloading(
-        Offload(some(most.optimizer) | parameters, parameters, some(most.activations), quiet)
-    )
-    return predictor.describe(random_decisions(predictor.problem, rng, nests=nests))
+    offload = Offload(some(most.optimizer) | parameters, parameters, some(most.activations), quiet)
+    problem = replace(evaluator.problem, offload=feasible(offload, graph, evaluator.problem.pipeline))
+    return describe(evaluator.with_problem(problem)(Solution(random_decisions(problem, rng, nests=nests))))
 
 
 def check_random_features(mesh, seed, nests=False, **fixed):
@@ -109,7 +111,7 @@ def check_random_features(mesh, seed, nests=False, **fixed):
         given = options | folder | {"backend": "eager", "optimizer": 8}
 
         def planned():
-            with mock.patch("autopar.api.make_plan", lambda *args, **_: draw_plan(rng, nests, *args)):
+            with mock.patch("autopar.planner.solving.search", lambda *args, **_: draw_plan(rng, nests, *args)):
                 return autopar.plan(twin, mesh, example_kwargs=example, hardware=hardware, **given).to_json()
 
         plan = autopar.Plan.from_json(join(mesh, "cpu").from_first(planned))

@@ -18,13 +18,17 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy
 from autopar.ir.options import Options
+from autopar.planner.candidates import Candidate
 from autopar.planner.chunk_growth import loops_around
-from autopar.planner.evaluator import Predictor
+from autopar.planner.constraints import Constraints
+from autopar.planner.describe import describe
+from autopar.planner.evaluator import Evaluator
 from autopar.runtime.jit.planner import Planner
 from autopar.schedule.loops import Wiring
 from autopar.schedule.order import order
 from autopar.solver.choices import Chooser
 from autopar.solver.restrictions import Restrictions
+from autopar.solver.rounds import Solution
 from tests.parity import SLOW_CHIPS, assert_same_step, rules_restored
 
 WIDTH = 12
@@ -103,8 +107,8 @@ class RandomModel(nn.Module):
 
 def random_plan(traced, mesh, seed, experts=()):
     """`experts` has the factors by which layers of experts are split."""
-    predictor = Predictor(traced, mesh, SLOW_CHIPS, Options(backend="eager"))
-    return predictor.describe(random_decisions(predictor.problem, random.Random(seed), experts))
+    evaluator = Evaluator.of(traced, Constraints(mesh, SLOW_CHIPS, Options(backend="eager")), Candidate(mesh))
+    return describe(evaluator(Solution(random_decisions(evaluator.problem, random.Random(seed), experts))))
 
 
 def random_decisions(problem, rng, experts=(), nests=None):

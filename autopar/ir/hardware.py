@@ -250,6 +250,11 @@ def as_configured(hardware: Hardware) -> Hardware:
     return hardware
 
 
+def with_fixed_rates(hardware: Hardware) -> Hardware:
+    """The same memory at an H100's speeds. What is planned for it does not depend on a noisy profile."""
+    return replace(PRESETS["h100"], device=hardware.device, host_memory=hardware.host_memory)
+
+
 def with_a_disk(hardware: Hardware) -> Hardware:
     """When a folder takes the place of the host's memory. Its free space is checked when the run starts."""
     rates = {name: min(DISK, getattr(hardware, name)) for name in ("host_bandwidth", "host_memory_bandwidth")}

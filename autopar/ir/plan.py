@@ -6,7 +6,7 @@ from itertools import chain
 from autopar.ir.decisions import Passes
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import parse_layout
-from autopar.ir.mesh import of_a_stage, parse_mesh
+from autopar.ir.mesh import of_a_stage, parse_mesh, show_mesh
 from autopar.ir.options import CHOICES, MAX_MICROBATCHES, Options
 
 MAX_CHUNKS = 2**16
@@ -200,6 +200,40 @@ class BaselineEntry:
     peak_memory: int
 
 
+@dataclass(frozen=True)
+class CandidateEntry:
+    """One of the search's candidates, and what became of it."""
+
+    mesh: tuple[int, ...]
+    stages: int
+    microbatches: int
+    schedule: str
+    keeps_activations: bool
+    strategy: str
+    offloads: bool
+    is_smallest: bool
+    estimate: float
+    """The hopeful step time by which the search last ranked it."""
+    step_time: float | None
+    peak_memory: int | None
+    """These two if it gave a plan, which may have passed the cap."""
+    outcome: str
+
+    def __str__(self) -> str:
+        parts = [f"mesh {show_mesh(self.mesh)}"]
+        if self.strategy != "auto":
+            parts.append(self.strategy)
+        if self.stages > 1:
+            parts.append(f"{self.stages} stages, {self.schedule}")
+        if self.microbatches > 1:
+            parts.append(f"{self.microbatches} microbatches{' kept' if self.keeps_activations else ''}")
+        if self.offloads:
+            parts.append("offload")
+        if self.is_smallest:
+            parts.append("smallest")
+        return ", ".join(parts)
+
+
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """The fields of `autopar.Plan`, which adds reading, writing and printing."""
@@ -230,6 +264,8 @@ class PlanData:
     decode: DecodeEntry | None = None
     unsplit: str = field(default="", compare=False)
     """Why there are no microbatches, if the planner would have tried them."""
+    candidates: tuple[CandidateEntry, ...] = field(default=(), compare=False)
+    """What the search considered, the chosen one first. Empty if the plan was derived from an earlier one."""
 
     def __post_init__(self) -> None:
         parse_mesh(self.mesh.shape)

@@ -1,48 +1,51 @@
-"""What people write by hand, predicted by the same models: DDP, and FSDP alone or with tensor or expert parallelism."""
+"""What people write by hand, for the report to set beside a plan: DDP, and FSDP alone or with TP or EP."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from autopar.analysis.weights import expert_count
 from autopar.ir.plan import BaselineEntry
-from autopar.planner.fit import Goal, Search, Simulate, Solution
+from autopar.planner.describe import rounded
+from autopar.planner.evaluator import Evaluation, Evaluator, problem_for
 from autopar.planner.meshes import by_node
-from autopar.schedule.lower import lower
-from autopar.schedule.timing import time_step
-from autopar.solver.problem import Problem
+from autopar.solver.rounds import Goal, Solver
 
 NAMES = {"ddp": "DDP", "fsdp": "FSDP", "tp": "FSDP+TP", "ep": "FSDP+EP"}
 
-Baseline = tuple[BaselineEntry, Solution | None]
 
-
-def baselines(problem: Problem, cap: int, simulate: Simulate) -> Iterator[Baseline]:
-    """Each with the least recomputation that fits. Memory is the integer program's count, with no simulation."""
-    devices, experts = math.prod(problem.mesh), expert_count(problem.graph)
-    nodes = by_node(devices, problem.hardware)
-    two_axes = problem.mesh if len(problem.mesh) == 2 else nodes
+def baselines(best: Evaluation) -> tuple[BaselineEntry, ...]:
+    """Their predictions, if there are several devices and the options leave the planner free."""
+    traced, constraints, chosen = best.evaluator.traced, best.evaluator.constraints, best.evaluator.problem
+    options, devices = constraints.options, constraints.devices
+    is_split = (options.count_of("stages") or 1) > 1 or (options.count_of("microbatches") or 1) > 1
+    is_free = options.strategy == options.recompute == options.schedule == "auto" and options.offload in (
+        "auto",
+        "none",
+    )
+    if devices == 1 or is_split or not is_free:
+        return ()
+    nodes, experts, entries = by_node(devices, constraints.hardware), expert_count(traced.graph), []
+    two_axes = chosen.mesh if len(chosen.mesh) == 2 and chosen.stages == 1 else nodes
     for strategy, name in NAMES.items():
         mesh = two_axes if strategy in ("tp", "ep") else (devices,)
         if strategy == "tp" and mesh[-1] > nodes[-1]:  # nobody splits a matmul over several nodes
             mesh = nodes
-        if strategy == "ep" and (not experts or experts % mesh[-1]):
-            continue
-        options = replace(problem.options, strategy=strategy)
-        yield _baseline(name, replace(problem, mesh=mesh, options=options, storage={}), cap, simulate)
+        if strategy != "ep" or (experts and experts % mesh[-1] == 0):
+            named = replace(constraints.with_options(strategy=strategy), storage={})
+            entries.append(_baseline(name, Evaluator(traced, named, problem_for(traced, named, mesh))))
+    return tuple(entries)
 
 
-def _baseline(name: str, problem: Problem, cap: int, simulate: Simulate) -> Baseline:
-    mesh = problem.mesh
-    if (peak := problem.least_state) > cap:
-        return BaselineEntry(name, mesh, "full", None, int(peak)), None
-    sharded = None
-    for policy in ("none", "selective", "full"):
-        restricted = problem.with_options(replace(problem.options, recompute=policy))
-        search = Search(restricted, simulate)
-        sharded = sharded or search.shard(Goal(overlap=True))
-        solution = search.recompute(sharded, Goal(cap, overlap=True), blocks_differ=False)
+def _baseline(name: str, evaluator: Evaluator) -> BaselineEntry:
+    """With the least recomputation that fits. Memory is the integer program's count, with no simulation."""
+    problem, cap = evaluator.problem, evaluator.constraints.cap
+    parameters = problem.graph.parameters.values()
+    state = sum(x.type.nbytes * (2 + problem.state_ratio(x) if x in problem.trained else 1) for x in parameters)
+    peak, sharded = state if problem.options.strategy == "ddp" else state / math.prod(problem.mesh), None
+    for policy in ("none", "selective", "full") if peak <= cap else ():
+        solver = Solver(problem.with_options(replace(problem.options, recompute=policy)), lambda _: {})
+        sharded = sharded or solver.shard(Goal(overlap=True))
+        solution = solver.recompute(sharded, Goal(cap, overlap=True), blocks_differ=False)
         if (peak := max(solution.peaks)) <= cap * 1.001:
-            seconds = time_step(lower(problem.graph, solution.decisions), problem.costs, problem.options).total
-            return BaselineEntry(name, mesh, policy, float(f"{seconds:.9g}"), int(peak)), solution
-    return BaselineEntry(name, mesh, "full", None, int(peak)), None
+            return BaselineEntry(name, problem.mesh, policy, rounded(evaluator(solution).seconds), int(peak))
+    return BaselineEntry(name, problem.mesh, "full", None, int(peak))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autopar import ops
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.ir.decisions import Chunking, Decisions, Offload, Split, Strategy
-from autopar.ir.graph import Node, Value
+from autopar.ir.graph import Node
 from autopar.ir.layout import Shard
 from autopar.planner.chunk_growth import Members, loops_around
 from autopar.schedule.abridge import abridge
@@ -20,6 +20,7 @@ from autopar.schedule.loops import Looped, Wiring
 from autopar.schedule.order import order
 from autopar.schedule.timing import loop_overhead
 from autopar.solver.problem import Problem
+from autopar.solver.rounds import Shrinkable
 
 COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 """How many chunks a loop may have."""
@@ -29,9 +30,6 @@ ANCHORS = 3
 """How many of the largest values at a peak are tried."""
 LOSS_OVERHEAD = 0.04
 """Whatever the cap, a fused loss runs in as many chunks as this share of its time pays for."""
-
-Shrinkable = dict[tuple[Value, bool], int]
-"""For a value in forward (False) or backward (True): the most chunks that it can be made in."""
 
 
 class Chunker:

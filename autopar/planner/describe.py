@@ -1,10 +1,13 @@
 """Writing decisions down as the entries of a plan, which go by name. `bind` is the way back."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from autopar.analysis.cost import Costs, flops
 from autopar.analysis.memory import Footprint
 from autopar.analysis.regions import repeats
+from autopar.analysis.rules import find_rule
 from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.rules.host import outline_of
 from autopar.analysis.strategies import tied_to
@@ -12,12 +15,14 @@ from autopar.frontend.data_dependent.guards import Guard
 from autopar.ir.decisions import Decisions, Offload, Strategy
 from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.layout import replicated, show_layout
+from autopar.ir.mesh import with_stages
 from autopar.ir.plan import (
     AlternativeEntry,
     ChunkEntry,
     CollectiveEntry,
     ExpertsEntry,
     HeldEntry,
+    MeshEntry,
     NodeEntry,
     OffloadEntry,
     ParameterEntry,
@@ -29,11 +34,44 @@ from autopar.ir.plan import (
     TensorEntry,
 )
 from autopar.ops import host
+from autopar.planner.alternatives import alternatives
+from autopar.planner.evaluator import Evaluation
+from autopar.planner.plan import Plan
 from autopar.schedule.instructions import Convert, Run, Schedule
+from autopar.schedule.lower import lower
 from autopar.schedule.timing import Timing
 
 Pricing = Callable[[Sequence[Node]], Mapping[Node, Sequence[tuple[Strategy, float]]]]
 """Gives the alternatives of nodes."""
+
+
+def describe(evaluation: Evaluation) -> Plan:
+    """The plan that records an evaluation's decisions and predictions."""
+    evaluator, decisions = evaluation.evaluator, evaluation.decisions
+    timing, footprint = evaluation.timing, evaluation.footprint
+    traced, constraints, problem = evaluator.traced, evaluator.constraints, evaluator.problem
+    graph, costs, schedule = problem.graph, problem.costs, lower(problem.graph, decisions)
+    return Plan(
+        MeshEntry(with_stages(problem.mesh, problem.stages)),
+        traced.model,
+        traced.inputs,
+        constraints.options,
+        constraints.hardware,
+        predict(timing, footprint, constraints.cap, evaluation.solution.gap, problem.stages),
+        traced.decomposed,
+        dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
+        parameter_entries(graph, decisions),
+        tuple(region_entries(schedule, costs, partial(alternatives, problem, decisions))),
+        decisions.overlap,
+        boundary=boundary_entries(graph, decisions),
+        plain=tuple(plain_entries(graph, decisions, costs, traced.capture.guards)),
+        experts=tuple(experts_entries(schedule, costs)),
+        stages=problem.stages,
+        microbatches=problem.microbatches,
+        pipeline=pipeline_entry(schedule, timing, footprint, evaluator.least_regions),
+        compressed=tuple(sorted(decisions.compression.axes)) if decisions.compression else (),
+        offload=offload_entry(decisions.offload, footprint),
+    )
 
 
 def tensor_entry(type: TensorType) -> TensorEntry:
@@ -63,7 +101,7 @@ def plain_entries(graph: Graph, decisions: Decisions, costs: Costs, guards: Sequ
     for name, nodes in found.items():
         seconds = sum(costs.compute(node, decisions.strategies[node]) for node in nodes)
         is_split = any(any(decisions.strategies[node].splits) for node in nodes)
-        yield PlainEntry(name, str(reasons[name]), sum(map(graph.is_forward, nodes)), _rounded(seconds), is_split)
+        yield PlainEntry(name, str(reasons[name]), sum(map(graph.is_forward, nodes)), rounded(seconds), is_split)
 
 
 def experts_entries(schedule: Schedule, costs: Costs) -> Iterator[ExpertsEntry]:
@@ -128,8 +166,8 @@ def _node_entry(node: Node, strategy: Strategy, costs: Costs, others: Sequence[t
         flops(node.call),
         moved,
         node.line,
-        _rounded(costs.compute(node, strategy)),
-        tuple(AlternativeEntry(str(other), _rounded(seconds)) for other, seconds in others if len(others) > 1),
+        rounded(costs.compute(node, strategy)),
+        tuple(AlternativeEntry(str(other), rounded(seconds)) for other, seconds in others if len(others) > 1),
     )
 
 
@@ -137,13 +175,13 @@ def predict(timing: Timing, footprint: Footprint, cap: int, gap: float, stages: 
     first = int(stages > 1)  # of a stage's axes
     collectives = tuple(
         CollectiveEntry(
-            kind, first + axis, len(calls), int(sum(sent for sent, _ in calls)), _rounded(sum(s for _, s in calls))
+            kind, first + axis, len(calls), int(sum(sent for sent, _ in calls)), rounded(sum(s for _, s in calls))
         )
         for (kind, axis), calls in sorted(timing.collectives.items())
     )
-    times = {kind: _rounded(seconds) for kind, seconds in timing.kinds.items()}
+    times = {kind: rounded(seconds) for kind, seconds in timing.kinds.items()}
     return Prediction(
-        _rounded(timing.total),
+        rounded(timing.total),
         footprint.peak,
         cap,
         times,
@@ -183,6 +221,6 @@ def offload_entry(offload: Offload, footprint: Footprint) -> OffloadEntry | None
     return OffloadEntry(*names, *numbers, footprint.host) if offload else None  # type: ignore[arg-type, call-arg]
 
 
-def _rounded(seconds: float) -> float:
+def rounded(seconds: float) -> float:
     """Sums differ in their last bits between Python versions, and plans should not."""
     return float(f"{seconds:.9g}")

@@ -1,126 +1,155 @@
-"""Which numbers of stages and microbatches to try. A rough estimate ranks them, and only the best few are solved."""
+"""A candidate's step time and memory in closed form. It is hopeful, so that the search can use it as a bound.
+
+The time is that of the work, spread over the devices, plus what microbatches and stages add, plus the cheapest way to
+get under the cap. That last part is a fractional knapsack of recomputation, offload and gathering weights again.
+"""
 
 import functools
 import math
-import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from autopar.analysis.cost import is_heavy
-from autopar.ir.graph import Role
-from autopar.ir.mesh import Mesh, with_stages
-from autopar.planner.meshes import estimate, work_of
-from autopar.planner.stages import seconds_alone
+from autopar.ir.hardware import Hardware
+from autopar.ir.mesh import with_stages
+from autopar.planner.candidates import Candidate
+from autopar.planner.meshes import matmul_seconds
+from autopar.planner.workload import Saving, Workload
 from autopar.schedule.timing import TASK
-from autopar.solver.problem import Problem
 
-MOST_MICROBATCHES = 256
-"""That the planner chooses by itself."""
-DEEPEST = 4
-"""Spans on one stage."""
-LEAST_KEPT = 0.08
-"""The share of the activations that full recomputation still keeps."""
 WEIGHT_PASSES = 5
 """For each microbatch, a weight is read twice, and its gradient is written and added to the total."""
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    mesh: Mesh
-    """Of one stage."""
-    stages: int = 1
-    microbatches: int = 1
-    schedule: str = "1f1b"
-    depth: int = 1
-    keeps: bool = False
-    """If backward must wait for the script: whether all microbatches' activations are kept until then."""
-    holds_weights: bool = False
-
-    @property
-    def is_plain(self) -> bool:
-        return self.stages == self.microbatches == 1
+UNAVOIDABLE = 0.5
+"""Of the collectives that each matmul would need by itself. Neighbours can share a layout, or a collective."""
+GATHERED = 1.5
+"""A gathered weight in 16 bits and its unreduced gradient in 32, over the weight's own bytes."""
 
 
 class Estimator:
-    """For the graph of a problem that has no microbatches."""
+    def __init__(self, workload: Workload, hardware: Hardware, shards_state: bool, has_its_loss: bool) -> None:
+        """If the model `has_its_loss`, its backward passes need not wait for the script."""
+        self._workload, self._hardware = workload, hardware
+        self._shards_state, self._has_its_loss = shards_state, has_its_loss
+        self._matmul_seconds = functools.cache(functools.partial(matmul_seconds, workload.matmuls, hardware=hardware))
 
-    def __init__(self, problem: Problem, cap: int, rows: int, is_early: bool) -> None:
-        """If it `is_early`, backward need not wait for the script."""
-        graph, self._hardware, self._options = problem.graph, problem.hardware, problem.options
-        self._cap, self._rows, self._is_early = cap, rows, is_early
-        self._matmuls = functools.cache(functools.partial(estimate, work_of(graph), hardware=self._hardware))
-        self._alone = sum(seconds_alone(graph, self._hardware, self._options))
-        self._kernels = sum(
-            bool(node.call) and not problem.costs.fused.issuperset(node.results) for node in graph.nodes
-        )
-        self._weights = sum(node.type.nbytes for node in graph.parameters.values())
-        self._state = problem.least_state * (1 if self._options.strategy == "ddp" else math.prod(problem.mesh))
-        self._trains = any(node.role is Role.GRADIENT for node in graph.nodes)
-        made = (x for x, maker in graph.producer.items() if maker.call and graph.is_forward(maker))
-        kept = (x for x in made if x not in problem.costs.fused and not all(map(graph.is_forward, graph.consumers[x])))
-        self.activations = sum(value.type.nbytes for value in kept if value not in problem.exchanged)
-        self._blocks = sum(any(map(is_heavy, region.forward)) for region in graph.regions)
-        passed = (max((x.type.nbytes for x in region.inputs), default=0) for region in graph.regions)
-        self._crossing = statistics.median(passed)
+    def seconds(self, candidate: Candidate, cap: float = math.inf) -> float:
+        """The step's time under `cap`, supposing that it fits at all."""
+        workload, stages, count = self._workload, candidate.stages, candidate.microbatches
+        devices, tasks = math.prod(candidate.mesh), count * candidate.virtual_stages
+        forward, fitting = workload.forward_seconds / (stages * devices), self._fitting(candidate, cap)
+        if candidate.is_smallest and workload.activations:  # its blocks recompute, and nested runs do so once more
+            fitting = max(fitting, forward) + forward
+        busy = self._compute(candidate) + fitting
+        if candidate.is_split:
+            launches = workload.kernels * self._hardware.kernel_latency / stages
+            weight_passes = WEIGHT_PASSES * self._gathered(candidate) / self._hardware.memory_bandwidth
+            busy += (count - 1) * (launches + weight_passes) + 3 * tasks * TASK
+        runs_again = candidate.is_split and not (self._has_its_loss or candidate.keeps_activations)
+        if workload.activations and runs_again:
+            busy += forward
+        if stages > 1:
+            bubbles = (stages - 1) / tasks / (2 if candidate.schedule == "zero-bubble" and self._has_its_loss else 1)
+            bandwidth, latency = self._hardware.link(with_stages(candidate.mesh, stages), 0)
+            send = workload.block_input / devices / count / bandwidth + latency
+            busy = max(busy * (1 + bubbles), 2 * tasks * send) + 2 * (stages * candidate.virtual_stages - 1) * send
+        return busy + workload.optimizer_seconds * self._state_share(candidate)
 
-    def ranked(self, meshes: Iterable[tuple[int, Mesh]], counts: Iterable[int] | None) -> list[Arrangement]:
-        """For these numbers of stages, each with its mesh. The `counts` of microbatches are by default any."""
-        given = None if counts is None else list(counts)
-        found = (
-            each
-            for stages, mesh in meshes
-            for count in given or self._counts(mesh)
-            for each in self._ways(mesh, stages, count)
-        )
-        return sorted(found, key=self.seconds)
+    def state(self, candidate: Candidate) -> float:
+        """The least bytes of parameters, gradients and optimizer state that stay on a device. No plan needs fewer."""
+        state = self._workload.state * self._state_share(candidate)
+        return max(0.0, state - self._hardware.host_memory) if candidate.offloads else state
 
-    def seconds(self, way: Arrangement) -> float:
-        """A hopeful step time. Where even full recomputation may not fit, it grows with what is missing."""
-        hardware, stages, count, devices = self._hardware, way.stages, way.microbatches, math.prod(way.mesh)
-        busy = (self._matmuls(way.mesh) + max(0.0, self._alone - self._matmuls((1,))) / devices) / stages
-        weights, room = self._weights_and_room(way.mesh, stages)
-        each = self._kernels * hardware.kernel_latency / stages + WEIGHT_PASSES * weights / hardware.memory_bandwidth
+    def activation_share(self, candidate: Candidate) -> float:
+        """The part of the whole batch's activations that the fullest device holds at a time."""
+        return self._in_flight(candidate) / (candidate.stages * math.prod(candidate.mesh))
 
-        if devices > 1 and 1.5 * weights > room / 2:  # they are gathered and reduced for each microbatch
-            sending = 2 * weights / hardware.link(way.mesh, 0)[0]
-            each += max(sending * (1 - hardware.overlap), sending - busy / count)
-        elif devices > 1:
-            room -= 1.5 * weights
-        held = count if way.keeps else min(count, stages * (1 + (way.depth > 1) / way.depth))
-        need = self.activations / (stages * devices) * held / count or 1.0
-        again = self._trains * (max(0.0, 1 - room / need) + (not self._is_early and not way.keeps)) / 3
-        busy = (
-            busy * (1 + again) * max(1.0, LEAST_KEPT * need / room) + (count - 1) * each + 3 * count * way.depth * TASK
-        )
+    def least_memory(self, candidate: Candidate) -> float:
+        """The peak if all is recomputed and offloaded that may be."""
+        workload = self._workload
+        if candidate.offloads or candidate.is_smallest:
+            return self.state(candidate)
+        saved = sum(saving.bytes for saving in workload.recomputable) * self.activation_share(candidate)
+        return max(self._optimizer_peak(candidate), self._backward_peak(candidate) - saved)
 
-        bubbles = (stages - 1) / (count * way.depth) / (2 if way.schedule == "zero-bubble" and self._is_early else 1)
-        bandwidth, latency = hardware.link(with_stages(way.mesh, stages), 0)
-        hop = (stages > 1) * (self._crossing / devices / count / bandwidth + latency)
-        return max(busy * (1 + bubbles), 2 * count * way.depth * hop) + 2 * (stages * way.depth - 1) * hop
+    def most_memory(self, candidate: Candidate) -> float:
+        """The peak if the state is sharded, and nothing recomputed or offloaded."""
+        return max(self._optimizer_peak(candidate), self._backward_peak(candidate))
 
-    def _weights_and_room(self, mesh: Mesh, stages: int) -> tuple[float, float]:
-        """The bytes of a stage's weights if only its last axis splits them, and what the state leaves of the cap."""
-        weights = self._weights / stages / (mesh[-1] if len(mesh) > 1 else 1)
-        return weights, max(1.0, 0.95 * self._cap - self._state / (stages * math.prod(mesh)))
+    def _compute(self, candidate: Candidate) -> float:
+        """The seconds that a stage works on the whole batch, with the collectives inside it."""
+        devices = math.prod(candidate.mesh)
+        waiting = max(0.0, self._matmul_seconds(candidate.mesh) - self._matmul_seconds((1,)) / devices)
+        return (self._workload.seconds / devices + UNAVOIDABLE * waiting) / candidate.stages
 
-    def _counts(self, mesh: Mesh) -> list[int]:
-        """Each node keeps a row or more. A prime number of rows is split unevenly."""
-        most = min(
-            MOST_MICROBATCHES,
-            self._rows * min(math.prod(mesh), self._hardware.devices_per_node or math.inf) // math.prod(mesh),
-        )
-        counts = range(2, int(most) + 1)
-        even = [count for count in counts if self._rows % count == 0]
-        return even if len(even) > 1 else [count for count in counts if count in even or count.bit_count() == 1] or [1]
+    def _fitting(self, candidate: Candidate, cap: float) -> float:
+        """The seconds that it costs to get under the cap."""
+        of_state = list(self._offloading_state(candidate))
+        savings = [*of_state, *self._dropping_activations(candidate)]
+        excess = self._backward_peak(candidate) - cap
+        if candidate.microbatches > 1 and math.prod(candidate.mesh) > 1:
+            savings.append(regathering := self._regathering(candidate))
+            excess += regathering.bytes
+        return max(_cheapest(of_state, self._optimizer_peak(candidate) - cap), _cheapest(savings, excess))
 
-    def _ways(self, mesh: Mesh, stages: int, count: int) -> Iterator[Arrangement]:
-        asked, depth = self._options.schedule, max(2, min(DEEPEST, self._blocks // (2 * stages)))
-        weights, room = self._weights_and_room(mesh, stages)
-        holds = math.prod(mesh) > 1 and count > 1 and weights < room
-        for schedule in ("1f1b", "zero-bubble", "interleaved") if stages > 1 else ("1f1b",):
-            is_useful = schedule == "1f1b" or (count > 1 and (schedule != "interleaved" or self._blocks >= 2 * stages))
-            if schedule == asked or (asked == "auto" and is_useful) or stages == 1:
-                for keeps in (False,) if self._is_early else (True, False)[: 1 + (self._trains and count > 1)]:
-                    yield Arrangement(
-                        mesh, stages, count, schedule, depth if schedule == "interleaved" else 1, keeps, holds
-                    )
+    def _optimizer_peak(self, candidate: Candidate) -> float:
+        return (self._workload.state + self._workload.optimizer_scratch) * self._state_share(candidate)
+
+    def _backward_peak(self, candidate: Candidate) -> float:
+        """As backward starts. Without microbatches there are no gradients yet."""
+        workload = self._workload
+        state = workload.state - (0 if candidate.is_split else workload.gradients)
+        return state * self._state_share(candidate) + workload.activations * self.activation_share(candidate)
+
+    def _offloading_state(self, candidate: Candidate) -> Iterator[Saving]:
+        if not candidate.offloads:
+            return
+        workload, hardware, share = self._workload, self._hardware, self._state_share(candidate)
+        stepping = max(0.0, workload.host_optimizer_seconds - workload.optimizer_seconds)
+        yield Saving((workload.optimizer_state + workload.optimizer_scratch) * share, stepping * share)
+        sent = (2 * candidate.microbatches * workload.parameters + workload.gradients) / hardware.host_bandwidth * share
+        exposed = max(sent * (1 - hardware.overlap), sent - self._compute(candidate))
+        yield Saving((workload.parameters + workload.gradients) * share, exposed)
+
+    def _dropping_activations(self, candidate: Candidate) -> Iterator[Saving]:
+        workload, hardware, share = self._workload, self._hardware, self.activation_share(candidate)
+        devices = candidate.stages * math.prod(candidate.mesh)
+        for saving in workload.recomputable:
+            yield Saving(saving.bytes * share, saving.seconds / devices)
+        if candidate.offloads and workload.activations:
+            one_way = workload.activations / devices / hardware.host_bandwidth
+            hidden = min(1.0, workload.forward_seconds / devices / one_way)
+            yield Saving(workload.activations * share * hidden, 2 * one_way * hidden * (1 - hardware.overlap))
+            yield Saving(workload.activations * share * (1 - hidden), 2 * one_way * (1 - hidden))
+
+    def _regathering(self, candidate: Candidate) -> Saving:
+        """Gathering weights and reducing gradients for each microbatch, or else sending activations in their place."""
+        workload, hardware, count = self._workload, self._hardware, candidate.microbatches
+        bandwidth, weights = hardware.link(candidate.mesh, 0)[0], self._gathered(candidate)
+        sending = 2 * weights / bandwidth
+        by_weights = (count - 1) * max(sending * (1 - hardware.overlap), sending - self._compute(candidate) / count)
+        by_activations = 2 * workload.blocks * workload.block_input / candidate.stages / bandwidth
+        return Saving(GATHERED * weights, min(by_weights, by_activations))
+
+    def _gathered(self, candidate: Candidate) -> float:
+        """The bytes of a stage's weights, if only the last of several axes splits them."""
+        mesh = candidate.mesh
+        return self._workload.weights / candidate.stages / (mesh[-1] if len(mesh) > 1 else 1)
+
+    def _in_flight(self, candidate: Candidate) -> float:
+        """The share of the microbatches whose activations the first stage holds at a time."""
+        if candidate.keeps_activations:
+            return 1
+        ahead = candidate.stages * (1 + 1 / candidate.virtual_stages if candidate.virtual_stages > 1 else 1)
+        return min(1, ahead / candidate.microbatches)
+
+    def _state_share(self, candidate: Candidate) -> float:
+        return 1 / candidate.stages / (math.prod(candidate.mesh) if self._shards_state else 1)
+
+
+def _cheapest(savings: Iterable[Saving], excess: float) -> float:
+    """The seconds of the cheapest savings that add up to `excess` bytes, or of all of them."""
+    seconds = 0.0
+    if excess > 0:
+        for saving in sorted((x for x in savings if x.bytes), key=lambda x: x.seconds / x.bytes):
+            seconds += saving.seconds * min(1, excess / saving.bytes)
+            if (excess := excess - saving.bytes) <= 0:
+                break
+    return seconds

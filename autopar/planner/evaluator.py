@@ -1,145 +1,179 @@
-"""The time and memory of decisions for one graph and mesh, and the plan that writes them down."""
+"""The predicted time and memory of decisions, for one graph on one mesh."""
 
-import copy
 import math
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from autopar.analysis.cost import Costs
 from autopar.analysis.memory import Footprint
-from autopar.analysis.offloading import feasible
-from autopar.analysis.rules import find_rule
+from autopar.analysis.offloading import feasible, offload_of
 from autopar.codegen.memory.simulator import Simulator
+from autopar.errors import CannotSplit
 from autopar.ir.decisions import Decisions, Offload, Passes, Pipeline
 from autopar.ir.graph import Graph
-from autopar.ir.hardware import Hardware, with_a_disk
-from autopar.ir.mesh import Mesh, with_stages
-from autopar.ir.options import Options
-from autopar.ir.pins import Storage
-from autopar.ir.plan import MeshEntry, PlanData
+from autopar.ir.hardware import with_a_disk, with_fixed_rates
+from autopar.ir.mesh import Mesh
+from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
-from autopar.planner import describe
-from autopar.planner.alternatives import alternatives
-from autopar.planner.bind import bind
-from autopar.planner.estimate import Arrangement
-from autopar.planner.fit import Search, Solution
-from autopar.planner.plan import Plan
+from autopar.planner.candidates import Candidate
+from autopar.planner.constraints import Commitments, Constraints
 from autopar.planner.stages import balanced_spans, first_readers, spans_around
 from autopar.planner.transfer import can_run_early, last_microbatch
 from autopar.schedule.instructions import Schedule
-from autopar.schedule.lower import lower
+from autopar.schedule.lower import lower, lower_abridged
 from autopar.schedule.timing import Timing, time_step
 from autopar.solver.problem import Problem
+from autopar.solver.rounds import Solution
 
 
-class Predictor:
+class Evaluator:
+    """Times and simulates the solutions of one problem."""
+
     def __init__(
         self,
         traced: Traced,
-        mesh: Mesh,
-        hardware: Hardware,
-        options: Options,
-        storage: Storage | None = None,
-        resident: int = 0,
+        constraints: Constraints,
+        problem: Problem,
+        least_regions: int = 0,
+        simulator: Simulator | None = None,
     ) -> None:
-        self._traced, self._hardware, self._options, self._least_regions = traced, hardware, options, 0
-        rates = with_a_disk(hardware) if options.offload_to else hardware
-        self.problem = Problem(traced.graph, mesh, rates, options, storage or {}, traced.batched(options))
-        self._simulator = Simulator(mesh, options, hardware.device, resident)
-        self.cap = options.cap(hardware)
+        """The problem's graph was cut for `least_regions`. Evaluators on one mesh should share a `simulator`."""
+        self.traced, self.constraints, self.problem, self.least_regions = traced, constraints, problem, least_regions
+        self.simulator = simulator or simulator_for(constraints, problem.mesh)
 
-    def arrange(self, way: Arrangement, homes: Mapping[str, int] | None, least_regions: int) -> "Predictor":
-        """Give it microbatches and stages, before it is used. Parameters may have `homes` already."""
-        mesh, splitter = self.problem.mesh, self._traced.splitter
-        sizes = splitter.sizes(way.microbatches, math.prod(mesh))
-        graph = splitter.graph(sizes, sizes[0], least_regions, way.holds_weights)
-        if way.stages == 1 or homes:
-            spans = spans_around(graph, homes or {}, way.stages)
-        else:
-            costs = Costs(graph, mesh, self._hardware, fuses=False)
-            spans = balanced_spans(graph, costs, self._options, way.stages, way.depth, self.cap)
-        stages = {x.name: (homes or {}).get(x.name, spans[i] % way.stages) for x, i in first_readers(graph).items()}
-        is_early = self._traced.has_its_loss and can_run_early(graph)
-        passes = Passes.EARLY if is_early else Passes.KEPT if way.keeps else Passes.AGAIN
-        return self._with(graph, Pipeline(way.stages, spans, stages, way.schedule, passes), least_regions)
+    @staticmethod
+    def of(
+        traced: Traced, constraints: Constraints, candidate: Candidate, simulator: Simulator | None = None
+    ) -> "Evaluator":
+        """For a candidate. Raises CannotSplit if the step cannot have its microbatches or stages."""
+        problem, least_regions = problem_for(traced, constraints, candidate.mesh), 0
+        if candidate.strategy != "auto":
+            problem = replace(problem, options=replace(problem.options, strategy=candidate.strategy))
+        if candidate.is_split:
+            graph, least_regions = _split_graph(traced, candidate, constraints.committed)
+            pipeline = _pipeline(traced, constraints, candidate, graph)
+            offload = feasible(_required_offload(constraints, graph), graph, pipeline)
+            problem = replace(problem, graph=graph, batched=frozenset(), pipeline=pipeline, offload=offload)
+        return Evaluator(traced, constraints, problem, least_regions, simulator)
 
-    def adopt(self, plan: PlanData, transferred: Decisions | None = None) -> Solution:
-        """Arrange it as a plan is, before it is used. Returns that plan's solution, bound or as `transferred`."""
-        graph = self._traced.graph_for(plan)
-        decisions = transferred or bind(plan, graph)
-        if plan.pipeline and decisions.pipeline:
-            self._with(graph, decisions.pipeline, plan.pipeline.least_regions)
-        self.problem = replace(self.problem, offload=decisions.offload)
-        return Solution(decisions, plan.predicted.solver_gap)
+    @staticmethod
+    def like(traced: Traced, constraints: Constraints, plan: PlanData, decisions: Decisions) -> "Evaluator":
+        """For a plan's decisions, as they are on `traced.graph_for(plan)`."""
+        problem = replace(problem_for(traced, constraints, plan.stage_mesh), offload=decisions.offload)
+        if plan.pipeline is None:
+            return Evaluator(traced, constraints, problem)
+        problem = replace(problem, graph=traced.graph_for(plan), batched=frozenset(), pipeline=decisions.pipeline)
+        return Evaluator(traced, constraints, problem, plan.pipeline.least_regions)
 
-    def offloading(self, offload: Offload) -> "Predictor":
-        """Another one, which offloads as much of this as can be."""
-        if not offload:
-            return self
-        other, problem = copy.copy(self), self.problem
-        vars(other).pop("search", None)
-        other.problem = replace(problem, offload=feasible(offload, problem.graph, problem.pipeline))
-        return other
+    def with_problem(self, problem: Problem) -> "Evaluator":
+        """For another problem with the same graph and mesh."""
+        return Evaluator(self.traced, self.constraints, problem, self.least_regions, self.simulator)
 
-    def _with(self, graph: Graph, pipeline: Pipeline, least_regions: int) -> "Predictor":
-        self.problem = replace(self.problem, graph=graph, batched=frozenset(), pipeline=pipeline)
-        self._least_regions = least_regions
-        return self
+    def __call__(self, solution: Solution) -> "Evaluation":
+        return Evaluation(self, solution)
+
+
+class Evaluation:
+    """A solution with its time and memory, each worked out when it is first asked for."""
+
+    def __init__(self, evaluator: Evaluator, solution: Solution) -> None:
+        self.evaluator, self.solution, self.decisions = evaluator, solution, solution.decisions
 
     @cached_property
-    def search(self) -> Search:
-        return Search(self.problem, self._simulate)
+    def timing(self) -> Timing:
+        problem = self.evaluator.problem
+        return time_step(self._schedule, problem.costs, problem.options)
 
-    def with_loops(self, solution: Solution) -> Solution | None:
-        """None if no loops bring it within the cap."""
-        checked = self.search.chunk(solution, self.search.chunks, self.cap)
-        return checked.solution if checked.footprint.peak <= self.cap else None
-
-    def fitted(self, solution: Solution) -> Solution | None:
-        return solution if self.footprint(solution.decisions).peak <= self.cap else self.with_loops(solution)
-
-    def footprint(self, decisions: Decisions) -> Footprint:
-        return self._simulate(lower(self.problem.graph, decisions))
-
-    def timing(self, decisions: Decisions) -> Timing:
-        return time_step(lower(self.problem.graph, decisions), self.problem.costs, self._options)
-
-    def describe(self, decisions: Decisions, gap: float = 0.0) -> Plan:
-        traced, problem, graph = self._traced, self.problem, self.problem.graph
-        schedule, costs = lower(graph, decisions), problem.costs
-        timing, footprint = time_step(schedule, costs, self._options), self._simulate(schedule)
-        return Plan(
-            MeshEntry(with_stages(problem.mesh, problem.stages)),
-            traced.model,
-            traced.inputs,
-            self._options,
-            self._hardware,
-            describe.predict(timing, footprint, self.cap, gap, problem.stages),
-            traced.decomposed,
-            dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
-            describe.parameter_entries(graph, decisions),
-            tuple(describe.region_entries(schedule, costs, partial(alternatives, problem, decisions))),
-            decisions.overlap,
-            boundary=describe.boundary_entries(graph, decisions),
-            plain=tuple(describe.plain_entries(graph, decisions, costs, traced.capture.guards)),
-            experts=tuple(describe.experts_entries(schedule, costs)),
-            stages=problem.stages,
-            microbatches=problem.microbatches,
-            pipeline=describe.pipeline_entry(schedule, timing, footprint, self._least_regions),
-            compressed=tuple(sorted(decisions.compression.axes)) if decisions.compression else (),
-            offload=describe.offload_entry(decisions.offload, footprint),
-        )
-
-    def _simulate(self, schedule: Schedule) -> Footprint:
+    @cached_property
+    def footprint(self) -> Footprint:
         """The last microbatch can need more than the wider ones, if it cannot be split as far."""
-        footprint, split = self._simulator(schedule), schedule.graph.microbatches
+        evaluator, graph = self.evaluator, self.evaluator.problem.graph
+        footprint, split = evaluator.simulator(self._schedule), graph.microbatches
         if split is None or split.sizes[-1] == split.width:
             return footprint
-        graph = self._traced.splitter.graph(split.sizes, split.sizes[-1], self._least_regions, split.holds_weights)
-        other = self._simulator(last_microbatch(schedule, graph))
-        phases, stages = (
-            tuple(map(max, a, b)) for a, b in ((footprint.phases, other.phases), (footprint.stages, other.stages))
-        )
-        return Footprint(phases, max(footprint, other, key=lambda each: each.peak).kinds, stages, footprint.host)
+        splitter = evaluator.traced.splitter
+        narrow = splitter.graph(split.sizes, split.sizes[-1], evaluator.least_regions, split.holds_weights)
+        other = evaluator.simulator(last_microbatch(lower(graph, self.decisions), narrow))
+        phases, stages = map(max, footprint.phases, other.phases), map(max, footprint.stages, other.stages)
+        kinds = max(footprint, other, key=lambda each: each.peak).kinds
+        return Footprint(tuple(phases), kinds, tuple(stages), footprint.host)
+
+    @property
+    def seconds(self) -> float:
+        return self.timing.total
+
+    @property
+    def peak(self) -> int:
+        return self.footprint.peak
+
+    @property
+    def fits_the_host(self) -> bool:
+        return self.footprint.host <= self.evaluator.problem.hardware.host_memory
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.evaluator.constraints.cap and self.fits_the_host
+
+    def but(self, decisions: Decisions) -> "Evaluation":
+        """The evaluation of other decisions, which were derived from these."""
+        return self.evaluator(replace(self.solution, decisions=decisions))
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return lower_abridged(self.evaluator.problem.graph, self.decisions)
+
+
+def best_of(*evaluations: Evaluation | None) -> Evaluation | None:
+    """The fastest that fits, or if none does, the smallest."""
+    given = [each for each in evaluations if each]
+    if fitting := [each for each in given if each.fits]:
+        return min(fitting, key=lambda each: each.seconds)
+    return min(given, key=lambda each: each.peak, default=None)
+
+
+def problem_for(traced: Traced, constraints: Constraints, mesh: Mesh) -> Problem:
+    """The problem without microbatches or stages."""
+    graph, options = traced.graph, constraints.options
+    hardware = with_a_disk(constraints.hardware) if options.offload_to else constraints.hardware
+    offload = feasible(_required_offload(constraints, graph), graph, None)
+    return Problem(graph, mesh, hardware, options, constraints.storage, traced.batched(options), offload=offload)
+
+
+def simulator_for(constraints: Constraints, mesh: Mesh) -> Simulator:
+    return Simulator(mesh, constraints.options, constraints.hardware.device, constraints.resident)
+
+
+def _required_offload(constraints: Constraints, graph: Graph) -> Offload:
+    return offload_of(constraints.options.offload, graph) | (constraints.committed or Commitments()).offload
+
+
+def _split_graph(traced: Traced, candidate: Candidate, committed: Commitments | None) -> tuple[Graph, int]:
+    """The graph of one microbatch, and how many regions with matmuls it was cut to have."""
+    splitter = traced.splitter
+    sizes = splitter.sizes(candidate.microbatches, math.prod(candidate.mesh))
+    regions = candidate.stages * candidate.virtual_stages if candidate.stages > 1 else 0
+    regions = committed.least_regions if committed else regions
+    try:
+        return splitter.graph(sizes, sizes[0], regions, candidate.holds_weights), regions
+    except CannotSplit:
+        if not committed:
+            raise
+    return splitter.graph(sizes, sizes[0], 0, candidate.holds_weights), 0  # as for the call of a small submodule
+
+
+def _pipeline(traced: Traced, constraints: Constraints, candidate: Candidate, graph: Graph) -> Pipeline:
+    stages, owners = candidate.stages, constraints.committed.owners if constraints.committed else {}
+    if stages == 1 or owners:
+        spans = spans_around(graph, owners, stages)
+    else:
+        hardware, cap = constraints.hardware, constraints.cap
+        if candidate.is_smallest:  # the stages get equal state
+            hardware, cap = with_fixed_rates(hardware), 1
+        costs = Costs(graph, candidate.mesh, hardware, fuses=False)
+        spans = balanced_spans(graph, costs, constraints.options, stages, candidate.virtual_stages, cap)
+    owners = {x.name: owners.get(x.name, spans[region] % stages) for x, region in first_readers(graph).items()}
+    if traced.has_its_loss and can_run_early(graph):
+        passes = Passes.EARLY
+    else:
+        passes = Passes.KEPT if candidate.keeps_activations else Passes.AGAIN
+    return Pipeline(stages, spans, owners, candidate.schedule, passes)

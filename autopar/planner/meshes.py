@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 
 from autopar.analysis.cost import all_to_all_seconds, flops
@@ -10,7 +10,7 @@ from autopar.analysis.rules import Factor, operator_of, rule_of
 from autopar.analysis.strategies import split_call
 from autopar.analysis.weights import weights as weights_of
 from autopar.ir.decisions import Split
-from autopar.ir.graph import Call, Graph
+from autopar.ir.graph import Call, Graph, Node
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Shard
 from autopar.ir.mesh import Mesh
@@ -20,7 +20,7 @@ HOPELESS = 1.3
 FURTHER_AXIS = 1.03
 """What the estimate charges for each axis, as the solver takes them one at a time and may miss the best plan."""
 
-Work = Counter[tuple[Call, tuple[bool, ...]]]
+Matmuls = Counter[tuple[Call, tuple[bool, ...]]]
 """Matmuls, convolutions and attention, with which of their tensors are weights or weights' gradients."""
 
 
@@ -37,31 +37,31 @@ def by_node(devices: int, hardware: Hardware) -> Mesh:
     return (devices // together, together) if 1 < together < devices else (devices,)
 
 
-def promising(graph: Graph, devices: int, hardware: Hardware, is_allowed: Callable[[Mesh], bool]) -> list[Mesh]:
+def promising(matmuls: Matmuls, devices: int, hardware: Hardware, is_allowed: Callable[[Mesh], bool]) -> list[Mesh]:
     """The best by the estimate, then the two usual shapes unless they are hopeless."""
-    work = work_of(graph)
     candidates = filter(is_allowed, shapes(devices))
-    estimates = {shape: estimate(work, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
+    estimates = {shape: matmul_seconds(matmuls, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
     best = sorted(estimates, key=estimates.__getitem__)[:1]
     usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
     return list(dict.fromkeys([*best, *(s for s in usual if estimates[s] <= HOPELESS * estimates[best[0]])]))
 
 
-def work_of(graph: Graph) -> Work:
+def matmuls_of(graph: Graph, counts: Mapping[Node, int]) -> Matmuls:
+    """`counts` has one node of each kind, with its number of repeats."""
     weights = weights_of(graph)
     sizes = {tuple(sorted(node.results[0].type.shape)) for node in graph.parameters.values()}
-    work: Work = Counter()
-    for node in graph.nodes:
+    found: Matmuls = Counter()
+    for node, count in counts.items():
         if node.call and flops(node.call):
             gradients = (":grad." in node.name and tuple(sorted(type.shape)) in sizes for type in node.call.results)
-            work[node.call, (*(use.value in weights for use in node.uses), *gradients)] += 1
-    return work
+            found[node.call, (*(use.value in weights for use in node.uses), *gradients)] += count
+    return found
 
 
-def estimate(work: Work, mesh: Mesh, hardware: Hardware) -> float:
+def matmul_seconds(matmuls: Matmuls, mesh: Mesh, hardware: Hardware) -> float:
     """Each node takes its own best strategy, and pays for sending each tensor that an axis does not shard."""
     total = 0.0
-    for (call, are_weights), count in work.items():
+    for (call, are_weights), count in matmuls.items():
         factors = [None, *(factor for factor in rule_of(call).factors if factor.size)]
         options = (splits for splits in product(factors, repeat=len(mesh)) if _divides(call, splits, mesh))
         total += count * min(_seconds(call, are_weights, splits, mesh, hardware) for splits in options)

@@ -11,9 +11,13 @@ from autopar.ir.layout import by_rows, show_layout
 from autopar.ir.options import Options
 from autopar.passes.traced import Traced
 from autopar.planner.bind import unbound
-from autopar.planner.evaluator import Predictor
+from autopar.planner.constraints import Constraints
+from autopar.planner.describe import describe
+from autopar.planner.evaluator import Evaluator
+from autopar.planner.fit import Fitter
 from autopar.planner.plan import Plan
 from autopar.planner.transfer import transfer
+from autopar.solver.rounds import Solution
 
 MAX_GROWTH = 4
 """Inputs this many times larger than a plan was made for are worth a solve of their own."""
@@ -36,10 +40,12 @@ def reuse(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resi
             return None
         decisions = transfer(earlier, graph, _resized(plan, traced))
 
-    predictor = Predictor(traced, plan.stage_mesh, hardware, options, None, resident)
-    if (fitted := predictor.with_loops(predictor.adopt(plan, decisions))) is None:
+    constraints = Constraints(plan.mesh.shape, hardware, options, resident=resident)
+    fitter = Fitter(Evaluator.like(traced, constraints, plan, decisions))
+    looped = fitter.with_loops(Solution(decisions, plan.predicted.solver_gap), fitter.chunks, fitter.cap)
+    if not looped.fits:
         return None
-    found = predictor.describe(fitted.decisions, plan.predicted.solver_gap)
+    found = describe(looped)
     is_as_good = _work(found) <= (1 + MAX_LOSS) * _work(plan) and _waiting(found) <= _waiting(plan) + MAX_LOSS
     return found if is_unchanged or is_as_good else None
 

@@ -19,15 +19,15 @@ SHARPNESS = 6
 """The sum of this power of the spans' times is near their maximum, and also evens out the others."""
 
 
+def seconds_unsplit(node: Node, costs: Costs) -> float:
+    """A node's time on one device, which is what `costs` is for."""
+    return costs.compute(node, Strategy((None,), ((R,),) * len(node.uses), ((R,),) * len(node.results)))
+
+
 def seconds_alone(graph: Graph, hardware: Hardware, options: Options) -> list[float]:
     """Of each region's forward and backward pass, on one device."""
     costs = Costs(graph, (1,), hardware, options.backend == "inductor")
-
-    def seconds(node: Node) -> float:
-        whole = Strategy((None,), ((R,),) * len(node.uses), ((R,),) * len(node.results))
-        return costs.compute(node, whole) * graph.share_of(node)
-
-    return [sum(map(seconds, region.nodes)) for region in graph.regions]
+    return [sum(seconds_unsplit(x, costs) * graph.share_of(x) for x in region.nodes) for region in graph.regions]
 
 
 def first_readers(graph: Graph) -> dict[Node, int]:

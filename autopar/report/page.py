@@ -34,6 +34,7 @@ def page(plan: PlanData) -> str:
         _tag("h1", title),
         _tag("p", f"{inputs}. {totals} {report.gap(plan)}"),
         *((_tag("h2", "Beside hand-written layouts"), _table(*report.comparison(plan))) if plan.baselines else ()),
+        *((_tag("h2", "The search"), _candidates(plan)) if plan.candidates else ()),
         *((_tag("h2", "Experts"), _table(*report.experts(plan))) if plan.experts else ()),
         *((_tag("h2", "Microbatches"), _tag("p", sentence)) if (sentence := report.pipeline(plan)) else ()),
         *((_table(*report.stages(plan)), _timeline(plan)) if plan.stages > 1 else ()),
@@ -75,6 +76,11 @@ def _bars(amounts: Mapping[str, float], show: Any) -> Element:
         [kind, show(x), _tag("div", kind="bar", style=f"width: {220 * x / ranked[0][1]:.0f}px")] for kind, x in ranked
     )
     return _table([], bars)
+
+
+def _candidates(plan: PlanData) -> Element:
+    summary = _tag("summary", f"{len(plan.candidates)} candidates, of which it chose: {plan.candidates[0]}")
+    return _tag("details", summary, _table(*report.candidates(plan.candidates)))
 
 
 def _memory(plan: PlanData) -> Element:

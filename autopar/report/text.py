@@ -10,10 +10,13 @@ from operator import itemgetter
 from autopar.errors import UsageError
 from autopar.ir.mesh import show_mesh
 from autopar.ir.pins import matches
-from autopar.ir.plan import BaselineEntry, ChunkEntry, NodeEntry, PlanData, RegionEntry
+from autopar.ir.plan import BaselineEntry, CandidateEntry, ChunkEntry, NodeEntry, PlanData, RegionEntry
 from autopar.ir.units import show_bytes, show_seconds
 
 LEGEND = "Layouts give each mesh axis: R replicated, P partial sums, Sd sharded on dim d, Sd/k within each k-th of it."
+
+CANDIDATES = 5
+"""How many the text lists."""
 
 _PASSES = {
     "early": " Their backward passes run in the call.",
@@ -36,6 +39,7 @@ def report(plan: PlanData) -> str:
     sections = [
         _totals(plan),
         _table(*comparison(plan)) if plan.baselines else (),
+        _candidates(plan),
         _pipeline(plan),
         filter(None, [offload(plan)]),
         _collectives(plan),
@@ -96,6 +100,16 @@ def comparison(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     )
 
 
+def candidates(entries: Sequence[CandidateEntry]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a table of the search's candidates."""
+    rows = []
+    for entry in entries:
+        time = show_seconds(entry.step_time) if entry.step_time is not None else ""
+        memory = show_bytes(entry.peak_memory) if entry.peak_memory is not None else ""
+        rows.append([str(entry), show_seconds(entry.estimate), time, memory, entry.outcome])
+    return ["Candidate", "estimate", "time", "memory", ""], rows
+
+
 def experts(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     """The header and rows of a table of the layers of experts. Neighbours that are alike share a row."""
     rows = []
@@ -147,6 +161,13 @@ def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
         busy = (sum(predicted.ends) - sum(predicted.starts)) / max(plan.step_time, 1e-12)
         rows.append([str(stage), "; ".join(own), f"{count:,}", f"{busy:.0%}", show_bytes(predicted.peak_memory)])
     return ["Stage", "regions", "parameters", "busy", "memory"], rows
+
+
+def _candidates(plan: PlanData) -> Iterator[str]:
+    if plan.candidates:
+        yield from _table(*candidates(plan.candidates[:CANDIDATES]))
+    if others := len(plan.candidates[CANDIDATES:]):
+        yield f"`plan.candidates` and the HTML page have {others} more."
 
 
 def _pipeline(plan: PlanData) -> Iterator[str]:

@@ -7,25 +7,25 @@
     A conversion is paid for once per phase, however many read it       _route
     Backward may read a copy that forward converted and held            _route
     What backward reads from forward is kept, unless it is recomputed   _keep
-    Gathers and gradient reductions hide behind their phase's compute  _hide
+    Gathers and gradient reductions hide behind a neighbouring phase   exposed
+    State and activations may wait off the device                       offloading.py
     At every point of the step, live bytes are within the cap           liveness.py
 
 The objective is the step's time, in seconds. With microbatches it is the time for one of them, on all stages together.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 from autopar.analysis.compression import is_compressible
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.rules import is_recomputable
 from autopar.analysis.strategies import read_through, tied_to
-from autopar.analysis.weights import is_gradient, unreduced
+from autopar.analysis.weights import is_gradient, is_weights_gradient, unreduced
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
-from autopar.ir.layout import Layout
+from autopar.ir.layout import Layout, P
 from autopar.schedule.timing import stepping
 from autopar.solver.choices import Choices
 from autopar.solver.linear import ZERO, Linear, Model, total
@@ -35,6 +35,7 @@ from autopar.solver.restrictions import Restrictions
 Shares = dict[Layout, Linear]
 """For each layout, 1 if a value has it."""
 Flow = dict[tuple[Layout, Layout], Linear]
+ByPhase = Mapping[int, list[Linear]]
 
 SIMPLER = 2e-4
 """Near-ties go to the earlier strategy and to keeping less. This share of a node's time is a near-tie."""
@@ -65,13 +66,18 @@ class IntegerProgram:
         """Unless `exact`, a region may recompute and hold in part, as if some of its repeats did."""
         self.problem, self.twins, self.choices = problem, twins, choices
         self._restrictions, self._graph, self._costs = restrictions, problem.graph, problem.costs
-        self._recomputes, self._exact = recomputes, exact
+        self._recomputes, self.is_exact = recomputes, exact
         self.model = Model()
         self._times: list[Linear] = []
-        self._overlap, self._exchanged = overlap, problem.exchanged if overlap else frozenset()
+        self._overlap, self.exchanged = overlap, problem.exchanged if overlap else frozenset()
+        """The values whose collectives run beside a neighbouring phase."""
         self._computing: dict[int, list[Linear]] = defaultdict(list)
-        self._exchanging: dict[int, list[Linear]] = defaultdict(list)
-        """Parts of the time, by phase."""
+        self._gathering: dict[int, list[Linear]] = defaultdict(list)
+        self._reducing: dict[int, list[Linear]] = defaultdict(list)
+        """Seconds by leading phase: of compute, of gathering weights, and of reducing their gradients."""
+        self._summing: dict[int, list[Linear]] = defaultdict(list)
+        self._weight_gradients: dict[int, list[Linear]] = defaultdict(list)
+        """Of backward's collectives on partial sums, and of the matmuls that are put off to run beside them."""
         self._penalties: list[Linear] = []
         self._ranks: list[Linear] = []
         self._bytes: list[Linear] = []
@@ -92,7 +98,8 @@ class IntegerProgram:
             self._route_region(region)
         self._keep()
 
-        self.time = total(chain(self._times, *self._computing.values(), *self._exchanging.values())) - self._hide()
+        waiting = self.exposed(self._gathering, self._reducing) - self._hidden(self._summing, self._weight_gradients)
+        self.time = total([*self._times, *map(total, (*self._computing.values(), *self._summing.values())), waiting])
         self.penalty = total(self._penalties)
         per_node, per_byte = self.least_time / len(twins.node), 1 / problem.hardware.memory_bandwidth
         self.preference = (total(self._ranks) * per_node + total(self._bytes) * per_byte) * SIMPLER
@@ -101,22 +108,22 @@ class IntegerProgram:
         def picked(options: Sequence[Linear]) -> int:
             return max(range(len(options)), key=lambda i: options[i].at(solution))
 
-        strategies = {node: self.choices[node][picked(self.chosen[twin])] for node, twin in self.twins.node.items()}
+        picks = {node: picked(options) for node, options in self.chosen.items()}
+        strategies = {node: self.choices[node][picks[twin]] for node, twin in self.twins.node.items()}
         again = {node for node, options in self.redone.items() if total(options).at(solution) > 0.5}
-        held = frozenset(
-            Copy(region, value, layout)
-            for region in range(len(self._graph.regions))
-            for value, route in self.routes_of(region).items()
-            for layout, share in route.held.items()
-            if share.at(solution) > 0.5
-        )
         recompute = frozenset(node for node, twin in self.twins.node.items() if twin in again)
+        held = frozenset(self._held(solution))
         return replace(self.problem.blank, strategies=strategies, recompute=recompute, held=held, overlap=self._overlap)
 
-    def routes_of(self, region: int) -> dict[Value, Route]:
-        leader = self.twins.region[region]
-        pairs = zip(self._values_read(region), self._values_read(leader), strict=True)
-        return {value: self.routes[leader, slot, self.twins.value[value]] for value, slot in pairs}
+    def route(self, region: int, value: Value) -> Route:
+        """How a region, leading or not, reads a value."""
+        leader, inputs = self.twins.region[region], self._graph.regions[region].inputs
+        twin = self.twins.value[value]
+        slot = self._graph.regions[leader].inputs[inputs.index(value)] if value in inputs else twin
+        return self.routes[leader, slot, twin]
+
+    def values_read(self, region: int) -> list[Value]:
+        return list(dict.fromkeys(use.value for node in self._graph.regions[region].nodes for use in node.uses))
 
     def made(self, value: Value, again: bool = False) -> Shares:
         node = self.twins.node[self._graph.producer[value]]
@@ -131,6 +138,36 @@ class IntegerProgram:
         """The bytes of what a sink returns."""
         options = zip(self.choices[sink], self.chosen[self.twins.node[sink]], strict=True)
         return self.size(sink.uses[0], _shares((strategy.operands[0], option) for strategy, option in options))
+
+    def exposed(self, early: ByPhase, late: ByPhase) -> Linear:
+        """The seconds of one link's transfers that no compute hides.
+
+        A phase's `early` transfers run beside the phase before it, and its `late` ones beside the next.
+        """
+        twins, middle, beside = self.twins, len(self._graph.regions), defaultdict(list)
+        for step, transfers in ((-1, early), (1, late)):
+            for phase, parts in transfers.items():
+                own = twins.phases_like(phase)
+                passes = range(middle) if phase < middle else range(middle, 2 * middle)
+                for leader, count in Counter(twins.phase[x + step] for x in own if x + step in passes).items():
+                    beside[leader].append(total(parts) * (count / len(own)))
+        everything = total(map(total, (*early.values(), *late.values())))
+        return everything - self._hidden(beside, self._computing)
+
+    def switch(self, region: int) -> Linear:
+        """A new yes-or-no variable of a leading region. In the first round, it is a share of the repeats."""
+        is_alone = len(self.twins.groups[region]) == 1 and self.problem.is_small
+        return self.model.variable(binary=self.is_exact or is_alone)
+
+    def _hidden(self, transfers: ByPhase, work: ByPhase) -> Linear:
+        """The seconds of the transfers that each phase's work hides."""
+        hidden, unit = [], self.least_time / 100
+        for phase, parts in transfers.items():
+            if hideable := total(parts) * self.problem.hardware.overlap:
+                hidden.append(self.model.variable())
+                self.model.at_most(hidden[-1], hideable * (1 / unit))
+                self.model.at_most(hidden[-1], total(work.get(phase, ())) * (1 / unit))
+        return total(hidden) * unit
 
     def _leader(self, node: Node) -> Node | None:
         """The node whose choice decides this one's."""
@@ -149,13 +186,10 @@ class IntegerProgram:
                 stepping(node, x.results[0], self._costs, self.problem.options, self.problem.offload)
                 for x in strategies
             ]
-        if node.name in self.problem.offload.parameters:  # it is fetched twice, and its gradient is stashed
-            sizes = (local_bytes(node.type, x.results[0], self.problem.mesh) for x in strategies)
-            times = [
-                time + 3 * size / self.problem.hardware.host_bandwidth for time, size in zip(times, sizes, strict=True)
-            ]
         parts = self._times if node in self.problem.trained else self._computing[self._graph.phase[node]]
-        parts += [option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)]
+        parts.append(total(option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)))
+        if is_weights_gradient(self._graph, node):
+            self._weight_gradients[self._graph.phase[node]].append(parts[-1])
         self.least_time += min(times) * count
 
     def _choose_recomputation(self, index: int) -> None:
@@ -166,7 +200,7 @@ class IntegerProgram:
             if not (allowed and is_recomputable(node) and wanted.intersection(node.results)):
                 continue
             wanted.update(use.value for use in node.uses)
-            self.redone[node] = self.chosen[node] if forced else [self._switch(index) for _ in self.chosen[node]]
+            self.redone[node] = self.chosen[node] if forced else [self.switch(index) for _ in self.chosen[node]]
             for strategy, first, again in zip(self.choices[node], self.chosen[node], self.redone[node], strict=True):
                 self.model.at_most(again, first)
                 seconds = self._costs.compute(node, strategy) * self.twins.count[node]
@@ -184,9 +218,12 @@ class IntegerProgram:
                     read_through(use.views, s.operands[position], self.problem.mesh).root for s in self.choices[node]
                 ]
                 reads[use.value][direction].append(_shares(zip(roots, options, strict=True)))
-        repeats = [self._values_read(repeat) for repeat in self.twins.groups[index]]
-        for slot, values in zip(self._values_read(index), zip(*repeats, strict=True), strict=True):
-            for source, count in Counter(self.twins.value[value] for value in values).items():
+        for slot in self.values_read(index):
+            if slot in region.inputs:
+                sources = Counter(self.twins.value[value] for _, value in self.twins.counterparts(index, slot))
+            else:
+                sources = Counter({slot: len(self.twins.groups[index])})
+            for source, count in sources.items():
                 self.routes[index, slot, source] = self._route(index, slot, source, count, *reads[slot])
 
     def _route(
@@ -198,22 +235,28 @@ class IntegerProgram:
         forced = self._restrictions.recomputed(region) or ()
         for layout, share in converted.items() if self._graph.producer[slot] not in forced else ():
             if any(layout in wanted for wanted in late):
-                route.held[layout] = self._switch(region)
+                route.held[layout] = self.switch(region)
                 self.model.at_most(route.held[layout], share)
         backward = [self._flow(made, wanted, route.held) for wanted in late]
         route.needs = [_shares((a, share) for (a, _), share in flow.items()) for flow in backward]
         self._bytes.append(self.size(slot, route.held) * count)
 
         def convert(flows: list[Flow], phase: int) -> Linear:
-            sizes, is_exchanged = [], slot in self._exchanged
+            sizes, is_exchanged = [], slot in self.exchanged
             readers = (node for node in self._graph.consumers[slot] if self._graph.region_of(node) == region)
             share = max(map(self._graph.share_of, readers)) if self.problem.pipeline else 1
-            times = self._exchanging[phase] if is_exchanged and share == 1 else self._times
             for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
                 shares = [flow[a, b] for flow in flows if (a, b) in flow]
                 done = shares[0] if len(shares) == 1 else self.model.largest(shares)
                 seconds = self._converting(slot, a, b, is_exchanged)
-                times.append(done * (seconds * count * share))
+                if is_exchanged and share == 1:
+                    (self._reducing if is_gradient(self._graph, slot) else self._gathering)[phase].append(
+                        done * (seconds * count)
+                    )
+                elif self._overlap and phase != region and P in a and share == 1:
+                    self._summing[phase].append(done * (seconds * count))
+                else:
+                    self._times.append(done * (seconds * count * share))
                 self._penalties.append(done * self._restrictions.forbids(slot, a, b))
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
             return total(sizes)
@@ -265,23 +308,12 @@ class IntegerProgram:
             self._times += [share * (self._costs.keeping(value, a) * count) for a, share in for_own.items()]
             self._bytes.append(total(self.kept[value]) * count)
 
-    def _hide(self) -> Linear:
-        """Really it is the neighbouring phase's compute, which among repeated blocks is the same."""
-        hidden, unit = [], self.least_time / 100
-        for phase, parts in self._exchanging.items():
-            if self._graph.region_at(phase) and (hideable := total(parts) * self.problem.hardware.overlap):
-                hidden.append(self.model.variable())
-                self.model.at_most(hidden[-1], hideable * (1 / unit))
-                self.model.at_most(hidden[-1], total(self._computing[phase]) * (1 / unit))
-        return total(hidden) * unit
-
-    def _switch(self, region: int) -> Linear:
-        return self.model.variable(
-            binary=self._exact or (len(self.twins.groups[region]) == 1 and self.problem.is_small)
-        )
-
-    def _values_read(self, region: int) -> list[Value]:
-        return list(dict.fromkeys(use.value for node in self._graph.regions[region].nodes for use in node.uses))
+    def _held(self, solution: Sequence[float]) -> Iterator[Copy]:
+        for (leader, slot, source), route in self.routes.items():
+            if layouts := [layout for layout, share in route.held.items() if share.at(solution) > 0.5]:
+                for region, value in self.twins.counterparts(leader, slot):
+                    if self.twins.value[value] is source:
+                        yield from (Copy(region, value, layout) for layout in layouts)
 
 
 def _shares(pairs: Iterable[tuple[Layout, Linear]]) -> Shares:

@@ -1,15 +1,16 @@
-"""What is to be solved."""
+"""What the integer program takes as given."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autopar.analysis.compression import compression_for
 from autopar.analysis.cost import Costs
+from autopar.analysis.offloading import feasible, offload_of
 from autopar.analysis.regions import repeats
 from autopar.analysis.weights import exchanged
-from autopar.ir.decisions import Decisions, Offload, Pipeline
+from autopar.ir.decisions import Decisions, Offload, Pipeline, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, by_rows, replicated
@@ -30,6 +31,9 @@ class Problem:
     pipeline: Pipeline | None = None
     """For a graph with microbatches. `mesh` is then one stage's."""
     offload: Offload = Offload()
+    """What must be offloaded."""
+    strategies: Mapping[Node, Strategy] | None = None
+    """If they are fixed, so that only recomputation is left to choose."""
 
     def given_layout(self, node: Node) -> Layout:
         """The layout in which the caller passes an input or gets an output. Conversions from there are the plan's."""
@@ -51,20 +55,25 @@ class Problem:
     def blocks(self) -> "Twins":
         """Regions that do the same work are split in the same way."""
         given: dict[Node, Hashable] = {node: self.given_layout(node) for node in self.graph.nodes if not node.call}
-        given |= {node: self.storage.get(node.name) for node in self.graph.parameters.values()}
+        kinds = self.offload.optimizer, self.offload.parameters, self.offloadable.parameters
+        for node in self.graph.parameters.values():
+            given[node] = self.storage.get(node.name), *(node.name in names for names in kinds)
         return Twins(self.graph, repeats(self.graph, given))
 
-    @property
-    def least_state(self) -> float:
-        """Bytes of parameters, gradients and optimizer state on a device, if they are spread as far as they may be."""
-        total = sum(node.type.nbytes * self.copies_of(node, gradients=1) for node in self.graph.parameters.values())
-        return total / self.stages / (1 if self.options.strategy == "ddp" else math.prod(self.mesh))
+    def state_ratio(self, parameter: Node) -> float:
+        """The bytes of a parameter's optimizer state over its own."""
+        itemsize = parameter.type.dtype.itemsize
+        return self.options.optimizer_bytes(itemsize) / itemsize if parameter in self.trained else 0
 
-    def copies_of(self, parameter: Node, gradients: int) -> float:
-        """How many times its own bytes stay on the device for a parameter, with so many gradients if it is trained."""
-        itemsize, is_trained = parameter.type.dtype.itemsize, parameter in self.trained
-        state = self.options.optimizer_bytes(itemsize) / itemsize * (parameter.name not in self.offload.optimizer)
-        return (1 + gradients * is_trained) * (parameter.name not in self.offload.parameters) + state * is_trained
+    @cached_property
+    def offloadable(self) -> Offload:
+        """All that could be offloaded."""
+        return feasible(offload_of("all", self.graph), self.graph, self.pipeline)
+
+    @cached_property
+    def all_bytes(self) -> float:
+        """Of all values, spread over the mesh: a scale for the memory rows."""
+        return sum(value.type.nbytes for value in self.graph.producer) / math.prod(self.mesh)
 
     @property
     def stages(self) -> int:
@@ -94,6 +103,11 @@ class Problem:
         return exchanged(self.graph)
 
     @cached_property
+    def sources(self) -> list[Node]:
+        """The parameters and the inputs."""
+        return [node for node in self.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)]
+
+    @cached_property
     def trained(self) -> frozenset[Node]:
         gradients = (self.graph.parameter_of(node) for node in self.graph.nodes if node.role is Role.GRADIENT)
         return frozenset(parameter for parameter in gradients if parameter)
@@ -113,3 +127,21 @@ class Twins:
             self.value.update(zip(node.results, twin.results, strict=True))
         self.count = {node: len(group) for leader, group in self.groups.items() for node in graph.regions[leader].nodes}
         """How many nodes each leading node stands for."""
+        forward = [self.region[index] for index in range(len(graph.regions))]
+        self.phase = [*forward, *map(graph.mirror, reversed(forward))]
+        """The leading phase that stands for each."""
+        self._graph = graph
+
+    def phases_like(self, phase: int) -> Sequence[int]:
+        """All that a leading phase stands for."""
+        group = self.groups[region := self._graph.region_at(phase)]
+        return group if phase == region else list(map(self._graph.mirror, group))
+
+    def counterparts(self, leader: int, value: Value) -> list[tuple[int, Value]]:
+        """Each region of a group, with what it has in place of a value that the leader makes or reads."""
+        graph, group = self._graph, self.groups[leader]
+        if value in (inputs := graph.regions[leader].inputs):
+            return [(region, graph.regions[region].inputs[inputs.index(value)]) for region in group]
+        producer = graph.producer[value]
+        position, result = graph.regions[leader].nodes.index(producer), producer.results.index(value)
+        return [(region, graph.regions[region].nodes[position].results[result]) for region in group]

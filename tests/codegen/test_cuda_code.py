@@ -24,7 +24,8 @@ from autopar.ir.layout import local_shape
 from autopar.ir.options import Options
 from autopar.ops import buckets
 from autopar.ops.matmuls import add_matmul_
-from autopar.planner.solving import make_plan
+from autopar.planner.constraints import Constraints
+from autopar.planner.search import search
 from tests.models import gpt2, llama, text
 from tests.programs import program_of, schedule_of
 
@@ -34,7 +35,7 @@ attention = importlib.import_module("autopar.ops.sdpa")
 def test_emitted_graphs_run_on_the_target_device():
     model, options = gpt2(resid_pdrop=0.1), Options(strategy="tp", recompute="full", precision="bf16", backend="eager")
     traced, _ = trace(model, model.forward, Arguments.of((), (), text()), current_mode(options, "cuda", grad=True))
-    plan = make_plan(traced, (2,), PRESETS["h100"], options)
+    plan = search(traced, Constraints((2,), PRESETS["h100"], options))
     program = program_of(traced.graph, plan, Place((2,), (1,), ("group",), "cuda"), torch.device("cuda", 0))
     types = {
         node.port: node.results[0].type for node in traced.graph.nodes if node.role in (Role.PARAMETER, Role.INPUT)
@@ -85,7 +86,7 @@ def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole
         batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(2, 300, dtype=torch.int64))
     options = Options(precision="bf16")
     traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
-    plan = make_plan(traced, (1,), PRESETS["h100"], options)
+    plan = search(traced, Constraints((1,), PRESETS["h100"], options))
     tasks = Emitter(Place.first((1,), "cuda"), "inductor").emit(schedule_of(traced.graph, plan))
     emitted = [routine.code for task in tasks.values() for routine in task]
     codes = [code for each in emitted for code in (each.bodies.values() if hasattr(each, "bodies") else [each])]
@@ -106,7 +107,7 @@ def calls_of_a_step(layers):
         batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(16, 2048, dtype=torch.int64))
     options = Options(precision="bf16", strategy="fsdp")
     traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
-    plan = make_plan(traced, (8,), PRESETS["h100"], options)
+    plan = search(traced, Constraints((8,), PRESETS["h100"], options))
     program = program_of(traced.graph, plan, Place.first((8,), "cuda"), torch.device("cuda", 0))
     steps = (program.forward, program.backward(frozenset()))
     routines = [step.get_submodule(node.target) for step in steps for node in step.graph.find_nodes(op="call_module")]

@@ -59,7 +59,7 @@ def test_a_failed_save_leaves_the_old_file(plan, tmp_path):
 
 
 def trains_without_solving(path):
-    with mock.patch("autopar.planner.search.solve", side_effect=AssertionError("it solved")):
+    with mock.patch("autopar.solver.linear.optimize", side_effect=AssertionError("it solved")):
         compiled, plain = pair(Stack(), plan=path)
         assert_same_step(compiled, plain, torch.randn(4, 8))
     assert compiled.plan == autopar.Plan.load(path)

@@ -15,11 +15,13 @@ from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Decisions
 from autopar.ir.options import Options
-from autopar.planner.evaluator import Predictor
-from autopar.planner.solving import make_plan
+from autopar.planner.candidates import Candidate
+from autopar.planner.constraints import Constraints
+from autopar.planner.evaluator import Evaluator
+from autopar.planner.search import search
 from autopar.solver.choices import Chooser
-from autopar.solver.problem import Problem
 from autopar.solver.restrictions import Restrictions
+from autopar.solver.rounds import Solution
 from tests.models import Lambda, Stack, llama
 
 GPU = autopar.Hardware(
@@ -175,10 +177,10 @@ SMALL_MODELS = {
 }
 
 
-def every_plan(traced, mesh, hardware, options):
+def every_plan(traced, constraints):
     """Every choice of a strategy for each node."""
-    graph = traced.graph
-    problem, predictor = Problem(graph, mesh, hardware, options, {}), Predictor(traced, mesh, hardware, options)
+    evaluator = Evaluator.of(traced, constraints, Candidate(constraints.mesh))
+    graph, mesh, problem = traced.graph, constraints.mesh, evaluator.problem
     choices = Chooser(problem, Restrictions(problem)).along(range(len(mesh)), {})
     free = [node for node in graph.nodes if not graph.parameter_of(node)]
     for picked in itertools.product(*(choices[node] for node in free)):
@@ -186,7 +188,7 @@ def every_plan(traced, mesh, hardware, options):
         for node in graph.nodes:
             if parameter := graph.parameter_of(node):
                 strategies[node] = boundary(node, mesh, strategies[parameter].results[0])
-        yield predictor, Decisions(mesh, strategies, overlap=True)
+        yield evaluator(Solution(Decisions(mesh, strategies, overlap=True)))
 
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
@@ -195,10 +197,7 @@ def test_the_solver_matches_exhaustive_search(name, rows, inner, columns):
     with torch.device("meta"):
         model, x = Lambda(SMALL_MODELS[name], w=nn.Parameter(torch.empty(inner, columns))), torch.empty(rows, inner)
     traced, _ = trace(model, model.forward, Arguments.of(["x"], [x], {}), Mode(grad=True))
-    hardware, options = replace(GPU, flops=1e12), Options(backend="eager")
-    times = [
-        sum(predictor.timing(decisions).kinds.values())
-        for predictor, decisions in every_plan(traced, (2,), hardware, options)
-    ]
+    constraints = Constraints((2,), replace(GPU, flops=1e12), Options(backend="eager"))
+    times = [plan.seconds for plan in every_plan(traced, constraints)]
     assert max(times) > 1.2 * min(times)
-    assert make_plan(traced, (2,), hardware, options).step_time == pytest.approx(min(times), rel=1e-3)
+    assert search(traced, constraints).step_time == pytest.approx(min(times), rel=1e-3)

@@ -93,8 +93,8 @@ def test_the_planner_offloads_only_what_does_not_fit(tmp_path):
         model, x = Lambda(lambda m, x: m.stack(x).mean(), stack=Stack(1024, 4096, depth=8)), torch.empty(16, 1024)
     state = 16 * sum(p.numel() for p in model.parameters())
     plans = [autopar.plan(model, example_args=x, hardware="h100", memory=int(n * state)) for n in (1.5, 0.8, 0.3)]
-    assert plans[0].offload is None and not plans[1].offload.parameters
-    assert 0 < len(plans[1].offload.optimizer) < 48 and 0 < len(plans[2].offload.parameters) < 48
+    assert plans[0].offload is None
+    assert 0.2 * state < plans[1].offload.host_memory < 0.5 * state < plans[2].offload.host_memory < 0.95 * state
     assert plans[0].step_time < plans[1].step_time < plans[2].step_time
     assert autopar.Plan.from_json(plans[2].to_json()) == plans[2] and "Offloaded to the host's memory" in str(plans[2])
     with pytest.raises(autopar.InfeasibleError, match="With offload_to=<a folder> about"):

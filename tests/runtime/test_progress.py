@@ -20,4 +20,4 @@ def test_long_work_shows_on_a_terminal(is_terminal, patience, is_shown, capsys):
         mock.patch.object(logging.root, "handlers", []),
     ):
         autopar.plan(Stack(), 2, example_args=torch.ones(4, 8), hardware="h100")
-    assert ("solving for the mesh" in capsys.readouterr().err) == is_shown
+    assert ("solving for mesh" in capsys.readouterr().err) == is_shown

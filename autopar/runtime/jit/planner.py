@@ -28,7 +28,7 @@ from autopar.ir.options import Options
 from autopar.ir.pins import Storage
 from autopar.passes.traced import Traced
 from autopar.planner.by_batch import split_by_batch
-from autopar.planner.constraints import Settled
+from autopar.planner.constraints import Commitments
 from autopar.planner.plan import Plan
 from autopar.planner.reuse import reuse
 from autopar.planner.solving import complete_plan, make_plan, problem_key, smallest_if_need_be
@@ -51,7 +51,7 @@ class Planner:
         """The world's mesh gets its final shape with the first plan."""
         self._mesh, self._storage, self._stated = settings.mesh, settings.pins, settings.hardware
         self._has_run = False
-        self._settled: Settled | None = None
+        self._settled: Commitments | None = None
         self.first = self.given
         """The plan that laid the parameters out, or once there is one, the first that trains."""
         self.preferred: Plan | None = None
@@ -142,7 +142,7 @@ class Planner:
 
         def solve() -> str:
             sharded = split_by_batch(traced.graph, mesh, traced.batched(options), layouts)
-            away = Offload(frozenset(settled.optimizer), frozenset(settled.parameters))
+            away = Offload(frozenset(settled.offloaded_state), frozenset(settled.offloaded_parameters))
             away |= offload_of(options.offload, traced.graph)
             return complete_plan(traced, sharded, hardware, options, resident, away).to_json()
 
@@ -168,7 +168,7 @@ class Planner:
             self._solved, self._shapes = [], shapes
 
     def _settle(self, plan: Plan) -> None:
-        self._mesh, self._storage, self._settled = plan.mesh.shape, _storage_of(plan), Settled.by(plan)
+        self._mesh, self._storage, self._settled = plan.mesh.shape, _storage_of(plan), Commitments.of(plan)
         self._shapes = {name: entry.shape for name, entry in plan.parameters.items()}
 
     def _is_meant_for(self, plan: Plan, traced: Traced) -> bool:
@@ -195,7 +195,7 @@ class Planner:
                     self._settle(self._smallest_if_need_be(training, hardware, self.options))
             resident = self._optimizer_bytes(request.state)
         for earlier in reversed(self._solved):
-            is_usable = Settled.by(earlier) == self._settled and (
+            is_usable = Commitments.of(earlier) == self._settled and (
                 options.microbatches != 1 or earlier.microbatches == 1
             )
             if plan := is_usable and reuse(earlier, traced, hardware, options, resident):
@@ -227,22 +227,22 @@ class Planner:
             if options.count_of("stages") or not self._settled:
                 raise
             log.warning("autopar: %s. The parameters leave their stages.", error)
-            return made(self._mesh, hardware, options, {}, resident, replace(self._settled, stages=1, homes={}))
+            return made(self._mesh, hardware, options, {}, resident, replace(self._settled, stages=1, owners={}))
 
     def _smallest_if_need_be(self, traced: Traced, hardware: Hardware, options: Options) -> Plan:
         return smallest_if_need_be(functools.partial(self._make, traced, hardware), options)
 
     def _optimizer_bytes(self, state: State) -> int:
         """On the fullest stage."""
-        settled, totals = self._settled or Settled(), Counter[int]()
-        away = set(settled.optimizer)
+        settled, totals = self._settled or Commitments(), Counter[int]()
+        away = set(settled.offloaded_state)
         mesh = of_a_stage(self._mesh if isinstance(self._mesh, tuple) else (self._mesh,), settled.stages)
         for name, parameter in zip(state.names[: state.parameters], state.tensors, strict=False):
             shape = local_shape(tuple(parameter.shape), stored(self._storage.get(name, ())[: len(mesh)], mesh), mesh)
             each = (parameter.requires_grad and name not in away) * self.options.optimizer_bytes(
                 parameter.dtype.itemsize
             )
-            totals[settled.homes.get(name, 0)] += int(math.prod(shape) * each)
+            totals[settled.owners.get(name, 0)] += int(math.prod(shape) * each)
         return max(totals.values(), default=0)
 
 
