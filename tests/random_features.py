@@ -68,11 +68,11 @@ def draw_plan(rng, nests, traced, constraints, *_):
     if stages * count > 1:
         candidate = Candidate(candidate.mesh, stages, count, schedule, depth, rng.random() < 0.5, rng.random() < 0.5)
 
-    def spans(graph, *_):
+    def virtual_stages(graph, *_):
         cuts = rng.sample(range(1, len(graph.regions)), stages * depth - 1)
         return tuple(sum(cut <= region for cut in cuts) for region in range(len(graph.regions)))
 
-    with mock.patch("autopar.planner.evaluator.balanced_spans", spans):
+    with mock.patch("autopar.planner.evaluator.balanced_stages", virtual_stages):
         evaluator = Evaluator.of(traced, constraints, candidate)
     graph, share = evaluator.problem.graph, rng.choice([0.6, 1])
 

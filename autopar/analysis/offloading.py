@@ -30,7 +30,7 @@ def feasible(offload: Offload, graph: Graph, pipeline: Pipeline | None) -> Offlo
     if pipeline and offload.parameters:
         users = [(node, reader) for node in graph.parameters.values() for reader in graph.consumers[node.results[0]]]
         users += [(node, sink) for sink in graph.nodes if (node := graph.parameter_of(sink))]
-        staying |= {x for x, user in users if pipeline.stage_of(graph.region_of(user)) != pipeline.homes[x.name]}
+        staying |= {x for x, user in users if pipeline.stage_of(graph.region_of(user)) != pipeline.owners[x.name]}
     known = {node.name for node in graph.parameters.values()}
     leaving = known - {node.name for node in staying if node}
     return replace(offload, optimizer=offload.optimizer & known, parameters=offload.parameters & leaving)

@@ -80,23 +80,23 @@ class Pipeline:
     """For a graph that is split into microbatches. With one stage, they just take turns."""
 
     stages: int
-    spans: tuple[int, ...]
-    """For each region, the number of the run of regions that it is in. The spans go round the stages."""
-    homes: Mapping[str, int]
+    virtual_stages: tuple[int, ...]
+    """For each region, the number of the run of regions that it is in. These runs go round the stages."""
+    owners: Mapping[str, int]
     """The stage that holds each parameter."""
     schedule: str
     passes: Passes
 
     def stage_of(self, region: int) -> int:
-        return self.spans[region] % self.stages
+        return self.virtual_stages[region] % self.stages
 
-    def spans_of(self, stage: int) -> range:
+    def virtual_stages_of(self, stage: int) -> range:
         return range(stage, self.depth * self.stages, self.stages)
 
     @property
     def depth(self) -> int:
-        """How many spans a stage has."""
-        return self.spans[-1] // self.stages + 1
+        """How many virtual stages a stage has."""
+        return self.virtual_stages[-1] // self.stages + 1
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,9 @@ class PipelineEntry:
     passes: str
     rows: tuple[int, ...]
     spans: tuple[int, ...]
+    """Each region's virtual stage."""
     homes: dict[str, int]
+    """The stage that owns each parameter."""
     holds_weights: bool
     least_regions: int
     """Regions are cut in two until this many have matmuls."""

@@ -202,13 +202,13 @@ def pipeline_entry(schedule: Schedule, timing: Timing, footprint: Footprint, reg
         work = "".join("O" if action.microbatch < 0 else action.task.computation for action, _, _ in shown)
         starts, ends = (tuple(float(f"{each[side]:.5g}") for each in shown) for side in (1, 2))
         stages.append(StageEntry(peak, work, starts, ends))
-    homes = dict(pipeline.homes)
+    owners = dict(pipeline.owners)
     return PipelineEntry(
         pipeline.schedule,
         pipeline.passes.value,
         split.sizes,
-        pipeline.spans,
-        homes,
+        pipeline.virtual_stages,
+        owners,
         split.holds_weights,
         regions,
         tuple(stages),

@@ -17,7 +17,7 @@ from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.candidates import Candidate
 from autopar.planner.constraints import Commitments, Constraints
-from autopar.planner.stages import balanced_spans, first_readers, spans_around
+from autopar.planner.stages import balanced_stages, first_readers, stages_around
 from autopar.planner.transfer import can_run_early, last_microbatch
 from autopar.schedule.instructions import Schedule
 from autopar.schedule.lower import lower, lower_abridged
@@ -164,16 +164,16 @@ def _split_graph(traced: Traced, candidate: Candidate, committed: Commitments | 
 def _pipeline(traced: Traced, constraints: Constraints, candidate: Candidate, graph: Graph) -> Pipeline:
     stages, owners = candidate.stages, constraints.committed.owners if constraints.committed else {}
     if stages == 1 or owners:
-        spans = spans_around(graph, owners, stages)
+        virtual_stages = stages_around(graph, owners, stages)
     else:
         hardware, cap = constraints.hardware, constraints.cap
         if candidate.is_smallest:  # the stages get equal state
             hardware, cap = with_fixed_rates(hardware), 1
         costs = Costs(graph, candidate.mesh, hardware, fuses=False)
-        spans = balanced_spans(graph, costs, constraints.options, stages, candidate.virtual_stages, cap)
-    owners = {x.name: owners.get(x.name, spans[region] % stages) for x, region in first_readers(graph).items()}
+        virtual_stages = balanced_stages(graph, costs, constraints.options, stages, candidate.virtual_stages, cap)
+    owners = {x.name: owners.get(x.name, virtual_stages[region] % stages) for x, region in first_readers(graph).items()}
     if traced.has_its_loss and can_run_early(graph):
         passes = Passes.EARLY
     else:
         passes = Passes.KEPT if candidate.keeps_activations else Passes.AGAIN
-    return Pipeline(stages, spans, owners, candidate.schedule, passes)
+    return Pipeline(stages, virtual_stages, owners, candidate.schedule, passes)

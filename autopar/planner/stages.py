@@ -1,4 +1,4 @@
-"""Cutting the regions into a pipeline's spans: a dynamic program that evens out their time, within their memory."""
+"""Cutting the regions into virtual stages: a dynamic program that evens out their time, within their memory."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ STATE_SHARE = 0.75
 EARLY = 0.02
 """Near-ties give less to early stages, which hold more microbatches."""
 SHARPNESS = 6
-"""The sum of this power of the spans' times is near their maximum, and also evens out the others."""
+"""The sum of this power of the virtual stages' times is near their maximum, and also evens out the others."""
 
 
 def seconds_unsplit(node: Node, costs: Costs) -> float:
@@ -36,8 +36,8 @@ def first_readers(graph: Graph) -> dict[Node, int]:
     return {node: min(map(graph.region_of, own), default=0) for node, own in readers}
 
 
-def balanced_spans(graph: Graph, costs: Costs, options: Options, stages: int, depth: int, cap: int) -> tuple[int, ...]:
-    """The span of each region."""
+def balanced_stages(graph: Graph, costs: Costs, options: Options, stages: int, depth: int, cap: int) -> tuple[int, ...]:
+    """The virtual stage of each region."""
     count, devices = len(graph.regions), math.prod(costs.mesh)
     state = [0.0] * count
     trained = {graph.parameter_of(node) for node in graph.nodes if node.role is Role.GRADIENT}
@@ -48,30 +48,34 @@ def balanced_spans(graph: Graph, costs: Costs, options: Options, stages: int, de
     sending = [costs.sending(size // devices, stages) * devices for size in _crossing(graph)]
     room, mean = STATE_SHARE * cap * devices / depth, times[-1] / (stages * depth) or 1.0
 
-    def cost(start: int, end: int, span: int) -> float:
+    def cost(start: int, end: int, virtual_stage: int) -> float:
         seconds, excess = times[end] - times[start] + sending[start], (sizes[end] - sizes[start]) / room - 1
-        seconds *= 1 + EARLY * (1 - span % stages / stages)
+        seconds *= 1 + EARLY * (1 - virtual_stage % stages / stages)
         return float((seconds / mean + 10 * max(0.0, excess)) ** SHARPNESS)
 
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
-    for span in range(stages * depth):
+    for virtual_stage in range(stages * depth):
         best = {
             end: min(
-                (total + cost(start, end, span), (*ends, end)) for start, (total, ends) in best.items() if start < end
+                (total + cost(start, end, virtual_stage), (*ends, end))
+                for start, (total, ends) in best.items()
+                if start < end
             )
-            for end in range(span + 1, count + 1)
+            for end in range(virtual_stage + 1, count + 1)
         }
     return tuple(sum(end <= region for end in best[count][1]) for region in range(count))
 
 
-def spans_around(graph: Graph, homes: Mapping[str, int], stages: int) -> tuple[int, ...]:
+def stages_around(graph: Graph, owners: Mapping[str, int], stages: int) -> tuple[int, ...]:
     """For parameters that have their stages already: each region goes where its largest one is."""
     largest: dict[int, Node] = {}
     for node, region in sorted(first_readers(graph).items(), key=lambda item: item[0].type.nbytes):
         largest.update({region: node} if graph.consumers[node.results[0]] else {})
-    wanted = (homes.get(largest[index].name) if index in largest else None for index in range(len(graph.regions)))
-    spans = accumulate(wanted, lambda span, home: span if home is None else span + (home - span) % stages, initial=0)
-    return tuple(spans)[1:]
+    wanted = (owners.get(largest[index].name) if index in largest else None for index in range(len(graph.regions)))
+    virtual_stages = accumulate(
+        wanted, lambda at, owner: at if owner is None else at + (owner - at) % stages, initial=0
+    )
+    return tuple(virtual_stages)[1:]
 
 
 def _crossing(graph: Graph) -> Sequence[int]:

@@ -75,7 +75,9 @@ def _check_regions(decisions: Decisions, graph: Graph) -> None:
         raise PlanError("the plan is damaged: it replays regions, and a plain function may run only once")
     if (pipeline := decisions.pipeline) is None:
         return
-    if len(pipeline.spans) != len(graph.regions) or (pipeline.passes is Passes.EARLY and not can_run_early(graph)):
+    if len(pipeline.virtual_stages) != len(graph.regions) or (
+        pipeline.passes is Passes.EARLY and not can_run_early(graph)
+    ):
         raise PlanError("the plan is damaged: its pipeline does not fit the model")
 
 

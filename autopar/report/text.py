@@ -148,14 +148,16 @@ def offload(plan: PlanData) -> str:
 def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     """The header and rows of a table of a pipeline's stages."""
     assert (entry := plan.pipeline) is not None
-    spans = [
-        (span, [name for _, name in run])
-        for span, run in groupby(zip(entry.spans, (x.name for x in plan.regions), strict=True), itemgetter(0))
+    virtual_stages = [
+        (at, [name for _, name in run])
+        for at, run in groupby(zip(entry.spans, (x.name for x in plan.regions), strict=True), itemgetter(0))
     ]
     rows = []
     for stage, predicted in enumerate(entry.predicted):
         own = (
-            " to ".join(dict.fromkeys((names[0], names[-1]))) for span, names in spans if span % plan.stages == stage
+            " to ".join(dict.fromkeys((names[0], names[-1])))
+            for at, names in virtual_stages
+            if at % plan.stages == stage
         )
         count = sum(math.prod(x.shape) for name, x in plan.parameters.items() if entry.homes[name] == stage)
         busy = (sum(predicted.ends) - sum(predicted.starts)) / max(plan.step_time, 1e-12)

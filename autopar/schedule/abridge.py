@@ -148,9 +148,9 @@ def _by_region(graph: Graph, decisions: Decisions) -> Iterator[Any]:
         loops[loop.phase].append((loop.size, loop.width, loop.turns, list(map(loop.splits.get, nodes))))
     # No region stands for one in another virtual stage, or in another run of nested regions.
     edges = [edge for regions in decisions.replays for edge in (regions.start, regions.stop)]
-    edges += [i + 1 for i, (a, b) in enumerate(pairwise(pipeline.spans if pipeline else ())) if a != b]
+    edges += [i + 1 for i, (a, b) in enumerate(pairwise(pipeline.virtual_stages if pipeline else ())) if a != b]
     edges.sort()
-    owners = pipeline.homes if pipeline else {}
+    owners = pipeline.owners if pipeline else {}
     for index, (region, outline) in enumerate(zip(graph.regions, outlines, strict=True)):
         yield (
             bisect.bisect(edges, index),
@@ -197,7 +197,7 @@ def _only(graph: Graph, decisions: Decisions, kept: Sequence[int]) -> tuple[Grap
         replays=tuple(
             range(bisect.bisect_left(kept, run.start), bisect.bisect_left(kept, run.stop)) for run in decisions.replays
         ),
-        pipeline=pipeline and replace(pipeline, spans=tuple(pipeline.spans[index] for index in kept)),
+        pipeline=pipeline and replace(pipeline, virtual_stages=tuple(pipeline.virtual_stages[index] for index in kept)),
         offload=Offload(
             offload.optimizer,
             offload.parameters,

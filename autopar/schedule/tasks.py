@@ -37,7 +37,7 @@ Item = Instruction | Loop
 def in_tasks(graph: Graph, decisions: Decisions, looped: Sequence[Looped]) -> dict[TaskId, Task]:
     """The step's tasks, with their instructions in segments. Collectives overlap with compute only inside a task."""
     pipeline, middle = decisions.pipeline, len(graph.regions)
-    virtual_stages = pipeline.spans if pipeline else (0,) * middle
+    virtual_stages = pipeline.virtual_stages if pipeline else (0,) * middle
     readers = Counter(local for phase in looped for item in phase for local in item.inputs)
     segments: dict[TaskId, list[Segment]] = defaultdict(list)
     joins: dict[TaskId, list[Run]] = defaultdict(list)
@@ -118,7 +118,9 @@ def _parted(phases: Sequence[Looped], graph: Graph, pipeline: Pipeline) -> tuple
     urgent: list[Looped] = list(phases)
     rest: list[Looped] = [[] for _ in phases]
     needed: set[Local] = set()
-    for _, run in groupby(range(len(phases) - 1, middle - 1, -1), lambda i: pipeline.spans[graph.region_at(i)]):
+    for _, run in groupby(
+        range(len(phases) - 1, middle - 1, -1), lambda i: pipeline.virtual_stages[graph.region_at(i)]
+    ):
         for index in (indices := list(run)):
             chosen = set()
             for item in reversed(phases[index]):
@@ -142,7 +144,7 @@ def _returns(graph: Graph, pipeline: Pipeline | None, phases: Sequence[Looped]) 
     for local in (item.outputs[0] for phase in phases for item in phase if is_sink(item)):
         node = ends[local.value.name]
         parameter = graph.parameter_of(node)
-        for stage in [pipeline.homes[parameter.name]] if pipeline and parameter else stages:
+        for stage in [pipeline.owners[parameter.name]] if pipeline and parameter else stages:
             returned[Computation.FINISH if node.role is Role.GRADIENT else Computation.RETURN, stage].append(local)
     for stage, computation in product(stages, (Computation.RETURN, Computation.FINISH)):
         yield TaskId(computation, When.AFTER, stage), Task((), returned=tuple(returned[computation, stage]))

@@ -111,7 +111,7 @@ class Liveness:
     def _add_state(self, stage: int) -> None:
         """The inputs, the stage's parameters with their optimizer state, and what the optimizer's step needs."""
         problem, offloading, end = self._problem, self._offloading, self._end
-        owners = problem.pipeline.homes if problem.pipeline else {}
+        owners = problem.pipeline.owners if problem.pipeline else {}
         sources = [node for node in problem.sources if owners.get(node.name, stage) == stage]
         for node, count in self._by_leader((node, 1) for node in sources):
             resident = self._size(node) - offloading.parameter(node)

@@ -94,10 +94,10 @@ def case(seed, mesh=(2,), hidden=(16,), accumulate=1, replays=(), offload="none"
     traced, pipeline = traced_with(hidden), None
     graph = traced.splitter.graph((4, 4, 4, 4), 4, 0, bool(seed % 2)) if stages else traced.graph
     if stages:
-        spans = tuple(index * stages // len(graph.regions) for index in range(len(graph.regions)))
-        owners = {node.name: spans[region] for node, region in first_readers(graph).items()}
+        virtual_stages = tuple(index * stages // len(graph.regions) for index in range(len(graph.regions)))
+        owners = {node.name: virtual_stages[region] for node, region in first_readers(graph).items()}
         schedule, passes = pipelining.get("schedule", "1f1b"), pipelining.get("passes", Passes.EARLY)
-        pipeline = Pipeline(stages, spans, owners, schedule, passes)
+        pipeline = Pipeline(stages, virtual_stages, owners, schedule, passes)
     offloaded = feasible(offload_of(offload, graph), graph, pipeline)
     offloaded = replace(offloaded, quiet=frozenset(range(60, 75) if offloaded else ()))
     options = Options(backend="eager", accumulate=accumulate)

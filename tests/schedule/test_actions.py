@@ -31,8 +31,8 @@ def played(stages, depth, count, schedule, passes=Passes.EARLY):
         for i, x in enumerate(own)
     }
     waits = {}
-    for (work, span, microbatch), place in at.items():
-        needs = {"F": [("F", span - 1)], "B": [("F", last), ("B", span + 1)], "W": [("B", span)]}[work]
+    for (work, virtual, microbatch), place in at.items():
+        needs = {"F": [("F", virtual - 1)], "B": [("F", last), ("B", virtual + 1)], "W": [("B", virtual)]}[work]
         waits[place] = [(at[w, s, microbatch], 0) for w, s in needs if 0 <= s <= last]
     for stage, own in enumerate(actions if passes is Passes.EARLY else ()):
         held = max(

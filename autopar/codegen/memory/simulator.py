@@ -138,7 +138,7 @@ def _ends_by_stage(schedule: Schedule) -> list[dict[Local, Node]]:
     pipeline = schedule.decisions.pipeline
     stages: list[dict[Local, Node]] = [{} for _ in range(pipeline.stages if pipeline else 1)]
     for node, local in schedule.ends.items():
-        owner = pipeline.homes.get((schedule.graph.parameter_of(node) or node).name) if pipeline else None
+        owner = pipeline.owners.get((schedule.graph.parameter_of(node) or node).name) if pipeline else None
         for own in stages if owner is None else [stages[owner]]:
             own[local] = node
     return stages

@@ -61,7 +61,7 @@ class PipelinedProgram(Program):
         self._link = functools.partial(Stage, stage=stage, emitter=emitter, linker=linker, channels=channels)
         self._stages: dict[frozenset[int], Stage] = {}
         if pipeline.stages > 1:
-            whole, owners = replicated(plan.mesh.shape), (pipeline.homes[x.name] for x in self._parameters())
+            whole, owners = replicated(plan.mesh.shape), (pipeline.owners[x.name] for x in self._parameters())
             self.layouts = [(OnStage(at), *x)[: len(whole)] for at, x in zip(owners, self.layouts, strict=True)]
             self.input_layouts = dict.fromkeys(self.input_layouts, whole)
             self.output_layouts = [whole] * len(self.outputs)

@@ -35,7 +35,7 @@ def actions_of(pipeline: Pipeline, count: int, stage: int) -> list[Action]:
     """A stage's actions in order, for `count` microbatches. Some may name tasks that have nothing to do."""
 
     def once(computation: Computation, *whens: When) -> Iterator[Action]:
-        own = pipeline.spans_of(stage)[:: 1 if computation is Computation.FORWARD else -1]
+        own = pipeline.virtual_stages_of(stage)[:: 1 if computation is Computation.FORWARD else -1]
         for when in whens:
             yield from (Action(TaskId(computation, when, each)) for each in ([0] if when is When.SHARED else own))
 
@@ -74,7 +74,7 @@ def _ahead(pipeline: Pipeline, count: int, stage: int) -> int:
 
 def _mixed(pipeline: Pipeline, count: int, stage: int) -> Iterator[Action]:
     """The actions of the microbatches, with forward and backward in alternation."""
-    own, groups = pipeline.spans_of(stage), _groups(pipeline, count)
+    own, groups = pipeline.virtual_stages_of(stage), _groups(pipeline, count)
 
     def every(computation: Computation, order: range) -> list[Action]:
         return [Action(TaskId(computation, When.EACH, at), each) for group in groups for at in order for each in group]

@@ -202,7 +202,7 @@ def _makers(schedule: Schedule, pipeline: Pipeline) -> dict[Local, tuple[BundleK
     makers: dict[Local, tuple[BundleKind, TaskId]] = {}
     for node, local in schedule.ends.items():
         if node.role is Role.PARAMETER:
-            makers[local] = BundleKind.PARAMETER, _START._replace(virtual_stage=pipeline.homes[node.name])
+            makers[local] = BundleKind.PARAMETER, _START._replace(virtual_stage=pipeline.owners[node.name])
         elif node.results:
             makers[local] = (
                 BundleKind.GIVEN,
