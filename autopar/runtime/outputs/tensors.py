@@ -31,6 +31,7 @@ from autopar.passes.calls import with_defaults
 from autopar.passes.rewrites import REWRITES
 from autopar.runtime import boundary
 from autopar.runtime.checksums import checksum_of
+from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.outputs.lending import Lender, Output
 from autopar.runtime.outputs.parts import Local, Operation
 from autopar.runtime.parameters.operators import Kind, facts_of
@@ -52,23 +53,18 @@ class _Recipe:
         return self.make()
 
 
-class SplitTensor(Tensor):
+class SplitTensor(Gatherable):
     """An output, or a result of one, of which this rank has a part. It gives what the whole tensor would."""
 
     _living: "weakref.WeakValueDictionary[int, SplitTensor]" = weakref.WeakValueDictionary()
     _state: tuple[Local, _Recipe] | Tensor
     _has_aliases = True
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(cls, like: Tensor, local: Local, recipe: _Recipe) -> "SplitTensor":
         tensor: SplitTensor = _torch.wrapper(cls, like, local.part.device)
         tensor._state, cls._living[id(tensor)] = (local, recipe), tensor
         _torch.refuse_pointers(tensor)
         return tensor
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -79,12 +75,6 @@ class SplitTensor(Tensor):
         """The whole tensor. Gradients flow back through it."""
         return boundary.mapped(self, _whole, lambda grad: grad)
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.plain().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return _whole(self).tolist()
-
     def data_ptr(self) -> int:
         return _whole(self).data_ptr()
 
@@ -93,9 +83,6 @@ class SplitTensor(Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.plain().__dlpack__(*args, **kwargs)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self.plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _whole(self).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)

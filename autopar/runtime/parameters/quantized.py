@@ -26,9 +26,6 @@ class Quantized(Spread):
         share.packed_tensors[id(tensor)] = tensor
         return tensor
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @property
     def codec(self) -> Any:
         return self.share.codec

@@ -25,6 +25,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
+from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
 from autopar.runtime.parameters.history import history_after, meet_over
@@ -39,14 +40,12 @@ aten = torch.ops.aten
 Step = Callable[[Tensor], Tensor]
 
 
-class Spread(Tensor):
-    """A sharded tensor or a view of one. Here are the methods that would read a plain tensor's memory directly."""
+class Spread(Gatherable):
+    """A sharded tensor or a view of one."""
 
     share: Share
     steps: tuple[Step, ...] = ()
     """The views that lead from the whole of the share to this tensor."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -58,22 +57,13 @@ class Spread(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """Read-only, since a write to it could not reach the shards."""
-        array = self._plain().numpy(force=force).copy()
+        array = super().numpy(force=force).copy()
         array.flags.writeable = False
         return array
 
-    def tolist(self) -> Any:
-        return self._plain().tolist()
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def __format__(self, spec: str) -> str:
-        return format(self._plain(), spec)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file gets the whole tensor. It waits in the CPU's memory, as a pickler keeps all that it has seen."""
-        return self._plain("cpu").__reduce_ex__(protocol)
+        return self.plain("cpu").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = self.detach().clone().requires_grad_(self.requires_grad)
@@ -94,7 +84,7 @@ class Spread(Tensor):
 
     storage = untyped_storage
 
-    def _plain(self, device: str | None = None) -> Tensor:
+    def plain(self, device: str | None = None) -> Tensor:
         whole = self.detach().full_tensor().to(device or self.device)  # type: ignore[attr-defined]
         is_parameter = isinstance(self, nn.Parameter)
         return nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
@@ -105,9 +95,6 @@ class View(Spread):
         view: View = _torch.wrapper(cls, like, share.device)
         view.share, view.steps = share, steps
         return view
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
 
 class Missing:
@@ -128,9 +115,6 @@ class Sharded(Spread):
         tensor: Self = _torch.wrapper(kind, share.form.like(share.held.dtype), share.device)
         tensor.share = share
         return tensor
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
     @property
     def _local_tensor(self) -> Tensor:

@@ -1,0 +1,35 @@
+"""The base of the tensors that the ranks hold in parts, and that a script may treat as whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Gatherable(Tensor):
+    """A tensor without memory of its own, which is gathered for whatever cannot run on each rank's part.
+
+    A subclass handles operators in `__torch_dispatch__`. The methods here are those that would read a plain tensor's
+    memory without one.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __init__(self, *_: Any) -> None:
+        """It is complete after `__new__`."""
+
+    def plain(self) -> Tensor:
+        """The whole of it as an ordinary tensor, which reads and prints as this one should."""
+        raise NotImplementedError
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.plain().tolist()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec)
