@@ -25,6 +25,10 @@ class PlanError(AutoparError):
     """A plan is damaged, from a newer format, or for another model or mesh."""
 
 
+class NeedsStaticShapes(PlanError):
+    """No one plan holds for all values of a graph's symbolic sizes. The call is then compiled for its own sizes."""
+
+
 class InfeasibleError(AutoparError):
     """No plan fits the memory cap. `min_memory` is a cap, in bytes, that one does fit."""
 

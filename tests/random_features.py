@@ -111,7 +111,7 @@ def check_random_features(mesh, seed, nests=False, **fixed):
         given = options | folder | {"backend": "eager", "optimizer": 8}
 
         def planned():
-            with mock.patch("autopar.planner.solving.search", lambda *args, **_: draw_plan(rng, nests, *args)):
+            with mock.patch("autopar.compiler.planning.search", lambda *args, **_: draw_plan(rng, nests, *args)):
                 return autopar.plan(twin, mesh, example_kwargs=example, hardware=hardware, **given).to_json()
 
         plan = autopar.Plan.from_json(join(mesh, "cpu").from_first(planned))

@@ -12,6 +12,7 @@ from torch import nn
 import autopar
 from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.strategies import boundary, read_through, with_ties
+from autopar.compiler.planning import Planner
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
 from autopar.frontend.structure import Arguments
@@ -23,7 +24,6 @@ from autopar.planner.chunk_growth import loops_around
 from autopar.planner.constraints import Constraints
 from autopar.planner.describe import describe
 from autopar.planner.evaluator import Evaluator
-from autopar.runtime.jit.planner import Planner
 from autopar.schedule.loops import Wiring
 from autopar.schedule.order import order
 from autopar.solver.choices import Chooser
@@ -188,7 +188,7 @@ def check_random_lengths(layers, batch, lengths, mesh, seed):
     """Every plan that is asked for is a random one. Returns how many programs the lengths take."""
     plain, twin = random_case(layers, seed)
     compiled, programs = autopar.compile(twin, mesh, backend="eager", hardware=SLOW_CHIPS), set()
-    with mock.patch.object(Planner, "_solve", lambda _, traced, *__: random_plan(traced, mesh, seed)):
+    with mock.patch.object(Planner, "solve", lambda _, call, traced, *__: random_plan(traced, mesh, seed)):
         for length in lengths:
             for model in (compiled, plain):
                 model.zero_grad()

@@ -16,7 +16,7 @@ log = logging.getLogger("autopar")
 
 
 class BackgroundSave(Future[None]):
-    """If it fails and the script never asks for its outcome, the program ends with exit code 1."""
+    """A save's future. If it fails and the script never asks for its outcome, the program ends with exit code 1."""
 
     def __init__(self, write: Callable[[], None], world: World) -> None:
         """`world` is the one that `write` communicates in."""

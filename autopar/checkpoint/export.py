@@ -33,11 +33,14 @@ COMPANIONS = (
 
 
 def export(checkpoint: Path, target: Path) -> None:
-    """Of `save`, or of `torch.distributed.checkpoint.save` with the model's state at the top or under "model"."""
+    """Write a checkpoint's weights into the folder `target`.
+
+    It is from `save`, or from `torch.distributed.checkpoint.save` with the model's state at the top or under "model".
+    """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is in the way: export writes to a new or empty folder")
-    is_plain = (checkpoint / ".metadata").exists() and not (checkpoint / manifest.FILE).exists()
-    is_version = contextlib.nullcontext((checkpoint, 1 if is_plain else folder.FORMAT_VERSION))
+    is_torchs = (checkpoint / ".metadata").exists() and not (checkpoint / manifest.FILE).exists()
+    is_version = contextlib.nullcontext((checkpoint, 1 if is_torchs else folder.FORMAT_VERSION))
     with is_version if (checkpoint / ".metadata").exists() else folder.reading(checkpoint) as (version, format):
         listed = manifest.Manifest.read(version, format)
         listed.verify(version, World(torch.device("cpu"), Place.first((1,))))
@@ -46,18 +49,20 @@ def export(checkpoint: Path, target: Path) -> None:
             stored |= {name: stored[first] for name, first in listed.ties.items()}
             rest = torch.load(version / "rest.pt", "cpu", weights_only=True) if listed.frozen else {}
             stored |= {name: stored[name]._replace(packing=how) for name, how in rest.get("quantized", {}).items()}
-            plan: dict[str, Any] = {"stem": "model", "keys": {name: name for name in stored}, "files": {}}
+            record: dict[str, Any] = {"stem": "model", "keys": {name: name for name in stored}, "files": {}}
             if (version / recipe.FILE).exists():
-                plan = json.loads(read_text(version / recipe.FILE))
-        if not (wanted := {new: stored[old] for old, new in plan["keys"].items() if old in stored}):
+                record = json.loads(read_text(version / recipe.FILE))
+        if not (wanted := {new: stored[old] for old, new in record["keys"].items() if old in stored}):
             raise UsageError(f"{checkpoint} has no model: save its state_dict at the top, or under the key 'model'")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             (draft := Path(scratch, "files")).mkdir()
-            _write_weights(wanted, Path(plan["stem"]).name, draft)
-            for name, text in plan["files"].items():
+            _write_weights(wanted, Path(record["stem"]).name, draft)
+            for name, text in record["files"].items():
                 (draft / Path(name).name).write_text(text, encoding="utf-8")
-            _copy_companions([*_trainers_folder(checkpoint), *plan.get("sources", ())], plan.get("yields", ()), draft)
+            _copy_companions(
+                [*_trainers_folder(checkpoint), *record.get("sources", ())], record.get("yields", ()), draft
+            )
             os.replace(draft, target)
 
 
@@ -85,7 +90,7 @@ def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> Non
 
     groups, files = list(_groups(wanted, stem == "model")), dict[str, str]()
     for number, group in enumerate(groups, 1):
-        name = stem + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
+        name = f"{stem}-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else f"{stem}.safetensors"
         tensors = {key: torch.empty(wanted[key].size, dtype=wanted[key].dtype) for key in group}
         for source in dict.fromkeys(wanted[key].folder for key in group):
             with explained(f"the checkpoint in {source} is damaged"):

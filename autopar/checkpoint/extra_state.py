@@ -24,7 +24,7 @@ _NUMPY: tuple[Any, ...] = (
 
 
 def pickled(entries: Mapping[str, Any]) -> dict[str, bytes]:
-    """What could not be loaded is refused now, and not when the run has to resume."""
+    """Each entry's pickle. What could not be loaded is refused now, and not when the run has to resume."""
     found = {}
     for name, item in entries.items():
         try:
@@ -44,7 +44,7 @@ def read(pickles: Mapping[str, bytes] | None, version: Path, own: Mapping[str, A
 
 
 def _among_tensors(version: Path, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Up to 8ec9363, torch stored each leaf of an entry's dicts and lists by itself, and nothing of an empty dict."""
+    """The entries of an older checkpoint, which has each leaf of their dicts and lists by itself, and no empty dict."""
     metadata, found = read_metadata(version), dict[str, Any]()
     for key, (part, name, *inside) in (metadata.planner_data or {}).items():
         stored: Any = metadata.state_dict_metadata[key]
@@ -69,7 +69,7 @@ def _with_leaf(tree: Any, path: list[Any], leaf: Any) -> Any:
 
 
 def _unpickled(name: str, data: bytes, like: object) -> Any:
-    """It may hold plain data, tensors, arrays, and the classes in `like`."""
+    """An entry from its pickle, which may hold plain data, tensors, arrays, and the classes in `like`."""
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([x for x in (*_NUMPY, *_classes_in(like)) if x not in allowed]):
         try:

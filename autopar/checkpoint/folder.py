@@ -40,7 +40,7 @@ def current(folder: Path) -> tuple[Path, int]:
 
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[tuple[Path, int]]:
-    """`current`, which stays meanwhile."""
+    """The whole version and its format, locked so that no save removes it meanwhile."""
     with contextlib.ExitStack() as held:
         with _locked(folder, fcntl.LOCK_SH):
             version, format = current(folder)
@@ -98,7 +98,7 @@ def _versions(folder: Path) -> dict[Path, int]:
 
 
 def _remove_all_but(kept: Path) -> None:
-    """Of the folders that `drafting` made, and that nobody is using."""
+    """Remove the other versions that `drafting` made, unless somebody is using them."""
     for path in _versions(kept.parent):
         if path != kept and (path / _MARK).exists():
             with _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:

@@ -17,7 +17,7 @@ FROZEN = "frozen"
 
 @dataclass(frozen=True)
 class Manifest:
-    """Format 1 has none, which reads as an empty one."""
+    """The contents of one version. Format 1 has no manifest, which reads as an empty one."""
 
     files: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each, by its path in the version."""

@@ -28,7 +28,7 @@ _METADATA = {
 
 
 def read_metadata(source: Path) -> dcp.Metadata:
-    """Raises OSError or UnpicklingError."""
+    """The folder's list of tensors. Raises OSError or UnpicklingError."""
     with open(path := source / ".metadata", "rb") as file:
         try:
             metadata = _MetadataUnpickler(file).load()

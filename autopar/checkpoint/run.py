@@ -44,7 +44,7 @@ _REST, _PLAN = "rest.pt", "plan.json"
 
 @dataclass
 class _Saves:
-    """Of one model."""
+    """The saves of one model."""
 
     latest: Path | None = None
     pending: Future[None] | None = None
@@ -134,7 +134,7 @@ def load(
 
 
 def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[World, _Saves]:
-    """Raises the error of a save in the background, if that failed."""
+    """Wait for the other ranks, and for a save in the background, whose error this raises."""
     runner, saves = runner_of(model), _SAVES.setdefault(original(model), _Saves())
     world = runner.world if runner else World(torch.device("cpu"), Place.first((1,)))
     world.meet(what)
@@ -149,7 +149,7 @@ def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[Wo
 
 
 def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, Any], world: World) -> Snapshot:
-    """It shares the model's memory."""
+    """All that a save writes. It shares the model's memory."""
     rest: dict[str, Any] = {"random": world.collect(_random_state())}
     with world.all_or_none():
         own, firsts, ties = model.state_dict(keep_vars=True), dict[Hashable, str](), {}
@@ -174,9 +174,11 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
                 group | {"params": [names[p] for p in group["params"]]} for group in optimizer.param_groups
             ]
         runner = runner_of(model)
-        tensors |= {"feedback": runner.feedback.stored(runner.world)} if runner and runner.feedback.state else {}
+        if runner and runner.feedback.state:
+            tensors["feedback"] = runner.feedback.stored(runner.world)
         files = {recipe.FILE: recipe.describe(model, runner.source if runner else None).encode()}
-        files |= {_PLAN: plan.to_json().encode()} if runner and (plan := runner.planner.first) else {}
+        if runner and (plan := runner.compiler.planner.first):
+            files[_PLAN] = plan.to_json().encode()
     rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
     with world.all_or_none():
         files[_REST] = _loadable(rest | {"modules": extra_state.pickled(rest["modules"])})
@@ -258,6 +260,7 @@ def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
 
 
 def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any, stored: Any, path: object) -> None:
+    """Raises UsageError unless the checkpoint is for this model, this optimizer and these extras."""
     theirs: dict[str, object] = dict.fromkeys(rest["modules"], "extra state")
     inside = tuple(f"model.{name}." for name in theirs)
     for key, entry in stored.items():
@@ -294,7 +297,7 @@ def _like(stored: Any, key: str, parameter: Tensor) -> Tensor:
 
 
 def _loadable(rest: dict[str, Any]) -> bytes:
-    """What could not be loaded is refused now, and not when the run has to resume."""
+    """`rest` as a file. What could not be loaded is refused now, and not when the run has to resume."""
     file = io.BytesIO()
     try:
         torch.save(rest, file)
@@ -307,12 +310,12 @@ def _loadable(rest: dict[str, Any]) -> bytes:
 def _random_state() -> dict[str, Any]:
     state: Any = np.random.get_state()
     kind, keys, *others = state
-    cards = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    gpus = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return {
         "python": random.getstate(),
         "numpy": (kind, keys.tolist(), *others),
         "torch": torch.get_rng_state(),
-        "cuda": cards,
+        "cuda": gpus,
     }
 
 
@@ -320,5 +323,5 @@ def _set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    for card in state["cuda"] if torch.cuda.is_available() else ():
-        torch.cuda.set_rng_state(card)
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"][0])

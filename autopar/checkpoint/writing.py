@@ -27,6 +27,8 @@ from autopar.runtime.parameters.tensors import Sharded
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All that one save writes."""
+
     tensors: dict[str, Any]
     """Under "model" and "optimizer"."""
     frozen: dict[str, Tensor]
@@ -36,7 +38,7 @@ class Snapshot:
 
 
 def write(snapshot: Snapshot, path: Path, earlier: Path | None, world: World) -> None:
-    """On all ranks. Frozen weights that the checkpoint in `path`, or else in `earlier`, has already are not written."""
+    """Write a new version, on all ranks. Frozen weights that `path`, or else `earlier`, has already are linked."""
     with contextlib.ExitStack() as held, explained(f"cannot save to {path}"):
         draft = world.from_first(lambda: held.enter_context(folder.drafting(path)))
         _write_tensors(snapshot.tensors, draft, world)
@@ -51,17 +53,17 @@ def write(snapshot: Snapshot, path: Path, earlier: Path | None, world: World) ->
 
 
 def _write_tensors(tensors: dict[str, Any], target: Path, world: World) -> None:
-    """The writer holds all tensors of a file until it is done, so offloaded ones get a file each.
+    """Write this rank's shards. The writer holds a file's tensors until it is done, so offloaded ones get one each.
 
     It must not copy ahead, which would pin memory and wait for a GPU's stream even if no tensor is there.
     """
-    is_away = any(isinstance(x, Sharded) and x.share.is_away for x in split(tensors)[1])
-    writer = dcp.FileSystemWriter(target, single_file_per_rank=not is_away, per_thread_copy_ahead=0)
+    is_offloaded = any(isinstance(x, Sharded) and x.share.is_away for x in split(tensors)[1])
+    writer = dcp.FileSystemWriter(target, single_file_per_rank=not is_offloaded, per_thread_copy_ahead=0)
     dcp.save(tensors, storage_writer=writer, process_group=world.control, no_dist=world.control is None)
 
 
 def _write_files(files: Mapping[str, bytes], draft: Path) -> list[str]:
-    """Returns the names of all the draft's files."""
+    """Write the small files. Returns the names of all the draft's files."""
     for name, data in files.items():
         with open(draft / name, "wb") as file:
             file.write(data)
@@ -96,6 +98,7 @@ def _link_frozen(source: Path, draft: Path, digest: str, world: World) -> bool:
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
+    """Raise a failure to read or write as a UsageError that starts with `what`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

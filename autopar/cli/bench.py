@@ -12,6 +12,8 @@ from torch import Tensor
 from autopar.cli.measure import peak_bytes
 from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
+from autopar.compiler.driver import Compiler
+from autopar.compiler.settings import Settings
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
@@ -22,8 +24,6 @@ from autopar.planner.plan import Plan
 from autopar.runtime.boundary import AS_IT_IS
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, Host
-from autopar.runtime.jit.building import build
-from autopar.runtime.jit.kernels import choose_kernels
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.offload import tier_for
 from autopar.runtime.offload.tier import Tier
@@ -36,20 +36,23 @@ log = logging.getLogger("autopar")
 
 
 class _Trusting(Host):
-    """Made-up values need not take the side of a branch that was traced."""
+    """A host whose guards never fail, as made-up values need not take the side of a branch that was traced."""
 
     def guard(self, handle: int, x: Tensor) -> None:
         x.tolist()
 
 
 def bench(traced: Traced, model: State, plan: Plan, given: list[Tensor], world: World, steps: int) -> str:
-    """`given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up."""
+    """A table of a plan's measured time and memory, beside the predicted.
+
+    `given` has the graph's inputs by port. Those on the meta device, and all parameters, are made up.
+    """
     is_alone = not world.place.groups
     if is_alone and plan.stages > 1:
         raise UsageError("--one-rank cannot run a pipeline, whose stages wait for each other")
-    tier = world.together(lambda: tier_for(plan.options.offload_to, world.device) if plan.offload else None)
-    program = world.together(lambda: build(plan, traced, world, plan.options.backend, tier=tier))
-    choose_kernels(program, world)
+    compiler = Compiler(Settings(plan.mesh.shape, plan.options, {}, plan.hardware, plan), world, tier_for)
+    program = compiler.build(plan, traced)
+    tier = compiler.tier if plan.offload else None
     inputs, step = _prepared(traced, model, program, given, world, tier)
     state = [tensor for tensor in inputs if tensor.requires_grad]
     optimizer = (
@@ -78,7 +81,7 @@ def bench(traced: Traced, model: State, plan: Plan, given: list[Tensor], world: 
     with contextlib.suppress(NotImplementedError):
         peak = peak_bytes(whole_step, lambda: [*inputs, *moments], world.device.type)
     seconds, peak = map(max, zip(*world.gather((statistics.median(times[2:]), peak)), strict=True))
-    predicted = plan.step_time - is_alone * plan.predicted.time["communication"]
+    predicted = plan.step_time - plan.predicted.time["communication"] if is_alone else plan.step_time
     rows = [
         ("", "predicted", "measured", "ratio"),
         ("time without collectives" if is_alone else "step time", *_compared(predicted, seconds, show_seconds)),

@@ -21,6 +21,7 @@ from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.structure import split
 from autopar.ir.hardware import this_machine
 from autopar.ir.units import show_bytes
+from autopar.runtime.module import runner_of
 from autopar.runtime.parameters.loading import materialize
 
 TOLERANCE = 1e-3
@@ -30,19 +31,16 @@ _PACKAGES = ("torch", "triton", "pulp", "highspy", "safetensors", "transformers"
 
 
 def installation(world: World) -> Iterator[str]:
+    """Lines on the versions, the ranks and their collectives. Raises if one of those gives a wrong result."""
     found = {
         name: next((d.version for d in importlib.metadata.distributions(name=name)), "missing") for name in _PACKAGES
     }
     found = {"autopar": autopar.__version__, "Python": platform.python_version()} | found
     yield from dict.fromkeys(world.gather(", ".join(f"{name} {version}" for name, version in found.items())))
-    card = (
-        torch.cuda.get_device_name(world.device)
-        if world.device.type == "cuda"
-        else f"{torch.get_num_threads()} threads"
-    )
-    yield from (
-        f"rank {rank}: {x}" for rank, x in enumerate(world.gather(f"{socket.gethostname()}, {world.device} ({card})"))
-    )
+    is_gpu = world.device.type == "cuda"
+    device = torch.cuda.get_device_name(world.device) if is_gpu else f"{torch.get_num_threads()} threads"
+    for rank, place in enumerate(world.gather(f"{socket.gethostname()}, {world.device} ({device})")):
+        yield f"rank {rank}: {place}"
     if world.control is None:
         yield "collectives: none, in one process"
         return
@@ -62,7 +60,7 @@ def installation(world: World) -> Iterator[str]:
 
 
 def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) -> str:
-    """One step on random inputs. Raises at the first tensor that differs, in the order that a step makes them."""
+    """Compare one step with plain PyTorch's. Raises at the first tensor that differs, in a step's order."""
     torch.manual_seed(0)
     plain = example.model
     size = sum(x.nbytes for x in (*plain.parameters(), *split((example.args, example.kwargs))[1]))
@@ -76,7 +74,8 @@ def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) 
     plain.to(world.device)
     args, kwargs = map_tensors((list(example.args), dict(example.kwargs)), lambda x: _made_up(x, world.device))
     compiled = autopar.compile(copy.deepcopy(plain), mesh, example_args=args, example_kwargs=kwargs, **options)
-    draws = any(node.name.endswith(":uniform") for region in compiled.plan.regions for node in region.nodes)  # type: ignore[union-attr]
+    runner = runner_of(compiled)
+    draws = runner and runner.program and runner.program.seed_count
     ours, theirs = (_step(model.eval() if draws else model, args, kwargs) for model in (compiled, plain))
     floor = 1e-3 * max((x.norm() for name, x in theirs.items() if name.startswith("the gradient")), default=0.0)
 
@@ -85,14 +84,14 @@ def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) 
         for name in ours | {name: None for name in theirs if name.startswith("the gradient")}:
             if name not in ours or name not in theirs:
                 raise AutoparError(f"{name} is missing in {'plain PyTorch' if name in ours else 'the compiled model'}")
-            least = floor if name.startswith("the gradient") else BUFFER_FLOOR * name.startswith("the buffer")
-            scale = max(theirs[name].norm(), least, 1e-30)
+            least = BUFFER_FLOOR if name.startswith("the buffer") else 0.0
+            scale = max(theirs[name].norm(), floor if name.startswith("the gradient") else least, 1e-30)
             errors.append(float((ours[name] - theirs[name]).norm() / scale))
             if not errors[-1] <= TOLERANCE:
                 raise AutoparError(f"{name} differs from plain PyTorch's by {errors[-1]:.1e} of its norm")
         return max(errors)
 
-    mode = ", in eval mode as the model draws random numbers" * draws
+    mode = ", in eval mode as the model draws random numbers" if draws else ""
     return f"one step matches plain PyTorch{mode}: {len(ours)} tensors, the worst off by {world.together(judge):.1e}"
 
 

@@ -107,8 +107,10 @@ def build(config: Any, trusts_code: bool = False) -> tuple[Any, str | None]:
 
 
 def inputs_for(model: Any, task: str | None, sizes: Sizes, has_labels: bool) -> dict[str, Any]:
-    """Floats are on the meta device. Integers have values, as those may decide what the model does, unless they are
-    too many for the tracer to look at."""
+    """Made-up inputs for the model. Floats are on the meta device.
+
+    Integers have values, as those may decide what the model does, unless they are too many for the tracer to look at.
+    """
     takes, config = inspect.signature(model.forward).parameters, model.config
     sees, hears = "pixel_values" in takes, bool({"input_values", "input_features"} & takes.keys())
     reads = "input_ids" in takes
@@ -120,7 +122,8 @@ def inputs_for(model: Any, task: str | None, sizes: Sizes, has_labels: bool) -> 
         raise UsageError(f"cannot make up inputs for a {config.model_type} model. Give them through file.py:function.")
     images = 1 if sizes.images is None else sizes.images
     inputs = _images(config, takes, sizes.batch * images, sizes.patches) if sees and images else {}
-    inputs |= _sounds(config, takes, sizes.batch, None if reads else sizes.seq) if hears and not sees else {}
+    if hears and not sees:
+        inputs |= _sounds(config, takes, sizes.batch, None if reads else sizes.seq)
     if reads:
         inputs = _with_text(model, takes, inputs, sizes, images)
     targets = (
@@ -142,7 +145,9 @@ def _images(config: Any, takes: Any, count: int, patches: int) -> dict[str, Tens
         return {"pixel_values": _floats(count * patches**2, width), "image_grid_thw": grid}
     size = getattr(vision, "image_size", 224)
     size = [size] * 2 if isinstance(size, int) else list(size)
-    frames = [config.num_frames] if hasattr(config, "num_frames") else [1] * ("pixel_attention_mask" in takes)
+    frames = [1] if "pixel_attention_mask" in takes else []
+    if hasattr(config, "num_frames"):
+        frames = [config.num_frames]
     sizes = {"image_sizes": _integers(size, count, len(size))} if hasattr(config, "spatial_merge_size") else {}
     return {"pixel_values": _floats(count, *frames, channels, *size), **sizes}
 
@@ -187,7 +192,7 @@ def _with_text(model: Any, takes: Any, media: dict[str, Tensor], sizes: Sizes, i
 
 
 def _image_tokens(model: Any, takes: Any, patches: int) -> int:
-    """How many one image becomes."""
+    """How many tokens one image becomes."""
     arguments = Arguments.of((), (), _images(model.config, takes, 1, patches))
     traced = trace(model, model.get_image_features, arguments, Mode(grad=False))[0].planned
     outputs = {node.port: node.type.shape for node in traced.graph.nodes if node.role is Role.OUTPUT}
@@ -216,7 +221,7 @@ def _length(config: Any, most: int) -> int:
 
 
 def _tokens(config: Any, rows: int, length: int) -> Tensor:
-    """Low ones, which stand for no image or sound."""
+    """Random low tokens, which stand for no image or sound."""
     most = min(getattr(config.get_text_config(decoder=True), "vocab_size", None) or 32, 32)
     return _integers(0, rows, length).random_(min(3, most - 1), most, generator=torch.Generator().manual_seed(0))
 

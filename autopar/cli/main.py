@@ -188,8 +188,10 @@ def _profile(args: argparse.Namespace) -> None:
     world = join(None, _device_type(args))
     world.from_first(lambda: _check_writable(args.output))
     text = profile(world.device.type).to_json()
-    if world.is_first:
-        write_atomically(args.output, text) if args.output else print(text, end="")
+    if world.is_first and args.output:
+        write_atomically(args.output, text)
+    elif world.is_first:
+        print(text, end="")
 
 
 def _bench(args: argparse.Namespace) -> None:

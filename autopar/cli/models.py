@@ -27,6 +27,8 @@ log = logging.getLogger("autopar")
 
 @dataclass(frozen=True)
 class Example:
+    """A model, with the inputs of one call."""
+
     model: nn.Module
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -121,8 +123,9 @@ def _from_transformers(name: str, wanted: Wanted, batch: int) -> Example:
     sizes = huggingface.Sizes(batch, wanted.seq, wanted.images)
     inputs = huggingface.inputs_for(model.float().train(), task, sizes, not wanted.inference)
     model = model.to(dtype)
-    for key in codecs_of(copy.deepcopy(model).requires_grad_(False), quantize) if quantize else ():
-        model.get_parameter(key).requires_grad_(any(matches(key, pattern) for pattern in dense))
+    if quantize:
+        for key in codecs_of(copy.deepcopy(model).requires_grad_(False), quantize):
+            model.get_parameter(key).requires_grad_(any(matches(key, pattern) for pattern in dense))
     if wanted.lora:
         with torch.device("meta"):
             model = _extra("peft").get_peft_model(

@@ -15,7 +15,7 @@ Attempt = Callable[[Lessons], Capture]
 
 
 def settle_skips(captured: Capture, lessons: Lessons, attempt: Attempt) -> bool:
-    """Returns whether the lessons have changed, so that the model must be traced again."""
+    """Decide which drawn branches only skip a layer. Returns whether the model must be traced again for that."""
     kind = (captured.result.data, len(captured.effects))
     branches = Counter(guard.key[0] for guard in captured.guards if guard.is_drawn)
     new = [site for site, count in branches.items() if count > 1 and site not in lessons.skips]
@@ -49,7 +49,7 @@ def _proved(site: Site, runs: bool, lessons: Lessons, attempt: Attempt) -> Skip 
 
 
 def _meaning(captured: Capture) -> Hashable:
-    """Equal for traces that compute and return the same, whatever their nodes are called."""
+    """A key that is equal for traces that compute and return the same, whatever their nodes are called."""
     lifted, hashes, results = lift(captured), dict[Value, int](), []
     for node in lifted.nodes:  # each trace has symbols of its own, so their values are compared
         uses = tuple((hashes[use.value], tuple(view.at(hint) for view in use.views)) for use in node.uses)
@@ -60,5 +60,6 @@ def _meaning(captured: Capture) -> Hashable:
         is_same = (
             node.role is Role.UPDATE and node.name == f"{node.uses[0].value.name}.update" and not node.uses[0].views
         )
-        results += [(node.name, uses)] * (node.call is None and not node.results and not is_same)
+        if node.call is None and not node.results and not is_same:
+            results.append((node.name, uses))
     return frozenset(results), captured.result.data, len(captured.effects), captured.assignments

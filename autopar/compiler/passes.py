@@ -6,7 +6,6 @@ from typing import Any
 
 from autopar.analysis.regions import cut
 from autopar.compiler.dump import PassLog
-from autopar.frontend.features import Feature
 from autopar.frontend.origin import Origin
 from autopar.frontend.quantization import Codec
 from autopar.frontend.tracer import Mode
@@ -19,8 +18,8 @@ from autopar.passes.picked_token import compute_picked_token
 from autopar.passes.quantized import with_packed_weights
 from autopar.passes.settled_order import settle_order
 
-LEAST_FLOAT8 = (64, 1024)
-"""The rows and columns of the smallest weight that runs in float8: where it is emulated, and on a GPU."""
+LEAST_FLOAT8 = {"cpu": 64, "cuda": 1024}
+"""The rows and columns of the smallest weight that runs in float8. A CPU only emulates that."""
 
 
 @dataclass(frozen=True)
@@ -43,24 +42,19 @@ class Pass:
     applies: Callable[[PassContext], bool] = lambda _: True
 
 
+def _skips_dead_tokens(context: PassContext) -> bool:
+    """On a GPU, the host would have to wait to learn which tokens are live."""
+    return context.mode.device == "cpu" and not context.mode.float8
+
+
 PASSES = (
-    Pass("settled_order", lambda nodes, _: settle_order(nodes), lambda c: Feature.SETTLED_ORDER in c.mode.features),
-    Pass(
-        "picked_token", lambda nodes, _: compute_picked_token(nodes), lambda c: Feature.PICKED_TOKEN in c.mode.features
-    ),
+    Pass("settled_order", lambda nodes, _: settle_order(nodes)),
+    Pass("picked_token", lambda nodes, _: compute_picked_token(nodes)),
     Pass("fused_loss", lambda nodes, _: fuse_loss(nodes), lambda c: c.mode.fuses_loss),
-    Pass(
-        "live_tokens",
-        lambda nodes, _: skip_dead_tokens(nodes),
-        lambda c: Feature.LIVE_TOKENS in c.mode.features and not c.mode.float8,
-    ),
+    Pass("live_tokens", lambda nodes, _: skip_dead_tokens(nodes), _skips_dead_tokens),
     Pass("regions", lambda nodes, c: cut(nodes, c.symbols)),
     Pass("quantized", lambda graph, c: with_packed_weights(graph, c.codecs), lambda c: bool(c.codecs)),
-    Pass(
-        "float8",
-        lambda graph, c: in_float8(graph, LEAST_FLOAT8[Feature.REAL_FLOAT8 in c.mode.features]),
-        lambda c: c.mode.float8,
-    ),
+    Pass("float8", lambda graph, c: in_float8(graph, LEAST_FLOAT8[c.mode.device]), lambda c: c.mode.float8),
 )
 
 

@@ -11,7 +11,6 @@ from autopar.compiler.layer_drop import settle_skips
 from autopar.compiler.passes import PassContext, run_passes
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
-from autopar.frontend.features import Feature
 from autopar.frontend.hints import Knowledge, Lessons
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import codecs_of
@@ -46,7 +45,7 @@ def trace(
     pass_log.finished("capture", captured.module)
 
     try:
-        lifted = lift(captured, Feature.SHARED_MARKS in mode.features)
+        lifted = lift(captured, mode.shares_marks)
     except AutoparError as error:
         if has_dynamic_inputs or not (captured.symbols and captured.symbols.late):
             raise
@@ -68,5 +67,4 @@ def trace(
 
 def _model_entry(model: nn.Module, mode: Mode, graph: Graph) -> ModelEntry:
     autocast = str(mode.autocast.dtype).removeprefix("torch.") if mode.autocast.dtype else None
-    features = tuple(sorted(feature.value for feature in mode.features))
-    return ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, features)
+    return ModelEntry(type(model).__name__, graph.fingerprint, model.training, mode.grad, autocast, mode.device)

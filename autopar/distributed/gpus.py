@@ -1,9 +1,11 @@
 """Which GPU a rank uses, and how much of its memory is there to plan with."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.hardware import Hardware, fragmentation
@@ -37,6 +39,13 @@ def available_bytes(device: torch.device, own: int) -> int:
     taken = max(0, total - free - cached - own)
     rest = total - -(-taken // GRAIN) * GRAIN
     return rest - LIBRARIES - fragmentation(rest)
+
+
+def bytes_with_gradients(tensors: Sequence[Tensor]) -> int:
+    """What these tensors and their gradients take on the GPU."""
+    both = [*tensors, *(x.grad for x in tensors if x.is_leaf and x.grad is not None)]
+    storages = (x.untyped_storage() for x in map(_torch.local_of, both) if x.is_cuda)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def within(hardware: Hardware, available: int) -> Hardware:

@@ -16,7 +16,6 @@ from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.callers import running_at
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
-from autopar.frontend.features import Feature, features_for
 from autopar.frontend.hints import Answer, Escape, Knowledge, Lessons, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
@@ -34,9 +33,8 @@ log = logging.getLogger("autopar")
 MAX_ATTEMPTS = 100
 
 
-def current_mode(options: Options, device_type: str, grad: bool, features: frozenset[Feature] | None = None) -> Mode:
-    """Under the caller's autocast. Without `features`, with those that suit the device."""
-    features = features_for(device_type) if features is None else features
+def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
+    """The mode of a call on this kind of device, under the caller's autocast."""
     autocast = Autocast()
     if options.precision:
         autocast = Autocast(torch.bfloat16, cuda_policy=True)
@@ -44,7 +42,7 @@ def current_mode(options: Options, device_type: str, grad: bool, features: froze
         autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
     # Alone, a named policy is checkpointing as people write it, with the loss as it is.
     fuses_loss = options.recompute == "auto" or options.microbatches not in ("auto", 1)
-    mode = Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, features)
+    mode = Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, device_type)
     return replace(mode, float8=options.precision == "fp8")
 
 
@@ -75,7 +73,8 @@ def capture(
         except Exception as error:
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
-            if _is_raised_by_the_model(error) and tracer.guards.found and not tracer.guards.has_guessed:
+            is_real = tracer.guards.found and not (tracer.guards.has_guessed or symbols_in(arguments.tensors))
+            if is_real and _is_raised_by_the_model(error):  # as it would in plain PyTorch, on these values
                 if tracer.has_acted:
                     raise RaisesLate(f"it raises {type(error).__name__} after it has changed its state") from error
                 raise

@@ -21,7 +21,6 @@ from autopar.frontend.data_dependent.loops import LoopFinder
 from autopar.frontend.data_dependent.pieces import Pieces
 from autopar.frontend.data_dependent.plain import Plain
 from autopar.frontend.data_dependent.skips import Skips
-from autopar.frontend.features import Feature
 from autopar.frontend.gradients import has_opaque_backward
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
@@ -42,15 +41,17 @@ def _without_overrides(function: Any) -> Callable[..., Any]:
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.dropout: functional.dropout,
     Tensor.__setitem__: masked.set_item,
+    torch.masked_scatter: masked.masked_scatter,
+    Tensor.masked_scatter: masked.masked_scatter,
+    Tensor.masked_scatter_: masked.masked_scatter_,
     # `.data` makes an alias that the tracer cannot see.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: aliasing.rebind,  # type: ignore[attr-defined]
 }
-_LOSSES: dict[Any, Callable[..., Any]] = {F.cross_entropy: functional.cross_entropy, F.ctc_loss: functional.ctc_loss}
-_ROUTED_ROWS: dict[Any, Callable[..., Any]] = {
-    torch.masked_scatter: masked.masked_scatter,
-    Tensor.masked_scatter: masked.masked_scatter,
-    Tensor.masked_scatter_: masked.masked_scatter_,
+_OWN_BACKWARD: dict[Any, Callable[..., Any]] = {
+    F.cross_entropy: functional.cross_entropy,
+    F.ctc_loss: functional.ctc_loss,
+    torch._grouped_mm: functional.grouped_mm,
 }
 _TRUTHS = (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
 _UNSPLIT_DRAWS = (
@@ -63,7 +64,6 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
 _INSPECTIONS = (Tensor.register_hook, torch.autograd.grad)
 _MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"))
 """Whether these give a view depends on the strides."""
-_NORMS = (F.rms_norm, torch.rms_norm, torch.native_layer_norm, torch.linalg.vector_norm, torch.linalg.matrix_norm)
 _CPU = torch.device("cpu")
 
 
@@ -78,7 +78,7 @@ class Interceptor(TorchFunctionMode):
         inputs: Sequence[Tensor],
         fakes: Mapping[int, Tensor],
         autocast: Autocast,
-        features: frozenset[Feature],
+        device: str,
         reader: Reader,
         recorder: Recorder,
         guards: Guards,
@@ -87,13 +87,11 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._fakes, self._autocast, self._reader, self._recorder = fakes, autocast, reader, recorder
         self._guards, self._lessons = guards, guards.lessons
-        self._exempt = () if Feature.WIDE_NORMS in features else _NORMS
         self._given = set(map(id, inputs))
-        self._replacements = _replacements(features, self._lessons.is_differentiated_twice)
+        self._replacements = _replacements(device, self._lessons.is_differentiated_twice)
         self._patterns = None if self._lessons.bans_patterns else patterns.Patterns()
-        self._pieces = Pieces(self._lessons, self._call, Feature.ROLLED_LOOPS in features)
-        is_rolled = Feature.ROLLED_LOOPS in features and not self._lessons.is_differentiated_twice
-        self._loops = LoopFinder() if is_rolled else None
+        self._pieces = Pieces(self._lessons, self._call)
+        self._loops = None if self._lessons.is_differentiated_twice else LoopFinder()
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
         self.asked_for_layout: set[int] = set()
@@ -210,7 +208,7 @@ class Interceptor(TorchFunctionMode):
             if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
                 args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
         ours = self._autocast.cuda_policy or func in self._replacements
-        if ours and func not in self._exempt and (narrow := self._autocast.current()):
+        if ours and (narrow := self._autocast.current()):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
             result = self._replacements[func](*args, **kwargs) if func in self._replacements else NotImplemented
@@ -232,16 +230,15 @@ class Interceptor(TorchFunctionMode):
                 self._uniform_draws = [draw for draw in self._uniform_draws if draw is not result]
 
 
-def _replacements(features: frozenset[Feature], is_differentiated_twice: bool) -> dict[Any, Callable[..., Any]]:
+def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Callable[..., Any]]:
     """For a second derivative, only those that are made of torch's own operators."""
-    routed = _ROUTED_ROWS if Feature.ROUTED_ROWS in features else {}
     if is_differentiated_twice:
-        return _REPLACEMENTS | routed | {F.scaled_dot_product_attention: functional.unfused_attention}
-    attention = functools.partial(functional.attention, Feature.GENERAL_ATTENTION in features)
-    if Feature.NARROW_VALUES in features:
-        attention = functools.partial(functional.with_padded_values, attention)
-    grouped: dict[Any, Callable[..., Any]] = {torch._grouped_mm: functional.grouped_mm} if routed else {}
-    return _REPLACEMENTS | _LOSSES | routed | grouped | {F.scaled_dot_product_attention: attention}
+        return _REPLACEMENTS | {F.scaled_dot_product_attention: functional.unfused_attention}
+    # On a CPU, Inductor's code for plain operators beats the one operator for attention with dropout or a learned bias.
+    attention = functools.partial(
+        functional.with_padded_values, functools.partial(functional.attention, device == "cuda")
+    )
+    return _REPLACEMENTS | _OWN_BACKWARD | {F.scaled_dot_product_attention: attention}
 
 
 def _described(func: Any) -> Function:

@@ -23,7 +23,6 @@ from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
-from autopar.frontend.features import Feature
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
 from autopar.frontend.hints import Answer, Escape, Key, Knowledge, Reason, Retrace
@@ -57,10 +56,17 @@ class Mode:
     autocast: Autocast = field(default_factory=Autocast)
     all_outputs: bool = False
     fuses_loss: bool = True
-    features: frozenset[Feature] = frozenset()
+    device: str = "cpu"
+    """The kind of device that the graph is for. The trace itself always runs on CPU fakes."""
+    is_decoding: bool = False
     float8: bool = False
     quantize: str | None = None
     """For a model whose frozen weights have yet to be packed, as in `plan`."""
+
+    @property
+    def shares_marks(self) -> bool:
+        """Whether layers that get one mask share its marks. On a CPU, only a token is quick enough to notice."""
+        return self.device == "cuda" or self.is_decoding
 
 
 @dataclass
@@ -201,7 +207,7 @@ class Tracer:
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
         with self._substituted(inputs), _undoing(before := State(self._model)), self._reader(before) as reader:
-            interceptor = Interceptor(inputs, fakes, mode.autocast, mode.features, reader, recorder, self.guards)
+            interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, reader, recorder, self.guards)
             self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
@@ -418,7 +424,7 @@ class Tracer:
             yield
 
     def _with_routed_experts(self) -> contextlib.AbstractContextManager[None]:
-        if Feature.ROUTED_EXPERTS not in self._mode.features or self._lessons.is_differentiated_twice:
+        if self._lessons.is_differentiated_twice:
             return contextlib.nullcontext()
         return transformers_experts.as_one_operator(
             self._mode.autocast, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()

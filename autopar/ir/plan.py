@@ -10,6 +10,8 @@ from autopar.ir.mesh import of_a_stage, parse_mesh, show_mesh
 from autopar.ir.options import CHOICES, MAX_MICROBATCHES, Options
 
 MAX_CHUNKS = 2**16
+TRACER_VERSION = 2
+"""Raise it with any change that gives a model another graph. Stored plans are then transferred, and not refused."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,13 @@ class ModelEntry:
     training: bool
     grad: bool
     autocast: str | None
-    features: tuple[str, ...] = ()
-    """Those of the tracer that were on. A plan fits only a graph that is traced with the same."""
+    device: str = "cpu"
+    """The kind of device that the graph was traced for."""
+    tracer: int = field(default=TRACER_VERSION, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.device not in ("cpu", "cuda"):
+            raise ValueError(f"model.device cannot be {self.device!r}")
 
 
 @dataclass(frozen=True)

@@ -323,7 +323,12 @@ def _trace_on(function: Callable[..., Any], types: Sequence[TensorType], symbols
     with _torch.clean_slate():
         with fake_mode(symbols) as mode:
             fakes = [torch.empty(type.shape, dtype=type.dtype, device="cpu") for type in types]
-        return _torch.trace(function, fakes, mode=mode)
+        try:
+            return _torch.trace(function, fakes, mode=mode)
+        except RuntimeError as error:  # torch's own, as for a size that its tracer has not seen being computed
+            if symbols is None:
+                raise
+            raise CaptureError(f"PyTorch cannot trace an operator's rewrite with symbolic sizes: {error}") from error
 
 
 def _without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:

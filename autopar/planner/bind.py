@@ -23,7 +23,7 @@ from autopar.ir.decisions import (
 )
 from autopar.ir.graph import Call, Graph, Node, Role, TensorType, Value
 from autopar.ir.layout import Layout, Shard, parse_layout
-from autopar.ir.plan import NodeEntry, PlanData
+from autopar.ir.plan import ModelEntry, NodeEntry, PlanData
 from autopar.ir.sizes import Lengths, divides, factors, is_symbolic, settled
 from autopar.passes.specialize import specialize
 from autopar.planner.transfer import transfer
@@ -42,6 +42,24 @@ def check_parameters(plan: PlanData, types: Mapping[str, TensorType]) -> None:
             )
 
 
+def check_graph(plan: PlanData, graph: Graph) -> None:
+    """Raises PlanError unless the plan was made for this very graph."""
+    if plan.model.fingerprint != graph.fingerprint:
+        raise PlanError(
+            f"the plan is for another model, or other versions of its libraries: {_difference(plan, graph)}"
+        )
+
+
+def is_from_another_tracer(plan: PlanData, model: ModelEntry, graph: Graph) -> bool:
+    """Whether the tracer's version can explain that the plan's graph is not this one.
+
+    It can give a model other operators, but not another class, nor a submodule that had no work before.
+    """
+    theirs = {node.name.rpartition(":")[0] for region in plan.regions for node in region.nodes}
+    ours = {node.name.rpartition(":")[0] for node in graph.nodes if node.call}
+    return plan.model.tracer != model.tracer and plan.model.name == model.name and ours - {""} <= theirs
+
+
 def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisions:
     """The plan's decisions for `graph`, which must be the very graph that it was made for, or PlanError is raised.
 
@@ -53,10 +71,7 @@ def bind(plan: PlanData, graph: Graph, lengths: Lengths | None = None) -> Decisi
         if split := concrete.microbatches:  # the caller has compared the whole graphs
             concrete = replace(concrete, microbatches=replace(split, fingerprint=plan.model.fingerprint))
         return _generalized(bind(plan, concrete), concrete, graph, lengths)
-    if plan.model.fingerprint != graph.fingerprint:
-        raise PlanError(
-            f"the plan is for another model, or other versions of its libraries: {_difference(plan, graph)}"
-        )
+    check_graph(plan, graph)
     decisions = transfer(unbound(plan), graph)
     _check_nothing_lost(plan, decisions, graph)
     return decisions

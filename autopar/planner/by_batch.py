@@ -8,6 +8,7 @@ from autopar.analysis.propagation import Propagation, before_views, strategies_k
 from autopar.analysis.rules import rule_of
 from autopar.analysis.strategies import boundary, split_call, with_ties
 from autopar.analysis.weights import weights
+from autopar.errors import PlanError
 from autopar.ir.decisions import Decisions, Split, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role, Value
 from autopar.ir.layout import Layout, P, Placement, R, Shard, by_rows
@@ -34,7 +35,8 @@ def split_by_batch(graph: Graph, mesh: Mesh, batched: Collection[Node], layouts:
             outer = math.prod(mesh[:axis]) if split and rule_of(node.call).by_name[split.factor].size else 1
             nested.append(Split(split.factor, split.outer * outer) if split and size > 1 else None)
         strategy = split_call(node.call, tuple(nested), mesh)
-        assert strategy is not None
+        if strategy is None:
+            raise PlanError(f"{node.name} cannot be split by rows along all axes of the mesh")
         strategies[node] = _as_stored(node, strategy, mesh, [layouts.get(stored.get(x.value, "")) for x in node.uses])
     return Decisions(mesh, with_ties(graph, strategies, mesh))
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autopar.errors import PlanError
@@ -13,8 +13,8 @@ from autopar.ir import records
 from autopar.ir.plan import PlanData
 from autopar.report.text import report
 
-FORMAT_VERSION = 2
-"""A plan that needs nothing of a later format is written in the first, which every release reads."""
+FORMAT_VERSION = 3
+_LEFT_OUT_IF_EMPTY = ("boundary", "plain", "experts", "pipeline", "offload", "compressed", "decode", "unsplit")
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,24 +23,16 @@ class Plan(PlanData):
 
     @property
     def digest(self) -> str:
+        """A short hash of the whole plan."""
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
 
     def to_json(self) -> str:
-        fields = {
-            name: item
-            for name, item in records.encode(self).items()
-            if item
-            or name not in ("boundary", "plain", "experts", "pipeline", "offload", "compressed", "decode", "unsplit")
-        }
-        return (
-            _dump(
-                {"format_version": FORMAT_VERSION if self.pipeline or self.offload or self.compressed else 1, **fields}
-            )
-            + "\n"
-        )
+        fields = {name: item for name, item in records.encode(self).items() if item or name not in _LEFT_OUT_IF_EMPTY}
+        return _dump({"format_version": FORMAT_VERSION, **fields}) + "\n"
 
     @staticmethod
     def from_json(text: str, source: str = "the plan") -> "Plan":
+        """The plan that `text` describes, in any format up to today's. Raises PlanError, which names the `source`."""
         try:
             data = json.loads(text)
             version: Any = data.get("format_version") if isinstance(data, dict) else None
@@ -52,7 +44,8 @@ class Plan(PlanData):
                 raise PlanError(
                     f"{source} has format {version}, and this autopar reads up to {FORMAT_VERSION}. Upgrade it."
                 )
-            return records.decode(Plan, data)  # type: ignore[no-any-return]
+            plan: Plan = records.decode(Plan, data)
+            return plan if version == FORMAT_VERSION else _migrated(plan, data)
         except (ValueError, RecursionError) as error:
             raise PlanError(f"{source} is damaged or is not a plan: {error}") from None
 
@@ -72,6 +65,15 @@ class Plan(PlanData):
 
     def __repr__(self) -> str:
         return f"<Plan for {self.model.name} on {self.mesh.shape}: {self.step_time:.3g} s, {self.peak_memory} bytes>"
+
+
+def _migrated(plan: Plan, data: dict[str, Any]) -> Plan:
+    """A plan of format 1 or 2 as one of today's. Those list the tracer's features, for its device and version."""
+    if features := records.decode(tuple[str, ...], data["model"].get("features", []), "model.features"):
+        model = replace(plan.model, device="cpu" if "live-tokens" in features else "cuda", tracer=2)
+    else:
+        model = replace(plan.model, device=plan.hardware.device, tracer=1)
+    return replace(plan, model=model)
 
 
 def _dump(item: object, indent: str = "") -> str:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from autopar.errors import PlanError
 from autopar.ir.decisions import Decisions, Splits
 from autopar.ir.graph import Graph
-from autopar.ir.hardware import Hardware
 from autopar.ir.layout import by_rows, show_layout
 from autopar.ir.options import Options
 from autopar.passes.traced import Traced
@@ -25,9 +24,10 @@ MAX_LOSS = 0.1
 """So is a graph on which a device would do this much more of the work, or wait for this much more of the step."""
 
 
-def reuse(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resident: int) -> Plan | None:
+def reuse(plan: Plan, traced: Traced, constraints: Constraints) -> Plan | None:
     """A plan for `traced` with the decisions of `plan` and new loops. None if it would not fit, or be clearly worse."""
-    if not _is_related(plan, traced):
+    options = constraints.options
+    if not (_is_related(plan, traced) and _keeps_to(plan, constraints)):
         return None
     try:
         graph, earlier = traced.graph_for(plan), _without_sizes(plan, traced, options)
@@ -40,7 +40,7 @@ def reuse(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resi
             return None
         decisions = transfer(earlier, graph, _resized(plan, traced))
 
-    constraints = Constraints(plan.mesh.shape, hardware, options, resident=resident)
+    constraints = Constraints(plan.mesh.shape, constraints.hardware, options, resident=constraints.resident)
     fitter = Fitter(Evaluator.like(traced, constraints, plan, decisions))
     looped = fitter.with_loops(Solution(decisions, plan.predicted.solver_gap), fitter.chunks, fitter.cap)
     if not looped.fits:
@@ -53,10 +53,21 @@ def reuse(plan: Plan, traced: Traced, hardware: Hardware, options: Options, resi
 def _is_related(plan: Plan, traced: Traced) -> bool:
     """Whether the call has the plan's modes and parameters, and inputs that are not far larger."""
     old, new = (sum(math.prod(entry.shape) for entry in inputs.values()) for inputs in (plan.inputs, traced.inputs))
+    shapes = {node.name: node.type.shape for node in traced.graph.parameters.values()}
     return (
         plan.is_in_mode_of(traced.model)
-        and plan.parameters.keys() == {node.name for node in traced.graph.parameters.values()}
+        and shapes == {name: entry.shape for name, entry in plan.parameters.items()}
         and (new <= MAX_GROWTH * old or math.prod(plan.mesh.shape) == 1)
+    )
+
+
+def _keeps_to(plan: Plan, constraints: Constraints) -> bool:
+    """Whether the plan has the state where it is committed to be, and no microbatches if those are ruled out."""
+    its_own = constraints.after(plan)
+    return (
+        constraints.committed in (None, its_own.committed)
+        and constraints.storage.items() <= its_own.storage.items()
+        and (constraints.options.microbatches != 1 or plan.microbatches == 1)
     )
 
 

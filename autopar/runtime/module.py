@@ -63,7 +63,7 @@ class CompiledModule(Joinable):
     def plan(self) -> Plan | None:
         """That of the latest call. None until there is one, unless a plan or examples were given."""
         runner = self._autopar_runner
-        return cast(Plan, runner.program.plan) if runner.program else runner.planner.given
+        return cast(Plan, runner.program.plan) if runner.program else runner.settings.given
 
     @property
     def graphs(self) -> list[fx.GraphModule]:
@@ -84,7 +84,7 @@ class CompiledModule(Joinable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        twin = Runner(copy.deepcopy(runner.model, memo), runner.world, runner.settings, copy.copy(runner.planner))
+        twin = Runner(copy.deepcopy(runner.model, memo), runner.compiler.for_a_copy())
         return wrap(twin)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.codegen.program import Program
+from autopar.compiler.driver import Compiler
+from autopar.compiler.settings import Settings
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
-from autopar.frontend.capture import current_mode
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.identities import Held, Passed
@@ -23,24 +24,24 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
+from autopar.ir.options import Options
 from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, Detour, Host
 from autopar.runtime.intermediates import Probe, linked
-from autopar.runtime.jit.driver import Driver
-from autopar.runtime.jit.planner import Planner
+from autopar.runtime.jit.cache import VariantCache
 from autopar.runtime.jit.request import Request
-from autopar.runtime.jit.variants import Variant, Variants
+from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch, local_batch
+from autopar.runtime.offload import tier_for
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import random_states, run_gathered
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
-from autopar.runtime.settings import Settings
 
 log = logging.getLogger("autopar")
 
@@ -60,15 +61,8 @@ class _Entry:
 class Runner:
     """For each call: agree with the other ranks, find or compile the program, lay the parameters out, and run it."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        world: World,
-        settings: Settings,
-        planner: Planner | None = None,
-        is_trained: bool = True,
-    ) -> None:
-        self.model, self.settings, self.options = model, settings, settings.options
+    def __init__(self, model: nn.Module, compiler: Compiler, is_trained: bool = True) -> None:
+        self.model, self.compiler = model, compiler
         self._accumulation = Accumulation(self.options.accumulate)
         self.feedback = self._accumulation.feedback
         self.source: str | None = None
@@ -79,22 +73,30 @@ class Runner:
         """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
-        self.store = ParameterStore(world, self.options.backend == "inductor", is_trained)
-        self._start(planner or Planner(world, settings))
+        self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
+        self._start(compiler)
 
-    def _start(self, planner: Planner) -> None:
-        """On the planner's device, with nothing compiled."""
-        self.planner = planner
+    def _start(self, compiler: Compiler) -> None:
+        """On the compiler's device, with nothing compiled."""
+        self.compiler = compiler
         self.program: Program | None = None
         """The one that ran last."""
-        self._agreement = Agreement(planner.world)
-        self._variants = Variants(self.model.to(planner.world.device), Driver(planner), self._agreement)
+        self._agreement = Agreement(compiler.world)
+        self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self._agreement)
         self._adopted: State | None = None
         self._refusals = uncompiled.Refusals()
 
     @property
     def world(self) -> World:
-        return self.planner.world
+        return self.compiler.world
+
+    @property
+    def settings(self) -> Settings:
+        return self.compiler.settings
+
+    @property
+    def options(self) -> Options:
+        return self.compiler.settings.options
 
     @property
     def _state(self) -> State:
@@ -179,7 +181,7 @@ class Runner:
 
     def memory_held(self) -> int:
         """Bytes of the optimizer's state and the gradients, which stay between calls. On all ranks together."""
-        plan = self.planner.first
+        plan = self.compiler.planner.first
         held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
         held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
         return max(self.world.gather(held))
@@ -216,8 +218,7 @@ class Runner:
 
     def return_everything(self) -> None:
         """From now on, as under `outputs="all"`."""
-        self.options = self.planner.options = replace(self.options, outputs="all")
-        self.settings = replace(self.settings, options=self.options)
+        self.compiler.settings = replace(self.settings, options=replace(self.options, outputs="all"))
 
     def adopt(self) -> None:
         """Take in parameters that the script has added. The ranks must have met."""
@@ -229,12 +230,12 @@ class Runner:
         """Before there is a plan, for state that the device could not hold."""
         self.store.offloads = True
         self.store.adopt(State(self.model))
-        self.store.spread([(self.planner.tier, True)] * len(self.store.parameters))
+        self.store.spread([(self.compiler.tier, True)] * len(self.store.parameters))
 
     def resume(self, plan: Plan | None) -> None:
         """Before a checkpoint is loaded, so that the optimizer's state need not be whole until the first call."""
         if self.program is None:
-            self.planner.preferred = plan
+            self.compiler.planner.resumed = plan
             self.store.spread()
 
     def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
@@ -257,7 +258,7 @@ class Runner:
             arguments = replace(
                 arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
             )
-        mode = current_mode(self.options, self.world.device.type, grad, self.settings.features(self.world.place.device))
+        mode = self.settings.mode(self.world.device.type, grad, self.world.place.device)
         if self.options.batch == "global" or self.world.control is None:
             return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
@@ -325,7 +326,7 @@ class Runner:
                 self._variants.refresh()
             self._adopted, self.program = self._state, None
         if self.program is not program or self.store.have_moved():
-            tiers = (self.planner.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
+            tiers = (self.compiler.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
             places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
             self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
             malloc.plug_holes()
@@ -404,9 +405,9 @@ class Runner:
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         if first is not None and first.device != self.world.device:
             world = self.world.on(self.world.mesh, first.device.type)
-            preferred, planner = self.planner.preferred, Planner(world, self.settings)
-            planner.preferred = preferred
-            self._start(planner)
+            compiler = Compiler(self.settings, world, tier_for)
+            compiler.planner.resumed = self.compiler.planner.resumed
+            self._start(compiler)
             self.store.adopt(self._state)
             self.store.change_device(world)
 

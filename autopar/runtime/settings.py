@@ -1,21 +1,21 @@
-"""What `compile` and `plan` were asked for, checked against the model and between the ranks."""
+"""Checking the arguments of `compile` and `plan`, against the model and between the ranks."""
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
 from torch import nn
 
+from autopar.compiler.settings import Settings
 from autopar.distributed.world import MeshLike, World, wanted_mesh
 from autopar.errors import PlanError, UsageError
-from autopar.frontend.features import Feature, features_for, parse_features
 from autopar.frontend.quantization import codecs_of
 from autopar.ir.graph import TensorType
 from autopar.ir.hardware import Hardware, load_hardware
 from autopar.ir.layout import parse_layout, stored_dims
-from autopar.ir.mesh import Mesh, show_mesh
+from autopar.ir.mesh import show_mesh
 from autopar.ir.options import Options
 from autopar.ir.pins import Storage, resolve
 from autopar.ir.units import show_bytes
@@ -26,28 +26,7 @@ from autopar.runtime.parameters.aliases import with_aliases_whole
 Path = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Settings:
-    mesh: Mesh | int
-    """A shape, or a number of devices if the planner is to choose the shape."""
-    options: Options
-    pins: Storage
-    hardware: Hardware | None
-    """None if it is to be measured."""
-    given: Plan | None = None
-    spare: int = 0
-    """Bytes that the first plan leaves free if it can, as a later one with its layouts needs them."""
-
-    def features(self, device_type: str) -> frozenset[Feature]:
-        """The tracer's: those that a given plan was made with, or else those that suit the device."""
-        return parse_features(self.given.model.features) if self.given else features_for(device_type)
-
-    def as_planned(self, hardware: Hardware) -> Hardware:
-        """The rates that hold for this work."""
-        return hardware
-
-
-def settle(
+def parse_settings(
     model: nn.Module,
     mesh: MeshLike,
     hardware: Hardware | Path | None,
@@ -55,7 +34,7 @@ def settle(
     pin: Any,
     options: dict[str, Any],
 ) -> Settings:
-    """A given plan must be for this model and mesh. It supplies the options that are left out."""
+    """The arguments as `Settings`. A given plan must be for this model and mesh, and supplies the missing options."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     aliases = {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
     pins = {} if pin is None else resolve(pin, {name: tuple(p.shape) for p, name in first.items()}, aliases)
@@ -73,7 +52,6 @@ def settle(
     types = {name: TensorType.of(parameter) for name, parameter in model.named_parameters()}
     packed = {name: TensorType(*x.packed(types[name].shape)) for name, x in codecs_of(model, merged.quantize).items()}
     check_parameters(given, types | packed)
-    parse_features(given.model.features)
     _check_plan_obeys(given, merged, pins)
     return Settings(given.mesh.shape, merged, pins, machine, given)
 
@@ -93,9 +71,9 @@ def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
 
 
 def check_ranks_agree(world: World, model: nn.Module, settings: Settings) -> None:
-    """Broadcasting tensors that differ in shape, or following different plans, would hang."""
+    """Raises on all ranks unless they have the same tensors and settings. Otherwise their collectives would hang."""
     tensors = chain(model.named_parameters(), model.named_buffers())
-    facts = {name: repr(TensorType.of(tensor)) + " on the meta device" * tensor.is_meta for name, tensor in tensors}
+    facts = {name: f"{TensorType.of(x)}{' on the meta device' if x.is_meta else ''}" for name, x in tensors}
     facts |= {f"the option {name}": repr(value) for name, value in asdict(settings.options).items()}
     facts["the option offload_to"] = "given" if settings.options.offload_to else "missing"  # each rank may have its own
     facts["the plan"] = settings.given.digest if settings.given else "missing"

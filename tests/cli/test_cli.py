@@ -110,7 +110,7 @@ def checks(is_broken):
         if is_broken:
             backwards = Rule(local=lambda _, table, index, *__: table.flip(0)[index])
             autopar.register_rule(torch.ops.aten.embedding.default)(lambda *_: backwards)
-        with mock.patch("autopar.runtime.jit.planner.quick_profile", return_value=SLOW_CHIPS):
+        with mock.patch("autopar.compiler.driver.quick_profile", return_value=SLOW_CHIPS):
             return main(["check", DEMO, "--backend", "eager", "--strategy", "tp"]), output.getvalue()
 
 

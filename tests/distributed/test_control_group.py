@@ -13,9 +13,9 @@ from torch.distributed.algorithms import Join
 
 import autopar
 from autopar import _torch
+from autopar.compiler.planning import Planner
 from autopar.distributed import control_group as meeting
 from autopar.distributed.world import backend_for
-from autopar.runtime.jit.planner import Planner
 from tests.models import Lambda, Stack
 from tests.parity import assert_same_step, pair, whole
 from tests.ranks import Ranks
@@ -162,9 +162,9 @@ def test_the_timeout_bounds_a_wait_inside_a_step(case):
 
 
 def plans_slowly():
-    solve = Planner._solve
+    solve = Planner.solve
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3))
-    with mock.patch.object(Planner, "_solve", lambda *args: (time.sleep(4), solve(*args))[1]):
+    with mock.patch.object(Planner, "solve", lambda *args: (time.sleep(4), solve(*args))[1]):
         started()
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.runtime.jit import request
+from autopar.compiler import call
 from tests.models import Lambda, llama, text
 from tests.parity import assert_same_step, pair
 
@@ -119,7 +119,7 @@ def test_a_hook_on_all_modules_is_followed():
 
 @pytest.fixture
 def traces():
-    with mock.patch.object(request, "trace", wraps=request.trace) as spy:
+    with mock.patch.object(call, "trace", wraps=call.trace) as spy:
         yield spy
 
 

@@ -12,7 +12,6 @@ import autopar
 from autopar import ops
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
-from autopar.frontend.features import features_for
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
 from autopar.ops.experts import dispatch
@@ -96,7 +95,7 @@ def split_by(factors, build):
     model = copy.deepcopy(plain)
 
     def draw():
-        traced, _ = trace(model, model.forward, Arguments.of((), (), batch), Mode(True, features=features_for("cpu")))
+        traced, _ = trace(model, model.forward, Arguments.of((), (), batch), Mode(True))
         return random_plan(traced, mesh, 0, experts=factors)
 
     compiled = autopar.compile(model, mesh, plan=join(mesh, "cpu").from_first(draw), backend="eager")

@@ -12,9 +12,9 @@ import transformers as hf
 from accelerate.utils import convert_outputs_to_fp32
 
 import autopar
+from autopar.compiler.driver import Compiler
 from autopar.integrations.transformers.decoding.generation import Generation
 from autopar.ops import sdpa
-from autopar.runtime.jit.driver import Driver
 from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole
 
@@ -112,7 +112,7 @@ def between_steps():
     compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None), strategy="fsdp")
     optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for model in (compiled, plain)]
     for step, length in enumerate((6, 9, 5, 12)):
-        with mock.patch.object(Driver, "compile", side_effect=AssertionError) if step == 3 else mock.patch.dict({}):
+        with mock.patch.object(Compiler, "compile", side_effect=AssertionError) if step == 3 else mock.patch.dict({}):
             assert_same_step(compiled, plain, **text())
             placements = [p.placements for p in compiled.parameters()]
             assert_generates_alike(
@@ -229,7 +229,7 @@ def after_a_short_prompt():
     model, options = cramped()
     compiled, cuts = autopar.compile(copy.deepcopy(model), backend="eager", inference=True, **options), []
     for length, may_compile in ((6, True), (250, True), (250, False)):
-        with mock.patch.dict({}) if may_compile else mock.patch.object(Driver, "compile", side_effect=AssertionError):
+        with mock.patch.dict({}) if may_compile else mock.patch.object(Compiler, "compile", side_effect=AssertionError):
             assert_generates_alike(compiled, model, prompts(length))
         cuts.append(any(p.placements[0].is_shard() for p in compiled.parameters()))
     assert cuts == [False, True, True]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
-from autopar.runtime.jit import planner
+from autopar.compiler import planning
 from tests.frontend.test_values import Seeded
 from tests.models import text
 from tests.parity import assert_same_step, pair
@@ -53,7 +53,7 @@ def sees():
     )
     compiled, plain = pair(hf.Qwen3VLForConditionalGeneration(config))
     programs = []
-    with mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as solve:
+    with mock.patch.object(planning, "search", wraps=planning.search) as solve:
         for rows in (
             ([(2, 2)], [(2, 2)]),
             ([(2, 3), (1, 2)], [(3, 3)]),

@@ -40,7 +40,7 @@ def test_a_plan_round_trips_and_repeats_to_the_byte(plan, tmp_path):
     loaded = autopar.Plan.load(tmp_path / "a.json")
     assert (loaded, str(loaded)) == (plan, str(plan))
     data = json.loads((tmp_path / "a.json").read_text())
-    assert (data["format_version"], data["mesh"]["shape"]) == (1, [2])
+    assert (data["format_version"], data["mesh"]["shape"]) == (FORMAT_VERSION, [2])
     assert (data["predicted"]["step_time"], data["predicted"]["peak_memory"]) == (plan.step_time, plan.peak_memory)
 
 
@@ -81,8 +81,9 @@ def test_a_plan_of_each_format_still_trains(two, version):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 99', "format 99"),
-        ('"format_version": 1', '"version": 1', "no format_version"),
+        ('"format_version": 3', '"format_version": 99', "format 99"),
+        ('"format_version": 3', '"version": 3', "no format_version"),
+        ('"device": "cpu", "tracer"', '"device": "tpu", "tracer"', "model.device"),
         ('"regions"', '"rogions"', "regions is missing"),
         ('"shape": [2]', '"shape": [0]', "mesh"),
         ('"like": 0', '"like": "x"', r"regions\[0\].like"),

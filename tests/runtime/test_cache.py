@@ -3,14 +3,14 @@ from unittest import mock
 import torch
 
 import autopar
-from autopar.runtime.jit import planner
+from autopar.compiler import planning
 from tests.models import Stack
 
 
 def solves(**options):
-    with mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as make_plan:
+    with mock.patch.object(planning, "search", wraps=planning.search) as search:
         autopar.compile(Stack(), backend="eager", **options)(torch.ones(4, 8))
-    return make_plan.call_count
+    return search.call_count
 
 
 def test_a_plan_is_solved_once(tmp_path, monkeypatch, replace_rule):

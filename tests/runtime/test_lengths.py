@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.compiler import call
 from autopar.compiler.tracing import trace
-from autopar.runtime.jit import request
 from tests.models import Lambda, Stack, gpt2, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair
 
@@ -20,7 +20,7 @@ from tests.parity import assert_same_state, assert_same_step, pair
 def programs_for(compiled, plain, batches):
     """How many programs, and how many traces, the batches take."""
     programs = set()
-    with mock.patch.object(request, "trace", wraps=trace) as tracer:
+    with mock.patch.object(call, "trace", wraps=trace) as tracer:
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
             programs.add(compiled.graphs[0])

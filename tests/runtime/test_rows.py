@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.runtime.jit import driver, planner
+from autopar.compiler import driver, planning
 from tests.models import Lambda, Stack, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair
 
@@ -22,13 +22,12 @@ def rows(count, length=6):
 def work_for(compiled, plain, batches):
     """How many solves, and how many compilations, the batches take."""
     with (
-        mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as free,
-        mock.patch.object(planner, "complete_plan", wraps=planner.complete_plan) as by_rows,
-        mock.patch.object(driver, "build", wraps=driver.build) as build,
+        mock.patch.object(planning, "search", wraps=planning.search) as search,
+        mock.patch.object(driver.Compiler, "build", autospec=True, side_effect=driver.Compiler.build) as build,
     ):
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
-    return free.call_count + by_rows.call_count, build.call_count
+    return search.call_count, build.call_count
 
 
 def fifty_batches(least, **options):

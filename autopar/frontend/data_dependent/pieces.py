@@ -50,9 +50,9 @@ class _Piece:
 
 
 class Pieces:
-    def __init__(self, lessons: Lessons, call: Callable[..., Any], takes_chunks: bool) -> None:
+    def __init__(self, lessons: Lessons, call: Callable[..., Any]) -> None:
         """`call(function, args, kwargs)` traces an operator. Chunks are many pieces of a fixed size."""
-        self._lessons, self._call, self._takes_chunks = lessons, call, takes_chunks and not lessons.bans_chunks
+        self._lessons, self._call, self._takes_chunks = lessons, call, not lessons.bans_chunks
         self._chunks: dict[str, _Cut] = {}
         self._cuts: dict[int, tuple[list[int], _Cut]] = {}
         self._pieces: dict[int, tuple[Tensor, _Piece]] = {}

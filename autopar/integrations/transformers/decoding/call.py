@@ -10,17 +10,19 @@ from torch import Tensor
 from transformers import EosTokenCriteria
 
 
-class Call:
+class GenerateCall:
+    """The state of one call of `generate`."""
+
     def __init__(self, new_tokens: int | None = None, length: int | None = None, is_alone: bool = False) -> None:
         self.is_alone = is_alone
         """Whether nothing but transformers' own loop runs between two tokens."""
         self.tokens = 0
-        """Since the cache was allocated."""
+        """How many it has generated since the cache was allocated."""
         self._new_tokens, self._length, self._total = new_tokens, length, 0
         self.cache: Any = None
         self.is_held = False
         """Whether the cache's entries are in the decoder's tensors."""
-        self.is_plain = False
+        self.is_uncompiled = False
         self.finished: Tensor | None = None
         """For each row, whether nothing reads its logits any more."""
         self._ends: Tensor | None = None
@@ -52,7 +54,7 @@ def intercepting(model: Any, name: str, instead: Callable[..., Any]) -> Iterator
 
     The compiled module shares the model's attribute table, but has a `forward` that goes before it.
     """
-    table, plain = vars(model), getattr(model, name)
+    table, original = vars(model), getattr(model, name)
     own = {name: table[name]} if name in table else {}
 
     def restore() -> None:
@@ -62,11 +64,11 @@ def intercepting(model: Any, name: str, instead: Callable[..., Any]) -> Iterator
     def method(*args: Any, **kwargs: Any) -> Any:
         restore()
         try:
-            return instead(plain, *args, **kwargs)
+            return instead(original, *args, **kwargs)
         finally:
             table[name] = method
 
-    table[name] = functools.wraps(plain)(method)
+    table[name] = functools.wraps(original)(method)
     try:
         yield
     finally:

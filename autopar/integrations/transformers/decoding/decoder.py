@@ -44,7 +44,7 @@ def with_layers(cache: Any, layers: Mapping[int, Any]) -> Any:
 
 
 def slots_of(cache: Any, config: Any, capacity: int, dtype: torch.dtype | None) -> dict[int, Slots]:
-    """By layer, for a cache that has seen a token. Other layers' state has a fixed size, and stays where it is."""
+    """The sizes of each layer with keys and values, in a cache that has seen a token. Other state stays as it is."""
     kinds, found = getattr(config.get_text_config(decoder=True), "layer_types", None), {}
     layers = self_attention(cache).layers
     windows = {layer.sliding_window for layer in layers if type(layer) is DynamicSlidingWindowLayer}
@@ -57,9 +57,8 @@ def slots_of(cache: Any, config: Any, capacity: int, dtype: torch.dtype | None) 
                 raise CaptureError("its cache does not go by batch, head and position")
             window = getattr(layer, "sliding_window", 0)
             keys, values = ((x.size(1), x.size(3)) for x in (layer.keys, layer.values))
-            found[index] = Slots(
-                keys, values, dtype or layer.keys.dtype, window, window * (has_rings and window < capacity)
-            )
+            ring = window if has_rings and window < capacity else 0
+            found[index] = Slots(keys, values, dtype or layer.keys.dtype, window, ring)
     return found
 
 
@@ -122,18 +121,20 @@ class _Traced(Layer):
 
 
 class Decoder(nn.Module):
+    """The module that is compiled for `generate`: the model, with its cache as frozen parameters."""
+
     def __init__(self, model: nn.Module, forward: Any, argument: str) -> None:
         """`argument` is the name under which `forward` takes a cache."""
         super().__init__()
         self.model, self.tensors = model, nn.ParameterDict()
-        self.plain, self._argument = forward, argument
+        self.model_forward, self._argument = forward, argument
         self.slots: Mapping[int, Slots] = {}
         self.capacity = 0
         self.cache: Any = None
         """What the one that `generate` has made holds besides keys and values."""
 
     def adapt(self, cache: Any, slots: Mapping[int, Slots], capacity: int) -> None:
-        """What is as before is left alone, since after any change the runner looks the whole model over."""
+        """Take a call's cache and sizes, unless they are as before: any change has the model looked over again."""
         has_more = cache is not self_attention(cache) or len(cache.layers) > len(slots)
         if has_more or self.cache is None or (slots, capacity) != (self.slots, self.capacity):
             self.cache, self.slots, self.capacity = with_layers(cache, dict.fromkeys(slots)), slots, capacity
@@ -154,12 +155,12 @@ class Decoder(nn.Module):
         own = self_attention(cache := with_layers(self.cache, traced))
         if any(slots.ring for slots in self.slots.values()):
             own.get_query_offset = lambda layer_idx=0: traced.get(layer_idx, traced[min(traced)]).query_offset()
-        return self.plain(**inputs, **{self._argument: cache}).logits  # type: ignore[no-any-return]
+        return self.model_forward(**inputs, **{self._argument: cache}).logits  # type: ignore[no-any-return]
 
     def outline(self, position: Tensor, slots: Tensor, **inputs: Any) -> Tensor:
         """A token's pass for proof.py, with no rings. The cache has as many slots as `slots` has columns."""
         traced = {i: _Traced(own._replace(ring=0), (), slots.size(1), position) for i, own in self.slots.items()}
-        return self.plain(**inputs, **{self._argument: with_layers(self.cache, traced)}).logits  # type: ignore[no-any-return]
+        return self.model_forward(**inputs, **{self._argument: with_layers(self.cache, traced)}).logits  # type: ignore[no-any-return]
 
     def token_mask(self, mask: Tensor, length: int) -> Tensor:
         """A mask of the first `length` positions, as a token's graph takes it."""

@@ -24,9 +24,9 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.errors import CaptureError, PlanError, UsageError
 from autopar.frontend.structure import split
-from autopar.integrations.transformers.decoding.call import Call, intercepting
+from autopar.integrations.transformers.decoding.call import GenerateCall, intercepting
 from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
-from autopar.integrations.transformers.decoding.graphs import Graphs, TooManyShapes, Work, position
+from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
 from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
 from autopar.integrations.transformers.decoding.proof import Proof
 from autopar.runtime.parameters.gathering import Gathering
@@ -48,7 +48,7 @@ class _TooShort(Exception):
 
 
 class Generation:
-    """For one compiled model."""
+    """The `generate()` of one compiled model, with the graphs that it keeps between calls."""
 
     def __init__(self, trainer: Runner, model: Any) -> None:
         """`model` is the module whose `generate` does the work, as under an adapter's wrapper."""
@@ -60,7 +60,7 @@ class Generation:
         """Why no call can have graphs."""
         self._warned: set[str] = set()
         self._proofs = weakref.WeakKeyDictionary[Program, Proof]()
-        self._call = Call()
+        self._call = GenerateCall()
         self._joined: Joined | None = None
         ModelOutput()  # the first one changes a table of transformers that traces read
 
@@ -74,7 +74,7 @@ class Generation:
         return self._trainer.gathered(functools.partial(self._generate, generate), *args, **kwargs)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`synced_gpus` is set if the ranks' arguments differ."""
+        """Run transformers' loop with our forward pass. `synced_gpus` is set if the ranks' arguments differ."""
         given, are_own = [*args, *kwargs.values()], kwargs.get("synced_gpus", False)
         configs = [x for x in (*given, self._model.generation_config) if isinstance(x, GenerationConfig)]
 
@@ -88,7 +88,7 @@ class Generation:
         if reason := largest(self._obstacle(setting)):
             self._warn(reason)
             return generate(*args, **kwargs)
-        self._call = Call(
+        self._call = GenerateCall(
             largest(setting("max_new_tokens")), largest(setting("max_length")), _is_alone(self._model, given)
         )
         shows_cache = any(isinstance(x, Cache) for x in given)
@@ -100,7 +100,8 @@ class Generation:
             result = generate(*args, **kwargs)
             if largest(shows_cache or isinstance(result, ModelOutput)):
                 self._hand_back()
-                self._joined.hand_back() if self._joined else None
+                if self._joined:
+                    self._joined.hand_back()
         return result
 
     def _obstacle(self, setting: Callable[[str], Any]) -> str:
@@ -111,21 +112,21 @@ class Generation:
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
-        """The cache is freed, and the weights go back before an optimizer can step."""
+        """Around a call. Then the cache is freed, and the weights go back before an optimizer can step."""
         try:
             yield
         finally:
-            self._call, self._joined = Call(), None
+            self._call, self._joined = GenerateCall(), None
             if self._made:
                 with _torch.without_dispatch_modes():
                     self._graphs.storage.release()
         with _torch.without_dispatch_modes():
             self._trainer.reclaim()
 
-    def _own_forward(self, beams: int | None, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """For ranks that have prompts of their own."""
+    def _own_forward(self, beams: int | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The model's forward pass, where the ranks have prompts of their own."""
         name, cache, inputs = _without_cache(kwargs)
-        world, is_first = self._trainer.world, not (self._joined or self._call.is_plain)
+        world, is_first = self._trainer.world, not (self._joined or self._call.is_uncompiled)
         if is_first:
             is_text = name and not args and self._is_text(inputs, cache)
             if can_join(prompts := world.gather(Prompt.of(inputs, cache) if is_text else None)):
@@ -133,34 +134,34 @@ class Generation:
             else:
                 self._give_up("the ranks have prompts of their own, which cannot be joined as one batch of text")
         if self._joined is None or cache is not self._joined.own_cache:
-            return plain(*args, **kwargs)
+            return original(*args, **kwargs)
         inputs, ends = self._joined.inputs(inputs, None if is_first else self._call.ends(inputs["input_ids"]))
         self._call.finish(ends)
         with Gathering():
-            logits = self._whole_forward(plain, inputs | {name: self._joined.cache}).logits
+            logits = self._whole_forward(original, inputs | {name: self._joined.cache}).logits
         return ModelOutput({"logits": self._joined.own(logits), name: cache})
 
-    def _forward(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, cache, inputs = _without_cache(kwargs)
         if args or not name:
             self._warn("it runs without a cache of transformers")
-            return plain(*args, **kwargs)
+            return original(*args, **kwargs)
         if cache is self._call.cache and (ids := inputs.get(self._key("input_ids"))) is not None:
             self._call.finish(self._call.ends(ids))
-        return self._whole_forward(plain, kwargs)
+        return self._whole_forward(original, kwargs)
 
-    def _whole_forward(self, plain: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        """All ranks have the same arguments."""
+    def _whole_forward(self, original: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """The model's forward pass on arguments that all ranks share: compiled if it can be, and else `original`."""
         call, (name, cache, inputs) = self._call, _without_cache(kwargs)
         is_first, call.cache = call.cache is None, cache if call.cache is None else call.cache
         ids = inputs.get(self._key("input_ids"))
-        if cache is call.cache and not call.is_plain:
+        if cache is call.cache and not call.is_uncompiled:
             try:
                 with _torch.without_dispatch_modes(), torch.no_grad():
-                    if self._made is None or (is_first and self._graphs.decoder.plain != plain):
-                        self._made = Graphs(self._trainer, Decoder(self._model, plain, name))
+                    if self._made is None or (is_first and self._graphs.decoder.model_forward != original):
+                        self._made = Graphs(self._trainer, Decoder(self._model, original, name))
                     if is_first and self._is_text(inputs, cache) and _can_be_probed(self._model):
-                        return self._output(self._prompt(plain, name, inputs), name)
+                        return self._output(self._prompt(original, name, inputs), name)
                     if not is_first and ids is not None and ids.size(1) == 1:
                         return self._output(self._token(inputs), name)
                 reason = "" if is_first else "a step has several tokens"
@@ -170,13 +171,13 @@ class Generation:
                 reason = self._refusal = str(error).partition("\n")[0].removesuffix(".")
             if reason:
                 self._give_up(reason)
-        return plain(**kwargs)
+        return original(**kwargs)
 
     def _give_up(self, reason: str) -> None:
-        """For the rest of this call."""
+        """Run uncompiled for the rest of this call."""
         self._warn(reason)
         self._hand_back()
-        self._call.is_plain = True
+        self._call.is_uncompiled = True
 
     def _is_text(self, inputs: dict[str, Any], cache: Any) -> bool:
         """Whether the prompt can be a graph: it is tokens alone, and the cache is empty and only of keys and values."""
@@ -184,10 +185,10 @@ class Generation:
         is_simple = cache is self_attention(cache) and all(hasattr(layer, "keys") for layer in cache.layers)
         return "input_ids" in tensors and tensors <= _TEXT and is_simple and not cache.get_seq_length()
 
-    def _prompt(self, plain: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
+    def _prompt(self, original: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
         ids, cache = inputs["input_ids"], self._call.cache
         if (probe := self._probes.get(kinds := (self._model.dtype, *map(type, cache.layers)))) is None:
-            plain(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
+            original(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
             self._probes[kinds] = probe
         cache.layers += [type(layer)() for layer in probe.layers[len(cache.layers) :]]
         last = {key: x[..., -1:] if key in ("input_ids", "position_ids") else x for key, x in inputs.items()}
@@ -217,7 +218,7 @@ class Generation:
         return logits
 
     def _prove(self, program: Any, at: Tensor, inputs: dict[str, Any]) -> None:
-        """That the cache's spare slots change nothing, for the rest of this call. Raises if that is not known."""
+        """Raises unless the cache's spare slots are known to change nothing, for the rest of this call."""
         if not self._graphs.decoder.slots:
             return
         if program not in self._proofs:
@@ -226,14 +227,16 @@ class Generation:
             raise _TooShort("it branches on the length of its cache")
 
     def _open(self, like: Any, token: dict[str, Any], length: int, prompt: dict[str, Any] | None = None) -> None:
-        """For a token at position `length`, with a cache that is `like` this one."""
+        """Get ready for a token at position `length`, with a cache that is `like` this one."""
         call, batch = self._call, len(token[self._key("input_ids")])
         needed = max(call.total(length + 1), length + 1)
-        self._graphs.open(Work(call.cache, like, batch, length, needed, lambda: self._padded(token, length), prompt))
+        self._graphs.open(
+            Remainder(call.cache, like, batch, length, needed, lambda: self._padded(token, length), prompt)
+        )
         call.is_held, call.tokens = True, 0
 
     def _padded(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
-        """With a mask for the whole cache. It hides that of a finished row, which attention then does not read."""
+        """The inputs, with a mask for the whole cache. It hides a finished row's, which attention then skips."""
         key, ids = self._key("attention_mask"), inputs[self._key("input_ids")]
         mask = inputs.get(key, ids.new_ones(len(ids), length + 1))
         if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):

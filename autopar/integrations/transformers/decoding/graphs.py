@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from autopar.codegen.program import Program
+from autopar.compiler.driver import Compiler
+from autopar.compiler.settings import Settings
 from autopar.errors import InfeasibleError
 from autopar.frontend.structure import split
 from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
-from autopar.integrations.transformers.decoding.planning import DecodingSettings, decoding_options, leaving_room
-from autopar.integrations.transformers.decoding.storage import Storage
+from autopar.integrations.transformers.decoding.planning import decoding_options, leaving_room
+from autopar.integrations.transformers.decoding.storage import CacheStorage
 from autopar.ir.plan import PlanData
+from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.aliases import with_aliases_whole
 from autopar.runtime.runner import Runner
 
@@ -24,11 +27,11 @@ MAX_SHAPES = 8
 
 
 class TooManyShapes(Exception):
-    pass
+    """The token has been compiled for `MAX_SHAPES` other shapes of the cache."""
 
 
 @dataclass(frozen=True)
-class Work:
+class Remainder:
     """What is left of a call of `generate`."""
 
     cache: Any
@@ -46,69 +49,71 @@ class Work:
 
 
 class Graphs:
-    """Those of one model. They share a runner, and so the layouts of the weights and the cache."""
+    """The compiled prompt and tokens of one model. They share a runner, and so their layouts."""
 
     def __init__(self, trainer: Runner, decoder: Decoder) -> None:
-        self._trainer, self.decoder, self.storage = trainer, decoder, Storage(decoder)
+        self._trainer, self.decoder, self.storage = trainer, decoder, CacheStorage(decoder)
         self.runner = self._new_runner()
         self._shapes: set[object] = set()
         self._tight: set[object] = set()
         """Sizes that have no room for a larger cache than they need."""
 
-    def open(self, work: Work) -> None:
+    def open(self, rest: Remainder) -> None:
         """Compile what is missing, allocate the cache, and move the call's entries into it."""
         runner = self.runner
         try:
-            token = self._fit(work)
+            token = self._fit(rest)
         except InfeasibleError as error:
             self.runner = runner
-            message = f"{work.batch} rows of {work.needed} tokens cannot be generated: {error}"
+            message = f"{rest.batch} rows of {rest.needed} tokens cannot be generated: {error}"
             raise InfeasibleError(message, error.min_memory + self._trainer.memory_held()) from None
         self.storage.allocate(token.layouts, self.runner.world)
-        self.storage.take_over(work.cache)
+        self.storage.take_over(rest.cache)
 
-    def _fit(self, work: Work) -> Program:
+    def _fit(self, rest: Remainder) -> Program:
         """Best is a cache with room for later calls, in the layouts so far. Failing that, both are cut to fit."""
-        sizes = work.batch, work.length, work.needed
-        roomy = max(LEAST_CAPACITY, self.decoder.capacity, 1 << (work.needed - 1).bit_length())
+        sizes = rest.batch, rest.length, rest.needed
+        roomy = max(LEAST_CAPACITY, self.decoder.capacity, 1 << (rest.needed - 1).bit_length())
         with contextlib.suppress(InfeasibleError):
-            token = self._token(work, work.needed if sizes in self._tight else roomy)
-            self._prompt(work)
+            token = self._token(rest, rest.needed if sizes in self._tight else roomy)
+            self._prompt(rest)
             return token
         self._tight.add(sizes)
 
         def anew(spare: int) -> PlanData:
             self.runner = self._new_runner(spare)
-            return self._token(work, work.needed).plan
+            return self._token(rest, rest.needed).plan
 
-        leaving_room(anew, lambda _: self._prompt(work))
-        return self._token(work, work.needed)
+        leaving_room(anew, lambda _: self._prompt(rest))
+        return self._token(rest, rest.needed)
 
-    def _token(self, work: Work, capacity: int) -> Program:
+    def _token(self, rest: Remainder, capacity: int) -> Program:
         decoder, runner = self.decoder, self.runner
         dtype = torch.bfloat16 if runner.options.precision else None
-        decoder.adapt(work.cache, slots_of(work.like, decoder.model.config, capacity, dtype), capacity)
-        inputs = work.token()
-        shape = work.batch, capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])
+        decoder.adapt(rest.cache, slots_of(rest.like, decoder.model.config, capacity, dtype), capacity)
+        inputs = rest.token()
+        shape = rest.batch, capacity, *(x.shape for x in split(inputs.get("encoder_outputs"))[1])
         if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
             raise TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
-        self.storage.declare(work.batch, runner.world)
-        program = runner.program_for((position(work.length),), inputs, is_repeated=True)
+        self.storage.declare(rest.batch, runner.world)
+        program = runner.program_for((position(rest.length),), inputs, is_repeated=True)
         self._shapes.add(shape)
         return program
 
-    def _prompt(self, work: Work) -> None:
-        if work.prompt is not None:
-            self.runner.program_for((None,), work.prompt)
+    def _prompt(self, rest: Remainder) -> None:
+        if rest.prompt is not None:
+            self.runner.program_for((None,), rest.prompt)
 
     def _new_runner(self, spare: int = 0) -> Runner:
         trainer, held = self._trainer, self._trainer.memory_held()
-        cap = trainer.planner.first.predicted.memory_cap if trainer.planner.first else trainer.options.memory
+        first = trainer.compiler.planner.first
+        cap = first.predicted.memory_cap if first else trainer.options.memory
         mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
         options = decoding_options(trainer.options, cap and max(1, cap - held))
         pins = with_aliases_whole({}, self.decoder, mesh)
-        settings = DecodingSettings(mesh, options, pins, trainer.settings.hardware, spare=spare)
-        return Runner(self.decoder, replace(trainer.world, has_own_rows=False), settings, is_trained=False)
+        settings = Settings(mesh, options, pins, trainer.settings.hardware, spare=spare, is_decoding=True)
+        compiler = Compiler(settings, replace(trainer.world, has_own_rows=False), tier_for)
+        return Runner(self.decoder, compiler, is_trained=False)
 
 
 def position(length: int) -> Tensor:

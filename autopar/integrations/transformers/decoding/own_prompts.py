@@ -19,6 +19,8 @@ from autopar.runtime.boundary import Rows
 
 
 class Prompt(NamedTuple):
+    """What the ranks tell each other of their prompts."""
+
     rows: int
     length: int
     settings: dict[str, Any]
@@ -27,7 +29,7 @@ class Prompt(NamedTuple):
 
     @staticmethod
     def of(inputs: Mapping[str, Any], cache: Any) -> "Prompt | None":
-        """For inputs that are text alone. None if they cannot be joined with another rank's."""
+        """The prompt of inputs that are text alone. None if they cannot be joined with another rank's."""
         ids, settings = inputs["input_ids"], {name: x for name, x in inputs.items() if not split(x)[1]}
         is_flat = all(x.ndim == 2 and x.size(1) == ids.size(1) for x in split(dict(inputs))[1])
         is_known = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
@@ -35,12 +37,14 @@ class Prompt(NamedTuple):
 
 
 def can_join(prompts: Sequence[Prompt | None]) -> bool:
-    """Without `position_ids`, a model would count the padding."""
+    """Whether the prompts can be one batch. Without `position_ids`, a model would count the padding."""
     kinds = [x and x._replace(rows=0, length=0 if x.has_positions else x.length) for x in prompts]
     return all(kind is not None and kind == kinds[0] for kind in kinds)
 
 
 class Joined:
+    """The batch of all ranks' rows, and this rank's place in it."""
+
     def __init__(self, prompts: Sequence[Any], own_cache: Any, world: World, has_beams: bool) -> None:
         self._world, self._rows, self._has_beams = world, Rows(tuple(x.rows for x in prompts)), has_beams
         self._padding = max(x.length for x in prompts) - prompts[world.rank].length
@@ -53,17 +57,18 @@ class Joined:
 
     @property
     def length(self) -> int:
-        """Of this rank's cache."""
+        """The positions in this rank's cache."""
         return 0 if self._mask is None else self._mask.size(1) - self._padding
 
     def inputs(self, own: Mapping[str, Any], ends: Tensor | None) -> tuple[dict[str, Any], Tensor]:
-        """Those of all rows, and which rows have just got their last token. They travel as one tensor."""
+        """The inputs of all rows, and which rows have just got their last token. They travel as one tensor."""
         ids = own["input_ids"]
         mask = own.get("attention_mask", torch.ones_like(ids))[:, -ids.size(1) :]
         tables = [ids, mask, own.get("position_ids", ids).expand_as(ids)]
         beams = torch.arange(len(ids), device=ids.device) if self.beams is None else self.beams
-        columns = [pad(x.long(), (self._padding * (self._mask is None), 0)) for x in tables]
-        columns += [x.long()[:, None] for x in (self._first + beams, beams * 0 if ends is None else ends)]
+        padding = self._padding if self._mask is None else 0
+        columns = [pad(x.long(), (padding, 0)) for x in tables]
+        columns += [x.long()[:, None] for x in (self._first + beams, torch.zeros_like(beams) if ends is None else ends)]
         whole = self._rows.joined(torch.cat(columns, 1), self._world)
         ids, mask, positions = (x.contiguous() for x in whole[:, :-2].chunk(3, 1))
         if self._mask is not None and self._has_beams:

@@ -1,6 +1,5 @@
 """Planning generation: the options that its graphs get, and `plan(decode=)`."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,20 +9,19 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
-from autopar.compiler.tracing import trace
+from autopar.compiler.call import ModelCall
+from autopar.compiler.driver import Compiler
+from autopar.compiler.settings import Settings
 from autopar.errors import InfeasibleError, UsageError
-from autopar.frontend.capture import current_mode
-from autopar.frontend.features import Feature
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
+from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware
-from autopar.ir.layout import local_shape, parse_layout, stored_dims
+from autopar.ir.layout import local_shape, parse_layout
 from autopar.ir.options import Options
 from autopar.ir.plan import DecodeEntry, PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
-from autopar.planner.solving import make_plan, smallest_if_need_be
-from autopar.runtime.settings import Settings
 
 P = TypeVar("P", bound=PlanData)
 T = TypeVar("T")
@@ -33,18 +31,8 @@ CONTEXT = 2**30
 allocated once does not cause."""
 
 
-class DecodingSettings(Settings):
-    def features(self, device_type: str) -> frozenset[Feature]:
-        """A token's attention is quick enough for the marks to matter on a CPU too."""
-        return super().features(device_type) | {Feature.SHARED_MARKS}
-
-    def as_planned(self, hardware: Hardware) -> Hardware:
-        """Between a token's collectives there is too little work for the ranks to drift apart."""
-        return replace(hardware, skew=0.0)
-
-
 def decoding_options(options: Options, memory: int | None) -> Options:
-    """What was chosen for training's sake is left out, as gathering the weights at every use is."""
+    """The options for decoding. They leave out what serves training, such as gathering the weights at every use."""
     strategy = options.strategy if options.strategy == "tp" else "auto"
     precision = options.precision and "bf16"
     own = Options(memory, strategy=strategy, precision=precision, backend=options.backend, timeout=options.timeout)
@@ -62,44 +50,42 @@ def leaving_room(token: Callable[[int], P], prompt: Callable[[P], T]) -> tuple[P
         try:
             return plan, prompt(plan)
         except InfeasibleError as error:
-            smaller = token(error.min_memory - plan.peak_memory * is_first)
+            smaller = token(error.min_memory - plan.peak_memory if is_first else error.min_memory)
             if smaller.peak_memory >= plan.peak_memory:
                 raise
         plan, is_first = smaller, False
 
 
 def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware) -> tuple[Plan, Traced]:
-    """The token's plan and graph."""
+    """The plan of `autopar.plan(decode=)`, whose step is one token, and that token's graph."""
     ids, tokens, asked = inputs.get("input_ids"), settings.options.decode or 0, settings.options
     if ids is None or ids.ndim != 2 or model.config.is_encoder_decoder:
         raise UsageError("decode= plans a decoder's text: pass its prompt as example_kwargs={'input_ids': ...}")
     roomy = hardware.memory - min(hardware.reserve, CONTEXT * (1 if settings.mesh in (1, (1,)) else 2))
-    own = DecodingSettings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware)
+    own = Settings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware, is_decoding=True)
     decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, asked), ids.shape
-    mode = replace(current_mode(own.options, "cpu", False, own.features(hardware.device)), quantize=asked.quantize)
+    mode = replace(own.mode("cpu", False, hardware.device), quantize=asked.quantize)
     last = {"logits_to_keep": 1} if "logits_to_keep" in positional_names(model.forward) else {}
 
-    def traced(position: torch.Tensor | None, count: int, mask: torch.Tensor) -> Traced:
+    def call(position: torch.Tensor | None, count: int, mask: torch.Tensor) -> ModelCall:
         rows = torch.zeros(batch, count, dtype=torch.long, device="cpu")
         kwargs = {"input_ids": rows, "position_ids": rows.clone(), "attention_mask": mask, "use_cache": True} | last
         arguments = Arguments.of(positional_names(decoder.forward), (position,), kwargs)
-        return trace(decoder, decoder.forward, arguments, mode)[0].planned
+        return ModelCall(decoder, decoder.forward, arguments, mode).at_its_bounds()
+
+    mask = torch.ones(batch, length, dtype=torch.long, device="cpu")
+    one_token = call(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length))
+    whole_prompt, compiler = call(None, length, mask), Compiler.for_planning(own)
 
     def plan_token(spare: int) -> Plan:
-        make = functools.partial(make_plan, one_token, own.mesh, rates)
-        return smallest_if_need_be(make, own.options.sparing(spare, rates)) if spare else make(own.options)
+        nonlocal compiler
+        compiler = Compiler.for_planning(replace(own, spare=spare))
+        return compiler.plan(one_token)
 
-    def plan_prompt(token: Plan) -> Plan:
-        storage = {name: stored_dims(parse_layout(entry.layout)) for name, entry in token.parameters.items()}
-        return make_plan(whole_prompt, token.mesh.shape, rates, own.options, storage)
-
-    mask, rates = torch.ones(batch, length, dtype=torch.long, device="cpu"), own.as_planned(hardware)
-    one_token = traced(torch.tensor(length, device="cpu"), 1, decoder.token_mask(mask, length))
-    whole_prompt = traced(None, length, mask)
-    token, prompt = leaving_room(plan_token, plan_prompt)
+    token, prompt = leaving_room(plan_token, lambda _: compiler.plan(whole_prompt))
     entry = DecodeEntry(prompt.step_time, _cache_bytes(token))
     peak = max(token.predicted, prompt.predicted, key=lambda each: each.peak_memory)
-    unread = _attention_seconds(token) * (tokens / 2) / decoder.capacity
+    unread = _attention_seconds(token, one_token.trace().graph) * (tokens / 2) / decoder.capacity
     times = token.predicted.time | {"compute": token.predicted.time["compute"] - unread}
     predicted = replace(
         token.predicted,
@@ -111,7 +97,7 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
     )
     return replace(
         token, model=replace(token.model, name=type(model).__name__), options=asked, predicted=predicted, decode=entry
-    ), one_token
+    ), one_token.trace()
 
 
 def _decoder(model: Any, batch: int, capacity: int, options: Options) -> Decoder:
@@ -140,5 +126,6 @@ def _cache_bytes(plan: Plan) -> int:
     )
 
 
-def _attention_seconds(plan: Plan) -> float:
-    return sum(node.seconds for region in plan.regions for node in region.nodes if node.name.endswith(":attention"))
+def _attention_seconds(plan: Plan, graph: Graph) -> float:
+    names = {node.name for node in graph.nodes if node.call and node.call.name == "attention"}
+    return sum(node.seconds for region in plan.regions for node in region.nodes if node.name in names)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend.capture import capture, current_mode
+from autopar.frontend.capture import capture
 from autopar.frontend.hints import Knowledge
 from autopar.frontend.structure import Arguments
 from autopar.integrations.transformers.decoding.decoder import Decoder
@@ -20,7 +20,7 @@ from autopar.runtime.runner import Runner
 
 
 class Proof:
-    """For the way that one token takes through the model. Making it raises CaptureError if there is none."""
+    """The proof that spare slots do not change a token's logits. Making it raises CaptureError if there is none."""
 
     def __init__(self, runner: Runner, position: Tensor, inputs: Mapping[str, Any], mask: str) -> None:
         """`inputs` are the token's, of which `mask` names the one that says which slots are in use."""
@@ -34,7 +34,7 @@ class Proof:
         with _torch.clean_slate(), self._symbols.fake_mode():
             shapes = ((len(x), self._slots) if x is used else x.shape for x in real.tensors)
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu") for s, x in zip(shapes, real.tensors, strict=True)]
-        mode = current_mode(runner.options, world.device.type, False, runner.settings.features(world.place.device))
+        mode = runner.settings.mode(world.device.type, False, world.place.device)
         knowledge = Knowledge(arguments=real.tensors)
 
         def traced(arguments: Arguments) -> Any:

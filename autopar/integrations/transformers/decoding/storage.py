@@ -14,7 +14,9 @@ from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, gathered
 
 
-class Storage:
+class CacheStorage:
+    """Owns the memory of a decoder's cache, and knows how many positions it holds."""
+
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self.length = decoder, 0
 
@@ -38,7 +40,7 @@ class Storage:
             decoder.cache = None
 
     def allocate(self, layouts: Sequence[Any], world: World) -> None:
-        """`layouts` has one for each of the decoder's parameters. Empty slots are zeros, which a mask can hide."""
+        """Give the cache zeros, which a mask can hide. `layouts` has one for each of the decoder's parameters."""
         tensors = self._decoder.tensors.values()
         for x, layout in zip(tensors, layouts[len(layouts) - len(self._decoder.tensors) :], strict=True):
             shape = local_shape(tuple(x.shape), layout, world.mesh, world.place.coordinate)
@@ -86,7 +88,9 @@ class Storage:
 
 
 class _StandIn(Layer):
-    def __init__(self, slots: Slots, storage: Storage, index: int) -> None:
+    """A layer of the script's cache, whose entries are in the decoder's tensors."""
+
+    def __init__(self, slots: Slots, storage: CacheStorage, index: int) -> None:
         super().__init__(bool(slots.window))
         self._storage, self._index = storage, index
         del self.keys, self.values
@@ -116,7 +120,7 @@ def _local(x: Tensor) -> Tensor:
 
 
 def _own_part(x: Tensor, entries: Tensor) -> Tensor:
-    """Positions are never split."""
+    """This rank's part of some of a cache's entries. Positions are never split."""
     if not isinstance(x, Sharded):
         return entries
     return Form(tuple(entries.shape), x.share.form.layout, x.share.form.world).cut(entries)

@@ -15,22 +15,15 @@ from autopar.ops.choice import card_name
 
 
 def choose_kernels(program: Program, world: World, earlier: Container[Any] | None = None) -> None:
-    """Given the kernels that an `earlier` shape of the same call uses, it uses those and times nothing."""
+    """Time a program's Triton kernels and keep the winners, or keep those of an `earlier` shape of the same call."""
     device = world.device
     if world.place.device != "cuda":
         return
 
     def verdict(description: str, call: fx.Node) -> bool:
         triton = [package.version for package in importlib.metadata.distributions(name="triton")]
-        return (
-            cached(
-                "kernels",
-                (description, card_name(device), triton),
-                lambda: json.dumps(is_better(call, device)),
-                json.loads,
-            )
-            is True
-        )
+        key = description, card_name(device), triton
+        return cached("kernels", key, lambda: json.dumps(is_better(call, device)), json.loads) is True
 
     calls = program.linker.kernel_calls()
     if earlier is not None or program.schedule.graph.symbols:  # symbolic sizes cannot be timed

@@ -1,0 +1,37 @@
+"""What `compile` or `plan` was asked for."""
+
+from dataclasses import dataclass, replace
+
+from autopar.frontend.capture import current_mode
+from autopar.frontend.tracer import Mode
+from autopar.ir.hardware import Hardware
+from autopar.ir.mesh import Mesh
+from autopar.ir.options import Options
+from autopar.ir.pins import Storage
+from autopar.planner.plan import Plan
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that the compiler is told about a model, apart from its calls."""
+
+    mesh: Mesh | int
+    """A shape, or a number of devices if the planner is to choose the shape."""
+    options: Options
+    pins: Storage
+    hardware: Hardware | None
+    """None if it is to be measured."""
+    given: Plan | None = None
+    """A stored plan. Its own call runs under it, and other calls keep to its layouts."""
+    spare: int = 0
+    """Bytes that the first plan leaves free if it can, as a later one with its layouts needs them."""
+    is_decoding: bool = False
+    """Whether the calls are the prompt and the tokens of `generate()`."""
+
+    def mode(self, device_type: str, grad: bool, target: str) -> Mode:
+        """The mode of a call whose tensors are on `device_type`, under the caller's autocast.
+
+        Its graph is for the kind of device that a given plan is for, or else for `target`.
+        """
+        device = self.given.model.device if self.given else target
+        return replace(current_mode(self.options, device_type, grad), device=device, is_decoding=self.is_decoding)

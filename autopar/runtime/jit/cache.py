@@ -1,0 +1,167 @@
+"""The cache around the compiler: which program serves a call."""
+
+import itertools
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from torch import nn
+
+from autopar.compiler.driver import Compiler
+from autopar.distributed.world import World
+from autopar.frontend.hints import Lessons
+from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.python_state.state import State
+from autopar.garbage import collecting_seldom
+from autopar.passes.traced import Traced
+from autopar.runtime.agreement import Agreement
+from autopar.runtime.jit.history import ShapeHistory
+from autopar.runtime.jit.policy import ShapePolicy
+from autopar.runtime.jit.request import Request
+from autopar.runtime.jit.variants import Variant, initial_lengths
+from autopar.runtime.replay import Replay, suits
+
+log = logging.getLogger("autopar")
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+MAX_RETRACES = 5
+MAX_KEPT = 64
+"""Beyond this many variants, the one that has gone unused the longest is dropped."""
+
+
+class VariantCache:
+    """The variants of one model, by the model's state, the kind of call and its shapes.
+
+    Each rank can `find` a variant alone. If any finds none, or another than the rest, all `add` one together.
+    """
+
+    def __init__(self, model: nn.Module, compiler: Compiler, agreement: Agreement) -> None:
+        self.state = State(model)
+        """The model's state at the latest call."""
+        self.lessons = Lessons()
+        self._states: dict[Reads | None, State] = {}
+        """The latest of each set of reads that a trace has had. The most recently used is the last."""
+        self._retraces = 0
+        self.calm = 0
+        """For how many calls in a row the state has been as it was."""
+        self.is_trusted = False
+        """Whether the caller vouches that nothing has touched the model since the last call."""
+        self._model, self._compiler, self._agreement = model, compiler, agreement
+        self._policy = ShapePolicy(compiler)
+        self._known: dict[tuple[Hashable, Hashable], list[Variant]] = {}
+        """Those under one key differ in their guards. The most recently used is the first."""
+        self._histories: dict[tuple[Hashable, ...], ShapeHistory] = {}
+        self._history_serials = itertools.count(1)
+        self._reported: set[str] = set()
+
+    @property
+    def _world(self) -> World:
+        return self._compiler.world
+
+    def find(self, request: Request, stopped: Sequence[Variant]) -> Variant | None:
+        """A variant for the call that no guard has `stopped` in it, and that none would for the same answers."""
+        for reads, state in reversed(list(self._states.items())):
+            if not (self.is_trusted and state is self.state) and not state.is_current():
+                state = self._states[reads] = State(self._model, reads)
+            key = (reads, state.key, request.kind)
+            at, history = (key, (request.shapes, request.counts)), self._histories.get(key)
+            for variant in itertools.chain(self._known.get(at, ()), self._dynamic(history, request)):
+                if all(variant.traced is not x.traced for x in stopped) and variant.accepts(request.knowledge.answers):
+                    self.calm = self.calm + 1 if state is self.state and not variant.traced.capture.effects else 0
+                    self.state, self._retraces = _remember(self._states, reads, state), 0
+                    return self._keep(at, variant)
+        return None
+
+    def refresh(self) -> None:
+        """Look the model's state up again, after its parameters have been replaced."""
+        self.state = self._states[self.state.reads] = State(self._model, self.state.reads)
+
+    @collecting_seldom()
+    def add(self, request: Request, stopped: Sequence[Variant]) -> Variant:
+        """Trace the call, and compile it unless a program has that very graph."""
+        self.calm = 0
+        with self._agreement.or_fail():
+            traced = request.trace()
+        self._agreement.check_same_graph(traced.planned)
+        self._warn_if_restless(request.state)
+        self.state = _remember(self._states, request.state.reads, request.state)
+        self._report(traced)
+        variant = None if request.ragged else self._with_same_graph(traced)
+        if variant is None:
+            variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped))
+        self.lessons = request.knowledge.lessons
+        self.lessons.latest |= traced.capture.answers
+        return self._keep((self._key(request), (request.shapes, request.counts)), variant)
+
+    def _dynamic(self, history: ShapeHistory | None, request: Request) -> Iterator[Variant]:
+        for variant in history.variants if history else ():
+            if variant.serves(request):
+                yield variant.variant_for(request, self._world.rank)
+
+    def _keep(self, at: tuple[Hashable, Hashable], variant: Variant) -> Variant:
+        others = (x for x in self._known.get(at, ()) if x.traced is not variant.traced and x.traced.capture.guards)
+        _remember(self._known, at, [variant, *others][:MAX_KEPT])
+        return variant
+
+    def _key(self, request: Request) -> tuple[Hashable, ...]:
+        return self.state.reads, self.state.key, request.kind
+
+    def _all(self) -> Iterator[Variant]:
+        return itertools.chain.from_iterable(self._known.values())
+
+    def _warn_if_restless(self, state: State) -> None:
+        self._retraces += 1
+        if self._retraces == MAX_RETRACES and self._world.is_first and (changed := state.differences(self.state)):
+            log.warning("autopar: each call is traced anew, as this keeps changing: %s. Make it a tensor.", changed[0])
+
+    def _with_same_graph(self, traced: Traced) -> Variant | None:
+        """Calls that differ may still have one graph, as when the model has a setting that it does not read."""
+        alike = (v for v in self._all() if not v.planned and v.traced.model == traced.model)
+        found = next(alike, None)
+        serials = set(self._world.gather(found and found.serial))
+        return replace(found, traced=traced, lengths=initial_lengths(traced)) if found and len(serials) == 1 else None
+
+    def _with_cuda_graph(self, variant: Variant) -> Variant:
+        """The first program for one shape on one GPU is replayed as a CUDA graph. The cap has room for one."""
+        world, capture = self._world, variant.traced.capture
+        if world.place.device != "cuda" or world.size > 1 or variant.planned or capture.guards or capture.rebound:
+            return variant
+        is_first = not any(other.replay for other in self._all())
+        return replace(variant, replay=Replay(variant.program)) if is_first and suits(variant.program) else variant
+
+    def _history(self, request: Request) -> ShapeHistory:
+        """The call's history. If the ranks' differ, say as one has changed the config, all start a new one."""
+        key, serial = self._key(request), next(self._history_serials)
+        alike = [x for (_, _, kind), x in self._histories.items() if kind == request.kind][-1:]
+        history = self._histories.get(key) or ShapeHistory(self._world.size, serial, alike[0].seen if alike else ())
+        if len(set(self._world.gather((history.serial, tuple(history.seen))))) > 1:
+            history = ShapeHistory(self._world.size, serial)
+            self._known = {at: v for at, v in self._known.items() if not (v[0].planned and at[0] == key)}
+        if not request.is_repeated:
+            history.note(request.shapes)
+        return _remember(self._histories, key, history)
+
+    def _report(self, traced: Traced) -> None:
+        """Warn once of each output that is left out, and of each `forward` that runs in plain PyTorch."""
+        if (blanked := set(traced.capture.blanked) - self._reported) and self._world.is_first:
+            self._reported |= blanked
+            names = ", ".join(sorted(blanked))
+            log.warning("autopar: while training, these outputs are None: %s. Pass outputs='all' to get them.", names)
+        for call in (guard.call for guard in traced.capture.guards if guard.call and guard.call.function.is_forward):
+            if call.function.name not in self._reported and not call.reason.is_optional and self._world.is_first:
+                self._reported.add(call.function.name)
+                log.warning(
+                    "autopar: %s runs whole on every rank, in plain PyTorch, as %s.", call.function.name, call.reason
+                )
+
+
+def _remember(cache: dict[K, T], key: K, item: T) -> T:
+    """Put an item last in a cache, and drop the first if there are too many."""
+    cache.pop(key, None)
+    cache[key] = item
+    if len(cache) > MAX_KEPT:
+        del cache[next(iter(cache))]
+    return item
