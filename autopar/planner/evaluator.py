@@ -18,9 +18,9 @@ from autopar.passes.traced import Traced
 from autopar.planner.candidates import Candidate
 from autopar.planner.constraints import Commitments, Constraints
 from autopar.planner.stages import balanced_stages, first_readers, stages_around
-from autopar.planner.transfer import can_run_early, last_microbatch
+from autopar.planner.transfer import can_run_early, transfer
 from autopar.schedule.instructions import Schedule
-from autopar.schedule.lower import lower, lower_abridged
+from autopar.schedule.lower import lower_abridged
 from autopar.schedule.timing import Timing, time_step
 from autopar.solver.problem import Problem
 from autopar.solver.rounds import Solution
@@ -93,7 +93,8 @@ class Evaluation:
             return footprint
         splitter = evaluator.traced.splitter
         narrow = splitter.graph(split.sizes, split.sizes[-1], evaluator.least_regions, split.holds_weights)
-        other = evaluator.simulator(last_microbatch(lower(graph, self.decisions), narrow))
+        decisions = transfer(self.decisions, narrow, [(split.width, split.sizes[-1])])
+        other = evaluator.simulator(lower_abridged(narrow, decisions))
         phases, stages = map(max, footprint.phases, other.phases), map(max, footprint.stages, other.stages)
         kinds = max(footprint, other, key=lambda each: each.peak).kinds
         return Footprint(tuple(phases), kinds, tuple(stages), footprint.host)

@@ -5,6 +5,7 @@ plan was made for. Nodes are matched by name, and each strategy is derived anew 
 is valid whatever the graphs are. Whether it is still good is for planner/reuse.py to judge.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +19,7 @@ from autopar.ir.graph import Call, Graph, Node, Role
 from autopar.ir.layout import Layout, Shard, is_even, stored_dims
 from autopar.ir.mesh import Mesh
 from autopar.schedule.instructions import Schedule
-from autopar.schedule.loops import with_loops
+from autopar.schedule.loops import Looped, Wiring
 from autopar.schedule.lower import lower
 from autopar.schedule.order import order
 
@@ -132,18 +133,14 @@ def _renamed(loop: Chunking, nodes: Mapping[str, Node]) -> Chunking:
 
 def _with_resized_loops(decisions: Decisions, graph: Graph, scale: Scale) -> Decisions:
     """A changed size may be a loop's own, lie outside the digit that it splits, or play no part. Else the loop goes."""
-    found = replace(decisions, chunkings=())
-    ordered = order(graph, found)
-
-    def is_valid(tried: Decisions) -> bool:
-        try:
-            with_loops(ordered, tried)
-        except PlanError:
-            return False
-        return True
-
+    phases: list[Looped] = list(order(graph, decisions))
+    found = []
     for loop in decisions.chunkings:
+        wiring = Wiring(phases[loop.phase], decisions.mesh)
         size, inner = scale(loop.size), {node: _scaled(split, scale) for node, split in loop.splits.items()}
-        loops = (replace(loop, size=size, width=min(size, loop.width)), replace(loop, splits=inner), loop)
-        found = next(filter(is_valid, (replace(found, chunkings=(*found.chunkings, each)) for each in loops)), found)
-    return found
+        for tried in (replace(loop, size=size, width=min(size, loop.width)), replace(loop, splits=inner), loop):
+            with contextlib.suppress(PlanError):
+                phases[loop.phase] = wiring.enclose(tried)
+                found.append(tried)
+                break
+    return replace(decisions, chunkings=tuple(found))
