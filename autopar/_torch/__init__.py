@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_dispa
 
 from autopar._torch.autograd import (
     after_backward,
+    autograd_number,
     backward_number,
     backward_retains_graph,
     hook_tables,

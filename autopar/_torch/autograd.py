@@ -14,6 +14,11 @@ def next_autograd_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def autograd_number(function: Any) -> int:
+    """Of a node of the autograd graph. The backward pass runs them from the highest down."""
+    return function._sequence_nr()  # type: ignore[no-any-return]
+
+
 def running_autograd_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()

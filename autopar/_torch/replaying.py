@@ -55,6 +55,11 @@ class GraphBuilder:
     def __init__(self) -> None:
         self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
 
+    def fake_maker(self) -> FakeMaker:
+        mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        with without_function_modes():
+            return FakeMaker(mode)
+
     def last_node(self) -> fx.Node:
         return self._tracer.graph._root.prev  # type: ignore[no-any-return]
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import os
 import random
 import re
 
@@ -233,26 +234,43 @@ def collects(x, kept):
     return x
 
 
+USUAL, ALL = REPEATED["usual"], DEPTH - 3
 AROUND = {
-    "reads from inside": (keeps, {"finish": lambda x, kept: x.mean() + kept[ODD]}),
-    "reads from the template": (keeps, {"finish": lambda x, kept: x.mean() + kept[1]}),
-    "returns from inside": (keeps, {"finish": lambda x, kept: (x, kept[ODD])}),
-    "joins in backward": (keeps, {"finish": lambda x, kept: Joined.apply(x, kept[ODD]).mean()}),
-    "skip from a repeat": (REPEATED["usual"], {"between": collects, "finish": lambda x, kept: x * kept[ODD]}),
-    "skip around the template": (REPEATED["usual"], {"between": collects, "finish": lambda x, kept: x * kept[0]}),
-    "early exit": (REPEATED["usual"], {"between": collects, "finish": lambda x, kept: kept[ODD].sum()}),
-    "in place": (REPEATED["usual"], {"between": lambda x, _: x.mul_(2)}),
+    "reads from inside": (keeps, {"finish": lambda x, kept: x.mean() + kept[ODD]}, 0),
+    "reads from the template": (keeps, {"finish": lambda x, kept: x.mean() + kept[1]}, 0),
+    "returns from inside": (keeps, {"finish": lambda x, kept: (x, kept[ODD])}, 0),
+    "joins in backward": (keeps, {"finish": lambda x, kept: Joined.apply(x, kept[ODD]).mean()}, 0),
+    "skip from a repeat": (USUAL, {"between": collects, "finish": lambda x, kept: x * kept[ODD]}, ALL),
+    "skip around the template": (USUAL, {"between": collects, "finish": lambda x, kept: x + kept[0]}, ALL),
+    "all outputs": (USUAL, {"between": collects, "finish": lambda _, kept: kept}, ALL),
+    "early exit": (USUAL, {"between": collects, "finish": lambda x, kept: kept[ODD].sum()}, 0),
+    "in place": (USUAL, {"between": lambda x, _: x.mul_(2)}, 0),
     "derivative": (
-        REPEATED["usual"],
+        USUAL,
         {"between": collects, "finish": lambda x, kept: torch.autograd.grad(x.sum(), kept[0], create_graph=True)[0]},
+        0,
     ),
 }
 
 
 @pytest.mark.parametrize("name", AROUND)
-def test_what_crosses_a_blocks_boundary_has_it_traced(name, repeats):
-    work, around = AROUND[name]
-    assert repeats(Stack(work, **around), rows()) == 0
+def test_what_crosses_a_blocks_boundary(name, repeats):
+    work, around, count = AROUND[name]
+    assert repeats(Stack(work, **around), rows()) == count
+
+
+class Residual(Stack):
+    """The sums lie outside the blocks, which also read one tensor that they all give a gradient."""
+
+    def forward(self, x):
+        x = memory = self.start(x)
+        for block in self.blocks:
+            x = x + block(x, memory, None)
+        return x.square().mean()
+
+
+def test_inputs_that_others_read_too(repeats):
+    assert repeats(Residual(lambda m, x, memory, _: m.first(x * memory) * x + m.second(memory) * x), rows()) == ALL
 
 
 CHANGES = {
@@ -262,9 +280,9 @@ CHANGES = {
     "hook on all": (lambda blocks: [x.first.register_forward_hook(lambda _m, _x, y: y * 2) for x in blocks], 3),
     "backward hook": (lambda blocks: [x.register_full_backward_hook(lambda *_: None) for x in blocks], 0),
     "tied inside": (lambda blocks: setattr(blocks[ODD].second, "weight", blocks[ODD].first.weight), 0),
-    "tied between repeats": (lambda blocks: setattr(blocks[2].first, "weight", blocks[ODD].first.weight), 0),
-    "tied to the template": (lambda blocks: setattr(blocks[1].first, "weight", blocks[0].first.weight), 0),
-    "called twice": (lambda blocks: blocks.__setitem__(ODD, blocks[2]), 0),
+    "tied between repeats": (lambda blocks: setattr(blocks[2].first, "weight", blocks[ODD].first.weight), 3),
+    "tied to the template": (lambda blocks: setattr(blocks[1].first, "weight", blocks[0].first.weight), 3),
+    "called twice": (lambda blocks: blocks.__setitem__(ODD, blocks[2]), 2),
 }
 
 
@@ -294,13 +312,13 @@ class Skipping(Stack):
         return x.square().mean()
 
 
-@pytest.mark.parametrize("skipped", [lambda x, _: x, lambda _, kept: kept[1]], ids=["input", "activation"])
-def test_a_skip_past_the_template_alone(skipped, repeats):
+@pytest.mark.parametrize(("skipped", "count"), [(lambda x, _: x, ALL), (lambda _, kept: kept[1], 0)])
+def test_a_skip_past_the_template_alone(skipped, count, repeats):
     def work(m, x, _, kept):
         kept.append(m.first(x))
         return m.second(kept[-1])
 
-    assert repeats(Skipping(work, skipped), rows()) == 0
+    assert repeats(Skipping(work, skipped), rows()) == count
 
 
 def test_without_gradients_and_under_autocast(repeats):
@@ -327,6 +345,54 @@ def test_rows_of_idioms(seed, repeats):
     usual, unusual = draws.sample(["layer", "checkpoint", "setting", "table", "attribute", "mode", "key"], 2)
     blocks = map(test_random_models.Block, [*[usual] * DEPTH, unusual])
     assert repeats(nn.Sequential(nn.Linear(4, 4), *blocks), {"input": torch.randn(6, 4)}) == DEPTH - 1
+
+
+OPERATORS = [
+    lambda a, b: a + b,
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: a - b.detach(),
+    lambda a, b: F.silu(a) * b,
+    lambda a, b: a.t().contiguous().t(),
+    lambda a, b: a.view(-1).view(b.shape),
+    lambda a, b: a.clone().mul_(b),
+    lambda a, b: torch.cat([a, b]).chunk(2)[1],
+    lambda a, b: a.double().float(),
+    lambda a, b: a.sum(0).expand_as(b),
+]
+
+
+class Wired(Stack):
+    """Blocks of a few random operators. Now and then, the model reads again what has passed between or inside them."""
+
+    def __init__(self, seed):
+        draws = random.Random(seed)
+        steps = [(draws.choice(OPERATORS), draws.randrange(3 + i), 2 + i, draws.choice((1, -1))) for i in range(3)]
+
+        def work(m, x, other, kept):
+            values = [other, x, m.first(x) if seed % 2 else x * m.first.weight[0]]
+            for operator, first, second, order in steps:
+                values.append(operator(*(values[first], values[second])[::order]))
+            kept.append(values[2 + seed % 3])
+            return values[-1] if seed % 5 else values[-1] + x
+
+        super().__init__(work)
+        self.wires = [
+            (draws.randrange(i + 1), draws.choice([None, None, *OPERATORS[:3]]), draws.randrange(i + 1), draws.random())
+            for i in range(DEPTH)
+        ]
+
+    def forward(self, x):
+        between, inside = [self.start(x)], []
+        for block, (other, operator, source, chance) in zip(self.blocks, self.wires, strict=True):
+            y = block(between[-1], between[other].tanh() if chance > 0.9 or not other else between[other - 1], inside)
+            between.append(operator(y, (inside if chance < 0.1 else between)[source]) if operator else y)
+        return between[-1].square().mean()
+
+
+def test_blocks_that_are_wired_at_random(repeats):
+    """With `RANDOM_BLOCKS=200` in the environment, it draws that many models."""
+    assert sum(repeats(Wired(seed), rows()) for seed in range(int(os.environ.get("RANDOM_BLOCKS", "6"))))
 
 
 def test_a_stock_model_with_experts_a_window_and_a_cache(repeats):

@@ -1,6 +1,5 @@
 """The ends of a block's call, and the checks that nothing else connects it with the rest of the model."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,17 @@ Edge = tuple[Any, int]
 """A node of the autograd graph, and which of its results."""
 
 
+@dataclass(frozen=True)
+class Port:
+    """An edge of the autograd graph that leads out of a template. An input that is read twice has two."""
+
+    function: Any
+    index: int
+    """Among the function's results."""
+    input: int
+    """The index of the input that it leads to."""
+
+
 @dataclass(eq=False)
 class BlockCall:
     """One call of a block: a template's, or a repeat."""
@@ -35,7 +45,7 @@ class BlockCall:
     gradient: fx.Node | None = None
     """The output's."""
     gradients: dict[int, fx.Node] = field(default_factory=dict)
-    """By the index of an input."""
+    """By the index of a port."""
 
     @property
     def module_call(self) -> ModuleCall:
@@ -52,10 +62,11 @@ class Template:
     output_type: tuple[torch.Size, tuple[int, ...], torch.dtype]
     positions: int
     """How many forward nodes it has."""
-    differentiable: list[int]
-    """The indices of the inputs that autograd reaches from the output."""
+    entry: Edge
+    """The output's."""
+    ports: list[Port]
     edges: Counter[Edge]
-    """Of the autograd graph, from the output to those inputs."""
+    """Those between the entry and the ports."""
     repeats: list[BlockCall] = field(default_factory=list)
 
 
@@ -75,28 +86,28 @@ def written_after(node: fx.Node) -> set[int]:
     return found
 
 
-def trace_edges(output: Tensor, inputs: Sequence[Tensor]) -> tuple[list[int], Counter[Edge]]:
-    """The indices of the inputs that autograd reaches from `output`, and how often it passes each edge on the way."""
+def find_ports(output: Tensor, inputs: Sequence[Tensor]) -> tuple[list[Port], Counter[Edge]]:
+    """Where autograd leaves a call, in the order in which it will; and how often it passes each edge inside."""
     ends = {(x if x.is_leaf else x.grad_fn, x.output_nr): i for i, x in enumerate(inputs) if x.requires_grad}
-    stack, seen, found, edges = [(output.grad_fn, output.output_nr)], set(), set(), Counter[Edge]()
+    stack, ports, edges = [output.grad_fn] if output.grad_fn else [], [], Counter[Edge]()
+    seen = set(stack)
     while stack:
-        function, number = stack.pop()
-        if (edge := (getattr(function, "variable", function), number)) in ends:
-            found.add(ends[edge])
-        elif function is not None and function not in seen:
-            seen.add(function)
-            stack += function.next_functions
-            edges.update(edge for edge in function.next_functions if edge[0] is not None)
-    return sorted(found), edges
+        function = stack.pop()
+        for index, (child, number) in enumerate(function.next_functions):
+            if (end := ends.get((getattr(child, "variable", child), number))) is not None:
+                ports.append(Port(function, index, end))
+            elif child is not None:
+                edges[child, number] += 1
+                if child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+    return sorted(ports, key=lambda port: (-_torch.autograd_number(port.function), port.index)), edges
 
 
 def check_readers(
     templates: Sequence[Template], outputs: Sequence[Tensor], check_leaf: Callable[[Tensor], None]
 ) -> None:
-    """Gradients may enter a call only at its output, and it must be all that gives its inputs theirs.
-
-    A template's nodes would otherwise include the sum with another gradient, and a repeat's sum in another order.
-    """
+    """A gradient may enter a template only at its output. Its nodes would otherwise include the sum with another."""
     if not templates:
         return
     functions = list(functions_behind(outputs))
@@ -106,35 +117,9 @@ def check_readers(
         if hasattr(function, "variable"):
             check_leaf(function.variable)
     for template in templates:
-        call = template.call
-        given = {(x.grad_fn, x.output_nr) for x, _ in call.inputs}
-        inside = {call.output.grad_fn, *(edge[0] for edge in template.edges if edge not in given)} - {None}
-        entered = [edge for edge in edges if edge[0] in inside and edge != (call.output.grad_fn, call.output.output_nr)]
-        if any(edges[edge] > template.edges[edge] for edge in (*entered, *template.edges)):
-            raise Leak(call, "it shares a parameter, its input or an activation")
-        for call in template.repeats:
-            if (function := call.output.grad_fn) and any(edges[edge] > 1 for edge in function.next_functions):
-                raise Leak(call, "it shares a parameter or its input")
-
-
-def watch_gradients(template: Template, builder: _torch.GraphBuilder) -> None:
-    """Have the backward pass note which nodes are the gradients at a template's ends."""
-    call = template.call
-
-    def see(index: int | None, gradient: Tensor | None) -> None:
-        if gradient is None or (node := builder.node_of(gradient)) is None:
-            return
-        if index is None:
-            call.gradient = node
-        else:
-            call.gradients[index] = node
-
-    if not template.differentiable:
-        return
-    for index, x in [(None, call.output), *((i, call.inputs[i][0]) for i in template.differentiable)]:
-        if not x.requires_grad:
-            raise Leak(call, "its input or output is detached in place")
-        x.register_hook(functools.partial(see, index))
+        inside = {function for function, _ in (template.entry, *template.edges)} - {None}
+        if any(n > template.edges[edge] for edge, n in edges.items() if edge[0] in inside and edge != template.entry):
+            raise Leak(template.call, "a tensor from inside it is used outside")
 
 
 def check_gradients(template: Template) -> None:
@@ -145,8 +130,11 @@ def check_gradients(template: Template) -> None:
             continue
         if first.gradient is None or first.gradients.keys() != call.gradients.keys():
             raise Leak(call, "its inputs do not all get a gradient")
-        pairs = [(first.gradients[i], node) for i, node in call.gradients.items() if not call.inputs[i][0].is_leaf]
-        if any(_layout(a) != _layout(b) for a, b in [(first.gradient, call.gradient), *pairs]):
+        pairs = [(first.gradient, call.gradient)]
+        for index, port in enumerate(template.ports):
+            if not call.inputs[port.input][0].is_leaf:
+                pairs.append((first.gradients[index], call.gradients[index]))
+        if any(_layout(a) != _layout(b) for a, b in pairs):
             raise Leak(call, "its gradients lie otherwise in memory than an earlier block's")
 
 
@@ -165,7 +153,8 @@ def check_graph(module: fx.GraphModule, templates: Sequence[Template]) -> None:
     if not last_write:
         return
     for call in (call for template in templates for call in (template.call, *template.repeats)):
-        ends = (*(node for _, node in call.inputs), call.node, call.gradient, *call.gradients.values())
+        sources = (source for node in call.gradients.values() for source in (node, *node.all_input_nodes))
+        ends = (*(node for _, node in call.inputs), call.node, call.gradient, *sources)
         if any(last_write.get(x, -1) >= starts[call.module_call] for end in ends if end for x in storages(end)):
             raise Leak(call, "one of its inputs, its output or a gradient is written to")
 

@@ -15,7 +15,7 @@ LEAST_ALIKE = 4
 def likely_repeats(model: nn.Module, distinct: Container[type]) -> dict[nn.Module, int]:
     """The numbered children of lists that have several alike, each with a number that those alike share.
 
-    It is 0 for a list's last, whose gradient comes from elsewhere, and for those of the `distinct` classes.
+    It is 0 for a list's first and last, which have other neighbours, and for those of the `distinct` classes.
     """
     found: dict[nn.Module, int] = {}
     numbers: dict[Hashable, int] = {}
@@ -26,7 +26,7 @@ def likely_repeats(model: nn.Module, distinct: Container[type]) -> dict[nn.Modul
         looks = _looks([child for child in children if _is_block(child, distinct)])
         if max(Counter(looks.values()).values(), default=0) >= LEAST_ALIKE:
             alike = {block: numbers.setdefault(look, len(numbers) + 1) for block, look in looks.items()}
-            found |= dict.fromkeys(children, 0) | alike | {children[-1]: 0}
+            found |= dict.fromkeys(children, 0) | alike | {children[0]: 0, children[-1]: 0}
     return found
 
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -61,21 +62,16 @@ class Blocks:
         is_possible = not (guards.symbols or lessons.skips or lessons.bans_patterns)
         self._likeness = likely_repeats(model, lessons.distinct_blocks) if is_possible else {}
         self._builder = _torch.GraphBuilder()
+        self._maker = self._builder.fake_maker()
         self._given = {_torch.storage_id(x) for x in inputs} if self._likeness else set()
         self._templates: dict[Hashable, Template | None] = {}
         self._repeats: list[tuple[Template, BlockCall]] = []
         self._stand_ins: dict[int, tuple[Tensor, type]] = {}
         """Those of repeats that have ended. Python may keep them, as a cache does, but not compute with them."""
         self._running: _Running | None = None
-        self._previous: Tensor | None = None
-        """The output of the last block."""
         self._unrepeated: dict[type, str] = {}
         """Why a call of a class has made no template."""
         self._has_failed = False
-
-    @functools.cached_property
-    def _maker(self) -> _torch.FakeMaker:
-        return _torch.FakeMaker(self._previous.fake_mode)  # type: ignore[union-attr]
 
     @property
     def _used(self) -> list[Template]:
@@ -88,20 +84,18 @@ class Blocks:
         if self._running:
             self._running.stacks.append(self._recorder.calls)
             self._mark("enter")
-        elif self._likeness.get(module) and args and args[0] is self._previous and isinstance(args[0], Tensor):
+        elif self._likeness.get(module) and args and isinstance(args[0], _torch.FakeTensor):
             with self._paused(), _torch.without_function_modes():
                 self._begin(module, args)
 
     def leave(self, module: nn.Module, result: Any) -> None:
         """A module's call ends. If it has raised, there is no result."""
-        if self._running and self._running.module is not module:
+        if self._running and len(self._recorder.calls) > len(self._running.stacks[0]):
             self._mark("leave")
-        elif module in self._likeness:
+        elif self._running:
             output = result[0] if type(result) in (tuple, list) and result else result
-            self._previous = output if isinstance(output, _torch.FakeTensor) else None
-            if self._running:
-                with self._paused(), _torch.without_function_modes():
-                    self._end(self._running, self._previous)
+            with self._paused(), _torch.without_function_modes():
+                self._end(self._running, output if isinstance(output, _torch.FakeTensor) else None)
 
     def call(self, work: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A torch function's result. Except in a repeat, `work(function, args, kwargs)` traces it."""
@@ -191,7 +185,7 @@ class Blocks:
 
     def _begin(self, module: nn.Module, args: Sequence[Any]) -> None:
         tensors = [x for x in args if isinstance(x, Tensor)]
-        if module in self._recorder.entered or any(x.requires_grad for x in tensors[1:]) or not _torch.ambient_state():
+        if module in self._recorder.entered or not _torch.ambient_state():
             return
         key = (self._likeness[module], tuple((x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors))
         transcriber: Writer | Follower
@@ -233,9 +227,9 @@ class Blocks:
             raise Unrepeatable("its output has values that Python could read")
         call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, node)
         output_type, positions = (output.shape, output.stride(), output.dtype), self._recorder.position - running.start
-        return Template(
-            call, writer.steps, slot, output_type, positions, *boundary.trace_edges(output, [x for x, _ in inputs])
-        )
+        ports, edges = boundary.find_ports(output, [x for x, _ in inputs])
+        entry = (output.grad_fn, output.output_nr)
+        return Template(call, writer.steps, slot, output_type, positions, entry, ports, edges)
 
     def _repeat(self, running: _Running, follower: Follower, output: Tensor) -> None:
         """Turn the output's stand-in into a tensor of the trace."""
@@ -253,7 +247,7 @@ class Blocks:
 
         with torch.enable_grad():
             backward = functools.partial(self._repeat_backward, index)
-            _Repeat.apply(forward, backward, *(inputs[i][0] for i in template.differentiable))
+            _Repeat.apply(forward, backward, *(inputs[port.input][0] for port in template.ports))
         call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, self._builder.last_node())
         self._recorder.position = running.start + template.positions
         self._stand_ins.update((id(x), (x, call.kind)) for x in follower.stand_ins if x is not output)
@@ -268,15 +262,45 @@ class Blocks:
             if gradient is None or call.gradient is None or self._guards.is_open:
                 self._give_up(call.kind, "it is differentiated in the forward pass, or gets a constant gradient")
             marker, gradients = self._builder.add(expansion.repeated_backward, index, call.gradient), []
-            for position, i in enumerate(template.differentiable):
-                x = call.inputs[i][0]
-                like = gradient if x.shape == gradient.shape and 0 not in gradient.stride() else x
-                meta = self._maker.meta(x.shape, like.stride(), x.dtype)
-                call.gradients[i] = node = marker.graph.call_function(operator.getitem, (marker, position))
-                node.meta = {"val": self._maker.over(meta), "origin": origin(marker)}
-                gradients.append(self._maker.over(meta))
-                self._builder.bind(gradients[-1], node)
+            for position, port in enumerate(template.ports):
+                x = call.inputs[port.input][0]
+                is_passed_on = port.function.name() == "AddBackward0" and x.shape == gradient.shape
+                node = marker.graph.call_function(operator.getitem, (marker, position))
+                node.meta["origin"], call.gradients[position] = origin(marker), node
+                gradients.append(self._value_of(node, gradient if is_passed_on else x, x.dtype))
             return gradients
+
+    def _watch_gradients(self, template: Template) -> None:
+        """Have the backward pass note the gradient that enters a template, and mark those that leave it."""
+        call, indices = template.call, defaultdict[Any, list[int]](list)
+
+        def enter(gradients: Sequence[Tensor | None]) -> None:
+            if (gradient := gradients[template.entry[1]]) is not None:
+                call.gradient = self._builder.node_of(gradient)
+
+        def leave(indices: Sequence[int], results: Sequence[Tensor | None], _given: Any) -> tuple[Tensor | None, ...]:
+            marked = list(results)
+            with self._paused(), _torch.without_function_modes():
+                for index in indices:
+                    x = marked[place := template.ports[index].index]
+                    if x is not None and is_dense(x) and (source := self._builder.node_of(x)):
+                        call.gradients[index] = self._builder.add(expansion.port, index, source)
+                        marked[place] = self._value_of(call.gradients[index], x, x.dtype)
+            return tuple(marked)
+
+        for index, port in enumerate(template.ports):
+            indices[port.function].append(index)
+        for function, own in indices.items():
+            function.register_hook(functools.partial(leave, own))
+        if template.ports:
+            template.entry[0].register_prehook(enter)
+
+    def _value_of(self, marker: fx.Node, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new tensor with these sizes and strides, as the marker's result."""
+        meta = self._maker.meta(like.shape, like.stride(), dtype)
+        marker.meta["val"], x = self._maker.over(meta), self._maker.over(meta)
+        self._builder.bind(x, marker)
+        return x
 
     # Once the forward pass is over
 
@@ -287,7 +311,7 @@ class Blocks:
         with self._checking():
             boundary.check_readers(self._used, outputs, self.check_use)
             for template in self._used:
-                boundary.watch_gradients(template, self._builder)
+                self._watch_gradients(template)
         yield
         with self._checking():
             for template in self._used:
