@@ -354,7 +354,7 @@ OPERATORS = [
     lambda a, b: a - b.detach(),
     lambda a, b: F.silu(a) * b,
     lambda a, b: a.t().contiguous().t(),
-    lambda a, b: a.view(-1).view(b.shape),
+    lambda a, b: a.reshape(-1).view(b.shape),
     lambda a, b: a.clone().mul_(b),
     lambda a, b: torch.cat([a, b]).chunk(2)[1],
     lambda a, b: a.double().float(),

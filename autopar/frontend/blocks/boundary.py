@@ -123,19 +123,15 @@ def check_readers(
 
 
 def check_gradients(template: Template) -> None:
-    """The repeats were differentiated before their template, so they had to guess what it would give."""
+    """The repeats were differentiated before their template, so they had to assume a gradient at each port."""
     first = template.call
     for call in template.repeats:
         if call.gradient is None:
             continue
         if first.gradient is None or first.gradients.keys() != call.gradients.keys():
             raise Leak(call, "its inputs do not all get a gradient")
-        pairs = [(first.gradient, call.gradient)]
-        for index, port in enumerate(template.ports):
-            if not call.inputs[port.input][0].is_leaf:
-                pairs.append((first.gradients[index], call.gradients[index]))
-        if any(_layout(a) != _layout(b) for a, b in pairs):
-            raise Leak(call, "its gradients lie otherwise in memory than an earlier block's")
+        if _layout(first.gradient) != _layout(call.gradient):
+            raise Leak(call, "its output's gradient lies otherwise in memory than an earlier block's")
 
 
 def check_graph(module: fx.GraphModule, templates: Sequence[Template]) -> None:

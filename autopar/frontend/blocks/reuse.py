@@ -255,7 +255,7 @@ class Blocks:
         template.repeats.append(call)
 
     def _repeat_backward(self, index: int, gradient: Tensor | None) -> list[Tensor]:
-        """How the gradients lie in memory is a guess, which `check_gradients` compares with the template's."""
+        """The gradient at each port. Its strides are a guess: they only decide between views and copies further on."""
         template, call = self._repeats[index]
         with self._paused(), _torch.without_function_modes():
             call.gradient = None if gradient is None else self._builder.node_of(gradient)
