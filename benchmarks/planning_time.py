@@ -1,6 +1,8 @@
 """CPU seconds from a model to its plan, as a multiple of one plain `make_fx` trace of Llama-3 8B in the same process.
 
 python benchmarks/planning_time.py [CASE ...]
+
+8B and 8B-deep differ only in their depth, 32 and 320 equal layers. The second should take at most 3 times as long.
 """
 
 import argparse
@@ -13,6 +15,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autopar
+from autopar.compiler.tracing import trace
+from autopar.frontend.capture import current_mode
+from autopar.frontend.structure import Arguments
+from autopar.ir.options import Options
 
 CASES = {
     "8B": ("8B", (8, 8), 16, {}),
@@ -36,19 +42,30 @@ def plain_trace() -> float:
         return time.process_time() - start
 
 
+def tracing_seconds(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> float:
+    """From the model to the graph that the planner gets."""
+    mode, start = current_mode(Options(precision="bf16"), "cuda", True), time.process_time()
+    trace(model, model.forward, Arguments.of([], (), inputs), mode)
+    return time.process_time() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     cases, unit = parser.parse_args().cases, plain_trace()
-    print(f"The trace takes {unit:.1f} s.\n| case | mesh | seconds | traces | peak GiB so far |\n|---|---|---|---|---|")
+    print(f"The trace takes {unit:.1f} s.")
+    print("| case | mesh | seconds | traces | peak GiB so far | seconds to trace alone |\n" + "|---" * 6 + "|")
+    times = {}
     for name in cases:
         size, mesh, batch, changes = CASES[name]
         model, inputs = example(LLAMAS[size] | changes, batch, 8192)
         start = time.process_time()
         plan = autopar.plan(model, mesh, example_kwargs=inputs, hardware="h100", precision="bf16")
         seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        shape = "x".join(map(str, plan.mesh.shape))
-        print(f"| {name} | {shape} | {seconds:.0f} | {seconds / unit:.1f} | {peak:.2f} |", flush=True)
+        shape, times[name], alone = "x".join(map(str, plan.mesh.shape)), seconds, tracing_seconds(model, inputs)
+        print(f"| {name} | {shape} | {seconds:.0f} | {seconds / unit:.1f} | {peak:.2f} | {alone:.1f} |", flush=True)
+    if {"8B", "8B-deep"} <= times.keys():
+        print(f"320 layers take {times['8B-deep'] / times['8B']:.1f} times as long as 32.")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class GraphBuilder:
         slot = get_proxy_slot(x, self._tracer, None)
         return slot.proxy.node if slot is not None and isinstance(x, FakeTensor) else None
 
-    def known_values(self, x: FakeTensor) -> list[str]:
+    def known_values(self, x: Any) -> list[str]:
         """Torch follows the values of tiny tensors that come from `torch.tensor`, for fakes and for nodes."""
         constants = (x.constant, get_proxy_slot(x, self._tracer).constant)
         with no_dispatch():

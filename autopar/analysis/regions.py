@@ -17,7 +17,7 @@ MAX_HEAVY_NODES = 6
 
 
 @dataclass
-class _Span:
+class _ModuleRange:
     """The forward nodes of one module call, as a range of indices."""
 
     path: str
@@ -25,7 +25,8 @@ class _Span:
     start: int
     end: int = 0
     heavy: int = 0
-    children: dict[ModuleCall, "_Span"] = field(default_factory=dict)
+    """How many matmuls, convolutions and attentions it has."""
+    children: dict[ModuleCall, "_ModuleRange"] = field(default_factory=dict)
 
     @property
     def is_numbered(self) -> bool:
@@ -33,43 +34,42 @@ class _Span:
 
 
 def cut(origins: Mapping[Node, Origin], symbols: Symbols | None = None) -> Graph:
-    """Regions are the model's repeated blocks, and what lies before, between and after them."""
+    """The graph of these nodes. Its regions are the model's blocks, and what lies before, between and after them."""
     computed = [node for node in origins if node.role is Role.COMPUTE]
     forward = [node for node in computed if not origins[node].backward]
-    blocks = {span.start: span for span in _blocks(_call_tree(forward, origins))}
-    edges = sorted({0, len(forward), *blocks, *(span.end for span in blocks.values())})
+    blocks = {module.start: module for module in _blocks(_call_tree(forward, origins))}
+    edges = sorted({0, len(forward), *blocks, *(module.end for module in blocks.values())})
     starts = [s for a, b in pairwise(edges) for s in ([a] if a in blocks else _narrow_cuts(forward, a, b))] or [0]
+    modules = [blocks.get(start) for start in starts]
     # Inputs and outputs get regions of their own, so that the first and the last block are like the others.
-    heads = [(0, None)] * (0 in blocks) + [(start, blocks.get(start)) for start in starts]
-    heads += [(len(forward), None)] * (heads[-1][1] is not None)
+    if modules[0]:
+        starts, modules = [0, *starts], [None, *modules]
+    if modules[-1]:
+        starts, modules = [*starts, len(forward)], [*modules, None]
 
-    positions = [origins[node].position for node in forward]
-    firsts = [start for start, _ in heads]
-    phases: list[list[Node]] = [[] for _ in range(2 * len(heads))]
+    phases: list[list[Node]] = [[] for _ in range(2 * len(starts))]
     for index, node in enumerate(forward):
-        phases[bisect.bisect(firsts, index) - 1].append(node)
-    region = len(heads) - 1
+        phases[bisect.bisect(starts, index) - 1].append(node)
+    positions, region = [origins[node].position for node in forward], len(starts) - 1
     for node in computed:
-        if origins[node].backward:
+        if (origin := origins[node]).backward:
             # A forward node that lifting folded away, such as a view, goes with the next one of its module.
-            index = bisect.bisect_left(positions, origins[node].position)
-            after, before = (bisect.bisect(firsts, max(i, 0)) - 1 for i in (index, index - 1))
-            inside = (span := heads[after][1]) is None or any(c.path == span.path for c in origins[node].calls)
-            within_before = (span := heads[before][1]) is not None and any(
-                c.path == span.path for c in origins[node].calls
-            )
-            region = min(region, after if inside and not within_before else before)
+            index = bisect.bisect_left(positions, origin.position)
+            after, before = (bisect.bisect(starts, max(i, 0)) - 1 for i in (index, index - 1))
+            fits_after = modules[after] is None or _is_within(origin, modules[after])
+            region = min(region, after if fits_after and not _is_within(origin, modules[before]) else before)
             phases[-1 - region].append(node)
 
     phases = _place_sinks(_place_sources(phases, origins), origins)
-    names = [span.path if span else _describe(phases[i], i, len(heads)) for i, (_, span) in enumerate(heads)]
-    return Graph(
-        tuple(
-            Region(names[i], tuple(phases[i]), tuple(phases[-1 - i]), span is not None)
-            for i, (_, span) in enumerate(heads)
-        ),
-        symbols,
-    )
+    regions = []
+    for index, module in enumerate(modules):
+        name = module.path if module else _describe(phases[index], index, len(modules))
+        regions.append(Region(name, tuple(phases[index]), tuple(phases[-1 - index]), module is not None))
+    return Graph(tuple(regions), symbols)
+
+
+def _is_within(origin: Origin, module: _ModuleRange | None) -> bool:
+    return module is not None and any(call.path == module.path for call in origin.calls)
 
 
 def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[list[int]]:
@@ -90,26 +90,27 @@ def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[
     return list(groups.values())
 
 
-def _call_tree(forward: Sequence[Node], origins: Mapping[Node, Origin]) -> _Span:
-    root = _Span("", object, 0)
+def _call_tree(forward: Sequence[Node], origins: Mapping[Node, Origin]) -> _ModuleRange:
+    root = _ModuleRange("", object, 0)
     for index, node in enumerate(forward):
-        span = root
+        module = root
         for call in origins[node].calls:
-            span = span.children.setdefault(call, _Span(call.path, call.kind, index))
-            span.end, span.heavy = index + 1, span.heavy + is_heavy(node)
+            module = module.children.setdefault(call, _ModuleRange(call.path, call.kind, index))
+            module.end, module.heavy = index + 1, module.heavy + is_heavy(node)
     return root
 
 
-def _blocks(parent: _Span) -> list[_Span]:
-    """Calls that have a sibling of their class, and more in them than one layer. A stack of blocks is no block."""
-    layered = [span for span in parent.children.values() if (span.children and span.heavy) or span.heavy > 1]
-    kinds = Counter(span.kind for span in layered)
+def _blocks(parent: _ModuleRange) -> list[_ModuleRange]:
+    """The blocks: calls that have a sibling of their class and more than one layer. A stack of blocks is none."""
+    layered = [module for module in parent.children.values() if (module.children and module.heavy) or module.heavy > 1]
+    kinds = Counter(module.kind for module in layered)
     found = []
-    for span in layered:
-        inner = _blocks(span)
+    for module in layered:
+        inner = _blocks(module)
         is_stack = max(Counter(block.kind for block in inner if block.is_numbered).values(), default=0) > 1
-        is_block = kinds[span.kind] > 1 or span.is_numbered
-        found += [span] if is_block and not is_stack and not (len(inner) == 1 and inner[0].is_numbered) else inner
+        is_block = kinds[module.kind] > 1 or module.is_numbered
+        is_wrapper = len(inner) == 1 and inner[0].is_numbered
+        found += [module] if is_block and not (is_stack or is_wrapper) else inner
     return found
 
 
@@ -171,6 +172,9 @@ def _place_sinks(phases: list[list[Node]], origins: Mapping[Node, Origin]) -> li
 
 
 def _describe(nodes: Sequence[Node], index: int, count: int) -> str:
+    """The name of a region that is no block."""
+    if count == 1:
+        return "(model)"
     if index in (0, count - 1):
-        return "(model)" if count == 1 else "(end)" if index else "(start)"
+        return "(end)" if index else "(start)"
     return next((f"(from {node.module})" for node in nodes if node.call and node.module), f"(region {index})")

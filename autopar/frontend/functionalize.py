@@ -21,7 +21,7 @@ def is_mutation(node: fx.Node) -> bool:
 
 
 def functionalize(module: fx.GraphModule) -> fx.GraphModule:
-    """The only mutations left are one `copy_` into each input that changes, at the end."""
+    """An equal graph whose only mutations are one `copy_` into each input that changes, at the end."""
     mutations = list(filter(is_mutation, module.graph.nodes))
     if not mutations:
         return module
@@ -30,10 +30,10 @@ def functionalize(module: fx.GraphModule) -> fx.GraphModule:
     mode = next(x.fake_mode for node in module.graph.nodes if isinstance(x := node.meta.get("val"), _torch.FakeTensor))
     with torch.no_grad(), _torch.without_autocast(), _torch.enable_python_dispatcher():
         fakes = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
-        return _torch.trace(_Replay(module, written).run, fakes, mode=mode)
+        return _torch.trace(_Functionalizer(module, written).run, fakes, mode=mode)
 
 
-class _Replay:
+class _Functionalizer:
     """Rebuilds a graph inside a new trace, whose nodes inherit the origins of the old."""
 
     def __init__(self, module: fx.GraphModule, written: set[int]) -> None:
@@ -82,7 +82,7 @@ class _Replay:
 
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch has no pure form of another library's operator, but it has one of `copy_`."""
+    """Call an operator under functionalization. Torch has no pure form of another library's, but has one of `copy_`."""
     if (pure := pure_form(op)) is op:
         return op(*args, **kwargs)
     found, named, count = (
@@ -106,6 +106,7 @@ def targets(node: fx.Node) -> list[fx.Node]:
 
 
 def storages(node: fx.Node) -> set[int]:
+    """The ids of the storages of a node's results."""
     leaves: list[object] = []
     map_leaves(node.meta.get("val"), leaves.append)
     return {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}

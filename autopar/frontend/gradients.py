@@ -13,7 +13,7 @@ from autopar.frontend.origin import origin
 
 
 def runs_users_code(outputs: Sequence[Tensor]) -> bool:
-    """Whether the backward pass does, through a `torch.autograd.Function` or a module's hook."""
+    """Whether the backward pass runs the model's own code, through a `torch.autograd.Function` or a module's hook."""
     return any(map(_is_users, functions_behind(outputs)))
 
 
@@ -39,6 +39,7 @@ def functions_behind(outputs: Sequence[Tensor], ends: Sequence[Any] = ()) -> Ite
 
 
 def is_one_behind_another(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd has one of these tensors computed from another."""
     edges = {(x.grad_fn, x.output_nr) for x in tensors if x.grad_fn is not None}
     return len(edges) > 1 and any(edges.intersection(each.next_functions) for each in functions_behind(tensors))
 
@@ -46,7 +47,10 @@ def is_one_behind_another(tensors: Sequence[Tensor]) -> bool:
 def differentiate(
     outputs: list[Tensor], inputs: Sequence[Tensor], reach: list[frozenset[int]], intermediates: Sequence[int]
 ) -> list[Tensor | None]:
-    """The gradient of each input, and then of the outputs at these ports."""
+    """Trace the backward pass. Returns each input's gradient, and then those of the outputs at the `intermediates`.
+
+    For each output, `reach` gets the inputs that have a gradient through it.
+    """
     ports = {id(tensor): port for port, tensor in enumerate(inputs)}
     reach += [frozenset(ports[id(leaf)] for leaf in _leaves(output, ports)) for output in outputs]
     wanted = sorted(frozenset[int]().union(*reach))
@@ -68,7 +72,10 @@ def differentiate(
 
 
 def _tied_to_tangents(results: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """If an output gets no gradient, a program drops what depends on its tangent. A constant must go too."""
+    """A hook that makes a custom backward's constant results depend on the tangents that it was given.
+
+    If an output gets no gradient, a program drops what depends on its tangent, and those constants must go too.
+    """
     sources = [x for x in given if isinstance(x, _torch.FakeTensor) and _follows_a_tangent(x)]
 
     def tied(x: Tensor | None) -> Tensor | None:
@@ -91,7 +98,7 @@ def _follows_a_tangent(x: Tensor) -> bool:
 
 
 def _is_fill(node: fx.Node) -> bool:
-    """Such an operator takes only its operand's shape and dtype."""
+    """Whether the operator takes only its operand's shape and dtype."""
     name = getattr(node.target, "__name__", "").partition(".")[0]
     return name.startswith("new_") or name.endswith("_like")
 
@@ -110,5 +117,6 @@ def _leaves(output: Tensor, ports: dict[int, int]) -> list[Tensor]:
 
 
 def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that would collect a gradient from these."""
     found = [x for x in outputs if x.is_leaf and x.requires_grad]
     return found + [function.variable for function in functions_behind(outputs) if hasattr(function, "variable")]

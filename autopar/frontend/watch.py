@@ -164,10 +164,12 @@ class Watch:
         return list(found.values())
 
     def _changes(self) -> Iterator[Change]:
-        entries = []
-        for path, table, old in self._tables:
-            if (old or dict.__len__(table)) and not _are_identical(now := entries_of(table), old):
-                entries += [(path, table, key, old.get(key, MISSING)) for key in old | now]
+        entries = [
+            (path, table, key, old.get(key, MISSING))
+            for path, table, old in self._tables
+            if (old or dict.__len__(table)) and not _are_identical(now := entries_of(table), old)
+            for key in old | now
+        ]
         for path, container, key, old in (*entries, *self._entries.values()):
             if not _is_same(new := _getter(container)(key, MISSING), old):
                 yield Change(path, container, key, old, new)

@@ -39,6 +39,8 @@ _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_chec
 
 @dataclass
 class Lifted:
+    """The nodes of a captured step, before they are cut into regions."""
+
     nodes: dict[Node, Origin] = field(default_factory=dict)
     """In the order in which they run. Sources and sinks have yet to be placed."""
     constants: list[Tensor] = field(default_factory=list)
@@ -49,10 +51,13 @@ class Lifted:
 
 
 def lift(capture: Capture, shares_marks: bool = False) -> Lifted:
+    """Turn a capture's FX graph into nodes that own memory, with its views folded into their edges."""
     return _Lifter(capture, shares_marks).run()
 
 
 class _Lifter:
+    """Walks the FX graph once, with a `Use` for each tensor."""
+
     def __init__(self, capture: Capture, shares_marks: bool) -> None:
         self.capture, self.shares_marks = capture, shares_marks
         self.lifted = Lifted()
@@ -65,8 +70,8 @@ class _Lifter:
         self.expanding: list[Call] = []
         self.calls: dict[fx.Node, Call] = {}
         """Those of FX nodes that may come again: the nodes of an expansion, or the originals of a block's copies."""
-        self.views: dict[tuple[Call, tuple[Call, ...]], list[tuple[Call, ...]] | None] = {}
-        """For a call and the views of its first operand, the views that its results are; None if it computes."""
+        self.views: dict[tuple[Call, tuple[Call, ...]], list[tuple[Call, ...]]] = {}
+        """For a call and the views of its first operand, the views that its results are; none if it computes."""
         self.seeds = 0
         self.producer: dict[Value, Node] = {}
         self.read_mask = functools.cache(MaskReader(self.producer, capture.symbols).read)
@@ -94,6 +99,7 @@ class _Lifter:
         return replace(self.lifted, nodes={renumbered.get(node, node): nodes[node] for node in nodes}, used=used)
 
     def inline(self, module: fx.GraphModule, inputs: Sequence[Use]) -> Any:
+        """Lift a graph's nodes on these inputs, and return its results."""
         found: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if module is self.capture.module:
@@ -108,6 +114,7 @@ class _Lifter:
         return fx.node.map_arg(module.graph.output_node().args[0], found.__getitem__)
 
     def operator(self, node: fx.Node, found: Mapping[fx.Node, Any]) -> Any:
+        """Lift one call of an operator, and return its results. `found` has those of the earlier nodes."""
         original = node.meta.get("original", node)
         if call := self.calls.get(original):
             operands: list[fx.Node] = []
@@ -149,15 +156,14 @@ class _Lifter:
         by_position = dict(zip(call.returned, results, strict=True))
         return [by_position.get(position) for position in range(len(value))]
 
-    def viewed(self, call: Call, uses: Sequence[Use]) -> list[Use] | None:
-        """The results as views of the first operand; None if the call computes something."""
+    def viewed(self, call: Call, uses: Sequence[Use]) -> list[Use]:
+        """The results as views of the first operand; none if the call computes something."""
         if not uses:
-            return None
+            return []
         if (key := (call, uses[0].views)) not in self.views:
             results = as_views(call, call.bind(uses)[0])
-            self.views[key] = results and [use.views for use in results]
-        chains = self.views[key]
-        return chains and [Use(uses[0].value, views) for views in chains]
+            self.views[key] = [use.views for use in results or ()]
+        return [Use(uses[0].value, views) for views in self.views[key]]
 
     def with_marks(self, named: dict[str, Any]) -> Sequence[Any]:
         """Attention's arguments, with its mask as marks if it can be read so."""
@@ -189,6 +195,7 @@ class _Lifter:
         nodes.update(later)
 
     def fill(self, call: Call) -> list[Use] | None:
+        """`zeros`, `ones_like` and their kin as one `full`, which reads no operand. None for other calls."""
         name = call.name.removeprefix("new_").removesuffix("_like")
         if call.op.namespace != "aten" or not (name in _FILLS or name in _FILLS_BY_ARGUMENT):
             return None
@@ -212,7 +219,8 @@ class _Lifter:
             module = self.expansion(call, REWRITES.get(call.op))
             if module is None and find_rule(call) is None:
                 module = self.expansion(call, _torch.decomposition(call.op))
-                self.lifted.decomposed[call.name] += module is not None
+                if module is not None:
+                    self.lifted.decomposed[call.name] += 1
         if module is None:
             return None
         self.expanding.append(call)
@@ -226,6 +234,7 @@ class _Lifter:
         return self.expansions.get((call, function))
 
     def emit(self, call: Call, uses: Sequence[Use]) -> list[Use]:
+        """Add a node for the call, unless an equal one is near, and return its results."""
         if torch.Tag.nondeterministic_seeded in call.op.tags:
             raise self.refusal(f"autopar cannot split the random operator {call.op}. Build it from torch.rand or randn")
         if _torch.schema(call.op).is_mutable or call.op.namespace in ("c10d", "_c10d_functional"):
@@ -257,6 +266,7 @@ class _Lifter:
         return self.constants[id(tensor)]
 
     def update(self, target: Use, new: Use) -> Use:
+        """A `copy_` into an input, as a sink."""
         port = self.ports.get(target.value)
         if port is None or target.views:
             raise self.refusal("it changes a tensor in place that is not its own. Register that as a buffer")
@@ -332,6 +342,7 @@ def _trace_on(function: Callable[..., Any], types: Sequence[TensorType], symbols
 
 
 def _without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
+    """The nodes that a sink or a check depends on, and all parameters."""
     needed: set[Value] = set()
     alive = []
     for node in reversed(nodes):

@@ -1,7 +1,7 @@
 """The ends of a block's call, and the checks that nothing else connects it with the rest of the model."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -155,6 +155,6 @@ def check_graph(module: fx.GraphModule, templates: Sequence[Template]) -> None:
             raise Leak(call, "one of its inputs, its output or a gradient is written to")
 
 
-def _layout(node: fx.Node) -> Hashable:
+def _layout(node: fx.Node) -> tuple[object, ...]:
     x = node.meta["val"]
     return x.dtype, x.shape, [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size != 1]

@@ -119,7 +119,7 @@ class _Body:
         self._inputs, self.output, self._gradient = ends
         self._forward: list[_Row] = []
         self._backward: list[_Row] = []
-        ports = {node: node.args for node in nodes if node.target is port}
+        ports: dict[Any, Any] = {node: node.args for node in nodes if node.target is port}
         self._gradients: dict[Any, Any] = dict(ports.values())
         """By port."""
         if list(self._gradients) != sorted(self._gradients):

@@ -48,7 +48,7 @@ def _looks(blocks: Sequence[nn.Module]) -> dict[nn.Module, Hashable]:
     return found
 
 
-def _structure(module: nn.Module, labels: list[int | str]) -> Hashable:
+def _structure(module: nn.Module, labels: list[int | str]) -> tuple[object, ...]:
     """All but the whole numbers and texts among its attributes, which go into `labels`."""
     attributes = vars(module).values()
     labels += [x for x in attributes if type(x) in (int, str)]

@@ -175,7 +175,7 @@ class Blocks:
         if self._progress() != running.progress:
             raise Unrepeatable("it runs an autograd.Function, or an operator that is no torch function")
 
-    def _describe_input(self, x: Tensor) -> tuple[fx.Node, Hashable]:
+    def _describe_input(self, x: Tensor) -> tuple[fx.Node, object]:
         with _torch.without_function_modes():
             if (node := self._builder.node_of(x)) is None or not is_dense(x):
                 raise Unrepeatable("it reads a constant, or a tensor that is not the trace's own")
@@ -312,7 +312,12 @@ class Blocks:
             boundary.check_readers(self._used, outputs, self.check_use)
             for template in self._used:
                 self._watch_gradients(template)
-        yield
+        try:
+            yield
+        except Exception:
+            if self._repeats:  # a guess of strides may be at fault; if not, the next trace raises again
+                self._give_up(self._repeats[0][1].kind, "the backward pass raises")
+            raise
         with self._checking():
             for template in self._used:
                 if self._guards.reads != reads:

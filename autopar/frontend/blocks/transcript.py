@@ -5,7 +5,7 @@ equal nodes, whatever else their Python does. A transcript has only what is know
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +59,7 @@ class Step:
 class Transcriber:
     """Follows one call of a block, and turns each call of a torch function into the form that steps compare by."""
 
-    def __init__(self, describe_input: Callable[[Tensor], tuple[fx.Node, Hashable]]) -> None:
+    def __init__(self, describe_input: Callable[[Tensor], tuple[fx.Node, object]]) -> None:
         self._describe_input = describe_input
         self.tensors: list[Tensor] = []
         """By slot."""
@@ -112,7 +112,7 @@ class Transcriber:
 class Writer(Transcriber):
     """Writes the transcript of a call that is being traced."""
 
-    def __init__(self, describe_input: Callable[[Tensor], tuple[fx.Node, Hashable]]) -> None:
+    def __init__(self, describe_input: Callable[[Tensor], tuple[fx.Node, object]]) -> None:
         super().__init__(describe_input)
         self.steps: list[Step] = []
 
@@ -162,7 +162,7 @@ class Follower(Transcriber):
 
     def __init__(
         self,
-        describe_input: Callable[[Tensor], tuple[fx.Node, Hashable]],
+        describe_input: Callable[[Tensor], tuple[fx.Node, object]],
         steps: Sequence[Step],
         maker: _torch.FakeMaker,
         output: int,
