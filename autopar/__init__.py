@@ -6,7 +6,7 @@ from types import ModuleType
 from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save, save_in_background
-from autopar.distributed.gpus import default_to_own_card
+from autopar.distributed.gpus import default_to_own_gpu
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
 from autopar.planner.plan import Plan
@@ -29,7 +29,7 @@ __all__ = [
     "save_in_background",
 ]
 
-default_to_own_card()
+default_to_own_gpu()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
     python benchmarks/control.py [--ranks 2 4 8 16] [--derived 16384]
 
-Messages, bytes and sockets are counted in training steps of a small model, on the rank that has the most. A meeting
+Messages, bytes and sockets are counted in training steps of a small model, on the rank that has the most. A sync
 is timed on its own. With more ranks than cores, that is mostly the time that ranks wait for a core.
 """
 
@@ -20,20 +20,20 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
-from autopar.distributed.control_group import Meeting
+from autopar.distributed.control_group import ControlGroup
 from autopar.distributed.tree import subtrees
 from autopar.distributed.world import join
 
-STEPS, MEETINGS = 5, 200
+STEPS, SYNCS = 5, 200
 
 
 def sockets_of_a_meeting(store: dist.Store) -> int:
     """As the system counts them, so that none is overlooked."""
     before = len(psutil.Process().net_connections())
-    meeting = Meeting(range(dist.get_world_size()), dist.PrefixStore("probe", store), 600)
-    meeting.hold("connecting", (), 600)
+    group = ControlGroup(range(dist.get_world_size()), dist.PrefixStore("probe", store), 600)
+    group.sync("connecting", (), 600)
     count = len(psutil.Process().net_connections()) - before
-    meeting.hold("leaving", (), 600)
+    group.sync("leaving", (), 600)
     return count
 
 
@@ -46,18 +46,18 @@ def measure(rank: int, size: int) -> tuple[float, ...]:
     layers, x = nn.Sequential(nn.Linear(16, 16), nn.Dropout()), torch.randn(16 * size, 16)
     model = autopar.compile(layers, (size,), strategy="fsdp", backend="eager", hardware="h100")
     optimizer, world = torch.optim.SGD(model.parameters(), 0.1), join((size,), "cpu")
-    assert world.meeting is not None
-    tree = world.meeting.tree
+    assert world.sync is not None
+    tree = world.group.tree
     for step in range(2 + STEPS):
         if step == 2:
-            before = world.meeting.count, tree.messages, tree.bytes
+            before = world.group.count, tree.messages, tree.bytes
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    after, times = (world.meeting.count, tree.messages, tree.bytes), []
-    for _ in range(MEETINGS):
+    after, times = (world.group.count, tree.messages, tree.bytes), []
+    for _ in range(SYNCS):
         start = time.perf_counter()
-        world.meet("timing", 1, 2, 3)
+        world.sync("timing", 1, 2, 3)
         times.append(time.perf_counter() - start)
     dist.barrier()
     dist.destroy_process_group()
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8, 16])
     parser.add_argument("--derived", type=int, default=16384)
     args = parser.parse_args()
-    print("| ranks | sockets | meetings a step | messages a step | bytes a step | hops a meeting | ms a meeting |")
+    print("| ranks | sockets | syncs a step | messages a step | bytes a step | hops a sync | ms a sync |")
     print("|---|---|---|---|---|---|---|")
     for size in args.ranks:
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def main() -> None:
                 results = pool.starmap(measure, [(rank, size) for rank in range(size)], chunksize=1)
         *counts, seconds = map(max, zip(*results, strict=True))
         print(f"| {size} | {' | '.join(f'{x:.0f}' for x in counts)} | {hops(size)} | {1e3 * seconds:.2f} |", flush=True)
-    print(f"On {args.derived} ranks, a meeting takes {hops(args.derived)} hops.")
+    print(f"On {args.derived} ranks, a sync takes {hops(args.derived)} hops.")
 
 
 if __name__ == "__main__":

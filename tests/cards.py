@@ -7,7 +7,7 @@ from unittest import mock
 
 import autopar
 from autopar.distributed.world import join, place_on
-from autopar.ops import choice
+from autopar.ops import autotune
 from tests.ranks import Ranks
 
 
@@ -38,19 +38,19 @@ def as_on_a_gpu(kernels_win=True, record=None):
         mock.patch("autopar.compiler.kernels.is_better", lambda *_: kernels_win),
         mock.patch("autopar.runtime.replay.record", record or mock.Mock(side_effect=RuntimeError)),
         mock.patch("torch.compile", lambda function, **_: function),
-        mock.patch.object(choice, "on_card", lambda _: True),
-        mock.patch.dict(choice._VERDICTS, clear=True),
+        mock.patch.object(autotune, "on_gpu", lambda _: True),
+        mock.patch.dict(autotune._VERDICTS, clear=True),
     ):
         yield
 
 
 def winning(name):
     """Make the way with this name the fastest wherever it is one, after the usual check that it is right."""
-    ranking = choice._ranking
+    ranking = autotune._ranking
 
     def rigged(ways, args, device, _times):
         working = ranking(ways, args, device, False)
         assert name in working or name not in ways
         return sorted(working, key=lambda way: way != name)
 
-    return mock.patch.object(choice, "_ranking", rigged)
+    return mock.patch.object(autotune, "_ranking", rigged)

@@ -160,7 +160,7 @@ def test_the_cost_model_follows_tf32():
         assert seconds() < slow / 3
 
 
-def test_a_rank_takes_its_own_card_when_cuda_starts():
+def test_a_rank_takes_its_own_gpu_when_cuda_starts():
     script = """
 import torch
 from unittest import mock

@@ -95,7 +95,7 @@ def _is_plain_fake(x: Any) -> bool:
     return x.fake_device == _CPU and not (x.requires_grad or x.is_sparse or x.dtype.is_complex)
 
 
-def _key(item: Any, operands: list[Tensor]) -> Hashable:
+def _key(item: Any, operands: list[Tensor]) -> tuple[Any, ...]:
     """All of an argument that an operator's result can depend on. It adds the tensors to `operands`."""
     if type(item) in _PLAIN:
         return type(item), item

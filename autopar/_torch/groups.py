@@ -48,7 +48,7 @@ def group_of_own(
     """A new group, of which only these ranks need to know.
 
     Torch would name it by how many groups this rank has made, in which ranks may differ. And if the default group is
-    bound to a card, it would split that one's communicator, for which all ranks of the job must come.
+    bound to a GPU, it would split that one's communicator, for which all ranks of the job must come.
     """
     c10d: Any = torch.distributed.distributed_c10d
     everyone = c10d.group.WORLD

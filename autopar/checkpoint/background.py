@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import torch
 
-from autopar.distributed.control_backend import control_group
+from autopar.distributed.control_backend import as_process_group
 from autopar.distributed.world import World
 
 log = logging.getLogger("autopar")
@@ -23,8 +23,8 @@ class BackgroundSave(Future[None]):
         super().__init__()
         self.set_running_or_notify_cancel()
         thread = threading.Thread(target=self._run, args=(write, world.device), name="autopar-save", daemon=False)
-        if world.meeting:
-            control_group(world.meeting).outlive(thread)
+        if world.control_group:
+            as_process_group(world.control_group).outlive(thread)
         thread.start()
 
     def result(self, timeout: float | None = None) -> None:

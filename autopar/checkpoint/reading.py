@@ -44,7 +44,7 @@ def read_into(state: dict[str, Any], source: Path, world: World | None = None) -
 
     All ranks of the `world` call it.
     """
-    group = world.control if world else None
+    group = world.process_group if world else None
     dcp.load(state, storage_reader=_Reader(source), planner=_Planner(), process_group=group, no_dist=group is None)
 
 

@@ -137,7 +137,7 @@ def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[Wo
     """Wait for the other ranks, and for a save in the background, whose error this raises."""
     runner, saves = runner_of(model), _SAVES.setdefault(original(model), _Saves())
     world = runner.world if runner else World(torch.device("cpu"), Place.first((1,)))
-    world.meet(what)
+    world.sync(what)
     if pending := saves.pending:
         saves.pending = None
         pending.result()
@@ -206,7 +206,7 @@ def _staged(snapshot: Snapshot) -> Snapshot:
 
 
 def _copied(x: Tensor) -> Tensor:
-    if isinstance(x, Sharded) and x.share.is_away:
+    if isinstance(x, Sharded) and x.share.is_offloaded:
         return x.clone()
     if isinstance(x, Sharded):
         return Sharded(Share(x.share.local.to("cpu", copy=True), x.share.form))

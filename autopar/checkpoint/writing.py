@@ -57,9 +57,9 @@ def _write_tensors(tensors: dict[str, Any], target: Path, world: World) -> None:
 
     It must not copy ahead, which would pin memory and wait for a GPU's stream even if no tensor is there.
     """
-    is_offloaded = any(isinstance(x, Sharded) and x.share.is_away for x in split(tensors)[1])
+    is_offloaded = any(isinstance(x, Sharded) and x.share.is_offloaded for x in split(tensors)[1])
     writer = dcp.FileSystemWriter(target, single_file_per_rank=not is_offloaded, per_thread_copy_ahead=0)
-    dcp.save(tensors, storage_writer=writer, process_group=world.control, no_dist=world.control is None)
+    dcp.save(tensors, storage_writer=writer, process_group=world.process_group, no_dist=world.process_group is None)
 
 
 def _write_files(files: Mapping[str, bytes], draft: Path) -> list[str]:

@@ -111,7 +111,7 @@ def _prepared(
             tensor = tensor.uniform_(0, 0.02) if like.is_floating_point() else tensor
         else:
             tensor = like.detach().to(world.device)
-        if port in program.stepped_away:
+        if port in program.offloaded_state:
             alone = World(world.device, Place.first((1,), world.device.type))
             tensor = Sharded(Share(tensor, Form(shape, (R,), alone)))
             tensor.share.put(tier, port in program.fetched)

@@ -41,7 +41,7 @@ def installation(world: World) -> Iterator[str]:
     device = torch.cuda.get_device_name(world.device) if is_gpu else f"{torch.get_num_threads()} threads"
     for rank, place in enumerate(world.gather(f"{socket.gethostname()}, {world.device} ({device})")):
         yield f"rank {rank}: {place}"
-    if world.control is None:
+    if world.process_group is None:
         yield "collectives: none, in one process"
         return
     size, own = world.size, world.rank

@@ -202,7 +202,7 @@ def _bench(args: argparse.Namespace) -> None:
     world = join(1 if args.one_rank else mesh, _device_type(args))
     hardware = args.hardware or (given.hardware if given else quick_profile(world))
     with progress() if world.is_first else contextlib.nullcontext():
-        if world.control is not None and given is None:
+        if world.process_group is not None and given is None:
             given = Plan.from_json(world.from_first(lambda: _planned(args, mesh, hardware, None)[0].to_json()))
         plan, traced, state, inputs = world.together(lambda: _planned(args, mesh, hardware, given))
         if traced.capture.guards and (

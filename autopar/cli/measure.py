@@ -23,7 +23,9 @@ def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]]
         step()
         return torch.cuda.max_memory_allocated()
     rise = rise_in_memory(step)
-    return rise + sum(_torch.local_of(x).nbytes for x in state() if not (isinstance(x, Sharded) and x.share.is_away))
+    return rise + sum(
+        _torch.local_of(x).nbytes for x in state() if not (isinstance(x, Sharded) and x.share.is_offloaded)
+    )
 
 
 def rise_in_memory(work: Callable[[], object]) -> int:

@@ -45,7 +45,7 @@ class Program(ABC):
         names, offload = {x.port: x.name for x in schedule.graph.parameters.values()}, schedule.decisions.offload
         self.fetched = frozenset(port for port, name in names.items() if name in offload.parameters)
         """The parameters that it takes as handles, and whose gradients it returns so."""
-        self.stepped_away = frozenset(port for port, name in names.items() if name in offload.optimizer)
+        self.offloaded_state = frozenset(port for port, name in names.items() if name in offload.optimizer)
         """The parameters whose optimizer state is offloaded."""
         self.input_layouts = {port: local.layout for port, local in ports(Role.INPUT).items()}
         self.output_layouts = [local.layout for local in outputs.values()]

@@ -20,9 +20,9 @@ class Channels:
     """
 
     def __init__(self, world: World) -> None:
-        assert world.device_mesh is not None and world.meeting is not None
+        assert world.device_mesh is not None and world.control_group is not None
         self._device, self._stage = world.device, world.place.coordinate[0]
-        self._axis, self._carriers = world.device_mesh.get_group(0), world.meeting.carriers
+        self._axis, self._carriers = world.device_mesh.get_group(0), world.control_group.carriers
         self._is_direct = _has_nccl(self._axis, world.device)
         self._groups: dict[tuple[int, int], dist.ProcessGroup] = {}
 

@@ -1,6 +1,6 @@
-"""Where ranks check that they are about to do the same thing, before they start collectives that would hang otherwise.
+"""The control group, in which ranks check that they are about to do the same, lest their collectives hang.
 
-A meeting is one pass up and down the tree of the hosts (distributed/tree.py). It never waits for a GPU.
+A *sync* is one pass up and down the tree of the hosts (distributed/tree.py). It never waits for a GPU.
 """
 
 import contextlib
@@ -47,11 +47,11 @@ _OF_GLOO = ("gloo", "pair closure")
 Row = tuple[str, tuple[Any, ...]]
 """What a rank is about to do, and the numbers or bytes that it brings."""
 _Message = tuple[Runs[Row], int, tuple[int, ...]]
-"""Of a subtree: its ranks' rows, the lent outputs that any of them uses, and the largest of each of some numbers."""
+"""Of a subtree: its ranks' rows, the sharded outputs that any of them uses, and the largest of each of some numbers."""
 
 
 class Mirror(Protocol):
-    """Lets absent ranks repeat what the others do. See runtime/joining.py."""
+    """What lets absent ranks repeat what the others do. See runtime/joining.py."""
 
     divisor: int
     """How many ranks' losses a gradient is the mean of."""
@@ -60,8 +60,8 @@ class Mirror(Protocol):
     def doing(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]: ...
 
 
-class Lender(Protocol):
-    """Has this rank's rows of the outputs that stay sharded. See runtime/outputs/lending.py."""
+class DeferredGathers(Protocol):
+    """This rank's rows of the outputs that stay sharded. See runtime/outputs/deferred_gather.py."""
 
     def in_use(self) -> int:
         """A bit for each that this rank's script still holds."""
@@ -69,12 +69,12 @@ class Lender(Protocol):
     def keep(self, uses: int) -> None:
         """Drop those that no rank's script holds, and whose bit is therefore not set."""
 
-    def hand_over(self) -> None:
-        """On all ranks together: make them whole."""
+    def gather_all(self) -> None:
+        """Make them whole, on all ranks together."""
 
 
-class Meeting:
-    """One for each set of ranks, whatever models they run. The ranks connect when they first meet."""
+class ControlGroup:
+    """The hosts of a set of ranks, whatever models those run. They connect at their first sync."""
 
     def __init__(self, ranks: Sequence[int], store: dist.Store, patience: float) -> None:
         """`ranks` are the job's, and `store` is for these alone."""
@@ -82,52 +82,52 @@ class Meeting:
         self.tree = Tree(ranks.index(dist.get_rank()), len(ranks))
         self.patience = max(PATIENCE, patience)
         self.count = 0
-        """How many meetings have begun, which is the same on all ranks."""
+        """How many syncs have begun, which is the same on all ranks."""
         self.mirror: Mirror | None = None
-        self.lender: Lender | None = None
+        self.deferred: DeferredGathers | None = None
         self.carriers: set[dist.ProcessGroup] = set()
         """The groups that carry tensors, which a rank may be stuck in."""
-        self._beside: list[Meeting] = []
+        self._beside: list[ControlGroup] = []
         self._board = Board(dist.PrefixStore("board", store), self.tree.rank, len(ranks))
         self._verdict: str | None = None
 
-    def beside(self) -> "Meeting":
-        """On all ranks together: one with connections of its own, for another thread."""
-        self.hold("starting work in the background", (), self.patience)
-        other = Meeting(self.ranks, dist.PrefixStore(f"beside {self.count}", self._store), self.patience)
-        other.hold("starting work in the background", (), self.patience)
+    def beside(self) -> "ControlGroup":
+        """Make another group, with connections of its own, for another thread. All ranks call it together."""
+        self.sync("starting work in the background", (), self.patience)
+        other = ControlGroup(self.ranks, dist.PrefixStore(f"beside {self.count}", self._store), self.patience)
+        other.sync("starting work in the background", (), self.patience)
         self._beside.append(other)
         return other
 
-    def hold(self, what: str, items: Sequence[Any], timeout: float, tag: str | None = None) -> ByRank[Row]:
-        """Each rank's row. Raises on all ranks if one does not come, or if they differ in `tag`, by default `what`."""
-        return self._hold(what, (tag or what, tuple(items)), (), timeout)[0]
+    def sync(self, what: str, items: Sequence[Any], timeout: float, tag: str | None = None) -> ByRank[Row]:
+        """Wait for all ranks, and return each one's row. It raises on all if one does not come, or differs in `tag`."""
+        return self._sync(what, (tag or what, tuple(items)), (), timeout)[0]
 
     def largest(self, numbers: Sequence[int]) -> tuple[int, ...]:
-        """Of each number, over all ranks."""
-        return self._hold(WAITING, (f"{WAITING}, {len(numbers)} numbers", ()), tuple(numbers), self.patience)[1]
+        """The largest of each number, over all ranks."""
+        return self._sync(WAITING, (f"{WAITING}, {len(numbers)} numbers", ()), tuple(numbers), self.patience)[1]
 
     def all_gather(self, item: T, what: str = WAITING, timeout: float | None = None) -> list[tuple[range, T]]:
         """Runs of ranks, each with the item that they have in common. It travels once."""
-        rows = self.hold(what, [pickle.dumps(item)], timeout or self.patience)
+        rows = self.sync(what, [pickle.dumps(item)], timeout or self.patience)
         with _torch.without_dispatch_modes():
             return [(ranks, pickle.loads(data)) for ranks, (_, (data,)) in rows.spans()]
 
     def gather(self, data: bytes) -> list[bytes]:
         """Every rank's `data` on the first rank, and nothing on the others."""
-        self.hold("sending results to the first rank", (), self.patience)
+        self.sync("sending results to the first rank", (), self.patience)
         with self._waiting(WAITING, self.patience) as timer:
             return self.tree.gather(data, timer)
 
     def scatter(self, parts: Sequence[bytes]) -> bytes:
         """This rank's one of the first rank's `parts`."""
-        self.hold("waiting for the first rank's results", (), self.patience)
+        self.sync("waiting for the first rank's results", (), self.patience)
         with self._waiting(WAITING, self.patience) as timer:
             return self.tree.scatter(parts, timer)
 
     @contextlib.contextmanager
     def guarding(self, timeout: float) -> Iterator[None]:
-        """Around collectives, none of which then waits for longer than `timeout`.
+        """A context for collectives, none of which then waits for longer than `timeout`.
 
         If only some ranks raise, the others are woken from theirs, and told why.
         """
@@ -140,25 +140,25 @@ class Meeting:
             is_echo = isinstance(error, dist.DistError) or any(word in str(error).lower() for word in _OF_GLOO)
             what = _BROKEN if is_echo else f"failing with {type(error).__name__}: {str(error)[:200]}"
             try:
-                self.hold(what, (), min(timeout, 10 * NOTICE), tag=_BROKEN if is_echo else "failing")
+                self.sync(what, (), min(timeout, 10 * NOTICE), tag=_BROKEN if is_echo else "failing")
             except AutoparError as verdict:
                 if is_echo:
                     raise verdict from error
                 error.add_note(f"autopar: {verdict}")
             raise
 
-    def _hold(
+    def _sync(
         self, what: str, row: Row, maxima: tuple[int, ...], timeout: float
     ) -> tuple[ByRank[Row], tuple[int, ...]]:
-        own = [(1, row)], self.lender.in_use() if self.lender else 0, maxima
+        own = [(1, row)], self.deferred.in_use() if self.deferred else 0, maxima
         with self._waiting(what, timeout) as timer:
             runs, uses, largest = self.tree.all_reduce(own, _combined, timer)
         rows = ByRank(runs)
-        if self.lender:
-            self.lender.keep(uses)
+        if self.deferred:
+            self.deferred.keep(uses)
             if (wishes := rows.map(_wish)).differs or wishes[0] == 0:
-                self.lender.hand_over()
-                return (rows, largest) if what == READING else self._hold(what, row, maxima, timeout)
+                self.deferred.gather_all()
+                return (rows, largest) if what == READING else self._sync(what, row, maxima, timeout)
         tags = rows.map(operator.itemgetter(0)).distinct
         if _BROKEN in tags:  # its connections are closed or hold half a message, even if all ranks are still there
             raise self._give_up(f"a collective has failed or timed out: {self._who_is_here(what, timeout)}", timeout)
@@ -167,7 +167,7 @@ class Meeting:
         return rows, largest
 
     def _who_is_here(self, what: str, timeout: float) -> str:
-        """Of ranks that have all come to the meeting."""
+        """A sentence on what each rank is doing, when all have come to the sync."""
         with self._waiting(what, timeout) as timer:
             return describe(dict(enumerate(self.tree.all_gather((what, users_line()), timer))))
 
@@ -205,12 +205,12 @@ class Meeting:
             raise
 
     def _give_up(self, report: str, timeout: float, advice: str = "") -> AutoparError:
-        """Closing the connections ends every meeting and gloo collective that another rank is in, or starts later."""
+        """Closing the connections ends every sync and gloo collective that another rank is in, or starts later."""
         self._verdict = (
             f"{report}. A rank gives up when another has ended or has not come within {timeout:g} s,"
             f" and the run cannot go on after that. {advice}"
         ).rstrip()
-        self.tree.close()  # first, or a rank that is woken could still complete this meeting
+        self.tree.close()  # first, or a rank that is woken could still complete this sync
         for other in self._beside:  # a save gets time to end, but must not keep the process alive for a frozen rank
             (timer := threading.Timer(min(timeout, LONGEST), other.tree.close)).daemon = True
             timer.start()
@@ -239,7 +239,7 @@ def _combined(messages: list[_Message]) -> _Message:
 
 
 def _wish(row: Row) -> int | None:
-    """The number of a rank that is `READING`."""
+    """What a rank that is `READING` wants: its number. None for any other rank."""
     what, numbers = row
     if what != READING:
         return None

@@ -16,19 +16,19 @@ LIBRARIES = 2**30
 """Bytes for what NCCL, cuBLAS and cuDNN allocate once a step runs."""
 
 
-def default_to_own_card() -> None:
-    """Under torchrun, make "cuda" mean this rank's card from the moment that CUDA starts. This does not start it.
+def default_to_own_gpu() -> None:
+    """Under torchrun, make "cuda" mean this rank's GPU from the moment that CUDA starts. This does not start it.
 
-    A single-device script says `.to("cuda")` before it reaches `compile`, and card 0 has no room for every rank's
+    A single-device script says `.to("cuda")` before it reaches `compile`, and GPU 0 has no room for every rank's
     model. A script's own `set_device` still has the last word.
     """
     if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
-        _torch.when_cuda_starts(select_own_card)
+        _torch.when_cuda_starts(select_own_gpu)
 
 
-def select_own_card() -> torch.device:
-    card = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-    torch.cuda.set_device(device := torch.device("cuda", card % torch.cuda.device_count()))
+def select_own_gpu() -> torch.device:
+    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    torch.cuda.set_device(device := torch.device("cuda", index % torch.cuda.device_count()))
     return device
 
 

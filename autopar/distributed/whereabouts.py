@@ -23,18 +23,18 @@ STORE_TIMEOUT = 20.0
 
 
 class Board:
-    """Where a rank that has to wait leaves word, in the process group's store. Ranks that meet in time need none."""
+    """Where a rank that has to wait leaves word, in the process group's store. Ranks that come in time need none."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
 
     def leave_word(self, count: int | None, own: Whereabouts) -> None:
-        """For the meeting with this `count`. The last word of a rank that gives up has none, and holds for all."""
+        """Note where this rank is at the sync with this `count`. One that gives up passes None, for all later syncs."""
         with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
             self._store.set(str(self._rank), json.dumps([count, *own]))
 
     def report(self, count: int, occasion: str, own: Whereabouts) -> str:
-        """Who is at this meeting, and who is not. On one `occasion`, all N ranks together make O(N) lookups."""
+        """Who is at this sync, and who is not. On one `occasion`, all N ranks together make O(N) lookups."""
         key = f"{count}/{occasion}"
         reports = [f"{describe({self._rank: own})}, but another rank did not come"]
 

@@ -20,9 +20,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from autopar import _torch
 from autopar.codegen.backend.cpu.immediate import SHARED
 from autopar.codegen.transport import Place
-from autopar.distributed.control_backend import control_group
-from autopar.distributed.control_group import Meeting
-from autopar.distributed.gpus import select_own_card
+from autopar.distributed.control_backend import as_process_group
+from autopar.distributed.control_group import ControlGroup
+from autopar.distributed.gpus import select_own_gpu
 from autopar.distributed.shared_memory import shared_group
 from autopar.distributed.tree import INTERFACE_ADVICE, ByRank
 from autopar.errors import AutoparError, UsageError
@@ -43,16 +43,16 @@ class World:
     place: Place
     device_mesh: DeviceMesh | None = None
     """None for a mesh of one."""
-    meeting: Meeting | None = None
+    control_group: ControlGroup | None = None
     timeout: float = field(default=TIMEOUT.total_seconds(), compare=False)
-    """Seconds that a rank waits at a meeting, or in a collective of a step."""
+    """Seconds that a rank waits at a sync, or in a collective of a step."""
     has_own_rows: bool = field(default=False, compare=False)
     """Whether the ranks' scripts work on different rows, so that their plain tensors differ."""
 
     @property
-    def control(self) -> dist.ProcessGroup | None:
+    def process_group(self) -> dist.ProcessGroup | None:
         """The mesh's hosts as a process group, for `Join` and `torch.distributed.checkpoint`."""
-        return control_group(self.meeting) if self.meeting else None
+        return as_process_group(self.control_group) if self.control_group else None
 
     @property
     def mesh(self) -> Mesh:
@@ -75,15 +75,15 @@ class World:
     def is_first(self) -> bool:
         return not any(self.place.coordinate)
 
-    def meet(self, what: str, *numbers: int) -> list[ByRank[int]]:
+    def sync(self, what: str, *numbers: int) -> list[ByRank[int]]:
         """Wait until all ranks are about to do `what`, such as "saving". For each number, what every rank has.
 
         The messages grow with the number of ranks only as far as those differ in their numbers.
         """
-        if self.meeting is None:
+        if self.control_group is None:
             return [ByRank([(1, number)]) for number in numbers]
         with self.mirrored(what, None):
-            rows = self.meeting.hold(what, numbers, self.timeout)
+            rows = self.control_group.sync(what, numbers, self.timeout)
         padded = [(count, [*own, *[0] * (len(numbers) - len(own))]) for count, (_, own) in rows.runs]
         return [ByRank(padded).map(operator.itemgetter(index)) for index in range(len(numbers))]
 
@@ -92,11 +92,11 @@ class World:
 
         Under `Join`, ranks that have no batches left follow the `order` meanwhile. Without one, that raises.
         """
-        mirror = self.meeting and self.meeting.mirror
+        mirror = self.control_group and self.control_group.mirror
         return mirror.doing(what, order) if mirror else contextlib.nullcontext([])
 
     def guarding(self) -> contextlib.AbstractContextManager[None]:
-        return self.meeting.guarding(self.timeout) if self.meeting else contextlib.nullcontext()
+        return self.control_group.guarding(self.timeout) if self.control_group else contextlib.nullcontext()
 
     def for_background(self) -> "World":
         """The same ranks with connections of their own, for a thread that works beside the training."""
@@ -105,7 +105,7 @@ class World:
     @functools.cached_property
     def _background(self) -> "World":
         """Each model has its own world, so two models may be saved at once."""
-        return replace(self, meeting=self.meeting.beside()) if self.meeting else self
+        return replace(self, control_group=self.control_group.beside()) if self.control_group else self
 
     def on(self, mesh: Mesh, device_type: str) -> "World":
         """The same ranks, as a mesh of another shape or kind of device."""
@@ -116,10 +116,10 @@ class World:
 
         Its messages stay small, however much the ranks differ.
         """
-        return self.meeting.largest(numbers) if self.meeting else numbers
+        return self.control_group.largest(numbers) if self.control_group else numbers
 
     def gather(self, item: T) -> list[T]:
-        """Every rank's item. It is for ranks that have met, and one may be slow to come, so `timeout` does not apply.
+        """Every rank's item, from ranks that have synced. One may be slow to come, so `timeout` does not apply.
 
         Each rank receives all items that differ, so where one is enough, use `broadcast`.
         """
@@ -132,15 +132,15 @@ class World:
 
     def collect(self, item: T) -> list[T]:
         """Every rank's item on the first rank, and an empty list on the others."""
-        if self.meeting is None:
+        if self.control_group is None:
             return [item]
         with _torch.without_dispatch_modes():
-            return list(map(pickle.loads, self.meeting.gather(pickle.dumps(item))))
+            return list(map(pickle.loads, self.control_group.gather(pickle.dumps(item))))
 
     def _runs(self, item: T) -> list[tuple[range, T]]:
-        if self.meeting is None:
+        if self.control_group is None:
             return [(range(1), item)]
-        return self.meeting.all_gather(item, timeout=max(self.timeout, self.meeting.patience))
+        return self.control_group.all_gather(item, timeout=max(self.timeout, self.control_group.patience))
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
@@ -195,7 +195,7 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
         raise UsageError(f"autopar runs on CPUs and CUDA devices, not on {device_type!r}")
     device = torch.device("cpu")
     if device_type == "cuda":
-        device = select_own_card()
+        device = select_own_gpu()
     if not isinstance(mesh, DeviceMesh):
         (ranks,) = mesh_shape(None)
         if math.prod(shape) != ranks:
@@ -215,16 +215,16 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
         if dist.get_rank() not in members:
             raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
         timeout = timeout or _torch.timeout_of(everyone).total_seconds()
-        meeting = _meeting(everyone, tuple(members))
-        meeting.hold(f"joining the {device_type} mesh {show_mesh(shape)}", (), timeout)
+        control_group = _control_group(everyone, tuple(members))
+        control_group.sync(f"joining the {device_type} mesh {show_mesh(shape)}", (), timeout)
         device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
         place, groups = place_on(device_mesh), [device_mesh.get_group(axis) for axis in range(device_mesh.ndim)]
-        meeting.carriers.update(groups)
+        control_group.carriers.update(groups)
         if device_type == "cpu":
             names, carriers = zip(*map(_quickest, groups), strict=True)
             place = replace(place, groups=names)
-            meeting.carriers.update(carriers)
-        return World(device, place, device_mesh, meeting, timeout)
+            control_group.carriers.update(carriers)
+        return World(device, place, device_mesh, control_group, timeout)
 
 
 def backend_for(device_type: str) -> str | None:
@@ -241,7 +241,7 @@ def backend_for(device_type: str) -> str | None:
 def _default_backend(device_type: str) -> str:
     """The backend of a process group that autopar starts.
 
-    NCCL starts only when it is first used, so a model that is still on the CPU may move to a card later.
+    NCCL starts only when it is first used, so a model that is still on the CPU may move to a GPU later.
     """
     if device_type == "cuda":
         return "nccl"
@@ -301,6 +301,6 @@ def _quickest(group: dist.ProcessGroup) -> tuple[str, dist.ProcessGroup]:
 
 
 @functools.cache
-def _meeting(everyone: dist.ProcessGroup, ranks: tuple[int, ...]) -> Meeting:
+def _control_group(everyone: dist.ProcessGroup, ranks: tuple[int, ...]) -> ControlGroup:
     store = dist.PrefixStore(f"autopar/{hash(ranks)}", _torch.default_store())
-    return Meeting(ranks, store, _torch.timeout_of(everyone).total_seconds())
+    return ControlGroup(ranks, store, _torch.timeout_of(everyone).total_seconds())

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from autopar.ops import choice, sdpa, tiles, varlen
+from autopar.ops import autotune, sdpa, tiles, varlen
 from autopar.ops.decoding import are_few, attend_few
 from autopar.ops.defining import define
 from autopar.ops.sdpa import Gradients, empty_token_major
@@ -104,7 +104,9 @@ def _fastest(by_tiles: Any, by_sequences: Any, tensors: tuple[Tensor, ...], scor
     if calls:
         kernels["variable-length flash"] = functools.partial(by_sequences, calls=calls, scale=scoring.scale)
     sizes = q.shape[:2], k.size(1), q.size(2).bit_length(), q.size(3)
-    return choice.fastest((by_sequences.__name__, sizes, q.dtype, scoring.causal, len(calls)), kernels, lambda: tensors)
+    return autotune.fastest(
+        (by_sequences.__name__, sizes, q.dtype, scoring.causal, len(calls)), kernels, lambda: tensors
+    )
 
 
 def _general_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

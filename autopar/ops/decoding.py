@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import CaptureError
-from autopar.ops import choice, prepared, sdpa
+from autopar.ops import autotune, prepared, sdpa
 from autopar.ops.defining import define
 
 FEW_QUERIES = 16
@@ -38,7 +38,7 @@ def are_few(q: Tensor, k: Tensor, *visibility: Any) -> bool:
 
 def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: Tensor, scale: float) -> Any:
     """As `attention`, for a few queries. A cache's empty slots are not read, nor are those of finished rows."""
-    if not choice.on_card(q):
+    if not autotune.on_gpu(q):
         parts = [
             _by_torch(q[rows], k[rows, :, keys], v[rows, :, keys], bias, scale)
             for rows, keys, bias in prepared.once(_parts, query_marks, key_marks, q.dtype)
@@ -53,7 +53,7 @@ def attend_few(q: Tensor, k: Tensor, v: Tensor, query_marks: Tensor, key_marks: 
         "the decoding kernel": lambda q, k, v: _by_triton(q, k, v, visible, scale),
     }
     key = ("decoding", q.shape, k.size(1), k.size(2).bit_length(), q.dtype)
-    return choice.fastest(key, kernels, lambda: (q, k, v))(q, k, v)
+    return autotune.fastest(key, kernels, lambda: (q, k, v))(q, k, v)
 
 
 def _visible(query_marks: Tensor, key_marks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:

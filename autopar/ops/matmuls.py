@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autopar.ops import choice
+from autopar.ops import autotune
 from autopar.ops.defining import define
 from autopar_kernels import ALIGNMENT, empty_aligned, is_odd
 
@@ -40,7 +40,7 @@ def _compute(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
     products: dict[str, Product] = {"whole": product, "split": functools.partial(_split, product)}
     key = ("matmul", *(n.bit_length() for n in (*a.shape, b.size(1))), a.stride(0) == 1, a.dtype, out.dtype)
     trials = {name: functools.partial(_into_new, each, out) for name, each in products.items()}
-    return products[choice.name_of_fastest(key, trials, lambda: (a, b))](out, a, b, adds)
+    return products[autotune.name_of_fastest(key, trials, lambda: (a, b))](out, a, b, adds)
 
 
 def _into_new(product: Product, like: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _widening(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> P
         "a cast after the matmul": functools.partial(twice, _cast_after),
         "out_dtype": functools.partial(twice, _cast_inside),
     }
-    works = choice.preferred(("widening", narrow, wide), products, sample) is products["out_dtype"]
+    works = autotune.preferred(("widening", narrow, wide), products, sample) is products["out_dtype"]
     return _cast_inside if works else _cast_after
 
 

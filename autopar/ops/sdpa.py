@@ -14,7 +14,7 @@ from torch.backends.cuda import (
 )
 from torch.nn.functional import pad
 
-from autopar.ops import choice
+from autopar.ops import autotune
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     q, k, v = map(_dense_rows, (q, k, v))
     args = (q, k, v, additive(mask, q.dtype), causal, scale)
     kernels = {name: _FORWARD[name] for name in _kernels(q, k, v, mask, causal)}
-    out, lse = choice.fastest(("attention", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(*args)
+    out, lse = autotune.fastest(("attention", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(*args)
     return token_major(out), lse.contiguous()
 
 
@@ -47,13 +47,15 @@ def backward(
     q, k, v = map(_dense_rows, (q, k, v))
     args = (token_major(grad), q, k, v, token_major(out), lse.contiguous(), additive(mask, q.dtype), causal, scale)
     kernels = {name: _BACKWARD[name] for name in _kernels(q, k, v, mask, causal)}
-    dq, dk, dv = choice.fastest(("attention_backward", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(*args)
+    dq, dk, dv = autotune.fastest(("attention_backward", q.shape, k.shape, q.dtype, causal), kernels, lambda: args)(
+        *args
+    )
     return token_major(dq), token_major(per_kv_head(dk, k)), token_major(per_kv_head(dv, v))
 
 
 def _kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> list[str]:
     """The names of the kernels that can take these arguments, the most trusted first."""
-    if not choice.on_card(q):
+    if not autotune.on_gpu(q):
         return ["cpu"]
     if mask is None and takes_flash(q, k, v, causal):
         comes_again = q.size(2) % CUDNN_MULTIPLE == k.size(2) % CUDNN_MULTIPLE == 0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autopar.ops import choice, prepared
+from autopar.ops import autotune, prepared
 from autopar.ops.hashing import mix
 from autopar.ops.sdpa import additive, empty_token_major, per_head, per_kv_head, scores, token_major
 
@@ -33,11 +33,11 @@ class Scoring(NamedTuple):
 
 def takes(q: Tensor, scoring: Scoring) -> bool:
     """Whether the kernel serves these arguments. Each form must first agree with plain operators on a sample."""
-    if not choice.on_card(q) or q.dtype == torch.float64 or q.size(3) > MAX_WIDTH or not q.numel():
+    if not autotune.on_gpu(q) or q.dtype == torch.float64 or q.size(3) > MAX_WIDTH or not q.numel():
         return False
     marks = 0 if scoring.key_marks is None else scoring.key_marks.size(2)
     form = (q.dtype, q.size(3), marks, scoring.mask is not None, scoring.draws is not None, scoring.causal)
-    return choice.preferred(("tiles", form), _BOTH_PASSES, lambda: _sample(q.device, *form)) is _BOTH_PASSES["tiles"]
+    return autotune.preferred(("tiles", form), _BOTH_PASSES, lambda: _sample(q.device, *form)) is _BOTH_PASSES["tiles"]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -32,13 +32,13 @@ class Agreement:
         try:
             yield
         except Exception as error:
-            self._world.meet(_CALLING, _FAILED)
+            self._world.sync(_CALLING, _FAILED)
             self._world.raise_first(error)
             raise
 
     def exchange(self, *numbers: int) -> list[ByRank[int]]:
         """For each number, what every rank has. The first is not negative. Raises if a rank has failed."""
-        columns = self._world.meet(_CALLING, *numbers)
+        columns = self._world.sync(_CALLING, *numbers)
         if _FAILED in columns[0].distinct:
             self._world.raise_first(None)
         return columns
@@ -51,7 +51,7 @@ class Agreement:
         A serial of 0 means that a rank has no program. `call` is a checksum of the shapes. Raises if those agree, but
         the `shared` tensors differ in their values; or if the optimizers' `steps` or the `state`'s tensors do.
         """
-        if self._world.control is None:
+        if self._world.process_group is None:
             return serial > 0, seed
         with _torch.without_dispatch_modes():
             checksum, own = self._checksum(shared), self._changed(state)
@@ -83,7 +83,7 @@ class Agreement:
 
     def are_same(self, tensors: Sequence[Tensor], rest: str, may_differ: bool) -> bool:
         """Of the ranks' arguments to a call that has no graph. Unless they `may_differ`, that raises."""
-        (checksums,) = self._world.meet("generating", zlib.crc32(rest.encode(), checksum_of(tensors)))
+        (checksums,) = self._world.sync("generating", zlib.crc32(rest.encode(), checksum_of(tensors)))
         if not may_differ:
             _check_batches(checksums)
         return not checksums.differs
@@ -93,7 +93,7 @@ class Agreement:
 
     def check_same_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Of the model's tensors other than its parameters. A graph takes every rank's copy to be the same."""
-        if self._world.meeting is None:
+        if self._world.control_group is None:
             return
         own = {name: checksum_of([x]) for name, x in tensors.items()}
         first = self._world.broadcast(own)

@@ -72,9 +72,9 @@ class Attempts:
 @contextlib.contextmanager
 def drawing_alike(world: World, own: Chance) -> Iterator[None]:
     """All ranks draw what the first one does. One whose generators were elsewhere gets its `own` state back."""
-    (sums,) = world.meet("running a plain function", own.checksum if world.is_first else 0)
+    (sums,) = world.sync("running a plain function", own.checksum if world.is_first else 0)
     is_apart = own.checksum != sums[0]
-    if world.meet("running a plain function", int(is_apart))[0].differs:
+    if world.sync("running a plain function", int(is_apart))[0].differs:
         world.broadcast(own).restore(world.device)
     try:
         yield
@@ -143,7 +143,7 @@ class Host:
         except Missing as missing:
             raise Detour(guard, missing=self._state.names[missing.place]) from None
         form = outcome.answer.form
-        if self._world.meet("running a plain function", form.checksum)[0].differs:
+        if self._world.sync("running a plain function", form.checksum)[0].differs:
             raise UsageError(f"{guard.call.function.name} gives other results on different ranks")
         self._check(guard, Answer(self._agreed(outcome.answer.numbers), form))
         tape: Any = torch.empty(0, dtype=torch.uint8, device=self._world.device)
@@ -183,7 +183,7 @@ class Host:
 
     def _agreed(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
         """The first rank's, as the others' may have rounded another way."""
-        (sums,) = self._world.meet("checking a guard", zlib.crc32(repr(numbers).encode()))
+        (sums,) = self._world.sync("checking a guard", zlib.crc32(repr(numbers).encode()))
         return self._world.broadcast(numbers) if sums.differs else numbers
 
     def _run(self, call: Invocation, operands: Sequence[Tensor]) -> Outcome:
@@ -203,7 +203,7 @@ class Host:
             return self._run(call, operands)
 
     def _check_generator(self, generator: torch.Generator) -> None:
-        if self._world.meet("drawing", zlib.crc32(generator.get_state().numpy().tobytes()))[0].differs:
+        if self._world.sync("drawing", zlib.crc32(generator.get_state().numpy().tobytes()))[0].differs:
             raise UsageError("the model draws from a torch.Generator of its own, and the ranks must seed that alike")
 
     @contextlib.contextmanager

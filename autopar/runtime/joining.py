@@ -87,14 +87,14 @@ class Joining(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """The last ranks may have assigned to parameters and learning rates since their last order."""
         self._end()
-        (are_last,) = self._world.meet("leaving Join", is_last_joiner)
+        (are_last,) = self._world.sync("leaving Join", is_last_joiner)
         order: Any = self._world.together(lambda: self._write("end") if is_last_joiner else None)
         order = self._world.broadcast(order, next(ranks[0] for ranks, is_last in are_last.spans() if is_last))
         self._world.together(lambda: is_last_joiner or self._read(order)())
 
     def _end(self) -> None:
-        assert self._world.meeting is not None
-        self._world.meeting.mirror = None
+        assert self._world.control_group is not None
+        self._world.control_group.mirror = None
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
@@ -114,8 +114,8 @@ class Joining(JoinHook):
 
     def _count_off(self, what: str) -> tuple[list[int], int]:
         """The ranks that are absent, and the first that is not."""
-        assert self._world.meeting is not None
-        spans = list(self._world.meeting.hold(what, (), self.timeout).spans())
+        assert self._world.control_group is not None
+        spans = list(self._world.control_group.sync(what, (), self.timeout).spans())
         absent = [rank for ranks, (doing, _) in spans if doing == ABSENT for rank in ranks]
         self.divisor = self._world.size - (0 if self._divides_by_all else len(absent))
         return absent, next(ranks[0] for ranks, (doing, _) in spans if doing != ABSENT)
@@ -268,11 +268,11 @@ def _step(optimizer: Any, settings: Settings, scaling: dict[str, Tensor]) -> Non
 
 
 def join_hook(joinable: Any, runner: Runner, divides_by_all: bool) -> JoinHook:
-    meeting = runner.world.meeting
-    if runner.options.batch != "local" or meeting is None:
+    control_group = runner.world.control_group
+    if runner.options.batch != "local" or control_group is None:
         raise UsageError("Join needs several ranks, and a model that is compiled with batch='local'")
-    if isinstance(meeting.mirror, Joining) and runner not in meeting.mirror.runners:
-        meeting.mirror.runners.append(runner)
+    if isinstance(control_group.mirror, Joining) and runner not in control_group.mirror.runners:
+        control_group.mirror.runners.append(runner)
         return JoinHook()
-    meeting.mirror = hook = Joining(joinable, runner, divides_by_all)
+    control_group.mirror = hook = Joining(joinable, runner, divides_by_all)
     return hook

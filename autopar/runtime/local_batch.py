@@ -127,7 +127,7 @@ def local_batch(arguments: Arguments, options: Options, world: World, agreement:
     rows = sum(ranks * count for ranks, count in counts_by_rank.runs)
     shapes = tuple((rows, *x.shape[1:]) if name in batched else tuple(x.shape) for name, x in named.items())
     has_rows = tuple(name in batched for name in named)
-    ranks = world.meeting.mirror.divisor if world.meeting and world.meeting.mirror else world.size
+    ranks = world.control_group.mirror.divisor if world.control_group and world.control_group.mirror else world.size
     return LocalBatch(rank_counts, has_rows, tuple(world.gather(shapes)) if is_ragged else (shapes,), ranks)
 
 

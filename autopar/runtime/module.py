@@ -80,7 +80,7 @@ class CompiledModule(Joinable):
 
     @property
     def join_process_group(self) -> Any:
-        return self._autopar_runner.world.control
+        return self._autopar_runner.world.process_group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner

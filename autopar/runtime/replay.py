@@ -1,4 +1,4 @@
-"""Replaying a small step as two CUDA graphs, so that Python's calls do not outlast the card's work.
+"""Replaying a small step as two CUDA graphs, so that Python's calls do not outlast the GPU's work.
 
 A CUDA graph reads and writes fixed addresses. So inputs are copied in and results are copied out, but for the
 parameters and the activations. A call whose tensors lie elsewhere, or that comes while an earlier call's activations
@@ -18,7 +18,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar._torch.cuda_graphs import record
 from autopar.codegen.program import Program
-from autopar.ops import choice
+from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
 
 log = logging.getLogger("autopar")
@@ -27,7 +27,7 @@ Boxed = Callable[[list[Tensor]], Sequence[Tensor]]
 WARM_UP = 2
 """Calls that run plainly first, in which kernels are compiled and chosen, and the tensors are seen to stay in place."""
 MAX_SECONDS = 0.05
-"""In a step that is predicted to take longer, the host stays ahead of the card anyway."""
+"""In a step that is predicted to take longer, the host stays ahead of the GPU anyway."""
 COPIES = 3
 """Each graph keeps its own memory, and the results are copied. The cap must have room for this many peaks."""
 
@@ -144,7 +144,7 @@ class _Graph:
             "plain calls": functools.partial(returned, self.plain),
             "a CUDA graph": functools.partial(returned, self),
         }
-        return choice.name_of_fastest(self._name, ways, lambda: inputs) == "a CUDA graph"
+        return autotune.name_of_fastest(self._name, ways, lambda: inputs) == "a CUDA graph"
 
 
 @dataclass(frozen=True)

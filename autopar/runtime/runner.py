@@ -195,7 +195,7 @@ class Runner:
         """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
         self._follow_parameters()
         args, kwargs = map_tensors((args, kwargs), self._on_device)
-        if self.world.control is None:
+        if self.world.process_group is None:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
         leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
@@ -221,7 +221,7 @@ class Runner:
         self.compiler.settings = replace(self.settings, options=replace(self.options, outputs="all"))
 
     def adopt(self) -> None:
-        """Take in parameters that the script has added. The ranks must have met."""
+        """Take in parameters that the script has added. The ranks must have synced."""
         self._follow_parameters()
         self.store.adopt(State(self.model))
         self._adopted = None
@@ -259,7 +259,7 @@ class Runner:
                 arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
             )
         mode = self.settings.mode(self.world.device.type, grad, self.world.place.device)
-        if self.options.batch == "global" or self.world.control is None:
+        if self.options.batch == "global" or self.world.process_group is None:
             return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
         return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)
@@ -318,7 +318,7 @@ class Runner:
         return variant, seed
 
     def _lay_out(self, program: Program) -> None:
-        if program.stepped_away and not self.store.offloads:
+        if program.offloaded_state and not self.store.offloads:
             self.store.offloads, self._adopted = True, None
         if self._adopted is not self._state:
             uncompiled.check_parameters(self._state, self.world.size > 1 or self.store.offloads)
@@ -326,7 +326,7 @@ class Runner:
                 self._variants.refresh()
             self._adopted, self.program = self._state, None
         if self.program is not program or self.store.have_moved():
-            tiers = (self.compiler.tier if i in program.stepped_away else None for i in range(len(program.layouts)))
+            tiers = (self.compiler.tier if i in program.offloaded_state else None for i in range(len(program.layouts)))
             places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
             self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
             malloc.plug_holes()
@@ -362,7 +362,7 @@ class Runner:
         exits = [(exit_for if i < traced.returned else boundary.exit_for)(at, world) for i, at in layouts]
         staying = self._staying_split(variant)
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
-        number = world.meeting.count if world.meeting else 0
+        number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied)
         outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
@@ -381,7 +381,7 @@ class Runner:
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
         """If there are intermediates among the outputs. Under `Join`, other ranks follow the outputs' own node."""
         found, world = variant.traced.capture.intermediates, self.world
-        if not found.sources or (world.meeting and world.meeting.mirror):
+        if not found.sources or (world.control_group and world.control_group.mirror):
             return None
         tensors = [*self._state.tensors, *arguments.tensors]
         changing = {variant.traced.used[port] for port in variant.program.updates}
@@ -476,7 +476,7 @@ def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int,
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    if isinstance(tensor, Spread) and tensor.share.is_away:
+    if isinstance(tensor, Spread) and tensor.share.is_offloaded:
         return 0, 0
     tensor = _torch.local_of(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

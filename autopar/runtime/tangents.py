@@ -48,12 +48,12 @@ class TangentCheck:
         """
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
         own: Sequence[int] = _NOT_READY
-        if world.meeting is not None and not world.has_own_rows:
+        if world.control_group is not None and not world.has_own_rows:
             pairs = [(x, is_part) for x, is_part in zip(tangents, is_split, strict=True) if x is not None]
             parts = (vars(x).get(_OF_WHOLE) if is_part else _projected(x) for x, is_part in pairs)
             own = self._ready([part for part in parts if part is not None], world)
         ports = zlib.crc32(repr(given).encode())
-        numbers, sums, counts, *sketches = world.meet("running backward", number, ports, *own)
+        numbers, sums, counts, *sketches = world.sync("running backward", number, ports, *own)
         if numbers.differs:
             raise UsageError(f"the ranks run backward through different calls of the model. By rank: {list(numbers)}")
         if sums.differs and not world.has_own_rows:

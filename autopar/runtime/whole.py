@@ -26,7 +26,7 @@ def whole(tree: Any, world: World, keeps: bool = True, device: torch.device | st
         if not isinstance(x, Spread):
             return x
         if not copies:
-            world.meet("gathering whole tensors")
+            world.sync("gathering whole tensors")
         if (key := x.share if isinstance(x, Sharded) else id(x)) not in copies:
             with world.guarding():
                 found = gathered(x).detach()

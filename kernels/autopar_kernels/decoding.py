@@ -1,4 +1,4 @@
-"""Attention of a few queries to a long cache. That is cut into spans, so that a small batch fills the card."""
+"""Attention of a few queries to a long cache. That is cut into spans, so that a small batch fills the GPU."""
 
 import torch
 import triton

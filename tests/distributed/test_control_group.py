@@ -14,7 +14,7 @@ from torch.distributed.algorithms import Join
 import autopar
 from autopar import _torch
 from autopar.compiler.planning import Planner
-from autopar.distributed import control_group as meeting
+from autopar.distributed import control_group
 from autopar.distributed.world import backend_for
 from tests.models import Lambda, Stack
 from tests.parity import assert_same_step, pair, whole
@@ -95,7 +95,7 @@ def validates_alone():
         with pytest.raises(RuntimeError):
             dist.barrier()
         return str(pytest.raises(autopar.AutoparError, model, X).value)
-    with mock.patch.object(meeting, "WARN_AFTER", 2), mock.patch.object(meeting.log, "warning") as warning:
+    with mock.patch.object(control_group, "WARN_AFTER", 2), mock.patch.object(control_group.log, "warning") as warning:
         error = pytest.raises(autopar.AutoparError, model, X).value
     assert "rank 1 did not come" in warning.call_args.args[1]
     return str(error)

@@ -10,9 +10,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from autopar.distributed import control_group as meetings
-from autopar.distributed import whereabouts
-from autopar.distributed.control_group import Meeting
+from autopar.distributed import control_group, whereabouts
+from autopar.distributed.control_group import ControlGroup
 from autopar.distributed.tree import ByRank, Tree, subtrees
 from autopar.errors import AutoparError, UsageError
 
@@ -23,20 +22,20 @@ def loopback(monkeypatch):
 
 
 def on_threads(size, work):
-    """Calls `work(meeting, rank)` on as many threads as ranks, once they are connected. An error is a result."""
+    """Calls `work(group, rank)` on as many threads as ranks, once they are connected. An error is a result."""
     store, ranks = dist.HashStore(), range(size)
 
-    def run(meeting):
-        meeting.hold("connecting", (), 60)
+    def run(group):
+        group.sync("connecting", (), 60)
         try:
-            return work(meeting, meeting.tree.rank)
+            return work(group, group.tree.rank)
         except AutoparError as error:
             return error
 
     with mock.patch.object(dist, "get_rank", side_effect=ranks):
-        all_meetings = [Meeting(ranks, store, 60) for _ in ranks]
+        groups = [ControlGroup(ranks, store, 60) for _ in ranks]
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, all_meetings))
+        return list(pool.map(run, groups))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100, 16384])
@@ -56,38 +55,38 @@ def test_runs_read_as_the_list_that_they_stand_for():
 
 
 def test_while_ranks_agree_what_one_sends_does_not_grow_with_their_number():
-    def cost(meeting, rank):
-        before = meeting.tree.messages, meeting.tree.bytes
-        rows = meeting.hold("calling", (7, 2**60 * (rank == 0)), 60)
+    def cost(group, rank):
+        before = group.tree.messages, group.tree.bytes
+        rows = group.sync("calling", (7, 2**60 * (rank == 0)), 60)
         assert rows[0] == ("calling", (7, 2**60)) and rows[-1] == ("calling", (7, 0))
-        return meeting.tree.messages - before[0], meeting.tree.bytes - before[1]
+        return group.tree.messages - before[0], group.tree.bytes - before[1]
 
     few, many = (max(on_threads(size, cost)) for size in (8, 64))
     assert few == many and many[0] == 3
 
 
 def test_the_largest_of_numbers_that_all_differ_takes_no_more_bytes_on_more_ranks():
-    def cost(meeting, rank):
-        before = meeting.tree.bytes
-        assert meeting.largest([(rank + 3) % meeting.tree.size, -1 - rank]) == (meeting.tree.size - 1, -1)
-        return meeting.tree.bytes - before
+    def cost(group, rank):
+        before = group.tree.bytes
+        assert group.largest([(rank + 3) % group.tree.size, -1 - rank]) == (group.tree.size - 1, -1)
+        return group.tree.bytes - before
 
     assert max(on_threads(8, cost)) == max(on_threads(64, cost))
 
 
 def test_a_large_item_of_one_rank_travels_once_along_each_connection():
-    def sent(meeting, rank):
-        runs = meeting.all_gather(None if rank else bytes(range(256)) * 2**14)
+    def sent(group, rank):
+        runs = group.all_gather(None if rank else bytes(range(256)) * 2**14)
         assert runs == [(range(1), bytes(range(256)) * 2**14), (range(1, 11), None)]
-        return meeting.tree.bytes
+        return group.tree.bytes
 
     assert sum(on_threads(11, sent)) < 10.01 * 2**22
 
 
 def test_gathering_and_scattering_keep_the_ranks_order():
-    def both(meeting, rank):
-        found = meeting.gather(bytes([rank // 2]))
-        return found, meeting.scatter([bytes([100 + other]) for other in range(len(found))])
+    def both(group, rank):
+        found = group.gather(bytes([rank // 2]))
+        return found, group.scatter([bytes([100 + other]) for other in range(len(found))])
 
     gathered, scattered = zip(*on_threads(13, both), strict=True)
     assert gathered == ([bytes([rank // 2]) for rank in range(13)], *[[]] * 12)
@@ -95,29 +94,29 @@ def test_gathering_and_scattering_keep_the_ranks_order():
 
 
 def test_all_learn_which_rank_is_out_of_step_and_can_go_on():
-    def work(meeting, rank):
+    def work(group, rank):
         with pytest.raises(UsageError, match="and 3 more are calling.*; rank 13 is saving"):
-            meeting.hold("saving" if rank == 13 else "calling", (), 60)
-        return [row[1][0] for row in meeting.hold("counting", [rank], 60)]
+            group.sync("saving" if rank == 13 else "calling", (), 60)
+        return [row[1][0] for row in group.sync("counting", [rank], 60)]
 
     assert on_threads(20, work) == [list(range(20))] * 20
 
 
 @pytest.mark.parametrize("missing", [0, 1, 29], ids=["the root", "an inner rank", "a leaf"])
 def test_all_learn_which_rank_is_missing_and_few_look_it_up(missing):
-    def work(meeting, rank):
-        return rank == missing or meeting.hold("calling", (), 3)
+    def work(group, rank):
+        return rank == missing or group.sync("calling", (), 3)
 
     read_all = mock.patch.object(whereabouts.Board, "_read_all", autospec=True, side_effect=whereabouts.Board._read_all)
-    with mock.patch.object(meetings, "NOTICE", 0.01), read_all as lookups:
+    with mock.patch.object(control_group, "NOTICE", 0.01), read_all as lookups:
         errors = on_threads(30, work)
     assert all(f"but rank {missing} did not come" in str(error) for error in errors if error is not True)
     assert errors.count(True) == 1 and lookups.call_count == whereabouts.READERS
 
 
 def test_a_rank_that_ends_is_noticed_long_before_the_timeout():
-    def work(meeting, rank):
-        return meeting.tree.close() if rank == 4 else meeting.hold("calling", (), 1e9)
+    def work(group, rank):
+        return group.tree.close() if rank == 4 else group.sync("calling", (), 1e9)
 
     errors = on_threads(6, work)
     assert all(isinstance(error, AutoparError) for rank, error in enumerate(errors) if rank != 4)

@@ -64,7 +64,7 @@ def test_it_trains_alike(name):
 
 @pytest.mark.parametrize("way", ["cudnn", "flash", "variable-length flash", "tiles"])
 def test_each_way_to_attend(way):
-    with winning(way), mock.patch.dict("autopar.ops.choice._VERDICTS", clear=True):
+    with winning(way), mock.patch.dict("autopar.ops.autotune._VERDICTS", clear=True):
         trains(wide, dense if way in ("cudnn", "flash") else lambda: padded(4, 128), backend="eager", **BF16)
 
 
@@ -136,7 +136,7 @@ def test_a_failed_capture_leaves_the_gpu_as_it_was():
 
 @pytest.mark.parametrize("draw", [dense, padded])
 def test_a_healthy_step_never_makes_the_host_wait(draw):
-    with winning("tiles"), mock.patch.dict("autopar.ops.choice._VERDICTS", clear=True):
+    with winning("tiles"), mock.patch.dict("autopar.ops.autotune._VERDICTS", clear=True):
         compiled, batch = trains(wide, draw, steps=6, **BF16), draw()
         torch.cuda.set_sync_debug_mode("error")
         try:

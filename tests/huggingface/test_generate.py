@@ -140,7 +140,7 @@ def beside_offloaded_moments(folder):
             optimizer.step()
             optimizer.zero_grad()
         assert_generates_alike(compiled, plain, prompts())
-        assert all(state["exp_avg"].share.is_away for state in optimizers[0].state.values())
+        assert all(state["exp_avg"].share.is_offloaded for state in optimizers[0].state.values())
 
 
 def test_an_offloaded_optimizer_stays_away_meanwhile(two, tmp_path):

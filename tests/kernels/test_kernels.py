@@ -10,7 +10,7 @@ import torch
 import autopar
 import autopar_kernels as kernels
 from autopar.codegen.backend.cuda import tuning
-from autopar.ops import choice, tiles
+from autopar.ops import autotune, tiles
 from tests.kernels.cases import cases, check, decode, route
 from tests.kernels.compiling import compiled_for, spilled_bytes
 
@@ -92,7 +92,7 @@ def judged(fault):
     faults = {"wrong": lambda y, gate, up, _: launch(y, gate, up, "tanh"), "broken": lambda *_: 1 / 0}
     with (
         mock.patch.object(gating, "gated", faults.get(fault, launch)),
-        mock.patch.object(choice, "seconds", seconds),
+        mock.patch.object(autotune, "seconds", seconds),
         mock.patch.dict(os.environ, AUTOPAR_CACHE=""),
     ):
         return tuning.is_better(call, torch.device("cpu"))

@@ -56,7 +56,7 @@ def test_a_script_gives_the_plain_models_results(kind, tmp_path, small_pieces):
     assert_same_state(runs[0][0], plain)
     torch.testing.assert_close(whole(runs[0][0]), plain.state_dict())
     state = [x for entry in runs[0][1].state.values() for x in entry.values() if x.ndim]
-    assert {hasattr(x, "share") and x.share.is_away for x in state} == {kind != "activations"}
+    assert {hasattr(x, "share") and x.share.is_offloaded for x in state} == {kind != "activations"}
 
     autopar.save(tmp_path / "saved", *runs[0])
     other = autopar.compile(Stack(depth=3).double(), backend="eager", offload="all", offload_to=tmp_path / "away")

@@ -13,7 +13,7 @@ from torch import nn
 
 import autopar
 from autopar.passes import traced
-from autopar.runtime.outputs.lending import Lender
+from autopar.runtime.outputs.deferred_gather import DeferredGathers
 from autopar.runtime.outputs.tensors import SplitTensor
 from tests.parity import assert_same_state, pair
 
@@ -98,7 +98,9 @@ def all_are_large():
 
 def gathers_in_a_step(compiled, plain, loss, rows=ROWS):
     (x, y), losses = batch(rows), []
-    with mock.patch.object(Lender, "hand_over", autospec=True, side_effect=Lender.hand_over) as gather:
+    with mock.patch.object(
+        DeferredGathers, "gather_all", autospec=True, side_effect=DeferredGathers.gather_all
+    ) as gather:
         for model in (compiled, plain):
             model.zero_grad()
             with torch.random.fork_rng():

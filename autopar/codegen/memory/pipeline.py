@@ -78,7 +78,7 @@ def follow_actions(
             add(key)
         sending.update((message, message.key) for message in action.sends)
         ended.update(action.frees)
-        ledger.free(list(filter(is_ours, action.frees)))
+        ledger.free([key for key in action.frees if is_ours(key)])
         if task_id == TaskId(Computation.RETURN, When.AFTER, stage) and pipeline.passes is not Passes.EARLY:
             ledger.add("tangents", "outputs", tangents)
 

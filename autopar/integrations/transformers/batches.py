@@ -22,9 +22,9 @@ def to_one_length(inputs: Mapping[str, Any], world: World, pad_id: int, prefers_
     """
     tensors = {name: x for name, x in sorted(inputs.items()) if isinstance(x, Tensor) and x.ndim > 1}
     masks = [x for name, x in tensors.items() if name.endswith("attention_mask") and x.ndim == 2]
-    if not masks or world.meeting is None:
+    if not masks or world.control_group is None:
         return inputs
-    world.meet(f"padding {', '.join(tensors)}")
+    world.sync(f"padding {', '.join(tensors)}")
     longest = dict(zip(tensors, world.largest(*(x.size(1) for x in tensors.values())), strict=True))
     are_short = world.largest(*(int(x.size(1) < longest[name]) for name, x in tensors.items()))
     fillers = {name: _filler(name, tensors[name], pad_id) for name in itertools.compress(tensors, are_short)}

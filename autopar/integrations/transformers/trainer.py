@@ -112,7 +112,7 @@ class _Adapted(Evaluating):
         The padding is on the right, where it changes no position, and its scores are dropped.
         """
         length = input_ids.size(1)
-        missing = max(self._runner.world.meet("padding the samples", length)[0].distinct) - length
+        missing = max(self._runner.world.sync("padding the samples", length)[0].distinct) - length
         for name, x in kwargs.items():
             if x is not None and name.endswith(("type_ids", "sampling_mask")):
                 kwargs[name] = padded_right(x, missing, -1 if name == "sampling_mask" else 0)

@@ -2,7 +2,7 @@
 
     logits = model(x)                       each rank has its rows
     scores = logits.log_softmax(-1)         runs on those, as the operator's rule allows
-    loss = F.nll_loss(scores, labels)       a small result: the ranks meet, and it becomes a plain tensor
+    loss = F.nll_loss(scores, labels)       a small result: the ranks sync, and it becomes a plain tensor
     logits[0]                               needs other ranks' rows: the output is gathered
 
 Each tensor remembers how it was made from outputs, so once those are whole, a rank can make it whole on its own.
@@ -32,7 +32,7 @@ from autopar.passes.rewrites import REWRITES
 from autopar.runtime import boundary
 from autopar.runtime.checksums import checksum_of
 from autopar.runtime.gatherable import Gatherable
-from autopar.runtime.outputs.lending import Lender, Output
+from autopar.runtime.outputs.deferred_gather import DeferredGathers, Output
 from autopar.runtime.outputs.parts import Local, Operation
 from autopar.runtime.parameters.operators import Kind, facts_of
 from autopar.runtime.tangents import own_rows
@@ -107,7 +107,7 @@ def split_output(part: Tensor, world: World, on_gather: Callable[[], None]) -> T
 
     def forward(x: Tensor) -> Tensor:
         is_large = x.nbytes * world.size >= traced.LARGE_OUTPUT
-        if not is_large or (output := Lender.of(world).lend(x, world, on_gather)) is None:
+        if not is_large or (output := DeferredGathers.of(world).defer(x, world, on_gather)) is None:
             return boundary.from_layout(x, layout, world)
         like = torch.empty(x.size(0) * world.size, *x.shape[1:], dtype=x.dtype, device="meta")
         recipe = _Recipe(frozenset([output]), output.serial, lambda: output.whole.contiguous())  # type: ignore[union-attr]
@@ -133,7 +133,7 @@ def _whole(x: Tensor) -> Tensor:
         return x
     if not isinstance(x._state, Tensor):
         if waiting := [output for output in x._state[1].outputs if output.whole is None]:
-            waiting[0].world.meet(READING, 0)
+            waiting[0].world.sync(READING, 0)
         with _torch.without_autocast():
             for each in list(SplitTensor._living.values()):
                 if not isinstance(each._state, Tensor) and all(o.whole is not None for o in each._state[1].outputs):
@@ -224,7 +224,7 @@ def _by_rule(operation: Operation, call: Any, returns: Sequence[Tensor], world: 
         x._has_aliases = is_view
         if is_split and (is_view or like.nbytes > small):
             return x
-        if _split_state(x) and not world.meet(READING, 1 + recipe.checksum)[0].differs and _split_state(x):
+        if _split_state(x) and not world.sync(READING, 1 + recipe.checksum)[0].differs and _split_state(x):
             whole = converted(local.part, tuple(like.shape), local.layout, replicated(world.mesh), world.place)
             return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=whole.device).copy_(whole)
         return _whole(x)

@@ -28,7 +28,7 @@ class Accumulation:
         for parameter, form in deferred.items():
             if isinstance(parameter.grad, Sharded):
                 parameter.grad.share.move(form)
-        if not (world.meeting and world.meeting.mirror):  # absent ranks count their passes otherwise
+        if not (world.control_group and world.control_group.mirror):  # absent ranks count their passes otherwise
             _torch.after_backward(lambda: self._end(deferred, world, compression))
 
     def _end(self, deferred: Mapping[Tensor, Form], world: World, compression: Compression | None) -> None:

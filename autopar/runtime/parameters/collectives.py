@@ -19,7 +19,7 @@ _REMEDY = "Do that on a plain copy, from `.full_tensor().clone()`, and write the
 
 def unified(whole: Tensor, world: World) -> tuple[Tensor, Tensor | None]:
     """Overwrite a tensor with the first rank's values. Also returns whether that has changed its sum."""
-    if world.meeting is None:
+    if world.control_group is None:
         return whole, None
     own = total_of(whole)
     return from_first(whole, world), own != total_of(whole)
@@ -41,7 +41,7 @@ def check_collective(
     if has_first_root and not reduces:
         return
     lost = [i for i, x in enumerate(shares) if x.loss is not None and (reduces if x.loss is MERGED else bool(x.loss))]
-    (places,) = world.meet(f"running {op}", min(lost, default=len(shares)))
+    (places,) = world.sync(f"running {op}", min(lost, default=len(shares)))
     if (place := min(places.distinct)) < len(shares):
         raise UsageError(
             f"the ranks have written different values to {shares[place].form.describe()}, and {op} would combine"

@@ -14,7 +14,7 @@ from autopar.runtime.parameters.tensors import Spread, gathered
 
 
 class Gathering(_torch.TorchDispatchMode):
-    """Saves the meeting that each read would otherwise start with, for ranks that are known to be in step."""
+    """Saves the sync that each read would otherwise start with, for ranks that are known to be in step."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A view stays one, so that a write to it reaches the shards."""
@@ -24,19 +24,19 @@ class Gathering(_torch.TorchDispatchMode):
 
 
 def random_states(world: World) -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cards(world))]
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(world))]
 
 
 def run_gathered(function: Callable[[], Any], world: World) -> Any:
     """Every rank draws rank 0's random numbers. That one's generator moves on as it would alone.
 
-    Ranks that have their own rows draw their own, and so may take other ways. They meet at every read.
+    Ranks that have their own rows draw their own, and so may take other ways. They sync at every read.
     """
-    cards, states = _cards(world), world.from_first(lambda: random_states(world))
+    GPUs, states = _gpus(world), world.from_first(lambda: random_states(world))
     in_step = all(world.gather(all(map(torch.equal, states, random_states(world)))))
     if world.has_own_rows and not in_step:
         return function()
-    with torch.random.fork_rng(cards, enabled=not (world.is_first or in_step)):
+    with torch.random.fork_rng(GPUs, enabled=not (world.is_first or in_step)):
         _set_random_states(states, world)
         with Gathering():
             return function()
@@ -44,7 +44,7 @@ def run_gathered(function: Callable[[], Any], world: World) -> Any:
 
 def share_random_state(world: World) -> None:
     """Give every rank the first one's generators, of torch, NumPy and Python, so that they draw alike from here on."""
-    if world.meeting is not None:
+    if world.control_group is not None:
         torchs, numpys, pythons = world.from_first(
             lambda: (random_states(world), np.random.get_state(), random.getstate())
         )
@@ -55,9 +55,9 @@ def share_random_state(world: World) -> None:
 
 def _set_random_states(states: list[torch.Tensor], world: World) -> None:
     torch.set_rng_state(states[0])
-    for state, card in zip(states[1:], _cards(world), strict=True):
-        torch.cuda.set_rng_state(state, card)
+    for state, gpu in zip(states[1:], _gpus(world), strict=True):
+        torch.cuda.set_rng_state(state, gpu)
 
 
-def _cards(world: World) -> list[torch.device]:
-    return [world.device] * (world.device.type == "cuda")
+def _gpus(world: World) -> list[torch.device]:
+    return [world.device] if world.device.type == "cuda" else []

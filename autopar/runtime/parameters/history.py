@@ -1,4 +1,4 @@
-"""Telling whether the ranks have done the same to a sharded tensor, though elementwise work needs no meeting.
+"""Telling whether the ranks have done the same to a sharded tensor, though elementwise work needs no sync.
 
 Each share has a checksum of the operators, numbers and tensors that led to it. The ranks compare those when they gather
 the tensor, and the parameters' when they call the model. It is a hash of numbers, which is the same in every process.
@@ -24,14 +24,14 @@ def history_after(tag: int, arguments: Iterable[Any], read: Iterable[Share]) -> 
     return hash((tag, *numbers, *[share.history for share in read]))
 
 
-def meet_over(world: World, doing: str, shares: Sequence[Share], read: Iterable[Share], *numbers: int) -> list[Any]:
-    """Meet before a collective on `shares`, and raise if the ranks differ in which those are, or in what is `read`.
+def sync_over(world: World, doing: str, shares: Sequence[Share], read: Iterable[Share], *numbers: int) -> list[Any]:
+    """Sync before a collective on `shares`, and raise if the ranks differ in which those are, or in what is `read`.
 
     Returns what every rank has for each of the `numbers`.
     """
     what = shares[0].form.describe() + f" and {len(shares) - 1} more" * (len(shares) > 1)
     names = zlib.crc32(" ".join(share.form.name for share in shares).encode())
-    checksums, *others = world.meet(f"{doing} {what}", history_after(names, (), read), *numbers)
+    checksums, *others = world.sync(f"{doing} {what}", history_after(names, (), read), *numbers)
     if checksums.differs:
         raise UsageError(f"the ranks have not done the same to {what}, and are now {doing} it. {ADVICE}")
     return others

@@ -34,7 +34,7 @@ def speed_up(optimizer: Optimizer, fuses: bool, offloads: Callable[[], bool]) ->
     def unwrap(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
         may_fuse = isinstance(optimizer, optim.Adam) and not (group["capturable"] or group["differentiable"])
         if offloads() and may_fuse:
-            _step_away(group, lists)
+            _step_offloaded(group, lists)
         is_here = not (offloads() and any(isinstance(x, Sharded) and x.share.tier for x in lists[0]))
         if is_here and (sharded := _aligned(lists)):
             torch.autograd.graph.increment_version(lists[0])  # so that autograd still notices a step before backward
@@ -74,7 +74,7 @@ def _step_fused(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
     _strike(lists, suits)
 
 
-def _step_away(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
+def _step_offloaded(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
     """The same where the state is offloaded: on the CPU, piece by piece."""
     *states, steps = lists
     numbers, rows = _numbers(group), list(zip(*filter(None, states), strict=True))

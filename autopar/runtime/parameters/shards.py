@@ -122,7 +122,7 @@ class Share:
         return self.held.tensor() if isinstance(self.held, Slab) else self.held
 
     @property
-    def is_away(self) -> bool:
+    def is_offloaded(self) -> bool:
         return isinstance(self.held, Slab)
 
     @property
@@ -133,14 +133,14 @@ class Share:
     def device(self) -> torch.device:
         return self.held.tier.device if isinstance(self.held, Slab) else self.held.device
 
-    def put(self, tier: Tier | None, is_away: bool) -> None:
+    def put(self, tier: Tier | None, is_offloaded: bool) -> None:
         """Offload it, or bring it back."""
-        if tier and is_away:
+        if tier and is_offloaded:
             self._check_can_leave()
         with _torch.clean_slate():
-            if self.is_away and (tier is not self.tier or not is_away):
+            if self.is_offloaded and (tier is not self.tier or not is_offloaded):
                 self.held = self.local.to(self.form.world.device, copy=True)
-            if tier and is_away and not self.is_away:
+            if tier and is_offloaded and not self.is_offloaded:
                 self.held = tier.stash(self.local.contiguous())()
         self.tier = tier
 
@@ -158,10 +158,10 @@ class Share:
 
     def expand(self, whole: Tensor) -> None:
         """Hold these values as they are, in place of packed ones."""
-        form, is_away = self.form, self.is_away
+        form, is_offloaded = self.form, self.is_offloaded
         self.form = Form(tuple(whole.shape), spread(whole.shape, form.world), form.world, form.name)
         self.held, self.codec, self.packed_tensors = self.form.cut(whole.detach()).clone(), None, None
-        self.put(self.tier, is_away)
+        self.put(self.tier, is_offloaded)
 
     def _gathered(self) -> Tensor:
         form, world = self.form, self.form.world
@@ -186,8 +186,8 @@ class Share:
                     local = converted(self.local.to(world.device), old.shape, old.layout, form.layout, world.place)
                 else:
                     local = form.cut(self._gathered().to(world.device))
-                is_away, self.held = self.is_away, local.detach().contiguous()
-                self.put(self.tier, is_away)
+                is_offloaded, self.held = self.is_offloaded, local.detach().contiguous()
+                self.put(self.tier, is_offloaded)
         self.form = form
 
     def _check_can_leave(self) -> None:

@@ -30,7 +30,7 @@ from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient
 
-Place = tuple[Tier | None, bool]
+Residence = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
 
 _TIE_EARLY = "Tie them before `compile`, or register the same `nn.Parameter` in both places."
@@ -90,8 +90,8 @@ class ParameterStore:
         return [x.share for x in self._parameters.values() if isinstance(x, Spread)] if self._wraps else []
 
     @property
-    def has_parameters_away(self) -> bool:
-        return any(isinstance(x, Spread) and x.share.is_away for x in self._parameters.values())
+    def has_offloaded_parameters(self) -> bool:
+        return any(isinstance(x, Spread) and x.share.is_offloaded for x in self._parameters.values())
 
     @property
     def _wraps(self) -> bool:
@@ -100,7 +100,7 @@ class ParameterStore:
     def adopt(self, state: State, buffers: bool = False) -> bool:
         """Make each plain parameter a replicated one with the first rank's values. Returns whether there was one.
 
-        With `buffers`, those get the first rank's values too. The ranks must have met.
+        With `buffers`, those get the first rank's values too. The ranks must have synced.
         """
         world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
@@ -143,7 +143,7 @@ class ParameterStore:
                 shares.append(x.share)  # type: ignore[attr-defined]
         if not shares:
             return
-        self.world.meet("updating tensors that share a parameter's memory")
+        self.world.sync("updating tensors that share a parameter's memory")
         self._agree_on_sources(shares)
         sources = [(share, share.source) for share in shares if share.source]
         with _torch.clean_slate():
@@ -172,7 +172,7 @@ class ParameterStore:
                     tensors[index] = parameter_from(packed, old, replicated(world.mesh), world, codec=codecs[name])
             replace_tensors(state, tensors)
 
-    def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Place] | None = None) -> None:
+    def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Residence] | None = None) -> None:
         """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state."""
         self.world, wanted = world, dict[Share, Form]()
         for index, (parameter, layout) in enumerate(zip(self._parameters.values(), layouts, strict=True)):
@@ -181,8 +181,8 @@ class ParameterStore:
             form, share = parameter.share.form.laid_out(layout, world), parameter.share
             if wanted.setdefault(share, form) != form:
                 raise UsageError(f"{form.name} has come to share its memory with another parameter. {_TIE_EARLY}")
-            place = places[index] if places else (share.tier, share.is_away)
-            if (share.form, share.tier, share.is_away) != (form, *place):
+            place = places[index] if places else (share.tier, share.is_offloaded)
+            if (share.form, share.tier, share.is_offloaded) != (form, *place):
                 self._epoch += 1
                 for tensor in (parameter, parameter.grad):
                     if isinstance(tensor, Spread) and tensor.shape == parameter.shape:
@@ -203,7 +203,7 @@ class ParameterStore:
         """After `model.to(device)`, which moves the shards but leaves them on the old device's mesh."""
         self.lay_out([x.share.form.layout if isinstance(x, Spread) else () for x in self.parameters], world)
 
-    def spread(self, places: Sequence[Place] | None = None) -> None:
+    def spread(self, places: Sequence[Residence] | None = None) -> None:
         """Shard every parameter somehow, so that nothing need be whole before there is a plan."""
         shapes = (x.share.form.shape if isinstance(x, Spread) and not x.share.alias else () for x in self.parameters)
         self.lay_out([shards.spread(shape, self.world) for shape in shapes], self.world, places)
@@ -235,7 +235,7 @@ class ParameterStore:
         return optimizer in self._optimizers
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self.attach(optimizer) or self.world.meeting is None:
+        if not self.attach(optimizer) or self.world.control_group is None:
             return
         rates = [group.get("lr") for group in optimizer.param_groups]
         numbers = [rate for rate in rates if not isinstance(rate, Tensor)]
@@ -260,10 +260,10 @@ class ParameterStore:
             if not isinstance(item, Sharded):
                 state[name] = shard(item, form) if item.ndim else item
             elif item.share.form != form:
-                self.world.meet("laying out an optimizer's state")
+                self.world.sync("laying out an optimizer's state")
                 item.share.move(form)
             if isinstance(state[name], Sharded):
-                state[name].share.put(tier := parameter.share.tier, is_away=tier is not None)
+                state[name].share.put(tier := parameter.share.tier, is_offloaded=tier is not None)
 
     def _check(self, parameters: Sequence[Tensor], names: Sequence[str]) -> None:
         mesh = self.world.device_mesh
@@ -275,7 +275,9 @@ class ParameterStore:
                 )
             if isinstance(parameter, View):
                 raise UsageError(f"{name} is a view of a sharded tensor. {_TIE_EARLY}")
-            is_ours = isinstance(parameter, Spread) and parameter.share.form.world.meeting is self.world.meeting
+            is_ours = (
+                isinstance(parameter, Spread) and parameter.share.form.world.control_group is self.world.control_group
+            )
             if (
                 isinstance(parameter, DTensor)
                 and not is_ours

@@ -33,10 +33,10 @@ def in_pieces(shares: Sequence[Share], written: Collection[Share]) -> Iterator[t
         return parts, done
 
     spans = list(pieces(shares[0].count))
-    away, (own, done) = mapped(*spans[0]), copied(*spans[0])
+    offloaded, (own, done) = mapped(*spans[0]), copied(*spans[0])
     with _using_the_hosts_cores(device):
         for (start, stop), following in zip_longest(spans, spans[1:]):
-            parts = [own[i] if i in own else away[i] for i in range(len(held))]
+            parts = [own[i] if i in own else offloaded[i] for i in range(len(held))]
             done.synchronize()
             if following:
                 coming, (own, done) = _reader().submit(mapped, *following), copied(*following)
@@ -45,7 +45,7 @@ def in_pieces(shares: Sequence[Share], written: Collection[Share]) -> Iterator[t
                 for i in (i for i, x in resident.items() if shares[i] in written and not x.is_cpu):
                     resident[i][start:stop].copy_(parts[i], non_blocking=True)
             parts.clear()
-            away = coming.result() if following else {}
+            offloaded = coming.result() if following else {}
 
 
 @contextlib.contextmanager

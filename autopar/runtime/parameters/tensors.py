@@ -28,7 +28,7 @@ from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
-from autopar.runtime.parameters.history import history_after, meet_over
+from autopar.runtime.parameters.history import history_after, sync_over
 from autopar.runtime.parameters.operators import Facts, Kind, facts_of
 from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.shards import MERGED, Form, Share, finish_sums, merged, spread
@@ -162,10 +162,11 @@ class Sharded(Spread):
                 if type(given) is Tensor and not (given.requires_grad or is_memory_shared(given)) and can_swap(given):
                     torch.utils.swap_tensors(given, View(new.share, (), new.share.like()))
         elif new.share.form is not form and new.share.form != form:
-            _meet(world, "laying out", [new])
+            _sync(world, "laying out", [new])
             new.share.move(form)
         _torch.set_data(self, new)
-        new.share.put(self.share.tier, self.share.is_away) if self.share.tier else None
+        if self.share.tier:
+            new.share.put(self.share.tier, self.share.is_offloaded)
         if isinstance(self, nn.Parameter):
             self.share.is_parameter, new.share.is_parameter = False, True
         self.share = new.share
@@ -193,7 +194,7 @@ class Distributed(Sharded, DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
         """torch knows no pipeline stages, so a tensor that lies on one is first sent to all."""
-        if self.share.form.stage is None and not self.share.is_away:
+        if self.share.form.stage is None and not self.share.is_offloaded:
             return super().redistribute(*args, **kwargs)
         form = self.share.form.on_every_stage
         return Distributed(Share(form.cut(self.full_tensor().detach()), form)).redistribute(*args, **kwargs)
@@ -230,7 +231,7 @@ def introduce(kind: type[Spread]) -> None:
 
 def shard(whole: Tensor, form: Form) -> Sharded:
     """A copy of the first rank's `whole`."""
-    form.world.meet(f"writing to {form.describe()}")
+    form.world.sync(f"writing to {form.describe()}")
     with torch.no_grad():
         first, loss = unified(gathered(whole).detach().clone(), form.world)
         share = Share(form.cut(first), form)
@@ -240,7 +241,7 @@ def shard(whole: Tensor, form: Form) -> Sharded:
 
 def _placed(gradient: Tensor, like: Share) -> Tensor:
     if isinstance(gradient := shard_gradient(gradient, like.form), Sharded) and like.tier:
-        gradient.share.put(like.tier, like.is_away)
+        gradient.share.put(like.tier, like.is_offloaded)
     return gradient
 
 
@@ -251,7 +252,7 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
     world = form.world
     if not world.has_own_rows or world.size == 1:
         return shard(gradient.to_dense(), form)
-    world.meet(f"reducing the gradient of {form.describe()}")
+    world.sync(f"reducing the gradient of {form.describe()}")
     share = (gathered(gradient).to_dense() / world.size).to(world.device)
     total = converted(share, form.shape, (P,) * len(world.mesh), form.on_every_stage.layout, world.place)
     total = form.cut(total) if form.is_elsewhere else total
@@ -259,7 +260,7 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
 
 
 def gathered(x: Tensor) -> Tensor:
-    """The whole of any tensor, outside autograd. The ranks must have met."""
+    """The whole of any tensor, outside autograd. The ranks must have synced."""
     if isinstance(x, Spread):
         return _viewed(x.share.whole(), x)
     return x.full_tensor() if isinstance(x, DTensor) else x
@@ -274,7 +275,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, x: Spread) -> Tensor:
         if not x.share.form.is_whole:
-            _meet(x.share.form.world, "gathering", [x])
+            _sync(x.share.form.world, "gathering", [x])
         return gathered(x).detach()
 
     @staticmethod
@@ -290,7 +291,7 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
         raise UsageError(f"{op} would change a sharded tensor's shape or memory in place. Assign to `.data` instead.")
     tensors = _tensors(args, kwargs)
     world = next(x for x in tensors if isinstance(x, Spread)).share.form.world
-    if world.meeting and world.meeting.mirror and not _torch.is_in_backward():
+    if world.control_group and world.control_group.mirror and not _torch.is_in_backward():
         with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
             results.append(_run(op, facts, args, kwargs, tensors, world))
         return results[0]
@@ -302,12 +303,12 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
         return _made_like(op, args[0], args[1:], kwargs)
     partial = [x.share for x in tensors if isinstance(x, Spread) and x.share.form.is_partial]
     if partial and not (facts.is_linear and len(partial) == len(tensors) == len(args) and _common_form(tensors, False)):
-        _meet(world, "finishing the sum of", tensors)
+        _sync(world, "finishing the sum of", tensors)
         finish_sums(list(dict.fromkeys(partial)))
     result = NotImplemented
     if facts.kind is Kind.ELEMENTWISE:
         result = _on_shards(op, facts, args, kwargs, tensors, world)
-        if result is not NotImplemented and world.meeting and not _torch.is_in_backward():
+        if result is not NotImplemented and world.control_group and not _torch.is_in_backward():
             _record(facts, args, kwargs, tensors, result)
     elif facts.kind is Kind.REDUCTION:
         result = _reduced(op, args, kwargs, world)
@@ -366,7 +367,7 @@ def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
     """Where the ranks have their own rows, a plain scalar may differ between them, and a new result would mix those."""
     allows_scalars = bool(facts.written) or not world.has_own_rows
     tier = next((x.share.tier for x in tensors if isinstance(x, Sharded) and x.share.tier), None)
-    is_streamed = tier and (not facts.written or any(isinstance(x, Sharded) and x.share.is_away for x in tensors))
+    is_streamed = tier and (not facts.written or any(isinstance(x, Sharded) and x.share.is_offloaded for x in tensors))
     if is_streamed and op is not _UNSCALE and facts.is_foreach and len(args[0]) > 1:
         return NotImplemented
     if facts.is_foreach:
@@ -392,7 +393,7 @@ def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
         local_args, local_kwargs = map_tensors((args, kwargs), lambda x: x.share.local if isinstance(x, Sharded) else x)
         results = op(*local_args, **local_kwargs)
     if op is _UNSCALE and world.size > 1:
-        _meet(world, "looking for infinities in", tensors)
+        _sync(world, "looking for infinities in", tensors)
         found = converted(
             args[1].to(world.device), tuple(args[1].shape), (P,) * len(world.mesh), replicated(world.mesh), world.place
         )
@@ -463,14 +464,14 @@ def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
         parts = list(map(_torch.local_of, given))
         return list(op(parts, *args[1:], **kwargs)) if isinstance(args[0], list) else [op(*parts, *args[1:], **kwargs)]
 
-    is_away = any(x.share.is_away for x in tensors)
-    found = [on_parts([x])[0].to(x.device) for x in tensors] if is_away else on_parts(tensors)
+    is_offloaded = any(x.share.is_offloaded for x in tensors)
+    found = [on_parts([x])[0].to(x.device) for x in tensors] if is_offloaded else on_parts(tensors)
     groups: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
         dims = tuple(0 if isinstance(placement, Shard | OnStage) else None for placement in x.share.form.layout)
         groups.setdefault((dims, found[index].dtype), []).append(index)
     if groups := {key: indices for key, indices in groups.items() if 0 in key[0]}:
-        _meet(world, f"running {op} on", tensors)
+        _sync(world, f"running {op} on", tensors)
     for (dims, _), indices in groups.items():
         count = functools.reduce(int.__mul__, (size for size, dim in zip(world.mesh, dims, strict=True) if dim == 0))
         own = torch.stack([found[index] for index in indices])[None]
@@ -504,7 +505,7 @@ def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
         read = _shares(tensors[1:] if facts.overwrites and isinstance(args[0], Sharded) else tensors)
         read = [share for share in read if not (is_collective and share.form.is_whole)]
         parts = hash(tuple(number for x in written for number in (x.storage_offset(), *x.shape, *x.stride())))
-        are_parts_own = meet_over(world, f"running {op} on", shares, read, parts)[0].differs
+        are_parts_own = sync_over(world, f"running {op} on", shares, read, parts)[0].differs
     if is_collective:
         check_collective(op, named, shares, targets, world)
     wholes = {share: share.whole() for share in shares}
@@ -557,8 +558,8 @@ def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
     return [x for item in flat for x in (item if isinstance(item, list) else (item,)) if isinstance(x, Tensor)]
 
 
-def _meet(world: World, doing: str, tensors: Sequence[Tensor]) -> None:
-    meet_over(world, doing, shares := _shares(tensors), shares)
+def _sync(world: World, doing: str, tensors: Sequence[Tensor]) -> None:
+    sync_over(world, doing, shares := _shares(tensors), shares)
 
 
 def _refuse_ddp() -> None:

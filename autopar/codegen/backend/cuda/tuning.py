@@ -16,7 +16,7 @@ from autopar.codegen.fakes import fakes, for_device
 from autopar.codegen.peephole.nodes import tensors
 from autopar.frontend.functionalize import functionalize
 from autopar.ir.graph import TensorType
-from autopar.ops import choice
+from autopar.ops import autotune
 
 log = logging.getLogger("autopar")
 
@@ -60,7 +60,7 @@ def is_better(call: fx.Node, device: torch.device) -> bool:
 
     ways = {"Inductor's code": lambda *inputs: inductors()(list(inputs)), str(call.target): _bound(call, call.target)}
     triton = [package.version for package in importlib.metadata.distributions(name="triton")]
-    working = choice.ranking((describe(call), *triton), ways, trial)
+    working = autotune.ranking((describe(call), *triton), ways, trial)
     if str(call.target) not in working:  # Triton may be missing, or the GPU short of registers
         log.warning("autopar: %s failed its trial, and Inductor's code is used instead", describe(call))
     return working[0] == str(call.target)

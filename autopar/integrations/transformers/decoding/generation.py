@@ -105,7 +105,7 @@ class Generation:
         return result
 
     def _obstacle(self, setting: Callable[[str], Any]) -> str:
-        if self._trainer.store.has_parameters_away:
+        if self._trainer.store.has_offloaded_parameters:
             return "its weights are offloaded"
         asked = (name for name in _OTHER_LOOPS if setting(name) and setting(name) not in ("dynamic", "hybrid"))
         return self._refusal or next((f"{name} is set" for name in asked), "")

@@ -33,7 +33,8 @@ HOPELESS = 8
 _VERDICTS: dict[Hashable, str] = {}
 
 
-def on_card(x: Tensor) -> bool:
+def on_gpu(x: Tensor) -> bool:
+    """Whether an operator on `x` has the GPU's ways to choose from."""
     return x.is_cuda
 
 
@@ -94,9 +95,6 @@ def seconds(run: Callable[[], object], device: torch.device, calls: int) -> floa
 @functools.cache
 def _gpu_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
-
-
-card_name = _gpu_name
 
 
 def _choose(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]], times: bool) -> str:
