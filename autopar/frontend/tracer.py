@@ -37,10 +37,10 @@ from autopar.frontend.python_state.identities import Held, Passed, held_by, pass
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
-from autopar.frontend.quantization import is_torchaos
 from autopar.frontend.structure import Arguments, Template, scalars_only, split
 from autopar.frontend.views import View, find_views
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
+from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 from autopar.ops import host

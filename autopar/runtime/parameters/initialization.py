@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
-from autopar.integrations.peft import adapter_initializers, adapters_in
+from autopar.integrations.peft import adapter_initializers, adapters_in, configs_of
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
@@ -32,7 +32,7 @@ def initializers(
     own = getattr(module, "_init_weights", None)
     takes_module = callable(own) and bool(inspect.signature(own).parameters)
     owner = own if takes_module else owner
-    adapters, apart = vars(module).get("peft_config", adapters), adapters_in(module)
+    adapters, apart = configs_of(module) or adapters, adapters_in(module)
     for child in (child for child in module.children() if child not in apart):
         yield from initializers(child, owner, adapters)
     yield from adapter_initializers(module, adapters or {})

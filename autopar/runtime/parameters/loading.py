@@ -13,7 +13,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
-from autopar.integrations.transformers.names import add_converted
+from autopar.integrations.transformers.files import converted_tensors, initialized_by_contract
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
@@ -88,7 +88,8 @@ def _names(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], weights: Weights) -> dict[int, str]:
-    add_converted(weights, model)
+    for name, shape, tiles in converted_tensors(model, weights.stored()):
+        weights.assemble(name, shape, tiles)
     keys, faults = {}, []
     for index, names in saved.items():
         key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
@@ -120,9 +121,7 @@ def _initialized(
     lacking = {id(state.tensors[index]) for index in wanted}
     calls = [call for module, call in initializers(model) if not is_partial or _owns(module, lacking)]
     seed = world.broadcast(int(torch.randint(2**62, (), device="cpu")))  # all draw, so that generators stay in step
-    pretrained = (module for module in model.modules() if hasattr(type(module), "base_model_prefix"))
-    # Transformers itself takes `_init_weights` to be all of a model's initialization.
-    by_contract = {id(x) for module in pretrained for x in chain(module.parameters(), module.buffers())}
+    by_contract = initialized_by_contract(model)
     for name, module in model.named_modules():
         own = chain(module.named_parameters(), module.named_buffers())
         names = {path.rpartition(".")[2] for path, x in own if id(x) in lacking and id(x) not in by_contract}

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,13 @@ from torch import Tensor
 from autopar.errors import UsageError
 from autopar.files import read_text
 from autopar.ir.layout import Shape
+from autopar.ir.tiles import Tile
 from autopar.runtime.offload.folder import Source
 from autopar.runtime.parameters.scaled_files import from_float8, from_mxfp4, mxfp4_shape, scale_key
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _MXFP4 = "MXFP4"
 _SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A stored tensor, as a part of one of the model's."""
-
-    key: str
-    start: Shape
-    dims: tuple[int | None, ...]
-    """For each dim of the model's tensor, which of its own that is. None for one along which tiles are stacked."""
 
 
 class Weights:

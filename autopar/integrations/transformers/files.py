@@ -1,26 +1,60 @@
-"""Checkpoints whose tensors transformers renames or joins as it loads them, such as one for each expert."""
+"""What transformers does as it loads and saves a model: its renamed keys, its initialization and its configs."""
 
+import copy
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from autopar.ir.layout import Shape
-from autopar.runtime.parameters.weights import Tile, Weights
+from autopar.ir.tiles import Tile
 
 
-def add_converted(weights: Weights, model: nn.Module) -> None:
-    """By transformers' own table. What needs another conversion than stacking, joining or transposing stays missing."""
+def initialized_by_contract(model: nn.Module) -> set[int]:
+    """The ids of the tensors inside pretrained models, whose `_init_weights` is all of their initialization."""
+    pretrained = (module for module in model.modules() if hasattr(type(module), "base_model_prefix"))
+    return {id(x) for module in pretrained for x in chain(module.parameters(), module.buffers())}
+
+
+def config_files(model: Any) -> dict[str, str]:
+    """By name, the text of the files that `save_pretrained` writes beside the weights. There may be none."""
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], getattr(model, "dtype", None)
+    files = {"config.json": config.to_json_string()}
+    if getattr(model, "generation_config", None):
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return files
+
+
+def default_files(model: nn.Module) -> list[str]:
+    """The config files whose contents the model made up, as it never read those that came with its weights."""
+    is_default = getattr(getattr(model, "generation_config", None), "_from_model_config", False)
+    return ["generation_config.json"] if is_default else []
+
+
+def source_of(model: nn.Module) -> str | None:
+    """The folder or hub name that a model's config came from."""
+    return getattr(getattr(model, "config", None), "name_or_path", None)
+
+
+def converted_tensors(model: nn.Module, stored: Mapping[str, Shape]) -> Iterator[tuple[str, Shape, list[Tile]]]:
+    """The model's tensors that transformers makes from `stored` ones of other names, such as one for each expert.
+
+    What needs another conversion than stacking, joining or transposing is left out.
+    """
     library = sys.modules.get("transformers")
     if library is None or not isinstance(model, library.PreTrainedModel):
         return
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    table, stored, wanted = get_model_conversion_mapping(model), weights.stored(), model.state_dict()  # type: ignore[arg-type]
+    table, wanted = get_model_conversion_mapping(model), model.state_dict()  # type: ignore[arg-type]
     renamings, converters = ([x for x in table if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
     sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=_naturally):
@@ -31,7 +65,7 @@ def add_converted(weights: Weights, model: nn.Module) -> None:
             converter = next((x for x in converters if sources[name].keys() == set(x.source_patterns)), None)
             groups = [sources[name][pattern] for pattern in (converter.source_patterns if converter else [None])]
             if tiles := _tiles(groups, converter.operations if converter else [], stored, shape):  # type: ignore[union-attr]
-                weights.assemble(name, shape, tiles)
+                yield name, shape, tiles
 
 
 def _naturally(key: str) -> list[str]:
@@ -41,7 +75,7 @@ def _naturally(key: str) -> list[str]:
 def _tiles(
     groups: Sequence[Sequence[str]], operations: Sequence[Any], stored: Mapping[str, Shape], shape: Shape
 ) -> list[Tile]:
-    """No tiles unless they make up just this shape."""
+    """The stored tensors as parts of one of this shape. There are none unless they make up just that."""
     kinds, first = [type(each).__name__ for each in operations], next((key for keys in groups for key in keys), None)
     if first is None or any(stored[key] != stored[first] for keys in groups for key in keys):
         return []
@@ -58,10 +92,14 @@ def _tiles(
     whole = tuple(size * len(groups) if dim == joined else size for dim, size in enumerate(sizes))
     if whole != shape or len(set(map(len, groups))) > 1 or (joined is None and len(groups) > 1):
         return []
+
+    def start(dim: int, row: int, part: int) -> int:
+        return (row if dims[dim] is None else 0) + (part * sizes[dim] if dim == joined else 0)
+
     return [
         Tile(
             key,
-            tuple(row * (own is None) + part * sizes[dim] * (dim == joined) for dim, own in enumerate(dims)),
+            tuple(start(dim, row, part) for dim in range(len(dims))),
             tuple(dims),
         )
         for part, keys in enumerate(groups)
