@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from autopar.compiler.call import ModelCall
 from autopar.compiler.driver import Compiler
-from autopar.compiler.settings import Settings
 from autopar.distributed.world import MeshLike, World, join
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
+from autopar.integrations.transformers.model import TRANSFORMERS, plan_generation
 from autopar.ir.hardware import Hardware, this_machine
 from autopar.ir.options import Options
 from autopar.passes.traced import Traced
@@ -23,7 +23,7 @@ from autopar.planner.bind import bind
 from autopar.planner.plan import Plan
 from autopar.runtime import malloc
 from autopar.runtime.local_batch import as_if_joined
-from autopar.runtime.module import CompiledModule, generating_model, original, runner_of, wrap
+from autopar.runtime.module import CompiledModule, original, runner_of, wrap
 from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.gathering import share_random_state
 from autopar.runtime.parameters.weights import Weights
@@ -66,7 +66,7 @@ def compile(
     if examples:
         runner.compile_ahead(*examples)
     malloc.plug_holes()
-    return wrap(runner)
+    return wrap(runner, TRANSFORMERS)
 
 
 def plan(
@@ -115,7 +115,8 @@ def traced_plan(
     machine = settings.hardware or (given.hardware if given else this_machine(device))
     if settings.options.decode:
         inputs = dict(zip(positional_names(model.forward), examples[0], strict=False)) | dict(examples[1])
-        return *_plan_decoding(model, inputs, settings, machine), State(model), []
+        with progress_on_terminal():
+            return *plan_generation(model, inputs, settings, machine), State(model), []
     arguments = Arguments.of(positional_names(model.forward), *examples)
     if settings.options.batch == "local":
         devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
@@ -128,17 +129,6 @@ def traced_plan(
     if found is given:
         bind(found, traced.graph_for(found))  # a damaged plan is refused here, and not only when it runs
     return found, traced, call.state, traced.ports([*call.state.tensors, *arguments.tensors])
-
-
-def _plan_decoding(
-    model: nn.Module, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware
-) -> tuple[Plan, Traced]:
-    if (generating := generating_model(model)) is None:
-        raise UsageError("decode= is for a model that generates with transformers")
-    from autopar.integrations.transformers.decoding.planning import plan_decoding  # it imports transformers
-
-    with progress_on_terminal():
-        return plan_decoding(generating, inputs, settings, hardware)
 
 
 def _device_type(model: nn.Module) -> str:

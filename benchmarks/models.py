@@ -16,10 +16,10 @@ import torch
 import transformers
 
 import autopar
-from autopar.cli import huggingface
 from autopar.cli.check import compare
 from autopar.cli.models import Example
 from autopar.distributed.world import join
+from autopar.integrations.transformers import examples
 
 KINDS = {
     "Decoders": "bloom falcon gemma2 gemma3_text gpt2 gpt_neox granite llama mistral olmo2 opt phi3 qwen2 qwen3",
@@ -86,10 +86,10 @@ def small_fields(config: Any, special: dict[str, Any]) -> dict[str, Any]:
 
 def from_transformers(name: str) -> Example:
     default = transformers.AutoConfig.for_model(name)
-    model, task = huggingface.build(type(default)(**small_fields(default, SPECIAL.get(name, {}))))
+    model, task = examples.build(type(default)(**small_fields(default, SPECIAL.get(name, {}))))
     length = 4000 if task == "CTC" else 24 if hasattr(default.get_text_config(), "vocab_size") else None
-    sizes = huggingface.Sizes(ROWS, None if task == "SPEECH_SEQ_2_SEQ" else length, patches=4)
-    return Example(model.train(), (), huggingface.inputs_for(model, task, sizes, has_labels=True))
+    sizes = examples.Sizes(ROWS, None if task == "SPEECH_SEQ_2_SEQ" else length, patches=4)
+    return Example(model.train(), (), examples.inputs_for(model, task, sizes, has_labels=True))
 
 
 def from_diffusers(name: str) -> Example:

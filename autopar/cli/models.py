@@ -19,6 +19,7 @@ from torch import nn
 from autopar.errors import AutoparError, UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.quantization import codecs_of
+from autopar.integrations.peft import with_lora
 from autopar.ir.mesh import Mesh
 from autopar.ir.pins import matches
 
@@ -110,27 +111,26 @@ def _from_timm(name: str, batch: int, seq: int | None) -> Example:
 
 def _from_transformers(name: str, wanted: Wanted, batch: int) -> Example:
     _extra("transformers")
-    from autopar.cli import huggingface
+    from autopar.integrations.transformers import examples  # it imports transformers
 
-    config = huggingface.read_config(name, wanted.trust_remote_code)
-    quantize, dense = huggingface.quantization_of(config, name) or (wanted.quantize, ["lm_head"])
+    config = examples.read_config(name, wanted.trust_remote_code)
+    quantize, dense = examples.quantization_of(config, name) or (wanted.quantize, ["lm_head"])
     stored = getattr(config, "dtype", None) or torch.float32
     dtype = stored if wanted.dtype == "config" else getattr(torch, wanted.dtype or "float32")
     if wanted.dtype is None and stored != dtype:
         log.warning("planning float32 parameters, though the config has %s. To plan those: --dtype config", stored)
     with torch.device("meta"):
-        model, task = huggingface.build(config, wanted.trust_remote_code)
-    sizes = huggingface.Sizes(batch, wanted.seq, wanted.images)
-    inputs = huggingface.inputs_for(model.float().train(), task, sizes, not wanted.inference)
+        model, task = examples.build(config, wanted.trust_remote_code)
+    sizes = examples.Sizes(batch, wanted.seq, wanted.images)
+    inputs = examples.inputs_for(model.float().train(), task, sizes, not wanted.inference)
     model = model.to(dtype)
     if quantize:
         for key in codecs_of(copy.deepcopy(model).requires_grad_(False), quantize):
             model.get_parameter(key).requires_grad_(any(matches(key, pattern) for pattern in dense))
     if wanted.lora:
+        _extra("peft")
         with torch.device("meta"):
-            model = _extra("peft").get_peft_model(
-                model, _extra("peft").LoraConfig(r=wanted.lora, target_modules="all-linear")
-            )
+            model = with_lora(model, wanted.lora)
     inputs = map_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x)
     return Example(model, (), inputs, quantize)
 

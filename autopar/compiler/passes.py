@@ -16,7 +16,7 @@ from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.live_tokens import skip_dead_tokens
 from autopar.passes.picked_token import compute_picked_token
 from autopar.passes.quantized import with_packed_weights
-from autopar.passes.settled_order import settle_order
+from autopar.passes.stable_order import in_stable_order
 
 LEAST_FLOAT8 = {"cpu": 64, "cuda": 1024}
 """The rows and columns of the smallest weight that runs in float8. A CPU only emulates that."""
@@ -48,7 +48,7 @@ def _skips_dead_tokens(context: PassContext) -> bool:
 
 
 PASSES = (
-    Pass("settled_order", lambda nodes, _: settle_order(nodes)),
+    Pass("stable_order", lambda nodes, _: in_stable_order(nodes)),
     Pass("picked_token", lambda nodes, _: compute_picked_token(nodes)),
     Pass("fused_loss", lambda nodes, _: fuse_loss(nodes), lambda c: c.mode.fuses_loss),
     Pass("live_tokens", lambda nodes, _: skip_dead_tokens(nodes), _skips_dead_tokens),

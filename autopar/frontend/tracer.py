@@ -426,9 +426,10 @@ class Tracer:
     def _with_routed_experts(self) -> contextlib.AbstractContextManager[None]:
         if self._lessons.is_differentiated_twice:
             return contextlib.nullcontext()
-        return transformers_experts.as_one_operator(
-            self._mode.autocast, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()
+        experts = transformers_experts.Router(
+            self._mode.autocast.current, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()
         )
+        return replaced([Function("experts", None, experts.bindings)], experts.look_up)
 
     def _read_counters(self, plain: Plain, before: State) -> None:
         for (_, name), table in self._lessons.counters.items():

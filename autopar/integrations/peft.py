@@ -9,6 +9,13 @@ import torch
 from torch import nn
 
 
+def with_lora(model: Any, rank: int) -> Any:
+    """The model with adapters of this rank on all its linear layers."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
+
+
 def configs_of(module: nn.Module) -> Mapping[str, Any] | None:
     """The adapters' configs by name, if the module is a PEFT model."""
     return vars(module).get("peft_config")

@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import sys
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx, nn
@@ -14,9 +13,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from autopar.errors import UsageError
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
-from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner
-from autopar.runtime.whole import whole, whole_parameters
 
 
 class _Forward:
@@ -32,25 +29,13 @@ class _Forward:
         self._bound = wrapper
 
 
-class _Generate:
-    """The planned `generate` calls the original's `forward`. If the script wraps this one's, the plain one runs."""
+class Integration(NamedTuple):
+    """What another library's models need of the compiled module."""
 
-    def __init__(self, planned: Callable[..., Any], forward: Callable[..., Any]) -> None:
-        self._planned, self._forward = planned, forward
-
-    def __get__(self, instance: Any, owner: type) -> Any:
-        if instance is None or self._is_unwrapped(instance.forward):
-            return self._planned
-        return getattr(super(owner, instance), "generate", self._planned)  # type: ignore[arg-type]
-
-    def _is_unwrapped(self, function: Any) -> bool:
-        """Accelerate's wrappers, for mixed precision, do not count."""
-        while (function := getattr(function, "__func__", function)) is not self._forward:
-            module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-            if module.partition(".")[0] not in ("accelerate", "torch", "autopar"):
-                return False
-            function = getattr(function, "__wrapped__", None)
-        return True
+    call: Callable[[Runner, Sequence[Any], Mapping[str, Any]], Any]
+    """Runs one call of `forward`."""
+    methods: Callable[[Runner, Callable[..., Any]], Mapping[str, Any]]
+    """Gives the methods to override, from the runner and the compiled `forward`."""
 
 
 class CompiledModule(Joinable):
@@ -58,6 +43,7 @@ class CompiledModule(Joinable):
     modes and methods are the model's own, and the two cannot drift apart."""
 
     _autopar_runner: Runner
+    _autopar_integration: Integration
 
     @property
     def plan(self) -> Plan | None:
@@ -85,33 +71,28 @@ class CompiledModule(Joinable):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
         twin = Runner(copy.deepcopy(runner.model, memo), runner.compiler.for_a_copy())
-        return wrap(twin)
+        return wrap(twin, self._autopar_integration)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UsageError("a compiled model cannot be pickled. Save its state_dict with torch.distributed.checkpoint.")
 
 
-def wrap(runner: Runner) -> nn.Module:
+def wrap(runner: Runner, integration: Integration) -> nn.Module:
+    """The compiled module for a runner's model."""
     model = runner.model
 
     @functools.wraps(model.forward)
     @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
-        cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-        if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
-            return runner.uncompiled("a call that is given a cache", args, kwargs)
-        return runner(*args, **kwargs)
+        return integration.call(runner, args, kwargs)
 
     attributes: dict[str, Any] = {
         "_autopar_runner": runner,
+        "_autopar_integration": integration,
         "forward": _Forward(type(model).forward, forward),
         "__module__": type(model).__module__,
+        **integration.methods(runner, forward),
     }
-    if callable(generate := getattr(model, "generate", None)):
-        planned = functools.wraps(generate)(functools.partial(_generation(runner), generate))
-        attributes["generate"] = _Generate(planned, forward)
-    if callable(getattr(model, "save_pretrained", None)):
-        attributes["save_pretrained"] = _save_pretrained
     kind = types.new_class(
         type(model).__name__,
         (CompiledModule, type(model)),
@@ -120,31 +101,6 @@ def wrap(runner: Runner) -> nn.Module:
     compiled: nn.Module = object.__new__(kind)
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled
-
-
-def generating_model(model: nn.Module) -> Any:
-    """The first module that generates with transformers, if any."""
-    mixin = getattr(sys.modules.get("transformers"), "GenerationMixin", ())
-    return next((module for module in model.modules() if isinstance(module, mixin)), None)
-
-
-def _generation(runner: Runner) -> Callable[..., Any]:
-    if (model := generating_model(runner.model)) is None:
-        return runner.gathered
-    from autopar.integrations.transformers.decoding.generation import Generation  # it imports transformers
-
-    return Generation(runner, model)
-
-
-def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
-    """Every rank calls it, and the first writes the files. A rank may call it alone with a whole `state_dict`."""
-    runner: Runner = self._autopar_runner
-    model: Any = runner.model
-    if runner.is_bypassed or (state_dict and not any(isinstance(x, Spread) for x in state_dict.values())):
-        return model.save_pretrained(*args, **kwargs | ({"state_dict": state_dict} if state_dict else {}))
-    kwargs |= {"state_dict": whole(state_dict, runner.world, runner.world.is_first)} if state_dict else {}
-    with whole_parameters(runner, runner.world.is_first):
-        return runner.world.from_first(lambda: model.save_pretrained(*args, **kwargs))
 
 
 def runner_of(model: object) -> Runner | None:

@@ -19,7 +19,7 @@ def test_each_pass_is_timed_and_its_graph_dumped(tmp_path, monkeypatch):
     assert (planned.name, compiled.name) == ("000-Sequential", "001-Sequential")
 
     seconds = dict(line.split() for line in (planned / "seconds.txt").read_text().splitlines())
-    assert list(seconds) == ["capture", "lift", "settled_order", "picked_token", "fused_loss", "regions", "float8"]
+    assert list(seconds) == ["capture", "lift", "stable_order", "picked_token", "fused_loss", "regions", "float8"]
     assert float(seconds["capture"]) > 0
     graphs = {name: (planned / f"{number}-{name}.txt").read_text() for number, name in enumerate(seconds)}
     assert "aten.relu" in graphs["capture"]

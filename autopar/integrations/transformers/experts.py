@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,51 +12,48 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from autopar import _torch, ops
-from autopar.frontend.callers import Function, replaced
-from autopar.frontend.lowerings.autocast import Autocast
 from autopar.ops.experts.activation import describe
 from autopar.ops.experts.operators import kept_shape
 
-Context = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-def as_one_operator(
-    autocast: Autocast, own: Callable[[Tensor], Tensor], outside_trace: Context
-) -> contextlib.AbstractContextManager[None]:
-    """`own` gives the trace's tensor for one that the model holds. A function of the user's in the table stays."""
-    if (library := sys.modules.get("transformers.integrations.moe")) is None:
-        return contextlib.nullcontext()
-
-    def look_up(_: Function, original: Any, args: Any, kwargs: Any) -> Any:
-        found = original(*args, **kwargs)
-        is_stock = getattr(found, "__globals__", {}).get("__name__", "").startswith("transformers.")
-        return functools.partial(forward, found) if is_stock and args[0] is library.ALL_EXPERTS_FUNCTIONS else found
-
-    def forward(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        given = (*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs))
-        is_usual = len(given) == len(args) + len(kwargs) == 3 and all(isinstance(x, _torch.FakeTensor) for x in given)
-        result = _routed(module, *map(own, given), autocast.current(), own, outside_trace) if is_usual else None  # type: ignore[call-arg, arg-type]
-        return stock(module, *args, **kwargs) if result is None else result
-
-    return replaced([Function("get_interface", None, ((library.ExpertsInterface, "get_interface"),))], look_up)
-
-
+_LIBRARY = "transformers.integrations.moe"
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
-def _routed(
-    module: Any,
-    x: Tensor,
-    choices: Tensor,
-    gates: Tensor,
-    narrow: torch.dtype | None,
-    own: Callable[[Tensor], Tensor],
-    outside_trace: Context,
-) -> Tensor | None:
-    """None for a layer that does more than the operator can, or whose activation the script watches."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    names = [first, f"{first}_bias" * module.has_bias, "down_proj", "down_proj_bias" * module.has_bias]
-    weights = [own(getattr(module, name)) if name else None for name in names]
+@dataclass(frozen=True)
+class Router:
+    """Stands in for the look-up in that table while a model is traced. Its fields are the tracer's."""
+
+    autocast_dtype: Callable[[], torch.dtype | None]
+    own: Callable[[Tensor], Tensor]
+    """Gives the trace's tensor for one that the model holds."""
+    outside_trace: Callable[[], contextlib.AbstractContextManager[None]]
+
+    @property
+    def bindings(self) -> tuple[tuple[Any, str], ...]:
+        """The class and the name of the method that `look_up` replaces, if transformers has been imported."""
+        library = sys.modules.get(_LIBRARY)
+        return ((library.ExpertsInterface, "get_interface"),) if library else ()
+
+    def look_up(self, _function: object, original: Any, args: Any, kwargs: Any) -> Any:
+        """The forward for a layer of experts. A function of the user's in the table stays."""
+        found = original(*args, **kwargs)
+        is_stock = getattr(found, "__globals__", {}).get("__name__", "").startswith("transformers.")
+        if is_stock and args[0] is sys.modules[_LIBRARY].ALL_EXPERTS_FUNCTIONS:
+            return functools.partial(self._forward, found)
+        return found
+
+    def _forward(self, stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        given = (*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs))
+        is_usual = len(given) == len(args) + len(kwargs) == 3 and all(isinstance(x, _torch.FakeTensor) for x in given)
+        result = _routed(self, module, *map(self.own, given)) if is_usual else None
+        return stock(module, *args, **kwargs) if result is None else result
+
+
+def _routed(router: Router, module: Any, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor | None:
+    """The layer's result, from the operator. None if it does more than that can, or the script watches its inside."""
+    first, narrow = "gate_up_proj" if module.has_gate else "up_proj", router.autocast_dtype()
+    names = (first, f"{first}_bias", "down_proj", "down_proj_bias")
+    weights = [router.own(getattr(module, name)) if module.has_bias or "bias" not in name else None for name in names]
     up, down = weights[0], weights[2]
     assert up is not None and down is not None
     is_regular = x.ndim == choices.ndim == 2 and choices.shape == gates.shape and x.size(0) == choices.size(0)
@@ -65,7 +63,7 @@ def _routed(
         return None
     dtype = narrow if narrow and up.dtype != torch.float64 else up.dtype
     hidden, inner = (up.size(2), down.size(1)) if module.is_transposed else (up.size(1), down.size(2))
-    with outside_trace(), _torch.clean_slate():
+    with router.outside_trace(), _torch.clean_slate():
         activation = describe(module._apply_gate if module.has_gate else module.act_fn, hidden, dtype)
     if activation is None:
         return None
@@ -82,14 +80,17 @@ def _experts(*args: Any) -> Any:
 
 
 def _is_watched(module: torch.nn.Module) -> bool:
-    """The tracer has one hook of each kind on all modules. An activation with weights is left alone, too."""
+    """Whether the activation has hooks or weights. The tracer's own global forward hooks do not count."""
     inner = (child for name, child in module.named_modules() if name and not name.startswith("parametrizations"))
-    is_hooked = any(len(table) > ("forward" in name) for name, table in _torch.global_hooks().items())
+    is_hooked = any(len(table) > (1 if "forward" in name else 0) for name, table in _torch.global_hooks().items())
     return is_hooked or any(_torch.has_hooks(child) or any(_torch.module_tables(child)) for child in inner)
 
 
 class _Experts(torch.autograd.Function):
-    """It casts the weights itself, so that their gradients are summed and returned in the weights' own dtype."""
+    """The operator with its backward.
+
+    It casts the weights itself, so that their gradients are summed and returned in the weights' own dtype.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:

@@ -18,7 +18,7 @@ from autopar.ir.graph import Node, Role, Value
 from autopar.passes.editing import reading
 
 
-def settle_order(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
+def in_stable_order(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
     """The nodes in an order, and with names, that are the same in every process."""
     learned: set[Value] = set()
     for node in origins:

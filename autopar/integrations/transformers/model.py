@@ -1,0 +1,99 @@
+"""What a compiled module needs to stand in for one of transformers' models: `generate`, `save_pretrained` and caches.
+
+Every model passes through here, so transformers is never imported unless the script has done that.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from autopar.compiler.settings import Settings
+from autopar.errors import UsageError
+from autopar.ir.hardware import Hardware
+from autopar.passes.traced import Traced
+from autopar.planner.plan import Plan
+from autopar.runtime.module import Integration
+from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.runner import Runner
+from autopar.runtime.whole import whole, whole_parameters
+
+
+def plan_generation(
+    model: nn.Module, inputs: Mapping[str, Any], settings: Settings, hardware: Hardware
+) -> tuple[Plan, Traced]:
+    """For `plan(decode=)`: the plan of one token, and its graph."""
+    if (generating := _generating_model(model)) is None:
+        raise UsageError("decode= is for a model that generates with transformers")
+    from autopar.integrations.transformers.decoding.planning import plan_decoding  # it imports transformers
+
+    return plan_decoding(generating, inputs, settings, hardware)
+
+
+def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
+        return runner.uncompiled("a call that is given a cache", args, kwargs)
+    return runner(*args, **kwargs)
+
+
+def _methods(runner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
+    methods: dict[str, Any] = {}
+    if callable(generate := getattr(runner.model, "generate", None)):
+        planned = functools.wraps(generate)(functools.partial(_generation(runner), generate))
+        methods["generate"] = _Generate(planned, forward)
+    if callable(getattr(runner.model, "save_pretrained", None)):
+        methods["save_pretrained"] = _save_pretrained
+    return methods
+
+
+TRANSFORMERS = Integration(_call, _methods)
+
+
+class _Generate:
+    """The planned `generate` calls the original's `forward`. If the script wraps this one's, the plain one runs."""
+
+    def __init__(self, planned: Callable[..., Any], forward: Callable[..., Any]) -> None:
+        self._planned, self._forward = planned, forward
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None or self._is_unwrapped(instance.forward):
+            return self._planned
+        return getattr(super(owner, instance), "generate", self._planned)  # type: ignore[arg-type]
+
+    def _is_unwrapped(self, function: Any) -> bool:
+        """Accelerate's wrappers, for mixed precision, do not count."""
+        while (function := getattr(function, "__func__", function)) is not self._forward:
+            module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+            if module.partition(".")[0] not in ("accelerate", "torch", "autopar"):
+                return False
+            function = getattr(function, "__wrapped__", None)
+        return True
+
+
+def _generating_model(model: nn.Module) -> Any:
+    """The first module that generates with transformers, if any."""
+    mixin = getattr(sys.modules.get("transformers"), "GenerationMixin", ())
+    return next((module for module in model.modules() if isinstance(module, mixin)), None)
+
+
+def _generation(runner: Runner) -> Callable[..., Any]:
+    if (model := _generating_model(runner.model)) is None:
+        return runner.gathered
+    from autopar.integrations.transformers.decoding.generation import Generation  # it imports transformers
+
+    return Generation(runner, model)
+
+
+def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """Every rank calls it, and the first writes the files. A rank may call it alone with a whole `state_dict`."""
+    runner: Runner = self._autopar_runner
+    model: Any = runner.model
+    if runner.is_bypassed or (state_dict and not any(isinstance(x, Spread) for x in state_dict.values())):
+        return model.save_pretrained(*args, **kwargs | ({"state_dict": state_dict} if state_dict else {}))
+    if state_dict:
+        kwargs["state_dict"] = whole(state_dict, runner.world, runner.world.is_first)
+    with whole_parameters(runner, runner.world.is_first):
+        return runner.world.from_first(lambda: model.save_pretrained(*args, **kwargs))
