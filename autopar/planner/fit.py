@@ -29,8 +29,8 @@ NEAR = 1.15
 """If a plan passes the cap by less than this factor, other strategies may bring it under."""
 HOPELESS = 1.5
 """If it passes the cap by more than this factor, nothing else is tried."""
-COSTLY_LOOPS = 0.02
-"""The program takes loops to be free. If they cost this share of the step, a plan without them gets a try."""
+COSTLY_LOOPS, FEWER_CHUNKS = 0.01, (3, 1)
+"""The program takes loops to be free. While they cost this share of the step, it counts on fewer chunks."""
 
 
 class Fitter:
@@ -52,7 +52,7 @@ class Fitter:
     def fastest(self) -> Evaluation:
         """The best plan if there were no cap. No other plan of this problem is faster."""
         free = replace(self.goal(offloads=False), cap=None, chunks=1)
-        return self.with_loops(self.solver.recompute(self.solver.shard(free), free), self.chunks, math.inf)
+        return self.with_loops(self.solver.recompute(self.solver.shard(free), free), math.inf)
 
     def relaxed(self, offloads: bool) -> Solution:
         """The first round under the cap, which shows for little work what `fit` will reach."""
@@ -79,7 +79,7 @@ class Fitter:
             solution = self.solver.recompute(sharded, goal)
             if self.expected_seconds(solution) > 1.01 * to_beat:
                 break
-            evaluation = self.with_loops(solution, goal.chunks, self.cap)
+            evaluation = self.with_loops(solution, self.cap)
             log.info("a plan needs %s, with a gap of %.1f%%", show_bytes(evaluation.peak), 100 * solution.gap)
             found, margins = best_of(found, evaluation), margins_of(evaluation)
             if evaluation.peak <= self.cap:
@@ -95,13 +95,13 @@ class Fitter:
             self._margins[kind] = margins
         return found
 
-    def with_loops(self, solution: Solution, chunks: int, cap: float) -> Evaluation:
+    def with_loops(self, solution: Solution, cap: float) -> Evaluation:
         """The solution with the loops that bring each phase within `cap`, as far as that goes."""
         unlooped = self.quieted(replace(solution.decisions, chunkings=()), cap)
         start = self.evaluator(replace(solution, decisions=unlooped))
         excess = [0.0] * (len(self.problem.graph.phases) + 1)
         best = latest = start.but(self.chunker.with_loops(start.decisions, excess))
-        for attempt in range(4 if chunks > 1 and cap < math.inf else 0):
+        for attempt in range(4 if self.chunks > 1 and cap < math.inf else 0):
             peaks = latest.footprint.phases
             if max(peaks[:-1]) <= cap:
                 break
@@ -142,9 +142,10 @@ class Fitter:
         if found and not found.fits and found.peak < NEAR * self.cap:
             margined = replace(goal, margins=margins_of(found))
             found = also(self.solver.shard(margined), margined)
-        if found and found.fits and goal.chunks > 1 and found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds:
-            unlooped = replace(goal, chunks=1)
-            found = also(self.solver.shard(unlooped), unlooped)
+        for chunks in FEWER_CHUNKS if goal.chunks > 1 else ():
+            if found and found.fits and found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds:
+                coarser = replace(goal, chunks=chunks, overlap=found.decisions.overlap)
+                found = also(self.solver.shard(coarser), coarser)
         return found
 
     def _is_worth_its_overlap(self, found: Evaluation) -> bool:

@@ -42,7 +42,7 @@ def reuse(plan: Plan, traced: Traced, constraints: Constraints) -> Plan | None:
 
     constraints = Constraints(plan.mesh.shape, constraints.hardware, options, resident=constraints.resident)
     fitter = Fitter(Evaluator.like(traced, constraints, plan, decisions))
-    looped = fitter.with_loops(Solution(decisions, plan.predicted.solver_gap), fitter.chunks, fitter.cap)
+    looped = fitter.with_loops(Solution(decisions, plan.predicted.solver_gap), fitter.cap)
     if not looped.fits:
         return None
     found = describe(looped)

@@ -118,7 +118,7 @@ class _Search:
             if not (strategies and (each.is_split or each.strategy != "auto"))
         ]
         self._relaxations_left = min(MOST_RELAXED, max(LEAST_RELAXED, RELAXED_NODES // len(alone.blocks.count)))
-        self._fits_left = self._relaxations_left // RELAXED_PER_FIT
+        self._fits_left = 1 + self._relaxations_left // RELAXED_PER_FIT
         self._simulator = functools.cache(functools.partial(simulator_for, constraints))
         self._fitters: dict[Candidate, Fitter] = {}
         self._corrections: dict[Family, dict[int, float]] = {}

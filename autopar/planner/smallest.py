@@ -84,12 +84,12 @@ def _smallest(fitter: Fitter) -> tuple[Evaluation, Evaluation]:
 def _with_finest_loops(fitter: Fitter, solution: Solution) -> Evaluation:
     """With loops down to the peak that the finest chunks would leave."""
     if fitter.chunks == 1:
-        return fitter.with_loops(solution, 1, 0)
+        return fitter.with_loops(solution, 0)
     decisions = replace(solution.decisions, chunkings=())
     peaks = fitter.evaluator(Solution(fitter.quieted(decisions, 0))).footprint.phases
     savings = fitter.chunker.savings(decisions, [phase for phase, peak in enumerate(peaks[:-1]) if peak > peaks[-1]])
     lowest = max(peak - savings.get(phase, 0) for phase, peak in enumerate(peaks))
-    return fitter.with_loops(solution, fitter.chunks, 1.005 * lowest)
+    return fitter.with_loops(solution, 1.005 * lowest)
 
 
 def _eased(fitter: Fitter, least: Evaluation, offloads: bool) -> Iterator[Evaluation]:
@@ -105,9 +105,9 @@ def _eased(fitter: Fitter, least: Evaluation, offloads: bool) -> Iterator[Evalua
             continue
         count = bisect.bisect_left(range(len(replays)), True, key=lambda count: least.but(varied(level, count)).fits)
         yield (fewest := least.but(varied(level, count)))
-        yield fitter.with_loops(fewest.solution, fitter.chunks, fitter.cap)
+        yield fitter.with_loops(fewest.solution, fitter.cap)
         if count < len(replays):  # more nesting may cost less than the loops
-            yield fitter.with_loops(least.but(varied(level, count + 1)).solution, fitter.chunks, fitter.cap)
+            yield fitter.with_loops(least.but(varied(level, count + 1)).solution, fitter.cap)
 
 
 def _nests(regions: int) -> tuple[range, ...]:

@@ -135,7 +135,9 @@ class Solver:
                 steepness = 1 if exact or problem.is_small else 0.1  # the first round's may be a little over
                 objective, gap = objective + excess * steepness, CAPPED_GAP
             else:
-                objective, gap = objective * 1e-2 + excess, SMALLEST_GAP
+                objective, gap = (
+                    (objective * 1e-3 + excess, GAP) if exact else (objective * 1e-2 + excess, SMALLEST_GAP)
+                )
         values, gap = program.model.minimize((objective + program.penalty * 1e4) * 100, gap)
         decisions = replace(program.decisions(values), offload=offloading.decisions(values))
         seconds = time.at(values) * problem.microbatches / problem.stages
