@@ -128,24 +128,24 @@ class Fitter:
 
     def _fit(self, goal: Goal, to_beat: float) -> Evaluation | None:
         """The program takes loops to be free, and overlap to need no memory. Where that shows, it tries without."""
-        sharded = self.solver.shard(goal)
-        found = self.corrected(sharded, goal, to_beat)
-
-        def also(sharded: Solution, goal: Goal) -> Evaluation | None:
-            seconds = min(to_beat, found.seconds) if found and found.fits else to_beat
-            return best_of(found, self.corrected(sharded, goal, seconds))
-
+        found = self.corrected(self.solver.shard(goal), goal, to_beat)
         if found and found.peak > HOPELESS * self.cap:
             return found
-        if goal.overlap and not (found and found.fits and self._is_worth_its_overlap(found)):
-            found = also(sharded, goal := replace(goal, overlap=False))
-        if found and not found.fits and found.peak < NEAR * self.cap:
-            margined = replace(goal, margins=margins_of(found))
-            found = also(self.solver.shard(margined), margined)
+
+        def also(other: Goal, sharded: Solution | None = None) -> Evaluation | None:
+            seconds = min(to_beat, found.seconds) if found and found.fits else to_beat
+            return best_of(found, self.corrected(sharded or self.solver.shard(other), other, seconds))
+
         for chunks in FEWER_CHUNKS if goal.chunks > 1 else ():
-            if found and found.fits and found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds:
-                coarser = replace(goal, chunks=chunks, overlap=found.decisions.overlap)
-                found = also(self.solver.shard(coarser), coarser)
+            if not (found and found.fits and found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds):
+                break
+            if (coarser := also(replace(goal, chunks=chunks))) is not found:
+                found, goal = coarser, replace(goal, chunks=chunks)
+        if goal.overlap and not (found and found.fits and self._is_worth_its_overlap(found)):
+            sharded, goal = self.solver.shard(goal), replace(goal, overlap=False)
+            found = also(goal, sharded)
+        if found and not found.fits and found.peak < NEAR * self.cap:
+            found = also(replace(goal, margins=margins_of(found)))
         return found
 
     def _is_worth_its_overlap(self, found: Evaluation) -> bool:

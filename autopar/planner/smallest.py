@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autopar.analysis.offloading import feasible, offload_of
-from autopar.analysis.rules import has_plain_functions
+from autopar.analysis.rules import has_plain_functions, is_recomputable
 from autopar.errors import AutoparError, InfeasibleError, UsageError
 from autopar.ir.decisions import Decisions, Offload
 from autopar.ir.graph import Role
@@ -72,6 +72,12 @@ def _smallest(fitter: Fitter) -> tuple[Evaluation, Evaluation]:
     first = _with_finest_loops(fitter, fitter.solver.recompute(sharded, goal))
     second = _with_finest_loops(fitter, fitter.solver.recompute(sharded, replace(goal, margins=margins_of(first))))
     flat = min(first, second, key=lambda each: each.peak)
+    if fitter.chunks > 1:  # the program's count can miss what the plainest choice saves
+        everything = frozenset(
+            node for region in problem.graph.regions for node in region.forward if is_recomputable(node)
+        )
+        bare = flat.but(replace(flat.decisions, recompute=everything, held=frozenset()))
+        flat = min(flat, _with_finest_loops(fitter, bare.solution), key=lambda each: each.peak)
 
     replays = _nests(len(problem.graph.regions))
     may_nest = fitter.chunks > 1 and not problem.pipeline and not has_plain_functions(problem.graph)

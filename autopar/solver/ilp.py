@@ -41,10 +41,12 @@ SIMPLER = 2e-4
 """Near-ties go to the earlier strategy and to keeping less. This share of a node's time is a near-tie."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
     """How one region reads one value, given which node made it."""
 
+    count: int
+    """Of the repeats that read it so."""
     copies: tuple[Linear, Linear] = (ZERO, ZERO)
     """Bytes of the converted copies that forward makes, and that backward makes."""
     held: Shares = field(default_factory=dict)
@@ -229,7 +231,7 @@ class IntegerProgram:
     def _route(
         self, region: int, slot: Value, source: Value, count: int, early: list[Shares], late: list[Shares]
     ) -> Route:
-        made, route = self.made(source), Route()
+        made, route = self.made(source), Route(count)
         forward = [self._flow(made, wanted, {}) for wanted in early]
         converted = _shares((b, share) for flow in forward for (a, b), share in flow.items() if a != b)
         forced = self._restrictions.recomputed(region) or ()

@@ -117,7 +117,11 @@ class Lifetimes:
                 else:
                     yield size, (phase, 0), points[-1]
         if route.held and early and late:
-            yield self._program.size(value, route.held), _after(early[-1]), late[-1]
+            stashed = self._offloading.stashed_copies(route)
+            yield self._program.size(value, route.held) - stashed, _after(early[-1]), late[-1]
+            if stashed:
+                yield stashed, _after(early[-1]), self._end_of(region)
+                yield stashed, (backward, 0), late[-1]
 
     def _of_node(self, node: Node) -> Iterator[Lifetime]:
         phase = self._graph.phase[node]

@@ -16,7 +16,7 @@ from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node, Role, Value
 from autopar.schedule.pipeline.actions import in_flight
 from autopar.schedule.timing import stepping
-from autopar.solver.ilp import IntegerProgram
+from autopar.solver.ilp import IntegerProgram, Route
 from autopar.solver.linear import ONE, ZERO, Linear, total
 
 HOST_SHARE = 0.98
@@ -34,6 +34,9 @@ class Offloading:
         """By leading parameter, a switch for each of its layouts."""
         self._regions: dict[int, Linear] = {}
         self._stashed: dict[Value, tuple[Linear, Linear]] = {}
+        self._stashed_copies: dict[Route, Linear] = {}
+        self._activations: dict[int, list[Linear]] = defaultdict(list)
+        """By leading region, the bytes that all of its repeats offload."""
         self._fetching: dict[int, list[Linear]] = defaultdict(list)
         self._stashing: dict[int, list[Linear]] = defaultdict(list)
         self._stepping: list[Linear] = []
@@ -42,6 +45,9 @@ class Offloading:
                 self._choose_state(node)
         for value, kept in program.kept.items():
             self._choose_activations(value, kept)
+        for (region, value, _), route in program.routes.items():
+            if route.held:
+                self._choose_copies(region, value, route)
         self.time = total([*self._stepping, program.exposed(self._fetching, {}), program.exposed({}, self._stashing)])
 
     def state(self, parameter: Node) -> Linear:
@@ -56,6 +62,10 @@ class Offloading:
         """The offloaded parts of a value's two entries in `IntegerProgram.kept`."""
         return self._stashed.get(self._program.twins.value[value], (ZERO, ZERO))
 
+    def stashed_copies(self, route: Route) -> Linear:
+        """The offloaded part of the copies that a route holds."""
+        return self._stashed_copies.get(route, ZERO)
+
     def decisions(self, solution: Sequence[float]) -> Offload:
         twins = self._program.twins
 
@@ -63,11 +73,7 @@ class Offloading:
             chosen = {node for node, each in switches.items() if total(each).at(solution) > 0.5}
             return frozenset(node.name for node in self._graph.parameters.values() if twins.node[node] in chosen)
 
-        stashing = {
-            self._graph.region_of(self._graph.producer[value])
-            for value, (stashed, _) in self._stashed.items()
-            if stashed.at(solution) > 0.5
-        }
+        stashing = {region for region, sizes in self._activations.items() if total(sizes).at(solution) > 0.5}
         regions = frozenset(region for region in self._allowed.activations if twins.region[region] in stashing)
         return self._required | Offload(names(self._state), names(self._parameters), regions)
 
@@ -80,7 +86,7 @@ class Offloading:
             size = self.state(node) * problem.state_ratio(node) + self.parameter(node) * (1 + gradients)
             for stage, count in Counter(map(problem.stage_of, twins.groups[graph.region_of(node)])).items():
                 states[stage].append(size * count)
-        activations = total(each * twins.count[graph.producer[value]] for value, (each, _) in self._stashed.items())
+        activations = total(map(total, self._activations.values()))
         for stage in range(problem.stages):
             held = in_flight(problem.pipeline, problem.microbatches, stage) if problem.pipeline else 1
             size = total(states[stage]) + activations * (held / problem.stages)
@@ -132,26 +138,33 @@ class Offloading:
             self._stashing[graph.mirror(region)].append(one_way * graph.share_of(node))
 
     def _choose_activations(self, value: Value, kept: tuple[Linear, Linear]) -> None:
-        program, graph = self._program, self._graph
-        region = graph.region_of(producer := graph.producer[value])
-        group = program.twins.groups[region]
-        if group[0] not in self._allowed.activations or not value.type.nbytes or not kept[0]:
-            return
-        if group[0] in self._required.activations:
-            self._stashed[value] = kept
-        else:
-            unit = min(local_bytes(value.type, layout, self._problem.mesh) for layout in program.made(value))
-            for_any = self._part_of(kept[0], unit, region)
-            for_own = for_any if kept[1].terms == kept[0].terms else self._part_of(kept[1], unit, region)
+        program, region = self._program, self._graph.region_of(self._graph.producer[value])
+        unit = min(local_bytes(value.type, layout, self._problem.mesh) for layout in program.made(value))
+        for_any = self._part_of(kept[0], unit, region)
+        for_own = for_any if kept[1].terms == kept[0].terms else self._part_of(kept[1], unit, region)
+        if for_any:
             program.model.at_most(for_own * (1 / unit), for_any * (1 / unit))
             self._stashed[value] = for_any, for_own
-        one_way = self._stashed[value][0] * (program.twins.count[producer] / self._problem.hardware.host_bandwidth)
+            self._send(for_any, region, len(program.twins.groups[region]))
+
+    def _choose_copies(self, region: int, value: Value, route: Route) -> None:
+        unit = max(local_bytes(value.type, layout, self._problem.mesh) for layout in route.held)
+        if stashed := self._part_of(self._program.size(value, route.held), unit, region):
+            self._stashed_copies[route] = stashed
+            self._send(stashed, region, route.count)
+
+    def _send(self, activations: Linear, region: int, count: int) -> None:
+        self._activations[region].append(activations * count)
+        one_way = activations * (count / self._problem.hardware.host_bandwidth)
         self._stashing[region].append(one_way)
-        self._fetching[graph.mirror(region)].append(one_way)
+        self._fetching[self._graph.mirror(region)].append(one_way)
 
     def _part_of(self, kept: Linear, unit: int, region: int) -> Linear:
         """All of `kept` if the region offloads, and else none. Until the strategies are fixed, any part of it."""
-        if not kept:
+        first = self._program.twins.groups[region][0]
+        if first in self._required.activations:
+            return kept
+        if first not in self._allowed.activations or not kept:
             return ZERO
         model = self._program.model
         part, whole = model.variable(), kept * (1 / unit)
