@@ -95,7 +95,10 @@ def _with_finest_loops(fitter: Fitter, solution: Solution) -> Evaluation:
     peaks = fitter.evaluator(Solution(fitter.quieted(decisions, 0))).footprint.phases
     savings = fitter.chunker.savings(decisions, [phase for phase, peak in enumerate(peaks[:-1]) if peak > peaks[-1]])
     lowest = max(peak - savings.get(phase, 0) for phase, peak in enumerate(peaks))
-    return fitter.with_loops(solution, 1.005 * lowest)
+    found = fitter.with_loops(solution, 1.005 * lowest)
+    if found.peak < lowest:  # that was no bound, as the chunker counts less exactly than the simulation
+        return min(found, fitter.with_loops(solution, 0.99 * found.peak), key=lambda each: each.peak)
+    return found
 
 
 def _eased(fitter: Fitter, least: Evaluation, offloads: bool) -> Iterator[Evaluation]:

@@ -50,8 +50,8 @@ def balanced_stages(graph: Graph, costs: Costs, options: Options, stages: int, d
 
     def cost(start: int, end: int, virtual_stage: int) -> float:
         seconds, excess = times[end] - times[start] + sending[start], (sizes[end] - sizes[start]) / room - 1
-        seconds *= 1 + EARLY * (1 - virtual_stage % stages / stages)
-        return float((seconds / mean + 10 * max(0.0, excess)) ** SHARPNESS)
+        earliness = 1 + EARLY * (1 - virtual_stage % stages / stages)
+        return float(((seconds / mean + 10 * max(0.0, excess)) * earliness) ** SHARPNESS)
 
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
     for virtual_stage in range(stages * depth):
