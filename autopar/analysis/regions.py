@@ -75,18 +75,8 @@ def _is_within(origin: Origin, module: _ModuleRange | None) -> bool:
 def repeats(graph: Graph, extra: Mapping[Node, Hashable] | None = None) -> list[list[int]]:
     """The indices of the regions, grouped so that each group does the same work, and agrees in `extra`."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
-    for index, region in enumerate(graph.regions):
-        values = [*region.inputs, *(value for node in region.nodes for value in node.results)]
-        number = {value: i for i, value in enumerate(values)}
-        own = set(region.nodes)
-        key: list[Hashable] = [len(region.forward), *(value.type for value in region.inputs)]
-        for node in region.nodes:
-            uses = tuple((number[use.value], use.views) for use in node.uses)
-            results = tuple((value.type, own.issuperset(graph.consumers[value])) for value in node.results)
-            parameter = graph.parameter_of(node)
-            tied = parameter and (number[parameter.results[0]] if parameter in own else parameter)
-            key.append((node.role, node.when, node.call, uses, results, tied, (extra or {}).get(node)))
-        groups[tuple(key)].append(index)
+    for index, (region, kind) in enumerate(zip(graph.regions, graph.region_kinds, strict=True)):
+        groups[kind, tuple(map(extra.get, region.nodes)) if extra else ()].append(index)
     return list(groups.values())
 
 

@@ -6,7 +6,7 @@ tensors that own memory are ever converted, kept or recomputed.
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from functools import cache, cached_property
@@ -278,6 +278,25 @@ class Graph:
         outputs = {node.port: node for node in self.nodes if node.role is Role.OUTPUT}
         among = {Role.GRADIENT: sources, Role.UPDATE: sources, Role.TANGENT: outputs}
         return {node: among[node.role][node.port] for node in self.nodes if node.port in among.get(node.role, ())}
+
+    @cached_property
+    def region_kinds(self) -> tuple[int, ...]:
+        """For each region, a number that it shares with those that do the same work."""
+        kinds: dict[Hashable, int] = {}
+        return tuple(kinds.setdefault(self._work_of(region), len(kinds)) for region in self.regions)
+
+    def _work_of(self, region: Region) -> Hashable:
+        values = [*region.inputs, *(value for node in region.nodes for value in node.results)]
+        number = {value: i for i, value in enumerate(values)}
+        own = set(region.nodes)
+        key: list[Hashable] = [len(region.forward), *(value.type for value in region.inputs)]
+        for node in region.nodes:
+            uses = tuple((number[use.value], use.views) for use in node.uses)
+            results = tuple((value.type, own.issuperset(self.consumers[value])) for value in node.results)
+            parameter = self.parameter_of(node)
+            tied = parameter and (number[parameter.results[0]] if parameter in own else parameter)
+            key.append((node.role, node.when, node.call, uses, results, tied))
+        return tuple(key)
 
     def share_of(self, node: Node) -> float:
         """How many times a node runs for each microbatch."""
