@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import autopar
 from autopar.analysis.propagation import after_views, before_views, splits_keeping, strategy_keeping
@@ -11,6 +13,7 @@ from autopar.ir.layout import P, R, Shard
 from autopar.passes.editing import call_of
 from autopar.passes.views import narrow, permute, reshape
 from tests.models import Lambda, Stack
+from tests.parity import assert_same_state, pair
 
 aten = torch.ops.aten
 
@@ -65,3 +68,29 @@ def test_a_backward_pass_runs_early_only_if_each_operator_is_known_to_be_linear(
     model = Lambda(lambda m, x: halved(m.stack(x)).square().mean(), stack=Stack())
     plan = autopar.plan(model, example_args=torch.randn(4, 8), microbatches=2, hardware="h100")
     assert (plan.pipeline.passes == "early") == is_early
+
+
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-1e-3, 1e-3))
+
+
+def in_chunks(logits, labels):
+    return sum(map(F.cross_entropy, logits.chunk(2), labels.chunk(2)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_fused"),
+    [
+        (in_chunks, True),
+        (lambda logits, labels: F.cross_entropy(F.gelu(logits), labels), True),
+        (lambda logits, labels: F.cross_entropy(Clipped.apply(logits), labels), False),
+    ],
+)
+def test_the_heads_gradients_are_made_in_forward_only_through_linear_operators(loss, is_fused):
+    compiled, plain = pair(Lambda(lambda m, x, labels: loss(m.head(x), labels), head=nn.Linear(4, 40)).double())
+    x, labels = torch.randn(32, 4).double(), torch.randint(40, (32,))
+    for model in (compiled, plain):
+        (3 * model(x, labels)).backward()
+    assert_same_state(compiled, plain)
+    assert any(node.name.endswith(".scaled") for region in compiled.plan.regions for node in region.nodes) == is_fused

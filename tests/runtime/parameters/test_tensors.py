@@ -166,6 +166,8 @@ def refusals():
         x.t_()
     with pytest.raises(ValueError, match="full_tensor"):
         x.untyped_storage()
+    with pytest.raises(ValueError, match="cannot share the memory"):
+        torch.zeros(4, 4).data = x
     dist.all_reduce(y := x.clone())
     torch.testing.assert_close(whole(y), 2 * whole(x))
 
