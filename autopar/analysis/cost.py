@@ -16,7 +16,7 @@ from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import is_cast, is_gradient
 from autopar.ir.decisions import Compression, Strategy
-from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value
+from autopar.ir.graph import Call, Graph, Node, TensorType, Use, Value, once_per_graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh, with_stages
@@ -62,6 +62,7 @@ def local_bytes(type: TensorType, layout: Layout, mesh: Mesh) -> int:
     return math.prod(local_shape(type.shape, layout, mesh)) * type.dtype.itemsize
 
 
+@once_per_graph
 def fused_values(graph: Graph) -> frozenset[Value]:
     """The values that a fusing compiler computes inside their readers, unless they are kept for backward."""
 
@@ -77,6 +78,13 @@ def fused_values(graph: Graph) -> frozenset[Value]:
     )
 
 
+@once_per_graph
+def _casts_after_matmuls(graph: Graph) -> frozenset[tuple[Value, ...]]:
+    """The results of the casts that cost nothing on a GPU, where a weight's gradient leaves its matmul in float32."""
+    casts = (x for x in graph.nodes if is_cast(x) and is_gradient(graph, x.results[0]))
+    return frozenset(x.results for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
+
+
 class Costs:
     """The seconds that nodes, conversions and the optimizer take on one device of `mesh`."""
 
@@ -86,14 +94,7 @@ class Costs:
         self._fuses = fuses
         self.fused = fused_values(graph) if fuses else frozenset()
         self._conversions: dict[Hashable, float] = {}
-        casts = (
-            x
-            for x in graph.nodes
-            if fuses and hardware.device == "cuda" and is_cast(x) and is_gradient(graph, x.results[0])
-        )
-        folded = (x for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
-        self._folded = frozenset(x.results for x in folded)
-        """On a GPU, a weight's gradient leaves its matmul in float32."""
+        self._folded = _casts_after_matmuls(graph) if fuses and hardware.device == "cuda" else frozenset()
         self._computed: dict[Hashable, float] = {}
 
     def compute(self, node: Node, strategy: Strategy) -> float:

@@ -7,7 +7,7 @@ import torch
 from autopar import ops
 from autopar.analysis.rules import experts
 from autopar.analysis.rules.microbatches import is_marker
-from autopar.ir.graph import Graph, Node, Role, Use, Value
+from autopar.ir.graph import Graph, Node, Role, Use, Value, once_per_graph
 from autopar.ir.layout import Layout, P, R
 from autopar.ops.float8 import float8_outer
 from autopar.ops.microbatches import lasting, total
@@ -30,6 +30,7 @@ def as_linear(node: Node) -> tuple[Use | None, Use, Use] | None:
     return (bias, rows, matrix) if is_plain and (bias is None or bias.type.shape == node.type.shape[1:]) else None
 
 
+@once_per_graph
 def weights(graph: Graph) -> dict[Value, Node]:
     """Parameters, their casts and the copies that last for all microbatches, each with its parameter."""
     found = {node.results[0]: node for node in graph.parameters.values()}
@@ -39,6 +40,7 @@ def weights(graph: Graph) -> dict[Value, Node]:
     return found
 
 
+@once_per_graph
 def expert_count(graph: Graph) -> int:
     """The largest number that divides the experts of every layer. 0 if there is no such layer."""
     return math.gcd(*(node.call.named["up"].shape[0] for node in graph.nodes if node.call and experts.is_experts(node)))
@@ -58,6 +60,7 @@ def expert_weights(graph: Graph) -> set[Node]:
     return {node for node in found if node.role is Role.PARAMETER}
 
 
+@once_per_graph
 def exchanged(graph: Graph) -> frozenset[Value]:
     """The values whose collectives can overlap with compute: weights and gradients."""
     return frozenset((*weights(graph), *(value for value in graph.consumers if is_gradient(graph, value))))

@@ -9,14 +9,16 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, wraps
+from typing import Any, TypeVar
 
 import torch
 
 from autopar import _torch
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import Symbols, settled
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +218,8 @@ class Graph:
     symbols: Symbols | None = None
     """The unknowns in the graph's sizes, with the guards on them. None if all sizes are numbers."""
     microbatches: Microbatches | None = None
+    facts: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    """The results of the functions under `once_per_graph`."""
 
     @cached_property
     def phases(self) -> tuple[tuple[Node, ...], ...]:
@@ -313,3 +317,15 @@ class Graph:
             types = shown(tuple(value.type for value in node.results))
             digest.update(f"{node.name}{node.role}{node.port}{node.call and node.call.text}{uses}{types}".encode())
         return digest.hexdigest()[:32]
+
+
+def once_per_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """Keep a function's result with its graph, which never changes. Callers must not change the result either."""
+
+    @wraps(function)
+    def cached(graph: Graph) -> T:
+        if function not in graph.facts:
+            graph.facts[function] = function(graph)
+        return graph.facts[function]  # type: ignore[no-any-return]
+
+    return cached

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.memory import optimizer_scratch
 from autopar.analysis.rules import is_recomputable
+from autopar.analysis.weights import exchanged
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node
 from autopar.ir.layout import R
@@ -88,7 +89,7 @@ def workload_of(problem: Problem) -> Workload:
 
 def _kept(problem: Problem) -> Iterator[tuple[Node, int, bool]]:
     """The forward nodes whose results backward reads, each with those bytes and whether it could be recomputed."""
-    graph, is_no_activation = problem.graph, problem.costs.fused | problem.exchanged
+    graph, is_no_activation = problem.graph, problem.costs.fused | exchanged(problem.graph)
     for node in problem.blocks.count:
         if not node.call or not graph.is_forward(node):
             continue

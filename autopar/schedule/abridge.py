@@ -9,7 +9,6 @@ can stand for all. The abridged graph is lowered like any other, and the timer a
 """
 
 import bisect
-import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from typing import Any
 
 from autopar.analysis.regions import repeats
 from autopar.ir.decisions import Copy, Decisions, Offload
-from autopar.ir.graph import Graph, Node, Region, Role, Use, Value
+from autopar.ir.graph import Graph, Node, Region, Role, Use, Value, once_per_graph
 
 NEAR = 2
 """A region that makes a value for one further away than this, as a table of positions is, stands only for itself."""
@@ -89,14 +88,9 @@ class _Outline:
     parameters: tuple[str, ...]
 
 
-_OUTLINES: weakref.WeakKeyDictionary[Graph, list[_Outline]] = weakref.WeakKeyDictionary()
-"""A cache, as graphs never change."""
-
-
+@once_per_graph
 def _outlines(graph: Graph) -> list[_Outline]:
-    if graph not in _OUTLINES:
-        _OUTLINES[graph] = list(_outline(graph))
-    return _OUTLINES[graph]
+    return list(_outline(graph))
 
 
 def _outline(graph: Graph) -> Iterator[_Outline]:

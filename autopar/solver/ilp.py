@@ -22,7 +22,7 @@ from autopar.analysis.compression import is_compressible
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.rules import is_recomputable
 from autopar.analysis.strategies import read_through, tied_to
-from autopar.analysis.weights import is_gradient, is_weights_gradient, unreduced
+from autopar.analysis.weights import exchanged, is_gradient, is_weights_gradient, unreduced
 from autopar.ir.decisions import Copy, Decisions
 from autopar.ir.graph import Node, Use, Value
 from autopar.ir.layout import Layout, P
@@ -71,7 +71,7 @@ class IntegerProgram:
         self._recomputes, self.is_exact = recomputes, exact
         self.model = Model()
         self._times: list[Linear] = []
-        self._overlap, self.exchanged = overlap, problem.exchanged if overlap else frozenset()
+        self._overlap, self.exchanged = overlap, exchanged(self._graph) if overlap else frozenset()
         """The values whose collectives run beside a neighbouring phase."""
         self._computing: dict[int, list[Linear]] = defaultdict(list)
         self._gathering: dict[int, list[Linear]] = defaultdict(list)

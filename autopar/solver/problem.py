@@ -9,7 +9,6 @@ from autopar.analysis.compression import compression_for
 from autopar.analysis.cost import Costs
 from autopar.analysis.offloading import feasible, offload_of
 from autopar.analysis.regions import repeats
-from autopar.analysis.weights import exchanged
 from autopar.ir.decisions import Decisions, Offload, Pipeline, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value
 from autopar.ir.hardware import Hardware
@@ -44,7 +43,7 @@ class Problem:
     def with_options(self, options: Options) -> "Problem":
         """For options that only restrict the search. What has been worked out so far still holds."""
         other = replace(self, options=options)
-        vars(other).update(costs=self.costs, blocks=self.blocks, exchanged=self.exchanged, trained=self.trained)
+        vars(other).update(costs=self.costs, blocks=self.blocks, trained=self.trained)
         return other
 
     @cached_property
@@ -97,10 +96,6 @@ class Problem:
     def is_small(self) -> bool:
         """Whether it can be solved without shortcuts."""
         return len(self.blocks.count) <= 50
-
-    @cached_property
-    def exchanged(self) -> frozenset[Value]:
-        return exchanged(self.graph)
 
     @cached_property
     def sources(self) -> list[Node]:

@@ -3,8 +3,6 @@
 A restriction that a node cannot meet, such as sharding a scalar, is met as far as it can be.
 """
 
-from collections.abc import Iterator
-
 import torch
 
 from autopar import ops
@@ -16,7 +14,7 @@ from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import expert_weights, is_cast, is_gradient, is_weights_gradient, weights
 from autopar.ir.decisions import Strategy
-from autopar.ir.graph import Node, Role, Value
+from autopar.ir.graph import Graph, Node, Role, Value, once_per_graph
 from autopar.ir.layout import Layout, P, R, Shard
 from autopar.ops.microbatches import lasting, total
 from autopar.ops.packing import unpack
@@ -38,7 +36,7 @@ class Restrictions:
             if parameter.results[0].type.ndim > 1 and any(map(_multiplies, self._graph.consumers[value]))
         }
         self._experts = expert_weights(self._graph) if self._options.strategy == "ep" else set()
-        self._narrow_gradients = frozenset(self._find_narrow_gradients() if self._options.precision else ())
+        self._narrow_gradients = _narrow_gradients(self._graph) if self._options.precision else frozenset()
 
     def broken_by(self, node: Node, strategy: Strategy) -> int:
         """How many times `strategy` goes against the `strategy` option."""
@@ -113,18 +111,19 @@ class Restrictions:
                 count += not isinstance(placement, Shard) if stored and style != "ddp" else placement != R
         return count
 
-    def _find_narrow_gradients(self) -> Iterator[Value]:
-        """The 16-bit values that become parameters' gradients by casts and sums alone."""
-        stack = [n.uses[0].value for n in self._graph.nodes if n.role is Role.GRADIENT and self._graph.parameter_of(n)]
-        seen = set()
-        while stack:
-            value = stack.pop()
-            producer = self._graph.producer[value]
-            if value not in seen and (is_cast(producer) or is_marker(producer, aten.add.Tensor, total)):
-                for use in producer.uses:
-                    stack.append(use.value)
-                    yield from [use.value] if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize else []
-            seen.add(value)
+
+@once_per_graph
+def _narrow_gradients(graph: Graph) -> frozenset[Value]:
+    """The 16-bit values that become parameters' gradients by casts and sums alone."""
+    stack = [node.uses[0].value for node in graph.nodes if node.role is Role.GRADIENT and graph.parameter_of(node)]
+    seen, found = set(), set()
+    while stack:
+        producer = graph.producer[value := stack.pop()]
+        if value not in seen and (is_cast(producer) or is_marker(producer, aten.add.Tensor, total)):
+            stack += [use.value for use in producer.uses]
+            found.update(use.value for use in producer.uses if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize)
+        seen.add(value)
+    return frozenset(found)
 
 
 def _multiplies(node: Node) -> bool:

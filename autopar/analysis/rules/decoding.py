@@ -8,10 +8,11 @@ from torch import Tensor
 from autopar.analysis.rules.rule import Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
-from autopar.ir.graph import Call, Graph, Value
+from autopar.ir.graph import Call, Graph, Value, once_per_graph
 from autopar.ops.decoding import appended
 
 
+@once_per_graph
 def caches(graph: Graph) -> frozenset[Value]:
     return frozenset(node.uses[0].value for node in graph.nodes if node.call and node.call.op is appended)
 
