@@ -43,8 +43,8 @@ def flops(call: Call) -> int:
     call = call.at(hint)
     if own is not None:
         return own(call)
-    args, kwargs = call.bind([_meta(type) for type in call.operands])
-    returns = dict(zip(call.returned, map(_meta, call.results), strict=True))
+    args, kwargs = call.bind([type.on_meta() for type in call.operands])
+    returns = dict(zip(call.returned, map(TensorType.on_meta, call.results), strict=True))
     value = (
         returns[0]
         if len(returns) == 1 and call.op != aten.convolution_backward.default
@@ -266,11 +266,7 @@ def _unfused(call: Call) -> tuple[float, int]:
                 moved.append(sum(x.nbytes for x in (*args, result) if isinstance(x, torch.Tensor)))
             return result
 
-    operands = call.bind([_meta(type) for type in call.operands])[0]
+    operands = call.bind([type.on_meta() for type in call.operands])[0]
     with _torch.clean_slate(), Count():
         ops.DEFINITIONS[call.op](*operands)
     return sum(moved) / max(1, sum(type.nbytes for type in (*call.operands, *call.results))), len(moved)
-
-
-def _meta(type: TensorType) -> torch.Tensor:
-    return torch.empty(type.shape, dtype=type.dtype, device="meta")

@@ -14,7 +14,7 @@ import torch
 
 from autopar import _torch
 from autopar.analysis.rules import operator_of
-from autopar.ir.graph import Call, Graph, Node, Role, Slot, Value, map_leaves
+from autopar.ir.graph import Call, Graph, Node, Role, Slot, Value, leaves
 from autopar.ir.sizes import surely
 from autopar.ops import host
 
@@ -123,9 +123,7 @@ def _of_argument(argument: Any, operands: Sequence[_Dependence]) -> list[_Depend
             return operands[item.index]
         return ZERO if item is None or (type(item) in (int, float, bool) and item == 0) else CONSTANT
 
-    leaves: list[Any] = []
-    map_leaves(argument, leaves.append)
-    return list(map(of_leaf, leaves))
+    return list(map(of_leaf, leaves(argument)))
 
 
 def _sum(terms: Iterable[_Dependence]) -> _Dependence:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.frontend.origin import Origin, origin
-from autopar.ir.graph import map_leaves
+from autopar.ir.graph import leaves
 from autopar.ops.pure import pure_form, written_by
 
 
@@ -107,6 +107,4 @@ def targets(node: fx.Node) -> list[fx.Node]:
 
 def storages(node: fx.Node) -> set[int]:
     """The ids of the storages of a node's results."""
-    leaves: list[object] = []
-    map_leaves(node.meta.get("val"), leaves.append)
-    return {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
+    return {_torch.storage_id(x) for x in leaves(node.meta.get("val")) if isinstance(x, Tensor)}

@@ -38,6 +38,9 @@ class TensorType:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
     def at(self, lengths: Callable[[Any], Any]) -> "TensorType":
         return TensorType(tuple(map(lengths, self.shape)), self.dtype)
 
@@ -62,6 +65,13 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(item, function) for key, item in tree.items()}
     return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Everything inside an operator's nested arguments."""
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return found
 
 
 @dataclass(frozen=True)
@@ -185,9 +195,7 @@ class Node:
     def constants(self) -> list[Any]:
         """The arguments of its call and of its views, flat."""
         calls = [call for call in (self.call, *(view for use in self.uses for view in use.views)) if call]
-        leaves: list[Any] = []
-        map_leaves([(call.args, call.kwargs) for call in calls], leaves.append)
-        return leaves
+        return leaves([(call.args, call.kwargs) for call in calls])
 
 
 @dataclass(frozen=True, eq=False)

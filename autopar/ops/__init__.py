@@ -21,31 +21,3 @@ from autopar.ops.layers import (
 )
 from autopar.ops.live import live_mm, live_outer, live_outer_, seen_tokens
 from autopar.ops.markers import tangent, uniform
-
-__all__ = [
-    "DEFINITIONS",
-    "attention",
-    "attention_backward",
-    "ctc",
-    "gated",
-    "gated_backward",
-    "general_attention",
-    "general_attention_backward",
-    "grouped_mm",
-    "grouped_outer",
-    "live_mm",
-    "live_outer",
-    "live_outer_",
-    "logits_gradient",
-    "rms_norm",
-    "rms_norm_backward",
-    "rotary",
-    "rotary_backward",
-    "routed_experts",
-    "routed_experts_backward",
-    "seen_tokens",
-    "sum_exp",
-    "tangent",
-    "top_logit",
-    "uniform",
-]

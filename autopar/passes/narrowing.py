@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import _torch, ops
 from autopar.analysis.rules import Part, Piece, rule_of
-from autopar.ir.graph import Call, Slot, TensorType, map_leaves
+from autopar.ir.graph import Call, Slot, TensorType, leaves, map_leaves
 from autopar.ir.layout import Placement, Shard, Window
 from autopar.ir.sizes import settled
 
@@ -75,7 +75,7 @@ class _Spy(TorchFunctionMode):
         super().__init__()
         self.call = call
         with _torch.clean_slate():
-            self.operands, results = (list(map(_meta, side)) for side in (call.operands, call.results))
+            self.operands, results = (list(map(TensorType.on_meta, side)) for side in (call.operands, call.results))
         self.result: Any = results[0] if call.returned == (0,) else tuple(results)
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,18 +84,8 @@ class _Spy(TorchFunctionMode):
         if function is not self.call.op:
             return function(*args, **kwargs or {})
         slots = {id(x): Slot(index) for index, x in enumerate(self.operands)}
-        if not slots.keys() >= {id(x) for x in _leaves((args, kwargs)) if isinstance(x, Tensor)}:
+        if not slots.keys() >= {id(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)}:
             raise _Positional
         given = map_leaves(args, lambda x: slots[id(x)] if isinstance(x, Tensor) else settled(x))
         self.call = replace(self.call, args=[*given, *self.call.args[len(given) :]])
         return self.result
-
-
-def _leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(tree, found.append)
-    return found
-
-
-def _meta(type: TensorType) -> Tensor:
-    return torch.empty(type.shape, dtype=type.dtype, device="meta")

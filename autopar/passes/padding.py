@@ -24,7 +24,7 @@ from autopar import _torch, ops
 from autopar.analysis.rules import operator_of
 from autopar.analysis.rules.pointwise import pointwise
 from autopar.frontend.origin import origin
-from autopar.ir.graph import map_leaves
+from autopar.ir.graph import leaves
 from autopar.ir.sizes import is_symbolic
 
 HIDDEN = -1e4
@@ -259,9 +259,7 @@ class _Proof:
         return (dim := self._dim(node)) is not None and _size(node, dim) == self._slots
 
     def _has_count(self, argument: Any) -> bool:
-        leaves: list[Any] = []
-        map_leaves(argument, leaves.append)
-        return any(self._mentions(x.meta.get("val") if isinstance(x, fx.Node) else x) for x in leaves)
+        return any(self._mentions(x.meta.get("val") if isinstance(x, fx.Node) else x) for x in leaves(argument))
 
     def _depends(self, node: fx.Node) -> bool:
         return self._dim(node) is not None or self._has_count(node)

@@ -33,17 +33,17 @@ def addmm(_call: Call, bias: TensorType, *_: Any, **__: Any) -> str:
     return f"+{'m n' if bias.ndim == 2 else 'n'}, m k, k n -> m n"
 
 
-def _live_flops(call: Call) -> int:
-    """As if every token were live."""
-    return 2 * math.prod(call.named["a"].shape) * call.results[0].shape[-1]
+def matmul_flops(call: Call) -> int:
+    """The FLOPs of a product whose left factor is the argument `a` or `x`, with every row counted."""
+    return 2 * math.prod((call.named.get("a") or call.named["x"]).shape) * call.results[0].shape[-1]
 
 
-@register_rule(ops.live_mm, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=_live_flops)
+@register_rule(ops.live_mm, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=matmul_flops)
 def live_mm(*_: Any) -> str:
     return "+n, m k, k n, m -> m n"
 
 
-@register_rule(ops.live_outer, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=_live_flops)
+@register_rule(ops.live_outer, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=matmul_flops)
 def live_outer(*_: Any) -> str:
     return "m k, k n, k -> m n"
 
@@ -54,11 +54,7 @@ def seen_tokens(_call: Call, _live: TensorType, queries: TensorType | None, keys
     return f"b, {first}, {second} -> b"
 
 
-def _grouped_flops(call: Call) -> int:
-    return 2 * math.prod(call.operands[0].shape) * call.results[0].shape[-1]
-
-
-@register_rule(ops.grouped_mm, ops.grouped_outer, flops=_grouped_flops)
+@register_rule(ops.grouped_mm, ops.grouped_outer, flops=matmul_flops)
 def grouped(call: Call, *_: Any) -> Rule:
     def local(piece: Piece, x: Tensor, y: Tensor, ends: Tensor) -> Any:
         if piece.operands[0].is_split(0):

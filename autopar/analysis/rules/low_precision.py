@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autopar.analysis.rules.layers import matmul_flops
 from autopar.analysis.rules.rule import Bottleneck, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import describe, register_rule
@@ -26,10 +27,6 @@ def unpack(call: Call, x: TensorType, *_: Any) -> Rule:
     return signature(call, "... block _ -> ... (block _)", sizes={"block": x.shape[-2]})
 
 
-def _flops(call: Call) -> int:
-    return 2 * math.prod(call.named["a"].shape) * call.results[0].shape[-1]
-
-
 def _linear(call: Call, _bias: Any, _a: TensorType, weight: TensorType, transposed: bool, *_: Any) -> Rule:
     text = "+n, m (k _), n k _ -> m n" if transposed else "+(n _), m k, k n _ -> m (n _)"
     return signature(call, text, sizes={"k" if transposed else "n": weight.shape[1]})
@@ -39,7 +36,7 @@ def _expanded(_device: str, _result: Tensor, /, a: Tensor, weight: Tensor, forma
     return math.prod(packing.FORMATS[format].dense_shape(weight.shape)) * a.itemsize + 24 * packing.AT_ONCE
 
 
-register_rule(packing.packed_mm, flops=_flops, scratch=_expanded)(_linear)
+register_rule(packing.packed_mm, flops=matmul_flops, scratch=_expanded)(_linear)
 
 
 def _casting(call: Call) -> int:
@@ -47,7 +44,7 @@ def _casting(call: Call) -> int:
     return 2 * sum(math.prod(type.shape) for type in call.operands)
 
 
-_MATMUL = {"flops": _flops, "shuffled": _casting, "bottleneck": Bottleneck.FLOAT8, "effort": lambda _: (1, 4)}
+_MATMUL = {"flops": matmul_flops, "shuffled": _casting, "bottleneck": Bottleneck.FLOAT8, "effort": lambda _: (1, 4)}
 
 register_rule(float8.float8_linear, **_MATMUL)(_linear)
 

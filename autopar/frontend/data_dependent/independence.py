@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.graph import map_leaves
+from autopar.ir.graph import leaves
 
 _RESHAPES = frozenset("view _unsafe_view reshape _reshape_alias squeeze unsqueeze squeeze_ unsqueeze_".split())
 _FILLS = frozenset(
@@ -123,9 +123,7 @@ class Follower(_torch.TorchDispatchMode):
 
 
 def _tensors(item: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-    map_leaves(item, leaves.append)
-    return [x for x in leaves if isinstance(x, Tensor)]
+    return [x for x in leaves(item) if isinstance(x, Tensor)]
 
 
 def _is_number(item: Any) -> bool:
