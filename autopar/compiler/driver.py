@@ -128,13 +128,16 @@ class Compiler:
         return Plan.from_json(self.world.from_first(lambda: solve().to_json()))
 
     def _find_hardware(self, call: ModelCall) -> Hardware:
-        """The stated hardware, or the measured. On GPUs, the default cap is held to what the fullest one has free."""
+        """The stated hardware, or the measured. On GPUs, the default cap and the host's memory are held to what is free."""
         if self._hardware is None:
             self._hardware = self._as_planned(self.settings.hardware or quick_profile(self.world))
             if self.world.device.type == "cuda" and not self.settings.options.memory:
                 counted = gpus.bytes_with_gradients([*call.state.tensors, *call.example.tensors])
                 available = gpus.available_bytes(self.world.device, counted)
                 self._hardware = gpus.within(self._hardware, min(self.world.gather(available)))
+            if self.world.device.type == "cuda" and not self.settings.options.offload_to:
+                free = self.world.gather(gpus.available_host_bytes(self.tier.pool.size if "tier" in vars(self) else 0))
+                self._hardware = replace(self._hardware, host_memory=min(self._hardware.host_memory, *free))
         return self._hardware
 
     def _as_planned(self, hardware: Hardware) -> Hardware:

@@ -1,14 +1,16 @@
-"""Which GPU a rank uses, and how much of its memory is there to plan with."""
+"""Which GPU a rank uses, and how much of its memory and its host's is there to plan with."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+import psutil
 import torch
 from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.hardware import Hardware, fragmentation
+from autopar.ir.node import local_ranks
 
 GRAIN = 2**29
 """What others hold is rounded up to this many bytes, so that small changes in it do not change the plan."""
@@ -39,6 +41,16 @@ def available_bytes(device: torch.device, own: int) -> int:
     taken = max(0, total - free - cached - own)
     rest = total - -(-taken // GRAIN) * GRAIN
     return rest - LIBRARIES - fragmentation(rest)
+
+
+def available_host_bytes(own: int) -> int:
+    """What one rank can count on of the host's memory, if `own` bytes there are its offloaded tensors already.
+
+    A tenth is left to the script. The rest is rounded down to four binary digits, so that plans repeat.
+    """
+    share = max(1, (psutil.virtual_memory().available // local_ranks() + own) * 9 // 10)
+    dropped = max(0, share.bit_length() - 4)
+    return share >> dropped << dropped
 
 
 def bytes_with_gradients(tensors: Sequence[Tensor]) -> int:
