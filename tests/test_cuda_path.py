@@ -13,7 +13,7 @@ from torch import nn
 import autopar
 import autopar_kernels as kernels
 from autopar import ops
-from autopar.distributed import gpus as cards
+from autopar.distributed import gpus
 from autopar.frontend.lowerings.autocast import Policy, policy_of
 from autopar.ir.hardware import PRESETS, as_configured
 from autopar.ops import buckets, matmuls
@@ -142,10 +142,21 @@ def test_the_default_cap_leaves_out_what_others_hold():
     gib, h100 = 2**30, PRESETS["h100"]
     figures = {"mem_get_info": (18 * gib, 80 * gib), "memory_reserved": 2 * gib, "memory_allocated": 2 * gib}
     with mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=x) for name, x in figures.items()}):
-        fixed = cards.available_bytes(torch.device("cuda"), own=2 * gib)
+        fixed = gpus.available_bytes(torch.device("cuda"), own=2 * gib)
         with mock.patch.dict(os.environ, PYTORCH_ALLOC_CONF="expandable_segments:True"):
-            assert 17 * gib < fixed < cards.available_bytes(torch.device("cuda"), own=2 * gib) < 20 * gib
-    assert h100.memory - cards.within(h100, fixed).reserve == fixed
+            assert 17 * gib < fixed < gpus.available_bytes(torch.device("cuda"), own=2 * gib) < 20 * gib
+    assert h100.memory - gpus.within(h100, fixed).reserve == fixed
+
+
+def test_a_rank_counts_on_its_share_of_the_hosts_free_memory(monkeypatch):
+    gib = 2**30
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+
+    def share(free, own=0):
+        with mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=free)):
+            return gpus.available_host_bytes(own)
+
+    assert share(400 * gib) == share(401 * gib) == share(320 * gib, own=20 * gib) == 88 * gib
 
 
 def test_the_cost_model_follows_tf32():

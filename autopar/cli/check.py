@@ -27,7 +27,7 @@ from autopar.runtime.parameters.loading import materialize
 TOLERANCE = 1e-3
 BUFFER_FLOOR = 1e-3
 """A buffer may be zero but for rounding, as the running mean of what an earlier norm has centred is."""
-_PACKAGES = ("torch", "triton", "pulp", "highspy", "safetensors", "transformers")
+_PACKAGES = ("torch", "triton", "highspy", "safetensors", "transformers")
 
 
 def installation(world: World) -> Iterator[str]:

@@ -128,7 +128,7 @@ class Compiler:
         return Plan.from_json(self.world.from_first(lambda: solve().to_json()))
 
     def _find_hardware(self, call: ModelCall) -> Hardware:
-        """The stated hardware, or the measured. On GPUs, the default cap and the host's memory are held to what is free."""
+        """The stated hardware, or the measured. On GPUs, its memory and the host's are held to what is free."""
         if self._hardware is None:
             self._hardware = self._as_planned(self.settings.hardware or quick_profile(self.world))
             if self.world.device.type == "cuda" and not self.settings.options.memory:

@@ -1,5 +1,6 @@
 """The candidates: each is all that the integer program takes as given. The options only filter them."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ class _Space:
         self._options, self._rows = constraints.options, traced.splitter.rows
         self._stages, self._microbatches = _fixed_stages(constraints), self._fixed_microbatches()
         """None where the planner chooses."""
-        committed = constraints.committed
+        self._meshes, committed = functools.cache(self._find_meshes), constraints.committed
         self._schedule = committed.schedule if committed and committed.stages > 1 else self._options.schedule
 
     def regular(self) -> Iterator[Candidate]:
@@ -107,7 +108,7 @@ class _Space:
             return [1, *counts]
         return counts or [devices]
 
-    def _meshes(self, stages: int, hardware: Hardware) -> list[Mesh]:
+    def _find_meshes(self, stages: int, hardware: Hardware) -> list[Mesh]:
         """The shapes to try for one stage, the most promising first."""
         given, storage = self._constraints.mesh, self._constraints.storage
         mesh = given // stages if isinstance(given, int) else of_a_stage(given, stages)

@@ -39,11 +39,15 @@ def by_node(devices: int, hardware: Hardware) -> Mesh:
 
 def promising(matmuls: Matmuls, devices: int, hardware: Hardware, is_allowed: Callable[[Mesh], bool]) -> list[Mesh]:
     """The best by the estimate, then the two usual shapes unless they are hopeless."""
-    candidates = filter(is_allowed, shapes(devices))
-    estimates = {shape: matmul_seconds(matmuls, shape, hardware) * FURTHER_AXIS ** len(shape) for shape in candidates}
-    best = sorted(estimates, key=estimates.__getitem__)[:1]
-    usual = (shape for shape in (by_node(devices, hardware), (devices,)) if shape in estimates)
-    return list(dict.fromkeys([*best, *(s for s in usual if estimates[s] <= HOPELESS * estimates[best[0]])]))
+    allowed = list(filter(is_allowed, shapes(devices)))
+    usual = [shape for shape in (by_node(devices, hardware), (devices,)) if shape in allowed]
+    estimates: dict[Mesh, float] = {}
+    for shape in dict.fromkeys([*usual, *allowed]):
+        charge = FURTHER_AXIS ** len(shape)
+        limit = math.inf if shape in usual else min(estimates.values(), default=math.inf) / charge
+        estimates[shape] = matmul_seconds(matmuls, shape, hardware, limit) * charge
+    best = sorted(allowed, key=estimates.__getitem__)[:1]
+    return list(dict.fromkeys([*best, *(x for x in usual if estimates[x] <= HOPELESS * estimates[best[0]])]))
 
 
 def matmuls_of(graph: Graph, counts: Mapping[Node, int]) -> Matmuls:
@@ -58,14 +62,33 @@ def matmuls_of(graph: Graph, counts: Mapping[Node, int]) -> Matmuls:
     return found
 
 
-def matmul_seconds(matmuls: Matmuls, mesh: Mesh, hardware: Hardware) -> float:
-    """Each node takes its own best strategy, and pays for sending each tensor that an axis does not shard."""
-    total = 0.0
-    for (call, are_weights), count in matmuls.items():
-        factors = [None, *(factor for factor in rule_of(call).factors if factor.size)]
-        options = (splits for splits in product(factors, repeat=len(mesh)) if _divides(call, splits, mesh))
-        total += count * min(_seconds(call, are_weights, splits, mesh, hardware) for splits in options)
+def matmul_seconds(matmuls: Matmuls, mesh: Mesh, hardware: Hardware, limit: float = math.inf) -> float:
+    """The matmuls' time if each takes its own best strategy, and pays for sending what an axis does not shard.
+
+    It is infinite as soon as it is sure to pass `limit`.
+    """
+    ideal = {key: _alone(key[0], hardware) / math.prod(mesh) for key in matmuls}
+    total = sum(count * ideal[key] for key, count in matmuls.items())
+    for key in sorted(matmuls, key=lambda key: -matmuls[key] * ideal[key]):
+        total += matmuls[key] * (_least_seconds(*key, mesh, hardware) - ideal[key])
+        if total > limit * (1 + 1e-9):
+            return math.inf
     return total
+
+
+def _alone(call: Call, hardware: Hardware) -> float:
+    return flops(call) / hardware.matmul_rate(call.operands[0].dtype)
+
+
+def _least_seconds(call: Call, are_weights: tuple[bool, ...], mesh: Mesh, hardware: Hardware) -> float:
+    """Over all ways to give each axis a factor, or none. The cheap tests come first."""
+    least, alone, factors = math.inf, _alone(call, hardware), rule_of(call).factors
+    for splits in product(*([*(x for x in factors if x.size and x.size % size == 0), None] for size in mesh)):
+        if alone / math.prod(size for size, factor in zip(mesh, splits, strict=True) if factor) < least:
+            seconds = _seconds(call, are_weights, splits, mesh, hardware)
+            if seconds < least and _divides(call, splits, mesh):
+                least = seconds
+    return least
 
 
 def _divides(call: Call, splits: tuple[Factor | None, ...], mesh: Mesh) -> bool:
@@ -83,7 +106,7 @@ def _seconds(
     call: Call, are_weights: tuple[bool, ...], splits: tuple[Factor | None, ...], mesh: Mesh, hardware: Hardware
 ) -> float:
     active = [(axis, factor) for axis, factor in enumerate(splits) if factor]
-    compute = flops(call) / hardware.matmul_rate(call.operands[0].dtype) / math.prod(mesh[axis] for axis, _ in active)
+    compute = _alone(call, hardware) / math.prod(mesh[axis] for axis, _ in active)
     sends = operator_of(call.op).traffic
     traffic = sends(call, [factor.name if factor else None for factor in splits], mesh) if sends else ()
     exposed, hideable = sum(all_to_all_seconds(each, mesh, hardware) for each in traffic), 0.0

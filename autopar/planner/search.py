@@ -48,10 +48,11 @@ OUT_OF_REACH = 1.25
 """If the integer program counts this many times the cap, the simulation will not find less than the cap."""
 MAY_FIT_FREELY = 1.5
 """The plan without a cap is simulated only if its estimated peak is below this many times the cap."""
-RELAXED_NODES, LEAST_RELAXED, MOST_RELAXED = 1500, 6, 24
-"""How many candidates are relaxed: as many as have this many distinct nodes in all, within these two limits."""
-RELAXED_PER_FIT = 3
-"""Once there is a plan, one more candidate is fitted for this many that may be relaxed."""
+EFFORT, LEAST_SIZE = 3000, 125
+"""Candidates are relaxed until their sizes add up to this. A size is the distinct nodes, for each integer program of
+the first round, and at least the second number."""
+FITS = 1200, 2, 8
+"""Once there is a plan, this over the distinct nodes is how many more are fitted, within these two limits."""
 ENOUGH = "skipped: enough candidates were solved"
 
 
@@ -75,7 +76,7 @@ def search(
         describe(best),
         candidates=state.entries(),
         unsplit=state.unsplit,
-        baselines=baselines(best) if compares else (),
+        baselines=baselines(best, state.fitter) if compares else (),
     )
 
 
@@ -117,8 +118,8 @@ class _Search:
             for each in candidates(traced, constraints, workload)
             if not (strategies and (each.is_split or each.strategy != "auto"))
         ]
-        self._relaxations_left = min(MOST_RELAXED, max(LEAST_RELAXED, RELAXED_NODES // len(alone.blocks.count)))
-        self._fits_left = 1 + self._relaxations_left // RELAXED_PER_FIT
+        self._nodes, self._effort_left = len(alone.blocks.count), EFFORT
+        self._fits_left = min(FITS[2], max(FITS[1], FITS[0] // self._nodes))
         self._simulator = functools.cache(functools.partial(simulator_for, constraints))
         self._fitters: dict[Candidate, Fitter] = {}
         self._corrections: dict[Family, dict[int, float]] = {}
@@ -171,7 +172,7 @@ class _Search:
     def _work_on(self, trial: Trial) -> None:
         candidate = trial.candidate
         try:
-            is_new, fitter = _problem_of(candidate) not in self._fitters, self._fitter(candidate)
+            is_new, fitter = _problem_of(candidate) not in self._fitters, self.fitter(candidate)
         except CannotSplit as error:
             self.unsplit, trial.outcome = str(error), f"skipped: {error}"
             return
@@ -184,7 +185,7 @@ class _Search:
         elif trial.relaxed is None:
             log.info("solving for %s", self._entry(trial))
             if is_new:
-                self._relaxations_left -= 1
+                self._effort_left -= self._size(candidate)
             self._relax(trial, fitter, to_beat)
         else:
             log.info("fitting %s into %s", self._entry(trial), show_bytes(self._cap))
@@ -252,7 +253,14 @@ class _Search:
             least = max(least, estimator.state(candidate) + beside * estimator.activation_share(candidate))
         if least > self._cap:
             return f"skipped: it needs about {show_bytes(least)}"
-        return "" if self._relaxations_left or is_started else ENOUGH
+        is_first = candidate.stages == 1 and all(each.stages > 1 for each in self._fitters)
+        return (
+            "" if is_started or is_first or self._size(candidate) <= self._effort_left or not self._fitters else ENOUGH
+        )
+
+    def _size(self, candidate: Candidate) -> int:
+        programs = max(1, 2 * sum(size > 1 for size in candidate.mesh) - 1)
+        return max(LEAST_SIZE, self._nodes * programs)
 
     def _note_too_large(self, candidate: Candidate, peak: float) -> None:
         if not candidate.is_smallest:
@@ -268,7 +276,8 @@ class _Search:
             return MOVING_STATE
         return HANDICAPS[sum([candidate.is_split, candidate.offloads])]
 
-    def _fitter(self, candidate: Candidate) -> Fitter:
+    def fitter(self, candidate: Candidate) -> Fitter:
+        """Raises CannotSplit if the step cannot have the candidate's microbatches or stages."""
         key = _problem_of(candidate)
         if key not in self._fitters:
             evaluator = Evaluator.of(self._traced, self._constraints, key, self._simulator(key.mesh))

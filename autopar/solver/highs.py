@@ -1,4 +1,4 @@
-"""Stating a model in PuLP and solving it with HiGHS.
+"""Solving a model with HiGHS.
 
 Without its memory rows, a sharding problem has an integral relaxation that solves in a fraction of a second. With
 them, even the relaxation can take minutes. So a large model is narrowed down first:
@@ -15,7 +15,6 @@ from typing import Any
 
 import highspy
 import numpy as np
-import pulp
 
 from autopar.errors import PlanError
 
@@ -134,24 +133,25 @@ def _bound(highs: Any, variables: Any, lower: Any, upper: Any) -> None:
 
 
 def _state(statement: Statement, objective: Mapping[int, float]) -> Any:
-    problem = pulp.LpProblem("autopar", pulp.LpMinimize)
-    variables = [
-        problem.add_variable(f"x{i:07}", 0, 1 if binary else None, pulp.LpInteger if binary else pulp.LpContinuous)
-        for i, binary in enumerate(statement.binary)
+    """A solver that holds the model. It goes in as arrays: a modelling library took a third of a large solve."""
+    rows = [
+        {i: weight for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9}
+        for terms, _ in statement.rows
     ]
-    expression = getattr(pulp.LpAffineExpression, "from_list", pulp.LpAffineExpression)  # PuLP 4, or 3
-    # Every variable is in the objective, so that columns and variables line up.
-    problem += expression([(variable, objective.get(i) or 1e-9) for i, variable in enumerate(variables)])
-    for terms, is_equality in statement.rows:
-        left = expression(
-            [(variables[i], weight) for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9]
-        )
-        right = -terms.get(CONSTANT, 0.0)
-        problem += left == right if is_equality else left <= right
-    solver = pulp.HiGHS(msg=False, threads=1)
-    if hasattr(solver, "createAndConfigureSolver"):  # PuLP 3
-        solver.createAndConfigureSolver(problem)
-    solver.buildSolverModel(problem)
-    assert (problem.solverModel.getNumCol(), problem.solverModel.getNumRow()) == (len(variables), len(statement.rows))
-    problem.solverModel.changeObjectiveOffset(objective.get(CONSTANT, 0.0))
-    return problem.solverModel
+    kinds, binary = highspy.HighsVarType, statement.binary
+    model = highspy.HighsLp()
+    model.num_col_, model.num_row_, model.offset_ = len(binary), len(rows), objective.get(CONSTANT, 0.0)
+    model.col_cost_ = np.array([objective.get(i) or 1e-9 for i in range(len(binary))])  # what is free stays at zero
+    model.col_lower_, model.col_upper_ = np.zeros(len(binary)), np.where(binary, 1, np.inf)
+    model.integrality_ = [kinds.kInteger if is_binary else kinds.kContinuous for is_binary in binary]
+    model.row_upper_ = limits = np.array([-terms.get(CONSTANT, 0.0) for terms, _ in statement.rows])
+    model.row_lower_ = np.where([is_equality for _, is_equality in statement.rows], limits, -np.inf)
+    model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
+    model.a_matrix_.start_ = np.cumsum([0, *map(len, rows)])
+    model.a_matrix_.index_ = [i for row in rows for i in row]
+    model.a_matrix_.value_ = [weight for row in rows for weight in row.values()]
+    highs = highspy.Highs()
+    highs.setOptionValue("output_flag", False)
+    highs.setOptionValue("threads", 1)
+    highs.passModel(model)
+    return highs

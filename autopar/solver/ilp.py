@@ -247,19 +247,24 @@ class IntegerProgram:
             sizes, is_exchanged = [], slot in self.exchanged
             readers = (node for node in self._graph.consumers[slot] if self._graph.region_of(node) == region)
             share = max(map(self._graph.share_of, readers)) if self.problem.pipeline else 1
-            for a, b in dict.fromkeys(pair for flow in flows for pair in flow if pair[0] != pair[1]):
-                shares = [flow[a, b] for flow in flows if (a, b) in flow]
-                done = shares[0] if len(shares) == 1 else self.model.largest(shares)
-                seconds = self._converting(slot, a, b, is_exchanged)
+            pairs: dict[tuple[Layout, Layout], list[Linear]] = defaultdict(list)
+            for flow in flows:
+                for pair, part in flow.items():
+                    pairs[pair].append(part)
+            travelling = self._reducing if is_gradient(self._graph, slot) else self._gathering
+            for (a, b), parts in pairs.items():
+                if a == b:
+                    continue
+                done = parts[0] if len(parts) == 1 else self.model.largest(parts)
+                seconds = done * (self._converting(slot, a, b, is_exchanged) * count * share)
                 if is_exchanged and share == 1:
-                    (self._reducing if is_gradient(self._graph, slot) else self._gathering)[phase].append(
-                        done * (seconds * count)
-                    )
+                    travelling[phase].append(seconds)
                 elif self._overlap and phase != region and P in a and share == 1:
-                    self._summing[phase].append(done * (seconds * count))
+                    self._summing[phase].append(seconds)
                 else:
-                    self._times.append(done * (seconds * count * share))
-                self._penalties.append(done * self._restrictions.forbids(slot, a, b))
+                    self._times.append(seconds)
+                if self._restrictions.forbids(slot, a, b):
+                    self._penalties.append(done)
                 sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
             return total(sizes)
 
@@ -269,6 +274,8 @@ class IntegerProgram:
     def _converting(self, value: Value, source: Layout, target: Layout, is_exchanged: bool) -> float:
         """For each backward pass."""
         blank, costs, graph = self.problem.blank, self._costs, self._graph
+        if not (blank.compression or blank.accumulates):
+            return costs.conversion(value.type, source, target, is_exchanged)
         compression = blank.compression if blank.compression and is_compressible(graph, value) else None
         if not (blank.accumulates and is_gradient(graph, value)):
             return costs.conversion(value.type, source, target, is_exchanged, compression)

@@ -15,7 +15,10 @@ class Linear:
         return total((self, other))
 
     def __sub__(self, other: "Linear") -> "Linear":
-        return total((self, other * -1))
+        terms = dict(self.terms)
+        for variable, weight in other.terms.items():
+            terms[variable] = terms.get(variable, 0.0) - weight
+        return Linear(terms)
 
     def __mul__(self, scale: float) -> "Linear":
         return Linear({variable: weight * scale for variable, weight in self.terms.items()} if scale else {})

@@ -116,7 +116,7 @@ class Restrictions:
 def _narrow_gradients(graph: Graph) -> frozenset[Value]:
     """The 16-bit values that become parameters' gradients by casts and sums alone."""
     stack = [node.uses[0].value for node in graph.nodes if node.role is Role.GRADIENT and graph.parameter_of(node)]
-    seen, found = set(), set()
+    seen, found = set[Value](), set[Value]()
     while stack:
         producer = graph.producer[value := stack.pop()]
         if value not in seen and (is_cast(producer) or is_marker(producer, aten.add.Tensor, total)):
