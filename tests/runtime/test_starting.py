@@ -189,3 +189,31 @@ def keeps_an_old_list():
 
 def test_parameters_taken_before_compile_lead_to_the_new_ones(two):
     two.run(keeps_an_old_list)
+
+
+def dcgan_init(module):
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight.data, 0, 0.02)
+
+
+def applied():
+    return nn.Sequential(nn.Linear(4, 4)).apply(dcgan_init)
+
+
+def with_identity():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].weight = nn.Parameter(torch.eye(4))
+    return model
+
+
+@pytest.mark.parametrize("build", [applied, with_identity])
+def test_what_the_script_initializes_and_the_meta_device_forgets_is_refused(build):
+    model = on_meta(build)
+    with pytest.raises(autopar.UsageError, match=r"the script uses `.data` at .*test_starting.py"):
+        autopar.compile(model, **OPTIONS)
+
+
+def test_the_script_may_initialize_through_data_after_compiling():
+    model = autopar.compile(on_meta(lambda: nn.Sequential(nn.Linear(64, 64))), **OPTIONS)
+    model.apply(dcgan_init)
+    assert whole(model[0].weight).std().item() == pytest.approx(0.02, rel=0.1)

@@ -18,7 +18,7 @@ from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.aliases import aliases_in
-from autopar.runtime.parameters.constructors import writes_through_data
+from autopar.runtime.parameters.constructors import forgotten_in_constructor, forgotten_in_script
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
@@ -125,11 +125,10 @@ def _initialized(
     for name, module in model.named_modules():
         own = chain(module.named_parameters(), module.named_buffers())
         names = {path.rpartition(".")[2] for path, x in own if id(x) in lacking and id(x) not in by_contract}
-        if names and (where := writes_through_data(module, names)):
-            raise UsageError(
-                f"the construction of {name or 'the model'} uses `.data` at {where}, which the meta device forgets."
-                " Move that initialization into `reset_parameters`, or build the tensors on a real device."
-            )
+        if names and (where := forgotten_in_constructor(module, names)):
+            raise _forgotten(f"the construction of {name or 'the model'}", where)
+    names = {path.rpartition(".")[2] for path, x in model.named_parameters() if id(x) in lacking}
+    in_script = forgotten_in_script(model, names) if names else None
     mode = OneAtATime(state.tensors, layouts, world, tier)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
     homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
@@ -147,6 +146,8 @@ def _initialized(
                 f"no `_init_weights` or `reset_parameters` gives a value to {_some(missing)}. Add one that does, or"
                 " build those tensors on a real device."
             )
+        if in_script:
+            raise _forgotten("the script", in_script)
         own = {index: x for index, x in now.items() if id(state.tensors[index]) not in by_contract}
         if partly := [state.names[index] for index, x in own.items() if not mode.has_repeated(state.tensors[index], x)]:
             raise UsageError(
@@ -162,6 +163,13 @@ def _initialized(
         for table, key, tensor in places:
             table[key] = tensor
         state.replace(state.tensors)
+
+
+def _forgotten(who: str, where: str) -> UsageError:
+    return UsageError(
+        f"{who} uses `.data` at {where}, or sets a new `Parameter` there. The meta device forgets both. Move that"
+        " initialization into `reset_parameters` or after `compile`, or build the tensors on a real device."
+    )
 
 
 def _owns(module: nn.Module, tensors: set[int]) -> bool:
