@@ -1,5 +1,6 @@
 """The module that `compile` returns: the model itself, but for `forward`."""
 
+import abc
 import copy
 import functools
 import types
@@ -36,6 +37,33 @@ class Integration(NamedTuple):
     """Runs one call of `forward`."""
     methods: Callable[[Runner, Callable[..., Any]], Mapping[str, Any]]
     """Gives the methods to override, from the runner and the compiled `forward`."""
+
+
+class _StandIn(abc.ABCMeta):
+    """The type of a compiled model's class. That class is for one instance, and passes on what is done to itself.
+
+    So `type(model)(config)`, and a slice of a `Sequential`, are plain models that do not run the first one's program.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._original()(*args, **kwargs)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if "_autopar_runner" not in vars(cls) or name.startswith(("__", "_abc_")):
+            super().__setattr__(name, value)
+        else:
+            setattr(cls._original(), name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        if name in vars(cls):
+            super().__delattr__(name)
+        else:
+            delattr(cls._original(), name)
+
+    def _original(cls) -> Any:
+        if "_autopar_runner" not in vars(cls):
+            raise UsageError("a compiled model's class cannot be derived from. Derive from the original's.")
+        return cls.__bases__[-1]
 
 
 class CompiledModule(Joinable):
@@ -96,11 +124,16 @@ def wrap(runner: Runner, integration: Integration) -> nn.Module:
     kind = types.new_class(
         type(model).__name__,
         (CompiledModule, type(model)),
+        {"metaclass": _stand_in_for(type(type(model)))},
         exec_body=lambda names: names.update(attributes, __init__=type(model).__init__),
     )
     compiled: nn.Module = object.__new__(kind)
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled
+
+
+def _stand_in_for(metaclass: type) -> type:
+    return _StandIn if issubclass(_StandIn, metaclass) else type("_StandIn", (_StandIn, metaclass), {})
 
 
 def runner_of(model: object) -> Runner | None:
