@@ -75,6 +75,7 @@ from autopar._torch.subclasses import (
 from autopar._torch.tracing import (
     DATA_DEPENDENT_ERRORS,
     LOOKED_AT_VALUE,
+    base_of,
     checkpointing_ignored,
     clean_slate,
     conversions_seen,

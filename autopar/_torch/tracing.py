@@ -158,6 +158,11 @@ def fake_attributes() -> frozenset[str]:
     return frozenset((*own, *dir(FakeTensor), *FakeTensor.__annotations__))
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd takes it to be a view of, if any."""
+    return tensor._base
+
+
 def pass_for_parameter(tensor: torch.Tensor) -> None:
     """`isinstance` takes it for one from now on."""
     tensor._is_param = True  # type: ignore[attr-defined]

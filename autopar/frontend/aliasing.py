@@ -1,5 +1,8 @@
 """What a traced graph says about the memory of its inputs, which the graphs that follow no longer tell apart."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -73,6 +76,17 @@ def check_backward(graph: fx.Graph) -> None:
     for node in (node for node in graph.nodes if is_mutation(node) and origin(node).backward):
         if any(x.op == "get_attr" or storages(x) & given for x in targets(node)):
             raise Escape("its backward pass writes to a tensor that outlasts the call")
+
+
+def check_arrays(module: fx.GraphModule, arrays: Sequence[np.ndarray]) -> None:
+    """`torch.from_numpy` shares an array's memory, where a graph has a copy. So nothing may write to that."""
+    changed = written(module.graph) if arrays else set()
+    for node in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        if storages(node) & changed:
+            with _torch.clean_slate():
+                address = getattr(module, str(node.all_input_nodes[0].target)).data_ptr()
+            if any(0 <= address - array.ctypes.data < array.nbytes for array in arrays):
+                raise Escape("it writes to a NumPy array through a tensor")
 
 
 def check_rebinding(graph: fx.Graph) -> None:

@@ -116,7 +116,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lesso
         captured = trace(state)
     paths = {id(container): path for path, container in state.watch.containers.items()}
     effects = [*captured.effects, *captured.reassignments]
-    captured.effects = [replace(effect, path=paths.get(id(effect.change.container))) for effect in effects]
+    captured.effects = [effect.located(state, paths) for effect in effects]
     if shared := captured.shared_result:
         captured.shared_result = shared.mapped(lambda item: item.located(state) if isinstance(item, Held) else item)
     captured.assignments = assignments.union(map(repr, _messages(captured)))

@@ -37,6 +37,11 @@ def is_script(filename: str | None) -> bool:
     return filename is not None and is_users(filename) and "-packages" not in filename
 
 
+def is_scripts_class(kind: type) -> bool:
+    module = kind.__module__
+    return module != "builtins" and is_script(getattr(sys.modules.get(module), "__file__", "<string>"))
+
+
 @functools.cache
 def is_machinery(filename: str) -> bool:
     """Whether it is autopar's, or torch's and its algebra's."""

@@ -6,6 +6,7 @@ The bytes never leave the process.
 
 import copy
 import dataclasses
+import enum
 import inspect
 import io
 import operator
@@ -19,8 +20,22 @@ import torch
 from torch import Tensor
 
 from autopar.errors import CaptureError
+from autopar.frontend.origin import is_scripts_class
 
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, torch.Generator)
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """Stands for an object, and compares by `is`. It keeps the object alive, so that its id is not reused."""
+
+    item: Any
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.item is other.item
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class Template:
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         if not self.data:
             return tensors[0]
-        references = self.references
+        references = [item.item if type(item) is Identity else item for item in self.references]
 
         class Filler(pickle.Unpickler):
             def persistent_load(self, index: int) -> Any:
@@ -52,16 +67,20 @@ class _Splitter(pickle.Pickler):
         self._kept = (*_BY_REFERENCE, torch.SymInt, torch.SymFloat, torch.SymBool, *kept)
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.references: list[Any] = []
+        self.copied: list[Any] = []
+        """The objects of the script's own classes."""
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, Tensor):
             return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
-        if isinstance(item, self._kept) and not isinstance(item, bool):
+        if type(item) is object or (isinstance(item, self._kept) and not isinstance(item, bool)):
             self.references.append(bool(item) if isinstance(item, torch.SymBool) else item)
             return -len(self.references)
         if id(item) in self._known:
             self.references.append(self._known[id(item)])
             return -len(self.references)
+        if is_scripts_class(type(item)) and not isinstance(item, enum.Enum):
+            self.copied.append(item)
         return None
 
 
@@ -73,15 +92,26 @@ def split(
     Objects of the `kept` types go among the template's references, as functions and modules do. So does what `known`
     has for an object's id, in place of that object.
     """
+    return _split(item, kept, known or {})[:2]
+
+
+def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple[Template, list[Tensor], list[Any]]:
+    """As `split`, and also the objects of the script's classes that the template has copies of."""
     if isinstance(item, Tensor):
-        return Template(), [item]
+        return Template(), [item], []
     file = io.BytesIO()
-    splitter = _Splitter(file, kept, known or {})
+    splitter = _Splitter(file, kept, known)
     try:
         splitter.dump(item)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise CaptureError(f"a {type(item).__name__} passed to or from the model cannot be copied: {error}") from None
-    return Template(file.getvalue(), tuple(splitter.references)), [tensor for _, tensor in splitter.tensors.values()]
+    tensors = [tensor for _, tensor in splitter.tensors.values()]
+    return Template(file.getvalue(), tuple(splitter.references)), tensors, splitter.copied
+
+
+def without_tensors(items: Sequence[Any]) -> list[Any]:
+    """Those of the objects that hold no tensor."""
+    return [item for item in items if not split(item)[1]]
 
 
 @dataclass(frozen=True)
@@ -90,6 +120,8 @@ class Argument:
     keyword: bool
     template: Template
     tensors: int
+    position: int = -1
+    """If `**kwargs` takes it, its position there. The model can see that order."""
 
 
 @dataclass(frozen=True)
@@ -100,20 +132,39 @@ class Arguments:
     tensors: list[Tensor]
     repeats: tuple[tuple[int, int], ...] = ()
     """The place of each tensor that is passed again, with the place where it first was."""
+    copied: tuple[Any, ...] = ()
+    """The objects of the script's classes of which a trace would get copies."""
 
     @staticmethod
-    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
-        """`names` are those of the callee's positional parameters."""
+    def of(
+        names: Sequence[str],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_held: Callable[[Any], bool] = lambda _: False,
+    ) -> "Arguments":
+        """`names` are those of the callee's positional parameters.
+
+        An object that the model holds too, such as one of its tasks, is passed itself, as it may be compared with `is`.
+        """
         given = [(names[i] if i < len(names) else f"arg{i}", False, item) for i, item in enumerate(args)]
         given += [(name, True, kwargs[name]) for name in sorted(kwargs)]
-        parts, tensors = [], []
+        positions = {name: index for index, name in enumerate(name for name in kwargs if name not in names)}
+        parts, tensors, copied = [], [], []
         for name, keyword, item in given:
-            template, found = split(item)
-            parts.append(Argument(name, keyword, template, len(found)))
+            template, found, objects = _split(item, (), {})
+            if held := without_tensors(list(filter(is_held, objects))):
+                template, found, objects = _split(item, (), {id(x): Identity(x) for x in held})
+            parts.append(Argument(name, keyword, template, len(found), positions.get(name, -1)))
+            copied += objects
             tensors += found
         firsts: dict[int, int] = {}
         places = [(place, firsts.setdefault(id(x), place)) for place, x in enumerate(tensors)]
-        return Arguments(tuple(parts), tensors, tuple(pair for pair in places if pair[0] != pair[1]))
+        return Arguments(tuple(parts), tensors, tuple(pair for pair in places if pair[0] != pair[1]), tuple(copied))
+
+    @property
+    def references(self) -> list[Any]:
+        """The functions, modules and objects among them that a trace gets themselves."""
+        return [item for part in self.parts for item in part.template.references]
 
     def shared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Stand-ins for its tensors, with one for all the places of a tensor that is passed again."""
@@ -127,6 +178,7 @@ class Arguments:
     def fill(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
         rest = iter(tensors)
         filled = [(part, part.template.fill([next(rest) for _ in range(part.tensors)])) for part in self.parts]
+        filled.sort(key=lambda pair: pair[0].position if pair[0].keyword else -1)
         return [item for p, item in filled if not p.keyword], {p.name: item for p, item in filled if p.keyword}
 
 

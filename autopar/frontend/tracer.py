@@ -10,6 +10,7 @@ from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -33,12 +34,12 @@ from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
-from autopar.frontend.python_state.identities import Held, Passed, held_by, passed_in
+from autopar.frontend.python_state.identities import Held, Passed, check_callables, held_by, passed_in
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, Template, scalars_only, split
-from autopar.frontend.views import View, find_views
+from autopar.frontend.structure import Arguments, Identity, Template, scalars_only, split
+from autopar.frontend.views import View, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
@@ -86,7 +87,9 @@ class Capture:
     shared_result: Template | None = None
     """If the result has objects that others hold too: a template of the outputs and the result, with references."""
     effects: list[Effect] = field(default_factory=list)
-    """The last outputs are the tensors that these store, in order."""
+    """After the result's tensors, the outputs are those that these store, in order."""
+    bases: int = 0
+    """How many outputs follow those, only for others to be views of."""
     guards: list[Guard] = field(default_factory=list)
     """By handle, which is the order in which a program comes to them."""
     answers: dict[Key, Answer] = field(default_factory=dict)
@@ -122,7 +125,8 @@ class Capture:
 
     @property
     def stored(self) -> int:
-        return sum(effect.tensors for effect in self.effects)
+        """How many of the outputs, from the last, the caller does not get."""
+        return sum(effect.tensors for effect in self.effects) + self.bases
 
 
 class Updates(NamedTuple):
@@ -147,6 +151,8 @@ class Tracer:
     _plain: Plain
     _blocks: Blocks
     _interceptor: Interceptor
+    _arrays: list[np.ndarray]
+    """Those that the model can reach."""
 
     def __init__(
         self,
@@ -190,6 +196,7 @@ class Tracer:
             self._blocks.close(module)
             self._learn_from(module, before)
             self._note_aliasing(module.graph, fakes)
+            aliasing.check_arrays(module, self._arrays)
             if captured.symbols:
                 captured.symbols.simplify()
             parameters = module.graph.find_nodes(op="placeholder")[: captured.parameters]
@@ -207,6 +214,7 @@ class Tracer:
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
         with self._substituted(inputs), _undoing(before := State(self._model)), self._reader(before) as reader:
+            before.walk_passed(arguments.references)
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, reader, recorder, self.guards)
             self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
@@ -228,8 +236,12 @@ class Tracer:
                 changes = before.watch.changes()
                 outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
+                for template in (captured.result, *(x.template for x in captured.effects if not x.is_message)):
+                    check_callables(template.references if template else (), before)
                 self._keep_reassignments(changes, before, reader)
                 outputs = list(map(interceptor.own, outputs))
+            bases = shared_bases(outputs, inputs)
+            outputs, captured.bases = outputs + bases, len(bases)
             self.guards.is_open = self._messages.is_open = False
             if interceptor.has_bypassed(outputs):
                 self._ban_patterns()
@@ -245,7 +257,8 @@ class Tracer:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
             _refuse_later_changes(changes, before.watch.changes())
-        reads = reader.reads([item for part in arguments.parts for item in part.template.references])
+            self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
+        reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._lessons.counters))
         return [*outputs, *gradients]
 
@@ -276,7 +289,7 @@ class Tracer:
     def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the tensors that the effects store."""
         places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
-        old = set(map(id, before.objects.values()))
+        old = held_by(before, ())
         found = [effect_of(change, places, old) for change in changes if matters(change)]
         self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
@@ -321,7 +334,8 @@ class Tracer:
             if "grad_fn" in names and is_script(code.co_filename) and not self._lessons.bans_patterns:
                 self._ban_patterns()
             hidden = {"Tensor", "Parameter", *(("int", "float") if self._lessons.has_symbols else ())}
-            if mentions(code).types & hidden and is_script(code.co_filename):
+            is_opaque = mentions(code).types & hidden or {"eval", "exec", "globals"} & {*mentions(code).globals}
+            if is_opaque and is_script(code.co_filename):
                 leave()
 
         def leave() -> None:
@@ -517,8 +531,12 @@ class _Given:
     """The model's arguments, as they were before it ran."""
 
     def __init__(self, arguments: Arguments, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self._items = dict(zip((part.name for part in arguments.parts), (*args, *kwargs.values()), strict=True))
-        self._entries = {name: dict(x) for name, x in self._items.items() if isinstance(x, MutableMapping)}
+        positional = iter(args)
+        self._items = {part.name: kwargs[part.name] if part.keyword else next(positional) for part in arguments.parts}
+        self._held = {id(x.item): x for x in arguments.references if isinstance(x, Identity)}
+        """Changes to these are effects."""
+        copies = {name: x for name, x in self._items.items() if id(x) not in self._held}
+        self._entries = {name: dict(x) for name, x in copies.items() if isinstance(x, MutableMapping)}
         self._contents = self._read()
         self.references = dict(passed_in(list(self._items.values())))
 
@@ -535,7 +553,7 @@ class _Given:
         ]
 
     def _read(self) -> list[tuple[Template, list[int]]]:
-        parts = (split(self._entries.get(name, item)) for name, item in self._items.items())
+        parts = (split(self._entries.get(name, item), known=self._held) for name, item in self._items.items())
         return [(template, list(map(id, tensors))) for template, tensors in parts]
 
 
@@ -550,7 +568,7 @@ def _keep_result(
     captured.result, outputs = split(result)
     shared = split((outputs, result), known=known)[0]
     if any(isinstance(item, Held | Passed) for item in shared.references):
-        captured.shared_result = shared
+        captured.shared_result = shared.mapped(lambda item: item.inspected() if isinstance(item, Held) else item)
     return outputs
 
 

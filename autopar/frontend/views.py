@@ -6,17 +6,20 @@ All of a program's results are new tensors. The runtime takes these views again,
 """
 
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from autopar import _torch
 from autopar.frontend.functionalize import is_mutation
 from autopar.ir.graph import map_leaves
+from autopar.ir.sizes import hint
 
 aten = torch.ops.aten
 
@@ -31,12 +34,16 @@ class View:
     steps: tuple[tuple[Any, Any, Any], ...]
     """Each an operator, and its positional and named arguments after the tensor."""
     is_detached: bool
+    keeps_rows: bool
+    """Whether each of its rows is a view of the same row of the base."""
 
-    def of(self, base: Tensor, resolve: Callable[[Any], Any] | None) -> Tensor:
-        """The output. `resolve` gives symbols their values."""
+    def of(self, base: Tensor, resolve: Callable[[Any], Any] | None, has_own_rows: bool) -> Tensor:
+        """The output. `resolve` gives symbols their values. The base may have only this rank's rows."""
         x = base.detach() if self.is_detached else base
         for op, *arguments in self.steps:
             args, kwargs = map_leaves(arguments, resolve) if resolve else arguments
+            if has_own_rows and op in (aten.view.default, aten.expand.default):
+                args = [[len(x), *args[0][1:]]]
             x = (torch.reshape if op is aten.view.default else op)(x, *args, **kwargs)  # strides may differ
         return x
 
@@ -64,10 +71,65 @@ def find_views(
             is_free = not x.requires_grad or (port not in intermediates and not may_have_hooks and _leads_to(x, base))
             if x is base or is_free:
                 steps = tuple(map(_step, path[len(start) :]))
-                found[port] = View(index, is_input, steps, x is not base and not x.requires_grad)
+                keeps_rows = all(_has_rows_of(node.meta["val"], base) for node in path[len(start) :])
+                found[port] = View(index, is_input, steps, x is not base and not x.requires_grad, keeps_rows)
                 break
         bases.append((port, False, x, path))
     return found
+
+
+def shared_bases(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors in which outputs overlap of which neither is a view of the other, as `h[1:]` and `h[:-1]` do.
+
+    The program returns these too, for `find_views` to take the outputs from.
+    """
+    given, groups = set(map(_torch.storage_id, inputs)), defaultdict[int, list[Tensor]](list)
+    for x in outputs:
+        if isinstance(x, _torch.FakeTensor) and _torch.storage_id(x) not in given:
+            groups[_torch.storage_id(x)].append(x)
+    found = []
+    for group in (group for group in groups.values() if len(group) > 1):
+        base = next((base for base in map(_torch.base_of, group) if base is not None), None)
+        paths = list(map(_path, group))
+        tops = [x for x, path in zip(group, paths, strict=True) if not any(_extends(path, other) for other in paths)]
+        if base is None or _path(base) in paths:
+            continue
+        if any(_path(a) != _path(b) and _may_overlap(a, b, base) for a, b in combinations(tops, 2)):
+            found.append(base)
+    return found
+
+
+def _extends(path: list[fx.Node], other: list[fx.Node]) -> bool:
+    return len(path) > len(other) and path[: len(other)] == other
+
+
+def _may_overlap(a: Tensor, b: Tensor, base: Tensor) -> bool:
+    """By the range of indices that each covers along each of the base's dims."""
+    dims = sorted(zip(map(hint, base.stride()), map(hint, base.shape), strict=True), reverse=True)
+    dims = [(stride, size) for stride, size in dims if size > 1 and stride]
+
+    def indices(offset: int) -> np.ndarray:
+        found = []
+        for stride, _ in dims:
+            index, offset = divmod(offset, stride)
+            found.append(index)
+        return np.array(found)
+
+    def box(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        first = indices(hint(x.storage_offset()))
+        steps = zip(map(hint, x.stride()), map(hint, x.shape), strict=True)
+        return first, first + sum(indices(stride) * (size - 1) for stride, size in steps)
+
+    (first, last), (other_first, other_last), sizes = box(a), box(b), [size for _, size in dims]
+    wraps_around = (last >= sizes).any() or (other_last >= sizes).any()
+    return bool(wraps_around or ((first <= other_last) & (other_first <= last)).all())
+
+
+def _has_rows_of(view: Tensor | Sequence[Tensor], base: Tensor) -> bool:
+    def rows(x: Tensor) -> list[int]:
+        return [hint(n) for n in (*x.shape[:1], *x.stride()[:1])]
+
+    return all(x.ndim and rows(x) == rows(base) for x in ([view] if isinstance(view, Tensor) else view))
 
 
 def _path(x: Tensor) -> list[fx.Node]:

@@ -205,6 +205,8 @@ def _exponential(shape: Sequence[int]) -> Any:
 
 @_rewrites(aten.multinomial.default)
 def _multinomial(weights: Tensor, count: int, replacement: bool, **_: Any) -> Any:
+    is_valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()
+    aten._assert_async(is_valid, "multinomial: the probabilities hold `inf`, `nan` or a negative one, or are all zero")
     if not replacement:
         return (weights / _exponential(weights.shape)).topk(count).indices
     return (weights.unsqueeze(-2) / _exponential([*weights.shape[:-1], count, weights.size(-1)])).argmax(-1)

@@ -141,8 +141,11 @@ class Runner:
             return lengths(item) if lengths else item
 
         # The script's own containers would not do if they have other rows, or lie on another device.
-        if capture.shared_result and not request.batch and all(map(self._is_in_place, arguments.tensors)):
-            _, result = capture.shared_result.mapped(resolve).fill(outputs[:count])
+        shared = capture.shared_result
+        held = [item for item in shared.references if isinstance(item, Held)] if shared else []
+        has_other_rows = request.batch is not None and any(item.has_tensors for item in held)
+        if shared and not has_other_rows and all(map(self._is_in_place, arguments.tensors)):
+            _, result = shared.mapped(resolve).fill(outputs[:count])
         else:
             result = capture.result.mapped(resolve).fill(outputs[:count])
         if capture.updates_arguments:
@@ -252,7 +255,7 @@ class Runner:
     ) -> tuple[Arguments, Request]:
         self._follow_parameters()
         with self._agreement.or_fail():
-            arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs)
+            arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self._state.holds)
             uncompiled.check_call(arguments.tensors, self.world.size > 1 or self.store.offloads)
         if any(isinstance(x, SplitTensor) for x in arguments.tensors):
             arguments = replace(
@@ -297,6 +300,7 @@ class Runner:
         with self._agreement.or_fail():
             if variant := self._variants.find(request, attempts.stopped):
                 uncompiled.check_inputs(variant.traced.capture, self._state, arguments.tensors)
+                uncompiled.check_copies(self._state, arguments)
         are_own = request.batch.has_rows if request.batch else [False] * len(arguments.tensors)
         shared = [
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
@@ -313,6 +317,7 @@ class Runner:
                 variant = self._variants.add(request, attempts.stopped)
             with self.world.all_or_none():
                 uncompiled.check_inputs(variant.traced.capture, self._state, arguments.tensors)
+                uncompiled.check_copies(self._state, arguments)
             self._agreement.check_same_state(self._state)
             seed = self.world.broadcast(drawn or _draw_seed(variant))
         return variant, seed
@@ -371,11 +376,14 @@ class Runner:
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
         outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
         outputs = linked(outputs, probe) if probe else outputs
-        for port, view in traced.capture.views.items() if not local else ():
+        for port, view in traced.capture.views.items():
             base = (tensors if view.is_of_input else outputs)[view.base]
             is_parameter = view.is_of_input and view.base < self._state.parameters
-            if is_parameter or (self._is_in_place(base) and not isinstance(base, SplitTensor)):
-                outputs[port] = view.of(base, host.lengths)
+            is_own = bool(local) and port < traced.returned
+            is_base_own = bool(local) and (view.base in with_rows if view.is_of_input else view.base < traced.returned)
+            is_alike = is_own == is_base_own and (view.keeps_rows or not is_own)
+            if is_alike and (is_parameter or self._is_in_place(base)):
+                outputs[port] = view.of(base, host.lengths, is_own)
         return outputs
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:

@@ -13,6 +13,7 @@ from autopar.errors import RaisesLate, Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.python_state.state import State
+from autopar.frontend.structure import Arguments, without_tensors
 from autopar.frontend.tracer import Capture
 from autopar.ir.options import Options
 from autopar.runtime.host import drawing_alike
@@ -75,6 +76,12 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
     for x in (x for x in arguments if vars(x) or type(x) is not Tensor):
         if names := sorted({*surface.attributes(x), *surface.of_subclass(x)} & capture.reads.names):
             raise Uncompilable(f"it uses `{names[0]}` of a tensor that it is passed")
+
+
+def check_copies(state: State, arguments: Arguments) -> None:
+    """Raises if a trace had copies of objects that it turns out to reach otherwise, too. The next call knows that."""
+    for item in without_tensors(list(filter(state.holds, arguments.copied))):
+        raise Uncompilable(f"it is passed a {type(item).__name__} that it holds, and may test for that with `is`")
 
 
 def obstacle(options: Options, world: World) -> str | None:

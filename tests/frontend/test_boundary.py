@@ -2,19 +2,26 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import logging
+import operator
 import os
+import sys
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+import tqdm
 from torch import nn
 
 import autopar
+from autopar.passes import traced
 from tests.models import Lambda
 from tests.parity import SLOW_CHIPS, whole
 
@@ -311,3 +318,258 @@ def test_each_call_warns_and_a_message_that_is_kept_has_its_value():
 def test_a_torchscript_module_is_refused():
     with pytest.raises(autopar.CaptureError, match="1 is a TorchScript module"):
         autopar.compile(nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 8))))
+
+
+def stepped(model, *args, **kwargs):
+    model.zero_grad()
+    (out := model(*args, **kwargs)).square().sum().backward()
+    return out, gradients(model)
+
+
+def test_the_model_sees_its_keywords_in_the_callers_order():
+    def forward(m, **features):
+        return net(m, torch.cat(list(features.values()), 1))
+
+    user, item = rows().split([3, 5], 1)
+    compare(forward, lambda model: [stepped(model, user=user, item=item), stepped(model, item=item, user=user)])
+
+
+@dataclasses.dataclass
+class Task:
+    calls: list
+    weight: float = 1.0
+
+
+UNSET, MAIN_TASK = object(), Task([])
+
+
+def is_main(task):
+    return task is MAIN_TASK
+
+
+def test_an_argument_that_the_model_holds_too_is_itself():
+    def forward(m, x, task, scale):
+        if task is m.task:
+            task.calls.append(len(x))
+        return net(m, x) * (2 if task is m.task else 1) * (1 if scale is UNSET else 5) * task.weight
+
+    def script(model):
+        found = [stepped(model, rows(), task, UNSET) for task in (model.task, Task([]), model.task)]
+        model.task.weight = 3.0
+        return found, stepped(model, rows(), model.task, None), model.task.calls
+
+    def from_afar(model):
+        return [stepped(model, rows(), task) for task in (MAIN_TASK, Task([]), MAIN_TASK)]
+
+    compare(forward, script, task=Task([]))
+    compare(lambda m, x, task: net(m, x) * (1 + m.helpers.is_main(task)), from_afar, helpers=Helpers())
+
+
+class Helpers:
+    def is_main(self, task):
+        return is_main(task)
+
+
+def test_no_fake_tensor_leaves_in_a_closure():
+    def returns(m, x):
+        hidden = m.a(x)
+        return lambda scale: m.b(hidden * scale)
+
+    def reports(m, x, report):
+        report(m.a(x).detach())
+        return net(m, x)
+
+    def collect(model):
+        seen = []
+        return [stepped(model, rows(step), lambda x: seen.append(2 * x)) for step in range(2)], seen
+
+    compare(returns, lambda model: stepped_through(model, model(rows())(0.5)), compiles=False)
+    compare(reports, collect)
+
+
+def stepped_through(model, out):
+    out.square().sum().backward()
+    return out, gradients(model)
+
+
+def test_a_stored_record_shares_what_was_there_before():
+    def forward(m, x):
+        m.last = {"out": net(m, x), "notes": m.notes}
+
+    def script(model):
+        for step in range(3):
+            model(rows(step))
+            assert model.last["notes"] is model.notes
+        return model.last["out"]
+
+    compare(forward, script, notes=[])
+
+
+def test_the_compiled_models_class_makes_plain_models_and_passes_on_its_attributes():
+    class Scaled(nn.Sequential):
+        scale = 1.0
+
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    plain = Scaled(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    model = autopar.compile(copy.deepcopy(plain), backend="eager", hardware=SLOW_CHIPS)
+    model(rows())
+    assert type(model[:2]) is type(type(model)()) is Scaled
+    torch.testing.assert_close(model[:2](rows()), plain[:2](rows()))
+    type(model).scale = 3.0
+    torch.testing.assert_close(model(rows()), 3 * nn.Sequential(*plain)(rows()))
+
+
+def imported(_):
+    from settings_of_the_test import weight
+
+    return weight
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        imported,
+        lambda m: getattr(m.settings, "WEIGHT".lower()),
+        lambda m: sum(sum(x.values()) for x in dataclasses.asdict(m.task).values() if isinstance(x, dict)),
+        lambda m: operator.attrgetter("inner.weight")(m.task),
+    ],
+)
+def test_a_setting_is_followed_however_it_is_reached(read, monkeypatch):
+    settings = types.ModuleType("settings_of_the_test")
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    outer, inner = (dataclasses.make_dataclass("Group", [name]) for name in ("inner", "weight"))
+    inner.__module__ = __name__
+
+    def script(model):
+        model.settings, model.task, found = settings, outer(inner(0.0)), []
+        for weight in (1.0, 2.0, 3.0):
+            settings.weight = model.task.inner.weight = weight
+            found.append(stepped(model, rows()))
+        return found
+
+    compare(lambda m, x: net(m, x) * read(m), script)
+
+
+def test_torchs_settings_are_read_and_set_at_each_call():
+    def forward(m, x):
+        torch.set_float32_matmul_precision("high" if m.training else "highest")
+        return net(m, x) * (1 + torch.are_deterministic_algorithms_enabled())
+
+    def script(model):
+        found = []
+        try:
+            for training, is_deterministic in [(True, False), (True, True), (False, False), (True, False)]:
+                torch.use_deterministic_algorithms(is_deterministic)
+                found.append((model.train(training)(rows()), torch.get_float32_matmul_precision() == "high"))
+        finally:
+            torch.use_deterministic_algorithms(False)
+            torch.set_float32_matmul_precision("highest")
+        return found
+
+    compare(forward, script)
+
+
+def test_a_write_through_from_numpy_reaches_the_array():
+    def forward(m, x):
+        torch.from_numpy(m.usage[2:]).add_(net(m, x).detach().sum(0))
+
+    compare(forward, lambda m: [m(rows(i)) or m.usage.copy() for i in range(2)], False, usage=np.zeros(6, np.float32))
+
+
+def through_a_library(m, x):
+    tqdm.tqdm.write("forward")
+    return net(m, x)
+
+
+def padded_and_cut(m, x):
+    print(f"{x.mean().item():.3f}".rjust(10), str(x.max().item())[:4], "%9s" % x.min().item())  # noqa: UP031
+    return net(m, x)
+
+
+def silenced(m, x):
+    with contextlib.redirect_stdout(None):
+        print("unseen")
+    return net(m, x)
+
+
+def with_extra_fields(m, x):
+    LOG.warning("rows", extra={"largest": x.max().item()})
+    return net(m, x)
+
+
+@pytest.mark.parametrize("forward", [through_a_library, padded_and_cut, silenced, with_extra_fields])
+def test_other_ways_to_write_a_message(forward):
+    def script(model):
+        LOG.addHandler(handler := logging.StreamHandler(text := io.StringIO()))
+        handler.setFormatter(logging.Formatter("%(message)s %(largest)s"))
+        try:
+            with contextlib.redirect_stdout(text):
+                for step in range(4):
+                    model(rows(step))
+        finally:
+            LOG.removeHandler(handler)
+        return text.getvalue()
+
+    compare(forward, script, compiles=forward is with_extra_fields)
+
+
+def test_sampling_from_probabilities_that_are_not_finite_raises():
+    model = autopar.compile(Lambda(lambda _, p: torch.multinomial(p, 1)), backend="eager", hardware=SLOW_CHIPS)
+    assert model(torch.eye(3)).flatten().tolist() == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="multinomial"):
+        model(torch.eye(3) / 0)
+
+
+def test_outputs_that_overlap_share_their_memory():
+    def forward(m, x):
+        out = net(m, x)
+        return out[:, :3], out[:, 1:]
+
+    def script(model):
+        found = []
+        for count in (6, 4, 5, 7):
+            first, second = model(rows(count, count))
+            first *= 3
+            found.append(stepped_through(model, second))
+        return found
+
+    compare(forward, script)
+
+
+def test_outputs_that_do_not_overlap_do_not_keep_their_base():
+    model = Lambda(lambda m, x: m.a(x).view(-1, 2, 4).unbind(1), a=nn.Linear(8, 8))
+    first, second = autopar.compile(model, backend="eager", hardware=SLOW_CHIPS)(rows())
+    assert first._base is None and second._base is None
+
+
+def with_views(m, batch):
+    out = net(m, batch["x"])
+    return out, out.view(len(out), 2, 2)[:, 0], batch, batch["x"][:, 2:]
+
+
+def views_on_ranks(batch):
+    torch.manual_seed(0)
+    plain = Lambda(with_views, a=nn.Linear(8, 8), b=nn.Linear(8, 4))
+    model = autopar.compile(copy.deepcopy(plain), backend="eager", hardware=SLOW_CHIPS, strategy="fsdp", batch=batch)
+    own = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3) if batch == "local" else slice(None)
+
+    def script(model, x):
+        out, first, returned, last = model(given := {"x": x})
+        assert returned is given and last.data_ptr() == x[:, 2:].data_ptr()
+        first *= 3
+        out.square().mean().backward()
+        return out, gradients(model)
+
+    large, traced.LARGE_OUTPUT = traced.LARGE_OUTPUT, 0
+    try:
+        ours, (out, wanted) = script(model, rows()[own].clone()), script(plain, rows())
+    finally:
+        traced.LARGE_OUTPUT = large
+    torch.testing.assert_close((ours[0].tolist(), ours[1]), (out[own].tolist(), wanted), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", ["local", "global"])
+def test_views_and_containers_of_a_ranks_own_rows_and_of_an_output_that_stays_split(two, batch):
+    two.run(views_on_ranks, batch)

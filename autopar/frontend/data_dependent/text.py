@@ -22,6 +22,8 @@ from autopar.ir.sizes import hint
 
 _NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _OUTPUTS = re.compile(r"(.*\.)?(print|debug|info|warning|error)|warnings\.warn")
+_REWORKED = "(reworked)"
+"""In place of a messenger's name, for a part of an output whose text is cut or padded. That needs the true text."""
 _MESSENGERS = re.compile(
     r"print|debug|info|warn(ing)?(_once)?|error|\w*(Error|Exception|Warning)|record_function|range_push"
     r"|_check\w*|_assert\w*|torch_compilable_check"
@@ -50,7 +52,8 @@ def is_inside_output() -> bool:
 def _messengers_around(frame: FrameType) -> list[str]:
     line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     spans = _messages("".join(linecache.getlines(frame.f_code.co_filename)))
-    return [name for name, start, end in spans if start <= (line or 0, column or 0) < end]
+    names = [name for name, start, end in spans if start <= (line or 0, column or 0) < end]
+    return [] if _REWORKED in names else names
 
 
 @contextlib.contextmanager
@@ -119,4 +122,20 @@ def _messages(source: str) -> list[tuple[str, tuple[int, int], tuple[int, int]]]
                 found.append(("assert", node.msg))
             elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch((name := ast.unparse(node.func)).split(".")[-1]):
                 found.append((name, node))
+                if _OUTPUTS.fullmatch(name):
+                    parts = (part for given in (*node.args, *node.keywords) for part in ast.walk(given))
+                    found += [(_REWORKED, part) for part in parts if isinstance(part, ast.expr) and _reworks(part)]
     return [(name, (x.lineno, x.col_offset), (x.end_lineno or 0, x.end_col_offset or 0)) for name, x in found]
+
+
+def _reworks(node: ast.expr) -> bool:
+    """Whether an expression may do more to the texts inside it than to put them one after another."""
+    match node:
+        case ast.Call(func=ast.Name("str" | "repr" | "format") | ast.Attribute(ast.Constant(), "format" | "join")):
+            return False
+        case ast.BinOp(ast.Constant(str(template)), ast.Mod()):
+            return re.search(r"%[-.\d]+[sr]", template) is not None
+        case ast.FormattedValue(value, conversion, spec) if spec:
+            is_text = isinstance(value, ast.Call) and ast.unparse(value.func) in ("str", "repr", "format")
+            return conversion != -1 or is_text or isinstance(value, ast.JoinedStr)
+    return isinstance(node, ast.Call | ast.Subscript)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
+from autopar.frontend.python_state.identities import Held
 from autopar.frontend.python_state.state import LIBRARY, State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import APPENDED, MISSING, Change, Slot, assign
@@ -40,25 +41,32 @@ class Effect:
     fresh: frozenset[int] = frozenset()
     """The ids of the containers in a constant that the trace has made. Each call stores its own copies."""
 
+    def located(self, state: State, paths: Mapping[int, str]) -> "Effect":
+        """With its objects' paths in the state that the trace holds for. `paths` has its containers', by id."""
+        template = self.template and self.template.mapped(lambda x: x.located(state) if isinstance(x, Held) else x)
+        return replace(self, template=template, path=paths.get(id(self.change.container)))
+
     def apply(self, state: State | None = None, tensors: Sequence[Tensor] = (), lengths: Lengths | None = None) -> None:
         container = state.watch.containers[self.path] if state and self.path is not None else self.change.container
         pairs = zip(tensors, self.aliases, strict=True)
         tensors = [x if place is None or state is None else state.tensors[place] for x, place in pairs]
         template = self.template.mapped(lengths) if self.template and lengths else self.template
+        if template and state:
+            template = template.mapped(lambda x: x.resolve(state, ()) if isinstance(x, Held) else x)
         assign(container, self.change.key, template.fill(tensors) if template else _copied(self.change.new, self.fresh))
 
 
-def effect_of(change: Change, places: Mapping[int, int], old: Container[int]) -> tuple[Effect, list[Tensor]]:
+def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]) -> tuple[Effect, list[Tensor]]:
     """The effect that repeats a change, and the tensors that the graph must return for it.
 
-    `places` has the state's fakes by id, and `old` the ids of the objects that were there before the call.
+    `places` has the state's fakes by id, and `old` the objects that were there before the call. Those are not copied.
     """
     if isinstance(change.container, Slot) and change.container.write is None:
         raise CaptureError(f"the forward pass changes {change.name}, which a graph cannot repeat. Do that outside.")
     if isinstance(change.container, Slot) and change.container.is_opaque:
         raise Escape(f"it changes {change.name} from inside, as a draw does to a random generator")
     with contextlib.suppress(CaptureError):  # what cannot be copied, such as a hook's handle, is stored as it is
-        template, tensors = split(change.new)
+        template, tensors = split(change.new, known=old)
         if any(isinstance(x, _torch.FakeTensor) for x in tensors) or any(map(is_symbolic, template.references)):
             aliases = tuple(places.get(id(x)) for x in tensors)
             return Effect(

@@ -5,9 +5,14 @@ The result's template would give copies. A second template has a reference in pl
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
+from types import FunctionType, MethodType
 from typing import Any
 
+from torch import nn
+
+from autopar.frontend.hints import Escape
 from autopar.frontend.python_state.state import State
+from autopar.frontend.structure import split
 from autopar.frontend.watch import MISSING, Change
 
 
@@ -33,6 +38,13 @@ class Held:
     key: Any = MISSING
     path: str | None = None
     """Where a later state has the item. If None, it is the one that was traced."""
+
+    has_tensors: bool = False
+    """In a result: whether it holds some. They are whole, where the caller may be due only its own rows."""
+
+    def inspected(self) -> "Held":
+        """With `has_tensors` set, at the end of the traced call."""
+        return replace(self, has_tensors=bool(split(self.item if self.key is MISSING else self.item[self.key])[1]))
 
     def located(self, state: State) -> "Held":
         """With its path in the state that the trace holds for."""
@@ -60,6 +72,15 @@ def held_by(before: State, changes: Sequence[Change]) -> dict[int, Held]:
     stored = (change for change in changes if isinstance(change.container, dict) and _is_mutable(change.new))
     found = {id(change.new): Held(change.container, change.key) for change in stored}
     return found | {id(item): Held(item) for item in before.objects.values()}
+
+
+def check_callables(references: Sequence[Any], before: State) -> None:
+    """A function or module that the call has made may hold the trace's own tensors, which no template can replace."""
+    for item in references:
+        item = item.__self__ if isinstance(item, MethodType) else item
+        has_data = isinstance(item, FunctionType) and (item.__closure__ or item.__defaults__)
+        if (has_data or isinstance(item, nn.Module)) and not before.holds(item):
+            raise Escape(f"it returns or stores a {type(item).__name__} that it has made")
 
 
 def _is_mutable(item: Any) -> bool:

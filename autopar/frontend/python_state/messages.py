@@ -19,6 +19,7 @@ from torch import Tensor
 
 from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.effects import Effect
 from autopar.frontend.structure import Template, split
@@ -63,6 +64,8 @@ class Messages:
 
         threads = {threading.get_ident()}  # emptied at the end, as a module that is imported meanwhile may keep `emit`
 
+        streams, filters = (sys.stdout, sys.stderr), warnings.filters
+
         def held(original: Callable[..., None], line: Callable[..., _Line]) -> Callable[..., None]:
             def emit(*args: Any, **kwargs: Any) -> None:
                 is_traced = threading.get_ident() in threads
@@ -71,6 +74,8 @@ class Messages:
                         args, kwargs = _one_frame_further(*args, **kwargs)
                     original(*args, **kwargs)
                 elif not is_trial():
+                    if (sys.stdout, sys.stderr) != streams or (original is _WARN and warnings.filters is not filters):
+                        raise Escape("it prints or warns while it redirects or filters that")
                     self._add(*line(*args, **kwargs))
 
             return emit
@@ -110,9 +115,15 @@ def _printed(*args: Any, file: Any = None, **kwargs: Any) -> _Line:
 
 def _logged(logger: logging.Logger, record: logging.LogRecord) -> _Line:
     make = functools.partial(logger.makeRecord, record.name, record.levelno, record.pathname, record.lineno)
-    function = record.funcName
+    function, error, stack = record.funcName, record.exc_info, record.stack_info
+    usual = vars(make("", (), None))
+    extra = {name: item for name, item in vars(record).items() if name not in usual}
     given = [record.getMessage()] if isinstance(record.args, Mapping) else [record.msg, *(record.args or ())]
-    return lambda message, *args: logger.handle(make(message, args, None, function)), list(map(_portable, given))
+
+    def emit(extra: dict[str, Any], message: str, *args: Any) -> None:
+        logger.handle(make(message, args, error, function, extra, stack))
+
+    return emit, [map_tensors(extra, _portable), *map(_portable, given)]
 
 
 def _warned(message: Any, category: Any = None, *_: Any, **__: Any) -> _Line:
@@ -137,5 +148,10 @@ def _emit(transcript: tuple[Sequence[_Line], Sequence[tuple[Any, str | None]]]) 
         value, spec = fields[int(match[1])]
         return repr(value) if spec is None else format(value, spec)
 
+    def filled(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: filled(child) for key, child in item.items()}
+        return _FIELD.sub(text, item) if isinstance(item, str) else item
+
     for emit, args in lines:
-        emit(*(_FIELD.sub(text, x) if isinstance(x, str) else x for x in args))
+        emit(*map(filled, args))

@@ -60,6 +60,8 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
         owner = function.__self__
         if isinstance(owner, torch.Generator) and is_users(frame.f_code.co_filename):
             raise Escape(f"it uses the state of a random generator, through `{function.__name__}`")
+        if isinstance(owner, io.IOBase) and function.__name__.startswith("write") and _loads_for_script(frame):
+            raise Escape(f"it writes to a file or a stream, through `{frame.f_code.co_qualname}`")
         if not _is_known(owner, function.__name__) and _is_for_script(frame):
             if isinstance(owner, io.IOBase):
                 raise Escape(f"it uses a file, through `{function.__name__}`")
@@ -99,10 +101,16 @@ def _loads_for_script(frame: FrameType) -> bool:
 
 def _askers(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames outside Python's library, innermost first, up to one that only imports or logs."""
-    while frame and not _module_of(frame).startswith(_BOOKKEEPERS) and frame.f_code.co_name != "<module>":
+    while frame and not _only_keeps_books(frame):
         if is_users(frame.f_code.co_filename) or is_machinery(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def _only_keeps_books(frame: FrameType) -> bool:
+    """A progress bar does, but not the script's text that `tqdm.write` puts above it."""
+    is_bookkeeper = _module_of(frame).startswith(_BOOKKEEPERS) and frame.f_code.co_qualname != "tqdm.write"
+    return is_bookkeeper or frame.f_code.co_name == "<module>"
 
 
 def _module_of(frame: FrameType | None) -> str:

@@ -19,6 +19,8 @@ Namespace = dict[str, Any]
 
 _TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR")
+_REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
+"""These read attributes that the code does not name."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Mentions:
     """The classes that it may compare a `type(x)` with. A fake's is not `Tensor`, nor a symbol's `int`."""
     computes_names: bool
     """Whether it may reach an attribute by a name that is not in it."""
+    imports: tuple[str, ...]
+    """The modules that it imports, and their packages. A relative one's name begins with dots."""
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -59,7 +63,7 @@ def mentions(code: CodeType) -> Mentions:
     types = frozenset(x.argval for span in _after(instructions, "type", _TESTS) for x in span if x.opname in _LOADS)
     computes = (
         "vars" in names
-        or "__dict__" in code.co_names
+        or not _REFLECTION.isdisjoint(code.co_names)
         or any(map(_is_computed, _after(instructions, "getattr", ("CALL",))))
     )
     everything = frozenset({*code.co_names, *code.co_freevars, *strings})
@@ -71,7 +75,15 @@ def mentions(code: CodeType) -> Mentions:
         compares,
         types,
         computes,
+        tuple(dict.fromkeys(_imports(instructions))),
     )
+
+
+def _imports(instructions: Sequence[dis.Instruction]) -> Iterator[str]:
+    for level, _, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if each.opname == "IMPORT_NAME":
+            parts = each.argval.split(".")
+            yield from ("." * level.argval + ".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
 def _after(

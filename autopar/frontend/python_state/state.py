@@ -11,6 +11,7 @@ import contextvars
 import enum
 import functools
 import gc
+import importlib.util
 import inspect
 import io
 import logging
@@ -22,7 +23,6 @@ import types
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -33,9 +33,10 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import successors, surface
-from autopar.frontend.origin import is_script, is_users
-from autopar.frontend.python_state import contents, memoized
+from autopar.frontend.origin import is_script, is_scripts_class, is_users
+from autopar.frontend.python_state import contents, flags, memoized
 from autopar.frontend.python_state.reads import Namespace, Reads, mentions
+from autopar.frontend.structure import Identity
 from autopar.frontend.watch import MISSING, Slot, Watch, entries_of, join, name_in
 
 NEAR, FAR = 3, 48
@@ -55,19 +56,6 @@ _OPAQUE = (logging.Logger, torch.distributed.ProcessGroup, type(os.environ), io.
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
 _LOGGING = frozenset(("isEnabledFor", "getEffectiveLevel", "debug", "info", "warning", "error"))
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
-
-
-@dataclass(frozen=True, eq=False)
-class _Identity:
-    """Compares by `is`, and keeps the object alive so that its id is not reused."""
-
-    item: Any
-
-    def __hash__(self) -> int:
-        return id(self.item)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.item is other.item
 
 
 class State:
@@ -114,6 +102,10 @@ class State:
         """Whether nothing was touched since this was taken. Far cheaper than taking a new one."""
         return self.watch.is_unchanged() and self._read_types() == self._types
 
+    def holds(self, item: Any) -> bool:
+        """Whether the model can reach this object."""
+        return id(item) in self._paths
+
     def differences(self, other: "State") -> list[str]:
         return sorted({path for path, _ in self.key ^ other.key}, key=len)
 
@@ -148,7 +140,18 @@ class State:
         outer, self._nearby = self._nearby, mentions(code).names
         for name in mentions(code).globals:
             self._walk_entry(namespace, name, _namespace_path(namespace), depth)
+        if is_script(code.co_filename):
+            for name in mentions(code).imports:
+                name = importlib.util.resolve_name(name, namespace.get("__package__") or "__main__")
+                self._walk(sys.modules.get(name), join("(imports)", name), depth)
+            for name, slot in flags.named(self._nearby):
+                if f"{name}()" not in self.watch.containers:
+                    self._walk_slot(slot, name, depth)
         self._nearby = outer
+
+    def walk_passed(self, references: Sequence[Any]) -> None:
+        """Add the functions, modules and objects among a call's arguments."""
+        self._walk(tuple(x.item if isinstance(x, Identity) else x for x in references), "(arguments)", 1)
 
     def _read_types(self) -> list[Any]:
         return [(t.shape, t.dtype, t.requires_grad, t.device, _codec(t)) for t in self.tensors]
@@ -164,7 +167,7 @@ class State:
     def _walk_beyond(self, reads: Reads) -> None:
         for code, namespace in zip(reads.codes, reads.namespaces, strict=True):
             self.walk_globals(code, namespace)
-        self._walk(reads.passed, "(arguments)", 1)
+        self.walk_passed(reads.passed)
         for name, hooks in _torch.global_hooks().items():
             self._walk(hooks, name, 1)
         for name in sorted(reads.variables):
@@ -197,7 +200,7 @@ class State:
 
     def _walk_methods(self, kind: type) -> None:
         """The script's own, whose closures a trace may change."""
-        for base in filter(_is_scripts_class, kind.__mro__):
+        for base in filter(is_scripts_class, kind.__mro__):
             for name, item in vars(base).items():
                 if isinstance(item, types.FunctionType) and item.__closure__ and not name.startswith("__"):
                     self._walk(item, self._unique(f"{base.__module__}.{base.__qualname__}.{name}", item), 1)
@@ -232,7 +235,7 @@ class State:
         keys = [self._handles.setdefault(key, len(self._handles)) for key in entries] if are_hooks else list(entries)
         for index, (shown, (key, item)) in enumerate(zip(keys, entries.items(), strict=True)):
             self._walk(item, join(path, index if isinstance(key, Tensor) else shown), depth, (items, key))
-        return tuple(_Identity(key) if isinstance(key, Tensor) else key for key in keys)
+        return tuple(Identity(key) if isinstance(key, Tensor) else key for key in keys)
 
     def _walk(
         self, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None, is_named: bool = False
@@ -262,10 +265,10 @@ class State:
                 self._homes.append((*home, index))
             self._walk_attributes(self.tensors[index], path, depth)
         elif isinstance(item, type | types.ModuleType):
-            self.facts[path] = _Identity(item)
+            self.facts[path] = Identity(item)
             if isinstance(item, types.ModuleType):
                 self._walk_python_module(item, depth)
-            elif is_named or _is_scripts_class(item):
+            elif is_named or is_scripts_class(item):
                 self._walk_class(item)
         elif isinstance(item, tuple | frozenset) and (len(item) <= MAX_ITEMS or self._is_named(path)):
             self.facts[path] = (type(item), len(item))
@@ -276,14 +279,14 @@ class State:
         else:
             self._paths[id(item)] = path
             self.facts[path] = fact = self._walk_inside(item, path, depth)
-            if not isinstance(fact, _Identity):
+            if not isinstance(fact, Identity):
                 self.objects[path] = item
 
     def _walk_inside(self, item: Any, path: str, depth: int) -> object:
         if isinstance(item, dict | list | set | deque):
             return self._walk_container(item, path, depth)
         if isinstance(item, np.ndarray) and item.size > MAX_ITEMS and not self._may_be_named(item, path):
-            return _Identity(item)
+            return Identity(item)
         if self.reads and contents.is_table(item) and self._is_named(path):
             return type(item), self.watch.slot(path, Slot(functools.partial(pickle.dumps, item)))
         if (slot := contents.slot_for(item)) is not None:
@@ -291,7 +294,7 @@ class State:
         if isinstance(item, Iterator) and contents.is_consumed(item):
             if not path.startswith(LIBRARY):
                 self.iterators[id(item)] = path
-            return _Identity(item)
+            return Identity(item)
         if isinstance(item, nn.Module):  # one that the model uses without registering it
             self._walk_module(item, path)
             return type(item)
@@ -300,10 +303,10 @@ class State:
             or isinstance(item, _OPAQUE)
             or surface.is_ours(type(item))
         ):
-            return _Identity(item)
+            return Identity(item)
         if isinstance(item, types.FunctionType):
             self._walk_function(item, path, depth + 1)
-            return _Identity(item.__code__)
+            return Identity(item.__code__)
         if isinstance(item, memoized.KIND):
             self.caches.append(item)
             if self.reads and is_script(getattr(getattr(item.__wrapped__, "__code__", None), "co_filename", None)):
@@ -317,7 +320,7 @@ class State:
         elif (parts := _parts(item)) is not None:
             self._walk(parts, join(path, "()"), depth)
         elif not self._walk_object(item, path, depth + 1):
-            return _Identity(item)
+            return Identity(item)
         return type(item)
 
     def _is_named(self, path: str) -> bool:
@@ -328,15 +331,13 @@ class State:
         return self._is_named(path) or (self.reads is None and array.nbytes <= MAX_COPIED)
 
     def _walk_container(self, item: Any, path: str, depth: int) -> object:
-        if _is_scripts_class(type(item)):
+        if is_scripts_class(type(item)):
             self._walk_object(item, join(path, "vars()"), depth + 1)
         count = (dict if isinstance(item, dict) else type(item)).__len__
         if count(item) > MAX_ITEMS and not self._is_named(path):
             if self.reads is None:
                 (self.watch.table if isinstance(item, dict) else self.watch.sequence)(path, item)
-            return _Identity(item), self.watch.slot(
-                f"len({path})", Slot(functools.partial(count, item), lambda _: None)
-            )
+            return Identity(item), self.watch.slot(f"len({path})", Slot(functools.partial(count, item), lambda _: None))
         if isinstance(item, dict):
             return self._walk_dict(item, path, depth)
         self.watch.sequence(path, item)
@@ -388,9 +389,7 @@ class State:
         if isinstance(table, dict):
             self.watch.table(path, table)
             for name, child in table.items():
-                is_data = issubclass(type(child), _DATA) or (
-                    self.reads and self.reads.computes_names and _is_plain(child)
-                )
+                is_data = issubclass(type(child), _DATA) or self._may_be_computed(name, child)
                 if self.reads is None or is_data or name in self.reads.names:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
@@ -398,6 +397,12 @@ class State:
             self._walk_slot(slot, join(path, name), depth, name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
+
+    def _may_be_computed(self, name: str, item: Any) -> bool:
+        """Whether the script may have read this setting by a name that is not in its code."""
+        if self.reads is None or not self.reads.computes_names or name.startswith("__"):
+            return False
+        return issubclass(type(item), _DATA) or _is_plain(item)
 
     def _walk_class(self, kind: type) -> None:
         names = self.reads.names if self.reads else self._nearby
@@ -409,7 +414,8 @@ class State:
                 self.watch.slot(f"len({id(base)})", Slot(vars(base).__len__))  # a new attribute may hide a base's
             path = self._unique(f"{base.__module__}.{base.__qualname__}", base)
             for name, item in list(vars(base).items()):
-                if name in names and (not name.startswith("__") or isinstance(item, types.FunctionType)):
+                is_named = name in names and (not name.startswith("__") or isinstance(item, types.FunctionType))
+                if is_named or (self._may_be_computed(name, item) and is_scripts_class(base)):
                     self._walk_entry(base, name, path, 1)
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
@@ -426,6 +432,8 @@ class State:
         self._visits.add(visit)
         if self.reads and table.get("__name__", "").startswith("torch.backends."):
             self._walk_flags(module, _namespace_path(table), names)
+        if is_own and self.reads and self.reads.computes_names:
+            names = names.union(name for name, item in table.items() if self._may_be_computed(name, item))
         for name in sorted(names & table.keys()):
             if is_own or callable(item := table[name]) or isinstance(item, (*_ATOMS, *_NUMBERS, types.ModuleType)):
                 self._walk_entry(table, name, _namespace_path(table), depth + 1)
@@ -499,13 +507,7 @@ def _parts(item: Any) -> Iterable[Any] | None:
 
 
 def _is_plain(item: Any) -> bool:
-    return type(item) in (types.SimpleNamespace, argparse.Namespace) or _is_scripts_class(type(item))
-
-
-def _is_scripts_class(kind: type) -> bool:
-    return kind.__module__ != "builtins" and is_script(
-        getattr(sys.modules.get(kind.__module__), "__file__", "<string>")
-    )
+    return type(item) in (types.SimpleNamespace, argparse.Namespace) or is_scripts_class(type(item))
 
 
 def _is_watched(kind: type) -> bool:
