@@ -46,6 +46,7 @@ class Compiler:
     """Compiles the calls of one model. All ranks use it together, and if a step fails on one, it raises on all."""
 
     def __init__(self, settings: Settings, world: World, open_tier: OpenTier | None) -> None:
+        """Without `open_tier` it is a dry run, which only plans."""
         self.settings, self.world = settings, world
         """The world's mesh gets its final shape with the first plan."""
         self._open_tier, self._is_dry_run = open_tier, open_tier is None
@@ -66,19 +67,18 @@ class Compiler:
         If the trace's sizes are symbols, so are the program's, and the plan is made for these `lengths`. What rules
         that out is raised as NeedsStaticShapes.
         """
-        traced = call.trace()
+        traced = call.trace()  # compiler/tracing.py, with compiler/passes.py. The cache has had it traced already.
         plan = self.plan(call, lengths)
         return self.build(plan, traced, lengths, call.is_repeated)
 
     def plan(self, call: ModelCall, lengths: Lengths | None = None) -> Plan:
         """The stored plan if it is for this call, or else one that the first rank finds for all."""
-        planner, options, traced = self.planner, self.settings.options, call.trace().at(lengths)
+        traced = call.trace().at(lengths)
         with _refusing_symbols(lengths):
-            plan = planner.stored_for(traced, self.world.is_first)
+            plan = self.planner.stored_for(traced, self.world.is_first)
         if plan is None:
-            hardware = self._find_hardware(call)
-            plan = self._from_first(_refusing_symbols(lengths)(lambda: planner.solve(call, traced, hardware, options)))
-        planner.keep_to(plan, traced)
+            plan = self._solved(call, traced, lengths)
+        self.planner.keep_to(plan, traced)
         if plan.mesh.shape != self.world.mesh and not self._is_dry_run:
             self.world = self.world.on(plan.mesh.shape, self.world.device.type)
         return plan
@@ -122,7 +122,14 @@ class Compiler:
         other.planner, other._library, other._kernels = copy.copy(self.planner), Library(), {}
         return other
 
-    def _from_first(self, solve: Callable[[], Plan]) -> Plan:
+    def _solved(self, call: ModelCall, traced: Traced, lengths: Lengths | None) -> Plan:
+        """The first rank solves, and sends the plan to the others."""
+        hardware = self._find_hardware(call)
+
+        def solve() -> Plan:
+            with _refusing_symbols(lengths):
+                return self.planner.solve(call, traced, hardware, self.settings.options)
+
         if self.world.size == 1:
             return solve()
         return Plan.from_json(self.world.from_first(lambda: solve().to_json()))

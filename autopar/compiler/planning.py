@@ -92,7 +92,8 @@ class Planner:
             constraints = constraints.with_options(microbatches=1)
 
         for earlier in filter(None, (*self._earlier, resumed)):
-            if plan := reuse(earlier, traced, constraints):
+            is_token_and_prompt = self._settings.is_decoding and earlier.inputs.keys() != traced.inputs.keys()
+            if not is_token_and_prompt and (plan := reuse(earlier, traced, constraints)):
                 return plan
         if self._settings.spare and not self.latest:
             sparing = replace(constraints, options=constraints.options.sparing(self._settings.spare, hardware))
