@@ -25,7 +25,7 @@ from autopar.runtime.jit.variants import Variant
 log = logging.getLogger("autopar")
 
 
-class Detour(BaseException):
+class GuardFailure(BaseException):
     """The program's trace does not hold for this call. All ranks stop at one place, with nothing changed."""
 
     def __init__(self, guard: Guard, misses: Sequence[int] = (), missing: str | None = None) -> None:
@@ -38,32 +38,32 @@ class Attempts:
 
     answers: dict[Key, Answer] = field(default_factory=dict)
     stopped: list[Variant] = field(default_factory=list)
-    detour: Detour | None = None
+    failure: GuardFailure | None = None
     chance: Chance | None = None
     """From before the first plain function ran."""
 
-    def stop(self, variant: Variant, detour: Detour) -> None:
+    def stop(self, variant: Variant, failure: GuardFailure) -> None:
         """Collectives that were started ahead are finished, as torch keeps their buffers until then."""
-        log.debug("a program stops in %s", next((each.name for each in detour.guard.callers), "the model"))
+        log.debug("a program stops in %s", next((each.name for each in failure.guard.callers), "the model"))
         self.stopped.append(variant)
-        self.detour, trace = detour, detour.__traceback__
+        self.failure, trace = failure, failure.__traceback__
         while trace:
             for x in (x for x in trace.tb_frame.f_locals.values() if type(x) is Tensor):
                 _torch.arrived(x)
             trace = trace.tb_next
-        detour.__traceback__ = detour.__context__ = None
+        failure.__traceback__ = failure.__context__ = None
         if self.chance:
             self.chance.restore()
 
     def teach(self, lessons: Lessons) -> None:
         """Before a new trace."""
-        if (detour := self.detour) is None:
+        if (failure := self.failure) is None:
             return
-        guard, site = detour.guard, detour.guard.key[0]
-        if detour.missing:
-            lessons.needs[guard.call.function] = lessons.needs.get(guard.call.function, frozenset()) | {detour.missing}
+        guard, site = failure.guard, failure.guard.key[0]
+        if failure.missing:
+            lessons.needs[guard.call.function] = lessons.needs.get(guard.call.function, frozenset()) | {failure.missing}
         elif guard.call:
-            lessons.varying.update((site, position) for position in detour.misses)
+            lessons.varying.update((site, position) for position in failure.misses)
         elif not guard.is_branch:
             lessons.varying.add(site)
         lessons.note_surprise(site, self.answers, guard.callers)
@@ -141,7 +141,7 @@ class Host:
             with self._in_step(guard.call):
                 outcome = self._run(guard.call, operands)
         except Missing as missing:
-            raise Detour(guard, missing=self._state.names[missing.place]) from None
+            raise GuardFailure(guard, missing=self._state.names[missing.place]) from None
         form = outcome.answer.form
         if self._world.sync("running a plain function", form.checksum)[0].differs:
             raise UsageError(f"{guard.call.function.name} gives other results on different ranks")
@@ -179,7 +179,7 @@ class Host:
         self._attempts.answers[guard.key] = answer
         misses = guard.misses(answer, self.lengths)
         if not self._variant.passes(guard, answer, self.lengths):
-            raise Detour(guard, misses)
+            raise GuardFailure(guard, misses)
 
     def _agreed(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
         """The first rank's, as the others' may have rounded another way."""

@@ -29,7 +29,7 @@ from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.execution import Execution
-from autopar.runtime.host import Attempts, Detour, Host
+from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.intermediates import Probe, linked
 from autopar.runtime.jit.cache import VariantCache
 from autopar.runtime.jit.request import Request
@@ -45,7 +45,7 @@ from autopar.runtime.progress import progress_on_terminal
 
 log = logging.getLogger("autopar")
 
-MAX_DETOURS = 256
+MAX_GUARD_FAILURES = 256
 
 
 class _Entry:
@@ -270,19 +270,19 @@ class Runner:
     def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
         attempts, seed = Attempts(), 0
-        while len(attempts.stopped) < MAX_DETOURS:
+        while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self._prepare(arguments, request, attempts, seed)
             host = Host(variant, self._state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
                     return variant, self._run(variant, arguments, request.batch, seed, host), host
-            except Detour as detour:
-                attempts.stop(variant, detour)
+            except GuardFailure as failure:
+                attempts.stop(variant, failure)
             except Uncompilable:
                 if attempts.chance:
                     attempts.chance.restore()
                 raise
-        raise CaptureError(f"the model took {MAX_DETOURS} different ways through one call, and came to no end")
+        raise CaptureError(f"the model took {MAX_GUARD_FAILURES} different ways through one call, and came to no end")
 
     def _prepare(
         self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
