@@ -62,7 +62,7 @@ def sees():
             assert_same_step(compiled, plain, **with_images(*rows))
             programs.append(compiled.graphs[0])
     assert programs[1] is programs[2]
-    assert solve.call_count <= 2
+    assert sum(len(call.args) == 2 for call in solve.call_args_list) <= 2, "one with given strategies is no solve"
     assert not any("forward" in entry.name for entry in compiled.plan.plain)
 
 
