@@ -36,7 +36,8 @@ def running(frame: FrameType | None = None) -> list[FrameType]:
     found, frame = [], frame or sys._getframe()
     while frame and frame.f_code.co_name != "_run_model":
         is_layer = frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module)
-        found += [frame] * (is_users(frame.f_code.co_filename) or is_layer)
+        if is_users(frame.f_code.co_filename) or is_layer:
+            found.append(frame)
         frame = frame.f_back
     return found if frame else []
 

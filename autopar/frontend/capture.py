@@ -91,9 +91,10 @@ def capture(
             log.debug("tracing again%s", f": {_explain(again.__cause__)}" if again.__cause__ else "")
         except Refused as refusal:
             cause = refusal.__cause__ or refusal
-            why = f"\nIt cannot run in plain PyTorch between graphs either: {cause}" * isinstance(cause, CaptureError)
-            kind = Uncompilable if why else CaptureError
-            raise kind(_explain(first if first and why else cause) + why) from cause
+            if not isinstance(cause, CaptureError):
+                raise CaptureError(_explain(cause)) from cause
+            why = f"It cannot run in plain PyTorch between graphs either: {cause}"
+            raise Uncompilable(f"{_explain(first or cause)}\n{why}") from cause
         except Conversion as conversion:
             if conversion.module in converted:
                 raise CaptureError("the forward pass changes a module's dtype back and forth. Use autocast.") from None

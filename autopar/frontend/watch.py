@@ -51,7 +51,10 @@ def assign(container: Any, key: Any, item: Any) -> None:
         assert container.write is not None
         container.write(item)
     elif isinstance(container, type):
-        delattr(container, key) if item is MISSING else setattr(container, key, item)
+        if item is MISSING:
+            delattr(container, key)
+        else:
+            setattr(container, key, item)
     elif key is APPENDED or key is CONTENTS:
         if key is CONTENTS:
             container.clear()

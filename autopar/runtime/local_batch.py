@@ -154,7 +154,8 @@ def _mismatch(calls: Sequence[str], counts: Sequence[int], is_ragged: bool) -> U
             f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`."
         )
     other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+    advice = " Pad all ranks to one length." if is_ragged else ""
     return UsageError(
         f"with batch='local', the ranks' inputs may differ in their rows, and if each has some, in length, but"
-        f" rank 0 has {calls[0]} and rank {other} has {calls[other]}." + " Pad all ranks to one length." * is_ragged
+        f" rank 0 has {calls[0]} and rank {other} has {calls[other]}.{advice}"
     )

@@ -54,9 +54,9 @@ class Chance:
         random.setstate(python)
         np.random.set_state(numpy)
         with _torch.without_dispatch_modes():
-            cpu, *card = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self.tensors)
+            cpu, *gpu = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self.tensors)
             torch.set_rng_state(cpu)
-            for state in card:
+            for state in gpu:
                 torch.cuda.set_rng_state(state, device or self.device)
 
 

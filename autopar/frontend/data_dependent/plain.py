@@ -116,9 +116,8 @@ class Plain:
         invocation = Invocation(
             function, reason, original, template, changed, (), (), (), modules, torch.is_grad_enabled(), autocast
         )
-        own = (
-            x for module in modules * function.is_forward for x in (*module.parameters(False), *module.buffers(False))
-        )
+        running_modules = modules if function.is_forward else ()
+        own = (x for module in running_modules for x in (*module.parameters(False), *module.buffers(False)))
         names = self._lessons.needs.get(function, ())
         places = {around.state.every_place[id(x)] for x in own if id(x) in around.state.every_place}
         places |= {place for place, name in enumerate(around.state.names) if name in names}
@@ -270,7 +269,7 @@ class Plain:
         backward = _outline(name, (), 0, total, max(1, hint(tape)))
         passed = [x for x in invocation.arguments.references if is_symbolic(x)]
         handle = self._guards.add(replace(guard, expected=tuple(x for x, _ in pairs), form=form), answer)
-        sizes += [tape * bool(form.differentiable), *passed]
+        sizes += [tape if form.differentiable else 0, *passed]
         operator = _Operator(handle, sizes, form, forward, backward, False, is_one_behind_another(outcome.results))
         results = _Call.apply(operator, *operands)
         for index, x in enumerate(results):

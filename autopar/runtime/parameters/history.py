@@ -29,7 +29,9 @@ def sync_over(world: World, doing: str, shares: Sequence[Share], read: Iterable[
 
     Returns what every rank has for each of the `numbers`.
     """
-    what = shares[0].form.describe() + f" and {len(shares) - 1} more" * (len(shares) > 1)
+    what = shares[0].form.describe()
+    if len(shares) > 1:
+        what += f" and {len(shares) - 1} more"
     names = zlib.crc32(" ".join(share.form.name for share in shares).encode())
     checksums, *others = world.sync(f"{doing} {what}", history_after(names, (), read), *numbers)
     if checksums.differs:

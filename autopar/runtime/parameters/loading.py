@@ -94,7 +94,8 @@ def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], we
     for index, names in saved.items():
         key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
         if key is None:
-            faults += [f"{names[0]} is missing"] * state.tensors[index].is_meta
+            if state.tensors[index].is_meta:
+                faults.append(f"{names[0]} is missing")
         elif stored := weights.quantized_as(key, state.tensors[index].dtype):
             faults.append(f"{key} is quantized there, as {stored}, in a format that autopar does not know")
         elif weights.shape(key) != shape:
@@ -134,7 +135,8 @@ def _initialized(
     homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
 
     def run() -> dict[int, Tensor | Slab]:
-        with torch.random.fork_rng([world.device] * (world.device.type == "cuda")), torch.no_grad(), mode:
+        gpus = [world.device] if world.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.no_grad(), mode:
             torch.manual_seed(seed)
             for call in calls:
                 call()
@@ -189,4 +191,4 @@ def _part(shape: Shape, layout: Layout, world: World) -> tuple[slice, ...]:
 
 
 def _some(items: Sequence[str]) -> str:
-    return "; ".join(chain(items[:8], [f"and {len(items) - 8} more"] * (len(items) > 8)))
+    return "; ".join(items if len(items) <= 8 else [*items[:8], f"and {len(items) - 8} more"])

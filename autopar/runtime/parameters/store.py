@@ -301,7 +301,8 @@ def parameter_from(
     else:
         data = Sharded(Share(local, Form(tuple(old.shape), layout, world), tier))
     new = nn.Parameter(data, old.requires_grad)
-    _torch.move_attributes(old, new) if not codec else None
+    if not codec:
+        _torch.move_attributes(old, new)
     return new
 
 
