@@ -34,7 +34,7 @@ from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
-from autopar.frontend.python_state.identities import Held, Passed, check_callables, held_by, passed_in
+from autopar.frontend.python_state.identities import Held, Passed, check_callables, check_no_fakes, held_by, passed_in
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
@@ -236,12 +236,15 @@ class Tracer:
                 changes = before.watch.changes()
                 outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
-                for template in (captured.result, *(x.template for x in captured.effects if not x.is_message)):
-                    check_callables(template.references if template else (), before)
+                check_callables(captured.result.references, before)
+                stored = (x.template or x.change.new for x in captured.effects if not x.is_message)
+                check_no_fakes([captured.result, *stored], before)
                 self._keep_reassignments(changes, before, reader)
-                outputs = list(map(interceptor.own, outputs))
-            bases = shared_bases(outputs, inputs)
-            outputs, captured.bases = outputs + bases, len(bases)
+                outputs, returned = list(map(interceptor.own, outputs)), len(outputs) - captured.stored
+                bases = shared_bases(outputs, inputs, returned)
+                outputs[returned:returned] = [base.tensor for base in bases if base.has_rows]
+                outputs += (last := [base.tensor for base in bases if not base.has_rows])
+                captured.bases = len(last)
             self.guards.is_open = self._messages.is_open = False
             if interceptor.has_bypassed(outputs):
                 self._ban_patterns()
@@ -251,7 +254,9 @@ class Tracer:
             _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             is_watched = self._lessons.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
-            captured.views = find_views(outputs, inputs, captured.intermediates.ports, self._lessons.bans_patterns)
+            captured.views = find_views(
+                outputs, inputs, bases, captured.intermediates.ports, self._lessons.bans_patterns
+            )
             watching = reader.reading() if is_watched else contextlib.nullcontext()
             with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
@@ -415,8 +420,8 @@ class Tracer:
             raise Escape("it updates a buffer or a counter under `checkpoint`, which does that again in backward")
 
     def _device(self) -> torch.device:
-        cards = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)
-        return next(cards, torch.device("cpu"))
+        gpus = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)
+        return next(gpus, torch.device("cpu"))
 
     @contextlib.contextmanager
     def _with_plain_functions(self) -> Iterator[None]:
@@ -433,7 +438,7 @@ class Tracer:
                 self._leave_graph([MODEL], Reason.CHANCE)
             return original(*args, **kwargs)
 
-        draws = replaced(chance.DRAWS * self._lessons.uses_host_chance, draw)
+        draws = replaced(chance.DRAWS if self._lessons.uses_host_chance else (), draw)
         with replaced(self._lessons.plain, call), draws, replaced(chance.STATES, use_state):
             yield
 

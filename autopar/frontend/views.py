@@ -9,7 +9,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,28 @@ class View:
         return x
 
 
+@dataclass(frozen=True)
+class SharedBase:
+    """The tensor in which outputs overlap of which neither is a view of the other, as `h[:, 1:]` and `h[:, :-1]` do.
+
+    The program returns it too, only for them to be taken from.
+    """
+
+    tensor: Tensor
+    """The model's own is gone by the end of the call, so this one is taken from the `root` again."""
+    root: Tensor
+    path: list[fx.Node]
+    """Of the model's own."""
+    has_rows: bool
+    """Whether the caller gets all those outputs, and they have its rows."""
+
+
 def find_views(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], intermediates: Container[int], may_have_hooks: bool
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    shared: Sequence[SharedBase],
+    intermediates: Container[int],
+    may_have_hooks: bool,
 ) -> dict[int, View]:
     """The views among a trace's outputs, by port. Each comes after the output that it is taken from.
 
@@ -58,6 +78,8 @@ def find_views(
     fakes = {port: x for port, x in enumerate(outputs) if isinstance(x, _torch.FakeTensor)}
     counts = Counter(map(_torch.storage_id, [*inputs, *fakes.values()]))
     paths = {port: _path(x) for port, x in fakes.items() if counts[_torch.storage_id(x)] > 1}
+    added = {port: base for base in shared for port, x in fakes.items() if x is base.tensor}
+    paths |= {port: base.path for port, base in added.items()}
     roots = {path[0] for path in paths.values()}
     bases = [
         (place, True, x, path) for place, x in enumerate(inputs if paths else ()) if (path := _path(x))[0] in roots
@@ -68,7 +90,8 @@ def find_views(
         for index, is_input, base, start in bases:
             if path[: len(start)] != start or (is_input and x.requires_grad and not base.is_leaf):
                 continue
-            is_free = not x.requires_grad or (port not in intermediates and not may_have_hooks and _leads_to(x, base))
+            source = added[index].root if index in added and not is_input else base
+            is_free = not x.requires_grad or (port not in intermediates and not may_have_hooks and _leads_to(x, source))
             if x is base or is_free:
                 steps = tuple(map(_step, path[len(start) :]))
                 keeps_rows = all(_has_rows_of(node.meta["val"], base) for node in path[len(start) :])
@@ -78,24 +101,27 @@ def find_views(
     return found
 
 
-def shared_bases(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors in which outputs overlap of which neither is a view of the other, as `h[1:]` and `h[:-1]` do.
-
-    The program returns these too, for `find_views` to take the outputs from.
-    """
-    given, groups = set(map(_torch.storage_id, inputs)), defaultdict[int, list[Tensor]](list)
-    for x in outputs:
+def shared_bases(outputs: Sequence[Tensor], inputs: Sequence[Tensor], returned: int) -> list[SharedBase]:
+    """One for each set of outputs that overlap. The caller gets the first `returned` outputs."""
+    given, groups = set(map(_torch.storage_id, inputs)), defaultdict[int, list[int]](list)
+    for port, x in enumerate(outputs):
         if isinstance(x, _torch.FakeTensor) and _torch.storage_id(x) not in given:
-            groups[_torch.storage_id(x)].append(x)
+            groups[_torch.storage_id(x)].append(port)
     found = []
-    for group in (group for group in groups.values() if len(group) > 1):
-        base = next((base for base in map(_torch.base_of, group) if base is not None), None)
-        paths = list(map(_path, group))
-        tops = [x for x, path in zip(group, paths, strict=True) if not any(_extends(path, other) for other in paths)]
-        if base is None or _path(base) in paths:
+    for ports in (ports for ports in groups.values() if len(ports) > 1):
+        root = next((root for port in ports if (root := _torch.base_of(outputs[port])) is not None), None)
+        paths = {port: _path(outputs[port]) for port in ports}
+        tops = [port for port in ports if not any(_extends(paths[port], other) for other in paths.values())]
+        pairs = ((outputs[a], outputs[b]) for a, b in combinations(tops, 2) if paths[a] != paths[b])
+        if root is None or not any(_may_overlap(a, b, root) for a, b in pairs):
             continue
-        if any(_path(a) != _path(b) and _may_overlap(a, b, base) for a, b in combinations(tops, 2)):
-            found.append(base)
+        path = [node for node, *others in takewhile(lambda x: len(set(x)) == 1, zip(*paths.values(), strict=False))]
+        path = path if isinstance(path[-1].meta["val"], Tensor) else path[:-1]
+        if path[: len(start := _path(root))] == start:
+            with torch.enable_grad():
+                x = View(0, False, tuple(map(_step, path[len(start) :])), False, False).of(root, None, False)
+            has_rows = all(port < returned and _has_rows_of(outputs[port], x) for port in ports)
+            found.append(SharedBase(x, root, path, has_rows))
     return found
 
 

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import rich
 import torch
 import torch.distributed as dist
 import tqdm
@@ -386,6 +387,20 @@ def test_no_fake_tensor_leaves_in_a_closure():
     compare(returns, lambda model: stepped_through(model, model(rows())(0.5)), compiles=False)
     compare(reports, collect)
 
+    def stores(m, x):
+        hidden = m.a(x)
+        m.losses.append(lambda: m.b(hidden))
+
+    def later(model):
+        model(rows(0)), model(rows(1))
+        return stepped_through(model, sum(loss() for loss in model.losses))
+
+    def returns_method(m, x):
+        return torch.distributions.Normal(net(m, x), 1, validate_args=False).log_prob
+
+    compare(stores, later, compiles=False, losses=[])
+    compare(returns_method, lambda model: stepped_through(model, model(rows())(rows()[:, :4])), compiles=False)
+
 
 def stepped_through(model, out):
     out.square().sum().backward()
@@ -483,6 +498,11 @@ def through_a_library(m, x):
     return net(m, x)
 
 
+def through_a_buffer(m, x):
+    rich.print(f"mean {x.mean().item():.3f}")
+    return net(m, x)
+
+
 def padded_and_cut(m, x):
     print(f"{x.mean().item():.3f}".rjust(10), str(x.max().item())[:4], "%9s" % x.min().item())  # noqa: UP031
     return net(m, x)
@@ -499,7 +519,7 @@ def with_extra_fields(m, x):
     return net(m, x)
 
 
-@pytest.mark.parametrize("forward", [through_a_library, padded_and_cut, silenced, with_extra_fields])
+@pytest.mark.parametrize("forward", [through_a_library, through_a_buffer, padded_and_cut, silenced, with_extra_fields])
 def test_other_ways_to_write_a_message(forward):
     def script(model):
         LOG.addHandler(handler := logging.StreamHandler(text := io.StringIO()))
@@ -546,7 +566,8 @@ def test_outputs_that_do_not_overlap_do_not_keep_their_base():
 
 def with_views(m, batch):
     out = net(m, batch["x"])
-    return out, out.view(len(out), 2, 2)[:, 0], batch, batch["x"][:, 2:]
+    wide = m.a(batch["x"][:, None].expand(-1, 3, -1))
+    return out, out.view(len(out), 2, 2)[:, 0], batch, batch["x"][:, 2:], wide[:, 1:], wide[:, :-1]
 
 
 def views_on_ranks(batch):
@@ -556,10 +577,11 @@ def views_on_ranks(batch):
     own = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3) if batch == "local" else slice(None)
 
     def script(model, x):
-        out, first, returned, last = model(given := {"x": x})
+        out, first, returned, last, later, earlier = model(given := {"x": x})
         assert returned is given and last.data_ptr() == x[:, 2:].data_ptr()
         first *= 3
-        out.square().mean().backward()
+        later *= 2
+        (out.square().mean() + earlier.square().mean()).backward()
         return out, gradients(model)
 
     large, traced.LARGE_OUTPUT = traced.LARGE_OUTPUT, 0

@@ -3,17 +3,23 @@
 The result's template would give copies. A second template has a reference in place of each, which a call resolves.
 """
 
+import gc
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from autopar import _torch
 from autopar.frontend.hints import Escape
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import split
+from autopar.frontend.structure import Template, split
+from autopar.frontend.surface import is_ours
 from autopar.frontend.watch import MISSING, Change
+from autopar.ir.sizes import is_symbolic
+
+MAX_DEPTH = 10
 
 
 @dataclass(frozen=True)
@@ -75,12 +81,31 @@ def held_by(before: State, changes: Sequence[Change]) -> dict[int, Held]:
 
 
 def check_callables(references: Sequence[Any], before: State) -> None:
-    """A function or module that the call has made may hold the trace's own tensors, which no template can replace."""
+    """Of those that a call returns. One that it has made would be the same object at each call."""
     for item in references:
         item = item.__self__ if isinstance(item, MethodType) else item
         has_data = isinstance(item, FunctionType) and (item.__closure__ or item.__defaults__)
         if (has_data or isinstance(item, nn.Module)) and not before.holds(item):
-            raise Escape(f"it returns or stores a {type(item).__name__} that it has made")
+            raise Escape(f"it returns a {type(item).__name__} that it has made")
+
+
+def check_no_fakes(kept: Sequence[Any], before: State) -> None:
+    """What outlasts the trace as it is must hold none of its tensors, as a closure or a bound method may."""
+    items = [x for item in kept for x in (item.references if isinstance(item, Template) else (item,))]
+    seen = set[int]()
+    for _ in range(MAX_DEPTH):
+        new = {id(x): x for x in items if id(x) not in seen and not before.holds(x)}
+        if any(isinstance(x, _torch.FakeTensor) for x in new.values()):
+            raise Escape("it returns or stores a function or an object that holds one of the call's tensors")
+        seen.update(new)
+        items = [child for item in new.values() for child in _referents(item)]
+
+
+def _referents(item: Any) -> Sequence[Any]:
+    if isinstance(item, FunctionType):
+        return item.__closure__, item.__defaults__, item.__kwdefaults__
+    is_apart = isinstance(item, type | ModuleType | FrameType | Tensor) or is_symbolic(item) or is_ours(type(item))
+    return () if is_apart else gc.get_referents(item)
 
 
 def _is_mutable(item: Any) -> bool:

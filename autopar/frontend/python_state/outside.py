@@ -32,6 +32,15 @@ _GET_VARIABLE = type(os.environ).__getitem__.__code__
 WATCHED = _RANDOM_STATE | {id(random.Random.seed.__code__), id(_GET_VARIABLE)}
 """The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
+_CONSOLES = ("rich", "loguru")
+"""They buffer or queue the script's text, so by the time that they write it, it is too late to stop them."""
+
+
+def see_first_call(frame: FrameType) -> None:
+    """Of a function outside torch and Python's library."""
+    library = _module_of(frame).partition(".")[0]
+    if library in _CONSOLES and frame.f_back and is_script(frame.f_back.f_code.co_filename):
+        raise Escape(f"it writes through {library}")
 
 
 def see_call(frame: FrameType) -> None:

@@ -228,6 +228,7 @@ class Reader:
         if id(code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(code.co_filename) and code.co_name != "<module>":
+                outside.see_first_call(frame)
                 self._codes.append((code, frame.f_globals))
                 self._on_new_code(code, frame.f_globals)
         return self._debugger and self._debugger(frame, event, argument)
