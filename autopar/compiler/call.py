@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import nn
 
 from autopar.compiler.tracing import trace
-from autopar.frontend.hints import Knowledge
+from autopar.frontend.hints import CallHints
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
@@ -25,8 +25,8 @@ class ModelCall:
     example: Arguments
     """What is traced: the whole batch, or stand-ins for it. Their shapes are the same on all ranks."""
     mode: Mode
-    knowledge: Knowledge = field(default_factory=Knowledge, kw_only=True)
-    """Tracing adds to its lessons."""
+    call_hints: CallHints = field(default_factory=CallHints, kw_only=True)
+    """Tracing adds to what it has `learned`."""
     is_repeated: bool = field(default=False, kw_only=True)
     """Whether calls with these very shapes will be so many and so short that they are worth a program of their own."""
 
@@ -41,12 +41,12 @@ class ModelCall:
 
     @functools.cached_property
     def _traced(self) -> tuple[Traced, State]:
-        return trace(self.model, self.forward, self.example, self.mode, self.knowledge)
+        return trace(self.model, self.forward, self.example, self.mode, self.call_hints)
 
     def but(self, **changes: Any) -> Self:
         """Another call, not yet traced. What its trace finds out does not reach this one."""
-        knowledge = replace(self.knowledge, arguments=self.knowledge.arguments or self.example.tensors)
-        return replace(self, **{"knowledge": replace(knowledge, lessons=knowledge.lessons.copy()), **changes})
+        call_hints = replace(self.call_hints, arguments=self.call_hints.arguments or self.example.tensors)
+        return replace(self, **{"call_hints": replace(call_hints, learned=call_hints.learned.copy()), **changes})
 
     def at_its_bounds(self) -> Self:
         """The call for a plan alone: in its graph, sizes that depend on values are the largest that they can be."""

@@ -5,33 +5,33 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from autopar.errors import CaptureError
-from autopar.frontend.hints import Lessons, Site, Skip
+from autopar.frontend.hints import Site, Skip, TraceHints
 from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Role, Value
 from autopar.ir.sizes import hint
 from autopar.passes.lift import lift
 
-Attempt = Callable[[Lessons], Capture]
+Attempt = Callable[[TraceHints], Capture]
 
 
-def settle_skips(captured: Capture, lessons: Lessons, attempt: Attempt) -> bool:
+def settle_skips(captured: Capture, hints: TraceHints, attempt: Attempt) -> bool:
     """Decide which drawn branches only skip a layer. Returns whether the model must be traced again for that."""
     kind = (captured.result.data, len(captured.effects))
     branches = Counter(guard.key[0] for guard in captured.guards if guard.is_drawn)
-    new = [site for site, count in branches.items() if count > 1 and site not in lessons.skips]
+    new = [site for site, count in branches.items() if count > 1 and site not in hints.skips]
     for site in new:
-        lessons.skips[site] = _proved(site, False, lessons, attempt) or _proved(site, True, lessons, attempt)
+        hints.skips[site] = _proved(site, False, hints, attempt) or _proved(site, True, hints, attempt)
     gated = {guard.key[0] for guard in captured.guards if guard.skip}
-    for site, skip in lessons.skips.items():
+    for site, skip in hints.skips.items():
         if skip and site in gated and kind not in skip.checked:  # a hook or an output may see the skipped layers
-            is_right = not skip.checked or _proved(site, skip.runs, lessons, attempt)
-            lessons.skips[site] = replace(skip, checked=skip.checked | {kind}) if is_right else None
-    return any(lessons.skips[site] for site in new) or not all(lessons.skips[site] for site in gated)
+            is_right = not skip.checked or _proved(site, skip.runs, hints, attempt)
+            hints.skips[site] = replace(skip, checked=skip.checked | {kind}) if is_right else None
+    return any(hints.skips[site] for site in new) or not all(hints.skips[site] for site in gated)
 
 
-def _proved(site: Site, runs: bool, lessons: Lessons, attempt: Attempt) -> Skip | None:
+def _proved(site: Site, runs: bool, hints: TraceHints, attempt: Attempt) -> Skip | None:
     def traced(parity: int, pretends: bool) -> Capture:
-        trial = lessons.copy()
+        trial = hints.copy()
         trial.skips[site] = Skip(runs, parity=parity, pretends=pretends)
         return attempt(trial)
 

@@ -11,7 +11,7 @@ from autopar.compiler.layer_drop import settle_skips
 from autopar.compiler.passes import PassContext, run_passes
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
-from autopar.frontend.hints import Knowledge, Lessons
+from autopar.frontend.hints import CallHints, TraceHints
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import codecs_of
 from autopar.frontend.structure import Arguments
@@ -29,18 +29,18 @@ log = logging.getLogger("autopar")
 
 @collecting_seldom()
 def trace(
-    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, knowledge: Knowledge | None = None
+    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, call_hints: CallHints | None = None
 ) -> tuple[Traced, State]:
     """Capture `forward`, the model's own, and run the passes. Also returns the state that the graph holds for."""
     log.info("tracing %s", type(model).__name__)
-    known, pass_log = knowledge or Knowledge(), PassLog(type(model).__name__)
+    known, pass_log = call_hints or CallHints(), PassLog(type(model).__name__)
     has_dynamic_inputs = symbols_in(arguments.tensors) is not None
 
-    def attempt(lessons: Lessons) -> Capture:
-        return capture(model, forward, arguments, mode, Knowledge(lessons, {}, known.arguments))[0]
+    def attempt(hints: TraceHints) -> Capture:
+        return capture(model, forward, arguments, mode, CallHints(hints, {}, known.arguments))[0]
 
     captured, state = capture(model, forward, arguments, mode, known)
-    while not has_dynamic_inputs and settle_skips(captured, known.lessons, attempt):
+    while not has_dynamic_inputs and settle_skips(captured, known.learned, attempt):
         captured, state = capture(model, forward, arguments, mode, known)
     pass_log.finished("capture", captured.module)
 
@@ -50,7 +50,7 @@ def trace(
         if has_dynamic_inputs or not (captured.symbols and captured.symbols.late):
             raise
         log.info("sizes that depend on values stay numbers: %s", error)
-        known.lessons.bans_symbols = True
+        known.learned.bans_symbols = True
         return trace(model, forward, arguments, mode, known)
     del captured.module  # its fake tensors are many, and nothing needs them any more
     pass_log.finished("lift", lifted.nodes)

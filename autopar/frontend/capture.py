@@ -16,7 +16,7 @@ from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.callers import running_at
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
-from autopar.frontend.hints import Answer, Escape, Knowledge, Lessons, Reason, Retrace
+from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
@@ -47,23 +47,23 @@ def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
 
 
 def capture(
-    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, knowledge: Knowledge
+    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, call_hints: CallHints
 ) -> tuple[Capture, State]:
-    """Trace `forward`, the model's own. Returns the state that the trace holds for, too. It adds to the lessons."""
+    """Trace `forward`, the model's own. Returns the state that the trace holds for, too. It adds to the hints."""
 
     def trace(state: State) -> Capture:
         """A tensor that is passed twice is two inputs, as in other calls, unless the model can tell."""
-        if knowledge.lessons.tells_repeats:
+        if call_hints.learned.tells_repeats:
             return attempt(state, arguments)
         apart, count = attempt(state, replace(arguments, repeats=())), len(state.tensors)
         if not (arguments.repeats and apart.reads.compares_identities) or symbols_in(arguments.tensors):
             return apart
         shared, places = attempt(state, arguments), [(a + count, b + count) for a, b in arguments.repeats]
-        knowledge.lessons.tells_repeats = _operations(apart, places) != _operations(shared)
-        return shared if knowledge.lessons.tells_repeats else apart
+        call_hints.learned.tells_repeats = _operations(apart, places) != _operations(shared)
+        return shared if call_hints.learned.tells_repeats else apart
 
     def attempt(state: State, arguments: Arguments) -> Capture:
-        tracer = Tracer(model, forward, state, arguments, mode, knowledge)
+        tracer = Tracer(model, forward, state, arguments, mode, call_hints)
         try:
             return tracer.run()
         except AutoparError:
@@ -80,10 +80,10 @@ def capture(
                 raise
             raise CaptureError(_explain(error)) from error
 
-    first, converted, knowledge.lessons.splits = None, list[nn.Module](), {}
+    first, converted, call_hints.learned.splits = None, list[nn.Module](), {}
     for _ in range(MAX_ATTEMPTS):
         try:
-            return _settled(model, trace, knowledge.lessons)
+            return _settled(model, trace, call_hints.learned)
         except Retrace as again:
             if symbols_in(arguments.tensors):  # the attempt has left its guards on them
                 raise CaptureError("the model does other work when its lengths are symbols") from again
@@ -103,7 +103,7 @@ def capture(
     raise CaptureError(f"the model cannot be traced in {MAX_ATTEMPTS} attempts")
 
 
-def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lessons) -> tuple[Capture, State]:
+def _settled(model: nn.Module, trace: Callable[[State], Capture], hints: TraceHints) -> tuple[Capture, State]:
     """The trace of a model whose lazy set-up is over, for just the state that it reads."""
     captured = trace(near := State(model))
     for effect in filter(_fills_a_cache, captured.effects):
@@ -111,7 +111,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lesso
     captured.effects = [effect for effect in captured.effects if not _fills_a_cache(effect)]
     assignments = frozenset(_described(change) for change in _constant_changes(captured))
     if assignments:
-        captured, near = _past_set_up(captured, near, trace, model, lessons)
+        captured, near = _past_set_up(captured, near, trace, model, hints)
     state = State(model, captured.reads)
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
@@ -125,7 +125,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], lessons: Lesso
 
 
 def _described(change: Change) -> str:
-    """Of an object other than plain data, only that it is assigned."""
+    """Of an object that cannot be copied, only that it is assigned."""
     with contextlib.suppress(CaptureError):
         return f"{change.name} = {split(change.new)[0].data!r}"
     return change.name
@@ -144,7 +144,7 @@ def _constant_changes(captured: Capture) -> list[Change]:
 
 
 def _past_set_up(
-    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module, lessons: Lessons
+    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module, hints: TraceHints
 ) -> tuple[Capture, State]:
     """If the Python state that `first` changes is only set up lazily, keep it so, and return the trace from there."""
     changes = _constant_changes(first)
@@ -156,8 +156,8 @@ def _past_set_up(
         second = trace(after := State(model))
         again, names = _constant_changes(second), {change.name for change in changes}
         restless = [change for change in again if change.name in names and change.key is not APPENDED]
-        if counters := {(id(c.container), c.key): c.container for c in restless if _is_counter(c, lessons)}:
-            lessons.counters |= counters
+        if counters := {(id(c.container), c.key): c.container for c in restless if _is_counter(c, hints)}:
+            hints.counters |= counters
             raise Retrace
         if restless:
             raise Uncompilable(
@@ -176,8 +176,8 @@ def _past_set_up(
     return second, after
 
 
-def _is_counter(change: Change, lessons: Lessons) -> bool:
-    is_new = isinstance(change.container, dict) and (id(change.container), change.key) not in lessons.counters
+def _is_counter(change: Change, hints: TraceHints) -> bool:
+    is_new = isinstance(change.container, dict) and (id(change.container), change.key) not in hints.counters
     return is_new and {type(change.old), type(change.new)} <= {int, float}
 
 
@@ -205,21 +205,21 @@ def _contents(constant: Any) -> object:
 
 def _learn_from(error: Exception, guards: Guards) -> bool:
     """Whether another attempt may do better."""
-    lessons = guards.lessons
-    if guards.guessed and guards.guessed not in lessons.reversed:  # that side may be the one that raises
-        lessons.reversed.add(guards.guessed)
-        lessons.latest[guards.guessed] = Answer((not guards.answers[guards.guessed].numbers[0],))
+    hints = guards.hints
+    if guards.guessed and guards.guessed not in hints.reversed:  # that side may be the one that raises
+        hints.reversed.add(guards.guessed)
+        hints.latest[guards.guessed] = Answer((not guards.answers[guards.guessed].numbers[0],))
         return True
     is_about_values = _is_about_values(error)
     if _is_raised_by_the_model(error) and not guards.has_guessed:
         return False
     if guards.symbols and guards.symbols.late and not (is_about_values or _is_raised_by_the_model(error)):
         floats = [guard for guard in guards.found if guard.floats]
-        if not (floats and lessons.run_plain(floats[-1].callers, Reason.VALUES)):
-            lessons.bans_symbols = True
+        if not (floats and hints.run_plain(floats[-1].callers, Reason.VALUES)):
+            hints.bans_symbols = True
         return True
     reason = Reason.VALUES if is_about_values or guards.has_guessed else Reason.OPAQUE
-    return lessons.run_plain(guards.callers(running_at(error)), reason)
+    return hints.run_plain(guards.callers(running_at(error)), reason)
 
 
 def _is_about_values(error: BaseException) -> bool:

@@ -25,7 +25,7 @@ Key = tuple[Site, int]
 
 
 class Retrace(BaseException):
-    """The lessons have changed, so the trace starts again. The model's own `except` must not catch this."""
+    """The hints have changed, so the trace starts again. The model's own `except` must not catch this."""
 
 
 class Escape(BaseException):
@@ -73,7 +73,9 @@ class Skip:
 
 
 @dataclass
-class Lessons:
+class TraceHints:
+    """What failed traces and failed guards have shown of one model."""
+
     plain: dict[Function, Reason] = field(default_factory=dict)
     declined: set[tuple[Function, Reason]] = field(default_factory=set)
     """Functions that could not run plain for that reason."""
@@ -107,8 +109,8 @@ class Lessons:
     bans_chunks: bool = False
     uses_host_chance: bool = False
 
-    def copy(self) -> "Lessons":
-        return Lessons(*(copy.copy(getattr(self, each.name)) for each in fields(self)))
+    def copy(self) -> "TraceHints":
+        return TraceHints(*(copy.copy(getattr(self, each.name)) for each in fields(self)))
 
     def run_plain(self, callers: Iterable[Function], reason: Reason) -> bool:
         """Have the innermost of these run plain that does not yet. Returns False if there is none."""
@@ -131,10 +133,10 @@ class Lessons:
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class CallHints:
     """What a trace may know of values."""
 
-    lessons: Lessons = field(default_factory=Lessons)
+    learned: TraceHints = field(default_factory=TraceHints)
     answers: Mapping[Key, Answer] = field(default_factory=dict)
     """Those that this very call has given already, to a program that then stopped."""
     arguments: Sequence[Tensor] | None = None

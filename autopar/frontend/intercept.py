@@ -86,12 +86,12 @@ class Interceptor(TorchFunctionMode):
         """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__()
         self._fakes, self._autocast, self._reader, self._recorder = fakes, autocast, reader, recorder
-        self._guards, self._lessons = guards, guards.lessons
+        self._guards, self._hints = guards, guards.hints
         self._given = set(map(id, inputs))
-        self._replacements = _replacements(device, self._lessons.is_differentiated_twice)
-        self._patterns = None if self._lessons.bans_patterns else patterns.Patterns()
-        self._pieces = Pieces(self._lessons, self._call)
-        self._loops = None if self._lessons.is_differentiated_twice else LoopFinder()
+        self._replacements = _replacements(device, self._hints.is_differentiated_twice)
+        self._patterns = None if self._hints.bans_patterns else patterns.Patterns()
+        self._pieces = Pieces(self._hints, self._call)
+        self._loops = None if self._hints.is_differentiated_twice else LoopFinder()
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
         self.asked_for_layout: set[int] = set()
@@ -122,7 +122,7 @@ class Interceptor(TorchFunctionMode):
         if (result := self._pieces.see(func, args, kwargs)) is NotImplemented:
             result = self._checked(func, args, kwargs)
             frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
-            if frames and self._lessons.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
+            if frames and self._hints.run_plain(self._guards.callers(frames)[:1], Reason.LOOP):
                 raise Retrace
         return result
 
@@ -154,7 +154,7 @@ class Interceptor(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors((args, kwargs), self.own)
         if self._patterns and func in _INSPECTIONS:
-            self._lessons.bans_patterns = True
+            self._hints.bans_patterns = True
             raise Retrace
         if func is torch.autograd.grad:
             self.differentiated += args[1]
@@ -174,7 +174,7 @@ class Interceptor(TorchFunctionMode):
             kwargs["device"] = _CPU
         if func is Tensor.to:
             args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
-        is_drawn = func is torch.rand and site_of(running()) in self._lessons.draws
+        is_drawn = func is torch.rand and site_of(running()) in self._hints.draws
         if is_drawn or func in _UNSPLIT_DRAWS or kwargs.get("generator") is not None:
             result = self.plain.call(_described(func), func, args, kwargs, Reason.CHANCE)
             _torch.node_of(result).meta["is_drawn"] = is_drawn
@@ -189,11 +189,11 @@ class Interceptor(TorchFunctionMode):
     def _allow_second_derivative(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> None:
         if not has_opaque_backward(outputs, inputs):
             return
-        if self._lessons.is_differentiated_twice:
+        if self._hints.is_differentiated_twice:
             raise Escape("it takes a second derivative through a function that cannot be traced")
-        self._lessons.is_differentiated_twice = True
-        for function in [function for function, reason in self._lessons.plain.items() if reason is Reason.LOOP]:
-            self._lessons.decline(function)
+        self._hints.is_differentiated_twice = True
+        for function in [function for function, reason in self._hints.plain.items() if reason is Reason.LOOP]:
+            self._hints.decline(function)
         raise Retrace
 
     def _truth(self, x: Tensor) -> bool:
@@ -234,7 +234,7 @@ def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Calla
     """For a second derivative, only those that are made of torch's own operators."""
     if is_differentiated_twice:
         return _REPLACEMENTS | {F.scaled_dot_product_attention: functional.unfused_attention}
-    # On a CPU, Inductor's code for plain operators beats the one operator for attention with dropout or a learned bias.
+    # On a CPU, Inductor's code for unfused operators beats the fused one for attention with dropout or a learned bias.
     attention = functools.partial(
         functional.with_padded_values, functools.partial(functional.attention, device == "cuda")
     )

@@ -26,7 +26,7 @@ from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
-from autopar.frontend.hints import Answer, Escape, Key, Knowledge, Reason, Retrace
+from autopar.frontend.hints import Answer, CallHints, Escape, Key, Reason, Retrace
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.intermediates import Intermediates
 from autopar.frontend.lowerings.autocast import Autocast
@@ -161,12 +161,12 @@ class Tracer:
         state: State,
         arguments: Arguments,
         mode: Mode,
-        knowledge: Knowledge,
+        call_hints: CallHints,
     ) -> None:
         self._model, self._forward, self._state, self._arguments, self._mode = model, forward, state, arguments, mode
-        self._knowledge, self._lessons = knowledge, knowledge.lessons
-        symbols = symbols_in(arguments.tensors) or (Symbols() if self._lessons.has_symbols else None)
-        self.guards = Guards(model, knowledge, symbols)
+        self._call_hints, self._hints = call_hints, call_hints.learned
+        symbols = symbols_in(arguments.tensors) or (Symbols() if self._hints.has_symbols else None)
+        self.guards = Guards(model, call_hints, symbols)
         self._messages = Messages()
         self._assigned: dict[tuple[int, str], nn.Module] = {}
         self.has_acted = False
@@ -210,7 +210,7 @@ class Tracer:
 
     def _step(self, *inputs: Tensor) -> list[Tensor | None]:
         captured, state, arguments, mode = self._captured, self._state, self._arguments, self._mode
-        real = [*state.tensors, *(self._knowledge.arguments or arguments.tensors)]
+        real = [*state.tensors, *(self._call_hints.arguments or arguments.tensors)]
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
         with self._substituted(inputs), _undoing(before := State(self._model)), self._reader(before) as reader:
@@ -222,11 +222,11 @@ class Tracer:
             interceptor.messages = self._messages
             interceptor.skips = skips = Skips(self._model, state, self.guards)
             self._blocks = interceptor.blocks = blocks = Blocks(self._model, inputs, recorder, self.guards, reader)
-            with skips.gating() if self._lessons.skips else contextlib.nullcontext(), recorder.forward(blocks):
+            with skips.gating() if self._hints.skips else contextlib.nullcontext(), recorder.forward(blocks):
                 self._read_counters(plain, before)
                 args, kwargs = arguments.fill(arguments.shared(inputs[len(state.tensors) :]))
                 passed, forward = _Given(arguments, args, kwargs), self._forward
-                if MODEL in self._lessons.plain:
+                if MODEL in self._hints.plain:
                     forward = functools.partial(_run_plain, plain, self._model, forward)
                 seeing = self._seeing_changes(before.watch)
                 with seeing, blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
@@ -252,11 +252,9 @@ class Tracer:
                 i for i, x in enumerate(inputs) if any(x is y for y in interceptor.differentiated)
             ]
             _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
-            is_watched = self._lessons.bans_patterns or runs_users_code(outputs)
+            is_watched = self._hints.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
-            captured.views = find_views(
-                outputs, inputs, bases, captured.intermediates.ports, self._lessons.bans_patterns
-            )
+            captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
             watching = reader.reading() if is_watched else contextlib.nullcontext()
             with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
@@ -264,7 +262,7 @@ class Tracer:
             _refuse_later_changes(changes, before.watch.changes())
             self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
         reads = reader.reads(arguments.references)
-        captured.reads = replace(reads, counters=frozenset(self._lessons.counters))
+        captured.reads = replace(reads, counters=frozenset(self._hints.counters))
         return [*outputs, *gradients]
 
     @contextlib.contextmanager
@@ -272,7 +270,7 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying, text.is_inside_output))
             if self._captured.symbols:
-                stack.enter_context(text.symbols_as_numbers(self._lessons.has_symbols, self._messages.field))
+                stack.enter_context(text.symbols_as_numbers(self._hints.has_symbols, self._messages.field))
             yield
 
     @contextlib.contextmanager
@@ -336,9 +334,9 @@ class Tracer:
                     raise Escape(f"it uses the iterator {path}, which no trace can look ahead in")
             for name in sorted(names & subclasses):
                 raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
-            if "grad_fn" in names and is_script(code.co_filename) and not self._lessons.bans_patterns:
+            if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
                 self._ban_patterns()
-            hidden = {"Tensor", "Parameter", *(("int", "float") if self._lessons.has_symbols else ())}
+            hidden = {"Tensor", "Parameter", *(("int", "float") if self._hints.has_symbols else ())}
             is_opaque = mentions(code).types & hidden or {"eval", "exec", "globals"} & {*mentions(code).globals}
             if is_opaque and is_script(code.co_filename):
                 leave()
@@ -362,12 +360,12 @@ class Tracer:
                 raise CaptureError(f"the model uses the iterator {path}. Take from it outside, and pass the item in.")
 
     def _ban_patterns(self) -> NoReturn:
-        self._lessons.bans_patterns = True
+        self._hints.bans_patterns = True
         raise Retrace
 
     def _leave_graph(self, functions: Sequence[Function], reason: Reason) -> NoReturn:
         """The innermost of these that can runs in plain PyTorch from now on."""
-        if self._lessons.run_plain(functions, reason):
+        if self._hints.run_plain(functions, reason):
             raise Retrace
         raise Escape(str(reason))
 
@@ -413,7 +411,7 @@ class Tracer:
             yield
             return
         writes = self.guards.values.writes_to_state()
-        counters = [(table, name, table.get(name)) for (_, name), table in self._lessons.counters.items()]
+        counters = [(table, name, table.get(name)) for (_, name), table in self._hints.counters.items()]
         yield
         has_counted = any(table.get(name) is not old for table, name, old in counters)
         if has_counted or self.guards.values.writes_to_state() > writes:
@@ -438,12 +436,12 @@ class Tracer:
                 self._leave_graph([MODEL], Reason.CHANCE)
             return original(*args, **kwargs)
 
-        draws = replaced(chance.DRAWS if self._lessons.uses_host_chance else (), draw)
-        with replaced(self._lessons.plain, call), draws, replaced(chance.STATES, use_state):
+        draws = replaced(chance.DRAWS if self._hints.uses_host_chance else (), draw)
+        with replaced(self._hints.plain, call), draws, replaced(chance.STATES, use_state):
             yield
 
     def _with_routed_experts(self) -> contextlib.AbstractContextManager[None]:
-        if self._lessons.is_differentiated_twice:
+        if self._hints.is_differentiated_twice:
             return contextlib.nullcontext()
         experts = transformers_experts.Router(
             self._mode.autocast.current, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()
@@ -451,7 +449,7 @@ class Tracer:
         return replaced([Function("experts", None, experts.bindings)], experts.look_up)
 
     def _read_counters(self, plain: Plain, before: State) -> None:
-        for (_, name), table in self._lessons.counters.items():
+        for (_, name), table in self._hints.counters.items():
             if type(table.get(name)) in (int, float):
                 before.watch.entry("", table, name)
                 read = functools.partial(table.__getitem__, name)
@@ -469,29 +467,29 @@ class Tracer:
 
     def _learn_from(self, module: fx.GraphModule, before: chance.Chance) -> None:
         """A trace that came to its end may still be one that cannot last."""
-        lessons, symbols = self._lessons, self._captured.symbols
-        if (failure := self._interceptor.failure) and lessons.run_plain(failure[1], Reason.VALUES):
+        hints, symbols = self._hints, self._captured.symbols
+        if (failure := self._interceptor.failure) and hints.run_plain(failure[1], Reason.VALUES):
             raise Retrace from failure[0]
         if (after := chance.Chance.now(before.device)).tensors != before.tensors:
             raise Escape("it sets the state of torch's random generator")
         has_drawn = after.host != before.host
-        if has_drawn and not lessons.uses_host_chance:
-            lessons.uses_host_chance = True
+        if has_drawn and not hints.uses_host_chance:
+            hints.uses_host_chance = True
             raise Retrace
-        if has_drawn and lessons.run_plain([MODEL], Reason.CHANCE):
+        if has_drawn and hints.run_plain([MODEL], Reason.CHANCE):
             raise Retrace
         constants = (getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr", sort=False))
-        if not lessons.bans_pieces and any(isinstance(x, _torch.FakeTensor) for x in constants):
-            lessons.bans_pieces = lessons.bans_chunks = True
+        if not hints.bans_pieces and any(isinstance(x, _torch.FakeTensor) for x in constants):
+            hints.bans_pieces = hints.bans_chunks = True
             raise Retrace
         stored = (effect.change for effect in self._captured.effects if effect.is_number)
         counters = {(id(c.container), c.key): c.container for c in stored if isinstance(c.container, dict)}
-        if counters.keys() - lessons.counters.keys() and not symbols_in(self._arguments.tensors):
-            lessons.counters |= counters
+        if counters.keys() - hints.counters.keys() and not symbols_in(self._arguments.tensors):
+            hints.counters |= counters
             raise Retrace
         for guard in self.guards.found if symbols else ():
             is_pinned = any(symbols and symbols.is_pinned(symbol) for symbol in guard.floats)
-            if is_pinned and lessons.run_plain(guard.callers, Reason.VALUES):
+            if is_pinned and hints.run_plain(guard.callers, Reason.VALUES):
                 raise Retrace
 
 

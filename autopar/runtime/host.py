@@ -16,7 +16,7 @@ from autopar.errors import CaptureError, Uncompilable, UsageError
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.data_dependent.guards import Guard
 from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
-from autopar.frontend.hints import Answer, Escape, Key, Lessons, Reason
+from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
 from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
@@ -55,18 +55,18 @@ class Attempts:
         if self.chance:
             self.chance.restore()
 
-    def teach(self, lessons: Lessons) -> None:
+    def teach(self, hints: TraceHints) -> None:
         """Before a new trace."""
         if (failure := self.failure) is None:
             return
         guard, site = failure.guard, failure.guard.key[0]
         if failure.missing:
-            lessons.needs[guard.call.function] = lessons.needs.get(guard.call.function, frozenset()) | {failure.missing}
+            hints.needs[guard.call.function] = hints.needs.get(guard.call.function, frozenset()) | {failure.missing}
         elif guard.call:
-            lessons.varying.update((site, position) for position in failure.misses)
+            hints.varying.update((site, position) for position in failure.misses)
         elif not guard.is_branch:
-            lessons.varying.add(site)
-        lessons.note_surprise(site, self.answers, guard.callers)
+            hints.varying.add(site)
+        hints.note_surprise(site, self.answers, guard.callers)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
-from autopar.frontend.hints import Knowledge
+from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.identities import Held, Passed
 from autopar.frontend.python_state.state import State
@@ -296,7 +296,7 @@ class Runner:
         self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
     ) -> tuple[Variant, int]:
         if attempts.answers:
-            request = replace(request, knowledge=Knowledge(answers=attempts.answers))
+            request = replace(request, call_hints=CallHints(answers=attempts.answers))
         with self._agreement.or_fail():
             if variant := self._variants.find(request, attempts.stopped):
                 uncompiled.check_inputs(variant.traced.capture, self._state, arguments.tensors)
@@ -310,9 +310,9 @@ class Runner:
             variant.serial if variant else 0, request.checksum, shared, drawn, steps, self._state
         )
         if not (variant and agreed):
-            attempts.teach(lessons := self._variants.lessons.copy())
+            attempts.teach(hints := self._variants.hints.copy())
             values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
-            request = replace(request, knowledge=Knowledge(lessons, dict(attempts.answers), values))
+            request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values))
             with self._refusals.remembering(request.kind), progress_on_terminal(self.world.is_first):
                 variant = self._variants.add(request, attempts.stopped)
             with self.world.all_or_none():
@@ -488,4 +488,5 @@ def _span(tensor: Tensor) -> tuple[int, int]:
         return 0, 0
     tensor = _torch.local_of(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + size

@@ -58,9 +58,9 @@ class Blocks:
     ) -> None:
         """From inside the trace, whose `inputs` these are."""
         self._recorder, self._guards, self._paused = recorder, guards, reader.paused
-        self._lessons = lessons = guards.lessons
-        is_possible = not (guards.symbols or lessons.skips or lessons.bans_patterns)
-        self._likeness = likely_repeats(model, lessons.distinct_blocks) if is_possible else {}
+        self._hints = hints = guards.hints
+        is_possible = not (guards.symbols or hints.skips or hints.bans_patterns)
+        self._likeness = likely_repeats(model, hints.distinct_blocks) if is_possible else {}
         self._builder = _torch.GraphBuilder()
         self._maker = self._builder.fake_maker()
         self._given = {_torch.storage_id(x) for x in inputs} if self._likeness else set()
@@ -156,7 +156,7 @@ class Blocks:
                 raise Retrace
 
     def _give_up(self, kind: type, reason: str) -> NoReturn:
-        self._lessons.distinct_blocks[kind] = reason
+        self._hints.distinct_blocks[kind] = reason
         self._has_failed, self._running = True, None
         raise Retrace
 
@@ -350,7 +350,7 @@ class Blocks:
         """Log what was repeated. Inside the trace, a handler's output would count as the model's."""
         if self._repeats:
             log.debug("%d calls of blocks repeat %d that were traced", len(self._repeats), len(self._used))
-        for kind, reason in (self._unrepeated | self._lessons.distinct_blocks).items():
+        for kind, reason in (self._unrepeated | self._hints.distinct_blocks).items():
             log.debug("a %s cannot be repeated: %s", kind.__name__, reason)
 
     @contextlib.contextmanager

@@ -23,7 +23,7 @@ _FACTS = frozenset(
 """What Python may ask of a tensor. The answers follow from the transcript so far."""
 _VIEW_ATTRIBUTES = frozenset(("T", "mT", "H", "mH", "data", "real", "imag"))
 _UNREPEATABLE = frozenset(("requires_grad_", "detach_", "grad", "backward"))
-_PLAIN = frozenset(
+_ATOMS = frozenset(
     (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
 )
 
@@ -93,7 +93,7 @@ class Transcriber:
             kind = type(item)
             if (slot := self._slots.get(id(item))) is not None:
                 call += Tensor, slot
-            elif kind in _PLAIN:
+            elif kind in _ATOMS:
                 call += kind, item
             elif kind is float:
                 call += kind, item.hex()
@@ -132,7 +132,7 @@ class Writer(Transcriber):
         if _is_fact(function):
             step = Step(call, result)
         elif not made_nodes and not any(item is Tensor or item is fx.Node for item in call):
-            step = Step(call, None if type(result) in _PLAIN else self._result(result), is_run=True)
+            step = Step(call, None if type(result) in _ATOMS else self._result(result), is_run=True)
         else:
             step = Step(call, self._result(result))
         if not made_nodes and (len(self.tensors) > count or not (step.is_run or _is_fact(function) or step.result)):

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.frontend.callers import Function, callers, may_catch, running
-from autopar.frontend.data_dependent.values import Source, Values, hints
-from autopar.frontend.hints import Answer, Key, Knowledge, Reason, Retrace, Site
+from autopar.frontend.data_dependent.values import Source, Values, size_hints
+from autopar.frontend.hints import Answer, CallHints, Key, Reason, Retrace, Site
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic, settled
 from autopar.ops import host
 
@@ -90,7 +90,7 @@ class Guard:
 class Guards:
     """Those of one trace."""
 
-    def __init__(self, model: nn.Module, knowledge: Knowledge, symbols: Symbols | None) -> None:
+    def __init__(self, model: nn.Module, call_hints: CallHints, symbols: Symbols | None) -> None:
         self.found: list[Guard] = []
         self.answers: dict[Key, Answer] = {}
         self.guessed: Key | None = None
@@ -101,7 +101,7 @@ class Guards:
         self.values: Values
         self.is_open = True
         """False once the forward pass is over."""
-        self.knowledge, self.lessons, self.symbols, self._model = knowledge, knowledge.lessons, symbols, model
+        self.call_hints, self.hints, self.symbols, self._model = call_hints, call_hints.learned, symbols, model
         self._passes: Counter[Site] = Counter()
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
@@ -150,10 +150,10 @@ class Guards:
     def unknown(self, value: Any, bound: Any = None, is_size: bool = True) -> tuple[Any, Any]:
         """What a guard expects and what the model gets: a new symbol, unless the value cannot be one."""
         is_size = is_size and isinstance(value, int)
-        if self.lessons.bans_symbols or not math.isfinite(value) or (is_size and value < 2):
+        if self.hints.bans_symbols or not math.isfinite(value) or (is_size and value < 2):
             return value, value
         if self.symbols is None:
-            self.lessons.has_symbols = True
+            self.hints.has_symbols = True
             raise Retrace
         return self.symbols.new_late(value, value * 5 // 4 if bound is None else settled(bound), is_size)
 
@@ -180,9 +180,9 @@ class Guards:
         else:
             self._see_number(frames, bound is not None)
         numbers = self._best_guess(key, x, value, source, bound)
-        if (before := self.lessons.latest.get(key)) and before.numbers != numbers and not is_branch:
-            self.lessons.varying.add(key[0])
-        is_open = not is_branch and (bound is not None or x.is_floating_point() or key[0] in self.lessons.varying)
+        if (before := self.hints.latest.get(key)) and before.numbers != numbers and not is_branch:
+            self.hints.varying.add(key[0])
+        is_open = not is_branch and (bound is not None or x.is_floating_point() or key[0] in self.hints.varying)
         pairs = [self.unknown(number, bound) if is_open else (number, number) for number in numbers]
         guard = Guard(key, self.callers(frames), tuple(expected for expected, _ in pairs))
         guard = replace(guard, is_drawn=is_branch and self.values.is_drawn(x))
@@ -190,20 +190,18 @@ class Guards:
         return [number for _, number in pairs]
 
     def _best_guess(self, key: Key, x: Tensor, value: Tensor | None, source: Source, bound: Any) -> tuple[Any, ...]:
-        size, is_branch = math.prod(hints(x.shape)), x.dtype == torch.bool
+        size, is_branch = math.prod(size_hints(x.shape)), x.dtype == torch.bool
         self.guessed = None
-        if (told := self.knowledge.answers.get(key)) and len(told.numbers) == size:
+        if (told := self.call_hints.answers.get(key)) and len(told.numbers) == size:
             self.has_guessed = False  # the call has come this far
             return told.numbers
         if source is Source.GUESSES or value is None:
             self.guessed, self.has_guessed = key if is_branch and size == 1 else None, True
-            earlier = [
-                y for at, y in (*self.lessons.latest.items(), *self.knowledge.answers.items()) if at[0] == key[0]
-            ]
+            earlier = [y for at, y in (*self.hints.latest.items(), *self.call_hints.answers.items()) if at[0] == key[0]]
             if is_branch and earlier and len(earlier[-1].numbers) == size:
-                return self.lessons.latest.get(key, earlier[-1]).numbers
+                return self.hints.latest.get(key, earlier[-1]).numbers
             if bound is not None and (value is None or _listed(value)[0] < 2):
-                return hints([bound])
+                return size_hints([bound])
             if value is None and not is_branch:
                 raise Unreadable
         return (False,) * size if value is None else tuple(_listed(value))
@@ -211,7 +209,7 @@ class Guards:
     def _see_branch(self, x: Tensor) -> None:
         """A scalar that is drawn to decide a branch is drawn by the host, as the plain model does."""
         if sites := {node.meta["site"] for node in self.values.draws_behind(x) if "site" in node.meta}:
-            self.lessons.draws |= sites
+            self.hints.draws |= sites
             raise Retrace
 
     def _see_number(self, frames: list[FrameType], is_count: bool) -> None:
@@ -219,20 +217,20 @@ class Guards:
         if not frames:
             return
         self._turns[turn := (frames[0], frames[0].f_lasti)] += 1
-        if self._turns[turn] > MAX_TURNS and self.lessons.run_plain(self.callers(frames), Reason.VALUES):
+        if self._turns[turn] > MAX_TURNS and self.hints.run_plain(self.callers(frames), Reason.VALUES):
             raise Retrace
         function, frame = next(callers(frames, self._model))
         if frame and not is_count and not function.is_forward:
             tensors = [x for x in frame.f_locals.values() if isinstance(x, Tensor) and x.is_floating_point()]
             is_light = not any(x.requires_grad or self.values.source(x) is Source.GUESSES for x in tensors)
-            if is_light and self.lessons.run_plain([function], Reason.BOOKKEEPING):
+            if is_light and self.hints.run_plain([function], Reason.BOOKKEEPING):
                 raise Retrace
 
     def _see_check(self, *_: Any, **__: Any) -> Any:
         """A program would raise the operator's error where the model's `except` is not."""
         frames = running()
         for index in (index for index, frame in enumerate(frames) if may_catch(frame)):
-            if self.lessons.run_plain(self.callers(frames[index:]), Reason.VALUES):
+            if self.hints.run_plain(self.callers(frames[index:]), Reason.VALUES):
                 raise Retrace
         return NotImplemented
 
@@ -269,7 +267,7 @@ class Guards:
         if output_size is not None:
             return NotImplemented
         if self.values.source(repeats) is Source.GUESSES:
-            self.lessons.varying.add(site_of(running()))
+            self.hints.varying.add(site_of(running()))
         return aten.repeat_interleave.Tensor(repeats, output_size=self.numbers(repeats.sum())[0])
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.frontend.data_dependent.loops import MAX_TURNS
-from autopar.frontend.hints import Lessons, Retrace
+from autopar.frontend.hints import Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.sizes import hint, is_same, is_symbolic, surely
 
@@ -50,9 +50,9 @@ class _Piece:
 
 
 class Pieces:
-    def __init__(self, lessons: Lessons, call: Callable[..., Any]) -> None:
+    def __init__(self, hints: TraceHints, call: Callable[..., Any]) -> None:
         """`call(function, args, kwargs)` traces an operator. Chunks are many pieces of a fixed size."""
-        self._lessons, self._call, self._takes_chunks = lessons, call, not lessons.bans_chunks
+        self._hints, self._call, self._takes_chunks = hints, call, not hints.bans_chunks
         self._chunks: dict[str, _Cut] = {}
         self._cuts: dict[int, tuple[list[int], _Cut]] = {}
         self._pieces: dict[int, tuple[Tensor, _Piece]] = {}
@@ -62,7 +62,7 @@ class Pieces:
 
     def note(self, lengths: Tensor, listed: Any) -> None:
         """What `lengths.tolist()` gave."""
-        if lengths.ndim == 1 and not lengths.is_floating_point() and not self._lessons.bans_pieces:
+        if lengths.ndim == 1 and not lengths.is_floating_point() and not self._hints.bans_pieces:
             known = (cut for _, cut in self._cuts.values() if cut.lengths is lengths and _same(cut.sizes, listed))
             self._cuts[id(listed)] = listed, next(known, _Cut(lengths, tuple(listed)))
 
@@ -71,10 +71,10 @@ class Pieces:
             return x
         piece = self._pieces[id(x)][1]
         if piece.cut.lengths is None:  # it may be a true loop, which `LoopFinder` must see
-            self._lessons.bans_chunks = True
+            self._hints.bans_chunks = True
             raise Retrace
         if piece.whole.requires_grad and not torch.is_grad_enabled():  # as inside an autograd.Function
-            self._lessons.bans_pieces = True
+            self._hints.bans_pieces = True
             raise Retrace
         return piece.whole.narrow(piece.dim, sum(piece.cut.sizes[: piece.index]), piece.cut.sizes[piece.index])
 

@@ -23,7 +23,7 @@ from autopar.frontend.data_dependent import chance, loops
 from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.invocation import Form, Invocation, Missing, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
-from autopar.frontend.data_dependent.values import Source, hints, made_up
+from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.gradients import is_one_behind_another, leaves_of
 from autopar.frontend.hints import Answer, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
@@ -74,7 +74,7 @@ class _Operator:
 
 class Plain:
     def __init__(self, guards: Guards, around: Surroundings) -> None:
-        self._guards, self._around, self._lessons = guards, around, guards.lessons
+        self._guards, self._around, self._hints = guards, around, guards.hints
         self._studies: dict[Hashable, loops.Study] = {}
         self.is_trying = False
 
@@ -82,19 +82,19 @@ class Plain:
         """In place of `original(*args, **kwargs)`."""
         if self.is_trying or not self._guards.is_open:
             return original(*args, **kwargs)
-        frames, reason = running(), reason or self._lessons.plain[function]
+        frames, reason = running(), reason or self._hints.plain[function]
         key = self._guards.key(frames, function.name)
         try:
             invocation, operands = self._invocation(function, reason, original, args, kwargs)
-            if (told := self._guards.knowledge.answers.get(key)) and told.form:
+            if (told := self._guards.call_hints.answers.get(key)) and told.form:
                 invocation = replace(invocation, writes=told.form.written)
             invocation, operands, trial = self._tried(invocation, operands)
         except Exception as error:
             is_broken = reason is Reason.OPAQUE and not isinstance(error, CaptureError)  # it would fail further out too
             outer = () if function is MODEL or is_broken else self._guards.callers(frames)
-            if function in self._lessons.plain:
-                self._lessons.decline(function)
-            if reason.is_optional or self._lessons.run_plain(outer, reason):
+            if function in self._hints.plain:
+                self._hints.decline(function)
+            if reason.is_optional or self._hints.run_plain(outer, reason):
                 raise Retrace from error
             raise Refused from error
         guard = Guard(key, self._guards.callers(frames), (), call=invocation)
@@ -118,7 +118,7 @@ class Plain:
         )
         running_modules = modules if function.is_forward else ()
         own = (x for module in running_modules for x in (*module.parameters(False), *module.buffers(False)))
-        names = self._lessons.needs.get(function, ())
+        names = self._hints.needs.get(function, ())
         places = {around.state.every_place[id(x)] for x in own if id(x) in around.state.every_place}
         places |= {place for place, name in enumerate(around.state.names) if name in names}
         return self._with_places(invocation, list(map(around.own, tensors)), sorted(places))
@@ -178,7 +178,7 @@ class Plain:
     def _run(self, invocation: Invocation, operands: list[Tensor]) -> tuple[Outcome, Cost, Source]:
         values, device = self._guards.values, self._around.device
         if (
-            sum(math.prod(hints(x.shape)) * x.dtype.itemsize for x in operands) > MAX_TRIAL_BYTES
+            sum(math.prod(size_hints(x.shape)) * x.dtype.itemsize for x in operands) > MAX_TRIAL_BYTES
             and device.type != "cuda"
         ):
             raise CaptureError(f"{invocation.function.name} must be tried out, and its operands are too large for that")
@@ -202,17 +202,17 @@ class Plain:
         return outcome, cost, Source.GUESSES if is_random or cost.is_random or any(y is None for y in known) else source
 
     def _study(self, invocation: Invocation, operands: list[Tensor]) -> loops.Study:
-        shapes, dtypes = [hints(x.shape) for x in operands], [x.dtype for x in operands]
+        shapes, dtypes = [size_hints(x.shape) for x in operands], [x.dtype for x in operands]
         arguments = invocation.arguments.mapped(hint)
         key = (invocation.function, arguments, invocation.requires_grad, invocation.autocast, *shapes, *dtypes)
         if key not in self._studies:
             with self._trying(torch.device("cpu")) as before:
                 self._studies[key] = loops.study(
-                    self._runner(invocation, hint), shapes, dtypes, self._lessons.splits.get(key)
+                    self._runner(invocation, hint), shapes, dtypes, self._hints.splits.get(key)
                 )
                 is_random = chance.host_state() != before.host
             study = self._studies[key]
-            self._lessons.splits[key] = study.splits
+            self._hints.splits[key] = study.splits
             form: Form = study.outcome.answer.form
             _check_leaves(invocation, study.outcome)
             if is_random or study.forward.is_random or form.changed or Number in form.result.references:
@@ -253,7 +253,7 @@ class Plain:
         return [a if a == b else known[a, b] for a, b in zip(sizes, later, strict=True)]
 
     def _once(self, guard: Guard, operands: list[Tensor], outcome: Outcome, cost: Cost, source: Source) -> Any:
-        invocation, answer = guard.call, self._guards.knowledge.answers.get(guard.key, outcome.answer)
+        invocation, answer = guard.call, self._guards.call_hints.answers.get(guard.key, outcome.answer)
         form: Form = answer.form or outcome.answer.form
         answer = answer if answer.form else outcome.answer
         count = form.result.references.count(Number)
@@ -280,15 +280,15 @@ class Plain:
         self, guard: Guard, answer: Answer, position: int, is_size: bool, operands: list[Tensor]
     ) -> tuple[Any, Any]:
         """What the guard expects of one number, and what the model gets. A size is taken for an input's, if equal."""
-        value, site, lessons = answer.numbers[position], (guard.key[0], position), self._lessons
+        value, site, hints = answer.numbers[position], (guard.key[0], position), self._hints
         tensors = (*operands, *self._around.fakes[len(self._around.state.tensors) :]) if is_size else ()
-        for size in (size for x in tensors for size in x.shape if site not in lessons.varying):
+        for size in (size for x in tensors for size in x.shape if site not in hints.varying):
             if is_symbolic(settled(size)) and hint(size) == value:
                 return settled(size), size
-        before = lessons.latest.get(guard.key)
+        before = hints.latest.get(guard.key)
         is_open = not is_size and (isinstance(value, float) or guard.call.function.code is None)
         has_changed = before and before.form == answer.form and before.numbers[position] != value
-        if is_open or site in lessons.varying or (has_changed and self._guards.symbols):
+        if is_open or site in hints.varying or (has_changed and self._guards.symbols):
             return self._guards.unknown(value, is_size=is_size or not is_open)
         return value, value
 

@@ -40,7 +40,7 @@ class Skips:
 
     def branch(self, x: Tensor) -> bool | None:
         """The side to take, if this test decides a skip."""
-        if not self._guards.lessons.skips or not (skip := self._guards.lessons.skips.get(site_of(frames := running()))):
+        if not self._guards.hints.skips or not (skip := self._guards.hints.skips.get(site_of(frames := running()))):
             return None
         if self._waiting or self._running:
             raise CaptureError("no layer follows the draw")

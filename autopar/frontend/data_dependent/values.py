@@ -49,7 +49,9 @@ class Values:
     def tell(self, x: Tensor, value: Tensor | None, source: Source) -> None:
         """What a plain function has given for `x`."""
         self._catch_up()
-        self._note(_torch.node_of(x), value if value is not None and value.shape == hints(x.shape) else None, source)
+        self._note(
+            _torch.node_of(x), value if value is not None and value.shape == size_hints(x.shape) else None, source
+        )
 
     def of(self, x: Tensor) -> Tensor | None:
         """None if that would take too much memory, or if it fails on what was made up."""
@@ -132,11 +134,13 @@ class Values:
 def made_up(like: Tensor) -> Tensor:
     """The same on every rank."""
     if like.is_floating_point() or like.is_complex():
-        return torch.randn(hints(like.shape), generator=torch.Generator().manual_seed(0), device="cpu").to(like.dtype)
-    return torch.ones(hints(like.shape), dtype=like.dtype, device="cpu")
+        return torch.randn(size_hints(like.shape), generator=torch.Generator().manual_seed(0), device="cpu").to(
+            like.dtype
+        )
+    return torch.ones(size_hints(like.shape), dtype=like.dtype, device="cpu")
 
 
-def hints(shape: Sequence[int]) -> tuple[int, ...]:
+def size_hints(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(hint, shape))
 
 
@@ -154,4 +158,4 @@ def _storage(node: fx.Node) -> int:
 
 
 def _bytes(value: Any) -> int:
-    return math.prod(hints(value.shape)) * value.dtype.itemsize if isinstance(value, Tensor) else 0
+    return math.prod(size_hints(value.shape)) * value.dtype.itemsize if isinstance(value, Tensor) else 0

@@ -70,7 +70,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """If it `is_general`, dropout and a learned mask do not send it to plain operators."""
+    """If it `is_general`, dropout and a learned mask do not send it to unfused operators."""
     q, k, v, mask = query, key, value, attn_mask
     if not q.dtype == k.dtype == v.dtype:
         return NotImplemented

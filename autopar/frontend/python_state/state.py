@@ -40,7 +40,7 @@ from autopar.frontend.structure import Identity
 from autopar.frontend.watch import MISSING, Slot, Watch, entries_of, join, name_in
 
 NEAR, FAR = 3, 48
-"""How many plain objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
+"""How many objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
 NEAR_IN_SCRIPT = 8
 LIBRARY = "(library "
 """How the path of a library's global begins."""
@@ -299,7 +299,7 @@ class State:
             self._walk_module(item, path)
             return type(item)
         if (
-            depth >= (FAR if self.reads else NEAR_IN_SCRIPT if _is_plain(item) else NEAR)
+            depth >= (FAR if self.reads else NEAR_IN_SCRIPT if _is_scripts_object(item) else NEAR)
             or isinstance(item, _OPAQUE)
             or surface.is_ours(type(item))
         ):
@@ -402,7 +402,7 @@ class State:
         """Whether the script may have read this setting by a name that is not in its code."""
         if self.reads is None or not self.reads.computes_names or name.startswith("__"):
             return False
-        return issubclass(type(item), _DATA) or _is_plain(item)
+        return issubclass(type(item), _DATA) or _is_scripts_object(item)
 
     def _walk_class(self, kind: type) -> None:
         names = self.reads.names if self.reads else self._nearby
@@ -506,7 +506,7 @@ def _parts(item: Any) -> Iterable[Any] | None:
     return (item.fget,) if isinstance(item, property) else None
 
 
-def _is_plain(item: Any) -> bool:
+def _is_scripts_object(item: Any) -> bool:
     return type(item) in (types.SimpleNamespace, argparse.Namespace) or is_scripts_class(type(item))
 
 

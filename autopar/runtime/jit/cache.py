@@ -10,7 +10,7 @@ from torch import nn
 
 from autopar.compiler.driver import Compiler
 from autopar.distributed.world import World
-from autopar.frontend.hints import Lessons
+from autopar.frontend.hints import TraceHints
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.state import State
 from autopar.garbage import collecting_seldom
@@ -41,7 +41,7 @@ class VariantCache:
     def __init__(self, model: nn.Module, compiler: Compiler, agreement: Agreement) -> None:
         self.state = State(model)
         """The model's state at the latest call."""
-        self.lessons = Lessons()
+        self.hints = TraceHints()
         self._states: dict[Reads | None, State] = {}
         """The latest of each set of reads that a trace has had. The most recently used is the last."""
         self._retraces = 0
@@ -69,7 +69,7 @@ class VariantCache:
             key = (reads, state.key, request.kind)
             at, history = (key, (request.shapes, request.counts)), self._histories.get(key)
             for variant in itertools.chain(self._known.get(at, ()), self._dynamic(history, request)):
-                if all(variant.traced is not x.traced for x in stopped) and variant.accepts(request.knowledge.answers):
+                if all(variant.traced is not x.traced for x in stopped) and variant.accepts(request.call_hints.answers):
                     self.calm = self.calm + 1 if state is self.state and not variant.traced.capture.effects else 0
                     self.state, self._retraces = _remember(self._states, reads, state), 0
                     return self._keep(at, variant)
@@ -92,8 +92,8 @@ class VariantCache:
         variant = None if request.ragged else self._with_same_graph(traced)
         if variant is None:
             variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped))
-        self.lessons = request.knowledge.lessons
-        self.lessons.latest |= traced.capture.answers
+        self.hints = request.call_hints.learned
+        self.hints.latest |= traced.capture.answers
         return self._keep((self._key(request), (request.shapes, request.counts)), variant)
 
     def _dynamic(self, history: ShapeHistory | None, request: Request) -> Iterator[Variant]:

@@ -65,7 +65,7 @@ class ShapePolicy:
             return Declined("its shapes have not varied")
         for earlier in history.variants:
             is_usable = earlier.holds_for(request) and all(earlier.traced is not x.traced for x in stopped)
-            if is_usable and earlier.variant_for(request, world.rank).accepts(request.knowledge.answers):
+            if is_usable and earlier.variant_for(request, world.rank).accepts(request.call_hints.answers):
                 return self._planned(earlier, request, history)
         if request.ragged:
             return self._new(request, history, history.groups(request, has_own_rows=True), world.size)
@@ -87,7 +87,7 @@ class ShapePolicy:
             if compiler.settings.given:  # it is for the graph with symbols
                 raise
             log.info("sizes that depend on values stay numbers: %s", refusal)
-            request.knowledge.lessons.bans_symbols = True
+            request.call_hints.learned.bans_symbols = True
             request = request.but()
             traced = compiler.world.together(request.trace)
             program = compiler.compile(request, traced.reserved)

@@ -11,7 +11,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.capture import capture
-from autopar.frontend.hints import Knowledge
+from autopar.frontend.hints import CallHints
 from autopar.frontend.structure import Arguments
 from autopar.integrations.transformers.decoding.decoder import Decoder
 from autopar.ir.sizes import Symbols
@@ -35,10 +35,10 @@ class Proof:
             shapes = ((len(x), self._slots) if x is used else x.shape for x in real.tensors)
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu") for s, x in zip(shapes, real.tensors, strict=True)]
         mode = runner.settings.mode(world.device.type, False, world.place.device)
-        knowledge = Knowledge(arguments=real.tensors)
+        call_hints = CallHints(arguments=real.tensors)
 
         def traced(arguments: Arguments) -> Any:
-            return capture(decoder, decoder.outline, arguments, mode, knowledge)[0]
+            return capture(decoder, decoder.outline, arguments, mode, call_hints)[0]
 
         captured = None
         with contextlib.suppress(CaptureError):
