@@ -72,6 +72,14 @@ class LocalBatch:
 
         return Exit(lambda x: self.own(x, layout, world) if x.ndim else x.clone(), tangent)
 
+    def exit_for_stored(self, layout: Layout, world: World) -> Exit:
+        """The model stores the whole batch's tensor. Each rank's loss may still use it in its own way."""
+        sums = (P,) * len(world.mesh)
+        return Exit(
+            lambda x: from_layout(x, layout, world),
+            lambda grad: converted(grad / self.ranks, tuple(grad.shape), sums, layout, world.place),
+        )
+
     def own(self, x: Tensor, layout: Layout, world: World) -> Tensor:
         if self._is_own(layout, world):
             return x

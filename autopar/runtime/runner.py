@@ -364,7 +364,8 @@ class Runner:
         seeds = self._seeds(seed, program, has_own_sizes)
         probe = self._probe(variant, arguments, host, () if has_own_sizes or program.plan.pipeline else seeds)
         exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
-        exits = [(exit_for if i < traced.returned else boundary.exit_for)(at, world) for i, at in layouts]
+        exit_for_stored = local.exit_for_stored if local else boundary.exit_for
+        exits = [(exit_for if i < traced.returned else exit_for_stored)(at, world) for i, at in layouts]
         staying = self._staying_split(variant)
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.control_group.count if world.control_group else 0

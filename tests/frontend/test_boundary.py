@@ -595,3 +595,27 @@ def views_on_ranks(batch):
 @pytest.mark.parametrize("batch", ["local", "global"])
 def test_views_and_containers_of_a_ranks_own_rows_and_of_an_output_that_stays_split(two, batch):
     two.run(views_on_ranks, batch)
+
+
+def stores_features(m, x):
+    m.hidden = m.a(x)
+    m.penalty = m.hidden.square().mean()
+    return m.b(m.hidden)
+
+
+def own_losses_on_what_is_stored():
+    torch.manual_seed(0)
+    plain = Lambda(stores_features, a=nn.Linear(8, 8), b=nn.Linear(8, 4))
+    model = autopar.compile(copy.deepcopy(plain), backend="eager", hardware=SLOW_CHIPS, strategy="fsdp", batch="local")
+
+    def loss(model, out, rank):
+        return out.mean() + (model.hidden[3 * rank :][:3] * rows(rank, 3)).sum() + (1 + rank) * model.penalty
+
+    rank = dist.get_rank()
+    loss(model, model(rows()[3 * rank :][:3]), rank).backward()
+    (sum(loss(plain, out, rank) for rank, out in enumerate(plain(rows()).split(3))) / 2).backward()
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+def test_the_ranks_own_losses_on_a_stored_tensor_are_averaged(two):
+    two.run(own_losses_on_what_is_stored)
