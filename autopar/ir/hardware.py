@@ -84,7 +84,7 @@ class Hardware:
     host_memory: int = 2**38
     """Bytes of the host's memory that one device may offload to. By default an eighth of a server's 2 TiB."""
     host_bandwidth: float = 12.5e9
-    """Bytes/s, one way, between a device and the host. By default that of a PCIe 4 link which two cards share."""
+    """Bytes/s, one way, between a device and the host. By default that of a PCIe 4 link which two GPUs share."""
     host_memory_bandwidth: float = 30e9
     """Bytes/s at which the host steps one device's optimizer. By default 60% of an eighth of 16 channels of DDR4."""
     float8_flops: float | None = None
@@ -219,13 +219,13 @@ def this_machine(device: torch.device) -> Hardware:
     """An estimate from what the machine says of itself. Nothing is timed, so plans repeat."""
     memory_per_rank = psutil.virtual_memory().total // local_ranks()
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        like = PRESETS["h100" if card.major >= 9 else "a100"]
-        reserve = _gpu_reserve(card.total_memory, fragmentation(card.total_memory))
-        float8 = FLOAT8_GAIN * like.flops if (card.major, card.minor) >= (8, 9) else None
+        gpu = torch.cuda.get_device_properties(device)
+        like = PRESETS["h100" if gpu.major >= 9 else "a100"]
+        reserve = _gpu_reserve(gpu.total_memory, fragmentation(gpu.total_memory))
+        float8 = FLOAT8_GAIN * like.flops if (gpu.major, gpu.minor) >= (8, 9) else None
         own = {"host_memory": memory_per_rank * 8 // 10, "float8_flops": float8}
         own["host_memory_bandwidth"] = min(like.host_memory_bandwidth, ADAM_RATE * host_threads())
-        return replace(like, memory=card.total_memory, reserve=reserve, name=card.name, **own)  # type: ignore[arg-type]
+        return replace(like, memory=gpu.total_memory, reserve=reserve, name=gpu.name, **own)  # type: ignore[arg-type]
     threads = torch.get_num_threads()
     return Hardware(
         flops=1.2e11 * threads,

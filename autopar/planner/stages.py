@@ -70,7 +70,8 @@ def stages_around(graph: Graph, owners: Mapping[str, int], stages: int) -> tuple
     """For parameters that have their stages already: each region goes where its largest one is."""
     largest: dict[int, Node] = {}
     for node, region in sorted(first_readers(graph).items(), key=lambda item: item[0].type.nbytes):
-        largest.update({region: node} if graph.consumers[node.results[0]] else {})
+        if graph.consumers[node.results[0]]:
+            largest[region] = node
     wanted = (owners.get(largest[index].name) if index in largest else None for index in range(len(graph.regions)))
     virtual_stages = accumulate(
         wanted, lambda at, owner: at if owner is None else at + (owner - at) % stages, initial=0

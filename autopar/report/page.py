@@ -95,7 +95,8 @@ def _memory(plan: PlanData) -> Element:
         shapes.append(_tag("rect", label, kind=kind, height=f"{height:.1f}", **place))
     level = 170 - 150 * min(cap, top) / top
     shapes.append(_tag("line", x1=0, x2=1000, y1=level, y2=level, stroke="#c43b3b", stroke_dasharray="6 4"))
-    shapes.append(_tag("text", f"cap {show_bytes(cap)}{' (off the scale)' * (cap > top)}", y=level - 6, fill="#c43b3b"))
+    note = " (off the scale)" if cap > top else ""
+    shapes.append(_tag("text", f"cap {show_bytes(cap)}{note}", y=level - 6, fill="#c43b3b"))
     labels = (("forward", 250, "middle"), ("backward", 750, "middle"), ("optimizer", 1000, "end"))
     shapes += [_tag("text", text, x=x, y=186, text_anchor=anchor) for text, x, anchor in labels]
     return _tag("svg", *shapes, viewBox="0 0 1000 192", role="img")
@@ -141,7 +142,11 @@ class _Tree:
                 entry, (path, _, short) = plan.parameters[name], name.rpartition(".")
                 self._add(path, [short, str(entry), entry.layout, ""], [f"{short} {entry.layout}"], [])
             for node in region.nodes:
-                marks = ["recomputed"] * (node.name in region.recompute) + ["chunked"] * (node.name in looped)
+                marks = [
+                    mark
+                    for mark, names in (("recomputed", region.recompute), ("chunked", looped))
+                    if node.name in names
+                ]
                 path, _, short = node.name.rpartition(":")
                 self._add(path, [short, " ".join(node.results), node.strategy, _tag("span", *_marks(marks))], [], marks)
 

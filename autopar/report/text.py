@@ -138,9 +138,13 @@ def offload(plan: PlanData) -> str:
         own, total = (sum(math.prod(plan.parameters[x].shape) for x in each) for each in (names, plan.parameters))
         return f"{own / max(1, total):.0%}"
 
-    parts = [f"{share(entry.optimizer)} of the optimizer's state"] * bool(entry.optimizer and plan.model.grad)
-    parts += [f"{share(entry.parameters)} of the parameters"] * bool(entry.parameters)
-    parts += [f"the activations of {len(entry.activations)} regions"] * bool(entry.activations and plan.model.grad)
+    parts = []
+    if entry.optimizer and plan.model.grad:
+        parts.append(f"{share(entry.optimizer)} of the optimizer's state")
+    if entry.parameters:
+        parts.append(f"{share(entry.parameters)} of the parameters")
+    if entry.activations and plan.model.grad:
+        parts.append(f"the activations of {len(entry.activations)} regions")
     place = "the folder" if plan.options.offload_to else "the host's memory"
     return f"Offloaded to {place}, {show_bytes(entry.host_memory)} for each device: {', '.join(parts) or 'nothing'}."
 
@@ -235,8 +239,9 @@ def _recomputed(region: RegionEntry) -> str:
     heavy = [_short(node.name, region) for node in again if node.flops]
     if len(heavy) > 3:
         heavy = [f"{len(heavy)} of {sum(node.flops > 0 and ':grad.' not in node.name for node in region.nodes)} heavy"]
-    light = sum(not node.flops for node in again)
-    return ", ".join(heavy + [f"{light} light operators"] * bool(light)) or "nothing"
+    if light := sum(not node.flops for node in again):
+        heavy.append(f"{light} light operators")
+    return ", ".join(heavy) or "nothing"
 
 
 def _loop(chunk: ChunkEntry, region: RegionEntry) -> str:

@@ -42,9 +42,10 @@ def follow_actions(
         alive = {local: ("", size(local)) for local in chain(windows, *map(bundles.__getitem__, dying))}
         results = [local for bundle in (*made, *set(read) - dying) for local in bundles[bundle]]
         results += [run.inputs[0] for run in task.joins]
-        level, found = total(windows), {}
+        level, found = total(windows), dict[int, int]()
         for phase, effect in follow(schedule, code[task_id], alive, results, {}, profile):
-            found[-1 if task_id.when is When.AFTER else phase] = level + effect.rise
+            counted = -1 if task_id.when is When.AFTER else phase
+            found[counted] = max(level + effect.rise, found.get(counted, level))
             level += effect.change.total()
         sizes.update((x, alive[x][1] if x in alive else 0) for bundle in made for x in bundles[bundle])
         return found

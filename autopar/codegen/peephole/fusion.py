@@ -80,7 +80,8 @@ def hidden_bytes(group: fx.Graph, device: str) -> int:
         is_join = node.target in (aten.cat.default, aten.stack.default)
         is_reduction = node.target in (aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
         is_broadcast = any(t.numel() > x.numel() for reader in readers(node) for t in tensors(reader))
-        total += x.nbytes * (is_reduction or (is_join and device == "cpu") or is_broadcast)
+        if is_reduction or (is_join and device == "cpu") or is_broadcast:
+            total += x.nbytes
     return total
 
 

@@ -74,7 +74,7 @@ class _Filed(Slab):
             if start == stop:
                 return torch.empty(0, dtype=self.dtype, device="cpu")
             first, size = offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
-            ahead = getattr(mmap, "MAP_POPULATE", 0) * (kind == mmap.MAP_SHARED)  # a private one would be copied
+            ahead = getattr(mmap, "MAP_POPULATE", 0) if kind == mmap.MAP_SHARED else 0  # a private one would be copied
             mapping = _Mapping(file, size + first % _PAGE, kind | ahead, offset=first - first % _PAGE)
             mapping.slab = self
             mapping.madvise(mmap.MADV_WILLNEED)
