@@ -25,6 +25,8 @@ Row = tuple[Mapping[int, float], bool]
 # Counts stop each search, not the clock, so that the same problem gives the same plan.
 SMALL = 150
 """A model with no more choices than this is searched whole."""
+MANY_SWITCHES = 300
+"""With more binary variables than this, and no choices, a solution is first looked for near the relaxation."""
 MAX_PRICINGS = 7
 MAX_NODES = 30
 
@@ -54,6 +56,9 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
         highs.setOptionValue("presolve", "choose")
         highs.setOptionValue("mip_pscost_minreliable", 0)
         highs.setOptionValue("mip_allow_restart", False)
+    elif not statement.choices and sum(statement.binary) > MANY_SWITCHES:
+        if (near := _near_the_relaxation(statement, objective, gap)) is not None:
+            return near
     highs.setOptionValue("mip_rel_gap", gap)
     highs.setOptionValue("mip_max_nodes", MAX_NODES * (100 if 0 < len(statement.choices) <= SMALL else 1))
     for _ in _attempts(highs, statement):
@@ -64,6 +69,23 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
     raise PlanError(
         f"the solver failed on this model ({highs.getModelStatus()}). Try strategy='fsdp', or another mesh."
     )
+
+
+def _near_the_relaxation(
+    statement: Statement, objective: Mapping[int, float], gap: float
+) -> tuple[list[float], float] | None:
+    """As `optimize`, among the solutions that agree with the relaxation where it is whole. None if not within `gap`."""
+    highs = _state(statement, objective)
+    highs.setOptionValue("solve_relaxation", True)
+    bound, values = _run(highs), np.array(highs.getSolution().col_value)
+    (whole,) = np.nonzero(np.array(statement.binary) & (abs(values - values.round()) < 1e-6))
+    _bound(highs, whole, values[whole].round(), values[whole].round())
+    highs.clearSolver()
+    highs.setOptionValue("solve_relaxation", False)
+    highs.setOptionValue("mip_max_nodes", MAX_NODES)
+    left = max(0.0, (found := _run(highs)) - bound) / max(found, 1e-9)
+    is_good = highs.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible and left <= gap
+    return (list(highs.getSolution().col_value), left) if is_good else None
 
 
 def _attempts(highs: Any, statement: Statement) -> Iterator[None]:

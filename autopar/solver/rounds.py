@@ -22,6 +22,8 @@ from autopar.solver.restrictions import Restrictions
 WHOLE_SPACE = 400
 """Up to this many strategies in all, every axis is solved at once."""
 GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 2e-2
+LARGE, OFFLOAD_GAP = 300, 1.5e-2
+"""With more distinct nodes than this, the last percent of a plan that offloads takes seconds to find."""
 
 Shrinkable = dict[tuple[Value, bool], int]
 """For a value in forward (False) or backward (True): the most chunks that a loop can make it in."""
@@ -133,7 +135,8 @@ class Solver:
             if goal.cap:
                 offloading.limit_host(excess)
                 steepness = 1 if exact or problem.is_small else 0.1  # the first round's may be a little over
-                objective, gap = objective + excess * steepness, CAPPED_GAP
+                is_hard = exact and goal.offloads and len(problem.blocks.count) > LARGE
+                objective, gap = objective + excess * steepness, OFFLOAD_GAP if is_hard else CAPPED_GAP
             else:
                 objective, gap = (
                     (objective * 1e-3 + excess, GAP) if exact else (objective * 1e-2 + excess, SMALLEST_GAP)

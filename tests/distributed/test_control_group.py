@@ -40,7 +40,7 @@ def skips_a_step(model, _):
 
 
 ELSEWHERE = {
-    skips_backward: r"rank 0 is running backward at .*test_meeting.py:\d+; rank 1 is calling the model at",
+    skips_backward: r"rank 0 is running backward at .*test_control_group.py:\d+; rank 1 is calling the model at",
     skips_a_step: "how often they stepped",
 }
 
@@ -124,7 +124,7 @@ def on_new_ranks(function, *args):
 
 def test_a_rank_that_waits_alone_warns_gives_up_and_wakes_the_other():
     first, second = on_new_ranks(validates_alone)
-    assert "rank 1 did not come" in first and "test_meeting.py" in first
+    assert "rank 1 did not come" in first and "test_control_group.py" in first
     assert "calling the model" in second
 
 
