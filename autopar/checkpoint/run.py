@@ -8,8 +8,8 @@ import os
 import pickle
 import random
 import weakref
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopar.checkpoint import extra_state, folder, recipe
+from autopar.checkpoint import extra_state, folder, optimizer_state, recipe
 from autopar.checkpoint.background import BackgroundSave
 from autopar.checkpoint.manifest import FROZEN, Manifest
 from autopar.checkpoint.reading import read_into, read_metadata
@@ -40,6 +40,7 @@ from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.whole import whole
 
 _REST, _PLAN = "rest.pt", "plan.json"
+_METADATA = "_metadata"
 
 
 @dataclass
@@ -120,14 +121,16 @@ def load(
                 item.load_state_dict(rest["states"][name])
         undoing.pop_all()
     weights |= {name: weights[first] for name, first in manifest.ties.items()} | rest["modules"]
-    for name, x in model.state_dict().items():
+    for name, x in (own := model.state_dict()).items():
         if isinstance(x, Quantized):
             x.packed.copy_(weights.pop(name))
+    weights = OrderedDict(weights)
+    vars(weights)[_METADATA] = rest.get("versions", _versions(own))
     model.load_state_dict(weights, strict=not rest.get("quantized"))
     if runner:
         runner.feedback.restore(feedback)
     if optimizer is not None:
-        optimizer.load_state_dict({"state": state, "param_groups": rest["groups"]})
+        optimizer.load_state_dict(optimizer_state.put_together(state, rest))
     states = rest["random"]
     _set_random_state(states[world.rank if len(states) == world.size else 0])
     return rest["values"]  # type: ignore[no-any-return]
@@ -158,21 +161,14 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
                 ties[name] = first
         once = {name: _storable(x) for name, x in own.items() if isinstance(x, Tensor) and name not in ties}
         rest["modules"] = {name: x for name, x in own.items() if not isinstance(x, Tensor)}
-        rest["quantized"] = _formats(own)
+        rest["quantized"], rest["versions"] = _formats(own), _versions(own)
         frozen = {n: x for n, x in once.items() if isinstance(own[n], nn.Parameter) and not own[n].requires_grad}
         tensors: dict[str, Any] = {"model": {name: x for name, x in once.items() if name not in frozen}}
         rest["states"] = {name: item.state_dict() for name, item in extras.items() if hasattr(item, "state_dict")}
         rest["values"] = {name: item for name, item in extras.items() if name not in rest["states"]}
         if optimizer is not None:
-            names = _names(model, optimizer)
-            state = {names[p]: entry for p, entry in optimizer.state.items()}
-            tensors["optimizer"] = {n: {k: x for k, x in e.items() if isinstance(x, Tensor)} for n, e in state.items()}
-            rest["state"] = {
-                n: {k: None if isinstance(x, Tensor) else x for k, x in e.items()} for n, e in state.items()
-            }
-            rest["groups"] = [
-                group | {"params": [names[p] for p in group["params"]]} for group in optimizer.param_groups
-            ]
+            tensors["optimizer"], others = optimizer_state.taken_apart(model, optimizer)
+            rest |= others
         runner = runner_of(model)
         if runner and runner.feedback.state:
             tensors["feedback"] = runner.feedback.stored(runner.world)
@@ -191,6 +187,11 @@ def _storable(x: Tensor) -> Tensor:
 
 def _formats(state: dict[str, Any]) -> dict[str, tuple[str, torch.dtype]]:
     return {name: (x.codec.format, x.dtype) for name, x in state.items() if isinstance(x, Quantized)}
+
+
+def _versions(state: dict[str, Any]) -> dict[str, Any]:
+    """The modules' versions in a `state_dict`. Without them, a module takes its entries to be of its oldest format."""
+    return dict(getattr(state, _METADATA, {}))
 
 
 def _staged(snapshot: Snapshot) -> Snapshot:
@@ -252,13 +253,6 @@ def _sizes_under(prefix: str, stored: dict[str, Any]) -> dict[str, torch.Size]:
     return {key.removeprefix(prefix): entry.size for key, entry in stored.items() if key.startswith(prefix)}
 
 
-def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
-    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    if any(parameter not in names for group in optimizer.param_groups for parameter in group["params"]):
-        raise UsageError("the optimizer has a parameter that is not the model's")
-    return names
-
-
 def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any, stored: Any, path: object) -> None:
     """Raises UsageError unless the checkpoint is for this model, this optimizer and these extras."""
     theirs: dict[str, object] = dict.fromkeys(rest["modules"], "extra state")
@@ -284,8 +278,7 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
     for name in extras.keys() - rest["states"].keys():
         raise UsageError(f"the checkpoint {path} has no state for {name}")
     if optimizer is not None:
-        names = _names(model, optimizer)
-        groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+        groups = optimizer_state.names_by_group(model, optimizer)
         if groups != [group["params"] for group in rest.get("groups", ())]:
             raise UsageError(f"the checkpoint {path} has no optimizer with these parameter groups")
 
@@ -303,8 +296,20 @@ def _loadable(rest: dict[str, Any]) -> bytes:
         torch.save(rest, file)
         torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise UsageError("an extra, or its state_dict, holds more than tensors and plain Python data") from error
+        raise UsageError(
+            "an extra, or its state_dict or the optimizer's, holds more than tensors and plain Python data"
+        ) from error
     return file.getvalue()
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Around a `load` that takes a checkpoint's weights, and does not go back to its point in the run."""
+    state = _random_state()
+    try:
+        yield
+    finally:
+        _set_random_state(state)
 
 
 def _random_state() -> dict[str, Any]:

@@ -77,6 +77,68 @@ def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
     assert_close(resumes(SAMPLES / f"checkpoint-v{version}", 0), saves(tmp_path, 0))
 
 
+class Warming(torch.optim.Adam):
+    """It adds a counter to its `state_dict`, and keeps another in its `state`."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.state["calls"] = self.state.get("calls", torch.zeros(1)) + 1
+        self.param_groups[0]["lr"] = 0.01 * self.count + 0.001 * self.state["calls"].item()
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state):
+        calls = state["state"].pop("calls")
+        super().load_state_dict(state)
+        self.count, self.state["calls"] = state["count"], calls
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters, 0.01)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+def resumes_with(kind, path):
+    def start():
+        model = set_up(strategy="fsdp")[0]
+        return model, kind(model.parameters()), mock.Mock()
+
+    train(*(run := start()))
+    autopar.save(path, *run[:2])
+    wanted = train(*run)
+    autopar.load(path, *(run := start())[:2])
+    assert_close(train(*run), wanted)
+
+
+@pytest.mark.parametrize("kind", [Warming, Wrapping])
+def test_all_that_an_optimizer_has_in_its_state_dict_resumes(two, tmp_path, kind):
+    two.run(resumes_with, kind, tmp_path)
+
+
+def test_a_module_is_told_the_version_of_its_entries(tmp_path):
+    """Torch's observers, for one, reset their `eps` if they take the entries for old ones."""
+    versions, model = [], torch.nn.BatchNorm1d(4)
+    model.register_load_state_dict_pre_hook(lambda _, __, ___, metadata, *rest: versions.append(metadata["version"]))
+    autopar.save(tmp_path, model)
+    with mock.patch.object(torch.nn.BatchNorm1d, "_version", 3):
+        autopar.load(tmp_path, model)
+    assert versions == [2]
+
+
 def through_torchs_own_functions(path, loads, **options):
     model, optimizer, scheduler = set_up(seed=loads, **options)
     if not loads:
