@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 
 import datasets
 import peft
@@ -210,6 +211,23 @@ def evaluations(folder):
 
 def test_fillers_count_in_no_loss_and_no_classifier_pools_one(on_two, tmp_path):
     assert on_two(evaluations, str(tmp_path)) == pytest.approx(evaluations(str(tmp_path)), abs=1e-4)
+
+
+def draws_around_loading_the_best(folder):
+    settings = SETTINGS | {"eval_steps": 1, "load_best_model_at_end": True}
+    trainer = plain(adapt(transformers.Trainer, **OPTIONS), lambda x: x, folder, settings)
+    trainer.compute_metrics = lambda _: {"earliness": -trainer.state.global_step}
+    trainer.args.metric_for_best_model, trainer.args.greater_is_better = "earliness", True
+    callback, drawn = transformers.TrainerCallback(), []
+    callback.on_step_begin = lambda *_, **__: drawn.append(random.random())
+    trainer.add_callback(callback)
+    trainer.train()
+    return trainer.state.best_global_step, [*drawn, random.random()]
+
+
+def test_loading_the_best_model_does_not_rewind_the_random_state(on_two, tmp_path):
+    best, drawn = on_two(draws_around_loading_the_best, str(tmp_path))
+    assert best == 1 and len(set(drawn)) == 3
 
 
 def test_mixing_trainers_in_the_wrong_order_is_refused():

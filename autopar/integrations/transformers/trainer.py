@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from autopar.api import compiled_for_framework
-from autopar.checkpoint.run import load, save
+from autopar.checkpoint.run import keeping_random_state, load, save
 from autopar.errors import UsageError
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
@@ -146,7 +146,8 @@ class _Adapted(Evaluating):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+        with keeping_random_state():
+            self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
     def _plain_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)
