@@ -36,6 +36,8 @@ class View:
     is_detached: bool
     keeps_rows: bool
     """Whether each of its rows is a view of the same row of the base."""
+    is_alias: bool = False
+    """Whether it shares only the base's memory, and its gradient goes to the program."""
 
     def of(self, base: Tensor, resolve: Callable[[Any], Any] | None, has_own_rows: bool) -> Tensor:
         """The output. `resolve` gives symbols their values. The base may have only this rank's rows."""
@@ -87,16 +89,18 @@ def find_views(
     found = {}
     for port in sorted(paths, key=lambda port: (len(paths[port]), not outputs[port].requires_grad)):
         x, path = outputs[port], paths[port]
+        views = []
         for index, is_input, base, start in bases:
             if path[: len(start)] != start or (is_input and x.requires_grad and not base.is_leaf):
                 continue
             source = added[index].root if index in added and not is_input else base
             is_free = not x.requires_grad or (port not in intermediates and not may_have_hooks and _leads_to(x, source))
-            if x is base or is_free:
-                steps = tuple(map(_step, path[len(start) :]))
-                keeps_rows = all(_has_rows_of(node.meta["val"], base) for node in path[len(start) :])
-                found[port] = View(index, is_input, steps, x is not base and not x.requires_grad, keeps_rows)
-                break
+            steps = tuple(map(_step, path[len(start) :]))
+            keeps_rows = all(_has_rows_of(node.meta["val"], base) for node in path[len(start) :])
+            is_detached, is_alias = x is not base and not x.requires_grad, not (x is base or is_free)
+            views.append(View(index, is_input, steps, is_detached, keeps_rows, is_alias))
+        if views:
+            found[port] = min(views, key=lambda view: view.is_alias)
         bases.append((port, False, x, path))
     return found
 

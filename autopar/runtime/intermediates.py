@@ -125,6 +125,12 @@ def linked(outputs: Sequence[Tensor], probe: Probe) -> list[Tensor]:
     return results
 
 
+def edge_past_link(output: Tensor) -> tuple[Any, int]:
+    """The node that takes an output's gradient, and as which of its own. A hook there does not count as watching."""
+    node: Any = output.grad_fn
+    return node.next_functions[0] if _torch.function_class(node) is _Link else (node, output.output_nr)  # type: ignore[no-any-return]
+
+
 class _Links:
     """What those of one call share."""
 

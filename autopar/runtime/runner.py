@@ -25,6 +25,7 @@ from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
+from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
@@ -42,6 +43,7 @@ from autopar.runtime.parameters.gathering import random_states, run_gathered
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
+from autopar.runtime.views import Copies, alias, guard_alias
 
 log = logging.getLogger("autopar")
 
@@ -73,6 +75,7 @@ class Runner:
         """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
+        self._copies = Copies()
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
         self._start(compiler)
 
@@ -299,8 +302,7 @@ class Runner:
             request = replace(request, call_hints=CallHints(answers=attempts.answers))
         with self._agreement.or_fail():
             if variant := self._variants.find(request, attempts.stopped):
-                uncompiled.check_inputs(variant.traced.capture, self._state, arguments.tensors)
-                uncompiled.check_copies(self._state, arguments)
+                self._check_inputs(variant.traced, arguments)
         are_own = request.batch.has_rows if request.batch else [False] * len(arguments.tensors)
         shared = [
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
@@ -316,11 +318,16 @@ class Runner:
             with self._refusals.remembering(request.kind), progress_on_terminal(self.world.is_first):
                 variant = self._variants.add(request, attempts.stopped)
             with self.world.all_or_none():
-                uncompiled.check_inputs(variant.traced.capture, self._state, arguments.tensors)
-                uncompiled.check_copies(self._state, arguments)
+                self._check_inputs(variant.traced, arguments)
             self._agreement.check_same_state(self._state)
             seed = self.world.broadcast(drawn or _draw_seed(variant))
         return variant, seed
+
+    def _check_inputs(self, traced: Traced, arguments: Arguments) -> None:
+        uncompiled.check_inputs(traced.capture, self._state, arguments.tensors)
+        uncompiled.check_copies(self._state, arguments)
+        if self.options.batch == "local":
+            self._copies.check(traced.ports([*self._state.tensors, *arguments.tensors]))
 
     def _lay_out(self, program: Program) -> None:
         if program.offloaded_state and not self.store.offloads:
@@ -376,7 +383,7 @@ class Runner:
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
         outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
-        outputs = linked(outputs, probe) if probe else outputs
+        views = []
         for port, view in traced.capture.views.items():
             base = (tensors if view.is_of_input else outputs)[view.base]
             is_parameter = view.is_of_input and view.base < self._state.parameters
@@ -384,7 +391,18 @@ class Runner:
             is_base_own = bool(local) and (view.base in with_rows if view.is_of_input else view.base < traced.returned)
             is_alike = is_own == is_base_own and (view.keeps_rows or not is_own)
             if is_alike and (is_parameter or self._is_in_place(base)):
+                views.append((port, view, is_own))
+                if view.is_alias:
+                    outputs[port] = alias(outputs[port], view.of(base.detach(), host.lengths, is_own))
+        outputs = linked(outputs, probe) if probe else outputs
+        for port, view, is_own in views:
+            base = (tensors if view.is_of_input else outputs)[view.base]
+            if view.is_alias:
+                guard_alias(outputs[port], base)
+            else:
                 outputs[port] = view.of(base, host.lengths, is_own)
+        if local:
+            self._copies.add(outputs, traced.capture.views, traced.returned)
         return outputs
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
@@ -403,7 +421,11 @@ class Runner:
         if self._gathers_outputs or self.world.size == 1 or len(set(variant.counts)) > 1:
             return set()
         rows, layouts = by_rows(self.world.mesh), enumerate(variant.program.output_layouts)
-        return {i for i, layout in layouts if layout == rows and variant.traced.is_for_a_loss(i, self.options)}
+        staying = {i for i, layout in layouts if layout == rows and variant.traced.is_for_a_loss(i, self.options)}
+        for port, view in variant.traced.capture.views.items():
+            if view.is_alias:
+                staying -= {port} if view.is_of_input else {port, view.base}
+        return staying
 
     def _gather_outputs(self) -> None:
         """The script has needed one whole, and is likely to again."""

@@ -98,6 +98,55 @@ def test_a_view_keeps_a_backward_of_its_own(view):
     compare(lambda m, x: (out := net(m, x), view(out)), script)
 
 
+def pooled(m, x):
+    first = (hidden := m.a(x).view(-1, 2, 4))[:, 0]
+    return hidden, first, m.b(first.repeat(1, 2))
+
+
+def hooked_on_the_way(m, x):
+    return (out := net(m, x)), hooked(out), out.sin()
+
+
+def views_with_gradients_of_their_own(forward):
+    def script(model):
+        found = []
+        for count in (6, 4, 8):
+            base, view, other = model(rows(count, count))
+            if forward is pooled:
+                view.retain_grad()
+            (base.sum() + view.sum() + other.square().sum()).backward()
+            found.append(view.grad if forward is pooled else None)
+            base.detach().clamp_(min=0)
+            view.detach().add_(1)
+            found += [base, view]
+        return found, gradients(model)
+
+    large, traced.LARGE_OUTPUT = traced.LARGE_OUTPUT, 0
+    try:
+        compare(forward, lambda model: torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, script(model)))
+    finally:
+        traced.LARGE_OUTPUT = large
+
+
+@pytest.mark.parametrize("forward", [pooled, hooked_on_the_way])
+def test_a_view_that_is_hooked_or_computed_from_shares_its_memory(two, forward):
+    views_with_gradients_of_their_own(forward)
+    two.run(views_with_gradients_of_their_own, forward)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_to_such_a_view_or_its_base_is_differentiated_only_through_that_one(written):
+    def script(model, used=written):
+        outputs = model(rows())
+        outputs[written].mul_(3)
+        (outputs[used].square().sum() + outputs[2].sum()).backward()
+        return outputs, gradients(model)
+
+    compare(pooled, script)
+    with pytest.raises(autopar.UsageError, match="differentiates another that shares its memory"):
+        compare(pooled, lambda model: script(model, 1 - written))
+
+
 def views_of_state():
     def forward(m, x):
         m.prototypes = m.b.weight.detach()
@@ -619,3 +668,30 @@ def own_losses_on_what_is_stored():
 
 def test_the_ranks_own_losses_on_a_stored_tensor_are_averaged(two):
     two.run(own_losses_on_what_is_stored)
+
+
+def stores_what_it_returns(m, x, resumes=False):
+    hidden = m.a(x) + m.state.sum() if resumes else m.a(x)
+    m.first, m.state = hidden[:, 0], hidden.detach()
+    return hidden
+
+
+def writes_to_its_own_rows():
+    model = Lambda(stores_what_it_returns, a=nn.Linear(8, 8))
+    model = autopar.compile(model, backend="eager", hardware=SLOW_CHIPS, strategy="fsdp", batch="local")
+    model(x := rows(dist.get_rank(), 3)).mul_(2).sum().backward()
+    model(x).mul_(2)
+    with pytest.raises(autopar.UsageError, match="both returns and stores"):
+        model.first.sum().backward()
+    model(x)
+    out = model(x, resumes=True)
+    if dist.get_rank():
+        out.detach()[0] = 0
+    with pytest.raises(autopar.UsageError, match="both returns and stores"):
+        model(x, resumes=True)
+    with torch.inference_mode():
+        assert torch.equal(model(x), model.state.chunk(2)[dist.get_rank()])
+
+
+def test_a_stored_tensor_that_has_missed_a_write_to_the_returned_rows_is_refused(two):
+    two.run(writes_to_its_own_rows)
