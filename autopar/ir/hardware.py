@@ -251,7 +251,7 @@ def as_configured(hardware: Hardware) -> Hardware:
 
 
 def with_fixed_rates(hardware: Hardware) -> Hardware:
-    """The same memory at an H100's speeds. What is planned for it does not depend on a noisy profile."""
+    """An H100's figures with this kind of device and host memory, for a plan that no noisy profile may change."""
     return replace(PRESETS["h100"], device=hardware.device, host_memory=hardware.host_memory)
 
 

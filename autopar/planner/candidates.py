@@ -1,4 +1,4 @@
-"""The candidates: each is all that the integer program takes as given. The options only filter them."""
+"""The candidates: each is all that the integer program takes as given. An option fixes one of its fields."""
 
 import functools
 import math
@@ -15,11 +15,11 @@ from autopar.planner.meshes import promising
 from autopar.planner.workload import Workload
 
 MOST_MICROBATCHES = 256
-"""That the planner chooses by itself."""
+"""The most microbatches that the planner chooses by itself."""
 SMALLEST_MICROBATCHES = 64
-"""Of the smallest plan, at most."""
+"""The most microbatches that the smallest plan has."""
 MOST_VIRTUAL_STAGES = 4
-"""On one stage of an interleaved pipeline."""
+"""The most virtual stages on one stage of an interleaved pipeline."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ def candidates(traced: Traced, constraints: Constraints, workload: Workload) -> 
 
 
 class _Space:
+    """Lists the candidates that do not offload, by kind."""
+
     def __init__(self, traced: Traced, constraints: Constraints, workload: Workload) -> None:
         self._traced, self._constraints, self._workload = traced, constraints, workload
         self._options, self._rows = constraints.options, traced.splitter.rows
@@ -133,7 +135,7 @@ class _Space:
         raise UsageError(f"the pins have placements for {axes} axes, and the mesh {mesh} cannot have that many")
 
     def _microbatch_counts(self, mesh: Mesh) -> list[int]:
-        """Each node of the cluster keeps a row or more. Rows with few divisors are also split unevenly."""
+        """The numbers of microbatches that leave each machine a row. Rows with few divisors also split unevenly."""
         if self._microbatches:
             return [self._microbatches]
         devices = math.prod(mesh)
@@ -165,7 +167,7 @@ class _Space:
                 yield Candidate(mesh, stages, microbatches, schedule, virtual_stages, keeps, holds)
 
     def _fixed_microbatches(self) -> int | None:
-        """A model's first call must have as many as were asked for. A later one gets as many as it can."""
+        """The number that was asked for, if any. A model's first call must have it; a later one gets what it can."""
         count, is_first = self._options.count_of("microbatches"), self._constraints.committed is None
         if count in (None, 1):
             return count
@@ -180,7 +182,7 @@ class _Space:
 
 
 def _fixed_stages(constraints: Constraints) -> int | None:
-    """None if the planner is to choose. It does not where layouts are pinned, or ranks pass rows of their own."""
+    """The number of stages, or None if the planner is to choose. Pins and `batch="local"` leave it no choice."""
     if constraints.committed:
         return constraints.committed.stages
     mesh, options, devices = constraints.mesh, constraints.options, constraints.devices

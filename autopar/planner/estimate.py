@@ -18,12 +18,14 @@ from autopar.schedule.timing import TASK
 WEIGHT_PASSES = 5
 """For each microbatch, a weight is read twice, and its gradient is written and added to the total."""
 UNAVOIDABLE = 0.5
-"""Of the collectives that each matmul would need by itself. Neighbours can share a layout, or a collective."""
+"""The share that is counted of the collectives that each matmul would need alone. Neighbours can share them."""
 GATHERED = 1.5
 """A gathered weight in 16 bits and its unreduced gradient in 32, over the weight's own bytes."""
 
 
 class Estimator:
+    """The formulas for the candidates of one workload."""
+
     def __init__(self, workload: Workload, hardware: Hardware, shards_state: bool, has_its_loss: bool) -> None:
         """If the model `has_its_loss`, its backward passes need not wait for the script."""
         self._workload, self._hardware = workload, hardware

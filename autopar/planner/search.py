@@ -38,7 +38,7 @@ from autopar.planner.workload import workload_of
 log = logging.getLogger("autopar")
 
 HANDICAPS = (1, 1.015, 1.02)
-"""A candidate's time counts this many times over, if it has none, one or both of a split and offload unasked."""
+"""Factors on a candidate's time: with neither, one or both of microbatches or stages, and offload, unasked."""
 MOVING_STATE = 1.25
 """The handicap of more offload once a model has a plan, and so its state has a place."""
 LEAST_GAIN = 0.005
@@ -48,9 +48,9 @@ OUT_OF_REACH = 1.25
 MAY_FIT_FREELY = 1.5
 """The plan without a cap is simulated only if its estimated peak is below this many times the cap."""
 RELAXED_NODES, MOST_RELAXED = 3000, 24
-"""The integer programs of all first rounds may have so many distinct nodes together, and so many candidates."""
+"""Limits on relaxing: the distinct nodes of all first rounds together, and the number of candidates."""
 FITTED_NODES, LEAST_FITTED, MOST_FITTED = 1200, 2, 8
-"""The same for the candidates that are fitted once there is a plan."""
+"""Once there is a plan, FITTED_NODES over the distinct nodes more candidates are fitted, within these limits."""
 
 
 @collecting_seldom()
@@ -78,7 +78,7 @@ def search(
 
 
 def search_or_smallest(traced: Traced, constraints: Constraints) -> Plan:
-    """As `search`, for a cap that is only a wish."""
+    """As `search`, but if nothing fits the cap, the plan for the least cap that does."""
     try:
         return search(traced, constraints)
     except InfeasibleError as error:
@@ -99,6 +99,8 @@ class _Trial:
 
 
 class _Search:
+    """The state of one search: a trial for each candidate, and the best of them so far."""
+
     def __init__(self, traced: Traced, constraints: Constraints, strategies: Mapping[Node, Strategy] | None) -> None:
         self._traced, self._constraints, self._strategies, self._cap = traced, constraints, strategies, constraints.cap
         alone = problem_for(traced, constraints, (1,))

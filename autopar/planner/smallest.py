@@ -28,7 +28,8 @@ WORTH_NESTING = 0.97
 def from_the_smallest(fitter: Fitter, offloads: bool, to_beat: float) -> Evaluation:
     """The fastest plan within the cap that can be had from the smallest. If that one does not fit, it is the result."""
     problem = fitter.problem
-    for offload in reversed(_levels(problem, offloads)[offloads:]):  # as much as the host can take
+    levels = _levels(problem, offloads)
+    for offload in reversed(levels[1:] if offloads else levels):  # as much as the host can take
         anywhere = replace(problem, hardware=with_fixed_rates(problem.hardware), offload=offload)
         flat, least = (fitter.evaluator(x.solution) for x in _smallest(Fitter(fitter.evaluator.with_problem(anywhere))))
         if least.fits_the_host:

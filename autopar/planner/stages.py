@@ -12,7 +12,7 @@ from autopar.ir.layout import R
 from autopar.ir.options import Options
 
 STATE_SHARE = 0.75
-"""Of the cap. The rest is left to activations."""
+"""The share of the cap that a stage's state may take. The rest is left to activations."""
 EARLY = 0.02
 """Near-ties give less to early stages, which hold more microbatches."""
 SHARPNESS = 6

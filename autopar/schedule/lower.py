@@ -13,12 +13,9 @@ from autopar.schedule.tasks import in_tasks
 from autopar.schedule.transfers import with_transfers
 
 
-def lower(graph: Graph, decisions: Decisions, ordered: Order | None = None) -> Schedule:
-    """Order the nodes, roll the chunk loops, sort them into tasks with overlapped collectives, and add the transfers.
-
-    A caller that has `order(graph, decisions)` already passes it as `ordered`. Loops and overlap do not change it.
-    """
-    return _lower(graph, decisions, order(graph, decisions) if ordered is None else ordered, {})
+def lower(graph: Graph, decisions: Decisions) -> Schedule:
+    """Order the nodes, roll the chunk loops, sort them into tasks with overlapped collectives, and add transfers."""
+    return _lower(graph, decisions, order(graph, decisions), {})
 
 
 def lower_abridged(graph: Graph, decisions: Decisions) -> Schedule:

@@ -33,6 +33,8 @@ MAX_NODES = 30
 
 @dataclass
 class Statement:
+    """A model's variables and rows, without its objective."""
+
     binary: list[bool] = field(default_factory=list)
     """For each variable."""
     choices: list[int] = field(default_factory=list)
@@ -56,9 +58,9 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
         highs.setOptionValue("presolve", "choose")
         highs.setOptionValue("mip_pscost_minreliable", 0)
         highs.setOptionValue("mip_allow_restart", False)
-    elif not statement.choices and sum(statement.binary) > MANY_SWITCHES:
-        if (near := _near_the_relaxation(statement, objective, gap)) is not None:
-            return near
+    is_large_second_round = not statement.choices and sum(statement.binary) > MANY_SWITCHES
+    if is_large_second_round and (near := _near_the_relaxation(statement, objective, gap)) is not None:
+        return near
     highs.setOptionValue("mip_rel_gap", gap)
     highs.setOptionValue("mip_max_nodes", MAX_NODES * (100 if 0 < len(statement.choices) <= SMALL else 1))
     for _ in _attempts(highs, statement):

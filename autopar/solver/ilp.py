@@ -55,6 +55,8 @@ class Route:
 
 
 class IntegerProgram:
+    """The variables and rows for strategies, conversions and recomputation, and their `time`."""
+
     def __init__(
         self,
         problem: Problem,

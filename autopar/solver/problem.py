@@ -20,6 +20,8 @@ from autopar.ir.pins import Storage
 
 @dataclass(frozen=True)
 class Problem:
+    """One graph on one mesh, with all that is decided before the integer program is solved."""
+
     graph: Graph
     mesh: Mesh
     hardware: Hardware

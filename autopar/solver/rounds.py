@@ -22,6 +22,7 @@ from autopar.solver.restrictions import Restrictions
 WHOLE_SPACE = 400
 """Up to this many strategies in all, every axis is solved at once."""
 GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 2e-2
+"""The relative gaps at which a solve stops: without a cap, under one, and in the smallest plan's first round."""
 LARGE, OFFLOAD_GAP = 300, 1.5e-2
 """With more distinct nodes than this, the last percent of a plan that offloads takes seconds to find."""
 
