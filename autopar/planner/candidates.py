@@ -90,10 +90,10 @@ class _Space:
 
     def smallest(self) -> Iterator[Candidate]:
         """Without microbatches, and with the finest. Neither the cap nor the hardware's speed changes these."""
-        stages = self._stages or 1
+        stages = self._stage_counts()[0]
         mesh = self._meshes(stages, with_fixed_rates(self._constraints.hardware))[0]
         rows = self._rows // math.gcd(self._rows, math.prod(mesh))
-        finest = min(rows, SMALLEST_MICROBATCHES)
+        finest = max(1, min(rows, SMALLEST_MICROBATCHES))
         schedule = "1f1b" if self._schedule == "auto" or stages == 1 else self._schedule
         for count in [self._microbatches] if self._microbatches else sorted({1, finest}):
             virtual_stages = 2 if schedule == "interleaved" else 1

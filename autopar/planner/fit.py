@@ -79,6 +79,8 @@ class Fitter:
             solution = self.solver.recompute(sharded, goal)
             if self.expected_seconds(solution) > 1.01 * to_beat:
                 break
+            if attempt and _counted_peak(solution, goal) > NEAR * self.cap:
+                break
             evaluation = self.with_loops(solution, self.cap)
             log.info("a plan needs %s, with a gap of %.1f%%", show_bytes(evaluation.peak), 100 * solution.gap)
             found, margins = best_of(found, evaluation), margins_of(evaluation)
@@ -86,7 +88,7 @@ class Fitter:
                 if attempt or evaluation.peak > FULL * self.cap:
                     break
             elif attempt:
-                if max(map(sum, zip(solution.peaks, goal.margins, strict=True))) > 1.001 * self.cap:
+                if _counted_peak(solution, goal) > 1.001 * self.cap:
                     break  # the program itself found nothing smaller
                 # From here on margins only grow, so the attempts cannot go round in a circle.
                 margins = tuple(map(max, margins, goal.margins))
@@ -152,6 +154,11 @@ class Fitter:
         """Whether overlap saves more than all that the cap costs."""
         gain = found.but(replace(found.decisions, overlap=False)).seconds - found.seconds
         return gain >= found.seconds - self.fastest.seconds
+
+
+def _counted_peak(solution: Solution, goal: Goal) -> float:
+    """The integer program's count, with its margins."""
+    return max(peak + margin for peak, margin in zip(solution.peaks, goal.margins, strict=True))
 
 
 def margins_of(evaluation: Evaluation) -> tuple[float, ...]:

@@ -227,7 +227,7 @@ class _Search:
             return f"skipped: its state alone is {show_bytes(state)}" if is_larger else ""
         if candidate.is_smallest and candidate.is_split:
             return "skipped: another plan fits, and microbatches cannot nest"
-        if trial.relaxed is None and (reason := self._lack_of_room(candidate)):
+        if reason := self._lack_of_room(candidate):
             return reason
         if not self._fits_left or not (candidate.is_smallest or self._may_relax(candidate)):
             return "skipped: enough candidates were solved"

@@ -66,12 +66,21 @@ def test_options_filter_the_candidates():
     assert {(each.stages, each.microbatches, each.offloads) for each in found.candidates} == {(2, 4, False)}
 
 
+def test_a_named_schedule_is_kept_although_a_plan_without_stages_is_faster():
+    found = plan((1, 512), 2, schedule="interleaved")
+    assert {(each.stages, each.schedule) for each in found.candidates} == {(2, "interleaved")}
+
+
+def test_a_batch_without_rows_has_a_plan():
+    assert plan((0, 512), 2).microbatches == 1
+
+
 def test_offload_keeps_to_the_hosts_memory():
-    roomy = plan((1, 65536), memory=1900 * MIB)
-    hardware = replace(PRESETS["h100"], host_memory=roomy.offload.host_memory * 3 // 4)
-    cramped = plan((1, 65536), memory=1900 * MIB, hardware=hardware)
-    assert cramped.peak_memory <= 1900 * MIB and cramped.step_time > roomy.step_time
-    assert cramped.offload is None or cramped.offload.host_memory <= hardware.host_memory
+    roomy = plan((4, 512), memory=400 * MIB)
+    hardware = replace(PRESETS["h100"], host_memory=roomy.offload.host_memory * 9 // 10)
+    cramped = plan((4, 512), memory=400 * MIB, hardware=hardware)
+    assert cramped.peak_memory <= 400 * MIB and cramped.offload.host_memory <= hardware.host_memory
+    assert cramped.step_time > roomy.step_time
 
 
 def test_min_memory_is_a_cap_that_works_in_another_process_at_other_speeds():
