@@ -129,7 +129,7 @@ class Fitter:
         return replace(busy, offload=replace(busy.offload, quiet=quiet))
 
     def _fit(self, goal: Goal, to_beat: float) -> Evaluation | None:
-        """The program takes loops to be free, and overlap to need no memory. Where that shows, it tries without."""
+        """The best of the goal's plan and those with fewer chunks, without overlap, or with other strategies."""
         found = self.corrected(self.solver.shard(goal), goal, to_beat)
         if found and found.peak > HOPELESS * self.cap:
             return found
