@@ -7,6 +7,8 @@ from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save, save_in_background
 from autopar.distributed.gpus import default_to_own_gpu
+from autopar.distributed.preemption import should_stop
+from autopar.distributed.slurm import join_other_tasks
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
 from autopar.ir.hardware import Hardware
 from autopar.planner.plan import Plan
@@ -27,8 +29,10 @@ __all__ = [
     "register_rule",
     "save",
     "save_in_background",
+    "should_stop",
 ]
 
+join_other_tasks()
 default_to_own_gpu()
 
 

@@ -24,14 +24,19 @@ def default_to_own_gpu() -> None:
     A single-device script says `.to("cuda")` before it reaches `compile`, and GPU 0 has no room for every rank's
     model. A script's own `set_device` still has the last word.
     """
-    if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
+    if _has_neighbours() and not torch.cuda.is_initialized():
         _torch.when_cuda_starts(select_own_gpu)
 
 
 def select_own_gpu() -> torch.device:
-    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    """Make this rank's GPU the current one. A node's only task may start ranks of its own, which choose theirs."""
+    index = int(os.environ["LOCAL_RANK"]) if _has_neighbours() else torch.cuda.current_device()
     torch.cuda.set_device(device := torch.device("cuda", index % torch.cuda.device_count()))
     return device
+
+
+def _has_neighbours() -> bool:
+    return "LOCAL_RANK" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") != "1"
 
 
 def available_bytes(device: torch.device, own: int) -> int:

@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from autopar import _torch
 from autopar.codegen.backend.cpu.immediate import SHARED
 from autopar.codegen.transport import Place
+from autopar.distributed import rendezvous
 from autopar.distributed.control_backend import as_process_group
 from autopar.distributed.control_group import ControlGroup
 from autopar.distributed.gpus import select_own_gpu
@@ -200,15 +201,17 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
         (ranks,) = mesh_shape(None)
         if math.prod(shape) != ranks:
             raise UsageError(
-                f"the mesh {show_mesh(shape)} has {math.prod(shape)} devices, but the world size is {ranks}."
-                f" Launch with `torchrun --nproc-per-node {math.prod(shape)}`, or pass mesh=None."
+                f"the mesh {show_mesh(shape)} has {math.prod(shape)} devices, but the world size is {ranks}. Start a"
+                f" process for each, as `torchrun --nproc-per-node {math.prod(shape)}` does on one node, or pass"
+                " mesh=None to use the ranks that there are."
             )
     if math.prod(shape) == 1:
+        if dist.is_torchelastic_launched() and not dist.is_initialized():  # the job may have shrunk to this rank
+            _start_group(device_type, dist.HashStore(), 0, 1)
         return World(device, Place.first(shape, device_type))
     with _explaining_interfaces():
         if not dist.is_initialized():
-            dist.init_process_group(_default_backend(device_type), timeout=TIMEOUT)
-            atexit.register(_leave)
+            _start_group(device_type, *rendezvous.meet(TIMEOUT))
         everyone = dist.group.WORLD
         assert everyone is not None
         members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(everyone.size())
@@ -216,6 +219,7 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
             raise UsageError(f"rank {dist.get_rank()} is not in the mesh")
         timeout = timeout or _torch.timeout_of(everyone).total_seconds()
         control_group = _control_group(everyone, tuple(members))
+        _timeouts()[control_group] = timeout
         control_group.sync(f"joining the {device_type} mesh {show_mesh(shape)}", (), timeout)
         device_mesh = mesh if isinstance(mesh, DeviceMesh) else _device_mesh(everyone, device_type, shape)
         place, groups = place_on(device_mesh), [device_mesh.get_group(axis) for axis in range(device_mesh.ndim)]
@@ -225,6 +229,23 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
             place = replace(place, groups=names)
             control_group.carriers.update(carriers)
         return World(device, place, device_mesh, control_group, timeout)
+
+
+def all_hosts() -> World:
+    """The hosts of the default group's ranks, which can sync before there is a mesh. It has the latest's timeout."""
+    everyone = dist.group.WORLD
+    assert everyone is not None
+    world = World(torch.device("cpu"), replace(Place.first((everyone.size(),)), coordinate=(everyone.rank(),)))
+    if world.size == 1:
+        return world
+    control_group = _control_group(everyone, tuple(range(world.size)))
+    timeout = _timeouts().get(control_group) or _torch.timeout_of(everyone).total_seconds()
+    return replace(world, control_group=control_group, timeout=timeout)
+
+
+def _start_group(device_type: str, store: dist.Store, rank: int, size: int) -> None:
+    dist.init_process_group(_default_backend(device_type), timeout=TIMEOUT, store=store, rank=rank, world_size=size)
+    atexit.register(_leave)
 
 
 def backend_for(device_type: str) -> str | None:
@@ -298,6 +319,12 @@ def _quickest(group: dist.ProcessGroup) -> tuple[str, dist.ProcessGroup]:
             return group.group_name, group
     _torch.register_group(name := f"{SHARED}{group.group_name}", shared)
     return name, shared
+
+
+@functools.cache
+def _timeouts() -> dict[ControlGroup, float]:
+    """For each group, the timeout of the mesh that was joined last."""
+    return {}
 
 
 @functools.cache

@@ -1,21 +1,29 @@
 """A Lightning strategy that compiles the `LightningModule`, in place of wrapping it in DDP."""
 
+import contextlib
 import inspect
+import logging
+import signal
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.optim import Optimizer
 
 from autopar import _torch
 from autopar.api import compiled_for_framework
+from autopar.distributed.preemption import listening
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original
 from autopar.runtime.runner import Runner
 from autopar.runtime.whole import whole
+
+log = logging.getLogger("autopar")
 
 _LAUNCHING = inspect.signature(DDPStrategy).parameters.keys() - {"timeout", "kwargs"}
 
@@ -31,6 +39,7 @@ class Strategy(DDPStrategy):
         super().__init__(**{name: item for name, item in options.items() if name in _LAUNCHING})
         self._options = {name: item for name, item in options.items() if name not in _LAUNCHING}
         self._routes: list[_Routed] = []
+        self._training: contextlib.ExitStack | None = None
         self.compiled: Any = None
         """What `autopar.compile` returned for the module, with its `plan`."""
 
@@ -50,7 +59,21 @@ class Strategy(DDPStrategy):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
+    def on_train_start(self) -> None:
+        """Take the place of Lightning's signal handlers, which communicate and save wherever a rank happens to be."""
+        super().on_train_start()
+        assert self.lightning_module is not None
+        trainer: Any = self.lightning_module.trainer
+        self._training = contextlib.ExitStack()
+        take_signal = self._training.enter_context(listening(trainer._signal_connector._original_handlers))
+        # A parent that has spawned the ranks would wait for their results, unless they fail.
+        trainer.callbacks.append(callback := _SaveAndStop(take_signal, int(self._start_method != "popen")))
+        self._training.callback(lambda: trainer.callbacks.remove(callback))
+
     def teardown(self) -> None:
+        if self._training:
+            self._training.close()
+            self._training = None
         while self._routes:
             self._routes.pop().remove()
         super().teardown()
@@ -60,6 +83,25 @@ class Strategy(DDPStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return whole(super().optimizer_state(optimizer), self._runner.world, self.is_global_zero)  # type: ignore[no-any-return]
+
+
+class _SaveAndStop(Callback):
+    """After the step at which the ranks learn of a signal, saves the checkpoint that `ckpt_path="hpc"` names."""
+
+    def __init__(self, take_signal: Callable[[], signal.Signals | None], exit_code: int) -> None:
+        self._take_signal, self._exit_code = take_signal, exit_code
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if trainer.fit_loop._should_accumulate() or not (received := self._take_signal()):
+            return
+        if trainer.is_global_zero:
+            log.warning("autopar: %s has come. Saving step %d, and stopping.", received.name, trainer.global_step)
+        cluster = trainer.strategy.cluster_environment
+        if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and received == cluster.requeue_signal:
+            trainer._signal_connector._slurm_sigusr_handler_fn(received, None)  # it saves, and requeues the job
+        else:
+            trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+        raise SIGTERMException(self._exit_code)
 
 
 def _entries(module: nn.Module) -> list[nn.Module]:

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from autopar.api import compiled_for_framework
 from autopar.checkpoint.run import keeping_random_state, load, save
+from autopar.distributed.preemption import listening
 from autopar.errors import UsageError
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
+from autopar.integrations.transformers.stopping import SaveAndStop
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original, runner_of
 from autopar.runtime.whole import whole_parameters
@@ -77,10 +79,20 @@ class _Adapted(Evaluating):
         runner = runner_of(model)
         assert runner is not None
         if runner.world.size != self.args.world_size:
-            raise UsageError("the Trainer has not joined the other ranks. On CPUs, pass use_cpu=True to its arguments.")
+            advice = " On CPUs, pass use_cpu=True to its arguments." if self.args.device.type == "cpu" else ""
+            raise UsageError(f"the model has {runner.world.size} ranks, the Trainer {self.args.world_size}.{advice}")
         if self._has_own_loss and "outputs" not in self._options:
             runner.return_everything()
         return model
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """After SIGTERM or SIGUSR1 on any rank, it saves a checkpoint and returns."""
+        with listening() as take_signal:
+            self.add_callback(callback := SaveAndStop(take_signal))
+            try:
+                return super().train(*args, **kwargs)
+            finally:
+                self.pop_callback(callback)
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
