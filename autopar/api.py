@@ -15,6 +15,7 @@ from autopar.distributed.world import MeshLike, World, join
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
+from autopar.integrations.bitsandbytes import take_over_codes, with_codes_taken_over
 from autopar.integrations.transformers.model import TRANSFORMERS, plan_generation
 from autopar.ir.hardware import Hardware, this_machine
 from autopar.ir.options import Options
@@ -55,11 +56,12 @@ def compile(
     _check_uncompiled(model)
     world = join(mesh, _device_type(model), Options(timeout=options.get("timeout")).timeout)
     with world.all_or_none():
+        take_over_codes(model)
         settings = parse_settings(model, mesh, hardware, plan, pin, options)
         examples = _examples(example_args, example_kwargs)
         if settings.options.decode:
             raise UsageError("decode= is for `plan`. A compiled model plans `generate()` when that is called.")
-        files = _open_weights(model, weights)
+        files = open_weights(model, weights)
     check_ranks_agree(world, model, settings)
     compiler = Compiler(settings, _configured(world, settings.options), tier_for)
     runner = take_over(model, compiler, files)
@@ -107,7 +109,7 @@ def traced_plan(
 ) -> tuple[Plan, Traced, State, list[Tensor]]:
     """As `plan`: the plan, its graph, the model's state, and the graph's inputs."""
     _check_model(model)
-    model = original(model)
+    model = with_codes_taken_over(original(model))
     settings = parse_settings(model, mesh, hardware, plan, pin, options)
     if not (examples := _examples(args, kwargs)):
         raise UsageError("a plan is for inputs of one shape: pass example_args or example_kwargs")
@@ -136,7 +138,7 @@ def _device_type(model: nn.Module) -> str:
     return "cuda" if is_meta(model) and torch.cuda.is_available() else device_of(model).type
 
 
-def _open_weights(model: nn.Module, weights: Path | None) -> Weights | None:
+def open_weights(model: nn.Module, weights: Path | None) -> Weights | None:
     if weights is None:
         return None
     if not (is_meta(model) and isinstance(weights, str | os.PathLike)):

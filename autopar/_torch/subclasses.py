@@ -99,12 +99,15 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
     """Call `check(x, y)` at each `x.data = y` in which either is a tensor subclass with its own dispatch.
 
-    That lasts as long as the library that is returned, which the cache keeps.
+    So is `y.before_assignment(x)`, if there is one. That lasts as long as the library that is returned, which the
+    cache keeps.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(target: torch.Tensor, data: torch.Tensor) -> Any:
         check(target, data)
+        if hasattr(type(data), "before_assignment"):
+            data.before_assignment(target)  # type: ignore[attr-defined]
         return op.decompose(target, data)
 
     library = torch.library.Library("aten", "IMPL")
@@ -139,9 +142,8 @@ def prepend_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
 
 def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
     """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
-    vars(new).update(
-        {name: item for name, item in vars(old).items() if name not in ("share", "steps", "_shards_gradients")}
-    )
+    own = ("share", "steps", "_shards_gradients", "unread_memory")
+    vars(new).update({name: item for name, item in vars(old).items() if name not in own})
     for hook in (old._backward_hooks or {}).values():
         new.register_hook(hook)
     for hook in (old._post_accumulate_grad_hooks or {}).values():

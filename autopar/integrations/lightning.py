@@ -21,6 +21,7 @@ from autopar.distributed.preemption import listening
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original
 from autopar.runtime.runner import Runner
+from autopar.runtime.takeover import is_meta
 from autopar.runtime.whole import whole
 
 log = logging.getLogger("autopar")
@@ -51,7 +52,8 @@ class Strategy(DDPStrategy):
         assert self.accelerator is not None and isinstance(self.model, LightningModule)
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
-        self.model_to_device()
+        if not is_meta(self.model):
+            self.model_to_device()
         if self.compiled is None or original(self.model) is not self._runner.model:
             self.compiled = compiled_for_framework(self.model, self._options)
         self._routes += [_Routed(self._runner, module) for module in _entries(self._runner.model)]

@@ -1,12 +1,16 @@
 """PEFT's adapters: their initialization, which runs in their layers' `__init__`, and their files."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+
+_WRAPPED = ("base_layer", "original_module", "modules_to_save", "token_adapter")
+"""The attributes under which PEFT's layers keep the model's own, or copies of those."""
 
 
 def with_lora(model: Any, rank: int) -> Any:
@@ -16,6 +20,42 @@ def with_lora(model: Any, rank: int) -> Any:
     return get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
 
 
+def base_of(model: Any) -> nn.Module:
+    """The model that PEFT has wrapped, or else the model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[no-any-return]
+
+
+def name_in_base(model: nn.Module, name: str) -> str | None:
+    """The name that an entry of the model's `state_dict` had before PEFT changed the model. None for an adapter's."""
+    if not any(map(configs_of, (model, *model.children()))):
+        return name
+    layer: Any = model
+    base, kept = base_of(model), []
+    is_in_base = layer is base
+    parts = iter(name.split("."))
+    for part in parts:
+        own = (*getattr(type(layer), "adapter_layer_names", ()), *getattr(type(layer), "other_param_names", ()))
+        if part in own and part not in _WRAPPED:
+            return None
+        if part == "modules_to_save":  # it has a copy for each adapter
+            layer = getattr(layer, part)[next(parts)]
+            continue
+        if is_in_base and part not in _WRAPPED:
+            kept.append(part)
+        layer = getattr(layer, part, None)
+        is_in_base |= layer is base
+    return ".".join(kept) if is_in_base else None
+
+
+def forget_bitsandbytes(model: nn.Module) -> None:
+    """Give LoRA's layers for 4-bit weights the plain class, which merges into a dense weight."""
+    kind = getattr(sys.modules.get("peft.tuners.lora.bnb"), "Linear4bit", None)
+    for layer in (module for module in model.modules() if type(module) is kind):
+        layer.__class__ = sys.modules["peft.tuners.lora"].Linear
+        is_transposed = not isinstance(layer.get_base_layer(), nn.Linear)
+        vars(layer).update(is_target_conv_1d_layer=is_transposed, fan_in_fan_out=is_transposed)
+
+
 def configs_of(module: nn.Module) -> Mapping[str, Any] | None:
     """The adapters' configs by name, if the module is a PEFT model."""
     return vars(module).get("peft_config")
@@ -23,7 +63,8 @@ def configs_of(module: nn.Module) -> Mapping[str, Any] | None:
 
 def adapters_in(layer: nn.Module) -> list[nn.Module]:
     """The children that hold adapters' weights. The base model's initialization is not for them."""
-    return [child for name, child in layer.named_children() if name in getattr(type(layer), "adapter_layer_names", ())]
+    names = getattr(type(layer), "adapter_layer_names", ())
+    return [child for name, child in layer.named_children() if name in names and name != "modules_to_save"]
 
 
 def adapter_initializers(layer: Any, configs: Mapping[str, Any]) -> Iterator[tuple[nn.Module, Callable[[], None]]]:

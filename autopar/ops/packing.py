@@ -34,6 +34,15 @@ NF4 = (
     1.0,
 )
 """The quantiles of a normal distribution that QLoRA uses (Dettmers et al., 2023), rounded as in torchao."""
+BNB_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+"""The same to the precision of float32, as in bitsandbytes."""
+BNB_FP4 = tuple(sign * x / 12 for sign in (1, -1) for x in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+"""The values of bitsandbytes' 4-bit floats."""
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SMALLEST_BLOCK = 16
 AT_ONCE = 2**18
@@ -49,6 +58,8 @@ class Format:
     """The most elements that share a scale. A row that it does not divide gets smaller blocks."""
     scale_bytes: int
     """Four for a float32; one for a power of two."""
+    table: tuple[float, ...] = ()
+    """With 4 bits, each code's value."""
 
     def block_of(self, length: int) -> int:
         """The size of the blocks in a row of this length. 0 if such a row cannot be packed."""
@@ -61,7 +72,14 @@ class Format:
         return (*shape[:-2], shape[-2] * (shape[-1] - self.scale_bytes) * 8 // self.bits)
 
 
-FORMATS = {"nf4": Format(4, 64, 4), "int8": Format(8, 128, 4), "float8": Format(8, 128, 4), "mxfp8": Format(8, 32, 1)}
+FORMATS = {
+    "nf4": Format(4, 64, 4, NF4),
+    "bnb_nf4": Format(4, 64, 4, BNB_NF4),
+    "bnb_fp4": Format(4, 64, 4, BNB_FP4),
+    "int8": Format(8, 128, 4),
+    "float8": Format(8, 128, 4),
+    "mxfp8": Format(8, 32, 1),
+}
 
 
 def exponent_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,11 +109,11 @@ def packed(x: Tensor, format: str, block: int) -> Tensor:
     if format == "mxfp8":
         exponent = exponent_for(largest, E4M3)
         return assemble((blocks * torch.exp2(-exponent)).to(E4M3).view(torch.uint8), exponent.nan_to_num(), format)
-    scale = largest / {"nf4": 1, "int8": 127, "float8": torch.finfo(E4M3).max}[format]
+    scale = largest / {"int8": 127, "float8": torch.finfo(E4M3).max}.get(format, 1)
     units = blocks / torch.where(scale > 0, scale, 1)
-    if format == "nf4":
-        edges = (torch.tensor(NF4[1:], device=x.device) + torch.tensor(NF4[:-1], device=x.device)) / 2
-        return assemble(torch.bucketize(units, edges).to(torch.uint8), scale, format)
+    if table := FORMATS[format].table:
+        levels, codes = torch.tensor(table, device=x.device).sort(stable=True)
+        return assemble(codes.to(torch.uint8)[torch.bucketize(units, (levels[1:] + levels[:-1]) / 2)], scale, format)
     return assemble(
         (units.round().to(torch.int8) if format == "int8" else units.to(E4M3)).view(torch.uint8), scale, format
     )
@@ -104,7 +122,7 @@ def packed(x: Tensor, format: str, block: int) -> Tensor:
 def values_and_scales(
     x: Tensor, format: str, decode: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """A packed tensor's values and scales by block, in float32. `decode` looks up a byte's low NF4 code."""
+    """A packed tensor's values and scales by block, in float32. `decode` looks up a byte's low 4-bit code."""
     count = FORMATS[format].scale_bytes
     codes, tail = x[..., :-count], [x[..., x.size(-1) - count + i, None].to(torch.int32) for i in range(count)]
     if count == 1:
@@ -115,7 +133,8 @@ def values_and_scales(
     if format == "float8":
         return codes.view(E4M3).float(), scale
     shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=x.device)[:, None]  # a `cat` would not fuse
-    return (decode or nf4_values)((codes[..., None, :] >> shifts).to(torch.int32)).flatten(-2), scale
+    halves = (codes[..., None, :] >> shifts).to(torch.int32)
+    return (decode(halves) if decode else table_values(halves, format)).flatten(-2), scale
 
 
 def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -126,10 +145,10 @@ def unpacked(x: Tensor, format: str, dtype: torch.dtype, decode: Callable[[Tenso
 def multiplied(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
     """`packed_mm` as one reduction, so that a fusing compiler reads each of the weight's bytes once."""
     values, scales = values_and_scales(weight, format)
-    if transposed and format == "nf4":
+    if transposed and FORMATS[format].table:
         codes = weight[..., :-4].to(torch.int32)
         low, high = a.float().view(a.size(0), 1, weight.size(1), -1).chunk(2, -1)
-        product = ((nf4_values(codes) * low + nf4_values(codes >> 4) * high) * scales).sum((-2, -1))
+        product = ((table_values(codes, format) * low + table_values(codes >> 4, format) * high) * scales).sum((-2, -1))
     elif transposed:
         product = (values * scales * a.float().view(a.size(0), 1, weight.size(1), -1)).sum((-2, -1))
     else:
@@ -141,9 +160,9 @@ def biased(product: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
-def nf4_values(codes: Tensor) -> Tensor:
+def table_values(codes: Tensor, format: str) -> Tensor:
     """The values of the lowest four bits of int32s. The table is a tree of selections, which vectorizes."""
-    found: list[Any] = list(NF4)
+    found: list[Any] = list(FORMATS[format].table)
     for bit in range(4):
         is_set = (codes << (31 - bit)) < 0
         found = [torch.where(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)]
@@ -173,7 +192,8 @@ def _pack(x: Tensor, format: str, block: int) -> Tensor:
 
 
 def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
-    result, table = _blank_dense(x, format, dtype), torch.tensor(NF4 * 16, dtype=torch.float32, device=x.device)
+    result = _blank_dense(x, format, dtype)
+    table = torch.tensor(FORMATS[format].table * 16, dtype=torch.float32, device=x.device)
     decoding = functools.partial(unpacked, format=format, dtype=dtype, decode=table.__getitem__)
     _in_parts(decoding, x.flatten(0, -3), result.flatten(0, -2))
     return result

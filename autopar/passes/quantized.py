@@ -16,7 +16,7 @@ from autopar.ir.sizes import is_symbolic
 from autopar.ops.packing import packed_mm, unpack
 from autopar.passes.editing import calling, edited, new_node
 
-FUSED_ROWS = {"int8": 8, "nf4": 2, "float8": 2}
+FUSED_ROWS = {"int8": 8, "nf4": 2, "bnb_nf4": 2, "bnb_fp4": 2, "float8": 2}
 """Up to so many, a weight is expanded inside the matmul's own kernel, which does that once for each row."""
 
 
@@ -26,11 +26,16 @@ def with_packed_weights(graph: Graph, codecs: Mapping[str, Codec]) -> Graph:
         doing = "trained" if node.role is Role.GRADIENT else "changed by the model"
         raise UsageError(f"{node.name.rpartition('.')[0]} is quantized, so it cannot be {doing}")
     packed = {x: Value(x.name, TensorType(*codecs[x.name].packed(x.type.shape))) for x in weights}
-    casts = {n.results[0]: n for n in graph.nodes if is_cast(n) and n.uses[0].value in packed and not n.uses[0].views}
+    origins: dict[Value, Value] = {}
+    """For the result of one or more casts of a weight, that weight."""
     expanded: dict[tuple[int, Value], Node] = {}
 
     def origin(value: Value) -> Value:
-        return casts[value].uses[0].value if value in casts else value
+        return origins.get(value, value)
+
+    for node in graph.nodes:
+        if is_cast(node) and origin(node.uses[0].value) in packed and not node.uses[0].views:
+            origins[node.results[0]] = origin(node.uses[0].value)
 
     def edit(node: Node) -> Iterator[Node]:
         if node.results and node.results[0] in packed:

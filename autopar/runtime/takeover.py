@@ -13,7 +13,7 @@ from autopar.ir.hardware import this_machine
 from autopar.runtime import malloc
 from autopar.runtime.offload.host import HostMemory
 from autopar.runtime.offload.tier import Tier
-from autopar.runtime.parameters.loading import materialize
+from autopar.runtime.parameters.loading import has_unread, materialize
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.runner import Runner
@@ -26,7 +26,7 @@ def take_over(model: nn.Module, compiler: Compiler, files: Weights | None) -> Ru
         malloc.return_freed_memory(compiler)
     codecs = world.together(lambda: codecs_of(model, options.quantize))
     tier = world.together(lambda: _early_tier(model, compiler, codecs))
-    if is_meta(model):
+    if is_meta(model) or has_unread(model):
         materialize(model, world, files, tier, codecs)
     if codecs:
         ParameterStore(world, is_trained=False).quantize(State(model), codecs)

@@ -13,6 +13,7 @@ from autopar.api import compiled_for_framework
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import runner_of
 from autopar.runtime.runner import Runner
+from autopar.runtime.takeover import is_meta
 from autopar.runtime.whole import whole, whole_parameters
 
 
@@ -28,7 +29,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         if evaluation_mode and runner_of(model) is None:
             return super().prepare_model(model, device_placement, evaluation_mode)
-        if device_placement or (device_placement is None and self.device_placement):
+        if (self.device_placement if device_placement is None else device_placement) and not is_meta(model):
             model = model.to(self.device)
         model = compiled_for_framework(model, self._options)
         if not hasattr(model.forward, "returns_shares"):

@@ -3,15 +3,11 @@
 import copy
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from torch import nn
-
-from autopar.ir.layout import Shape
-from autopar.ir.tiles import Tile
+from torch import Tensor, nn
 
 
 def initialized_by_contract(model: nn.Module) -> set[int]:
@@ -43,65 +39,53 @@ def source_of(model: nn.Module) -> str | None:
     return getattr(getattr(model, "config", None), "name_or_path", None)
 
 
-def converted_tensors(model: nn.Module, stored: Mapping[str, Shape]) -> Iterator[tuple[str, Shape, list[Tile]]]:
-    """The model's tensors that transformers makes from `stored` ones of other names, such as one for each expert.
+def forget_quantizer(model: nn.Module) -> None:
+    """Have transformers take the weights for dense ones, as it must when it saves them."""
+    for module in model.modules():
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(module).pop(name, None)
+        for name in ("quantization_config", "_is_quantized"):
+            getattr(vars(module).get("config"), "__dict__", {}).pop(name, None)
+        if conversions := vars(module).get("_weight_conversions"):
+            conversions[:] = [x for x in conversions if "quant" not in repr(x.source_patterns)]
 
-    What needs another conversion than stacking, joining or transposing is left out.
-    """
+
+def is_in_head(model: Any, name: str, stored: Iterable[str]) -> bool:
+    """Whether a tensor lies outside a pretrained model's body, in a layer of which nothing is `stored`."""
+    if not hasattr(type(model), "base_model_prefix") or model.base_model is model:
+        return False
+    layer = name.rpartition(".")[0]
+    return not name.startswith(f"{model.base_model_prefix}.") and all(key.rpartition(".")[0] != layer for key in stored)
+
+
+def converted_tensors(
+    model: nn.Module, stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The `wanted` tensors that transformers makes from `stored` ones of other names, such as one for each expert."""
     library = sys.modules.get("transformers")
     if library is None or not isinstance(model, library.PreTrainedModel):
-        return
+        return {}
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    table, wanted = get_model_conversion_mapping(model), model.state_dict()  # type: ignore[arg-type]
+    table = get_model_conversion_mapping(model)  # type: ignore[arg-type]
     renamings, converters = ([x for x in table if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
-    sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    found, collecting = dict[str, Tensor](), dict[str, Any]()
     for key in sorted(stored, key=_naturally):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)  # type: ignore[arg-type]
-        sources[name][pattern].append(key)
-    for name in wanted.keys() & sources.keys():
-        if stored.get(name) != (shape := tuple(wanted[name].shape)):
-            converter = next((x for x in converters if sources[name].keys() == set(x.source_patterns)), None)
-            groups = [sources[name][pattern] for pattern in (converter.source_patterns if converter else [None])]
-            if tiles := _tiles(groups, converter.operations if converter else [], stored, shape):  # type: ignore[union-attr]
-                yield name, shape, tiles
+        if name not in wanted or (name in stored and stored[name].shape == wanted[name].shape):
+            continue
+        if pattern is None:
+            found[name] = stored[key]
+            continue
+        if name not in collecting:
+            collecting[name] = copy.deepcopy(next(x for x in converters if pattern in x.source_patterns))
+        collecting[name].add_tensor(name, key, pattern, stored[key])
+    for name, converter in collecting.items():
+        made = converter.convert(name, model=model, config=model.config)
+        found |= {target: x[0] if isinstance(x, list) else x for target, x in made.items()}
+    return found
 
 
 def _naturally(key: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
-
-
-def _tiles(
-    groups: Sequence[Sequence[str]], operations: Sequence[Any], stored: Mapping[str, Shape], shape: Shape
-) -> list[Tile]:
-    """The stored tensors as parts of one of this shape. There are none unless they make up just that."""
-    kinds, first = [type(each).__name__ for each in operations], next((key for keys in groups for key in keys), None)
-    if first is None or any(stored[key] != stored[first] for keys in groups for key in keys):
-        return []
-    dims: list[int | None] = list(range(len(stored[first])))
-    if kinds == ["Transpose"] and len(groups[0]) == 1:
-        a, b = operations[0].dim0, operations[0].dim1
-        dims[a], dims[b] = dims[b], dims[a]
-    elif kinds in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) and operations[0].dim == 0:
-        dims.insert(0, None)
-    elif kinds or len(groups[0]) > 1:
-        return []
-    sizes = [len(groups[0]) if dim is None else stored[first][dim] for dim in dims]
-    joined = operations[1].dim % len(dims) if len(kinds) == 2 else None
-    whole = tuple(size * len(groups) if dim == joined else size for dim, size in enumerate(sizes))
-    if whole != shape or len(set(map(len, groups))) > 1 or (joined is None and len(groups) > 1):
-        return []
-
-    def start(dim: int, row: int, part: int) -> int:
-        return (row if dims[dim] is None else 0) + (part * sizes[dim] if dim == joined else 0)
-
-    return [
-        Tile(
-            key,
-            tuple(start(dim, row, part) for dim in range(len(dims))),
-            tuple(dims),
-        )
-        for part, keys in enumerate(groups)
-        for row, key in enumerate(keys)
-    ]

@@ -5,6 +5,7 @@ To the trainer, the compiled model behaves as one under DDP does. So a subclass'
 
 import contextlib
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -13,15 +14,18 @@ from typing import Any, ClassVar, TypeVar
 import transformers
 from torch import Tensor, nn
 
-from autopar.api import compiled_for_framework
+from autopar.api import compiled_for_framework, open_weights
 from autopar.checkpoint.run import keeping_random_state, load, save
 from autopar.distributed.preemption import listening
 from autopar.errors import UsageError
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
+from autopar.integrations.transformers.pretrained import reading_nothing
 from autopar.integrations.transformers.stopping import SaveAndStop
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original, runner_of
+from autopar.runtime.parameters.loading import has_unread, point_at, read_whole
+from autopar.runtime.takeover import is_meta
 from autopar.runtime.whole import whole_parameters
 
 T = TypeVar("T", bound=type)
@@ -59,13 +63,16 @@ class _Adapted(Evaluating):
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         """The base class gets the plain model, which it may patch or wrap. What it leaves is what gets compiled."""
         earlier = runner_of(model)
-        super().__init__(original(model), *args, **kwargs)
+        with reading_nothing() as loaded:
+            super().__init__(self._with_weights(original(model)), *args, **kwargs)
         options = dict(self._options)
         if earlier and self.model is not earlier.model:
             given = earlier.settings
             options = {"mesh": given.mesh, "hardware": given.hardware, **asdict(given.options), **options}
         self.model = self._compiled(model if earlier and self.model is earlier.model else self.model, options)
         self.model_wrapped = self.callback_handler.model = self.model
+        for other in filter(has_unread, loaded):
+            read_whole(other)
         self.args.average_tokens_across_devices = True  # the model's loss is the whole batch's
         self._is_built, prepare = True, self.accelerator.prepare_model
 
@@ -74,10 +81,22 @@ class _Adapted(Evaluating):
 
         self.accelerator.prepare_model = without_ddp
 
+    def _with_weights(self, model: Any) -> Any:
+        """The model, pointed at the option `weights`, so that the base class can move it and add adapters."""
+        if isinstance(model, nn.Module) and (weights := open_weights(model, self._options.get("weights"))):
+            point_at(model, weights, is_quiet=os.environ.get("RANK", "0") != "0")
+        return model
+
+    def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
+        if not is_meta(model):  # `compile` gives such a one its values on the device
+            super()._move_model_to_device(model, device)
+
     def _compiled(self, model: nn.Module, options: Mapping[str, Any]) -> nn.Module:
-        model = compiled_for_framework(model, options, reads_outputs=False)
+        model = compiled_for_framework(model, {**options, "weights": None}, reads_outputs=False)
         runner = runner_of(model)
         assert runner is not None
+        if source := options.get("weights"):
+            runner.source = os.fspath(source)
         if runner.world.size != self.args.world_size:
             advice = " On CPUs, pass use_cpu=True to its arguments." if self.args.device.type == "cpu" else ""
             raise UsageError(f"the model has {runner.world.size} ranks, the Trainer {self.args.world_size}.{advice}")
@@ -95,8 +114,12 @@ class _Adapted(Evaluating):
                 self.pop_callback(callback)
 
     def call_model_init(self, trial: Any = None) -> Any:
-        model = super().call_model_init(trial)
-        return self._compiled(model.to(self.args.device), self._options) if self._is_built else model
+        with reading_nothing():
+            model = self._with_weights(super().call_model_init(trial))
+        if not self._is_built:
+            return model
+        self._move_model_to_device(model, self.args.device)
+        return self._compiled(model, self._options)
 
     def compute_loss_context_manager(self) -> Any:
         stack = contextlib.ExitStack()

@@ -86,10 +86,13 @@ class OneAtATime(_torch.TorchDispatchMode):
         is_whole = entry.writes and entry.shard is not None and not _values(entry.shard).isnan().any()
         return entry.shard if is_whole else None if tensor.numel() else tensor.detach()
 
-    def has_repeated(self, original: Tensor, tensor: Tensor) -> bool:
-        """Afterwards: whether `tensor` has been written as often as the `original` was, on the meta device."""
-        entry = self._entries.get(_torch.storage_id(tensor))
-        return entry is None or entry.writes >= _torch.version(original)
+    def has_repeated(self, original: Tensor, tensor: Tensor, is_exact: bool = False) -> bool:
+        """Afterwards: whether `tensor` has been written as often as the `original` was, on the meta device.
+
+        If it `is_exact`, fewer writes there do not do either, unless there were none.
+        """
+        entry, writes = self._entries.get(_torch.storage_id(tensor)), _torch.version(original)
+        return entry is None or (writes in (0, entry.writes) if is_exact else entry.writes >= writes)
 
     def _put_away(self, entry: _Entry, is_ours: bool = True) -> None:
         whole, world = entry.tensor.to(self._world.device), self._world

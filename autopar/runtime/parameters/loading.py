@@ -1,6 +1,6 @@
-"""Giving values to a model that was built on the meta device. No rank ever holds all of it."""
+"""Giving values to a model that is on the meta device, or has not been read. No rank ever holds all of it."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -11,59 +11,56 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import UsageError
+from autopar.frontend import successors
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
-from autopar.integrations.transformers.files import converted_tensors, initialized_by_contract
+from autopar.integrations.peft import name_in_base
+from autopar.integrations.transformers.files import initialized_by_contract
 from autopar.ir.layout import Layout, Shape, Shard, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.aliases import aliases_in
 from autopar.runtime.parameters.constructors import forgotten_in_constructor, forgotten_in_script
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
+from autopar.runtime.parameters.readers import Part, Reader, shape_of
 from autopar.runtime.parameters.shards import spread
 from autopar.runtime.parameters.store import parameter_from, replace_tensors
-from autopar.runtime.parameters.weights import Weights
+from autopar.runtime.parameters.unread import Unread
+from autopar.runtime.parameters.weights import Weights, some
+
+
+def has_unread(model: nn.Module) -> bool:
+    return any(isinstance(x, Unread) for x in chain(model.parameters(), model.buffers()))
 
 
 def materialize(
     model: nn.Module, world: World, weights: Weights | None, tier: Tier | None, codecs: Mapping[str, Codec]
 ) -> None:
-    """With `weights`, the model's own initialization runs only for what a checkpoint leaves out. If anything is
-    missing, the model is left as it was. With a `tier`, the parameters go there one by one. Those with
-    `codecs` are quantized as they are read."""
-    state, names = State(model), _names(model)
+    """Read this rank's shards of the `Unread` tensors, and of those that are in `weights`.
+
+    The model's own initialization runs for what is still on the meta device. If anything is missing, the model is left
+    as it was. With a `tier`, the parameters go there one by one. Those with `codecs` are quantized as they are read.
+    """
+    _keep_whole(model, world)
+    state = State(model)
     for alias in (alias for index, alias in aliases_in(state).items() if state.tensors[index].is_meta):
         raise UsageError(f"{alias}, which the meta device cannot carry over. Build those two on a real device.")
-    saved = {index: names[tensor] for index, tensor in enumerate(state.tensors) if tensor in names}
-    keys = world.together(lambda: _keys(model, state, saved, weights) if weights else {})
-    packing = {index: codecs[state.names[index]] for index in keys if state.names[index] in codecs}
+    stored = world.together(lambda: weights.readers_for(model, not world.is_first) if weights else {})
+    found = (x.reader if isinstance(x, Unread) else stored.get(x) for x in state.tensors)
+    readers = {index: reader for index, reader in enumerate(found) if reader}
+    packing = {index: codecs[state.names[index]] for index in readers if state.names[index] in codecs}
     layouts = [
         spread(x.shape[:-1] if index in packing else x.shape, world)
         if index < state.parameters
         else replicated(world.mesh)
         for index, x in enumerate(state.tensors)
     ]
-    lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in keys]
-    shards = _initialized(model, state, layouts, lacking, bool(keys), world, tier)
-
-    def read() -> None:
-        for index, key in keys.items() if weights else ():
-            like, part = state.tensors[index], _part(tuple(state.tensors[index].shape), layouts[index], world)
-            shape, is_away = tuple(cut.stop - cut.start for cut in part), index < state.parameters and tier
-            assert weights is not None
-            if codec := packing.get(index):
-                weights.read(key, part, dense := torch.empty(shape, dtype=like.dtype, device=world.device))
-                shards[index] = tier.stash(codec.encode(dense))() if tier else codec.encode(dense)
-            elif is_away and isinstance(tier, Folder) and (source := weights.source_of(key, part, like.dtype)):
-                shards[index] = tier.borrow(shape, like.dtype, source)
-            elif is_away and tier:
-                shards[index] = slab = tier.allocate(shape, like.dtype)
-                weights.read(key, part, slab.tensor())
-            else:
-                shards[index] = own = torch.empty(shape, dtype=like.dtype, device=world.device)
-                weights.read(key, part, own)
-
-    world.together(read)
+    lacking = [index for index, tensor in enumerate(state.tensors) if tensor.is_meta and index not in readers]
+    shards = _initialized(model, state, layouts, lacking, bool(readers), world, tier)
+    with world.all_or_none(), _torch.clean_slate():
+        for index, reader in readers.items():
+            part, home = _part(reader.shape, layouts[index], world), tier if index < state.parameters else None
+            shards[index] = _read(reader, part, packing.get(index), home, world.device)
     new = list(state.tensors)
     for index, shard in shards.items():
         is_parameter = index < state.parameters
@@ -72,39 +69,63 @@ def materialize(
             if is_parameter
             else _on(shard, world)
         )
-    replace_tensors(state, new)
+    _replace(state, new)
+
+
+def point_at(model: nn.Module, weights: Weights, is_quiet: bool) -> None:
+    """Make the tensors that are in `weights` `Unread` ones, on which a library can work before `compile`."""
+    state, readers = State(model), weights.readers_for(model, is_quiet)
+    _replace(state, [_in_place_of(x, Unread.of(readers[x])) if x in readers else x for x in state.tensors])
+
+
+def read_whole(model: nn.Module) -> None:
+    """Make the `Unread` tensors plain ones, for a model that is not going to be compiled."""
+    state = State(model)
+    _replace(state, [_in_place_of(x, x.read(keeps=True)) if isinstance(x, Unread) else x for x in state.tensors])
+
+
+def _keep_whole(model: nn.Module, world: World) -> None:
+    """Make plain the `Unread` tensors that are in memory on some rank, and those that share theirs with another."""
+    state = State(model)
+    unread = {index: x for index, x in enumerate(state.tensors) if isinstance(x, Unread)}
+    users = Counter(x.unread_memory for x in unread.values())
+    whole = set[int]().union(
+        *world.gather([i for i, x in unread.items() if not x.reader or users[x.unread_memory] > 1])
+    )
+    with world.all_or_none():
+        plain = {index: _in_place_of(x, x.read(keeps=True)) for index, x in unread.items() if index in whole}
+    _replace(state, [plain.get(index, x) for index, x in enumerate(state.tensors)])
+
+
+def _in_place_of(old: Tensor, values: Tensor) -> Tensor:
+    new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
+    _torch.move_attributes(old, new)
+    new.grad = old.grad
+    return new
+
+
+def _replace(state: State, tensors: Sequence[Tensor]) -> None:
+    replace_tensors(state, tensors)
+    for old, new in zip(state.tensors, tensors, strict=True):
+        if isinstance(old, Unread) and old is not new and old.requires_grad:
+            old.__class__ = successors.Alias  # type: ignore[assignment]
+
+
+def _read(reader: Reader, part: Part, codec: Codec | None, tier: Tier | None, device: torch.device) -> Tensor | Slab:
+    if codec:
+        packed = reader.packed(part, codec, device)
+        return tier.stash(packed)() if tier else packed
+    if tier is None:
+        return reader.new(part, device)
+    if isinstance(tier, Folder) and (source := reader.source_of(part)):
+        return tier.borrow(shape_of(part), reader.dtype, source)
+    slab = tier.allocate(shape_of(part), reader.dtype)
+    reader.read(part, slab.tensor())
+    return slab
 
 
 def _on(shard: Tensor | Slab, world: World) -> Tensor:
     return shard.tensor().to(world.device, copy=True) if isinstance(shard, Slab) else shard
-
-
-def _names(model: nn.Module) -> dict[Tensor, list[str]]:
-    found = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            found[tensor].append(name)
-    return dict(found)
-
-
-def _keys(model: nn.Module, state: State, saved: Mapping[int, Sequence[str]], weights: Weights) -> dict[int, str]:
-    for name, shape, tiles in converted_tensors(model, weights.stored()):
-        weights.assemble(name, shape, tiles)
-    keys, faults = {}, []
-    for index, names in saved.items():
-        key, shape = weights.find(names, getattr(model, "base_model_prefix", "")), tuple(state.tensors[index].shape)
-        if key is None:
-            if state.tensors[index].is_meta:
-                faults.append(f"{names[0]} is missing")
-        elif stored := weights.quantized_as(key, state.tensors[index].dtype):
-            faults.append(f"{key} is quantized there, as {stored}, in a format that autopar does not know")
-        elif weights.shape(key) != shape:
-            faults.append(f"{key} is {list(weights.shape(key))} there, and {list(shape)} in the model")
-        else:
-            keys[index] = key
-    if faults:
-        raise UsageError(f"the weights {weights.source} do not fit the model: {_some(faults)}")
-    return keys
 
 
 def _initialized(
@@ -130,6 +151,7 @@ def _initialized(
             raise _forgotten(f"the construction of {name or 'the model'}", where)
     names = {path.rpartition(".")[2] for path, x in model.named_parameters() if id(x) in lacking}
     in_script = forgotten_in_script(model, names) if names else None
+    adapters = [i for i in wanted if i < state.parameters and name_in_base(model, state.names[i]) is None]
     mode = OneAtATime(state.tensors, layouts, world, tier)
     places = [(table, key, x) for m in model.modules() for table in _torch.module_tables(m) for key, x in table.items()]
     homes: dict[int, tuple[Any, Any]] = {id(tensor): (table, key) for table, key, tensor in places}
@@ -145,15 +167,20 @@ def _initialized(
         shards = {index: mode.shard(tensor, layouts[index]) for index, tensor in now.items()}
         if missing := [state.names[index] for index, shard in shards.items() if shard is None]:
             raise UsageError(
-                f"no `_init_weights` or `reset_parameters` gives a value to {_some(missing)}. Add one that does, or"
+                f"no `_init_weights` or `reset_parameters` gives a value to {some(missing)}. Add one that does, or"
                 " build those tensors on a real device."
             )
         if in_script:
             raise _forgotten("the script", in_script)
+        if loaded := [state.names[i] for i in adapters if not mode.has_repeated(state.tensors[i], now[i], True)]:
+            raise UsageError(
+                f"{some(loaded)} got values on the meta device, which forgets them. Load the base with"
+                " `autopar.huggingface.from_pretrained`, or load the adapter after `compile`."
+            )
         own = {index: x for index, x in now.items() if id(state.tensors[index]) not in by_contract}
         if partly := [state.names[index] for index, x in own.items() if not mode.has_repeated(state.tensors[index], x)]:
             raise UsageError(
-                f"the model's construction does more to {_some(partly)} than `reset_parameters` and `_init_weights`"
+                f"the model's construction does more to {some(partly)} than `reset_parameters` and `_init_weights`"
                 " repeat. Move that initialization into one of those, or build the tensors on a real device."
             )
         return {index: shard for index, shard in shards.items() if shard is not None}
@@ -180,7 +207,7 @@ def _owns(module: nn.Module, tensors: set[int]) -> bool:
     )
 
 
-def _part(shape: Shape, layout: Layout, world: World) -> tuple[slice, ...]:
+def _part(shape: Shape, layout: Layout, world: World) -> Part:
     bounds = [(0, size) for size in shape]
     for placement, size, own in zip(layout, world.mesh, world.place.coordinate, strict=True):
         if isinstance(placement, Shard):
@@ -188,7 +215,3 @@ def _part(shape: Shape, layout: Layout, world: World) -> tuple[slice, ...]:
             step = -(-(end - start) // size)
             bounds[placement.dim] = min(end, start + own * step), min(end, start + (own + 1) * step)
     return tuple(slice(*pair) for pair in bounds)
-
-
-def _some(items: Sequence[str]) -> str:
-    return "; ".join(items if len(items) <= 8 else [*items[:8], f"and {len(items) - 8} more"])

@@ -1,156 +1,126 @@
-"""Reading parts of tensors from safetensors files."""
+"""A checkpoint that `weights=` names, and which of its tensors are a model's."""
 
-import functools
 import json
-import math
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar.errors import UsageError
 from autopar.files import read_text
-from autopar.ir.layout import Shape
-from autopar.ir.tiles import Tile
-from autopar.runtime.offload.folder import Source
-from autopar.runtime.parameters.scaled_files import from_float8, from_mxfp4, mxfp4_shape, scale_key
+from autopar.integrations.peft import base_of, name_in_base
+from autopar.integrations.transformers.files import converted_tensors, is_in_head
+from autopar.runtime.parameters.readers import Reader
+from autopar.runtime.parameters.scaled_files import expanded
+from autopar.runtime.parameters.unread import Unread, reader_of
+from autopar.runtime.parameters.weight_files import tensors_in
 
-_PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_MXFP4 = "MXFP4"
+log = logging.getLogger("autopar")
+
 _SCALE = re.compile("scale|scb|absmax|quant", re.IGNORECASE)
+_IN_A_FOLDER = (
+    *("model.safetensors", "*.safetensors.index.json", "*.safetensors"),
+    *("pytorch_model.bin", "*.bin.index.json", "*pytorch_model*.bin"),
+)
+_ON_THE_HUB = (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin", "pytorch_model*.json"])
 
 
 class Weights:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        """A file, an index, a folder that has either, or the name of a model on the Hugging Face hub."""
+    def __init__(self, source: str | os.PathLike[str], files: Iterable[str] = ()) -> None:
+        """A file, an index, a folder that has either, or the name of a model on the Hugging Face hub.
+
+        The caller may have found its `files` already.
+        """
         self.source = os.fspath(source)
-        self._where: dict[str, tuple[Path, Shape, str]] = {}
-        self._assembled: dict[str, tuple[Shape, Sequence[Tile]]] = {}
-        self._header = functools.cache(_header)
         try:
-            for path in _files(self.source):
-                with _open(path) as file:
-                    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-                    self._where |= {key: (path, tuple(x.get_shape()), x.get_dtype()) for key, x in slices.items()}
-            for key, (path, shape, stored) in list(self._where.items()):
-                stem = key.removesuffix("_blocks")
-                if stored == "U8" and len(shape) == 4 and f"{stem}_scales" in self._where and stem != key:
-                    self._where[stem] = path, mxfp4_shape(shape), _MXFP4
+            paths = [*map(Path, files)] or _files(self.source)
+            self.stored = {key: reader for path in paths for key, reader in tensors_in(path).items()}
         except UsageError:
             raise
-        except Exception as error:  # safetensors and the hub have errors of their own
+        except Exception as error:  # safetensors, torch and the hub have errors of their own
             raise UsageError(f"cannot read the weights {self.source}: {str(error).partition(chr(10))[0]}") from error
 
-    def find(self, names: Sequence[str], prefix: str) -> str | None:
-        """The key for a tensor with these names. A file's model may have its head or not, and so `prefix`."""
-        others = (other for name in names for other in (name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
-        return next((key for key in (*names, *others) if key in self._where or key in self._assembled), None)
+    def readers_for(self, model: nn.Module, is_quiet: bool = False) -> dict[Tensor, Reader]:
+        """For each of the model's tensors that is stored, its values in the model's dtype.
 
-    def stored(self) -> dict[str, Shape]:
-        return {key: shape for key, (_, shape, _) in self._where.items()}
-
-    def assemble(self, key: str, shape: Shape, tiles: Sequence[Tile]) -> None:
-        """From now on, `key` names a tensor that these make up."""
-        self._assembled[key] = shape, tiles
-
-    def shape(self, key: str) -> Shape:
-        return self._assembled[key][0] if key in self._assembled else self._where[key][1]
-
-    def quantized_as(self, key: str, wanted: torch.dtype) -> str | None:
-        """The stored dtype, if its numbers are codes that a cast to the model's dtype would turn into garbage."""
-        stored = self._where[key := self._assembled[key][1][0].key if key in self._assembled else key][2]
-        if stored == _MXFP4 or self._scales_of(key):
-            return None
-        if stored in _PLAIN or not wanted.is_floating_point or wanted.itemsize == 1 or stored == "BOOL":
-            return None
-        is_scaled = any(map(_SCALE.search, self._where))
-        return stored if stored in ("I8", "U8") or (is_scaled and not stored.startswith("I6")) else None
-
-    def read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
-        """Tiles outside the `part` are not opened."""
-        if key not in self._assembled:
-            return self._read(key, part, into)
-        for tile in self._assembled[key][1]:
-            sizes = (1 if dim is None else self._where[tile.key][1][dim] for dim in tile.dims)
-            spans = [
-                (max(cut.start, at), min(cut.stop, at + n)) for cut, at, n in zip(part, tile.start, sizes, strict=True)
-            ]
-            if all(first < last for first, last in spans):
-                target = into[
-                    tuple(slice(a - cut.start, b - cut.start) for (a, b), cut in zip(spans, part, strict=True))
-                ]
-                order = sorted(range(len(spans)), key=lambda i: -1 if tile.dims[i] is None else tile.dims[i])  # type: ignore[arg-type, return-value]
-                own = (slice(*(end - tile.start[i] for end in spans[i])) for i in order if tile.dims[i] is not None)
-                self._read(tile.key, tuple(own), target.permute(order))
-        return None
-
-    def source_of(self, key: str, part: tuple[slice, ...], dtype: torch.dtype) -> Source | None:
-        """Where the `part` lies in its file, if it is one run of bytes there that needs no cast."""
-        path, shape, stored = self._where.get(key, (None, (), ""))
-        is_run = all(cut == slice(0, size) for cut, size in zip(part[1:], shape[1:], strict=False))
-        if path is None or key in self._assembled or _PLAIN.get(stored) != dtype or not (part and is_run):
-            return None
-        file, start, header = self._header(path)
-        offset = start + header[key]["data_offsets"][0] + part[0].start * math.prod(shape[1:]) * dtype.itemsize
-        return None if offset % dtype.itemsize else Source(file, offset)
-
-    def _read(self, key: str, part: tuple[slice, ...], into: Tensor) -> None:
-        """The file is mapped only for this one read, so that its pages do not add up."""
-        if self._where[key][2] == _MXFP4:
-            for index, target in enumerate(into, part[0].start):
-                blocks, exponents = (
-                    self._stored(f"{key}_{kind}", (slice(index, index + 1),)) for kind in ("blocks", "scales")
-                )
-                target.copy_(from_mxfp4(blocks, exponents)[0][part[1:]])
-        elif scales := into.dtype.itemsize > 1 and self._scales_of(key):
-            into.copy_(from_float8(self._stored(key, part), self._stored(scales, ()), part, self._where[key][1]))
-        else:
-            into.copy_(self._stored(key, part))
-
-    def _stored(self, key: str, part: tuple[slice, ...]) -> Tensor:
-        with _open(self._where[key][0]) as file:
-            return file.get_slice(key)[part] if part else file.get_tensor(key)  # type: ignore[no-any-return]
-
-    def _scales_of(self, key: str) -> str | None:
-        """If it is float8 with scales that are floats."""
-        scales = scale_key(key, self._where) if self._where[key][2].startswith("F8_E") else None
-        return scales if scales and self._where[scales][2] in _PLAIN else None
+        Of those on the meta device, only PEFT's adapters and a new head may be missing.
+        """
+        names, base = _names(model), base_of(model)
+        in_base = {x: [found for name in names[x] if (found := name_in_base(model, name))] for x in names}
+        stored = expanded(self.stored)
+        tensors: dict[str, Tensor] = {key: Unread.of(reader) for key, reader in stored.items()}
+        tensors |= converted_tensors(base, tensors, {name: x for x in names for name in in_base[x]})
+        prefix, is_scaled = getattr(base, "base_model_prefix", ""), any(map(_SCALE.search, self.stored))
+        readers, faults, new = {}, [], []
+        for x in names:
+            own = [*names[x], *in_base[x]]
+            others = (other for name in own for other in (name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
+            key = next((key for key in (*own, *others) if key in tensors), None)
+            if key is None:
+                if x.is_meta and in_base[x] and all(is_in_head(base, name, stored) for name in in_base[x]):
+                    new.append(in_base[x][0])
+                elif x.is_meta and in_base[x]:
+                    faults.append(f"{in_base[x][0]} is missing")
+            elif are_codes(dtype := tensors[key].dtype, x.dtype, is_scaled):
+                faults.append(f"{key} is quantized there, as {dtype}, in a format that autopar does not know")
+            elif tensors[key].shape != x.shape:
+                faults.append(f"{key} is {list(tensors[key].shape)} there, and {list(x.shape)} in the model")
+            else:
+                readers[x] = reader_of(tensors[key]).cast(x.dtype)
+        if faults:
+            raise UsageError(f"the weights {self.source} do not fit the model: {some(faults)}")
+        if new and not is_quiet:
+            log.warning("autopar: the head is new, as the weights %s lack %s", self.source, some([*dict.fromkeys(new)]))
+        return readers
 
 
-def _header(path: Path) -> tuple[Any, int, dict[str, Any]]:
-    """The file, left open for as long as something reads from it; where its data starts; and its table."""
-    file = open(path, "rb", buffering=0)  # noqa: SIM115
-    size = int.from_bytes(file.read(8), "little")
-    return file, 8 + size, json.loads(file.read(size))
+def are_codes(stored: torch.dtype, wanted: torch.dtype, is_scaled: bool) -> bool:
+    """Whether a cast of the stored numbers would give garbage. A checkpoint that `is_scaled` has scales somewhere."""
+    is_plain = stored == torch.bool or (stored.is_floating_point and stored.itemsize > 1)
+    if is_plain or not wanted.is_floating_point or wanted.itemsize == 1:
+        return False
+    return stored in (torch.int8, torch.uint8) or (is_scaled and stored != torch.int64)
 
 
-def _open(path: Path) -> Any:
-    from safetensors import safe_open
+def some(items: Sequence[str]) -> str:
+    return "; ".join(items if len(items) <= 8 else [*items[:8], f"and {len(items) - 8} more"])
 
-    return safe_open(path, "pt")
+
+def _names(model: nn.Module) -> dict[Tensor, list[str]]:
+    found = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            found[tensor].append(name)
+    return dict(found)
 
 
 def _files(source: str) -> list[Path]:
     path = Path(source)
     if not path.exists():
-        if path.is_absolute() or source.startswith(".") or source.endswith((".safetensors", ".json")):
+        if path.is_absolute() or source.startswith(".") or source.endswith((".safetensors", ".json", ".bin", ".pt")):
             raise UsageError(f"there is no file or folder {source}")
-        from huggingface_hub import snapshot_download
-
-        path = Path(snapshot_download(source, allow_patterns=["model*.safetensors", "model.safetensors.index.json"]))
+        path = _downloaded(source)
     if path.is_dir():
-        found = (
-            [*path.glob("model.safetensors")]
-            or [*path.glob("*.safetensors.index.json")]
-            or [*path.glob("*.safetensors")]
-        )
+        found = next(filter(None, ([*path.glob(pattern)] for pattern in _IN_A_FOLDER)), [])
         if len(found) != 1:
-            raise UsageError(f"{source} has {'several' if found else 'no'} safetensors files or indexes; name one")
+            raise UsageError(f"{source} has {'several' if found else 'no'} files of weights or indexes; name one")
         (path,) = found
     if path.suffix != ".json":
         return [path]
     return [path.parent / name for name in sorted(set(json.loads(read_text(path))["weight_map"].values()))]
+
+
+def _downloaded(name: str) -> Path:
+    """A hub model's folder, with its safetensors, or else with its files in torch's format."""
+    from huggingface_hub import snapshot_download
+
+    for patterns in _ON_THE_HUB:
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        if any(folder.glob(patterns[0])):
+            break
+    return folder

@@ -14,7 +14,7 @@ from torch import Tensor
 from autopar.ir.sizes import surely
 from autopar.ops import attention
 from autopar.ops.decoding import are_few
-from autopar.ops.packing import biased, multiplied, nf4_values, packed_mm, signed_byte
+from autopar.ops.packing import FORMATS, biased, multiplied, packed_mm, signed_byte, table_values
 from autopar.ops.sdpa import token_major
 
 aten = torch.ops.aten
@@ -50,16 +50,9 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
     return product if product is NotImplemented else product + bias
 
 
-_FIELDS: dict[str, tuple[int, Callable[[Tensor, int], Tensor]]] = {
-    "int8": (1, lambda words, index: signed_byte(words, index).float()),
-    "nf4": (2, lambda words, index: nf4_values(words >> (4 * index))),
-}
-"""How many codes a byte has, and the value of a word's code of some index."""
-
-
 def _packed_mm(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
     """The codes are loaded as floats. Inductor's code loads bytes slowly, and under AVX2 any integer."""
-    if format not in _FIELDS:
+    if format != "int8" and not FORMATS[format].table:
         return multiplied(bias, a, weight, transposed, format)
     product = _along_blocks if transposed else _across_blocks
     return biased(product(a.float(), weight.view(torch.float32), format), bias).to(a.dtype)
@@ -67,12 +60,14 @@ def _packed_mm(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool,
 
 def _planes(words: Tensor, format: str) -> list[Tensor]:
     """For each place in a word, the values of the codes there, without their scales."""
-    halves, field = _FIELDS[format]
-    return [field(words[..., :-1].view(torch.int32), index) for index in range(4 * halves)]
+    codes = words[..., :-1].view(torch.int32)
+    if format == "int8":
+        return [signed_byte(codes, index).float() for index in range(4)]
+    return [table_values(codes >> (4 * index), format) for index in range(8)]
 
 
 def _along_blocks(a: Tensor, weight: Tensor, format: str) -> Tensor:
-    rows = a.reshape(len(a), 1, weight.size(1), _FIELDS[format][0], -1, 4).movedim(-1, -3).flatten(-3, -2)
+    rows = a.reshape(len(a), 1, weight.size(1), 8 // FORMATS[format].bits, -1, 4).movedim(-1, -3).flatten(-3, -2)
     factors = _stored(rows.contiguous()).unbind(-2)
 
     def product(words: Tensor) -> Tensor:
