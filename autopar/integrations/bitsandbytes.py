@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from autopar.frontend.quantization import Codec
 from autopar.integrations.peft import forget_bitsandbytes
-from autopar.integrations.transformers.files import forget_quantizer
 from autopar.ir.layout import Shape
 from autopar.ops.packing import FORMATS, assemble
 from autopar.runtime.parameters.readers import Part, Reader, all_of
@@ -87,6 +86,17 @@ def ready_for_dense(layer: Any, dtype: torch.dtype, is_stored_in_4_bits: bool) -
         layer.weight._is_hf_initialized = not weight.is_meta
 
     return quantize
+
+
+def forget_quantizer(model: nn.Module) -> None:
+    """Have transformers take the weights for dense ones, as it must when it saves them."""
+    for module in model.modules():
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(module).pop(name, None)
+        for name in ("quantization_config", "_is_quantized"):
+            getattr(vars(module).get("config"), "__dict__", {}).pop(name, None)
+        if conversions := vars(module).get("_weight_conversions"):
+            conversions[:] = [x for x in conversions if "quant" not in repr(x.source_patterns)]
 
 
 def expanded(stored: Mapping[str, Reader]) -> dict[str, Reader]:

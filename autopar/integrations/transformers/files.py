@@ -39,17 +39,6 @@ def source_of(model: nn.Module) -> str | None:
     return getattr(getattr(model, "config", None), "name_or_path", None)
 
 
-def forget_quantizer(model: nn.Module) -> None:
-    """Have transformers take the weights for dense ones, as it must when it saves them."""
-    for module in model.modules():
-        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-            vars(module).pop(name, None)
-        for name in ("quantization_config", "_is_quantized"):
-            getattr(vars(module).get("config"), "__dict__", {}).pop(name, None)
-        if conversions := vars(module).get("_weight_conversions"):
-            conversions[:] = [x for x in conversions if "quant" not in repr(x.source_patterns)]
-
-
 def is_in_head(model: Any, name: str, stored: Iterable[str]) -> bool:
     """Whether a tensor lies outside a pretrained model's body, in a layer of which nothing is `stored`."""
     if not hasattr(type(model), "base_model_prefix") or model.base_model is model:

@@ -16,7 +16,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from autopar.errors import UsageError
 from autopar.integrations import bitsandbytes
-from autopar.integrations.transformers.files import forget_quantizer
 from autopar.runtime.parameters import scaled_files
 from autopar.runtime.parameters.readers import Reader
 from autopar.runtime.parameters.unread import Unread
@@ -48,7 +47,7 @@ def reading_nothing() -> Iterator[list[nn.Module]]:
         with mock.patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(loader)):
             result = original(kind, *args, device_map={"": device}, **arguments)
         if model := loader.unread:
-            forget_quantizer(model)
+            bitsandbytes.forget_quantizer(model)
             models.append(model.to(device))
         return result
 
