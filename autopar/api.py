@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autopar.compiler.call import ModelCall
 from autopar.compiler.driver import Compiler
+from autopar.distributed import launched
 from autopar.distributed.world import MeshLike, World, join
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
@@ -54,6 +55,10 @@ def compile(
     given: `Compiler.compile` traces, plans, binds, lowers, emits and links it. docs/guide.md describes the options.
     """
     _check_uncompiled(model)
+    options = launched.take_options() | options
+    given = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin}
+    defaults = {name: options.pop(name, None) for name in given}
+    mesh, hardware, plan, pin = (defaults[name] if item is None else item for name, item in given.items())
     world = join(mesh, _device_type(model), Options(timeout=options.get("timeout")).timeout)
     with world.all_or_none():
         take_over_codes(model)
@@ -158,6 +163,8 @@ def _check_uncompiled(model: nn.Module) -> None:
     _check_model(model)
     if any(isinstance(module, CompiledModule) for module in model.modules()):
         raise UsageError("the model, or a part of it, is already compiled")
+    for name in (name for name, x in model.named_parameters() if nn.parameter.is_lazy(x)):
+        raise UsageError(f"{name} is lazy, and has no shape yet. Call the model once before `compile`.")
 
 
 def _check_model(model: object) -> None:

@@ -18,6 +18,7 @@ from autopar.checkpoint.export import export
 from autopar.cli.bench import bench
 from autopar.cli.check import compare, installation
 from autopar.cli.models import Wanted, load_model
+from autopar.cli.run import run
 from autopar.codegen.transport import Place
 from autopar.distributed.profile import profile, quick_profile
 from autopar.distributed.world import World, join, wanted_mesh
@@ -38,7 +39,9 @@ from autopar.schedule.lower import lower
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    is_run = [*arguments[:1]] == ["run"]  # it has a parser of its own
+    args = argparse.Namespace(command=lambda _: run(arguments[1:])) if is_run else _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not be in the terminal's encoding
     try:
@@ -58,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autopar", description=autopar.__doc__)
     parser.add_argument("--version", action="version", version=f"autopar {autopar.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    commands.add_parser("run", help="launch a script as torchrun does, with autopar in the place of DDP")
 
     plan = commands.add_parser("plan", help="plan a model for a mesh; needs no GPU and no weights")
     plan.set_defaults(command=_plan)

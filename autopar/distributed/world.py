@@ -200,11 +200,7 @@ def join(mesh: MeshLike, device_type: str, timeout: float | None = None) -> Worl
     if not isinstance(mesh, DeviceMesh):
         (ranks,) = mesh_shape(None)
         if math.prod(shape) != ranks:
-            raise UsageError(
-                f"the mesh {show_mesh(shape)} has {math.prod(shape)} devices, but the world size is {ranks}. Start a"
-                f" process for each, as `torchrun --nproc-per-node {math.prod(shape)}` does on one node, or pass"
-                " mesh=None to use the ranks that there are."
-            )
+            raise UsageError(_wrong_size(shape, ranks))
     if math.prod(shape) == 1:
         if dist.is_torchelastic_launched() and not dist.is_initialized():  # the job may have shrunk to this rank
             _start_group(device_type, dist.HashStore(), 0, 1)
@@ -241,6 +237,15 @@ def all_hosts() -> World:
     control_group = _control_group(everyone, tuple(range(world.size)))
     timeout = _timeouts().get(control_group) or _torch.timeout_of(everyone).total_seconds()
     return replace(world, control_group=control_group, timeout=timeout)
+
+
+def _wrong_size(shape: Mesh, ranks: int) -> str:
+    devices = math.prod(shape)
+    advice = "To use only some ranks, pass a DeviceMesh of those."
+    if devices > ranks:
+        advice = f"Start a process for each, as `torchrun --nproc-per-node {devices}` does on one node."
+    cause = f"the mesh {show_mesh(shape)} has {devices} devices, but the world size is {ranks}"
+    return f"{cause}. {advice} Or pass mesh=None, for all ranks."
 
 
 def _start_group(device_type: str, store: dist.Store, rank: int, size: int) -> None:
@@ -291,6 +296,8 @@ def _explaining_interfaces() -> Iterator[None]:
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
+        if "by peer" in str(error):
+            raise AutoparError(f"another rank has ended, and its own output says why: {error}") from error
         raise AutoparError(f"the ranks cannot reach each other over gloo: {error}\n{INTERFACE_ADVICE}") from error
 
 

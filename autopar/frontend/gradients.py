@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
-from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import origin
 
@@ -66,7 +65,7 @@ def differentiate(
             raise Escape("its backward pass runs `backward` itself")
         for port, gradient in zip([*wanted, *range(len(inputs), len(gradients))], found, strict=True):
             if gradient is not None and gradient.layout != torch.strided:
-                raise CaptureError("a parameter gets a sparse gradient. Build the module with sparse=False.")
+                raise Escape("an operator other than an embedding gives a sparse gradient")
             gradients[port] = gradient
     return gradients
 

@@ -24,7 +24,7 @@ from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.gradients import has_opaque_backward
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lowerings import functional, masked, patterns
+from autopar.frontend.lowerings import functional, masked, patterns, sparse
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.origin import Recorder, is_script
 from autopar.frontend.python_state.messages import Messages
@@ -51,6 +51,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 _OWN_BACKWARD: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: functional.cross_entropy,
     F.ctc_loss: functional.ctc_loss,
+    F.embedding: functools.partial(sparse.look_up, F.embedding),
+    F.embedding_bag: functools.partial(sparse.look_up, F.embedding_bag),
     torch._grouped_mm: functional.grouped_mm,
 }
 _TRUTHS = (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)

@@ -501,7 +501,7 @@ def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str], mode: _torch.Fa
     fakes, maker = [], _torch.FakeMaker(mode)
     for tensor, name in zip(tensors, names, strict=True):
         if nn.parameter.is_lazy(tensor):
-            raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
+            raise CaptureError(f"{name} is lazy, and has no shape yet. Call the model once before `compile`.")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise CaptureError(f"{name} is sparse, nested or quantized. Only dense tensors are supported.")
         is_packed = isinstance(tensor, nn.Parameter) and is_torchaos(tensor)  # it gets a codec, or is refused

@@ -22,6 +22,8 @@ Shapes = tuple[Shape, ...]
 """Of a call's tensors."""
 MAX_ROW = 2**16
 
+_OR_DDP = "For a call that is each rank's own, whatever its inputs and outputs, use `autopar.DistributedDataParallel`."
+
 
 @dataclass(frozen=True)
 class LocalBatch:
@@ -92,7 +94,7 @@ class LocalBatch:
             if type.ndim and type.shape[0] != sum(self.counts):
                 raise UsageError(
                     f"with batch='local', each output must be a scalar or have one row for each of the whole batch's"
-                    f" {sum(self.counts)}, but one is {type}"
+                    f" {sum(self.counts)}, but one is {type}. Put the batch first. {_OR_DDP}"
                 )
 
     def refusal(self, reason: object) -> UsageError:
@@ -131,7 +133,7 @@ def local_batch(arguments: Arguments, options: Options, world: World, agreement:
     is_ragged, fewest, rank_counts = sizes_sums.differs, min(counts_by_rank.distinct), tuple(counts_by_rank)
     if kinds_sums.differs or fewest < 0 or (is_ragged and fewest == 0):
         calls = world.gather(", ".join(f"{name} {TensorType.of(x)}" for name, x in named.items()) or "no tensor")
-        raise _mismatch(calls, rank_counts, is_ragged)
+        raise _mismatch(calls, rank_counts, kinds_sums.differs, any(world.gather(bool(batched))))
     rows = sum(ranks * count for ranks, count in counts_by_rank.runs)
     shapes = tuple((rows, *x.shape[1:]) if name in batched else tuple(x.shape) for name, x in named.items())
     has_rows = tuple(name in batched for name in named)
@@ -155,15 +157,20 @@ def _with_shapes(arguments: Arguments, shapes: Shapes) -> Arguments:
     return replace(arguments, tensors=tensors)
 
 
-def _mismatch(calls: Sequence[str], counts: Sequence[int], is_ragged: bool) -> UsageError:
-    if min(counts) < 0:
+def _mismatch(calls: Sequence[str], counts: Sequence[int], kinds_differ: bool, has_rows: bool) -> UsageError:
+    if not has_rows:
+        return UsageError(
+            f"with batch='local', each rank passes its own rows, but no input has any: rank 0 passed {calls[0]}."
+            f" If all ranks make the same call, compile with batch='global'. {_OR_DDP}"
+        )
+    if min(counts) < 0 and not kinds_differ:
         return UsageError(
             "with batch='local', dim 0 of every input is the batch, but a rank passed"
-            f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`."
+            f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`. {_OR_DDP}"
         )
-    other = next(rank for rank, call in enumerate(calls) if call != calls[0])
-    advice = " Pad all ranks to one length." if is_ragged else ""
+    other = next((rank for rank, call in enumerate(calls) if call != calls[0]), 0)
+    advice = _OR_DDP if kinds_differ else "Pad all ranks to one length."
     return UsageError(
         f"with batch='local', the ranks' inputs may differ in their rows, and if each has some, in length, but"
-        f" rank 0 has {calls[0]} and rank {other} has {calls[other]}.{advice}"
+        f" rank 0 has {calls[0]} and rank {other} has {calls[other]}. {advice}"
     )

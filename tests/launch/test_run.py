@@ -1,0 +1,122 @@
+"""`autopar run`. The launcher is forked from a process that has its imports, and the ranks are real."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from autopar.cli.main import main
+
+REPORT = """
+import json, os, sys
+names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
+report = [__name__, sys.argv, sys.path[0], "torch" in sys.modules, *map(os.environ.get, names)]
+json.dump(report, open(f"{os.environ['RANK']}.json", "w"))
+"""
+
+
+def launcher(folder, arguments, variables):
+    os.chdir(folder)
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    sys.exit(main(["run", *arguments]))
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(command, **variables):
+        context = multiprocessing.get_context("forkserver")
+        started.append(context.Process(target=launcher, args=(tmp_path, command.split(), variables)))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.join(60)
+
+
+def code_of(process):
+    process.join(300)
+    return process.exitcode
+
+
+def reports(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
+
+
+@pytest.mark.parametrize("script", ["tools/report.py", "-m tools.report"])
+def test_the_script_starts_as_under_torchrun(start, tmp_path, script):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/report.py").write_text(REPORT)
+    assert code_of(start(f"--nproc-per 2 --memory 1GiB {script} --m 1 --re --memory x -h")) == 0
+    name, folder = (str(tmp_path / "tools/report.py"), tmp_path) if "-m" in script else (script, tmp_path / "tools")
+    argv = [name, "--m", "1", "--re", "--memory", "x", "-h"]
+    assert reports(tmp_path) == [["__main__", argv, str(folder), False, rank, "2", rank] for rank in "01"]
+    assert "autopar had no part" in (tmp_path / "errors.txt").read_text()
+
+
+def test_failures_signals_and_another_sitecustomize(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("CODE = 3")
+    (tmp_path / "fail.py").write_text("import sitecustomize; exit(sitecustomize.CODE)")
+    assert code_of(start("fail.py", PYTHONPATH=str(tmp_path))) == 1
+    assert "exitcode  : 3" in (tmp_path / "errors.txt").read_text()
+    wait = "import signal; signal.signal(signal.SIGUSR1, lambda *_: (open('got', 'w'), exit())); open('ready', 'w')"
+    (tmp_path / "wait.py").write_text(f"{wait}; import time; time.sleep(100)")
+    process = start("wait.py")
+    while not (tmp_path / "ready").exists():
+        assert process.is_alive()
+        time.sleep(0.05)
+    os.kill(process.pid, signal.SIGUSR1)
+    assert code_of(process) == 1 and (tmp_path / "got").exists()
+
+
+@pytest.mark.parametrize("flags", ["--memory much", "--hardware h1", "--stages 0", "--pin R", "--plan none.json"])
+def test_a_wrong_option_starts_nothing(flags, capsys):
+    assert main(["run", *flags.split(), "train.py"]) == 1
+    assert capsys.readouterr().err.startswith("autopar: ")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_under_srun(start, tmp_path, nodes):
+    (tmp_path / "report.py").write_text(REPORT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        step = {"MASTER_PORT": str(free.getsockname()[1]), "SLURM_STEP_NODELIST": "127.0.0.1"}
+    step |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": f"{2 // nodes}(x{nodes})"}
+    places = [("0", n) if nodes == 1 else (n, "0") for n in "01"]
+    tasks = [
+        start("report.py", **step, SLURM_PROCID=rank, SLURM_NODEID=node, SLURM_LOCALID=local)
+        for rank, (node, local) in zip("01", places, strict=True)
+    ]
+    assert list(map(code_of, tasks)) == [0, 0]
+    assert [report[-3:] for report in reports(tmp_path)] == [["0", "2", "0"], ["1", "2", places[1][1]]]
+
+
+def test_from_a_jobs_shell_it_calls_srun(start, tmp_path):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\necho "$@" > called\n')
+    srun.chmod(0o755)
+    assert code_of(start("--memory 1GiB train.py -x", SLURM_JOB_NUM_NODES="2", PATH=str(tmp_path))) == 0
+    assert (tmp_path / "called").read_text().endswith(" -m autopar run --memory 1GiB train.py -x\n")
+
+
+def test_the_example_resumes(start, tmp_path):
+    example = Path(__file__).parents[2] / "examples/resumable.py"
+    process = start(f"--backend eager --hardware h100 {example} run --steps 1000000")
+    while not (tmp_path / "run/checkpoint.json").exists():
+        assert process.is_alive()
+        time.sleep(0.05)
+    process.terminate()
+    assert code_of(process) == 1
+    (rest,) = tmp_path.glob("run/*/rest.pt")
+    steps = torch.load(rest)["values"]["step"] + 1
+    assert code_of(start(f"--backend eager --hardware h100 {example} run --steps {steps}")) == 0
+    assert [torch.load(rest)["values"]["step"] for rest in tmp_path.glob("run/*/rest.pt")] == [steps]
