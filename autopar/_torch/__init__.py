@@ -54,7 +54,15 @@ from autopar._torch.kernels import (
     with_dynamic_dims,
 )
 from autopar._torch.recording import Recording, graph_module
-from autopar._torch.replaying import FakeMaker, GraphBuilder, ambient_state, insert_before, without_function_modes
+from autopar._torch.replaying import (
+    FakeMaker,
+    GraphBuilder,
+    ambient_state,
+    has_saved_tensors_hooks,
+    insert_before,
+    without_function_modes,
+    without_saved_tensors_hooks,
+)
 from autopar._torch.sizes import SizeEnvironment, environment_of
 from autopar._torch.subclasses import (
     OnOneRank,

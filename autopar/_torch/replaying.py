@@ -1,6 +1,7 @@
 """Fake tensors and traced nodes that are made by hand, at a small part of what an operator costs under `make_fx`."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -92,9 +93,23 @@ def insert_before(anchor: fx.Node, name: str, op: str, target: Any, args: Any, k
     return node
 
 
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def without_saved_tensors_hooks() -> Iterator[None]:
+    engine: Any = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while hooks := engine._top_saved_tensors_default_hooks(True):
+            engine._pop_saved_tensors_default_hooks()
+            stack.callback(engine._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def ambient_state() -> Hashable:
     """What an operator's trace depends on besides its arguments. None under hooks or transforms, which run any code."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+    if has_saved_tensors_hooks():
         return None
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return None

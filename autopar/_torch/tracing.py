@@ -264,14 +264,19 @@ def global_hooks() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def checkpointing_ignored(around: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
-    """Make both forms of `torch.utils.checkpoint` plain calls in `around()`, even through references taken earlier."""
+def checkpointing_ignored(
+    around: Callable[[], contextlib.AbstractContextManager[None]], reentrant: Callable[[Any, Any], Any]
+) -> Iterator[None]:
+    """Make both forms of `torch.utils.checkpoint` plain calls in `around()`, even through references taken earlier.
+
+    The reentrant form is `reentrant(function, args)`.
+    """
 
     class Reentrant:
         @staticmethod
         def apply(function: Callable[..., Any], _preserve_rng: bool, *args: Any) -> Any:
             with around():
-                return function(*args)
+                return reentrant(function, args)
 
     def non_reentrant(*_args: Any, **_kwargs: Any) -> Iterator[None]:
         with around():

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,11 +79,16 @@ class _Stored(NamedTuple):
 def _stored(folders: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
     """The model's tensors, by name."""
     for source in folders:
-        metadata = read_metadata(source)
+        metadata, found = read_metadata(source), defaultdict[tuple[Any, ...], dict[str, _Stored]](dict)
         for key, entry in metadata.state_dict_metadata.items():
-            path = (metadata.planner_data or {}).get(key, (key,))
-            if isinstance(entry, dcp.TensorStorageMetadata) and (len(path) == 1 or path[-2] == "model"):
-                yield str(path[-1]), _Stored(source, key, entry.size, entry.properties.dtype)
+            *parents, name = (metadata.planner_data or {}).get(key, (key,))
+            if isinstance(entry, dcp.TensorStorageMetadata):
+                found[tuple(parents)][str(name)] = _Stored(source, key, entry.size, entry.properties.dtype)
+        models = [("model",)] if ("model",) in found else [path for path in found if path[-1:] == ("model",)]
+        if len(models) > 1:
+            names = " and ".join(".".join(map(str, path)) for path in models)
+            raise UsageError(f"{source} has several models, {names}: save the one to export under the key 'model'")
+        yield from found[models[0] if models else ()].items()
 
 
 def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> None:
@@ -96,6 +102,8 @@ def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> Non
             with explained(f"the checkpoint in {source} is damaged"):
                 here = {wanted[key].key: x for key, x in tensors.items() if wanted[key].folder == source}
                 read_into(here, source)
+            for key in (key for key in group if wanted[key].folder == source):
+                tensors[key].copy_(here[wanted[key].key])  # of tied names, only one has been read
         tensors = {key: unpack(x, *how) if (how := wanted[key].packing) else x for key, x in tensors.items()}
         save_file(tensors, draft / name, {"format": "pt"})
         files |= dict.fromkeys(group, name)

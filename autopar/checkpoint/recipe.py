@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from autopar.integrations.peft import adapter_files
 from autopar.integrations.transformers.files import config_files, default_files, source_of
+from autopar.integrations.transformers.ties import tied_on_loading
 
 FILE = "export.json"
 
@@ -16,7 +17,9 @@ def describe(model: nn.Module, weights: str | None = None) -> str:
     and the `sources` that may have a tokenizer: the folders or hub names that the model came from."""
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     first = {id(tensor): name for name, tensor in reversed(state.items())}  # of tensors that are tied
-    untied = {name: name for name, tensor in state.items() if first[id(tensor)] == name}
+    if (ties := tied_on_loading(model)) is None:
+        ties = {name: first[id(x)] for name, x in state.items() if first[id(x)] != name}
+    untied = {name: name for name, x in state.items() if state.get(ties.get(name, "")) is not x}
     stem, keys, files = adapter_files(model, list(state)) or ("model", untied, config_files(model))
     named = filter(None, (weights, source_of(model)))
     sources = [str(Path(name).absolute()) if Path(name).exists() else name for name in named]

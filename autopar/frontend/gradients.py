@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.frontend.hints import Escape
-from autopar.frontend.origin import origin
+from autopar.frontend.origin import is_script, origin
 
 
 def runs_users_code(outputs: Sequence[Tensor]) -> bool:
@@ -59,6 +59,7 @@ def differentiate(
         tangents = [ops.tangent(port, list(output.shape), output.dtype) for port, output in roots]
         for function in filter(_is_users, functions_behind(outputs)) if len(roots) > 1 else ():
             function.register_hook(_tied_to_tangents)
+            _check_missing_gradients(function, outputs)
         ends = [*(inputs[port] for port in wanted), *(outputs[port] for port in intermediates)]
         found = torch.autograd.grad([out for _, out in roots], ends, tangents, allow_unused=True)
         if any(x.is_leaf and x.grad is not None for x in inputs):
@@ -68,6 +69,21 @@ def differentiate(
                 raise Escape("an operator other than an embedding gives a sparse gradient")
             gradients[port] = gradient
     return gradients
+
+
+def _check_missing_gradients(function: Any, outputs: Sequence[Tensor]) -> None:
+    """A custom backward may ask for None where a result has no gradient. The trace gives all outputs one."""
+    kind = _torch.function_class(function)
+    codes = (getattr(getattr(kind, name, None), "__code__", None) for name in ("forward", "setup_context"))
+    if not any(code and is_script(code.co_filename) and "set_materialize_grads" in code.co_names for code in codes):
+        return
+
+    def results_behind(x: Tensor) -> frozenset[int]:
+        edges = [(x.grad_fn, x.output_nr), *(edge for each in functions_behind([x]) for edge in each.next_functions)]
+        return frozenset(number for node, number in edges if node is function)
+
+    if len(set(filter(None, map(results_behind, outputs)))) > 1:
+        raise Escape(f"{function.name()} can tell which of the model's outputs the script differentiates")
 
 
 def _tied_to_tangents(results: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -29,6 +29,7 @@ from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_te
 from autopar.frontend.origin import Recorder, is_script
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
+from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.successors import latest
 
 
@@ -92,6 +93,7 @@ class Interceptor(TorchFunctionMode):
         self._given = set(map(id, inputs))
         self._replacements = _replacements(device, self._hints.is_differentiated_twice)
         self._patterns = None if self._hints.bans_patterns else patterns.Patterns()
+        self.reentrant = Reentrant()
         self._pieces = Pieces(self._hints, self._call)
         self._loops = None if self._hints.is_differentiated_twice else LoopFinder()
         self._uniform_draws: list[Tensor] = []
@@ -111,7 +113,7 @@ class Interceptor(TorchFunctionMode):
     def own(self, tensor: Tensor) -> Tensor:
         """The trace's own tensor for one that the model holds."""
         self.blocks.check_use(tensor)
-        return self._pieces.real(self._fakes.get(id(latest(tensor)), tensor))
+        return self.reentrant.recorded(self._pieces.real(self._fakes.get(id(latest(tensor)), tensor)))
 
     def has_bypassed(self, tensors: Sequence[Tensor]) -> bool:
         return self._patterns is not None and not self._patterns.bypassed.isdisjoint(map(id, tensors))

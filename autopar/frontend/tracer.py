@@ -38,6 +38,7 @@ from autopar.frontend.python_state.identities import Held, Passed, check_callabl
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
+from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.structure import Arguments, Identity, Template, scalars_only, split
 from autopar.frontend.views import View, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
@@ -180,7 +181,8 @@ class Tracer:
             torch.set_grad_enabled(self._mode.grad),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
             _torch.without_dispatch_modes(),
-            _torch.checkpointing_ignored(self._checkpointed),
+            _torch.without_saved_tensors_hooks(),
+            _torch.checkpointing_ignored(self._checkpointed, self._call_reentrant),
             _torch.conversions_seen(self._see_conversion),
             _torch.view_replay(),
             _torch.lists_seen(),
@@ -270,7 +272,7 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying, text.is_inside_output))
             if self._captured.symbols:
-                stack.enter_context(text.symbols_as_numbers(self._hints.has_symbols, self._messages.field))
+                stack.enter_context(text.symbols_as_numbers(self._messages.field))
             yield
 
     @contextlib.contextmanager
@@ -336,7 +338,7 @@ class Tracer:
                 raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
             if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
                 self._ban_patterns()
-            hidden = {"Tensor", "Parameter", *(("int", "float") if self._hints.has_symbols else ())}
+            hidden = {"Tensor", "Parameter", *(("int", "float") if self._captured.symbols else ())}
             is_opaque = mentions(code).types & hidden or {"eval", "exec", "globals"} & {*mentions(code).globals}
             if is_opaque and is_script(code.co_filename):
                 leave()
@@ -416,6 +418,10 @@ class Tracer:
         has_counted = any(table.get(name) is not old for table, name, old in counters)
         if has_counted or self.guards.values.writes_to_state() > writes:
             raise Escape("it updates a buffer or a counter under `checkpoint`, which does that again in backward")
+
+    def _call_reentrant(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        reentrant = Reentrant() if self._plain.is_trying else self._interceptor.reentrant
+        return reentrant.call(function, args)
 
     def _device(self) -> torch.device:
         gpus = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)

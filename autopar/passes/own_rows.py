@@ -8,6 +8,7 @@ own rows. A number that is computed with, such as the count that a mean divides 
 schedule/ragged.py then checks that nothing of one rank's size reaches another.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,13 +18,15 @@ import torch
 
 from autopar import _torch
 from autopar.errors import UsageError
-from autopar.ir.graph import Call, Graph, Role, map_leaves
+from autopar.ir.graph import Call, Graph, Role, leaves, map_leaves
 from autopar.ir.sizes import counts_in, is_same, is_symbolic
 from autopar.passes.specialize import specialize
 
 aten = torch.ops.aten
 
 _RANGES = (aten.arange, aten.linspace, aten.logspace)
+_SIZES = re.compile(r".*sizes?|shape|N")
+"""The names of the arguments that only give a shape."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,9 @@ def with_own_rows(
 
     def call(old: Call) -> Call:
         new = old.at(size)
-        if old.op.overloadpacket in _RANGES:  # each rank's part starts where it would if all had as many rows
-            if new != old:
-                symbols.require(lambda at: at.unknowns[whole] == ranks * at.unknowns[own])
+        if _needs_equal_rows(old, whole):
+            symbols.require(lambda at: at.unknowns[whole] == ranks * at.unknowns[own])
+        if old.op.overloadpacket in _RANGES:
             return new
         is_size = {p.name: "int" in str(p.type).lower() for p in _torch.schema(old.op).arguments}
         args = [map_leaves(x, size if flag else number) for x, flag in zip(old.args, is_size.values(), strict=False)]
@@ -84,3 +87,25 @@ def with_own_rows(
         or (node.role is Role.OUTPUT and node.port < returned and is_same(node.type.shape[:1], [batch]))
     )
     return replace(specialize(graph, size, call), symbols=symbols), OwnRows(whole, own, frozenset(lengths), ends)
+
+
+def _needs_equal_rows(call: Call, batch: sympy.Symbol) -> bool:
+    """Whether the call takes the batch's size for a position, as `arange(B)`, `x.roll(B, 1)` and `x[:, B]` do.
+
+    One rank's stand-in for that size is then right only if all have as many rows.
+    """
+
+    def has_batch(item: Any) -> bool:
+        return any(is_symbolic(x) and batch in x.node.expr.free_symbols for x in leaves(item))
+
+    if call.op.namespace != "aten" or not has_batch((call.args, call.kwargs)):
+        return False
+    if call.op.overloadpacket in _RANGES:
+        return True
+    if call.op is aten.slice.Tensor:
+        return not has_batch(call.operands[0].shape[call.args[1]])
+    if call.op is aten.constant_pad_nd.default:
+        shape = call.operands[0].shape
+        return any(has_batch(width) and not has_batch(shape[-1 - i // 2]) for i, width in enumerate(call.args[1]))
+    integers = (p.name for p in _torch.schema(call.op).arguments if "int" in str(p.type).lower())
+    return any(has_batch(call.named.get(name)) for name in integers if not _SIZES.fullmatch(name))

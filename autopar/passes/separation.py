@@ -16,6 +16,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from autopar.analysis.cost import flops, is_heavy
 from autopar.analysis.linearity import is_linear_in_tangents, is_zeros
 from autopar.analysis.propagation import Propagation, strategies_keeping
@@ -150,7 +152,7 @@ class _Separator:
         if self._rows.size == 1:
             return None if is_barrier(node) else _unsplit(node)
         given = self._rows.given(node)
-        if given == [P] and is_cast(node) and node.type.dtype.itemsize > node.uses[0].type.dtype.itemsize:
+        if given == [P] and is_cast(node) and _is_exact(node.uses[0].type.dtype, node.type.dtype):
             return Strategy((None,), ((P,),), ((P,),))
         for position in sorted(range(len(given)), key=lambda i: makers[i] in self._shared):
             if isinstance(shard := given[position], Shard) and (found := self._keeping(node, position, shard)):
@@ -254,6 +256,11 @@ class _Separator:
         if first := next((node for node in nodes if not self._shared.issuperset(self._mixed[node])), None):
             raise CannotSplit(f"{_where(first)} needs all rows at once, as batch norm does in training")
         raise CannotSplit("the model's work does not go by the first dim of its inputs")
+
+
+def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast widens without truncating, so that the terms of a sum may each be cast."""
+    return target.itemsize > source.itemsize and torch.can_cast(source, target)
 
 
 def _unsplit(node: Node) -> Strategy:

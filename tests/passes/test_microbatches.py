@@ -90,6 +90,15 @@ def test_whatever_follows_from_sums_over_rows_is_exact(name):
     assert entry.rows == (2, 2, 1) and (entry.passes == "early") == (STEPS[name][0] == "early")
 
 
+@pytest.mark.parametrize(
+    "truncate", [torch.Tensor.long, lambda x: x.bfloat16().int(), lambda x: torch.zeros(8, dtype=torch.long).copy_(x)]
+)
+def test_a_sum_over_rows_is_finished_before_it_becomes_an_integer(truncate):
+    model = Lambda(lambda m, x: ((y := m.a(x)).mean(), truncate(y.sigmoid().sum(0))), a=nn.Linear(8, 8))
+    compiled, plain = pair(model, microbatches=3)
+    torch.testing.assert_close(compiled(x := torch.randn(6, 8, generator=torch.manual_seed(0))), plain(x))
+
+
 def test_labels_are_counted_first_and_other_outputs_may_get_a_gradient_after_all():
     compiled, plain = pair(llama(), microbatches=2, outputs="all")
     batch = text(batch=5) | {"use_cache": False}

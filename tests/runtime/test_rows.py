@@ -74,6 +74,21 @@ def test_what_depends_on_the_number_of_rows_is_the_whole_batchs(forward, two):
     two.run(any_rows, forward)
 
 
+def rows_as_positions():
+    for use in (
+        lambda h, n: h.roll(n, 1),
+        lambda h, n: h[:, n],
+        lambda h, n: F.pad(h, (n, 0))[:, :8],
+    ):
+        compiled, plain = pair(Lambda(lambda m, x, use=use: use(m.a(x), x.size(0)), a=nn.Linear(8, 8)), strategy="ddp")
+        for count in (4, 6, 5):
+            assert_same_step(compiled, plain, torch.randn(count, 8))
+
+
+def test_the_number_of_rows_is_the_whole_batchs_as_a_position_too(two):
+    two.run(rows_as_positions)
+
+
 def pooled(m, x):
     h = m.f(x)
     return F.batch_norm(h.flatten(0, 1), None, None, training=True).sin().mean() + F.mse_loss(h, x)

@@ -28,6 +28,8 @@ aten = torch.ops.aten
 
 MAX_TURNS = 2
 """A function whose loop reads more numbers than this runs plain."""
+MAX_GUESSES, MAX_INDIRECT_GUESSES = 128, 1024
+"""So does one whose loop guesses one branch more often: its own, or one in a function that it calls."""
 
 
 class Unreadable(RuntimeError):
@@ -104,6 +106,7 @@ class Guards:
         self.call_hints, self.hints, self.symbols, self._model = call_hints, call_hints.learned, symbols, model
         self._passes: Counter[Site] = Counter()
         self._turns: Counter[tuple[FrameType, int]] = Counter()
+        self._guesses: Counter[tuple[FrameType, int, Site]] = Counter()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
@@ -180,6 +183,8 @@ class Guards:
         else:
             self._see_number(frames, bound is not None)
         numbers = self._best_guess(key, x, value, source, bound)
+        if self.guessed:
+            self._see_guess(frames, key[0])
         if (before := self.hints.latest.get(key)) and before.numbers != numbers and not is_branch:
             self.hints.varying.add(key[0])
         is_open = not is_branch and (bound is not None or x.is_floating_point() or key[0] in self.hints.varying)
@@ -211,6 +216,14 @@ class Guards:
         if sites := {node.meta["site"] for node in self.values.draws_behind(x) if "site" in node.meta}:
             self.hints.draws |= sites
             raise Retrace
+
+    def _see_guess(self, frames: list[FrameType], site: Site) -> None:
+        """A loop that ends on a value, as rejection sampling does, may never end on guesses."""
+        for depth, frame in enumerate(frames):
+            self._guesses[turn := (frame, frame.f_lasti, site)] += 1
+            if self._guesses[turn] > (MAX_INDIRECT_GUESSES if depth else MAX_GUESSES):
+                is_new = self.hints.run_plain(self.callers(frames[depth:]), Reason.VALUES)
+                raise Retrace if is_new else Unreadable
 
     def _see_number(self, frames: list[FrameType], is_count: bool) -> None:
         """Some functions are better off outside the graph."""

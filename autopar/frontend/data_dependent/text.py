@@ -5,6 +5,7 @@
 
 import ast
 import contextlib
+import dis
 import functools
 import linecache
 import re
@@ -57,8 +58,8 @@ def _messengers_around(frame: FrameType) -> list[str]:
 
 
 @contextlib.contextmanager
-def symbols_as_numbers(in_type_tests: bool, field: Callable[[Any, str], str]) -> Iterator[None]:
-    """Meanwhile the model's own code gets a number's text from a symbol, and perhaps a number's type.
+def symbols_as_numbers(field: Callable[[Any, str], str]) -> Iterator[None]:
+    """Meanwhile the model's own code gets a number's text from a symbol, and a number's type.
 
     In what it prints or logs, the text is what `field` gives for the symbol and its format.
     """
@@ -66,8 +67,7 @@ def symbols_as_numbers(in_type_tests: bool, field: Callable[[Any, str], str]) ->
         for kind, number in _NUMBER_OF.items():
             stack.enter_context(_overridden(kind, "__repr__", _text(kind.__repr__, number, field)))
             stack.enter_context(_overridden(kind, "__format__", _text(kind.__repr__, number, field)))
-            if in_type_tests:
-                stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
+            stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
         yield
 
 
@@ -96,7 +96,9 @@ def _attribute(number: type) -> Callable[[Any, str], Any]:
 def _tests_types(frame: FrameType) -> bool:
     if frame.f_code.co_name == "__instancecheck__" and frame.f_back:
         frame = frame.f_back
-    return is_users(frame.f_code.co_filename) and "isinstance" in frame.f_code.co_names
+    code = frame.f_code
+    is_test = "isinstance" in code.co_names or dis.opname[code.co_code[frame.f_lasti]] == "MATCH_CLASS"
+    return is_test and is_users(code.co_filename)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar import ops
+from autopar import _torch, ops
 from autopar.ops.sdpa import additive, scores
 from autopar.ops.tiles import MAX_WIDTH
 
@@ -174,7 +174,7 @@ def cross_entropy(
         and target.shape == (input.size(0), *input.shape[2:])
         and (weight is None or (weight.shape == (input.size(1),) and not weight.requires_grad))
     )
-    if not usual:
+    if not usual or _torch.has_saved_tensors_hooks():  # they may round what is saved, and torch saves other tensors
         return NotImplemented
     logits = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
     counted = (target != ignore_index)[..., None]

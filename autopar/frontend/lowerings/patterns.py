@@ -49,6 +49,8 @@ class Patterns:
         name = _RECORDED.get(function)
         if name is None or not isinstance(result, Tensor) or not args or result is args[0]:
             return result
+        if _torch.has_saved_tensors_hooks():  # they may round what is saved, and a pattern saves other tensors
+            return result
         tensors = [x for x in (args[0] if name == "cat" else args) if isinstance(x, Tensor)]
         if result.requires_grad != any(x.requires_grad for x in tensors):  # as under no_grad
             return result
@@ -176,6 +178,8 @@ def _is_table(table: Any, x: Tensor) -> bool:
 def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Any:
     """`F.rms_norm`."""
     usual = weight is not None and tuple(normalized_shape) == weight.shape == input.shape[-1:]
+    if _torch.has_saved_tensors_hooks():
+        return NotImplemented
     if not usual or eps is None or input.ndim < 2 or not input.numel() or not input.is_floating_point():
         return NotImplemented
     return _RmsNorm.apply(widened(input), weight, float(eps)).to(input.dtype)

@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from autopar.frontend.callers import may_catch
 from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.python_state import outside
 
@@ -19,6 +21,7 @@ Namespace = dict[str, Any]
 
 _TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR")
+_SYMBOLS = re.compile(r"Sym(Int|Float|Bool)")
 _REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
 """These read attributes that the code does not name."""
 
@@ -175,7 +178,10 @@ class Reader:
 
     def __init__(self, on_new_code: Callable[[CodeType, Namespace], None], on_outside: Callable[[], None]) -> None:
         self._on_new_code, self._debugger, self._profiler = on_new_code, sys.gettrace(), outside.profiler(on_outside)
+        self._on_outside = on_outside
         self._seen: dict[int, CodeType] = {}
+        self._handling: set[int] = set()
+        """The ids of the model's code that has a `try` or a `with`."""
         self._codes: list[tuple[CodeType, Namespace]] = []
         self._attributes: set[tuple[type, str]] = set()
         self._variables: set[str] = set()
@@ -231,7 +237,20 @@ class Reader:
                 outside.see_first_call(frame)
                 self._codes.append((code, frame.f_globals))
                 self._on_new_code(code, frame.f_globals)
-        return self._debugger and self._debugger(frame, event, argument)
+                self._handling |= {id(code)} if code.co_exceptiontable else set()
+        debugger = self._debugger and self._debugger(frame, event, argument)
+        if id(code) not in self._handling:
+            return debugger
+        frame.f_trace_lines = bool(debugger)
+        return functools.partial(self._on_event, debugger)
+
+    def _on_event(self, debugger: Any, frame: FrameType, event: Any, argument: Any) -> Any:
+        """The model must not catch an error that a symbol raises and a number would not, as in `table[length]`."""
+        if event == "exception" and isinstance(error := argument[1], Exception):
+            is_symbols = any(isinstance(part, str) and _SYMBOLS.search(part) for part in error.args)
+            if is_symbols and (may_catch(frame) or "suppress" in frame.f_code.co_names):
+                self._on_outside()
+        return functools.partial(self._on_event, debugger and debugger(frame, event, argument))
 
 
 class _Hooked:

@@ -37,7 +37,9 @@ class Request(ModelCall):
     @functools.cached_property
     def kind(self) -> Hashable:
         """A key that is equal for calls that differ only in their shapes."""
-        types = tuple((t.ndim, t.dtype, t.requires_grad) for t in self.example.tensors)
+        types = tuple(
+            (t.ndim, t.dtype, t.requires_grad, isinstance(t, torch.nn.Parameter)) for t in self.example.tensors
+        )
         arguments = self.example.parts, self.example.repeats, types
         return self.forward, arguments, self.mode, torch.get_default_dtype(), self.ragged is None
 
