@@ -6,6 +6,7 @@ from types import ModuleType
 from autopar.analysis.rules import register_rule
 from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save, save_in_background
+from autopar.ddp import DistributedDataParallel
 from autopar.distributed.gpus import default_to_own_gpu
 from autopar.distributed.preemption import should_stop
 from autopar.distributed.slurm import join_other_tasks
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AutoparError",
     "CaptureError",
+    "DistributedDataParallel",
     "Hardware",
     "InfeasibleError",
     "Plan",

@@ -24,6 +24,23 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def will_store(node: Any) -> bool:
+    """From inside a backward pass: whether this node of a leaf stores its gradient, unlike under `autograd.grad`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # the leaf is among the inputs of `autograd.grad`
+        return False
+
+
+def count_hooks(leaf: torch.Tensor) -> int:
+    """On a leaf's gradient, before it is stored and after."""
+    return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -91,3 +91,30 @@ def timeouts_set(groups: Iterable[Any], timeout: datetime.timedelta) -> Iterator
     finally:
         for group, own in before.items():
             group.set_timeout(own)
+
+
+def counter_of(group: Any) -> Callable[[], int]:
+    """Counts the collectives and messages that this rank has started in a group. Not all backends count them."""
+    counters = []
+    for device in group._device_types if group else ():
+        with contextlib.suppress(RuntimeError):
+            (counter := group._get_backend(device)._get_sequence_number_for_group)()
+            counters.append(counter)
+    return lambda: sum(counter() for counter in counters)
+
+
+@contextlib.contextmanager
+def before_using_a_group(check: Callable[..., None]) -> Iterator[None]:
+    """Meanwhile each function of `torch.distributed` that takes a group runs `check`, two frames below its own."""
+    c10d: Any = torch.distributed.distributed_c10d
+    original = c10d._rank_not_in_group
+
+    def checking(group: Any) -> Any:
+        check(group)
+        return original(group)
+
+    c10d._rank_not_in_group = checking
+    try:
+        yield
+    finally:
+        c10d._rank_not_in_group = original

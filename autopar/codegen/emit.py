@@ -18,7 +18,7 @@ from autopar.codegen.peephole.waits import cut_at_waits
 from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transfers import TransferCode
 from autopar.codegen.transport import Place, combine_into
-from autopar.ir.graph import Graph, TensorType, Value, When
+from autopar.ir.graph import Graph, Role, TensorType, Value, When
 from autopar.ir.layout import P, Shape, local_shape
 from autopar.ir.sizes import hint, settled
 from autopar.ops.microbatches import total
@@ -113,10 +113,14 @@ class Emitter:
         made: dict[Local, _Made] = {}
         results = {s.body.exchange: s.outputs for s in segments if isinstance(s.body, ExchangePart)}
         unfinished: dict[Exchange, list[Routine]] = {}
+        gradient_ports: dict[Local, list[int]] = {}
+        for port, local in schedule.ports(Role.GRADIENT).items() if schedule.handles else ():
+            gradient_ports.setdefault(local, []).append(port)
         for segment in segments:
             if isinstance(segment.body, Transfer):
                 sizes = tuple(hint(local_bytes(x.value.type, x.layout, self.place.mesh)) for x in segment.outputs)
-                yield Routine(segment.phase, TransferCode(segment.body, sizes), segment.inputs, segment.outputs)
+                ports = tuple(tuple(gradient_ports.get(schedule.handles.get(x, x), ())) for x in segment.inputs)
+                yield Routine(segment.phase, TransferCode(segment.body, sizes, ports), segment.inputs, segment.outputs)
                 continue
             if not isinstance(part := segment.body, ExchangePart):
                 yield from self._parts(schedule, segment, made)

@@ -10,11 +10,11 @@ from autopar.schedule.instructions import Transfer
 
 
 class Tier(Protocol):
-    """A place off the device. Each method starts a copy, and returns what waits for it and gives the result."""
+    """A place off the device. Each method starts copies, and returns what waits for each and gives its result."""
 
-    def fetch(self, handle: Any) -> Callable[[], Tensor]: ...
+    def fetch_each(self, handles: Sequence[Any]) -> Sequence[Callable[[], Tensor]]: ...
 
-    def stash(self, tensor: Tensor) -> Callable[[], Any]: ...
+    def stash_each(self, tensors: Sequence[Tensor], ports: Sequence[Sequence[int]]) -> Sequence[Callable[[], Any]]: ...
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class TransferCode:
     transfer: Transfer
     sizes: Sequence[int]
     """The bytes of each tensor."""
+    ports: Sequence[Sequence[int]]
+    """For each tensor, the inputs whose gradient it is."""
 
     @property
     def name(self) -> str:
@@ -35,10 +37,11 @@ class Copying(nn.Module):
 
     def __init__(self, code: TransferCode, tier: Tier) -> None:
         super().__init__()
-        start = tier.fetch if code.transfer.fetches else tier.stash
-        self._count, self._step = len(code.sizes), start if code.transfer.is_start else lambda wait: wait()
+        self._code, self._tier = code, tier
 
-    def forward(self, inputs: list[Any]) -> list[Any]:
-        results = [self._step(inputs.pop(0)) for _ in range(self._count)]
+    def forward(self, inputs: list[Any]) -> Sequence[Any]:
+        transfer, given = self._code.transfer, inputs[: len(self._code.sizes)]
         inputs.clear()
-        return results
+        if not transfer.is_start:
+            return [given.pop(0)() for _ in range(len(given))]
+        return self._tier.fetch_each(given) if transfer.fetches else self._tier.stash_each(given, self._code.ports)

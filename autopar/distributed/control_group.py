@@ -1,15 +1,18 @@
 """The control group, in which ranks check that they are about to do the same, lest their collectives hang.
 
 A *sync* is one pass up and down the tree of the hosts (distributed/tree.py). It never waits for a GPU.
+At a *meeting* the other ranks may be absent, and distributed/deputy.py says how a rank finds that out.
 """
 
 import contextlib
 import datetime
-import functools
 import itertools
 import logging
+import math
+import multiprocessing.util
 import operator
 import pickle
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +22,10 @@ import torch.distributed as dist
 
 from autopar import _torch
 from autopar._torch.groups import timeouts_set
+from autopar.distributed.deputy import Claim, Deputy, Errand, may_communicate
 from autopar.distributed.shared_memory import SharedGroup
-from autopar.distributed.tree import ByRank, Runs, Timer, Tree, merged
+from autopar.distributed.sockets import Timer
+from autopar.distributed.tree import ByRank, Runs, Tree, merged
 from autopar.distributed.whereabouts import Board, describe, users_line
 from autopar.errors import AutoparError, UsageError
 
@@ -37,17 +42,16 @@ LONGEST = 2e6
 """Seconds. Longer timeouts overflow the milliseconds that the system counts."""
 ABSENT = "out of batches"
 """What a rank is that has no batches left under `Join`. It goes along with whatever the others do."""
-READING = "reading an output that is sharded"
-"""The one thing that a rank may do alone. Its number says which small result it wants, or if 0, the whole output."""
 WAITING = "waiting for the other ranks' results"
 _BROKEN = "in a collective"
+_ELSEWHERE = "waiting in a collective of the script's"
 _OF_GLOO = ("gloo", "pair closure")
 """gloo raises plain RuntimeErrors. The second is for the other messages on a connection on which one has timed out."""
 
 Row = tuple[str, tuple[Any, ...]]
 """What a rank is about to do, and the numbers or bytes that it brings."""
-_Message = tuple[Runs[Row], int, tuple[int, ...]]
-"""Of a subtree: its ranks' rows, the sharded outputs that any of them uses, and the largest of each of some numbers."""
+_Message = tuple[Runs[Row], Runs[Claim], Runs[dict[str, Any]], tuple[int, ...]]
+"""Of a subtree: its ranks' rows, claims and services' notes, and the largest of each of some numbers."""
 
 
 class Mirror(Protocol):
@@ -60,41 +64,45 @@ class Mirror(Protocol):
     def doing(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]: ...
 
 
-class DeferredGathers(Protocol):
-    """This rank's rows of the outputs that stay sharded. See runtime/outputs/deferred_gather.py."""
+class Service(Protocol):
+    """Collectives that some ranks want, and in which all take part at whatever sync they come to next."""
 
-    def in_use(self) -> int:
-        """A bit for each that this rank's script still holds."""
+    def note(self) -> Any:
+        """What this rank wants. It goes with each sync."""
 
-    def keep(self, uses: int) -> None:
-        """Drop those that no rank's script holds, and whose bit is therefore not set."""
-
-    def gather_all(self) -> None:
-        """Make them whole, on all ranks together."""
+    def hear(self, notes: ByRank[Any], together: Errand | None) -> None:
+        """Run on all ranks, with each one's note. `together` is their errand, if they have all come for the same."""
 
 
 class ControlGroup:
     """The hosts of a set of ranks, whatever models those run. They connect at their first sync."""
 
-    def __init__(self, ranks: Sequence[int], store: dist.Store, patience: float) -> None:
-        """`ranks` are the job's, and `store` is for these alone."""
+    def __init__(self, ranks: Sequence[int], store: dist.Store, patience: float, is_scripts: bool = True) -> None:
+        """`ranks` are the job's, and `store` is for these alone. Only the script's own threads can be stood in for."""
         self.ranks, self._store = ranks, store
         self.tree = Tree(ranks.index(dist.get_rank()), len(ranks))
         self.patience = max(PATIENCE, patience)
         self.count = 0
-        """How many syncs have begun, which is the same on all ranks."""
+        """How many syncs the ranks have had together."""
         self.mirror: Mirror | None = None
-        self.deferred: DeferredGathers | None = None
+        self.services: dict[str, Service] = {}
         self.carriers: set[dist.ProcessGroup] = set()
         """The groups that carry tensors, which a rank may be stuck in."""
+        self.deputy = Deputy(self.tree.rank, len(ranks), self._stand_in)
+        self._is_scripts, self._is_serving = is_scripts, False
+        self._passes, self._lock = 0, threading.RLock()
+        """How many passes through the tree have begun, and the right to begin one."""
         self._beside: list[ControlGroup] = []
         self._board = Board(dist.PrefixStore("board", store), self.tree.rank, len(ranks))
         self._verdict: str | None = None
+        if is_scripts:  # unlike `atexit`, this also runs in a process that `multiprocessing` has forked
+            multiprocessing.util.Finalize(None, self._see_others_out, (patience,), exitpriority=0)
 
     def beside(self) -> "ControlGroup":
         """Make another group, with connections of its own, for another thread. All ranks call it together."""
         self.sync("starting work in the background", (), self.patience)
-        other = ControlGroup(self.ranks, dist.PrefixStore(f"beside {self.count}", self._store), self.patience)
+        store = dist.PrefixStore(f"beside {self.count}", self._store)
+        other = ControlGroup(self.ranks, store, self.patience, is_scripts=False)
         other.sync("starting work in the background", (), self.patience)
         self._beside.append(other)
         return other
@@ -102,6 +110,20 @@ class ControlGroup:
     def sync(self, what: str, items: Sequence[Any], timeout: float, tag: str | None = None) -> ByRank[Row]:
         """Wait for all ranks, and return each one's row. It raises on all if one does not come, or differs in `tag`."""
         return self._sync(what, (tag or what, tuple(items)), (), timeout)[0]
+
+    def meet(
+        self, what: str, row: Row, errand: Errand, timeout: float, is_served: Callable[[], bool]
+    ) -> ByRank[Row] | None:
+        """A sync for something that this rank can do alone. None if not all come for it, or once it `is_served`.
+
+        Of ranks that come for different things, those that are furthest behind go on, and the others wait for them.
+        """
+        while True:
+            rows, claims, own, _ = self._pass(what, row, (), errand, timeout)
+            if are_together(rows.map(_tag).distinct, claims):
+                return rows
+            if is_served() or not any(claim.goes_before(own) for claim in claims.distinct):
+                return None
 
     def largest(self, numbers: Sequence[int]) -> tuple[int, ...]:
         """The largest of each number, over all ranks."""
@@ -132,7 +154,7 @@ class ControlGroup:
         If only some ranks raise, the others are woken from theirs, and told why.
         """
         try:
-            with timeouts_set(self.carriers, datetime.timedelta(seconds=min(timeout, LONGEST))):
+            with self.deputy.busy(), timeouts_set(self.carriers, datetime.timedelta(seconds=min(timeout, LONGEST))):
                 yield
         except AutoparError:
             raise
@@ -147,24 +169,69 @@ class ControlGroup:
                 error.add_note(f"autopar: {verdict}")
             raise
 
+    def _see_others_out(self, timeout: float) -> None:
+        """At exit, wait until all scripts have ended, as one may still read this rank's shards, or one cannot end."""
+        has_failed = hasattr(sys, "last_value") or isinstance(sys.exception(), Exception)
+        if self._passes and not has_failed:
+            with contextlib.suppress(AutoparError):
+                self._sync("ending", ("ending", ()), (), timeout, Errand.END)
+
     def _sync(
-        self, what: str, row: Row, maxima: tuple[int, ...], timeout: float
+        self, what: str, row: Row, maxima: tuple[int, ...], timeout: float, errand: Errand = Errand.REQUIRED
     ) -> tuple[ByRank[Row], tuple[int, ...]]:
-        own = [(1, row)], self.deferred.in_use() if self.deferred else 0, maxima
-        with self._waiting(what, timeout) as timer:
-            runs, uses, largest = self.tree.all_reduce(own, _combined, timer)
-        rows = ByRank(runs)
-        if self.deferred:
-            self.deferred.keep(uses)
-            if (wishes := rows.map(_wish)).differs or wishes[0] == 0:
-                self.deferred.gather_all()
-                return (rows, largest) if what == READING else self._sync(what, row, maxima, timeout)
-        tags = rows.map(operator.itemgetter(0)).distinct
-        if _BROKEN in tags:  # its connections are closed or hold half a message, even if all ranks are still there
-            raise self._give_up(f"a collective has failed or timed out: {self._who_is_here(what, timeout)}", timeout)
-        if len(tags - {ABSENT}) > 1:
+        """Pass through the tree until no rank is busy with something that it can do alone."""
+        rows, claims, _, largest = self._pass(what, row, maxima, errand, timeout)
+        while any(claim.errand < Errand.REQUIRED for claim in claims.distinct):
+            rows, claims, _, largest = self._pass(what, row, maxima, errand, timeout)
+        if deputies := {ranks[0]: (_ELSEWHERE, x.line) for ranks, x in claims.spans() if x.errand is Errand.DEPUTY}:
+            places = describe({self.tree.rank: (what, users_line())} | deputies)
+            raise UsageError(f"the ranks are out of step: {places}. {_ADVICE}")
+        if not are_together(rows.map(_tag).distinct, claims):
             raise UsageError(f"the ranks are out of step: {self._who_is_here(what, timeout)}. {_ADVICE}")
         return rows, largest
+
+    def _pass(
+        self, what: str, row: Row, maxima: tuple[int, ...], errand: Errand, timeout: float
+    ) -> tuple[ByRank[Row], ByRank[Claim], Claim, tuple[int, ...]]:
+        """Exchange rows once, and run the services. Returns all rows and claims, this rank's claim, and the maxima."""
+        with self._lock:
+            services = {} if self._is_serving or errand >= Errand.END else dict(sorted(self.services.items()))
+            own, notes = self.deputy.claim(errand), {name: service.note() for name, service in services.items()}
+            with self._waiting(what, timeout, own) as timer:
+                found = self.tree.all_reduce(([(1, row)], [(1, own)], [(1, notes)], maxima), _combined, timer)
+            rows, claims, all_notes = ByRank(found[0]), ByRank(found[1]), ByRank(found[2])
+            tags = rows.map(_tag).distinct
+            if _BROKEN in tags:  # its connections are closed or hold half a message, even if all ranks are still there
+                raise self._give_up(
+                    f"a collective has failed or timed out: {self._who_is_here(what, timeout)}", timeout
+                )
+            is_together = are_together(tags, claims)
+            self.count += is_together
+            self.deputy.see_pass(errand, is_together)
+            if is_together or may_communicate(claims):
+                self._serve(services, all_notes, errand if is_together else None)
+            return rows, claims, own, found[3]
+
+    def _serve(self, services: dict[str, Service], notes: ByRank[dict[str, Any]], together: Errand | None) -> None:
+        for name, service in services.items():
+            if all(name in theirs for _, theirs in notes.runs):
+                self._is_serving = True
+                try:
+                    service.hear(notes.map(operator.itemgetter(name)), together)
+                finally:
+                    self._is_serving = False
+
+    def _stand_in(self, number: int, may: Callable[[], bool]) -> bool:
+        """In the deputy's thread: take part in the pass with this number, if it `may`. Returns whether that is over."""
+        if self._passes < number and self._lock.acquire(blocking=False):
+            try:
+                if self._passes < number and may():
+                    self._pass(_ELSEWHERE, (_ELSEWHERE, ()), (), Errand.DEPUTY, self.patience)
+            except AutoparError:  # the script learns of it at its next sync
+                return True
+            finally:
+                self._lock.release()
+        return self._passes >= number
 
     def _who_is_here(self, what: str, timeout: float) -> str:
         """A sentence on what each rank is doing, when all have come to the sync."""
@@ -172,26 +239,36 @@ class ControlGroup:
             return describe(dict(enumerate(self.tree.all_gather((what, users_line()), timer))))
 
     @contextlib.contextmanager
-    def _waiting(self, what: str, timeout: float) -> Iterator[Timer]:
-        """Around one pass through the tree. A pass that is broken off cannot be taken up again."""
+    def _waiting(self, what: str, timeout: float, claim: Claim | None = None) -> Iterator[Timer]:
+        """Around one pass through the tree. A pass that is broken off cannot be taken up again.
+
+        With a `claim`, a rank that has waited for a while asks the deputies of those that have not come.
+        """
         if self._verdict:
             raise AutoparError(self._verdict)
-        self.count += 1
+        self._passes += 1
         start, alarms, timeout = time.monotonic(), [NOTICE, WARN_AFTER], min(timeout, LONGEST)
+        call_after = self.deputy.delay(claim.errand) if claim and self._is_scripts else math.inf
 
         def timer() -> float:
+            nonlocal call_after
+            if claim and time.monotonic() - start >= call_after:
+                self.deputy.call_others(self._passes, claim)
+                call_after = math.inf
             while alarms and alarms[0] < timeout and time.monotonic() - start >= alarms[0]:
-                self._board.leave_word(self.count, (what, users_line()))
+                self._board.leave_word(self._passes, (what, users_line()))
                 if alarms.pop(0) == WARN_AFTER:
                     log.warning("autopar: %s. This rank waits for up to %g s.", self._report(what, "late"), timeout)
             if (waited := time.monotonic() - start) >= timeout:
                 raise TimeoutError
-            return max(1e-3, min([*alarms, timeout]) - waited)
+            return max(1e-3, min([*alarms, call_after, timeout]) - waited)
 
         try:
-            if self.count == 1:
-                self._board.leave_word(self.count, (what, users_line()))
+            if self._passes == 1:
+                self._board.leave_word(self._passes, (what, users_line()))
                 self.tree.connect(dist.PrefixStore("addresses", self._store), timeout)
+                if self._is_scripts:
+                    self.deputy.start(lambda address: self.tree.all_gather(address, timer))
             yield timer
         except OSError as error:
             self._board.leave_word(None, (what, users_line()))
@@ -199,7 +276,7 @@ class ControlGroup:
             report = self._report(what, "gone")
             if isinstance(error, TimeoutError) and report.endswith("did not come"):
                 report += f" within {timeout:g} s"
-            raise self._give_up(report, timeout, _READING_ADVICE if what == READING else _ADVICE) from error
+            raise self._give_up(report, timeout, _ADVICE) from error
         except BaseException as error:
             self._give_up(f"rank {self.tree.rank} was {what}, and stopped with {error!r}", timeout)
             raise
@@ -222,25 +299,23 @@ class ControlGroup:
         return AutoparError(self._verdict)
 
     def _report(self, what: str, occasion: str) -> str:
-        return self._board.report(self.count, occasion, (what, users_line()))
+        return self._board.report(self._passes, occasion, (what, users_line()))
 
 
-_ADVICE = "Every rank must call the model, run backward, read whole parameters, save and load at the same points."
-_READING_ADVICE = "To read it on one rank while the others wait elsewhere, compile with outputs='all'."
+_ADVICE = (
+    "Every rank must call the model with gradients, run backward, step its optimizer, and call `autopar.save` and"
+    " `autopar.load` at the same points."
+)
+_tag = operator.itemgetter(0)
+
+
+def are_together(tags: set[str], claims: ByRank[Claim]) -> bool:
+    """Whether all ranks have come for the same thing."""
+    if len(tags - {ABSENT}) > 1:
+        return False
+    return claims[0].errand >= Errand.REQUIRED or may_communicate(claims)
 
 
 def _combined(messages: list[_Message]) -> _Message:
-    runs, uses, maxima = zip(*messages, strict=True)
-    return (
-        merged(runs),
-        functools.reduce(operator.or_, uses),
-        tuple(map(max, itertools.zip_longest(*maxima, fillvalue=0))),
-    )
-
-
-def _wish(row: Row) -> int | None:
-    """What a rank that is `READING` wants: its number. None for any other rank."""
-    what, numbers = row
-    if what != READING:
-        return None
-    return numbers[0] if numbers else 0
+    rows, claims, notes, maxima = zip(*messages, strict=True)
+    return merged(rows), merged(claims), merged(notes), tuple(map(max, itertools.zip_longest(*maxima, fillvalue=0)))

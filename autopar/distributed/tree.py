@@ -10,35 +10,24 @@ gloo cannot do this job: a group connects each rank to every other, and a receiv
 
 import contextlib
 import datetime
-import functools
 import itertools
 import json
-import os
-import pickle
-import secrets
 import select
 import socket
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import psutil
 import torch.distributed as dist
 
+from autopar.distributed import sockets
+from autopar.distributed.sockets import INTERFACE_ADVICE, Timer
 from autopar.errors import AutoparError
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 Runs = list[tuple[int, T]]
-Timer = Callable[[], float]
-"""Gives the seconds to wait before it is asked again, or raises `TimeoutError`."""
-
-GREETING = 10.0
-"""Seconds in which a connection must be made, and must show that it is a rank's."""
-INTERFACE_ADVICE = "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0, on every node."
-_HEADER, _SECRET = 8, 32
 
 
 class ByRank(Sequence[T]):
@@ -96,6 +85,14 @@ def subtrees(rank: int, size: int) -> list[range]:
         own = next(half for half in halves if rank in half)
 
 
+def parent_of(rank: int, size: int) -> int | None:
+    """None for the first rank."""
+    above, own = None, 0
+    while own != rank:
+        above, own = own, next(ranks[0] for ranks in subtrees(own, size) if rank in ranks)
+    return above
+
+
 class Tree:
     """One rank's node. On each connection one message goes up, then one comes down, and so on.
 
@@ -115,18 +112,17 @@ class Tree:
 
     def connect(self, store: dist.Store, timeout: float) -> None:
         """A parent leaves its address in the `store` for each child, with a secret by which it knows that child."""
-        deadline, (family, host) = time.monotonic() + timeout, _own_address()
-        expected = [secrets.token_hex(_SECRET // 2).encode() for _ in self._subtrees]
+        timer, expected = sockets.within(timeout), [sockets.new_secret() for _ in self._subtrees]
         found: dict[bytes, socket.socket] = {}
-        with socket.create_server((host, 0), family=family) as listener:
+        with sockets.listen() as listener:
             for ranks, secret in zip(self._subtrees, expected, strict=True):
-                store.set(str(ranks[0]), json.dumps([host, listener.getsockname()[1], secret.decode()]))
+                store.set(str(ranks[0]), json.dumps([*listener.getsockname()[:2], secret.decode()]))
             if self.rank:
                 self._parent = self._adopt(_call_parent(store, str(self.rank), timeout))
             while len(found) < len(expected):
-                listener.settimeout(_until(deadline))
-                caller = listener.accept()[0]
-                if (secret := _greeting_of(caller)) in expected:
+                listener.settimeout(timer())
+                caller, secret = sockets.accept(listener)
+                if secret in expected:
                     found[secret] = self._adopt(caller)
                 else:
                     caller.close()
@@ -168,7 +164,6 @@ class Tree:
                 link.shutdown(socket.SHUT_RDWR)
 
     def _adopt(self, link: socket.socket) -> socket.socket:
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets[link.fileno()] = link
         self._poll.register(link, select.POLLIN)
         return link
@@ -183,10 +178,9 @@ class Tree:
         return found
 
     def _send(self, links: Sequence[socket.socket], message: object, timer: Timer) -> None:
-        data = pickle.dumps(message) if links else b""
-        data = len(data).to_bytes(_HEADER, "little") + data
+        data = sockets.framed(message if links else None)
         for link in links:
-            _transfer(link, link.send, memoryview(data), timer)
+            sockets.transfer(link, link.send, data, timer)
             self.messages += 1
             self.bytes += len(data)
 
@@ -199,23 +193,8 @@ class Tree:
             if ready and not due:
                 raise ConnectionError("a neighbour has given up")
             for link in due:
-                size = int.from_bytes(_read(link, _HEADER, timer), "little")
-                found[link] = pickle.loads(_read(link, size, timer))
+                found[link] = sockets.receive(link, timer)
         return [found[link] for link in links]
-
-
-def _read(link: socket.socket, size: int, timer: Timer) -> bytearray:
-    _transfer(link, link.recv_into, memoryview(data := bytearray(size)), timer)
-    return data
-
-
-def _transfer(link: socket.socket, move: Callable[[memoryview], int], rest: memoryview, timer: Timer) -> None:
-    while rest:
-        link.settimeout(timer())
-        with contextlib.suppress(TimeoutError):
-            if not (count := move(rest)):
-                raise ConnectionError("a neighbour has given up")
-            rest = rest[count:]
 
 
 def _call_parent(store: dist.Store, key: str, timeout: float) -> socket.socket:
@@ -226,46 +205,14 @@ def _call_parent(store: dist.Store, key: str, timeout: float) -> socket.socket:
     host, port, secret = json.loads(store.get(key))
     store.delete_key(key)  # the store may outlive this process group, and serve another
     try:
-        link = socket.create_connection((host, port), GREETING)
+        return sockets.call(host, port, secret.encode())
     except OSError as error:
         raise AutoparError(
             f"rank {key} cannot reach another at {host} ({error}), which has ended or listens on the wrong network."
             f" {INTERFACE_ADVICE}"
         ) from error
-    link.sendall(secret.encode())
-    return link
 
 
-def _greeting_of(caller: socket.socket) -> bytes:
-    """A caller's first bytes. Nothing is unpickled from a caller until this has shown it to be a rank."""
-    with contextlib.suppress(OSError):
-        return bytes(_read(caller, _SECRET, functools.partial(_until, time.monotonic() + GREETING)))
-    return b""
-
-
-def _until(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return left
-
-
-def _own_address() -> tuple[socket.AddressFamily, str]:
-    """The address to listen on.
-
-    By gloo's rule: that of the interface GLOO_SOCKET_IFNAME, or else of the host's name, or else the loopback.
-    """
-    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        found = [(entry.family, entry.address) for entry in psutil.net_if_addrs().get(name, ())]
-        for address in sorted(x for x in found if x[0] in (socket.AF_INET, socket.AF_INET6)):
-            return address
-        raise AutoparError(f"this node has no network interface {name!r} with an address. {INTERFACE_ADVICE}")
-    with contextlib.suppress(OSError):
-        for family, *_, (host, *_) in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
-            with contextlib.suppress(OSError), socket.create_server((host, 0), family=family):
-                return family, str(host)
-    return socket.AF_INET, "127.0.0.1"
-
-
-def _close_all(sockets: dict[int, socket.socket]) -> None:
-    for link in sockets.values():
+def _close_all(links: dict[int, socket.socket]) -> None:
+    for link in links.values():
         link.close()

@@ -73,16 +73,24 @@ def _attempt(work: Callable[[], None], seconds: float) -> None:
     thread.join(seconds)
 
 
-def users_line() -> str:
+def users_line(frame: FrameType | None = None) -> str:
     """The innermost line of the script itself, or failing that of a library other than torch."""
     frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
+    frame = frame or sys._getframe()
     while frame:
         if is_users(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back
     frames.sort(key=lambda frame: "-packages" in frame.f_code.co_filename)
     return f"{frames[0].f_code.co_filename}:{frames[0].f_lineno}" if frames else ""
+
+
+def line_number() -> int:
+    """A number for the innermost line outside torch and autopar, which is the same in every process."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return hash((frame.f_code.co_firstlineno, frame.f_lineno or 0)) if frame else 0
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

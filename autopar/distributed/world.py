@@ -25,7 +25,8 @@ from autopar.distributed.control_backend import as_process_group
 from autopar.distributed.control_group import ControlGroup
 from autopar.distributed.gpus import select_own_gpu
 from autopar.distributed.shared_memory import shared_group
-from autopar.distributed.tree import INTERFACE_ADVICE, ByRank
+from autopar.distributed.sockets import INTERFACE_ADVICE
+from autopar.distributed.tree import ByRank
 from autopar.errors import AutoparError, UsageError
 from autopar.ir.mesh import Mesh, parse_mesh, show_mesh, stride_of
 

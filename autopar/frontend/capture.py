@@ -12,8 +12,10 @@ import torch
 from torch import fx, nn
 
 from autopar import _torch
+from autopar._torch.compiled import without_dynamo
 from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.callers import running_at
+from autopar.frontend.collectives import refusing_collectives
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
 from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
@@ -65,7 +67,8 @@ def capture(
     def attempt(state: State, arguments: Arguments) -> Capture:
         tracer = Tracer(model, forward, state, arguments, mode, call_hints)
         try:
-            return tracer.run()
+            with refusing_collectives(), without_dynamo():
+                return tracer.run()
         except AutoparError:
             raise
         except Escape as escape:

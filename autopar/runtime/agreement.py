@@ -18,6 +18,8 @@ from autopar.runtime.checksums import checksum_of, digest
 
 _FAILED = -1
 _CALLING = "calling the model"
+_OWN_ROWS = "For each rank to pass its own rows, as from a DistributedSampler, compile with batch='local'."
+_OWN_CALLS = "For each rank to make a call of its own, use autopar.DistributedDataParallel."
 
 
 class Agreement:
@@ -60,13 +62,12 @@ class Agreement:
         if histories.differs:
             raise UsageError(
                 f"since the last call, ranks 0 and {_odd_one(histories)} differ in how often they stepped an"
-                " optimizer, in its learning rate, or in what else they did to the parameters. Each holds a part of"
-                " the weights, so all must step alike."
+                " optimizer, or in its learning rate. Each holds a part of the weights, so all must step alike."
             )
         if states.differs:
             self.check_same_state(state)
         if not calls.differs:
-            _check_batches(checksums)
+            self._check_batches(checksums)
         return serial > 0 and not (serials.differs or calls.differs), int(seeds[0])
 
     def check_same_graph(self, traced: Traced) -> None:
@@ -77,15 +78,15 @@ class Agreement:
             how = f"rank 0 has {calls[0]}, rank {other} has {calls[other]}"
             if calls[0] == calls[other]:
                 how = f"ranks 0 and {other} differ in an attribute or argument (or a set's order: fix PYTHONHASHSEED)"
-            hint = ". For each rank to pass its own rows, compile with batch='local'."
-            raise UsageError(f"every rank must make the same call to the same model, but {how}{hint}")
+            hint = _OWN_CALLS if self._world.has_own_rows else _OWN_ROWS
+            raise UsageError(f"every rank must make the same call to the same model, but {how}. {hint}")
         self.check_same_tensors({f"of shape {list(x.shape)} (constant {i})": x for i, x in enumerate(traced.constants)})
 
     def are_same(self, tensors: Sequence[Tensor], rest: str, may_differ: bool) -> bool:
         """Of the ranks' arguments to a call that has no graph. Unless they `may_differ`, that raises."""
         (checksums,) = self._world.sync("generating", zlib.crc32(rest.encode(), checksum_of(tensors)))
         if not may_differ:
-            _check_batches(checksums)
+            self._check_batches(checksums)
         return not checksums.differs
 
     def check_same_state(self, state: State) -> None:
@@ -125,14 +126,17 @@ class Agreement:
             ready += earlier
         return checksum_of(ready)
 
-
-def _check_batches(checksums: ByRank[int]) -> None:
-    if checksums.differs:
-        raise UsageError(
-            "the ranks passed different batches. Each must pass the whole batch, as the single-device script does. For"
-            " each to pass its own rows, as from a DistributedSampler, compile with batch='local'. Even then, scalars"
-            " and `unbatched` inputs must be the same on all ranks."
-        )
+    def _check_batches(self, checksums: ByRank[int]) -> None:
+        if checksums.differs and self._world.has_own_rows:
+            raise UsageError(
+                "the ranks passed different values for a scalar or an `unbatched` input. Under batch='local' they make"
+                f" one call together, so those must be the same. {_OWN_CALLS}"
+            )
+        if checksums.differs:
+            raise UsageError(
+                "the ranks passed different batches. Each must pass the whole batch, as the single-device script does."
+                f" {_OWN_ROWS}"
+            )
 
 
 def _odd_one(numbers: Sequence[int]) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar._torch.autograd import will_store
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -19,11 +20,13 @@ from autopar.ops.prepared import Prepared
 from autopar.runtime.boundary import AS_IT_IS, Exit
 from autopar.runtime.host import Host
 from autopar.runtime.parameters.accumulation import Accumulation
+from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replay import Lease, Replay
+from autopar.runtime.sharing.exchange import Exchange
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Execution:
     host: Host | None = None
     copied: Container[int] = ()
     """The ports that the script may change before backward."""
+    exchange: Exchange | None = None
+    """If set, it has the parameters, and takes their gradients."""
     prepared: Prepared = field(default_factory=Prepared)
 
     @property
@@ -76,6 +81,8 @@ class Execution:
         inputs: list[Any] = [
             x.share.held if isinstance(x, Sharded | Quantized) else _torch.local_of(x) for x in self.inputs
         ]
+        for port in program.fetched if self.exchange else ():
+            inputs[port] = x.share if isinstance(x := self.inputs[port], Spread) else x
         with torch.no_grad(), _torch.without_autocast(), self.entered(), self.world.guarding():
             box: list[Any] = [_dense(inputs[port]) for port in program.reads]
             box += [*(self.seeds[i] for i in program.seeds), *self.lengths]
@@ -105,6 +112,9 @@ class _Function(torch.autograd.Function):
             for port, layout in program.deferred.items()
         }
         ctx.forms = [ctx.deferred.get(x) or x.share.form if isinstance(x, Sharded) else None for x in differentiated]
+        if execution.exchange:
+            ctx.forms = [None] * len(differentiated)
+            ctx.parameters = {port: inputs[port] for port in program.gradients if port in program.fetched}
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
@@ -128,16 +138,32 @@ class _Function(torch.autograd.Function):
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = ctx.execution.accumulation.tangents.agree(tangents, ctx.execution.is_split, ctx.number, world)
+            if ledger := Ledger.of(world):
+                ledger.parts.pin()  # which lets go of the last step's gradients
+                _torch.after_backward(ledger.parts.pin)
+            if exchange := ctx.execution.exchange:
+                exchange.begin_backward(_stored_by_autograd(ctx))
             with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
         reached -= ctx.execution.host.unreached() if ctx.execution.host else frozenset()
-        return None, *(
+        if exchange:
+            reached = exchange.end_backward(reached)
+        results: list[Tensor | None] = [
             None if port not in reached else gradient if form is None else Sharded(Share(gradient, form, tier))
             for port, gradient, form, tier in zip(
                 ctx.execution.program.gradients, gradients, ctx.forms, ctx.tiers, strict=True
             )
-        )
+        ]
+        if ledger:
+            ledger.name([x.share for x in results if isinstance(x, Sharded)])
+        return None, *results
+
+
+def _stored_by_autograd(ctx: Any) -> dict[int, Tensor]:
+    """By port, the parameters whose gradients this backward pass is to store."""
+    nodes = zip(ctx.execution.program.gradients, ctx.next_functions, strict=True)
+    return {port: ctx.parameters[port] for port, (node, _) in nodes if port in ctx.parameters and will_store(node)}
 
 
 def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Sequence[Tensor]:

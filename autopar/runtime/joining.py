@@ -21,6 +21,7 @@ from autopar.distributed.control_group import ABSENT
 from autopar.distributed.whereabouts import name_ranks
 from autopar.errors import UsageError
 from autopar.frontend.structure import Arguments, Template, split
+from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.shards import Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.runner import Runner
@@ -87,10 +88,15 @@ class Joining(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """The last ranks may have assigned to parameters and learning rates since their last order."""
         self._end()
-        (are_last,) = self._world.sync("leaving Join", is_last_joiner)
-        order: Any = self._world.together(lambda: self._write("end") if is_last_joiner else None)
-        order = self._world.broadcast(order, next(ranks[0] for ranks, is_last in are_last.spans() if is_last))
-        self._world.together(lambda: is_last_joiner or self._read(order)())
+        assert (ledger := Ledger.of(self._world)) is not None
+        with ledger.unsettled():
+            (are_last,) = self._world.sync("leaving Join", is_last_joiner)
+            order: Any = self._world.together(lambda: self._write("end") if is_last_joiner else None)
+            order = self._world.broadcast(order, next(ranks[0] for ranks, is_last in are_last.spans() if is_last))
+            self._world.together(lambda: is_last_joiner or self._read(order)())
+        self._results = {}
+        for follow in filter(None, (runner.follow for runner in self.runners)):
+            follow("end", is_last_joiner)
 
     def _end(self) -> None:
         assert self._world.control_group is not None
@@ -159,10 +165,14 @@ class Joining(JoinHook):
             )
         elif kind == "end":
             details = tuple([_settings(each) for each in runner.store.optimizers] for runner in self.runners)
+        elif kind == "follow":
+            if details[0] not in self.runners:
+                raise UsageError("a rank has run out of batches, and this model is not in the list of `Join`")
+            details = (self.runners.index(details[0]), *details[1:])
         elif kind == "operator":
             template, tensors = split(details[1])
             details = details[0], template, list(map(name, tensors))
-        holdings = [(name(p), None if p.grad is None else name(p.grad)) for p in self._parameters]
+        holdings = [(name(p), name(p.grad) if _has_shared_gradient(p) else None) for p in self._parameters]
         return _Order(kind, details, holdings, set(self._numbers.values()), self._next_result)
 
     def _write_call(self, runner: Runner, module: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -213,6 +223,9 @@ class Joining(JoinHook):
         if order.kind == "operator":
             name, template, names = order.details
             return functools.partial(self._operate, name, template, list(map(find, names)), order.next_result)
+        if order.kind == "follow":
+            assert (follow := self.runners[order.details[0]].follow) is not None
+            return functools.partial(follow, *order.details[1:])
         if order.kind == "end":
             return functools.partial(self._catch_up, order.details)
         if order.kind == "step":
@@ -248,6 +261,12 @@ class Joining(JoinHook):
         with torch.set_grad_enabled(grad), torch.autocast(self._world.device.type, dtype, casts):
             outputs = split(runner.call(modules[position], *arguments))[1]
         self._outputs.update(((x.grad_fn.number, x.output_nr), x) for x in outputs if x.grad_fn)  # type: ignore[attr-defined]
+
+
+def _has_shared_gradient(parameter: Any) -> bool:
+    """Under DistributedDataParallel, a plain gradient is a rank's own."""
+    is_own = getattr(parameter, "on_gradient", None) and not isinstance(parameter.grad, Spread)
+    return parameter.grad is not None and not is_own
 
 
 def _settings(optimizer: Any) -> Settings:

@@ -15,6 +15,8 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
+from autopar.distributed.deputy import Errand
+from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
 from autopar.frontend.hints import CallHints
@@ -25,6 +27,7 @@ from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
 from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
+from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
@@ -40,9 +43,11 @@ from autopar.runtime.offload import tier_for
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.gathering import random_states, run_gathered
+from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
+from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.views import Copies, alias, guard_alias
 
 log = logging.getLogger("autopar")
@@ -62,6 +67,11 @@ class _Entry:
 
 class Runner:
     """For each call: agree with the other ranks, find or compile the program, lay the parameters out, and run it."""
+
+    exchange: Exchange | None = None
+    """Set if the programs are one rank's own, and take their parameters from there."""
+    follow: Callable[..., None] | None = None
+    """Under `Join`: does the part of a rank that has no batches left, in what a wrapper of the model has ordered."""
 
     def __init__(self, model: nn.Module, compiler: Compiler, is_trained: bool = True) -> None:
         self.model, self.compiler = model, compiler
@@ -112,12 +122,14 @@ class Runner:
         """Run the `forward` of the model, or of one of its submodules, as a compiled program."""
         if self.is_bypassed:
             return module.forward(*args, **kwargs)
+        if (self.options.inference or not torch.is_grad_enabled()) and self.is_alone("calling the model"):
+            return self.by_itself(module.forward, *args, **kwargs)
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             try:
                 arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
                 variant, outputs, host = self._attempt(arguments, request)
             except Uncompilable as error:
-                if obstacle := uncompiled.obstacle(self.options, self.world):
+                if obstacle := self._obstacle():
                     if isinstance(error, RaisesLate) and (own := error.__cause__):
                         own.add_note(
                             f"What the model did before this is undone, as it cannot run uncompiled: {obstacle}."
@@ -160,6 +172,28 @@ class Runner:
                 arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
         return result
 
+    def is_alone(self, what: str) -> bool:
+        """Whether this rank does something without gradients that the others do not, or with other weights."""
+        group = self.world.control_group
+        if group is None or group.mirror or not self._is_trained:
+            return False
+        weights = [x.share for x in self.model.parameters() if isinstance(x, Spread)]
+        # With its own rows a rank gets another loss alone, so only proof that the others are absent will do.
+        errand, line = (Errand.STEP, 0) if self.world.has_own_rows else (Errand.EVALUATE, line_number())
+        key = hash((line, *[share.identity.history for share in weights]))
+        return meet(self.world, f"{what} without gradients", errand, key) is None
+
+    def by_itself(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run one of the model's methods in plain PyTorch, on a rank that is alone."""
+        device, was_bypassed = device_of(self.model), self.is_bypassed
+        args, kwargs = map_tensors((args, kwargs), lambda x: x.to(device))
+        self.is_bypassed = True
+        try:
+            with uncompiled.in_precision(self.options, device):
+                return method(*args, **kwargs)
+        finally:
+            self.is_bypassed = was_bypassed
+
     def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:
         """A call in a loop that treats the model alike each time. If the last `calls` found it untouched, so is it now.
 
@@ -198,7 +232,7 @@ class Runner:
         return self._entries[id(module)]
 
     def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a method that cannot be a graph, such as `generate`, in plain PyTorch and without gradients."""
+        """On all ranks: call a method that cannot be a graph, such as `generate`, in plain PyTorch."""
         self._follow_parameters()
         args, kwargs = map_tensors((args, kwargs), self._on_device)
         if self.world.process_group is None:
@@ -229,6 +263,7 @@ class Runner:
     def adopt(self) -> None:
         """Take in parameters that the script has added. The ranks must have synced."""
         self._follow_parameters()
+        self.store.check_agreed()
         self.store.adopt(State(self.model))
         self._adopted = None
 
@@ -243,6 +278,10 @@ class Runner:
         if self.program is None:
             self.compiler.planner.resumed = plan
             self.store.spread()
+
+    def _obstacle(self) -> str | None:
+        """Why a call cannot run uncompiled."""
+        return uncompiled.obstacle(self.options, self.world)
 
     def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
         if cause not in self._warned and self.world.is_first:
@@ -259,7 +298,7 @@ class Runner:
         self._follow_parameters()
         with self._agreement.or_fail():
             arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self._state.holds)
-            uncompiled.check_call(arguments.tensors, self.world.size > 1 or self.store.offloads)
+            uncompiled.check_call(arguments.tensors, self.store.wraps)
         if any(isinstance(x, SplitTensor) for x in arguments.tensors):
             arguments = replace(
                 arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
@@ -307,7 +346,7 @@ class Runner:
         shared = [
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
         ]
-        drawn, steps, self.store.steps = seed or _draw_seed(variant), self.store.steps, 0
+        drawn, steps = seed or _draw_seed(variant), self.store.take_steps()
         agreed, seed = self._agreement.have_same_program(
             variant.serial if variant else 0, request.checksum, shared, drawn, steps, self._state
         )
@@ -330,10 +369,11 @@ class Runner:
             self._copies.check(traced.ports([*self._state.tensors, *arguments.tensors]))
 
     def _lay_out(self, program: Program) -> None:
+        self.store.check_agreed()
         if program.offloaded_state and not self.store.offloads:
             self.store.offloads, self._adopted = True, None
         if self._adopted is not self._state:
-            uncompiled.check_parameters(self._state, self.world.size > 1 or self.store.offloads)
+            uncompiled.check_parameters(self._state, self.store.wraps)
             if self.store.adopt(self._state):
                 self._variants.refresh()
             self._adopted, self.program = self._state, None
@@ -342,8 +382,10 @@ class Runner:
             places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
             self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
             malloc.plug_holes()
+            if ledger := self.store.ledger:
+                ledger.room = _spare_between_steps(program.plan)
         self.program = program
-        self.store.refresh_sources()
+        self.store.begin_call()
 
     def _run(
         self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
@@ -377,7 +419,7 @@ class Runner:
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
-        how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied)
+        how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied, self.exchange)
         outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
@@ -413,7 +455,7 @@ class Runner:
         tensors = [*self._state.tensors, *arguments.tensors]
         changing = {variant.traced.used[port] for port in variant.program.updates}
         inputs = {i: tensors[i].detach().clone() if i in changing else tensors[i] for i in found.places}
-        obstacle = uncompiled.obstacle(self.options, world)
+        obstacle = self._obstacle()
         return Probe(found, inputs, host, world.device, obstacle, variant.traced.graph, seeds)
 
     def _staying_split(self, variant: Variant) -> set[int]:
@@ -472,6 +514,12 @@ def _rows(variant: Variant, local: LocalBatch | None) -> LocalBatch | boundary.R
     if local:
         return replace(local, stays=bool(variant.counts))
     return boundary.Rows(variant.counts) if variant.counts else None
+
+
+def _spare_between_steps(plan: PlanData) -> int:
+    """Half of what the cap has left beside the state. The other half is for a call's activations."""
+    parameters, optimizer = (plan.predicted.memory.get(kind, 0) for kind in ("parameters", "optimizer"))
+    return (plan.predicted.memory_cap - 2 * parameters - optimizer) // 2  # the gradients may still be there
 
 
 def _syncs(model: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar._torch.compiled import without_dynamo
 from autopar.distributed.world import World
 from autopar.errors import RaisesLate, Uncompilable
 from autopar.frontend import surface
@@ -97,7 +98,15 @@ def as_compiled(options: Options, world: World) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if world.size > 1:
             stack.enter_context(drawing_alike(world, Chance.now(world.device)))
+        stack.enter_context(in_precision(options, world.device))
+        yield
+
+
+@contextlib.contextmanager
+def in_precision(options: Options, device: torch.device) -> Iterator[None]:
+    """The precision and grad mode that a program would have."""
+    with without_dynamo(), contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled() and not options.inference))
         if options.precision:
-            stack.enter_context(torch.autocast(world.device.type, torch.bfloat16))
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
         yield

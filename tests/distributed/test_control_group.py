@@ -14,7 +14,7 @@ from torch.distributed.algorithms import Join
 import autopar
 from autopar import _torch
 from autopar.compiler.planning import Planner
-from autopar.distributed import control_group
+from autopar.distributed import control_group, deputy
 from autopar.distributed.world import backend_for
 from tests.models import Lambda, Stack
 from tests.parity import assert_same_step, pair, whole
@@ -41,16 +41,12 @@ def skips_a_step(model, _):
 
 ELSEWHERE = {
     skips_backward: r"rank 0 is running backward at .*test_control_group.py:\d+; rank 1 is calling the model at",
-    skips_a_step: "how often they stepped",
+    skips_a_step: "rank 0 is stepping an optimizer",
 }
 
 
 def saves_alone(model, folder):
     model(X) if dist.get_rank() else autopar.save(folder, model)
-
-
-def logs_alone(model, _):
-    model(X) if dist.get_rank() else model.blocks[0].up.weight.norm()
 
 
 def other_mesh(*_):
@@ -70,7 +66,6 @@ def drifts(*_):
 
 ELSEWHERE |= {
     saves_alone: "rank 0 is saving a checkpoint",
-    logs_alone: "rank 0 is running aten.linalg_vector_norm",
     other_mesh: "rank 1 is joining the cpu mesh 1x2",
     unseeded: "tensor table differs between ranks 0 and 1",
     drifts: "tensor table differs between ranks 0 and 1",
@@ -89,7 +84,9 @@ def test_ranks_that_do_different_things_are_told_and_can_go_on(two, fault, tmp_p
     two.run(told_at_once, fault, tmp_path)
 
 
+@mock.patch.object(deputy.Deputy, "call_others", mock.Mock())
 def validates_alone():
+    """As with a backend that does not count its collectives, so that nothing shows the other rank to be elsewhere."""
     model, _ = started(timeout=4)
     if dist.get_rank():
         with pytest.raises(RuntimeError):

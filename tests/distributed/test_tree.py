@@ -33,7 +33,7 @@ def on_threads(size, work):
             return error
 
     with mock.patch.object(dist, "get_rank", side_effect=ranks):
-        groups = [ControlGroup(ranks, store, 60) for _ in ranks]
+        groups = [ControlGroup(ranks, store, 60, is_scripts=False) for _ in ranks]
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, groups))
 

@@ -19,6 +19,7 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import surface
 from autopar.frontend.callers import MODEL, Function
+from autopar.frontend.collectives import refusing_collectives
 from autopar.frontend.hints import Answer, Escape, Reason
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.python_state.state import State
@@ -121,6 +122,7 @@ class Invocation:
             before, watch = _contents(everything), Watch()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(state.swapped(own))
+                stack.enter_context(refusing_collectives())
                 for (container, key), value in zip(self.pending, values, strict=True):
                     stack.enter_context(_assigned(container, key, value))
                 for index, table in enumerate(self.tables):

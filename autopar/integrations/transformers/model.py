@@ -11,11 +11,13 @@ from typing import Any
 from torch import nn
 
 from autopar.compiler.settings import Settings
+from autopar.distributed.deputy import Errand
 from autopar.errors import UsageError
 from autopar.ir.hardware import Hardware
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime.module import Integration
+from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner
 from autopar.runtime.whole import whole, whole_parameters
@@ -42,7 +44,7 @@ def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
 def _methods(runner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
     methods: dict[str, Any] = {}
     if callable(generate := getattr(runner.model, "generate", None)):
-        planned = functools.wraps(generate)(functools.partial(_generation(runner), generate))
+        planned = functools.wraps(generate)(functools.partial(_generate, runner, _generation(runner), generate))
         methods["generate"] = _Generate(planned, forward)
     if callable(getattr(runner.model, "save_pretrained", None)):
         methods["save_pretrained"] = _save_pretrained
@@ -87,11 +89,20 @@ def _generation(runner: Runner) -> Callable[..., Any]:
     return Generation(runner, model)
 
 
+def _generate(
+    runner: Runner, together: Callable[..., Any], generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if runner.is_alone("generating"):
+        return runner.by_itself(generate, *args, **kwargs | ({"synced_gpus": False} if "synced_gpus" in kwargs else {}))
+    return together(generate, *args, **kwargs)
+
+
 def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
-    """Every rank calls it, and the first writes the files. A rank may call it alone with a whole `state_dict`."""
+    """If every rank calls it, the first writes the files. A rank that calls it alone writes them itself."""
     runner: Runner = self._autopar_runner
     model: Any = runner.model
-    if runner.is_bypassed or (state_dict and not any(isinstance(x, Spread) for x in state_dict.values())):
+    is_whole = runner.is_bypassed or (state_dict and not any(isinstance(x, Spread) for x in state_dict.values()))
+    if is_whole or meet(runner.world, "saving the model", Errand.STEP, 0) is None:
         return model.save_pretrained(*args, **kwargs | ({"state_dict": state_dict} if state_dict else {}))
     if state_dict:
         kwargs["state_dict"] = whole(state_dict, runner.world, runner.world.is_first)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -69,6 +69,12 @@ class Tier(ABC):
     @abstractmethod
     def stash(self, tensor: Tensor) -> Callable[[], Slab]:
         """Starts the copy off the device. The tensor must not change until the result has waited for it."""
+
+    def fetch_each(self, slabs: Sequence[Slab]) -> list[Callable[[], Tensor]]:
+        return list(map(self.fetch, slabs))
+
+    def stash_each(self, tensors: Sequence[Tensor], _ports: Sequence[Sequence[int]]) -> list[Callable[[], Slab]]:
+        return list(map(self.stash, tensors))
 
 
 def pieces(count: int) -> Iterator[tuple[int, int]]:

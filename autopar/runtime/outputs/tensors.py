@@ -21,7 +21,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.codegen.collectives import converted
-from autopar.distributed.control_group import READING
+from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
@@ -32,8 +32,9 @@ from autopar.passes.rewrites import REWRITES
 from autopar.runtime import boundary
 from autopar.runtime.checksums import checksum_of
 from autopar.runtime.gatherable import Gatherable
-from autopar.runtime.outputs.deferred_gather import DeferredGathers, Output
+from autopar.runtime.outputs.deferred_gather import READING, DeferredGathers, Output
 from autopar.runtime.outputs.parts import Local, Operation
+from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.operators import Kind, facts_of
 from autopar.runtime.tangents import own_rows
 
@@ -133,7 +134,7 @@ def _whole(x: Tensor) -> Tensor:
         return x
     if not isinstance(x._state, Tensor):
         if waiting := [output for output in x._state[1].outputs if output.whole is None]:
-            waiting[0].world.sync(READING, 0)
+            DeferredGathers.of(waiting[0].world).make_whole(waiting[0].world)
         with _torch.without_autocast():
             for each in list(SplitTensor._living.values()):
                 if not isinstance(each._state, Tensor) and all(o.whole is not None for o in each._state[1].outputs):
@@ -224,7 +225,7 @@ def _by_rule(operation: Operation, call: Any, returns: Sequence[Tensor], world: 
         x._has_aliases = is_view
         if is_split and (is_view or like.nbytes > small):
             return x
-        if _split_state(x) and not world.sync(READING, 1 + recipe.checksum)[0].differs and _split_state(x):
+        if _split_state(x) and meet(world, READING, Errand.READ, 1 + recipe.checksum) is not None and _split_state(x):
             whole = converted(local.part, tuple(like.shape), local.layout, replicated(world.mesh), world.place)
             return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=whole.device).copy_(whole)
         return _whole(x)

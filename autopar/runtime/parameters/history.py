@@ -1,39 +1,138 @@
-"""Telling whether the ranks have done the same to a sharded tensor, though elementwise work needs no sync.
+"""Naming what a sharded tensor holds, so that ranks can tell whether they mean the same without comparing values.
 
-Each share has a checksum of the operators, numbers and tensors that led to it. The ranks compare those when they gather
-the tensor, and the parameters' when they call the model. It is a hash of numbers, which is the same in every process.
+Elementwise work needs no sync, so one rank may do some that the others do not. Each result therefore gets an
+`Identity`, made of hashes of numbers, which are the same in every process, and a recipe, from which that rank can work
+out the others' parts.
 """
 
+import functools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from autopar.distributed.world import World
+import torch
+from torch import Tensor
+
+from autopar import _torch
 from autopar.errors import UsageError
-from autopar.runtime.parameters.shards import Share
+from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.runtime.parameters.operators import Facts, column_of
+from autopar.runtime.parameters.shards import Identity, Part, Share
 
-ADVICE = (
-    "Each rank holds a part of it, so all must make the same changes. An optimizer that shares the parameters out"
-    " among the ranks is not needed, as they are sharded already."
-)
+aten = torch.ops.aten
 
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.copy_.default, aten._foreach_copy_.default)
 
-def history_after(tag: int, arguments: Iterable[Any], read: Iterable[Share]) -> int:
-    """Of the results of the operator with this `tag`. A NaN is left out, as its hash is its address."""
-    numbers = [x for x in arguments if type(x) in (int, float) and x == x]
-    return hash((tag, *numbers, *[share.history for share in read]))
+ShareOf = Callable[[Tensor], Share | None]
 
 
-def sync_over(world: World, doing: str, shares: Sequence[Share], read: Iterable[Share], *numbers: int) -> list[Any]:
-    """Sync before a collective on `shares`, and raise if the ranks differ in which those are, or in what is `read`.
+class History:
+    """Gives identities to one rank's shares."""
 
-    Returns what every rank has for each of the `numbers`.
-    """
-    what = shares[0].form.describe()
-    if len(shares) > 1:
-        what += f" and {len(shares) - 1} more"
-    names = zlib.crc32(" ".join(share.form.name for share in shares).encode())
-    checksums, *others = world.sync(f"{doing} {what}", history_after(names, (), read), *numbers)
-    if checksums.differs:
-        raise UsageError(f"the ranks have not done the same to {what}, and are now {doing} it. {ADVICE}")
-    return others
+    def __init__(self) -> None:
+        self.journal = 0
+        """A checksum of all that has been done since `restart`, or 0 if that is nothing."""
+        self._start = 0
+        self._occurrences: Counter[int] = Counter()
+
+    def restart(self, number: int) -> None:
+        """Begin anew, with a `number` that is the same on all ranks, once they have the same tensors."""
+        self.journal, self._start = 0, number
+        self._occurrences.clear()
+
+    def stamp(self, *numbers: int) -> int:
+        """A new number, which another rank gets when it passes these `numbers` for the same time."""
+        self._occurrences[key := hash(numbers)] += 1
+        self.journal = hash((self.journal, stamp := hash((self._start, key, self._occurrences[key])))) or 1
+        return stamp
+
+    def checksum(self, facts: Facts, args: Any, kwargs: Any, read: Sequence[Share]) -> int:
+        """Of an operator, its numbers and the shares that it reads."""
+        flat = (x for item in (*args, *kwargs.values()) for x in (item if isinstance(item, list) else (item,)))
+        numbers = repr([x for x in flat if not isinstance(x, Tensor | torch.device)])
+        return hash((facts.tag, zlib.crc32(numbers.encode()), *[share.identity.history for share in read]))
+
+    def of_elementwise(
+        self, call: "Call", tensors: Sequence[Tensor], targets: Sequence[Tensor], line: int | None
+    ) -> list[Identity]:
+        """The identities of what an operator has just written or made. Without a `line`, they get no recipes."""
+        facts, shares = call.facts, list(map(call.share_of, tensors))
+        operands = shares[len(targets) :] if facts.overwrites else shares
+        read = [share for share in operands if share]
+        history = self.checksum(facts, call.args, call.kwargs, read)
+        stamp = self.stamp(line or 0, history, *[share.identity.birth for share in shares if share])
+        if len(read) < len(operands) or facts.is_factory:  # a plain number is not compared: it may lie on a GPU
+            history = stamp
+        recipe = None if line is None else _Recipe.of(call)
+        are_copies = call.op in _COPIES and len(read) == len(targets)
+        identities = []
+        for index, x in enumerate(targets):
+            is_copy = are_copies and read[index].held.dtype == x.dtype
+            own = call.share_of(x) if facts.written else None
+            derived = functools.partial(recipe.run, index) if recipe else None
+            identities.append(
+                Identity(
+                    (own and own.identity.birth) or hash((stamp, index)),
+                    read[index].identity.history if is_copy else hash((history, index)),
+                    read[index].identity.same if is_copy else derived,
+                )
+            )
+        return identities
+
+
+@dataclass(frozen=True)
+class Call:
+    """An elementwise operator on sharded tensors of one form, and plain numbers."""
+
+    op: Any
+    facts: Facts
+    args: Any
+    kwargs: Any
+    share_of: ShareOf
+
+
+@dataclass(frozen=True)
+class _Plain:
+    tensor: Tensor
+    version: int
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """A call, with identities in place of its sharded tensors. It keeps none of their memory."""
+
+    op: Any
+    facts: Facts
+    args: Any
+    kwargs: Any
+
+    @staticmethod
+    def of(call: Call) -> "_Recipe | None":
+        def stand_in(x: Tensor) -> Any:
+            return share.identity if (share := call.share_of(x)) else _Plain(x.detach(), _torch.version(x))
+
+        if len(call.facts.written) > 1:
+            return None
+        return _Recipe(call.op, call.facts, *map_tensors((call.args, call.kwargs), stand_in))
+
+    def run(self, index: int, part: Part) -> Tensor:
+        """Another rank's part of the result at this index. It is worked out on the CPU."""
+
+        def operand(item: Any) -> Any:
+            if isinstance(item, list):
+                return list(map(operand, item))
+            if isinstance(item, _Plain):
+                if _torch.version(item.tensor) != item.version:
+                    raise UsageError("a number that this rank alone has applied to a sharded tensor has changed since")
+                return item.tensor.cpu()
+            return part(item) if isinstance(item, Identity) else item
+
+        args = [operand(column_of(x, index) if self.facts.is_foreach else x) for x in self.args]
+        kwargs = {name: operand(x) for name, x in self.kwargs.items() if name not in ("device", "non_blocking")}
+        results = self.op(*args, **kwargs)
+        results = kwargs.get("out", args[0]) if self.facts.written else results
+        if isinstance(results, Tensor):
+            return results
+        return results[0 if self.facts.is_foreach else index]  # type: ignore[no-any-return]

@@ -35,6 +35,8 @@ class Facts:
     is_random: bool
     overwrites: bool
     """Whether it sets all of its first argument without reading it."""
+    is_factory: bool
+    """Whether it takes only the shape of its tensor, as `zeros_like` does."""
     tag: int
     """A checksum of its name."""
 
@@ -62,7 +64,14 @@ def facts_of(op: Any) -> Facts:
     is_foreach = name.startswith(("_foreach", "_amp_foreach")) or (name.startswith("_fused") and name in _ELEMENTWISE)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     kind, overwrites = Kind.OTHER if is_random else _kind(op, name), name in _OVERWRITING and bool(written)
-    return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, zlib.crc32(str(op).encode()))
+    is_factory, tag = name.endswith("_like"), zlib.crc32(str(op).encode())
+    return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, is_factory, tag)
+
+
+def column_of(argument: Any, index: int) -> Any:
+    """Of a foreach operator's argument, what applies to the tensors at one index."""
+    is_list = isinstance(argument, list) or (isinstance(argument, torch.Tensor) and argument.ndim == 1 < len(argument))
+    return argument[index : index + 1] if is_list else argument
 
 
 def _kind(op: Any, name: str) -> Kind:

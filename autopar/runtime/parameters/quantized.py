@@ -33,7 +33,9 @@ class Quantized(Spread):
     @property
     def packed(self) -> Sharded:
         """It shares this one's memory, until either moves."""
-        return Sharded(replace(self.share, codec=None))
+        share = replace(self.share, codec=None)
+        share.identity = self.share.identity
+        return Sharded(share)
 
     @property
     def _local_tensor(self) -> Tensor:
@@ -60,7 +62,9 @@ class Quantized(Spread):
             self.copy_(new)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = Quantized(replace(self.packed.clone().share, codec=self.codec))  # type: ignore[attr-defined]
+        share = self.packed.clone().share  # type: ignore[attr-defined]
+        share.codec = self.codec
+        twin = Quantized(share)
         return nn.Parameter(twin, False) if isinstance(self, nn.Parameter) else twin
 
     def __create_write_items__(self, *_: Any) -> NoReturn:

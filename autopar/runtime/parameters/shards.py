@@ -3,8 +3,9 @@
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,12 +21,32 @@ from autopar.errors import UsageError
 from autopar.frontend.quantization import Codec
 from autopar.ir.decisions import Compression
 from autopar.ir.layout import Layout, OnStage, P, Partial, R, Shape, Shard, replicated, stored, with_placement
+from autopar.ir.mesh import stride_of
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.sources import Source
 
 TOGETHER = 8
 """How many partial sums are reduced at a time. Each makes a copy."""
 MERGED = "merged"
+
+
+Part = Callable[["Identity"], Tensor]
+"""Gives a copy of one rank's part of a tensor."""
+
+
+class Identity(NamedTuple):
+    """What a share holds, in terms that are the same on every rank that has done the same. See history.py."""
+
+    birth: int
+    """Which tensor it is, or 0 if that is not known."""
+    history: int
+    """What has led to its values. A copy has its source's."""
+    recipe: Callable[[Part], Tensor] | None = None
+    """Works out another rank's part from those of the tensors that it was made from."""
+
+    def same(self, part: Part) -> Tensor:
+        """The recipe of a copy."""
+        return part(self)
 
 
 @dataclass(frozen=True)
@@ -93,6 +114,24 @@ class Form:
         mesh, layout = self.world.mesh, self.on_every_stage.layout
         return converted(whole, self.shape, replicated(mesh), layout, self.world.place).contiguous()
 
+    def joined(self, part: Callable[[int], Tensor], axis: int = 0, rank: int = 0) -> Tensor:
+        """The whole, from the `part` of each rank that is needed. Outer axes have the leading digits."""
+        mesh = self.world.mesh
+        if axis == len(mesh):
+            return part(rank)
+
+        def inner(index: int) -> Tensor:
+            return self.joined(part, axis + 1, rank + index * stride_of(mesh, axis))
+
+        match self.layout[axis]:
+            case Shard(dim):
+                return torch.cat(list(map(inner, range(mesh[axis]))), dim)
+            case Partial():
+                return functools.reduce(torch.add, map(inner, range(mesh[axis])))
+            case OnStage(stage):
+                return inner(stage)
+        return inner(self.world.place.coordinate[axis])
+
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Share:
@@ -109,8 +148,13 @@ class Share:
     is_parameter: bool = field(default=False, init=False)
     source: Source | None = field(default=None, init=False)
     """The plain memory that a plain parameter would have."""
-    history: int = field(default=0, init=False)
-    """See history.py."""
+    identity: Identity = field(default=Identity(0, 0), init=False)
+    is_disputed: bool = field(default=False, init=False)
+    """Whether it is a parameter's, and each rank holds a whole of its own because those differ."""
+    former: Identity | None = field(default=None, init=False)
+    """What it was, if it has been another tensor's since the ranks last settled, and has not changed."""
+    ready: Any = field(default=None, init=False)
+    """On a GPU, an event after which `held` has its values."""
     loss: Tensor | str | None = field(default=None, init=False)
     """What the last write did to ranks that brought other values: `MERGED` them, or if this is true, dropped them."""
     packed_tensors: "weakref.WeakValueDictionary[int, Tensor] | None" = field(default=None, init=False)
@@ -151,7 +195,10 @@ class Share:
 
     def whole(self) -> Tensor:
         """A collective, unless every rank holds it all. It is then the local tensor itself, if that is not packed."""
-        return self.codec.decode(self._gathered()) if self.codec else self._gathered()
+        return self.unpacked(self._gathered())
+
+    def unpacked(self, whole: Tensor) -> Tensor:
+        return self.codec.decode(whole) if self.codec else whole
 
     def fill(self, whole: Tensor) -> None:
         self.local.copy_(self.form.cut(self.codec.encode(whole) if self.codec else whole))
@@ -198,6 +245,17 @@ class Share:
             )
 
 
+def wholes_of(shares: Sequence[Share]) -> list[Tensor]:
+    """All of each share, packed if it is. A collective, in which they travel together unless they lie on stages."""
+    world = shares[0].form.world
+    with _torch.clean_slate(), world.guarding():
+        if any(x.form.stage is not None or x.form.world.mesh != world.mesh for x in shares):
+            return [x._gathered() for x in shares]
+        wanted = [(x.local.to(world.device), x.form.shape, x.form.layout, replicated(world.mesh), None) for x in shares]
+        wholes = converted_together(wanted, world.place)
+        return [whole.to(x.device).contiguous() for x, whole in zip(shares, wholes, strict=True)]
+
+
 def finish_sums(shares: Sequence[Share], compression: Compression | None = None) -> None:
     """All-reduce the partial sums that gradient accumulation leaves, in place."""
     for group in (shares[start : start + TOGETHER] for start in range(0, len(shares), TOGETHER)):
@@ -223,11 +281,16 @@ def spread(shape: Sequence[int], world: World) -> Layout:
 def from_first(tensor: Tensor, world: World) -> Tensor:
     """Overwrite a tensor with the first rank's values. Returns it."""
     dense = tensor.to(world.device).contiguous()
-    for axis in range(len(world.mesh)):
-        _broadcast(dense, world, axis, 0)
+    from_rank(dense, world, 0)
     if dense is not tensor and not torch.equal(tensor, dense := dense.to(tensor.device)):
         tensor.copy_(dense)
     return tensor
+
+
+def from_rank(dense: Tensor, world: World, rank: int) -> None:
+    """Overwrite a contiguous tensor on the world's device with one rank's values."""
+    for axis, size in enumerate(world.mesh):
+        _broadcast(dense, world, axis, rank // stride_of(world.mesh, axis) % size)
 
 
 def merged(tensor: Tensor, is_written: Tensor, world: World) -> Tensor:

@@ -17,7 +17,8 @@ class Source:
 
     def __init__(self, x: Tensor | None) -> None:
         self._storage = None if x is None else weakref.ref(x.untyped_storage())
-        self._calls, self._history = 0, 0
+        self._calls = 0
+        self._history: int | None = None
         self.is_stale = False
         """Whether the parameter may have changed since the last `refresh`."""
         if x is not None:
@@ -28,9 +29,9 @@ class Source:
         return self._tensor() is not None
 
     def see_call(self, name: str, history: int) -> None:
-        """Note the parameter's history, which starts again at each call. Calls 1, 2, 4 and so on `check` too."""
-        self.is_stale |= history != self._history
-        self._calls, self._history = self._calls + 1, 0
+        """Note the parameter's history. Calls 1, 2, 4 and so on `check` too."""
+        self.is_stale |= self._history not in (None, history)
+        self._calls, self._history = self._calls + 1, history
         if self._calls.bit_count() == 1:
             self.check(name)
 

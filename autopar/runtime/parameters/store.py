@@ -5,7 +5,7 @@ import functools
 import operator
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters import shards
 from autopar.runtime.parameters.aliases import aliases_in, follow, followers_of
+from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
@@ -34,7 +35,12 @@ Residence = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
 
 _TIE_EARLY = "Tie them before `compile`, or register the same `nn.Parameter` in both places."
-_HISTORY = operator.attrgetter("history")
+_UNEQUAL_RATES = "the ranks differ in their learning rates. Each holds a part of the weights, so all must step alike."
+_UNEQUAL_GRADIENTS = (
+    "the ranks have not done the same to the gradients, or their optimizers have different parameters. Each rank holds"
+    " a part of every weight, so all must step alike. An optimizer that shares the parameters out among the ranks is"
+    " not needed, as they are sharded already."
+)
 
 
 class ParameterStore:
@@ -48,6 +54,8 @@ class ParameterStore:
         self.offloads = False
         """Once it does, the parameters are `Sharded` on one rank too."""
         self.world, self._fuses = world, fuses
+        self.on_step: Callable[[Sequence[Tensor]], None] | None = None
+        """Gets an optimizer's parameters before it steps."""
         self._steps = 0
         self._parameters: dict[int, Tensor] = {}
         """By id."""
@@ -71,30 +79,39 @@ class ParameterStore:
         return sorted(self._optimizers, key=lambda o: (type(o).__name__, [position.get(id(p), -1) for p in _held(o)]))
 
     @property
-    def steps(self) -> int:
-        """A checksum of the optimizers' steps and of other changes to the parameters, for the ranks to compare.
+    def ledger(self) -> Ledger | None:
+        return Ledger.of(self.world)
 
-        Each call sets it to 0, which starts it again.
-        """
-        return hash((self._steps, *map(_HISTORY, self._shares()))) % 2**32
+    def take_steps(self) -> int:
+        """A checksum of the optimizers' steps since this was last asked, for the ranks to compare."""
+        steps, self._steps = self._steps, 0
+        return steps
 
-    @steps.setter
-    def steps(self, steps: int) -> None:
-        self._steps = steps
+    def check_agreed(self) -> None:
+        """After a sync: raise on all ranks if some have changed a parameter by themselves, and not put it back."""
+        if ledger := self.ledger:
+            ledger.check_parameters(self._shares())
+
+    def begin_call(self) -> None:
+        """After the sync with which a call of the model begins."""
         for share in self._shares():
-            history, share.history, share.loss = share.history, steps, None
+            share.loss = None
             if share.source:
-                share.source.see_call(share.form.name, history)
+                share.source.see_call(share.form.name, share.identity.history)
+        self.refresh_sources()
+        if ledger := self.ledger:
+            ledger.end_step()  # if one has raised, or has called the model
 
     def _shares(self) -> list[Share]:
-        return [x.share for x in self._parameters.values() if isinstance(x, Spread)] if self._wraps else []
+        return [x.share for x in self._parameters.values() if isinstance(x, Spread)] if self.wraps else []
 
     @property
     def has_offloaded_parameters(self) -> bool:
         return any(isinstance(x, Spread) and x.share.is_offloaded for x in self._parameters.values())
 
     @property
-    def _wraps(self) -> bool:
+    def wraps(self) -> bool:
+        """Whether the parameters are `Spread` tensors."""
         return self.offloads or self.world.device_mesh is not None
 
     def adopt(self, state: State, buffers: bool = False) -> bool:
@@ -105,7 +122,7 @@ class ParameterStore:
         world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
         self._check(own, state.names)
-        plain = [index for index, x in enumerate(own) if self._wraps and not isinstance(x, Spread)]
+        plain = [index for index, x in enumerate(own) if self.wraps and not isinstance(x, Spread)]
         aliases = aliases_in(state) if plain else {}
         followers = followers_of({i: own[i] for i in plain if i not in aliases and own[i].requires_grad}, state)
         with _torch.clean_slate():
@@ -129,15 +146,20 @@ class ParameterStore:
         for name, parameter in zip(state.names, self._parameters.values(), strict=False):
             if isinstance(parameter, Spread) and not parameter.share.form.name:
                 parameter.share.form = replace(parameter.share.form, name=name)
-            if isinstance(parameter, Sharded):
+            if isinstance(parameter, Spread):
                 parameter.share.is_parameter = True
+            if isinstance(parameter, Sharded):
                 parameter.shard_gradients()
+        if (ledger := self.ledger) and (unnamed := [x for x in self._shares() if not x.identity.birth]):
+            ledger.name(unnamed)
+            ledger.parts.pin()
+            ledger.release_with(self)
         return bool(plain)
 
     def refresh_sources(self, has_stepped: bool = False) -> None:
         """Give the parameters' values to the plain memory that they would share. All ranks call it together."""
         shares = []
-        for x in self._parameters.values() if self._wraps else ():
+        for x in self._parameters.values() if self.wraps else ():
             source = x.share.source if isinstance(x, Spread) else None
             if source and (x.requires_grad if has_stepped else source.is_stale):
                 shares.append(x.share)  # type: ignore[attr-defined]
@@ -151,7 +173,7 @@ class ParameterStore:
                 for share, source in sources:
                     source.check(share.form.name)
             for share, source in sources:
-                source.refresh(share.whole(), share.history)
+                source.refresh(share.whole(), share.identity.history)
 
     def _agree_on_sources(self, shares: Sequence[Share]) -> None:
         """Afterwards a share has a source on all ranks if the script holds it on any, and otherwise on none."""
@@ -191,13 +213,15 @@ class ParameterStore:
         self._forms = self._read_forms()
         for optimizer in self.optimizers:
             self.attach(optimizer)
+        if ledger := self.ledger:
+            ledger.parts.add(ledger.parts.shares)
 
     def have_moved(self) -> bool:
         """Since `lay_out`, as by another compiled model that has the same parameters."""
         return not all(map(operator.is_, self._read_forms(), self._forms))
 
     def _read_forms(self) -> list[Form]:
-        return [x.share.form for x in self._parameters.values()] if self._wraps else []  # type: ignore[attr-defined]
+        return [x.share.form for x in self._parameters.values()] if self.wraps else []  # type: ignore[attr-defined]
 
     def change_device(self, world: World) -> None:
         """After `model.to(device)`, which moves the shards but leaves them on the old device's mesh."""
@@ -220,7 +244,7 @@ class ParameterStore:
             for index, held in enumerate(group["params"]):
                 if id(parameter := successors.current(held, self._parameters)) not in self._parameters:
                     continue
-                if optimizer not in self._quickened and (self._wraps or self._fuses):
+                if optimizer not in self._quickened and (self.wraps or self._fuses):
                     speed_up(optimizer, self._fuses, lambda: self.offloads)
                     self._quickened.add(optimizer)
                 self._optimizers[optimizer] = seen
@@ -235,21 +259,33 @@ class ParameterStore:
         return optimizer in self._optimizers
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self.attach(optimizer) or self.world.control_group is None:
+        """The ranks sync, so that none overwrites what another still reads."""
+        if not self.attach(optimizer) or (ledger := self.ledger) is None:
             return
         rates = [group.get("lr") for group in optimizer.param_groups]
         numbers = [rate for rate in rates if not isinstance(rate, Tensor)]
-        self._steps = zlib.crc32(repr(numbers).encode(), self._steps + 1)
-        for parameter in _held(optimizer):  # a quick step goes past the dispatch that would record it
-            if isinstance(parameter, Sharded) and isinstance(gradient := parameter.grad, Sharded):
-                parameter.share.history = hash((parameter.share.history, gradient.share.history))
         self._stepping.close()
+        if self.on_step:
+            self.on_step(_held(optimizer))
         order = ("step", self, optimizer)
         self._stepping.enter_context(self.world.mirrored("stepping an optimizer", lambda: order))
+        own = [x for x in _held(optimizer) if isinstance(x, Sharded) and id(x) in self._parameters]
+        pairs = [(x.share, gradient.share) for x in own if isinstance(gradient := x.grad, Sharded)]
+        if any(x.share.is_disputed or not x.share.form.is_whole for x in own):
+            is_joined = self.world.control_group and self.world.control_group.mirror
+            histories = 0 if is_joined else hash(tuple(x.identity.history for _, x in pairs))
+            rate, gradients = self.world.sync("stepping an optimizer", zlib.crc32(repr(numbers).encode()), histories)
+            if rate.differs or gradients.differs:
+                raise UsageError(_UNEQUAL_RATES if rate.differs else _UNEQUAL_GRADIENTS)
+            self.check_agreed()
+        self._steps = zlib.crc32(repr(numbers).encode(), self._steps + 1)
+        ledger.begin_step(pairs)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             self.refresh_sources(has_stepped=True)
+            if ledger := self.ledger:
+                ledger.end_step()
         self._stepping.close()
 
     def _align(self, state: dict[str, Any], parameter: Sharded) -> None:
@@ -258,7 +294,9 @@ class ParameterStore:
             if not isinstance(item, Tensor) or name == "step" or item.shape != parameter.shape:
                 continue
             if not isinstance(item, Sharded):
-                state[name] = shard(item, form) if item.ndim else item
+                if item.ndim:
+                    self.world.sync("laying out an optimizer's state")
+                    state[name] = shard(item, form)
             elif item.share.form != form:
                 self.world.sync("laying out an optimizer's state")
                 item.share.move(form)

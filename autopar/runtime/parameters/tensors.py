@@ -2,9 +2,11 @@
 
 Elementwise operators on like layouts run on each rank's part. Reductions of all elements exchange one number. A view
 remembers how it was taken. Everything else gathers its operands, runs whole, and gives a plain tensor; what it writes
-to is cut up again, and each element gets its value from the first rank that writes it.
+to is cut up again, and each element gets its value from the first rank that writes it. A rank may do any of this by
+itself, as ledger.py describes.
 """
 
+import contextlib
 import copy
 import functools
 import sys
@@ -19,8 +21,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar._torch import saving
 from autopar._torch.subclasses import can_swap, honour_dispatch, is_loading_state_dict, is_memory_shared
 from autopar.codegen.collectives import converted
+from autopar.distributed.deputy import Errand
+from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
@@ -28,9 +33,11 @@ from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
-from autopar.runtime.parameters.history import history_after, sync_over
-from autopar.runtime.parameters.operators import Facts, Kind, facts_of
+from autopar.runtime.parameters.history import Call
+from autopar.runtime.parameters.ledger import Ledger, key_for, meet
+from autopar.runtime.parameters.operators import Facts, Kind, column_of, facts_of
 from autopar.runtime.parameters.overwrites import Rereads
+from autopar.runtime.parameters.saving import NoStorage, teach_safetensors
 from autopar.runtime.parameters.shards import MERGED, Form, Share, finish_sums, merged, spread
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.streaming import in_pieces
@@ -52,7 +59,7 @@ class Spread(Gatherable):
         return _dispatch(op, args, kwargs or {})
 
     def full_tensor(self, **_: Any) -> Tensor:
-        """The whole tensor, on every rank. Gradients flow back through it."""
+        """The whole tensor. Gradients flow back through it."""
         return _Whole.apply(self)  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -62,8 +69,12 @@ class Spread(Gatherable):
         return array
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A file gets the whole tensor. It waits in the CPU's memory, as a pickler keeps all that it has seen."""
-        return self.plain("cpu").__reduce_ex__(protocol)
+        """A file gets the whole tensor, for the CPU. `torch.save` gathers each as it writes it, and others at once."""
+        if not (saving.is_saving(sys._getframe(1)) and saving.has_typed_storage(self.dtype)):
+            return self.plain("cpu").__reduce_ex__(protocol)
+        if isinstance(self, nn.Parameter):
+            return saving.saved_as_parameter(self.detach(), self.requires_grad)
+        return saving.saved_late(self, functools.partial(self.detach().plain, "cpu"))  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = self.detach().clone().requires_grad_(self.requires_grad)
@@ -76,11 +87,8 @@ class Spread(Gatherable):
         """Equal where plain tensors' would be, for code that looks for ties. It is too large to be an address."""
         return (id(self.share) << 64) + int(self.storage_offset()) * self.itemsize
 
-    def untyped_storage(self) -> NoReturn:
-        raise UsageError(
-            "this tensor is sharded over the ranks, and has no one block of memory to write to a file or share. Call"
-            " `.full_tensor()` on every rank first, or use the compiled model's `save_pretrained`."
-        )
+    def untyped_storage(self) -> Any:
+        return NoStorage(id(self.share) << 64, self.share.like().nbytes, self.device)
 
     storage = untyped_storage
 
@@ -107,6 +115,8 @@ class Sharded(Spread):
 
     __slotnames__: list[str] = []
     _shards_gradients = False
+    on_gradient: Callable[[], None] | None = None
+    """If set, it is called when a gradient arrives, and that stays this rank's own."""
     # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
     __tensor_flatten__ = __tensor_unflatten__ = Missing()  # type: ignore[assignment]
 
@@ -161,14 +171,15 @@ class Sharded(Spread):
                 new.share.source = Source(given)
                 if type(given) is Tensor and not (given.requires_grad or is_memory_shared(given)) and can_swap(given):
                     torch.utils.swap_tensors(given, View(new.share, (), new.share.like()))
-        elif new.share.form is not form and new.share.form != form:
-            _sync(world, "laying out", [new])
+        elif new.share.form != form and _meet(world, "laying out", Errand.WRITE, [new]):
             new.share.move(form)
         _torch.set_data(self, new)
         if self.share.tier:
             new.share.put(self.share.tier, self.share.is_offloaded)
         if isinstance(self, nn.Parameter):
             self.share.is_parameter, new.share.is_parameter = False, True
+        if (ledger := Ledger.of(world)) and new.share is not self.share:
+            ledger.hand_over(self.share, new.share)
         self.share = new.share
 
     def requires_grad_(self, mode: bool = True) -> "Sharded":
@@ -180,7 +191,15 @@ class Sharded(Spread):
         """From now on, whatever computes a gradient for this leaf, it arrives with the leaf's form."""
         if not self._shards_gradients:
             self._shards_gradients, own = True, weakref.ref(self)
-            _torch.prepend_hook(self, lambda grad: grad if grad is None else _placed(grad, own().share))  # type: ignore[union-attr]
+            _torch.prepend_hook(self, lambda grad: grad if grad is None else own()._arrived(grad))  # type: ignore[union-attr]
+
+    def _arrived(self, gradient: Tensor) -> Tensor:
+        if self.on_gradient:
+            self.on_gradient()
+            return gradient.full_tensor() if isinstance(gradient, Spread) else gradient
+        if isinstance(gradient := shard_gradient(gradient, self.share.form), Sharded) and self.share.tier:
+            gradient.share.put(self.share.tier, self.share.is_offloaded)
+        return gradient
 
 
 class Distributed(Sharded, DTensor):
@@ -223,6 +242,7 @@ def _check_assignment(target: Tensor, data: Tensor) -> None:
 def introduce(kind: type[Spread]) -> None:
     """Tell torch about a class before its first tensor is made. A process without any leaves torch as it is."""
     _torch.before_set_data(_check_assignment)
+    teach_safetensors(Spread)
     if issubclass(kind, Sharded):
         _torch.allow_foreach(kind)
     if issubclass(kind, DTensor):
@@ -230,19 +250,26 @@ def introduce(kind: type[Spread]) -> None:
 
 
 def shard(whole: Tensor, form: Form) -> Sharded:
-    """A copy of the first rank's `whole`."""
-    form.world.sync(f"writing to {form.describe()}")
+    """A copy of the first rank's `whole`. If this rank is alone, a copy of its own, which stays whole."""
+    ledger = Ledger.of(form.world)
     with torch.no_grad():
-        first, loss = unified(gathered(whole).detach().clone(), form.world)
+        whole = whole.full_tensor() if isinstance(whole, Spread | DTensor) else whole
+        own = whole.detach().clone(memory_format=torch.contiguous_format)
+        if meet(form.world, f"writing to {form.describe()}", Errand.WRITE, 0) is None:
+            assert ledger is not None
+            ledger.make_own(share := Share(own, form), own)
+            return Sharded(share)
+        first, loss = unified(own, form.world)
         share = Share(form.cut(first), form)
     share.loss = loss
+    return named(share)
+
+
+def named(share: Share) -> Sharded:
+    """The tensor of a share that all ranks have just made together."""
+    if ledger := Ledger.of(share.form.world):
+        ledger.name([share])
     return Sharded(share)
-
-
-def _placed(gradient: Tensor, like: Share) -> Tensor:
-    if isinstance(gradient := shard_gradient(gradient, like.form), Sharded) and like.tier:
-        gradient.share.put(like.tier, like.is_offloaded)
-    return gradient
 
 
 def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
@@ -256,7 +283,7 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
     share = (gathered(gradient).to_dense() / world.size).to(world.device)
     total = converted(share, form.shape, (P,) * len(world.mesh), form.on_every_stage.layout, world.place)
     total = form.cut(total) if form.is_elsewhere else total
-    return Sharded(Share(total.to(gradient.device).contiguous(), form))
+    return named(Share(total.to(gradient.device).contiguous(), form))
 
 
 def gathered(x: Tensor) -> Tensor:
@@ -274,9 +301,11 @@ def _viewed(whole: Tensor, like: Spread) -> Tensor:
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, x: Spread) -> Tensor:
-        if not x.share.form.is_whole:
-            _sync(x.share.form.world, "gathering", [x])
-        return gathered(x).detach()
+        if x.share.form.is_whole or (ledger := Ledger.of(x.share.form.world)) is None:
+            return gathered(x).detach()
+        shares = [x.share]
+        (whole,), _ = ledger.read(shares, f"reading {x.share.form.describe()}", Errand.READ, key_for(shares, shares))
+        return _viewed(x.share.unpacked(whole.clone() if ledger.lends(whole) else whole), x).detach()
 
     @staticmethod
     def backward(_ctx: Any, grad: Tensor) -> Tensor:
@@ -291,7 +320,8 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
         raise UsageError(f"{op} would change a sharded tensor's shape or memory in place. Assign to `.data` instead.")
     tensors = _tensors(args, kwargs)
     world = next(x for x in tensors if isinstance(x, Spread)).share.form.world
-    if world.control_group and world.control_group.mirror and not _torch.is_in_backward():
+    is_repeated = facts.written or facts.kind is Kind.ELEMENTWISE  # by ranks that have no batches left
+    if is_repeated and world.control_group and world.control_group.mirror and not _torch.is_in_backward():
         with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
             results.append(_run(op, facts, args, kwargs, tensors, world))
         return results[0]
@@ -303,13 +333,13 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
         return _made_like(op, args[0], args[1:], kwargs)
     partial = [x.share for x in tensors if isinstance(x, Spread) and x.share.form.is_partial]
     if partial and not (facts.is_linear and len(partial) == len(tensors) == len(args) and _common_form(tensors, False)):
-        _sync(world, "finishing the sum of", tensors)
+        if not _meet(world, "finishing the sum of", Errand.WRITE if facts.written else Errand.READ, tensors):
+            is_list = facts.is_foreach and len(args[0]) > 1
+            return _one_by_one(op, args, kwargs) if is_list else _on_wholes(op, facts, args, kwargs, tensors, world)
         finish_sums(list(dict.fromkeys(partial)))
     result = NotImplemented
     if facts.kind is Kind.ELEMENTWISE:
-        result = _on_shards(op, facts, args, kwargs, tensors, world)
-        if result is not NotImplemented and world.control_group and not _torch.is_in_backward():
-            _record(facts, args, kwargs, tensors, result)
+        result = _elementwise(op, facts, args, kwargs, tensors, world)
     elif facts.kind is Kind.REDUCTION:
         result = _reduced(op, args, kwargs, world)
     if result is not NotImplemented:
@@ -319,14 +349,33 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
     return _on_wholes(op, facts, args, kwargs, tensors, world)
 
 
-def _record(facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], result: Any) -> None:
-    """Give what an elementwise operator has written or made its history."""
-    targets = _tensors([kwargs.get("out", args[0]) if facts.written else result], {})
-    read = tensors[len(targets) :] if facts.overwrites else tensors
-    history = history_after(facts.tag, (*args, *kwargs.values()), [x.share for x in read if isinstance(x, Sharded)])
-    for x in targets:
-        if isinstance(x, Sharded):
-            x.share.history = history
+def _elementwise(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
+    """Run an operator on this rank's parts, if their forms allow it, and give the results their identities."""
+    if (ledger := Ledger.of(world)) is None:
+        return _on_shards(op, facts, args, kwargs, tensors, world)
+    written = _written(op, facts, args, kwargs)
+    ledger.await_readers(shares := [x.share for x in written if isinstance(x, Sharded)], facts.tag)
+    with ledger.parts.changing(shares):
+        if (result := _on_shards(op, facts, args, kwargs, tensors, world)) is NotImplemented:
+            return result
+        targets, line = written or _tensors([result], {}), None if ledger.is_in_step else line_number()
+        identities = ledger.history.of_elementwise(Call(op, facts, args, kwargs, _share_of), tensors, targets, line)
+        pairs = [(x.share, identity) for x, identity in zip(targets, identities, strict=True) if isinstance(x, Sharded)]
+        for share, identity in pairs:
+            share.identity = identity
+        ledger.parts.add(share for share, _ in pairs)
+    return result
+
+
+def _share_of(x: Tensor) -> Share | None:
+    return x.share if isinstance(x, Sharded) else None
+
+
+def _written(op: Any, facts: Facts, args: Any, kwargs: Any) -> list[Tensor]:
+    if facts.written in ((), ("self",)):
+        return _tensors(args[: len(facts.written)], {})
+    by_name = _torch.named_arguments(op, args, kwargs)
+    return _tensors([by_name[name] for name in facts.written], {})
 
 
 def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
@@ -393,7 +442,7 @@ def _on_shards(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
         local_args, local_kwargs = map_tensors((args, kwargs), lambda x: x.share.local if isinstance(x, Sharded) else x)
         results = op(*local_args, **local_kwargs)
     if op is _UNSCALE and world.size > 1:
-        _sync(world, "looking for infinities in", tensors)
+        world.sync("looking for infinities in the gradients")
         found = converted(
             args[1].to(world.device), tuple(args[1].shape), (P,) * len(world.mesh), replicated(world.mesh), world.place
         )
@@ -414,8 +463,7 @@ def _streamed(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[T
     """On tensors of one form and scalars. New results are offloaded."""
     if kwargs.get("device") not in (None, tier.device):
         return NotImplemented
-    named = _torch.named_arguments(op, args, kwargs) if facts.written else {}
-    written = [x.share for x in _tensors([named[name] for name in facts.written], {}) if isinstance(x, Sharded)]
+    written = [x.share for x in _written(op, facts, args, kwargs) if isinstance(x, Sharded)]
     shares = list(dict.fromkeys(x.share for x in tensors if isinstance(x, Sharded)))
     scalars = {id(x): x.cpu() for x in tensors if not isinstance(x, Sharded)}
     on_host = kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {})
@@ -450,10 +498,10 @@ def _unscale_each(gradients: Sequence[Tensor], found: Tensor, scale: Tensor) -> 
 
 def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
     """A norm of the ranks' norms is the whole tensor's, and so on. One exchange serves all tensors of a list."""
-    named = _torch.named_arguments(op, args, kwargs)
-    tensors, order = args[0] if isinstance(args[0], list) else args[:1], named.get("ord")
+    by_name = _torch.named_arguments(op, args, kwargs)
+    tensors, order = args[0] if isinstance(args[0], list) else args[:1], by_name.get("ord")
     takes_empty = op is aten.sum.default or (order is not None and order < torch.inf)
-    if named.get("dim") is not None or named.get("keepdim") or (order is not None and order <= 0):
+    if by_name.get("dim") is not None or by_name.get("keepdim") or (order is not None and order <= 0):
         return NotImplemented
     if not all(isinstance(x, Sharded) and x.share.form.world == world for x in tensors):
         return NotImplemented
@@ -470,8 +518,9 @@ def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
     for index, x in enumerate(tensors):
         dims = tuple(0 if isinstance(placement, Shard | OnStage) else None for placement in x.share.form.layout)
         groups.setdefault((dims, found[index].dtype), []).append(index)
-    if groups := {key: indices for key, indices in groups.items() if 0 in key[0]}:
-        _sync(world, f"running {op} on", tensors)
+    groups = {key: indices for key, indices in groups.items() if 0 in key[0]}
+    if groups and not _meet(world, f"running {op}{'' if order is None else f' {order}'} on", Errand.READ, tensors):
+        return NotImplemented
     for (dims, _), indices in groups.items():
         count = functools.reduce(int.__mul__, (size for size, dim in zip(world.mesh, dims, strict=True) if dim == 0))
         own = torch.stack([found[index] for index in indices])[None]
@@ -484,53 +533,97 @@ def _reduced(op: Any, args: Any, kwargs: Any, world: World) -> Any:
 
 def _one_by_one(op: Any, args: Any, kwargs: Any) -> Any:
     """So that only one tensor of each list is whole at a time."""
-
-    def item(argument: Any, index: int) -> Any:
-        is_list = isinstance(argument, list) or (isinstance(argument, Tensor) and argument.shape == (len(args[0]),))
-        return argument[index : index + 1] if is_list else argument
-
-    results = [op(*(item(argument, index) for argument in args), **kwargs) for index in range(len(args[0]))]
+    results = [op(*(column_of(argument, index) for argument in args), **kwargs) for index in range(len(args[0]))]
     return None if results[0] is None else [result[0] for result in results]
 
 
 def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
-    named = _torch.named_arguments(op, args, kwargs) if facts.written else {}
-    written = [x for x in _tensors([named[name] for name in facts.written], {}) if isinstance(x, Spread)]
-    shares, targets = _shares(tensors), _shares(written)
-    is_collective = op.namespace == "c10d"
-    may_differ = is_collective or facts.is_random or not all(isinstance(x, Spread) for x in tensors)
-    are_parts_own = False
-    if (written and may_differ) or not all(share.form.is_whole for share in shares) or View in map(type, written):
-        _refuse_ddp()
-        read = _shares(tensors[1:] if facts.overwrites and isinstance(args[0], Sharded) else tensors)
-        read = [share for share in read if not (is_collective and share.form.is_whole)]
+    """Gather the operands, run the operator, and write back what it has changed."""
+    written = [x for x in _written(op, facts, args, kwargs) if isinstance(x, Spread)]
+    shares, targets, ledger = _shares(tensors), _shares(written), Ledger.of(world)
+    if op.namespace == "c10d":
+        return _collective(op, args, kwargs, tensors, written, world)
+    may_differ = facts.is_random or not all(isinstance(x, Spread) for x in tensors)
+    read = _shares(tensors[1:] if facts.overwrites and isinstance(args[0], Sharded) else tensors)
+    is_shared = (written and may_differ) or not all(x.form.is_whole for x in shares) or View in map(type, written)
+    is_together = are_parts_own = False
+    if ledger and is_shared:
+        what, errand = f"running {op} on {shares[0].form.describe()}", Errand.WRITE if written else Errand.READ
         parts = hash(tuple(number for x in written for number in (x.storage_offset(), *x.shape, *x.stride())))
-        are_parts_own = sync_over(world, f"running {op} on", shares, read, parts)[0].differs
-    if is_collective:
-        check_collective(op, named, shares, targets, world)
-    wholes = {share: share.whole() for share in shares}
+        found, columns = ledger.read(shares, what, errand, key_for(shares, read), parts)
+        is_together, are_parts_own = columns is not None, bool(columns and columns[0].differs)
+        found = [x.clone() if written and ledger.lends(x) else x for x in found]
+        found = [share.unpacked(x) for share, x in zip(shares, found, strict=True)]
+    else:
+        found = [share.whole() for share in shares]
+    wholes = dict(zip(shares, found, strict=True))
+    results = _call_on(wholes, op, args, kwargs, tensors, written)
+    with ledger.overwriting(targets, is_together) if ledger and targets else contextlib.nullcontext():
+        history = ledger.history.checksum(facts, args, kwargs, read) if ledger and targets else 0
+        for index, share in enumerate(targets):
+            new = wholes[share]
+            if ledger and not is_together:
+                is_own = facts.is_random or any(x.ndim for x in tensors if not isinstance(x, Spread))
+                _write_alone(share, new, ledger, None if is_own else hash((history, index)))
+                continue
+            if are_parts_own:
+                marks = torch.zeros_like(new, dtype=torch.bool)
+                for x in (x for x in written if x.share is share):
+                    _viewed(marks, x).fill_(True)
+                new, share.loss = merged(new, marks, world), MERGED
+            elif may_differ:
+                new, share.loss = unified(new, share.form.world)
+            _write(share, new)
+        if ledger and is_together and targets:
+            ledger.name(targets)
+    return results
+
+
+def _call_on(
+    wholes: dict[Share, Tensor], op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], written: Sequence[Spread]
+) -> Any:
+    """Run an operator on the whole tensors. In place of one that it has written, it returns the sharded one."""
     given = {id(x): _viewed(wholes[x.share], x) if isinstance(x, Spread) else gathered(x) for x in tensors}
     plain_args, plain_kwargs = map_tensors((args, kwargs), lambda x: given[id(x)])
     results = op(*plain_args, **plain_kwargs)
-    if is_collective:
-        dist.Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
-    for share, new in ((share, wholes[share]) for share in targets):
-        if new.shape != share.like().shape:
-            raise UsageError(f"{op} would change a sharded tensor's shape. Assign to `.data` instead.")
-        if is_collective and share.form.is_whole and not is_uniform(op):  # each keeps its own, until they agree again
-            share.history, share.loss = world.rank, None
-        elif are_parts_own and not is_collective:
-            marks = torch.zeros_like(new, dtype=torch.bool)
-            for x in (x for x in written if x.share is share):
-                _viewed(marks, x).fill_(True)
-            new, share.history, share.loss = merged(new, marks, world), 0, MERGED
-        elif may_differ:
-            (new, share.loss), share.history = unified(new, share.form.world), 0
-        else:
-            share.history = history_after(facts.tag, (*args, *kwargs.values()), shares)
-        _write(share, new)
+    if any(wholes[x.share].shape != x.share.like().shape for x in written):
+        raise UsageError(f"{op} would change a sharded tensor's shape. Assign to `.data` instead.")
     originals = {id(given[id(x)]): x for x in written}
     return map_tensors(results, lambda x: originals.get(id(x), x))
+
+
+def _collective(op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], written: list[Spread], world: World) -> Any:
+    """One of the script's own, such as `dist.broadcast(p, 0)`. Each rank brings the values that it would read."""
+    _refuse_ddp()
+    shares, targets, ledger = _shares(tensors), _shares(written), Ledger.of(world)
+    with ledger.unsettled() if ledger else contextlib.nullcontext():
+        (keys,) = world.sync(f"running {op} on {shares[0].form.describe()}", key_for(shares, shares))
+        check_collective(op, _torch.named_arguments(op, args, kwargs), shares, targets, world)
+        if ledger and keys.differs:
+            found = world.together(lambda: [x.unpacked(ledger.parts.whole(x).to(x.device)) for x in shares])
+        else:
+            found = [share.whole() for share in shares]
+        wholes = dict(zip(shares, found, strict=True))
+        results = _call_on(wholes, op, args, kwargs, tensors, written)
+        dist.Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
+        for share in targets:
+            if ledger and share.form.is_whole and not is_uniform(op):  # each keeps its own, until they agree again
+                share.loss = None
+                _write_alone(share, wholes[share], ledger, None)
+                continue
+            new, share.loss = unified(wholes[share], share.form.world)
+            if ledger and keys.differs:
+                ledger.lay_out_alike(share)
+            _write(share, new)
+            if ledger:
+                ledger.name([share])
+    return results
+
+
+def _write_alone(share: Share, whole: Tensor, ledger: Ledger, history: int | None) -> None:
+    if share.codec and not is_loading_state_dict():
+        raise UsageError(f"{share.form.name} is quantized, so one rank cannot change it alone")
+    ledger.make_own(share, share.codec.encode(whole) if share.codec else whole, history)
 
 
 def _write(share: Share, whole: Tensor) -> None:
@@ -558,18 +651,21 @@ def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
     return [x for item in flat for x in (item if isinstance(item, list) else (item,)) if isinstance(x, Tensor)]
 
 
-def _sync(world: World, doing: str, tensors: Sequence[Tensor]) -> None:
-    sync_over(world, doing, shares := _shares(tensors), shares)
+def _meet(world: World, doing: str, errand: Errand, tensors: Sequence[Tensor]) -> bool:
+    """Whether all ranks have come to do this to the same tensors."""
+    shares = _shares(tensors)
+    return meet(world, f"{doing} {shares[0].form.describe()}", errand, key_for(shares, shares)) is not None
 
 
 def _refuse_ddp() -> None:
     frame = sys._getframe()
     while frame.f_back:
         frame = frame.f_back
-        if frame.f_code.co_qualname == "DistributedDataParallel.__init__":
+        if frame.f_code.co_qualname == "DistributedDataParallel.__init__" and frame.f_globals is _TORCHS_DDP:
             raise UsageError(NO_DDP)
 
 
+_TORCHS_DDP = vars(nn.parallel.distributed)
 NO_DDP = (
     "a compiled model reduces its own gradients, so remove the line that wraps it in DistributedDataParallel."
     " If a framework has it, use `autopar.huggingface.adapt(YourTrainer)`, `autopar.huggingface.Accelerator` or"

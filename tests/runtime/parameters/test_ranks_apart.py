@@ -62,8 +62,9 @@ def gradient_on_one_rank(model):
 
 
 def sharing_out():
-    right = {"ddp": (by_rows, by_parameter, by_torchs_zero), "fsdp": (by_rows,)}
-    never = (as_muon_does, averaging, summing_rows, on_one_rank, gradient_on_one_rank)
+    right = {"ddp": (by_rows, by_parameter, as_muon_does, by_torchs_zero)}
+    right["fsdp"] = right["ddp"][:-1]
+    never = (averaging, summing_rows, on_one_rank, gradient_on_one_rank)
     for strategy, updates in right.items():
         compiled, plain, x = stepped(strategy)
         for update in updates:
@@ -71,8 +72,8 @@ def sharing_out():
                 update(compiled), update(plain)
             assert_same_step(compiled, plain, x)
         for update in (each for each in (*right["ddp"], *never) if each not in updates):
-            with pytest.raises(autopar.UsageError, match="ranks"), torch.no_grad():
-                update(compiled)
+            with pytest.raises(autopar.UsageError, match="ranks"):
+                torch.no_grad()(update)(compiled)
                 compiled(x)
             compiled.load_state_dict(plain.state_dict())
             compiled.zero_grad(), plain.zero_grad()

@@ -165,7 +165,7 @@ def refusals():
     with pytest.raises(ValueError, match="Assign to `.data`"):
         x.t_()
     with pytest.raises(ValueError, match="full_tensor"):
-        x.untyped_storage()
+        x.untyped_storage().fill_(0)
     with pytest.raises(ValueError, match="cannot share the memory"):
         torch.zeros(4, 4).data = x
     dist.all_reduce(y := x.clone())

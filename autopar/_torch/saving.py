@@ -1,0 +1,44 @@
+"""How `torch.save` writes a tensor, for one that is gathered only when its turn comes."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+
+class _LateStorage(torch.UntypedStorage):
+    """On the meta device. `torch.save` asks a storage for its `cpu()` just before it writes it, and then drops that."""
+
+    read: Callable[[], torch.Tensor]
+
+    def cpu(self) -> torch.UntypedStorage:
+        whole = self.read().contiguous()
+        is_exact = whole.untyped_storage().nbytes() == whole.nbytes
+        return (whole if is_exact else whole.clone()).untyped_storage()
+
+
+def is_saving(frame: FrameType) -> bool:
+    """Whether it is `torch.save`'s frame, which is about to write a zip file."""
+    return frame.f_code is torch.serialization._save.__code__
+
+
+def saved_late(like: torch.Tensor, read: Callable[[], torch.Tensor]) -> tuple[Any, ...]:
+    """For `__reduce_ex__` under `torch.save`: a tensor on the CPU, which is `read` only when its bytes are written."""
+    storage = _LateStorage(like.numel() * like.itemsize, device="meta")
+    storage.read = read
+    typed: Any = torch.storage.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
+    typed._fake_device = torch.device("cpu")
+    strides = torch.empty(like.shape, device="meta").stride()
+    return torch._utils._rebuild_tensor_v2, (typed, 0, tuple(like.shape), strides, like.requires_grad, OrderedDict())
+
+
+def saved_as_parameter(data: torch.Tensor, requires_grad: bool) -> tuple[Any, ...]:
+    """For `__reduce_ex__`: a parameter with this data."""
+    return torch._utils._rebuild_parameter, (data, requires_grad, OrderedDict())
+
+
+def has_typed_storage(dtype: torch.dtype) -> bool:
+    """Newer dtypes, such as float8, are saved in another way."""
+    return dtype not in torch.storage._new_dtypes()

@@ -1,0 +1,182 @@
+"""`DistributedDataParallel`: DDP's numbers, with a sharded model's memory."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.device_mesh import DeviceMesh
+
+from autopar import api
+from autopar.distributed import launched
+from autopar.distributed.deputy import Errand
+from autopar.errors import UsageError
+from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.integrations.transformers.model import TRANSFORMERS
+from autopar.planner.plan import Plan
+from autopar.runtime.joining import join_hook
+from autopar.runtime.module import CompiledModule, Integration, runner_of, wrap
+from autopar.runtime.parameters.ledger import meet
+from autopar.runtime.replica import Replica
+from autopar.runtime.runner import Runner, device_of
+
+_TORCHS = torch.nn.parallel.distributed.DistributedDataParallel
+_TUNING = frozenset(
+    """output_device dim init_sync bucket_cap_mb bucket_cap_mb_list find_unused_parameters check_reduction
+    gradient_as_bucket_view static_graph skip_all_reduce_unused_params batched_grad_copy""".split()
+)
+"""DDP's arguments that change nothing here."""
+_POSITIONAL = """output_device dim broadcast_buffers init_sync process_group bucket_cap_mb find_unused_parameters
+check_reduction gradient_as_bucket_view static_graph""".split()
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    "strategy": ("auto", "ddp", "fsdp"),
+    "microbatches": ("auto", 1),
+    "stages": ("auto", 1),
+    "schedule": ("auto",),
+    **dict.fromkeys(("batch", "compress", "pin", "plan", "example_args", "example_kwargs"), (None,)),
+    **dict.fromkeys(("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision"), (None,)),
+}
+"""Arguments, with the only values that they may have."""
+_AVERAGING = (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+
+
+class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
+    """Takes the place of torch's class. Each rank's call is its own, and gradients are averaged.
+
+    It takes DDP's arguments and `compile`'s options. The state is sharded if the cap calls for that, and each rank
+    plans its calls for the rest of the cap. docs/ddp.md has the differences.
+    """
+
+    def __init__(self, module: nn.Module, device_ids: Any = None, *more: Any, **arguments: Any) -> None:
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        arguments = launched.take_options() | dict(zip(_POSITIONAL, more, strict=False)) | arguments
+        _check(module, arguments)
+        group, mesh = arguments.pop("process_group", None), arguments.pop("device_mesh", None)
+        if group not in (None, dist.group.WORLD):
+            mesh = DeviceMesh.from_group(group, device_of(module).type)
+        syncs = (arguments.pop(name, None) for name in ("forward_sync_buffers", "broadcast_buffers"))
+        self.broadcast_buffers = next(iter([x for x in syncs if x is not None]), True)
+        self.find_unused_parameters = arguments.get("find_unused_parameters", False)
+        self.static_graph = arguments.get("static_graph", False)
+        options = {name: x for name, x in arguments.items() if name not in _TUNING and x is not None}
+        options.setdefault("outputs", "all")
+
+        owner = runner_of(api.compile(module, options.pop("mesh", mesh), batch="local", **options))
+        assert owner is not None
+        self._autopar_runner, self.module = owner, module
+        self._runner: Runner = Replica(owner) if owner.world.size > 1 and owner.store.parameters else owner
+        vars(self)["_compiled"] = wrap(self._runner, Integration(TRANSFORMERS.call, lambda *_: {}))  # no submodule
+        owner.follow = self._follow
+        self.device, self.device_type = owner.world.device, owner.world.device.type
+        self.device_ids, self.output_device = device_ids and [self.device.index], self.device.index
+        self.process_group: Any = group or (mesh.get_group() if mesh else dist.group.WORLD)
+        self.require_backward_grad_sync = self.require_forward_param_sync = True
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of this rank's latest call."""
+        return self._runner.plan if isinstance(self._runner, Replica) else super().plan
+
+    @property
+    def graphs(self) -> list[fx.GraphModule]:
+        return program.graphs if (program := self._runner.program) else []
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            args, kwargs = map_tensors((args, kwargs), lambda x: x.to(self.device, non_blocking=x.is_cpu))
+        if isinstance(replica := self._runner, Replica):
+            order = ("follow", self._autopar_runner, "forward", self.require_forward_param_sync)
+            with self._autopar_runner.world.mirrored("calling the model", lambda: order):
+                self._sync_buffers_if(self.require_forward_param_sync, is_source=True)
+            self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+            if torch.is_grad_enabled():
+                replica.averager.is_syncing = self.require_backward_grad_sync
+        return vars(self)["_compiled"](*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "DistributedDataParallel":
+        return nn.Module.train(self, mode)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's. Sharded gradients are averaged all the same, which gives the same sum."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Any:
+        if not isinstance(self._runner, Replica):
+            return contextlib.nullcontext()
+        return Join(
+            [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        if isinstance(self._runner, Replica):
+            self._runner.averager.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
+        return join_hook(self, self._autopar_runner, divides_by_all=False)
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        """Torch's hooks that only average are taken. The gradients then keep their own precision."""
+        if hook not in _AVERAGING:
+            raise UsageError("autopar averages the gradients itself, in shards, and cannot run a communication hook")
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy for averaging or evaluating: it has the same names and shards, and runs in plain PyTorch."""
+        return _Copy(copy.deepcopy(self.module, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file gets the plain module under the name `module`, in a class that needs no process group."""
+        return nn.DataParallel, (self.module, [])
+
+    def _sync_buffers_if(self, is_due: bool, is_source: bool) -> None:
+        """As under DDP, from the first rank, or under `Join` from the last that has batches left."""
+        world = self._autopar_runner.world
+        if is_due and self.broadcast_buffers and next(self.module.buffers(), None) is not None:
+            assert isinstance(self._runner, Replica) and world.control_group is not None
+            if found := meet(world, "broadcasting buffers", Errand.BOUNDARY, 0, is_source):
+                last = max(ranks[-1] for ranks, is_one in found[0].spans() if is_one)
+                self._runner.broadcast_buffers(last if world.control_group.mirror or found[0].differs else 0)
+
+    def _follow(self, what: str, flag: bool) -> None:
+        """Take part in what the other ranks do, on a rank that has no batches left."""
+        assert isinstance(self._runner, Replica)
+        if what == "forward":
+            self._sync_buffers_if(flag, is_source=False)
+        elif what == "backward":
+            self._runner.averager.follow(is_syncing=flag)
+        else:
+            self._sync_buffers_if(is_due=True, is_source=flag)
+
+
+class _Copy(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _check(module: nn.Module, arguments: dict[str, Any]) -> None:
+    for name, allowed in _REFUSED.items():
+        if arguments.get(name, allowed[0]) not in allowed:
+            raise UsageError(
+                f"DistributedDataParallel does not take {name}={arguments[name]!r}: each rank makes a call of its own,"
+                " and only the state is sharded. See `autopar.compile`."
+            )
+    if getattr(module, "_ddp_params_and_buffers_to_ignore", None):
+        raise UsageError("the module has tensors that DDP is to ignore, but the ranks hold one copy of each parameter")

@@ -1,0 +1,234 @@
+"""One rank's copy of a model under `DistributedDataParallel`.
+
+Each call is planned for one device, on which all parameters are offloaded. The place that they are offloaded to is the
+other ranks (sharing/exchange.py): a fetch is an all-gather, and the stash of a gradient a reduction.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.codegen.program import Program
+from autopar.codegen.transport import Place
+from autopar.compiler.call import ModelCall
+from autopar.compiler.driver import Compiler
+from autopar.compiler.settings import Settings
+from autopar.distributed import gpus
+from autopar.distributed.deputy import Errand
+from autopar.distributed.profile import quick_profile
+from autopar.distributed.world import World
+from autopar.errors import InfeasibleError, Uncompilable
+from autopar.ir.hardware import Hardware, as_configured
+from autopar.ir.layout import Layout, local_shape, replicated
+from autopar.ir.options import Options
+from autopar.ir.sizes import Lengths
+from autopar.ir.units import show_bytes
+from autopar.planner.plan import Plan
+from autopar.runtime import uncompiled
+from autopar.runtime.parameters.shards import Share, from_rank, spread
+from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.runner import Runner
+from autopar.runtime.sharing.averager import Averager
+from autopar.runtime.sharing.exchange import Exchange
+
+log = logging.getLogger("autopar")
+
+BUCKET = 25 * 2**20
+WHOLE_SHARE = 1 / 2
+"""The state stays whole on every rank if it takes at most this share of the cap."""
+RESIDENT_SHARE = 3 / 4
+"""Shards that would take more than this share of the cap are offloaded, the optimizer's first."""
+_NO_FOLDER = "the other ranks"
+"""What a CPU's planner takes for `offload_to`, as it knows no other place to offload to."""
+
+
+@dataclass(frozen=True)
+class Residence:
+    """Where the state lies. The ranks' programs differ, so that is decided from its size alone."""
+
+    layouts: Sequence[Layout]
+    offload: str
+    """As the option: "none", "optimizer" or "parameters"."""
+    memory: Mapping[str, int]
+    """What one device holds at all times, in bytes by kind."""
+
+    @staticmethod
+    def of(parameters: Sequence[Tensor], world: World, options: Options, cap: int, bucket: int) -> "Residence":
+        def sizes(layouts: Sequence[Layout]) -> tuple[int, int, int]:
+            weights = gradients = optimizer = 0
+            for x, share, layout in zip(parameters, shares, layouts, strict=True):
+                count = math.prod(local_shape(share.form.shape, layout, world.mesh))
+                weights += count * share.held.dtype.itemsize
+                if x.requires_grad and not options.inference:
+                    gradients += count * x.itemsize
+                    optimizer += int(count * options.optimizer_bytes(x.itemsize))
+            return weights, gradients, optimizer
+
+        shares: list[Share] = [x.share for x in parameters if isinstance(x, Spread)]
+        layouts = [replicated(world.mesh)] * len(shares)
+        if options.strategy == "fsdp" or (options.strategy == "auto" and sum(sizes(layouts)) > WHOLE_SHARE * cap):
+            layouts = [spread(() if x.alias else x.form.shape, world) for x in shares]
+        weights, gradients, optimizer = sizes(layouts)
+        offload = {"all": "parameters", "activations": "none", "auto": "none"}.get(options.offload, options.offload)
+        if options.may_offload(world.device.type) and weights + gradients + optimizer > RESIDENT_SHARE * cap:
+            offload = "optimizer" if weights + gradients <= RESIDENT_SHARE * cap else "parameters"
+        largest = max(x.numel() * x.itemsize for x in parameters)
+        memory = {
+            "parameters": 0 if offload == "parameters" else weights,
+            "gradients": 0 if offload == "parameters" else gradients,
+            "optimizer": optimizer if offload == "none" else 0,
+            "communication": 3 * bucket + 2 * largest,  # one that fills, one in flight and its result
+        }
+        return Residence(layouts, offload, memory)
+
+
+class _OwnCompiler(Compiler):
+    """Compiles for one device, in what the state leaves of the cap. No other rank takes part."""
+
+    def __init__(self, settings: Settings, world: World, exchange: Exchange, held: int, may_offload: bool) -> None:
+        super().__init__(settings, world, lambda *_: exchange)
+        self._hardware, self._held, self._may_offload = settings.hardware, held, may_offload
+
+    def plan(self, call: ModelCall, lengths: Lengths | None = None) -> Plan:
+        """Activations are offloaded too if nothing else fits."""
+        try:
+            return super().plan(call, lengths)
+        except InfeasibleError as error:
+            least = error.min_memory + self._held
+        if self._may_offload and lengths is None and self.settings.options.offload != "all":
+            self.settings = replace(self.settings, options=replace(self.settings.options, offload="all"))
+            return self.plan(call)
+        raise InfeasibleError(
+            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(self._held)} are its share of the state."
+            " Pass fewer rows, or use `autopar.compile`, which can also split the work of one call.",
+            least,
+        )
+
+
+class Replica(Runner):
+    """Runs a rank's own calls, on the parameters of an `owner` that spans all ranks and runs none."""
+
+    def __init__(self, owner: Runner) -> None:
+        """All ranks make it together. It lays the parameters out."""
+        world, options, store = owner.world, owner.options, owner.store
+        hardware = as_configured(owner.settings.hardware or quick_profile(world))
+        if world.device.type == "cuda" and not options.memory:
+            available = gpus.available_bytes(world.device, gpus.bytes_with_gradients(store.parameters))
+            hardware = gpus.within(hardware, min(world.gather(available)))
+        self._owner, self._cap = owner, options.cap(hardware)
+        bucket = min(BUCKET, self._cap // 128)
+        self._residence = Residence.of(store.parameters, world, options, self._cap, bucket)
+        store.offloads |= self._residence.offload != "none"
+        self._place()
+
+        assert (ledger := store.ledger) is not None
+        held = sum(self._residence.memory.values())
+        ledger.room = (self._cap - held) // 2
+        self.averager = Averager(store.parameters, owner, bucket, self._lay_out_again)
+        store.on_step = self.averager.before_step
+        self.exchange = Exchange(world, ledger, self.averager, lambda: owner.compiler.tier)
+        settings = Settings(1, _own_options(options, self._cap - held, world), {}, _own_hardware(hardware, world))
+        may_offload = options.may_offload(world.device.type)
+        compiler = _OwnCompiler(
+            settings, World(world.device, Place.first((1,), world.device.type)), self.exchange, held, may_offload
+        )
+        super().__init__(owner.model, compiler, is_trained=False)
+        self.store = store
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of this rank's latest program, with the memory of the whole device."""
+        if self.program is None:
+            return None
+        plan, held = self.program.plan, self._residence.memory
+        memory = {
+            kind: plan.predicted.memory.get(kind, 0) + held.get(kind, 0) for kind in {**plan.predicted.memory, **held}
+        }
+        peak = plan.peak_memory + sum(held.values())
+        predicted = replace(plan.predicted, peak_memory=peak, memory_cap=self._cap, memory=memory)
+        assert isinstance(plan, Plan)
+        return replace(plan, predicted=predicted, options=self._owner.options, offload=None)
+
+    def _place(self) -> None:
+        """Put the parameters where they belong. The ranks must have synced."""
+        owner, offload = self._owner, self._residence.offload
+        place = (None, False) if offload == "none" else (owner.compiler.tier, offload == "parameters")
+        owner.store.lay_out(self._residence.layouts, owner.world, [place] * len(self._residence.layouts))
+
+    def _lay_out_again(self) -> None:
+        """After the sync that ends a backward pass. The script may have replaced parameters' data, or loaded it."""
+        self.store.check_agreed()
+        if self.store.have_moved():
+            self._place()
+
+    def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.averager.abandon()
+        assert self.exchange is not None
+        self.exchange.errand = Errand.STEP if torch.is_grad_enabled() else Errand.EVALUATE
+        return super().call(module, args, kwargs)
+
+    def _obstacle(self) -> str | None:
+        return uncompiled.obstacle(self._owner.options, self.world)
+
+    def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
+        if cause not in self._warned and self._owner.world.is_first:
+            log.warning("autopar: this call runs uncompiled, and gathers each weight as it reads it: %s", cause)
+        self._warned.add(cause)
+        with uncompiled.in_precision(self.options, self.world.device):
+            return module.forward(*args, **kwargs)
+
+    def _follow_parameters(self) -> None:
+        if next(self.model.parameters()).device != self.world.device:
+            raise Uncompilable("the model has left its device")
+
+    def _lay_out(self, program: Program) -> None:
+        """The program takes the parameters as they lie."""
+        if len(program.fetched) < len(program.layouts):
+            raise Uncompilable("it changes a parameter in place")
+        if self._adopted is not self._state:
+            uncompiled.check_parameters(self._state, are_sharded=True)
+        self._adopted, self.program = self._state, program
+
+    def broadcast_buffers(self, source: int) -> None:
+        """Give all ranks the buffers of one. They must have synced."""
+        world = self._owner.world
+        if buffers := [x for x in self.model.buffers() if not isinstance(x, Spread) and x.numel()]:
+            with _torch.clean_slate(), world.guarding():
+                buffers.sort(key=lambda x: -x.itemsize)  # so that each starts at a multiple of its own size
+                flat = torch.cat([x.detach().reshape(-1).view(torch.uint8).to(world.device) for x in buffers])
+                from_rank(flat, world, source)
+                for x, part in zip(buffers, flat.split([x.nbytes for x in buffers]), strict=True):
+                    if world.rank != source:
+                        x.data.copy_(part.view(x.dtype).view(x.shape))
+
+
+def _own_options(options: Options, cap: int, world: World) -> Options:
+    """For one device that holds no state. A call has one pass, as other ranks wait for its gradients."""
+    return replace(
+        options,
+        memory=max(1, cap),
+        optimizer="sgd",
+        strategy="auto",
+        batch="global",
+        accumulate=1,
+        microbatches=1,
+        stages=1,
+        offload="all" if options.offload in ("activations", "all") else "parameters",
+        offload_to=_NO_FOLDER if world.device.type == "cpu" else None,
+    )
+
+
+def _own_hardware(hardware: Hardware, world: World) -> Hardware:
+    """Its host is the other ranks, which step their shares at once."""
+    return replace(
+        hardware,
+        host_memory=2**62,
+        host_bandwidth=hardware.link(world.mesh, 0)[0],
+        host_memory_bandwidth=hardware.memory_bandwidth * world.size,
+    )

@@ -1,0 +1,1 @@
+"""How ranks that each run programs of their own (runtime/replica.py) share weights and gradients."""

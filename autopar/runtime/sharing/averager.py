@@ -1,0 +1,288 @@
+"""Averaging the gradients of ranks that may make them in different orders, or not at all.
+
+A rank that has a bucket of gradients names them at a meeting. All ranks then reduce all that any has named, each with
+what it has so far, or with zeros. The results add up, so a rank that is late has its own reduced later.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar._torch.autograd import count_hooks, running_autograd_node, will_store
+from autopar.codegen.collectives import converted_together
+from autopar.distributed.deputy import Errand
+from autopar.distributed.tree import ByRank
+from autopar.errors import UsageError
+from autopar.ir.layout import P
+from autopar.runtime.checksums import checksum_of
+from autopar.runtime.parameters.ledger import Ledger, meet
+from autopar.runtime.parameters.shards import Identity, Share
+from autopar.runtime.parameters.tensors import Sharded, Spread, shard
+from autopar.runtime.sharing.streams import SideStream
+
+_ENDING = "ending a backward pass"
+
+
+class Averager:
+    """The gradients of one model. It is a `Service` of the ranks' control group, and parameters go by their index.
+
+    Autograd gives a parameter this rank's own gradient, as under DDP, and the averager takes it from there. Whole
+    parameters keep theirs under `no_sync()`. Sharded ones have no room for that, so they are averaged in every pass.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], runner: object, bucket: int, on_sync: Callable[[], None]) -> None:
+        """`runner` is the parameters' owner, and `bucket` the bytes that are reduced at a time.
+
+        `on_sync` runs on all ranks at the end of each pass that they make together.
+        """
+        self._on_sync = on_sync
+        self._parameters = [x for x in parameters if isinstance(x, Sharded)]
+        self._indices = {id(x): index for index, x in enumerate(self._parameters)}
+        self._forms = [x.share.form for x in self._parameters]
+        self._world, self._runner, self._bucket = self._forms[0].world, runner, bucket
+        assert (ledger := Ledger.of(self._world)) and (group := self._world.control_group)
+        self._ledger, self._group, self._name = ledger, group, f"gradients {group.count}"
+        self._is_sharded = not all(form.is_whole for form in self._forms)
+        self.is_syncing = False
+        """Whether a call outside `no_sync()` is the latest since the optimizer's step."""
+        self.divides_by_all = True
+        """Under `Join`: also by the ranks that have no batches left."""
+        self._pass: contextlib.ExitStack | None = None
+        """Open during a backward pass."""
+        self._pending: dict[int, Tensor] = {}
+        """This rank's own gradients, which have yet to be reduced."""
+        self._sums: dict[int, Sharded] = {}
+        """This rank's parts of the averages so far. They become the parameters' gradients at the end of the pass."""
+        self._used: set[int] = set()
+        self._ready: list[int] = []
+        """The parameters that autograd has given a gradient. It is taken once their other hooks have seen it."""
+        self._ahead: dict[int, Identity] = {}
+        """Of the sums that are the gradients while this rank makes more passes under `no_sync()` than another."""
+        self._hooked: set[int] = set()
+        self._is_offering = False
+        self._stream, self._in_flight = SideStream(self._world.device), list[Tensor]()
+        group.services[self._name] = weakref.proxy(self)
+        weakref.finalize(self, group.services.pop, self._name)
+        for x in self._parameters:
+            x.on_gradient = functools.partial(_see_gradient, weakref.ref(self), self._indices[id(x)])
+
+    @property
+    def _reduces(self) -> bool:
+        return self.is_syncing or self._is_sharded
+
+    def takes_early(self, parameter: Tensor) -> bool:
+        """Whether its gradient may go past autograd, as no hook of the script's waits for it."""
+        index = self._indices.get(id(parameter))
+        return index is not None and self._reduces and count_hooks(parameter) == 1 + (index in self._hooked)
+
+    def see_gradient(self, index: int) -> None:
+        """Before autograd stores a gradient of this parameter."""
+        if index not in self._hooked:
+            self._hooked.add(index)
+            hook = functools.partial(_see_stored, weakref.ref(self), index)
+            self._parameters[index].register_post_accumulate_grad_hook(hook)
+        self.begin()
+
+    def see_stored(self, index: int) -> None:
+        if self._pass and self._reduces:
+            self._take_ready()
+            self.offer()
+            self._ready.append(index)
+
+    def begin(self) -> None:
+        """Inside a backward pass that stores gradients. Only the first call counts."""
+        if self._pass is None:
+            self._open()
+            _torch.after_backward(self._end)
+
+    def follow(self, is_syncing: bool) -> None:
+        """Take part in the others' backward pass, on a rank that has no batches left."""
+        self.is_syncing = is_syncing
+        for x in (x for x in self._parameters if not isinstance(x.grad, Spread)):
+            x.grad = None
+        self._open()
+        self._end()
+
+    def abandon(self) -> None:
+        """Before a call: forget a backward pass that has raised."""
+        if self._pass and not _torch.is_in_backward():
+            self._pass.close()
+            self._pass, self._pending, self._sums, self._used, self._ready = None, {}, {}, set(), []
+
+    def add(self, parameter: Tensor, gradient: Tensor) -> None:
+        """One of this rank's own. It counts as a gradient only if the parameter is also `used`."""
+        index = self._indices[id(parameter)]
+        if isinstance(earlier := parameter.grad, Tensor):
+            parameter.grad, gradient = None, earlier + gradient
+            self._used.add(index)
+        self._pending[index] = self._pending[index] + gradient if index in self._pending else gradient
+
+    def use(self, parameters: Sequence[Tensor]) -> None:
+        self._used.update(self._indices[id(x)] for x in parameters)
+
+    def offer(self) -> None:
+        """Have the pending gradients reduced, if they fill a bucket and no rank is waiting elsewhere."""
+        if sum(x.numel() * x.itemsize for x in self._pending.values()) >= self._bucket:
+            with self._offering():
+                meet(self._world, "reducing gradients", Errand.STEP, 0, is_served=lambda: not self._pending)
+
+    def before_step(self, parameters: Sequence[Tensor]) -> None:
+        """Gradients that were never reduced must be equal, as after a script's own `all_reduce`."""
+        if not (own := [x for x in parameters if id(x) in self._indices]):
+            return
+        self.is_syncing = False
+        if own := [x for x in own if x.grad is not None and not isinstance(x.grad, Spread)]:
+            gradients = [x.grad for x in own if x.grad is not None]
+            sums = [x.to_dense().sum(dtype=torch.float64 if x.is_floating_point() else None) for x in gradients]
+            if self._world.sync("stepping on gradients that are not averaged", checksum_of(sums))[0].differs:
+                raise UsageError(
+                    "the ranks' gradients differ, so their weights would drift apart. The last backward pass before a"
+                    " step must follow a call of the DistributedDataParallel module itself, outside `no_sync()`."
+                )
+            for x, gradient in zip(own, gradients, strict=True):
+                x.grad = shard(gradient.to_dense(), self._forms[self._indices[id(x)]])
+
+    def note(self) -> tuple[int, ...]:
+        return tuple(sorted(self._pending)) if self._is_offering else ()
+
+    def hear(self, notes: ByRank[tuple[int, ...]], _together: Errand | None) -> None:
+        bucket: list[int] = []
+        wanted = sorted(set().union(*notes.distinct))
+        for index in wanted:
+            bucket.append(index)
+            if index == wanted[-1] or sum(self._parameters[i].nbytes for i in bucket) >= self._bucket:
+                self._reduce(bucket)
+                bucket = []
+
+    @contextlib.contextmanager
+    def _offering(self) -> Iterator[None]:
+        self._is_offering = True
+        try:
+            yield
+        finally:
+            self._is_offering = False
+
+    def _open(self) -> None:
+        """Take the averages of earlier passes from the parameters, so that autograd stores only this rank's own."""
+        self._stream.follow()
+        self._stream.join()
+        with contextlib.ExitStack() as stack, _torch.clean_slate():
+            self._check_ahead()
+            held = {i: x.grad for i, x in enumerate(self._parameters) if isinstance(x.grad, Spread)}
+            kept = {i: x for i, x in held.items() if isinstance(x, Sharded) and x.share.form == self._forms[i]}
+            kept = kept if self._reduces else {}
+            if self._reduces:
+                order = ("follow", self._runner, "backward", self.is_syncing)
+                stack.enter_context(self._world.mirrored("running backward", lambda: order))
+                self._ledger.begin_backward(self._world, [x.share for x in kept.values()])
+                stack.enter_context(self._ledger.parts.changing(x.share for x in kept.values()))
+            for index, gradient in held.items():
+                self._parameters[index].grad = None if index in kept else gradient.full_tensor()
+            self._stream.join()
+            for index, gradient in kept.items():
+                if self._sums.get(index, gradient) is not gradient:  # ranks that were sooner have begun
+                    _add_to(gradient.share, self._sums[index].share.local)
+                self._sums[index] = gradient
+            self._used |= kept.keys() - self._ahead.keys()
+            self._pass, self._ahead = stack.pop_all(), {}
+
+    def _check_ahead(self) -> None:
+        for index, identity in self._ahead.items():
+            if self._parameters[index].grad is not self._sums[index] or self._sums[index].share.identity != identity:
+                raise UsageError(
+                    "this rank has made a backward pass that another has not, and has changed the gradients since."
+                    " Each rank holds a part of all ranks' gradients, so make the same passes on all."
+                )
+
+    def _take_ready(self) -> None:
+        while self._ready:
+            parameter = self._parameters[index := self._ready.pop()]
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                self.add(parameter, gradient)
+                self._used.add(index)
+
+    def _end(self) -> None:
+        assert self._pass is not None
+        with self._pass, _torch.clean_slate():
+            self._pass = None
+            if not self._reduces:
+                return
+            self._ready = list(range(len(self._parameters)))
+            self._take_ready()
+            used = hash(tuple(sorted(self._used)))
+            with self._offering():
+                if self.is_syncing:
+                    columns = self._world.sync(f"{_ENDING} ({self._name})", used)
+                elif (found := meet(self._world, f"{_ENDING} ({self._name})", Errand.BOUNDARY, 0, used)) is None:
+                    self._go_ahead()
+                    return
+                else:
+                    columns = found
+            self._publish(set().union(*self._world.gather(self._used)) if columns[0].differs else self._used)
+
+    def _publish(self, used: set[int]) -> None:
+        self._stream.join()
+        sums, self._sums, self._used, self._in_flight = self._sums, {}, set(), []
+        gradients = {index: sums[index] for index in sorted(used)}
+        for index, gradient in gradients.items():
+            self._parameters[index].grad = gradient
+        self._ledger.name([x.share for x in gradients.values()])
+        self._ledger.parts.pin()
+        self._on_sync()
+
+    def _go_ahead(self) -> None:
+        """The sums are not complete, as another rank is in a later pass or in none. They cannot be read until then."""
+        self._stream.join()
+        for index, x in enumerate(self._parameters):
+            if x.requires_grad and index not in self._sums:
+                self._sums[index] = Sharded(Share(self._forms[index].cut(x.new_zeros(x.shape)), self._forms[index]))
+        for index, gradient in self._sums.items():
+            gradient.share.identity = self._ahead[index] = Identity(0, 0)
+            self._parameters[index].grad = gradient
+
+    def _reduce(self, indices: Sequence[int]) -> None:
+        world, mirror = self._world, self._group.mirror
+        ranks = mirror.divisor if mirror and not self.divides_by_all else world.size
+        self._stream.join()  # so at most one bucket is in flight
+        with _torch.clean_slate(), self._stream.running(), world.guarding():
+            self._in_flight = [self._own(index) for index in indices]
+            forms, partial = [self._forms[index] for index in indices], (P,) * len(world.mesh)
+            own = (x / ranks if x.dtype == torch.float16 else x for x in self._in_flight)  # a sum could overflow
+            wanted = [(x, to.shape, partial, to.layout, None) for x, to in zip(own, forms, strict=True)]
+            for index, total in zip(indices, converted_together(wanted, world.place), strict=True):
+                total = total.contiguous() if total.dtype == torch.float16 else total.contiguous().div_(ranks)
+                if index in self._sums:
+                    _add_to(self._sums[index].share, total)
+                else:
+                    like = self._parameters[index].share
+                    self._sums[index] = Sharded(share := Share(total, self._forms[index]))
+                    share.put(like.tier, like.is_offloaded)
+        if world.device.type == "cpu":
+            self._in_flight = []
+
+    def _own(self, index: int) -> Tensor:
+        """This rank's pending gradient, or zeros."""
+        if index in self._pending:
+            return self._pending.pop(index).to_dense()
+        return torch.zeros(self._forms[index].shape, dtype=self._parameters[index].dtype, device=self._world.device)
+
+
+def _add_to(share: Share, part: Tensor) -> None:
+    (local := share.local).add_(part.to(local.device))
+
+
+def _see_gradient(averager: "weakref.ref[Averager]", index: int) -> None:
+    """A gradient that `autograd.grad` returns stays this rank's own, as under DDP."""
+    if (found := averager()) and will_store(running_autograd_node()):
+        found.see_gradient(index)
+
+
+def _see_stored(averager: "weakref.ref[Averager]", index: int, _parameter: Tensor) -> None:
+    if found := averager():
+        found.see_stored(index)
