@@ -5,7 +5,7 @@
 
 The three settings give all set-ups one matmul library. Without them, `--against autopar+MKL` shows how much autopar
 gains by picking another. `autopar+gloo` is autopar without shared memory. With one process, `--against plain+compile`
-sets it beside torch.compile.
+sets it beside torch.compile. `drop-in` is `autopar.DistributedDataParallel`. All step a fused AdamW.
 
 The set-ups take turns, and each figure is the median over the rounds of its time divided by autopar's in that round.
 """
@@ -58,7 +58,7 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     if "images" in batch and kind in BASELINES:
         model.to(memory_format=torch.channels_last if kind != "FSDP2" else torch.contiguous_format)
         batch["images"] = batch["images"].contiguous(memory_format=torch.channels_last)
-    if kind in ("DDP", "FSDP2", "EP"):
+    if kind in ("DDP", "FSDP2", "EP", "drop-in"):
         batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
     if name == "autopar+MKL":
         with mock.patch("autopar.codegen.backend.cpu.matmuls.prefers_onednn", return_value=False):
@@ -66,8 +66,11 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     if name == "autopar+gloo":
         with mock.patch.dict(os.environ, AUTOPAR_SHARED_MEMORY="0"):
             return trainer(autopar.compile(model, DeviceMesh.from_group(dist.new_group(), "cpu")), model, batch)
-    parallel = autopar.compile(model) if kind == "autopar" else BASELINES[kind](model, bool(compiled))
-    return trainer(parallel, parallel, batch)
+    if kind in ("autopar", "drop-in"):
+        parallel = autopar.compile(model) if kind == "autopar" else autopar.DistributedDataParallel(model)
+        return trainer(parallel, parallel, batch)
+    parallel = BASELINES[kind](model, bool(compiled))
+    return trainer(parallel, parallel, batch, fused=True)
 
 
 def measure(workload: Workload, names: list[str], rounds: int) -> dict[str, list[float]]:
@@ -118,7 +121,9 @@ def main() -> None:
         times = measure((WORKLOADS | EXPERTS)[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
-        least.append(min(ratio for other, ratio in zip(others, ratios, strict=True) if "autopar" not in other))
+        least.append(
+            min(ratio for other, ratio in zip(others, ratios, strict=True) if other.partition("+")[0] in BASELINES)
+        )
     if dist.get_rank() == 0:
         print(f"Against the best of each row, in the geometric mean: {statistics.geometric_mean(least):.2f}x")
     dist.destroy_process_group()
