@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopar.errors import UsageError
+from autopar.runtime.parameters.composite import flattened, unflattened
 
 
 def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
@@ -27,7 +28,7 @@ def taken_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Any],
         return {}, {"state": {}, "groups": [{"params": names} for names in groups], "whole optimizer": packed}
     pairs = list(zip(packed["param_groups"], groups, strict=True))
     names = {key: name for group, own in pairs for key, name in zip(group["params"], own, strict=True)}
-    state = {names[key]: x for key, x in packed["state"].items() if key in names and isinstance(x, Mapping)}
+    state = {names[key]: flattened(x) for key, x in packed["state"].items() if key in names and isinstance(x, Mapping)}
     others = {key: x for key, x in packed["state"].items() if names.get(key) not in state}
     return {name: {key: x for key, x in entry.items() if isinstance(x, Tensor)} for name, entry in state.items()}, {
         "state": {name: {key: _unless_tensor(x) for key, x in entry.items()} for name, entry in state.items()},
@@ -43,7 +44,7 @@ def put_together(state: Mapping[str, Any], rest: Mapping[str, Any]) -> Any:
         return rest["whole optimizer"]
     keys, others = rest.get("keys", {}), rest.get("optimizer", {"state": {}})
     groups = [group | {"params": [keys.get(name, name) for name in group["params"]]} for group in rest["groups"]]
-    own = {keys.get(name, name): entry for name, entry in state.items()}
+    own = {keys.get(name, name): unflattened(entry, lambda x, first: x.to(first.device)) for name, entry in state.items()}
     return others | {"state": own | others["state"], "param_groups": groups}
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import platform
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.runtime import malloc
 from autopar.runtime.parameters.tensors import Sharded
+from autopar.runtime.tenancy.gauge import status
 
 
 def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]], device: str = "cpu") -> int:
@@ -39,15 +39,11 @@ def rise_in_memory(work: Callable[[], object]) -> int:
 
 def resident() -> int:
     """The bytes of this process that are in memory now."""
-    return _status("VmRSS")
+    return status("VmRSS")
 
 
 def resident_peak(work: Callable[[], object]) -> int:
     """The most that `resident` is during `work`, as the operating system sees it."""
     Path("/proc/self/clear_refs").write_text("5")
     work()
-    return _status("VmHWM")
-
-
-def _status(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+    return status("VmHWM")

@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,7 +17,7 @@ from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.compiler.call import ModelCall
 from autopar.compiler.kernels import choose_kernels
-from autopar.compiler.planning import Planner
+from autopar.compiler.planning import Planner, Room
 from autopar.compiler.settings import Settings
 from autopar.distributed import gpus
 from autopar.distributed.channels import Channels
@@ -25,6 +25,7 @@ from autopar.distributed.profile import quick_profile
 from autopar.distributed.world import World
 from autopar.errors import NeedsStaticShapes, PlanError, UsageError
 from autopar.ir.hardware import Hardware, as_configured
+from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry
 from autopar.ir.sizes import Lengths
 from autopar.passes.traced import Traced
@@ -40,6 +41,16 @@ log = logging.getLogger("autopar")
 
 OpenTier = Callable[[str | None, torch.device], Any]
 """Gives the place where a device's offloaded tensors wait, for a value of `offload_to`."""
+Solve = Callable[[Options, Room | None], Plan]
+"""Plans one call on all ranks, with these options and within this room."""
+
+
+class Sharing(Protocol):
+    """A model's part in the cap that all compiled models of a device share."""
+
+    def plan(self, traced: Traced, hardware: Hardware, solve: Solve, stored: Plan | None) -> Plan: ...
+
+    def allocated_by_others(self) -> int: ...
 
 
 class Compiler:
@@ -51,6 +62,8 @@ class Compiler:
         """The world's mesh gets its final shape with the first plan."""
         self._open_tier, self._is_dry_run = open_tier, open_tier is None
         self.planner = Planner(settings, self._is_dry_run)
+        self.sharing: Sharing | None = None
+        """None if the model has the cap to itself."""
         self._hardware: Hardware | None = None
         self._library = Library()
         self._kernels: dict[ModelEntry, set[Any]] = {}
@@ -76,8 +89,11 @@ class Compiler:
         traced = call.trace().at(lengths)
         with _refusing_symbols(lengths):
             plan = self.planner.stored_for(traced, self.world.is_first)
-        if plan is None:
-            plan = self._solved(call, traced, lengths)
+        solve = functools.partial(self._solved, call, traced, lengths)
+        if self.sharing:
+            plan = self.sharing.plan(traced, plan.hardware if plan else self._find_hardware(call), solve, plan)
+        elif plan is None:
+            plan = solve(self.settings.options, None)
         self.planner.keep_to(plan, traced)
         if plan.mesh.shape != self.world.mesh and not self._is_dry_run:
             self.world = self.world.on(plan.mesh.shape, self.world.device.type)
@@ -122,13 +138,20 @@ class Compiler:
         other.planner, other._library, other._kernels = copy.copy(self.planner), Library(), {}
         return other
 
-    def _solved(self, call: ModelCall, traced: Traced, lengths: Lengths | None) -> Plan:
+    def forget_plans(self) -> None:
+        """The next plan is a first one again, and so may lay the parameters out anew."""
+        resumed, self.planner = self.planner.resumed, Planner(self.settings, self._is_dry_run)
+        self.planner.resumed, self._library, self._kernels = resumed, Library(), {}
+
+    def _solved(
+        self, call: ModelCall, traced: Traced, lengths: Lengths | None, options: Options, room: Room | None
+    ) -> Plan:
         """The first rank solves, and sends the plan to the others."""
         hardware = self._find_hardware(call)
 
         def solve() -> Plan:
             with _refusing_symbols(lengths):
-                return self.planner.solve(call, traced, hardware, self.settings.options)
+                return self.planner.solve(call, traced, hardware, options, room)
 
         if self.world.size == 1:
             return solve()
@@ -140,6 +163,7 @@ class Compiler:
             self._hardware = self._as_planned(self.settings.hardware or quick_profile(self.world))
             if self.world.device.type == "cuda" and not self.settings.options.memory:
                 counted = gpus.bytes_with_gradients([*call.state.tensors, *call.example.tensors])
+                counted += self.sharing.allocated_by_others() if self.sharing else 0
                 available = gpus.available_bytes(self.world.device, counted)
                 self._hardware = gpus.within(self._hardware, min(self.world.gather(available)))
             if self.world.device.type == "cuda" and not self.settings.options.offload_to:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from autopar.analysis.rules import operator_of, rule_of
 from autopar.cache import cached
@@ -30,6 +30,19 @@ from autopar.planner.search import search, search_or_smallest
 log = logging.getLogger("autopar")
 
 
+@dataclass(frozen=True)
+class Room:
+    """What other models, and a loss outside this one, leave of a device."""
+
+    cap: int
+    between: int = 0
+    """The bytes of `cap` that they need between this model's forward and backward passes."""
+
+    def applied_to(self, options: Options, has_backward: bool) -> Options:
+        outside = replace(options.outside, between=self.between if has_backward else 0)
+        return replace(options, memory=max(1, self.cap), outside=outside)
+
+
 class Planner:
     """A model's first plan lays its parameters out, and the later ones keep to that. It does not communicate."""
 
@@ -46,6 +59,8 @@ class Planner:
         self._has_given_run = False
         self._earlier = (settings.given,) if settings.given else tuple[Plan, ...]()
         """Those that were stored or searched for, the latest first. Only the first rank knows them all."""
+        self._found: tuple[Plan, ...] = ()
+        """What the latest `solve` adds to those, if its plan is kept."""
 
     def stored_for(self, traced: Traced, warns: bool) -> Plan | None:
         """The given plan, if it was made for this very graph. Otherwise `solve` transfers it, or keeps to its layouts.
@@ -71,16 +86,27 @@ class Planner:
             )
         return None
 
-    def solve(self, call: ModelCall, traced: Traced, hardware: Hardware, options: Options) -> Plan:
+    def solve(
+        self, call: ModelCall, traced: Traced, hardware: Hardware, options: Options, room: Room | None = None
+    ) -> Plan:
         """A plan for `traced`, the call's graph at given lengths: a resumed run's, an earlier one's, or a new one."""
+        within = room.applied_to(options, traced.model.grad) if room else options
+        resumed, self._found = self.resumed, ()
+        if resumed and not _still_holds(resumed, self._constraints(traced, hardware, within), options):
+            resumed = None
+        plan = self._solve(call, traced, hardware, within, resumed)
+        return replace(plan, options=replace(plan.options, memory=options.memory)) if room else plan
+
+    def _solve(
+        self, call: ModelCall, traced: Traced, hardware: Hardware, options: Options, resumed: Plan | None
+    ) -> Plan:
         constraints, has_fixed_rows = self._constraints(traced, hardware, options), call.trace().splitter.is_fixed
         is_split = (options.count_of("microbatches") or 1) > 1 or (self.latest and self.latest.stages > 1)
         if is_split and (traced.own_rows or not has_fixed_rows):
             raise PlanError("microbatches and stages need a fixed number of rows, of one length")
 
-        resumed = self.resumed if self.resumed and _still_holds(self.resumed, constraints) else None
         if resumed and resumed.model == traced.model and not traced.own_rows:
-            self._earlier = (resumed, *self._earlier)
+            self._found = (resumed,)
             return resumed
 
         if not traced.model.grad and not options.inference:
@@ -100,12 +126,12 @@ class Planner:
             plan = self._search(traced, sparing, search_or_smallest)
         else:
             plan = self._search_within_stages(traced, constraints)
-        self._earlier = (plan, *self._earlier)
+        self._found = (plan,)
         return plan
 
     def keep_to(self, plan: Plan, traced: Traced) -> None:
         """Note on every rank that a call has got this plan."""
-        self.latest = plan
+        self.latest, self._earlier, self._found = plan, (*self._found, *self._earlier), ()
         if not traced.own_rows and _comes_first(plan, self.first):
             self.first = plan
         if not traced.own_rows and _comes_first(plan, self._first_run[0] if self._first_run else None):
@@ -184,14 +210,15 @@ def _comes_first(plan: Plan, first: Plan | None) -> bool:
     return plan.model.grad if plan.model.grad != first.model.grad else plan.model.tracer != first.model.tracer
 
 
-def _still_holds(plan: Plan, constraints: Constraints) -> bool:
-    """Whether a checkpoint's plan is for these options, devices and layouts."""
+def _still_holds(plan: Plan, constraints: Constraints, asked: Options) -> bool:
+    """Whether a checkpoint's plan is for the options that were `asked` for, and for these devices and layouts."""
     return (
-        plan.options == constraints.options
+        plan.options == asked
+        and plan.peak_memory <= constraints.cap
+        and plan.options.outside.between >= constraints.options.outside.between
         and constraints.mesh in (plan.mesh.shape, math.prod(plan.mesh.shape))
         and constraints.storage.items() <= constraints.after(plan).storage.items()
         and (plan.hardware.name, plan.hardware.memory) == (constraints.hardware.name, constraints.hardware.memory)
-        and plan.peak_memory <= constraints.cap
     )
 
 

@@ -28,6 +28,18 @@ MAX_MICROBATCHES = 4096
 
 
 @dataclass(frozen=True)
+class Outside:
+    """What a step needs outside the model's graph. autopar finds it out, and a plan records it."""
+
+    between: int = field(default=0, compare=False)
+    """Bytes that a loss, or another model's call, adds between the forward and the backward pass."""
+    optimizer_copies: float | None = None
+    """The temporaries of the optimizer's step, as a multiple of the parameters that it steps. None for AdamW's."""
+    optimizer_workspace: int = 0
+    """Bytes that the step needs however the parameters are sharded, for work on whole matrices."""
+
+
+@dataclass(frozen=True)
 class Options:
     """See docs/guide.md for what each means."""
 
@@ -51,8 +63,13 @@ class Options:
     compress: str | None = None
     decode: int | None = None
     offload_to: str | None = field(default=None, compare=False)
+    outside: Outside = Outside()
 
     def __post_init__(self) -> None:
+        if isinstance(self.outside, dict):  # as `asdict` leaves it
+            object.__setattr__(self, "outside", Outside(**self.outside))
+        if not isinstance(self.outside, Outside):
+            raise UsageError("unknown option 'outside'")
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}")

@@ -44,6 +44,21 @@ def plug_holes() -> None:
         _plugs.extend(_holes())
 
 
+def mapped_bytes() -> int | None:
+    """The bytes in blocks that malloc has mapped one by one, as it does all large ones under a cap. None if unknown."""
+    if not (_holds and hasattr(_libc, "mallinfo2")):
+        return None
+    _libc.mallinfo2.restype = _MallInfo
+    return int(_libc.mallinfo2().hblkhd)
+
+
+class _MallInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()
+    ]
+
+
 def _holes() -> Iterator[int]:
     """malloc takes a hole before it maps memory. Ask for ever smaller blocks, until each lies outside the heap."""
     parts = re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(errors="replace"), re.MULTILINE)

@@ -33,8 +33,10 @@ class Effect:
 class Ledger:
     """The bytes on a device by kind as a step goes on, and the peak of each phase."""
 
-    def __init__(self, phases: int) -> None:
+    def __init__(self, phases: int, between: int = 0) -> None:
+        """The last forward phase leaves room for the bytes that are needed `between` the passes."""
         self.peaks = [0] * phases
+        self._between, self._last_forward = between, phases // 2 - 1
         self.kinds: dict[str, int] = {}
         """At the highest peak."""
         self._live: dict[Hashable, tuple[str, int]] = {}
@@ -70,6 +72,8 @@ class Ledger:
         return Footprint(peaks, self.kinds | {"slack": max(peaks) - max(self.peaks)})
 
     def _peak(self, phase: int, rise: int, by_kind: Mapping[str, int]) -> None:
+        if self._between and phase == self._last_forward:
+            rise, by_kind = rise + self._between, {**by_kind, "loss and other models": self._between}
         level = self._level + rise
         self.peaks[phase] = max(self.peaks[phase], level)
         if level > self._highest:

@@ -73,7 +73,8 @@ class Simulator:
 
     def _opened(self, schedule: Schedule, ends: dict[Local, Node]) -> Ledger:
         """A ledger of what is on the device before the step."""
-        offload, ledger = schedule.decisions.offload, Ledger(sum(map(len, schedule.stands_for)) + 1)
+        offload = schedule.decisions.offload
+        ledger = Ledger(sum(map(len, schedule.stands_for)) + 1, self._options.outside.between)
         here = {local: node for local, node in ends.items() if node.name not in offload.parameters}
         trained = _trained(schedule.graph, here)
         for role, kind in ((Role.PARAMETER, "parameters"), (Role.INPUT, "inputs and buffers")):

@@ -107,7 +107,7 @@ class Graphs:
     def _new_runner(self, spare: int = 0) -> Runner:
         trainer, held = self._trainer, self._trainer.memory_held()
         first = trainer.compiler.planner.first
-        cap = first.predicted.memory_cap if first else trainer.options.memory
+        cap = first.options.cap(first.hardware) if first else trainer.options.memory
         mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
         options = decoding_options(trainer.options, cap and max(1, cap - held))
         pins = with_aliases_whole({}, self.decoder, mesh)
