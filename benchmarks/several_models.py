@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 benchmarks/several_models.py [--caps MIB ...] [--offload-to FOLDER]
 
 Both models are told the same `memory`. The peak is measured as in memory.py, on the worst rank, after three steps: the
-first shows the loss, and the models may be planned again in the next two. The exit status is non-zero if a cap is passed.
+first shows the loss, and the models may be planned again in the next two. It fails if a cap is passed.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from workloads import llama
 import autopar
 from autopar.cli.measure import peak_bytes
 
-STUDENT = llama(hidden=384, layers=4, vocab=4096, batch=4, seq=512)
-TEACHER = llama(hidden=768, layers=4, vocab=4096, batch=4, seq=512)
+STUDENT = llama(hidden=384, layers=3, vocab=4096, batch=4, seq=256)
+TEACHER = llama(hidden=768, layers=3, vocab=4096, batch=4, seq=256)
 TEMPERATURE = 2.0
 
 
@@ -54,7 +54,7 @@ def measure(teacher_first: bool, **options: Any) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--caps", type=int, nargs="+", default=[300, 400], help="in MiB")
+    parser.add_argument("--caps", type=int, nargs="+", default=[200, 260], help="in MiB")
     parser.add_argument("--backend", default="eager")
     parser.add_argument("--offload-to")
     args = parser.parse_args()

@@ -33,6 +33,12 @@ class Footprint:
 
 def optimizer_scratch(sizes: Sequence[int], options: Options, device: str) -> list[int]:
     """How many copies of each trained parameter the optimizer's step holds at its peak."""
+    if (ratio := options.outside.optimizer_copies) is not None:  # the largest stand for what is not a whole copy of all
+        copies, left = [int(ratio)] * len(sizes), ratio % 1 * sum(sizes)
+        for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+            if sizes[index] <= left:
+                copies[index], left = copies[index] + 1, left - sizes[index]
+        return copies
     if not sizes or not options.optimizer_bytes(4):
         return [0] * len(sizes)
     if device == "cuda":  # the foreach form makes every denominator at once

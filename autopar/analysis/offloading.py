@@ -2,13 +2,33 @@
 
 from dataclasses import replace
 
+import torch
+
+from autopar.analysis.weights import is_cast
 from autopar.ir.decisions import Offload, Pipeline
-from autopar.ir.graph import Graph, Role
+from autopar.ir.graph import Graph, Role, Value, once_per_graph
+from autopar.ir.options import Options
 
 PIECE = 2**20
 """Elements. Offloaded state is stepped, and otherwise changed, this many at a time."""
 PIECES_IN_FLIGHT = 8
 """Of a parameter, its gradient and two moments: the one that is being stepped, and the next."""
+
+
+@once_per_graph
+def narrow_reads(graph: Graph) -> dict[Value, torch.dtype]:
+    """The float32 parameters that are read only to be cast to one 16-bit dtype. They can be fetched in that."""
+    found = {}
+    for value in (node.results[0] for node in graph.parameters.values() if node.type.dtype == torch.float32):
+        casts = {reader.type.dtype if is_cast(reader) else None for reader in graph.consumers[value]}
+        if casts in ({torch.bfloat16}, {torch.float16}):
+            found[value] = casts.pop()
+    return found  # type: ignore[return-value]
+
+
+def fetched_share(value: Value, graph: Graph, options: Options) -> float:
+    """The share of an offloaded tensor's bytes that a fetch moves. A folder has no 16-bit copies."""
+    return 0.5 if value in narrow_reads(graph) and not options.offload_to else 1.0
 
 
 def offload_of(kind: str, graph: Graph) -> Offload:

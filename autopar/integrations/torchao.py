@@ -1,4 +1,4 @@
-"""Reading torchao's quantized weights into autopar's packed form, with the same codes and scales."""
+"""torchao: its quantized weights in autopar's packed form, with the same codes and scales, and its optimizers."""
 
 from typing import Any
 
@@ -13,6 +13,14 @@ _FORMAT_OF = {"NF4Tensor": "nf4", "Int8Tensor": "int8", "Float8Tensor": "float8"
 
 def is_torchaos(x: Tensor) -> bool:
     return type(x).__module__.startswith("torchao.")
+
+
+def steps_plain_tensors(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is one of torchao's Adams, which step each parameter by itself, under `torch.compile`.
+
+    They cannot compile a step on sharded tensors, and would quantize their state in blocks that depend on the shards.
+    """
+    return type(optimizer).step.__module__ == "torchao.optim.adam"
 
 
 def format_of(name: str, x: Any) -> tuple[str, int]:

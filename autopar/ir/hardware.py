@@ -155,26 +155,42 @@ class Hardware:
         return 1 / seconds, self.link_latency if self.network_latency is None else self.network_latency
 
 
-_AMPERE, _HOPPER = (0.76, 0.75), (0.65, 0.6)
-"""The share of the peak that matmuls reach, and the share of that which flash attention does. See docs/clusters.md."""
+@dataclass(frozen=True)
+class _Generation:
+    """What the GPUs of one generation, in their usual hosts, have in common. See docs/clusters.md."""
+
+    matmul_share: float
+    """Of the peak."""
+    attention_share: float
+    """Of the matmuls' rate."""
+    has_float8: bool
+    host_bandwidth: float
+    host_memory_bandwidth: float
+
+
+_AMPERE = _Generation(0.76, 0.75, False, 12.5e9, 30e9)
+_ADA = _Generation(0.76, 0.75, True, 12.5e9, 30e9)
+_HOPPER = _Generation(0.65, 0.6, True, 50e9, 46e9)
+_BLACKWELL = _Generation(0.6, 0.5, True, 50e9, 46e9)
 FLOAT8_GAIN = 2.0
 """Over 16-bit matmuls, as in the data sheets."""
 
 
 def _gpu(
     name: str,
-    shares: tuple[float, float],
+    generation: _Generation,
     tflops: tuple[float, float],
     gib: float,
     tbps: float,
     links: tuple[float, float],
 ) -> Hardware:
     """From NVIDIA's data sheets: 16-bit and 32-bit TFLOP/s, memory, its TB/s, NVLink's GB/s and the network's Gb/s."""
+    flops = generation.matmul_share * tflops[0] * 1e12
     return Hardware(
-        flops=shares[0] * tflops[0] * 1e12,
+        flops=flops,
         peak_flops=tflops[0] * 1e12,
         float32_flops=0.75 * tflops[1] * 1e12,
-        attention_share=shares[1],
+        attention_share=generation.attention_share,
         memory=int(gib * 2**30),
         memory_bandwidth=0.85 * tbps * 1e12,
         link_bandwidth=0.8 * links[0] * 1e9,
@@ -186,9 +202,16 @@ def _gpu(
         reserve=_gpu_reserve(int(gib * 2**30), int(gib * 2**30) // 20),
         device="cuda",
         name=name,
-        **({"host_bandwidth": 50e9, "host_memory_bandwidth": 46e9} if shares is _HOPPER else {}),  # type: ignore[arg-type]
-        float8_flops=FLOAT8_GAIN * shares[0] * tflops[0] * 1e12 if shares is _HOPPER else None,
+        host_bandwidth=generation.host_bandwidth,
+        host_memory_bandwidth=generation.host_memory_bandwidth,
+        float8_flops=FLOAT8_GAIN * flops if generation.has_float8 else None,
     )
+
+
+def _pcie_card(name: str, tflops: tuple[float, float], gib: float, tbps: float, link: float, host_gib: int) -> Hardware:
+    """An Ada card without NVLink. `link` is the GB/s that a collective reaches over PCIe 4."""
+    card = _gpu(name, _ADA, tflops, gib, tbps, (link, 25))
+    return replace(card, link_bandwidth=link * 1e9, link_latency=1e-5, host_memory=host_gib * 2**30)
 
 
 def _gpu_reserve(memory: int, fragmented: int) -> int:
@@ -211,6 +234,9 @@ PRESETS = {
             "h100-96gb", _HOPPER, (800, 54), 95.0, 2.4, (450, 400)
         ),  # held to 500 W, at about four fifths of the clock
         _gpu("h200", _HOPPER, (989, 67), 139.8, 4.8, (450, 400)),
+        _gpu("b200", _BLACKWELL, (2250, 80), 178.3, 8.0, (900, 400)),
+        _pcie_card("l40s", (362, 91.6), 44.4, 0.864, link=16, host_gib=128),
+        _pcie_card("rtx4090", (165.2, 82.6), 23.5, 1.008, link=10, host_gib=64),  # no peer-to-peer: through the host
     )
 }
 
@@ -220,7 +246,7 @@ def this_machine(device: torch.device) -> Hardware:
     memory_per_rank = psutil.virtual_memory().total // local_ranks()
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        like = PRESETS["h100" if gpu.major >= 9 else "a100"]
+        like = PRESETS[_preset_like(gpu.major, gpu.minor, gpu.total_memory)]
         reserve = _gpu_reserve(gpu.total_memory, fragmentation(gpu.total_memory))
         float8 = FLOAT8_GAIN * like.flops if (gpu.major, gpu.minor) >= (8, 9) else None
         own = {"host_memory": memory_per_rank * 8 // 10, "float8_flops": float8}
@@ -241,6 +267,13 @@ def this_machine(device: torch.device) -> Hardware:
         reserve=memory_per_rank // 10,
         name="cpu",
     )
+
+
+def _preset_like(major: int, minor: int, memory: int) -> str:
+    """The preset that is nearest to a GPU of this compute capability. Those of 8.6, 8.9 and 12 have PCIe alone."""
+    if major == 12 or (major, minor) in ((8, 6), (8, 9)):
+        return "l40s" if memory > 2**35 and minor != 6 else "rtx4090"
+    return "b200" if major >= 10 else "h100" if major == 9 else "a100"
 
 
 def as_configured(hardware: Hardware) -> Hardware:

@@ -37,6 +37,8 @@ class Outside:
     """The temporaries of the optimizer's step, as a multiple of the parameters that it steps. None for AdamW's."""
     optimizer_workspace: int = 0
     """Bytes that the step needs however the parameters are sharded, for work on whole matrices."""
+    optimizer_flops: tuple[int, ...] = ()
+    """Of that work on one device: in 16-bit matmuls, and in wider ones."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,10 @@ class Options:
         object.__setattr__(self, "unbatched", tuple(sorted(names)))
         sized = isinstance(self.optimizer, int | float) and 0 <= self.optimizer < math.inf
         if not sized and self.optimizer not in ("adamw", "sgd"):
-            raise UsageError(f"optimizer must be 'adamw', 'sgd' or bytes per parameter, not {self.optimizer!r}")
+            raise UsageError(
+                f"optimizer must be 'adamw', 'sgd', bytes per parameter, an optimizer's class or a function that makes"
+                f" one, not {self.optimizer!r}"
+            )
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Options":

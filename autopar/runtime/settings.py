@@ -22,6 +22,7 @@ from autopar.ir.units import show_bytes
 from autopar.planner.bind import check_parameters
 from autopar.planner.plan import Plan
 from autopar.runtime.parameters.aliases import with_aliases_whole
+from autopar.runtime.parameters.probe import with_optimizer_measured
 
 Path = str | os.PathLike[str]
 
@@ -40,6 +41,7 @@ def parse_settings(
     pins = {} if pin is None else resolve(pin, {name: tuple(p.shape) for p, name in first.items()}, aliases)
     wanted, machine = wanted_mesh(mesh), None if hardware is None else load_hardware(hardware)
     pins = with_aliases_whole(pins, model, wanted)
+    options = with_optimizer_measured(options, model, wanted if isinstance(wanted, int) else math.prod(wanted))
     if plan is None:
         return Settings(wanted, Options.parse(options), pins, machine)
     if not isinstance(plan, Plan | str | os.PathLike):

@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from autopar.ir.decisions import Compression, Decisions, Strategy
 from autopar.ir.graph import Graph, Node, Role, Value, When
 from autopar.ir.layout import Layout, Placement
@@ -137,6 +139,8 @@ class Transfer:
 
     fetches: bool
     is_start: bool
+    narrow: tuple[torch.dtype | None, ...] = ()
+    """At the start of a fetch: for each tensor, the 16-bit dtype in which it may travel, as it is only cast to that."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import torch
 
@@ -11,6 +12,7 @@ from autopar import ops
 from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.cost import Costs, local_bytes
+from autopar.analysis.offloading import fetched_share
 from autopar.analysis.rules.experts import share_for_backward
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
@@ -63,6 +65,14 @@ class Timing:
 
 def time_step(schedule: Schedule, costs: Costs, options: Options) -> Timing:
     """The time of one forward and backward pass. With `accumulate=n`, what happens once in n counts for an n-th."""
+    timing = _time_passes(schedule, costs, options)
+    if schedule.ports(Role.GRADIENT):
+        for flops, dtype in zip(options.outside.optimizer_flops, (torch.bfloat16, torch.float32), strict=False):
+            timing.add("optimizer", flops / costs.hardware.matmul_rate(dtype) / options.accumulate)
+    return timing
+
+
+def _time_passes(schedule: Schedule, costs: Costs, options: Options) -> Timing:
     clock = _Clock(schedule, costs, options)
     if schedule.decisions.pipeline is None:
         for task_id, task in schedule.tasks.items():
@@ -215,7 +225,9 @@ class _Clock:
     def _transfer(self, segment: Segment, transfer: Transfer) -> None:
         hardware, queue = self._costs.hardware, self._left[-2 if transfer.fetches else -1]
         if transfer.is_start:
-            size = sum(local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
+            sizes = (local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
+            narrow = () if self._options.offload_to else transfer.narrow
+            size = sum(size / 2 if dtype else size for size, dtype in zip_longest(sizes, narrow))
             seconds = size / hardware.host_bandwidth + len(segment.outputs) * hardware.kernel_latency
             queue[segment.outputs], exposed = seconds * hardware.overlap, seconds * (1 - hardware.overlap)
         else:
@@ -237,7 +249,16 @@ class _Clock:
         self.work(kind, seconds)
         if run.node.role is Role.GRADIENT and (parameter := self._graph.parameter_of(run.node)):
             seconds = stepping(parameter, run.outputs[0].layout, costs, self._options, self._offload)
+            if parameter.name in self._offload.parameters:
+                seconds += self._narrowing(parameter, run.outputs[0].layout)
             self.spend("optimizer", seconds)
+
+    def _narrowing(self, parameter: Node, layout: Layout) -> float:
+        """The seconds in which the host makes a parameter's 16-bit copy anew after a step, for each backward pass."""
+        if (share := fetched_share(parameter.results[0], self._graph, self._options)) == 1:
+            return 0.0
+        moved = (1 + share) * local_bytes(parameter.type, layout, self._costs.mesh)
+        return moved / self._costs.hardware.host_memory_bandwidth / self._options.accumulate
 
     def _hop(self, type: TensorType, hop: Hop, exchanged: bool = False, share: float = 1) -> float:
         seconds = self._costs.hop(type, hop, exchanged) * share

@@ -11,6 +11,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+import torch
+
+from autopar.analysis.offloading import narrow_reads
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.ir.graph import Node, Role, Value, When
 from autopar.ops import host
@@ -28,7 +31,8 @@ def with_transfers(schedule: Schedule, known: Mapping[Local, Local]) -> Schedule
 
     tasks = {}
     for task_id, task in schedule.tasks.items():
-        segments = _with_transfers(task.segments, handles, offload.quiet, () if task_id.is_forward else remade)
+        staying = () if task_id.is_forward else remade
+        segments = _with_transfers(task.segments, handles, offload.quiet, staying, narrow_reads(graph))
         returned = (handles.get(x, x) for x in task.returned)
         tasks[task_id] = replace(task, segments=tuple(segments), returned=tuple(returned))
     return replace(schedule, tasks=tasks, handles=handles)
@@ -53,7 +57,11 @@ def _kept(schedule: Schedule) -> Iterator[Local]:
 
 
 def _with_transfers(
-    segments: Sequence[Segment], handles: Mapping[Local, Local], quiet: Collection[int], staying: Collection[Local]
+    segments: Sequence[Segment],
+    handles: Mapping[Local, Local],
+    quiet: Collection[int],
+    staying: Collection[Local],
+    narrow: Mapping[Value, torch.dtype],
 ) -> Iterator[Segment]:
     """One task's segments. What they make is stashed after its last use, unless it is `staying`, as a replay's is."""
     visits = [(phase, list(run)) for phase, run in groupby(segments, lambda segment: segment.phase)]
@@ -71,7 +79,7 @@ def _with_transfers(
             if x not in staying:
                 stashes[max(index, last.get(x, 0))].append(x)
 
-    arriving = [_Copy.of([handles[x] for x in own], own, fetches=True) for own in fetches]
+    arriving = [_Copy.of([handles[x] for x in own], own, True, [narrow.get(x.value) for x in own]) for own in fetches]
     leaving = [_Copy.of(own, [handles[x] for x in own], fetches=False) for own in stashes]
     # Tensors travel during a neighbouring phase if that is not quiet, and otherwise between the two.
     is_open = [*(phase not in quiet for phase, _ in visits), False]
@@ -92,12 +100,14 @@ class _Copy(NamedTuple):
     wait: list[Segment]
 
     @staticmethod
-    def of(sources: Sequence[Local], targets: Sequence[Local], fetches: bool) -> "_Copy":
+    def of(
+        sources: Sequence[Local], targets: Sequence[Local], fetches: bool, narrow: Sequence[torch.dtype | None] = ()
+    ) -> "_Copy":
         if not sources:
             return _Copy([], [])
         travelling = tuple(_standing_for(x, "travelling") for x in (targets if fetches else sources))
         return _Copy(
-            [Segment(0, Transfer(fetches, is_start=True), tuple(sources), travelling)],
+            [Segment(0, Transfer(fetches, True, tuple(narrow)), tuple(sources), travelling)],
             [Segment(0, Transfer(fetches, is_start=False), travelling, tuple(targets))],
         )
 

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from autopar.analysis.compression import RANK, is_low_rank
 from autopar.analysis.cost import local_bytes
 from autopar.analysis.memory import Footprint, optimizer_scratch
-from autopar.analysis.offloading import PIECE, PIECES_IN_FLIGHT
+from autopar.analysis.offloading import PIECE, PIECES_IN_FLIGHT, narrow_reads
 from autopar.codegen.emit import Emitter, Routine
 from autopar.codegen.memory.ledger import Alive, Ledger, follow
 from autopar.codegen.memory.pipeline import follow_actions
@@ -100,12 +101,17 @@ class Simulator:
             sizes = list(map(self._size, resident))
             pieces = (min(self._size(x), PIECE * x.value.type.dtype.itemsize) for x in offloaded)
             streaming = PIECES_IN_FLIGHT * max(pieces, default=0)
-        copies = optimizer_scratch(sizes, self._options, self._device)
-        ledger.reach(-1, max(streaming, sum(size * count for size, count in zip(sizes, copies, strict=True))))
+        if (outside := self._options.outside).optimizer_copies is None:
+            scratch = sum(map(operator.mul, sizes, optimizer_scratch(sizes, self._options, self._device)))
+        else:
+            scratch = int(outside.optimizer_copies * self._total(schedule, resident))
+        ledger.reach(-1, max(streaming, scratch) + (outside.optimizer_workspace if trained else 0))
 
         handles = set(schedule.handles.values())
         state, activations = handles & ends.keys(), handles.difference(schedule.ends.values())
         host = self._total(schedule, state) + self._optimizer_state(schedule, offloaded)
+        if self._device == "cuda" and not self._options.offload_to:
+            host += self._total(schedule, (x for x in state if x.value in narrow_reads(schedule.graph))) // 2
         if self._options.accumulate > 1:
             host += self._total(schedule, (x for x in state if ends[x].role is Role.GRADIENT))
         pipeline, split = schedule.decisions.pipeline, schedule.graph.microbatches

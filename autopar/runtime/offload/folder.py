@@ -170,7 +170,7 @@ class Folder(Tier):
                     self._overflow = _File(os.memfd_create("autopar-overflow"))
                 return self._overflow.claim(slab)
 
-    def fetch(self, slab: Slab) -> Callable[[], Tensor]:
+    def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
         assert isinstance(slab, _Filed)
         reading = self._reader.submit(slab.read)
         return (

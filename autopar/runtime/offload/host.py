@@ -5,8 +5,11 @@ Three rules order the copies:
 1. A copy waits for all that the computing stream has been given, as that owns the device's memory.
 2. The computing stream waits for every copy, also for one whose result is dropped. Until then both ends stay allocated.
 3. The host waits for the last copy that touched a slab's memory before it touches that itself.
+
+A float32 weight that a program only casts to 16 bits travels as a 16-bit copy, which stays until the weight is touched.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -16,12 +19,15 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar._torch.subclasses import is_memory_shared
+from autopar.analysis.offloading import PIECE
 from autopar.errors import UsageError
 from autopar.ir.layout import Shape
 from autopar.ir.node import local_ranks
 from autopar.ir.units import show_bytes
+from autopar.runtime.offload.cores import using_the_hosts_cores
 from autopar.runtime.offload.pinned import PinnedPool
-from autopar.runtime.offload.tier import Slab, Tier, spanned
+from autopar.runtime.offload.tier import Slab, Tier, pieces, spanned
 
 T = TypeVar("T")
 
@@ -29,15 +35,27 @@ T = TypeVar("T")
 class _Pinned(Slab):
     def __init__(self, tier: "HostMemory", shape: Shape, dtype: torch.dtype, strides: tuple[int, ...] | None) -> None:
         super().__init__(tier, shape, dtype, strides)
-        self.memory = tier.pool.empty(self.count, dtype)
+        self.memory = tier.pool.empty(self.count, dtype).data  # no view, so that others show
         self.copies = list(tier.latest.values())
         """The events that the host must wait for. At first they stand for the copies of the memory's last owners."""
+        self._narrow: _Pinned | None = None
+        self._is_narrow_current = False
 
     def flat(self, start: int, stop: int) -> Tensor:
         _synchronize(self.copies)
-        self.copies = []
+        self.copies, self._is_narrow_current = [], False
         with _torch.clean_slate():
             return self.memory[start:stop]
+
+    def narrowed(self, dtype: torch.dtype) -> "_Pinned":
+        """A copy in this dtype. It is made anew if the host may have written since, or holds a view that still can."""
+        if self._narrow is None or self._narrow.dtype != dtype:
+            self._narrow, self._is_narrow_current = _Pinned(self.tier, self.shape, dtype, self.strides), False  # type: ignore[arg-type]
+        if not self._is_narrow_current:
+            with _torch.clean_slate(), using_the_hosts_cores(self.tier.device):
+                self._narrow.flat(0, self.count).copy_(self.flat(0, self.count))
+            self._is_narrow_current = not is_memory_shared(self.memory)
+        return self._narrow
 
 
 class _Copy(Generic[T]):
@@ -80,23 +98,35 @@ class HostMemory(Tier):
             )
         self.pool.expected = size
 
-    def fetch(self, slab: Slab) -> Callable[[], Tensor]:
+    def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
         assert isinstance(slab, _Pinned)
         target = torch.empty(slab.count, dtype=slab.dtype, device=self.device)
-        return self._start(self._inward, slab, target, slab.memory, slab.shaped(target))
+        source = slab.narrowed(narrow) if narrow else slab
+        return self._start(self._inward, source, target, source.memory, slab.shaped(target))
 
     def stash(self, tensor: Tensor) -> Callable[[], Slab]:
         slab = self.allocate(tuple(tensor.shape), tensor.dtype, tensor.stride())
         return self._start(self._outward, slab, slab.memory, spanned(tensor), slab)
 
     def _start(self, stream: Any, slab: _Pinned, target: Tensor, source: Tensor, result: T) -> _Copy[T]:
+        staging = None if source.dtype == target.dtype else self._staging.view(source.dtype)
         computing, done = self._module.current_stream(self.device), self._module.Event()
         stream.wait_stream(computing)
         with self._module.stream(stream):
-            target.copy_(source, non_blocking=True)
+            if staging is None:
+                target.copy_(source, non_blocking=True)
+            else:  # a copy between dtypes would be converted on the host
+                for start, stop in pieces(len(source)):
+                    target[start:stop].copy_(staging[: stop - start].copy_(source[start:stop], non_blocking=True))
         done.record(stream)
         slab.copies, self.latest[stream] = [done], done
         return _Copy(computing, done, result, (target, source))
+
+    @functools.cached_property
+    def _staging(self) -> Tensor:
+        """Where a piece of a 16-bit copy lands. Only the inward stream uses it."""
+        with _torch.clean_slate():
+            return torch.empty(PIECE, dtype=torch.int16, device=self.device)
 
 
 def _synchronize(events: Any) -> None:

@@ -1,6 +1,5 @@
 """Elementwise work on shares of which some are offloaded: on the CPU, and a piece at a time."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.node import host_threads
+from autopar.runtime.offload.cores import using_the_hosts_cores
 from autopar.runtime.offload.tier import Slab, pieces
 from autopar.runtime.parameters.shards import Share
 
@@ -34,7 +33,7 @@ def in_pieces(shares: Sequence[Share], written: Collection[Share]) -> Iterator[t
 
     spans = list(pieces(shares[0].count))
     offloaded, (own, done) = mapped(*spans[0]), copied(*spans[0])
-    with _using_the_hosts_cores(device):
+    with using_the_hosts_cores(device):
         for (start, stop), following in zip_longest(spans, spans[1:]):
             parts = [own[i] if i in own else offloaded[i] for i in range(len(held))]
             done.synchronize()
@@ -46,20 +45,6 @@ def in_pieces(shares: Sequence[Share], written: Collection[Share]) -> Iterator[t
                     resident[i][start:stop].copy_(parts[i], non_blocking=True)
             parts.clear()
             offloaded = coming.result() if following else {}
-
-
-@contextlib.contextmanager
-def _using_the_hosts_cores(device: torch.device) -> Iterator[None]:
-    """torchrun leaves each rank one thread, which steps Adam at a fraction of the memory's speed."""
-    before = torch.get_num_threads()
-    if device.type == "cpu" or before >= host_threads():
-        yield
-        return
-    torch.set_num_threads(host_threads())
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @functools.cache

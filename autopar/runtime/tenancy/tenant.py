@@ -14,10 +14,11 @@ import functools
 import gc
 import itertools
 import logging
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -34,6 +35,7 @@ from autopar.ir.options import Options
 from autopar.ir.units import show_bytes
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
+from autopar.runtime.parameters.composite import leaves_of, tensors_in
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.tenancy.budget import Claim, Needs, Squeeze, fits, least_beside, room_for
@@ -43,8 +45,12 @@ log = logging.getLogger("autopar")
 
 NEGLIGIBLE = 0.01
 """Others that take less than this share of a device with no stated cap are left to its reserve."""
+COLLECTIONS = 4
+"""At most, to free a dropped model. Each can release objects that only tensors held."""
 EASE = 1.1
 """A model that needs more than the others leave takes this many times its least, as the last bytes cost the most."""
+WORTH_MOVING = 0.9
+"""A model gives way only if that leaves less than this share of its parameters' bytes."""
 GROWTH = 1.1
 """The loss is measured again once the outputs are this many times larger."""
 
@@ -146,7 +152,8 @@ class Tenant:
         total = 0
         for other in self._neighbours:
             store, needs = other._owner.store, other._needs
-            states = (x for optimizer in store.optimizers for entry in optimizer.state.values() for x in _tensors(entry))
+            states = tensors_in([list(optimizer.state.values()) for optimizer in store.optimizers])
+            states = [leaf for x in states for leaf in leaves_of(x)]
             total += gpus.bytes_with_gradients([*store.parameters, *states])
             total += max(0, needs.waiting - needs.resting) if other._is_waiting else 0
         return total
@@ -196,7 +203,12 @@ class Tenant:
         return self._cornered(own, others, functools.partial(solve, options), room, smallest), Squeeze.OFFLOADED
 
     def _cornered(
-        self, own: Claim, others: Sequence[Claim], solve: Callable[[Room | None], Plan], room: Room, why: InfeasibleError
+        self,
+        own: Claim,
+        others: Sequence[Claim],
+        solve: Callable[[Room | None], Plan],
+        room: Room,
+        why: InfeasibleError,
     ) -> Plan:
         """A plan that needs more than the `room`. It raises, or warns, if the others cannot make up for that."""
         beside = own.lingering + least_beside(others, self._owner.compiler.world.size)
@@ -236,9 +248,10 @@ class Tenant:
         for level in (level for level in Squeeze if level <= deepest):
             for index in sorted(range(1, len(claims)), key=lambda index: -claims[index].needs.parameters):
                 claim = claims[index]
-                if level in claim.least_parameters and any(x is not claim for x in crowded()):
+                gains = claim.least_parameters.get(level, math.inf) < WORTH_MOVING * claim.needs.parameters
+                if gains and any(x is not claim for x in crowded()):
                     tenants[claim.key]._give_way(level)
-                    claims[index] = replace(claim.squeezed(level), least_parameters={})
+                    claims[index] = claim.squeezed(level)
         for claim in crowded():
             tenant = tenants[claim.key]
             if tenant._owner.compiler.settings.given:
@@ -280,13 +293,17 @@ class Tenant:
     def _agreed_claims(self, hardware: Hardware) -> tuple[Claim, list[Claim]]:
         """Its own, and those of the models that are alive on all ranks. Python frees a dropped model only in time."""
         is_tight = self._has_a_stated_cap() or self.held_by_others() > NEGLIGIBLE * self._options.cap(hardware)
-        if is_tight and self._neighbours:
-            gc.collect()
+        for _ in range(COLLECTIONS if is_tight else 0):
+            if not (self._neighbours and gc.collect()):
+                break
         world, others = self._owner.compiler.world, self._neighbours if is_tight else []
         views = world.gather((sorted((x.key for x in others), key=repr), self._loss, self._lingering))
         self._loss, self._lingering = (max(view[index] for view in views) for index in (1, 2))
         shared = [x for x in others if all(x.key in keys for keys, _, _ in views)]
-        claims = [self._claim(), *(x._claim(x._owner.compiler.world.control_group is world.control_group) for x in shared)]
+        claims = [
+            self._claim(),
+            *(x._claim(x._owner.compiler.world.control_group is world.control_group) for x in shared),
+        ]
         own, *rest = world.broadcast(claims) if shared else claims
         return own, sorted(rest, key=lambda claim: repr(claim.key))
 
@@ -352,10 +369,6 @@ def _output_bytes(plan: Plan, traced: Traced) -> int:
         layout = plan.boundary.get(node.name)
         total += local_bytes(node.type, parse_layout(layout), plan.stage_mesh) if layout else node.type.nbytes
     return total
-
-
-def _tensors(entry: Any) -> list[Tensor]:
-    return [x for x in entry.values() if type(x) is Tensor or isinstance(x, Spread)] if isinstance(entry, dict) else []
 
 
 def _rounded_up(size: int) -> int:
