@@ -44,7 +44,9 @@ def put_together(state: Mapping[str, Any], rest: Mapping[str, Any]) -> Any:
         return rest["whole optimizer"]
     keys, others = rest.get("keys", {}), rest.get("optimizer", {"state": {}})
     groups = [group | {"params": [keys.get(name, name) for name in group["params"]]} for group in rest["groups"]]
-    own = {keys.get(name, name): unflattened(entry, lambda x, first: x.to(first.device)) for name, entry in state.items()}
+    own = {
+        keys.get(name, name): unflattened(entry, lambda x, first: x.to(first.device)) for name, entry in state.items()
+    }
     return others | {"state": own | others["state"], "param_groups": groups}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor, dtype, nn
 
 from autopar.schedule.instructions import Transfer
 
@@ -12,7 +12,7 @@ from autopar.schedule.instructions import Transfer
 class Tier(Protocol):
     """A place off the device. Each method starts copies, and returns what waits for each and gives its result."""
 
-    def fetch_each(self, handles: Sequence[Any]) -> Sequence[Callable[[], Tensor]]: ...
+    def fetch_each(self, handles: Sequence[Any], narrow: Sequence[dtype | None]) -> Sequence[Callable[[], Tensor]]: ...
 
     def stash_each(self, tensors: Sequence[Tensor], ports: Sequence[Sequence[int]]) -> Sequence[Callable[[], Any]]: ...
 
@@ -44,4 +44,6 @@ class Copying(nn.Module):
         inputs.clear()
         if not transfer.is_start:
             return [given.pop(0)() for _ in range(len(given))]
-        return self._tier.fetch_each(given) if transfer.fetches else self._tier.stash_each(given, self._code.ports)
+        if transfer.fetches:
+            return self._tier.fetch_each(given, transfer.narrow)
+        return self._tier.stash_each(given, self._code.ports)

@@ -17,6 +17,8 @@ from autopar.ir.node import ADAM_RATE, host_threads, local_ranks
 PROFILE_VERSION = 1
 DISK = 2e9
 """Bytes/s to and from a folder that is offloaded to."""
+ELSEWHERE = 2**62
+"""The `host_memory` of a device that offloads to another place than the host's memory, such as a folder."""
 
 
 @dataclass(frozen=True)
@@ -291,7 +293,7 @@ def with_fixed_rates(hardware: Hardware) -> Hardware:
 def with_a_disk(hardware: Hardware) -> Hardware:
     """When a folder takes the place of the host's memory. Its free space is checked when the run starts."""
     rates = {name: min(DISK, getattr(hardware, name)) for name in ("host_bandwidth", "host_memory_bandwidth")}
-    return replace(hardware, host_memory=2**62, **rates)  # type: ignore[arg-type]
+    return replace(hardware, host_memory=ELSEWHERE, **rates)  # type: ignore[arg-type]
 
 
 def load_hardware(source: "Hardware | str | os.PathLike[str]") -> Hardware:

@@ -24,7 +24,7 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.profile import quick_profile
 from autopar.distributed.world import World
 from autopar.errors import InfeasibleError, Uncompilable
-from autopar.ir.hardware import Hardware, as_configured
+from autopar.ir.hardware import ELSEWHERE, Hardware, as_configured
 from autopar.ir.layout import Layout, local_shape, replicated
 from autopar.ir.options import Options
 from autopar.ir.sizes import Lengths
@@ -36,6 +36,8 @@ from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner
 from autopar.runtime.sharing.averager import Averager
 from autopar.runtime.sharing.exchange import Exchange
+from autopar.runtime.tenancy.budget import Needs
+from autopar.runtime.tenancy.tenant import Tenant
 
 log = logging.getLogger("autopar")
 
@@ -89,24 +91,32 @@ class Residence:
 
 
 class _OwnCompiler(Compiler):
-    """Compiles for one device, in what the state leaves of the cap. No other rank takes part."""
+    """Compiles for one device, in what the state and other models leave of the cap. No other rank takes part."""
 
-    def __init__(self, settings: Settings, world: World, exchange: Exchange, held: int, may_offload: bool) -> None:
+    def __init__(
+        self, settings: Settings, world: World, exchange: Exchange, held: int, may_offload: bool, tenant: Tenant
+    ) -> None:
         super().__init__(settings, world, lambda *_: exchange)
         self._hardware, self._held, self._may_offload = settings.hardware, held, may_offload
+        self._tenant, self._room = tenant, settings.options.memory or 0
 
     def plan(self, call: ModelCall, lengths: Lengths | None = None) -> Plan:
         """Activations are offloaded too if nothing else fits."""
+        held = self._held + (others := self._tenant.left_to_others(self._room))
+        self.settings = replace(
+            self.settings, options=replace(self.settings.options, memory=max(1, self._room - others))
+        )
         try:
             return super().plan(call, lengths)
         except InfeasibleError as error:
-            least = error.min_memory + self._held
+            least = error.min_memory + held
         if self._may_offload and lengths is None and self.settings.options.offload != "all":
             self.settings = replace(self.settings, options=replace(self.settings.options, offload="all"))
             return self.plan(call)
         raise InfeasibleError(
-            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(self._held)} are its share of the state."
-            " Pass fewer rows, or use `autopar.compile`, which can also split the work of one call.",
+            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(held)} are its share of the state"
+            f"{' and other models' if others else ''}. Pass fewer rows, or use `autopar.compile`, which can also"
+            " split the work of one call.",
             least,
         )
 
@@ -117,18 +127,22 @@ class Replica(Runner):
     def __init__(self, owner: Runner) -> None:
         """All ranks make it together. It lays the parameters out."""
         world, options, store = owner.world, owner.options, owner.store
+        assert (tenant := owner.tenant) is not None
         hardware = as_configured(owner.settings.hardware or quick_profile(world))
         if world.device.type == "cuda" and not options.memory:
-            available = gpus.available_bytes(world.device, gpus.bytes_with_gradients(store.parameters))
+            counted = gpus.bytes_with_gradients(store.parameters) + tenant.allocated_by_others()
+            available = gpus.available_bytes(world.device, counted)
             hardware = gpus.within(hardware, min(world.gather(available)))
         self._owner, self._cap = owner, options.cap(hardware)
         bucket = min(BUCKET, self._cap // 128)
-        self._residence = Residence.of(store.parameters, world, options, self._cap, bucket)
+        others = max(world.gather(tenant.left_to_others(self._cap)))
+        self._residence = Residence.of(store.parameters, world, options, self._cap - others, bucket)
         store.offloads |= self._residence.offload != "none"
         self._place()
 
         assert (ledger := store.ledger) is not None
         held = sum(self._residence.memory.values())
+        tenant.occupy(Needs(state=held, peak=held))
         ledger.room = (self._cap - held) // 2
         self.averager = Averager(store.parameters, owner, bucket, self._lay_out_again)
         store.on_step = self.averager.before_step
@@ -136,7 +150,12 @@ class Replica(Runner):
         settings = Settings(1, _own_options(options, self._cap - held, world), {}, _own_hardware(hardware, world))
         may_offload = options.may_offload(world.device.type)
         compiler = _OwnCompiler(
-            settings, World(world.device, Place.first((1,), world.device.type)), self.exchange, held, may_offload
+            settings,
+            World(world.device, Place.first((1,), world.device.type)),
+            self.exchange,
+            held,
+            may_offload,
+            tenant,
         )
         super().__init__(owner.model, compiler, is_trained=False)
         self.store = store
@@ -228,7 +247,7 @@ def _own_hardware(hardware: Hardware, world: World) -> Hardware:
     """Its host is the other ranks, which step their shares at once."""
     return replace(
         hardware,
-        host_memory=2**62,
+        host_memory=ELSEWHERE,
         host_bandwidth=hardware.link(world.mesh, 0)[0],
         host_memory_bandwidth=hardware.memory_bandwidth * world.size,
     )

@@ -88,12 +88,12 @@ class Runner:
         self._entries: dict[int, _Entry] = {}
         self._copies = Copies()
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
-        self._tenant = Tenant(self) if is_trained else None
+        self.tenant = Tenant(self) if is_trained else None
         self._start(compiler)
 
     def _start(self, compiler: Compiler) -> None:
         """On the compiler's device, with nothing compiled."""
-        self.compiler, compiler.sharing = compiler, self._tenant
+        self.compiler, compiler.sharing = compiler, self.tenant
         self.program: Program | None = None
         """The one that ran last."""
         self._agreement = Agreement(compiler.world)
@@ -126,8 +126,8 @@ class Runner:
             return module.forward(*args, **kwargs)
         if (self.options.inference or not torch.is_grad_enabled()) and self.is_alone("calling the model"):
             return self.by_itself(module.forward, *args, **kwargs)
-        if self._tenant:
-            self._tenant.begin_call()
+        if self.tenant:
+            self.tenant.begin_call()
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             try:
                 arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
@@ -228,7 +228,7 @@ class Runner:
         plan = self.compiler.planner.first
         held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
         held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
-        return max(self.world.gather(held + (self._tenant.held_by_others() if self._tenant else 0)))
+        return max(self.world.gather(held + (self.tenant.held_by_others() if self.tenant else 0)))
 
     def entry(self, module: nn.Module) -> "_Entry":
         if id(module) not in self._entries:
@@ -344,7 +344,7 @@ class Runner:
         if attempts.answers:
             request = replace(request, call_hints=CallHints(answers=attempts.answers))
         with self._agreement.or_fail():
-            is_stale = bool(self._tenant and self._tenant.is_stale)
+            is_stale = bool(self.tenant and self.tenant.is_stale)
             if variant := None if is_stale else self._variants.find(request, attempts.stopped):
                 self._check_inputs(variant.traced, arguments)
         are_own = request.batch.has_rows if request.batch else [False] * len(arguments.tensors)
@@ -371,8 +371,8 @@ class Runner:
         """Compile a call. If the model must make room for others on any rank, it drops all earlier programs first."""
         starts_afresh = any(self.world.largest(is_stale))
         while True:
-            if starts_afresh and self._tenant:
-                self._tenant.start_afresh()
+            if starts_afresh and self.tenant:
+                self.tenant.start_afresh()
                 self.compiler.forget_plans()
                 self._variants, self.program = VariantCache(self.model, self.compiler, self._agreement), None
             try:
@@ -439,8 +439,8 @@ class Runner:
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied, self.exchange)
         outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
-        if self._tenant:
-            self._tenant.end_call(outputs, traced.has_its_loss)
+        if self.tenant:
+            self.tenant.end_call(outputs, traced.has_its_loss)
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))

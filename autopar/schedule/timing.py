@@ -17,6 +17,7 @@ from autopar.analysis.rules.experts import share_for_backward
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node, Role, TensorType
+from autopar.ir.hardware import ELSEWHERE
 from autopar.ir.layout import Layout, Partial, Shard
 from autopar.ir.options import Options
 from autopar.schedule.instructions import (
@@ -226,7 +227,7 @@ class _Clock:
         hardware, queue = self._costs.hardware, self._left[-2 if transfer.fetches else -1]
         if transfer.is_start:
             sizes = (local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
-            narrow = () if self._options.offload_to else transfer.narrow
+            narrow = () if hardware.host_memory == ELSEWHERE else transfer.narrow
             size = sum(size / 2 if dtype else size for size, dtype in zip_longest(sizes, narrow))
             seconds = size / hardware.host_bandwidth + len(segment.outputs) * hardware.kernel_latency
             queue[segment.outputs], exposed = seconds * hardware.overlap, seconds * (1 - hardware.overlap)
@@ -255,7 +256,7 @@ class _Clock:
 
     def _narrowing(self, parameter: Node, layout: Layout) -> float:
         """The seconds in which the host makes a parameter's 16-bit copy anew after a step, for each backward pass."""
-        if (share := fetched_share(parameter.results[0], self._graph, self._options)) == 1:
+        if (share := fetched_share(parameter.results[0], self._graph, self._costs.hardware)) == 1:
             return 0.0
         moved = (1 + share) * local_bytes(parameter.type, layout, self._costs.mesh)
         return moved / self._costs.hardware.host_memory_bandwidth / self._options.accumulate

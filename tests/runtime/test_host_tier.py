@@ -1,5 +1,6 @@
 """Offload to pinned host memory, under the streams' ordering rules."""
 
+import copy
 import gc
 import random
 import types
@@ -109,3 +110,34 @@ def test_a_rank_counts_on_its_share_of_the_machine(monkeypatch):
         HostMemory(CPU).reserve(2**30)
         with pytest.raises(autopar.UsageError, match="each of this machine's 8 ranks"):
             HostMemory(CPU).reserve(2**30 + 1)
+
+
+def test_weights_that_are_only_cast_travel_in_16_bits_and_follow_every_write():
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)), torch.randn(4, 8)
+    how = {"precision": "bf16", "hardware": "h100", "backend": "eager"}
+    resident = autopar.compile(copy.deepcopy(model), offload="none", **how)
+    moved, start = set(), HostMemory._start
+
+    def noting(tier, stream, slab, target, source, result):
+        moved.update([(slab.shape, source.dtype)] if stream is tier._inward else [])
+        return start(tier, stream, slab, target, source, result)
+
+    with streams.stream_rules() as rules, mock.patch.object(HostMemory, "_start", noting):
+        offloaded = autopar.compile(model, offload="parameters", example_args=x, **how)
+        optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (offloaded, resident)]
+        views = []
+        for step in range(4):
+            outputs = [each(x) for each in (offloaded, resident)]
+            torch.testing.assert_close(*outputs, rtol=0, atol=0)
+            if step == 0:
+                for output, optimizer in zip(outputs, optimizers, strict=True):
+                    output.square().sum().backward()
+                    optimizer.step()
+            elif step == 1:  # the script writes through this only after the next call
+                views = [offloaded[0].weight.to_local(), resident[0].weight.data]
+            else:
+                for view in views:
+                    view.mul_(2)
+    assert not rules.races
+    assert {dtype for shape, dtype in moved if len(shape) == 2} == {torch.bfloat16}
+    assert ((16,), torch.float32) in moved  # the norm's

@@ -9,7 +9,6 @@ Three rules order the copies:
 A float32 weight that a program only casts to 16 bits travels as a 16-bit copy, which stays until the weight is touched.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -20,14 +19,13 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch.subclasses import is_memory_shared
-from autopar.analysis.offloading import PIECE
 from autopar.errors import UsageError
 from autopar.ir.layout import Shape
 from autopar.ir.node import local_ranks
 from autopar.ir.units import show_bytes
 from autopar.runtime.offload.cores import using_the_hosts_cores
 from autopar.runtime.offload.pinned import PinnedPool
-from autopar.runtime.offload.tier import Slab, Tier, pieces, spanned
+from autopar.runtime.offload.tier import Slab, Tier, spanned
 
 T = TypeVar("T")
 
@@ -100,33 +98,24 @@ class HostMemory(Tier):
 
     def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
         assert isinstance(slab, _Pinned)
+        if narrow:  # the wide tensor is made only on arrival, beside a copy that the program's cast makes anyway
+            arriving = self.fetch(slab.narrowed(narrow))
+            return lambda: slab.shaped(spanned(arriving()).to(slab.dtype))
         target = torch.empty(slab.count, dtype=slab.dtype, device=self.device)
-        source = slab.narrowed(narrow) if narrow else slab
-        return self._start(self._inward, source, target, source.memory, slab.shaped(target))
+        return self._start(self._inward, slab, target, slab.memory, slab.shaped(target))
 
     def stash(self, tensor: Tensor) -> Callable[[], Slab]:
         slab = self.allocate(tuple(tensor.shape), tensor.dtype, tensor.stride())
         return self._start(self._outward, slab, slab.memory, spanned(tensor), slab)
 
     def _start(self, stream: Any, slab: _Pinned, target: Tensor, source: Tensor, result: T) -> _Copy[T]:
-        staging = None if source.dtype == target.dtype else self._staging.view(source.dtype)
         computing, done = self._module.current_stream(self.device), self._module.Event()
         stream.wait_stream(computing)
         with self._module.stream(stream):
-            if staging is None:
-                target.copy_(source, non_blocking=True)
-            else:  # a copy between dtypes would be converted on the host
-                for start, stop in pieces(len(source)):
-                    target[start:stop].copy_(staging[: stop - start].copy_(source[start:stop], non_blocking=True))
+            target.copy_(source, non_blocking=True)
         done.record(stream)
         slab.copies, self.latest[stream] = [done], done
         return _Copy(computing, done, result, (target, source))
-
-    @functools.cached_property
-    def _staging(self) -> Tensor:
-        """Where a piece of a 16-bit copy lands. Only the inward stream uses it."""
-        with _torch.clean_slate():
-            return torch.empty(PIECE, dtype=torch.int16, device=self.device)
 
 
 def _synchronize(events: Any) -> None:

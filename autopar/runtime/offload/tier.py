@@ -63,15 +63,15 @@ class Tier(ABC):
         """Make room for so many bytes in all."""
 
     @abstractmethod
-    def fetch(self, slab: Slab) -> Callable[[], Tensor]:
-        """Starts the copy to the device. The result waits for it."""
+    def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
+        """Starts the copy to the device. The result waits for it. Its values may be rounded to the dtype `narrow`."""
 
     @abstractmethod
     def stash(self, tensor: Tensor) -> Callable[[], Slab]:
         """Starts the copy off the device. The tensor must not change until the result has waited for it."""
 
-    def fetch_each(self, slabs: Sequence[Slab]) -> list[Callable[[], Tensor]]:
-        return list(map(self.fetch, slabs))
+    def fetch_each(self, slabs: Sequence[Slab], narrow: Sequence[torch.dtype | None]) -> list[Callable[[], Tensor]]:
+        return list(map(self.fetch, slabs, narrow))
 
     def stash_each(self, tensors: Sequence[Tensor], _ports: Sequence[Sequence[int]]) -> list[Callable[[], Slab]]:
         return list(map(self.stash, tensors))

@@ -16,7 +16,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -50,6 +50,20 @@ class Reading(NamedTuple):
     """What each rank has brought for each number. None unless all have come."""
 
 
+class Visits(Protocol):
+    """Runs operators on the ranks that own their operands, during an optimizer's step. See owners/visits.py."""
+
+    def run(self, op: Any, facts: Any, args: Any, kwargs: Any, tensors: Any, written: Any) -> Any: ...
+
+    def run_instead_of_gathering(
+        self, op: Any, facts: Any, args: Any, kwargs: Any, tensors: Any, written: Any
+    ) -> Any: ...
+
+    def reshape(self, op: Any, x: Tensor, rest: Any, kwargs: Any) -> bool: ...
+
+    def finish(self) -> None: ...
+
+
 class Ledger:
     """The sharded tensors of all models on one set of ranks. It is a `Service` of their control group."""
 
@@ -57,6 +71,7 @@ class Ledger:
         self._group, self.parts, self.history = group, Parts(group.deputy.peers), History()
         self.room = 0
         """Bytes of the device for whole parameters that this rank keeps reading by itself."""
+        self.visits: Visits | None = None
         self._wishes: list[Share] = []
         self._granted: list[Tensor] | None = None
         self._is_settled, self._may_settle, self._is_disturbed = True, True, False

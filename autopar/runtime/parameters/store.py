@@ -20,12 +20,15 @@ from autopar.errors import UsageError
 from autopar.frontend import successors
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
+from autopar.integrations.torchao import steps_plain_tensors
 from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters import shards
 from autopar.runtime.parameters.aliases import aliases_in, follow, followers_of
 from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.optimizers import speed_up
+from autopar.runtime.parameters.owners.moves import OwnerForm
+from autopar.runtime.parameters.owners.steps import Arguments, Steps
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
@@ -94,6 +97,7 @@ class ParameterStore:
 
     def begin_call(self) -> None:
         """After the sync with which a call of the model begins."""
+        self._end_visits()
         for share in self._shares():
             share.loss = None
             if share.source:
@@ -101,6 +105,11 @@ class ParameterStore:
         self.refresh_sources()
         if ledger := self.ledger:
             ledger.end_step()  # if one has raised, or has called the model
+
+    def _end_visits(self) -> None:
+        """After an optimizer's step that has raised, or that calls the model."""
+        if (ledger := self.ledger) and ledger.visits:
+            ledger.visits.finish()
 
     def _shares(self) -> list[Share]:
         return [x.share for x in self._parameters.values() if isinstance(x, Spread)] if self.wraps else []
@@ -196,6 +205,7 @@ class ParameterStore:
 
     def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Residence] | None = None) -> None:
         """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state."""
+        self._end_visits()
         self.world, wanted = world, dict[Share, Form]()
         for index, (parameter, layout) in enumerate(zip(self._parameters.values(), layouts, strict=True)):
             if not isinstance(parameter, Spread):
@@ -255,13 +265,15 @@ class ParameterStore:
                 if isinstance(parameter, Sharded):
                     if group.get("fused") and parameter.share.alias and not parameter.share.local.is_contiguous():
                         raise UsageError(f"{parameter.share.alias}, in an order that `fused=True` cannot step")
-                    self._align(optimizer.state.get(parameter, {}), parameter)
+                    if not steps_plain_tensors(optimizer):
+                        self._align(optimizer.state.get(parameter, {}), parameter)
         return optimizer in self._optimizers
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """The ranks sync, so that none overwrites what another still reads."""
-        if not self.attach(optimizer) or (ledger := self.ledger) is None:
+        """For an attached optimizer. The ranks sync, so that none overwrites what another still reads."""
+        if (ledger := self.ledger) is None:
             return
+        self._end_visits()
         rates = [group.get("lr") for group in optimizer.param_groups]
         numbers = [rate for rate in rates if not isinstance(rate, Tensor)]
         self._stepping.close()
@@ -292,6 +304,8 @@ class ParameterStore:
         form = parameter.share.form
         for name, item in state.items():
             if not isinstance(item, Tensor) or name == "step" or item.shape != parameter.shape:
+                continue
+            if isinstance(item, Sharded) and isinstance(item.share.form, OwnerForm) and not parameter.share.tier:
                 continue
             if not isinstance(item, Sharded):
                 if item.ndim:
@@ -359,12 +373,19 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
 @functools.cache
 def _stores() -> weakref.WeakSet[ParameterStore]:
     """Those that are alive. Every optimizer tells them when it steps."""
-    stores = weakref.WeakSet[ParameterStore]()
+    stores, steps = weakref.WeakSet[ParameterStore](), Steps()
 
-    def tell(method: Any, optimizer: Optimizer, *_: Any) -> None:
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
+        own = [store for store in list(stores) if store.attach(optimizer)]
+        for store in own:
+            store.before_step(optimizer)
+        return steps.begin(optimizer, own[0].world, (args, kwargs)) if own else (args, kwargs)
+
+    def after(optimizer: Optimizer, *_: Any) -> None:
+        steps.finish(optimizer)
         for store in list(stores):
-            method(store, optimizer)
+            store.after_step(optimizer)
 
-    register_optimizer_step_pre_hook(functools.partial(tell, ParameterStore.before_step))
-    register_optimizer_step_post_hook(functools.partial(tell, ParameterStore.after_step))
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
     return stores

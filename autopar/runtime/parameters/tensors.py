@@ -34,7 +34,7 @@ from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
 from autopar.runtime.parameters.history import Call
-from autopar.runtime.parameters.ledger import Ledger, key_for, meet
+from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.operators import Facts, Kind, column_of, facts_of
 from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.saving import NoStorage, teach_safetensors
@@ -289,11 +289,11 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
 def gathered(x: Tensor) -> Tensor:
     """The whole of any tensor, outside autograd. The ranks must have synced."""
     if isinstance(x, Spread):
-        return _viewed(x.share.whole(), x)
+        return viewed(x.share.whole(), x)
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def _viewed(whole: Tensor, like: Spread) -> Tensor:
+def viewed(whole: Tensor, like: Spread) -> Tensor:
     """The part of `whole` that `like` is of its share."""
     return functools.reduce(lambda view, step: step(view), like.steps, whole)
 
@@ -305,7 +305,7 @@ class _Whole(torch.autograd.Function):
             return gathered(x).detach()
         shares = [x.share]
         (whole,), _ = ledger.read(shares, f"reading {x.share.form.describe()}", Errand.READ, key_for(shares, shares))
-        return _viewed(x.share.unpacked(whole.clone() if ledger.lends(whole) else whole), x).detach()
+        return viewed(x.share.unpacked(whole.clone() if ledger.lends(whole) else whole), x).detach()
 
     @staticmethod
     def backward(_ctx: Any, grad: Tensor) -> Tensor:
@@ -317,6 +317,9 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     if facts.kind in (Kind.ALIAS, Kind.VIEW):
         return _view(op, facts, args[0], args[1:], kwargs)
     if facts.kind is Kind.RESHAPING:
+        visits = isinstance(args[0], Spread) and _visits(args[0].share.form.world)
+        if visits and visits.reshape(op, args[0], args[1:], kwargs):
+            return args[0]
         raise UsageError(f"{op} would change a sharded tensor's shape or memory in place. Assign to `.data` instead.")
     tensors = _tensors(args, kwargs)
     world = next(x for x in tensors if isinstance(x, Spread)).share.form.world
@@ -331,6 +334,10 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
 def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
     if facts.kind is Kind.FACTORY:
         return _made_like(op, args[0], args[1:], kwargs)
+    if visits := _visits(world):
+        call = op, facts, args, kwargs, tensors, _written(op, facts, args, kwargs)
+        if (result := visits.run(*call)) is not NotImplemented:
+            return result
     partial = [x.share for x in tensors if isinstance(x, Spread) and x.share.form.is_partial]
     if partial and not (facts.is_linear and len(partial) == len(tensors) == len(args) and _common_form(tensors, False)):
         if not _meet(world, "finishing the sum of", Errand.WRITE if facts.written else Errand.READ, tensors):
@@ -346,7 +353,13 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
         return result
     if facts.is_foreach and len(args[0]) > 1:
         return _one_by_one(op, args, kwargs)
+    if visits and (result := visits.run_instead_of_gathering(*call)) is not NotImplemented:
+        return result
     return _on_wholes(op, facts, args, kwargs, tensors, world)
+
+
+def _visits(world: World) -> Visits | None:
+    return ledger.visits if (ledger := Ledger.of(world)) else None
 
 
 def _elementwise(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
@@ -385,7 +398,7 @@ def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
     def taken(whole: Tensor, index: int | None = None) -> Any:
         return op(whole, *rest, **kwargs) if index is None else op(whole, *rest, **kwargs)[index]
 
-    found = taken(_viewed(x.share.like(), x))
+    found = taken(viewed(x.share.like(), x))
     if isinstance(found, Tensor):
         return View(x.share, (*x.steps, taken), found)
     return [View(x.share, (*x.steps, functools.partial(taken, index=i)), like) for i, like in enumerate(found)]
@@ -569,7 +582,7 @@ def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
             if are_parts_own:
                 marks = torch.zeros_like(new, dtype=torch.bool)
                 for x in (x for x in written if x.share is share):
-                    _viewed(marks, x).fill_(True)
+                    viewed(marks, x).fill_(True)
                 new, share.loss = merged(new, marks, world), MERGED
             elif may_differ:
                 new, share.loss = unified(new, share.form.world)
@@ -583,7 +596,7 @@ def _call_on(
     wholes: dict[Share, Tensor], op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], written: Sequence[Spread]
 ) -> Any:
     """Run an operator on the whole tensors. In place of one that it has written, it returns the sharded one."""
-    given = {id(x): _viewed(wholes[x.share], x) if isinstance(x, Spread) else gathered(x) for x in tensors}
+    given = {id(x): viewed(wholes[x.share], x) if isinstance(x, Spread) else gathered(x) for x in tensors}
     plain_args, plain_kwargs = map_tensors((args, kwargs), lambda x: given[id(x)])
     results = op(*plain_args, **plain_kwargs)
     if any(wholes[x.share].shape != x.share.like().shape for x in written):

@@ -42,7 +42,7 @@ class Exchange:
         self.averager.use([x for port, x in early.items() if port in reached])
         return reached.difference(early)
 
-    def fetch_each(self, handles: Sequence[Share | Slab | Tensor]) -> list[Callable[[], Tensor]]:
+    def fetch_each(self, handles: Sequence[Share | Slab | Tensor], _narrow: object) -> list[Callable[[], Tensor]]:
         shares = [x for x in handles if isinstance(x, Share)]
         wholes = {x: x.local for x in shares if x.form.is_whole and not x.is_offloaded}
         if rest := [x for x in shares if x not in wholes]:

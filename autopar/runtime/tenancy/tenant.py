@@ -147,6 +147,15 @@ class Tenant:
         """The bytes that the other models hold between their calls."""
         return sum(x._claim().needs.resting for x in self._neighbours)
 
+    def occupy(self, needs: Needs) -> None:
+        """For a model whose ranks each plan by themselves. It claims this much for good, and never gives way."""
+        self._needs, self._has_trained, self._is_resigned = needs, True, True
+
+    def left_to_others(self, cap: int) -> int:
+        """The bytes that such a model leaves to the others on this rank, for their state and for one call."""
+        claims = [x._claim() for x in self._others_that_matter(cap)]
+        return sum(x.needs.resting for x in claims) + max((x.needs.rise for x in claims), default=0)
+
     def allocated_by_others(self) -> int:
         """The bytes on a GPU, right now, that the other models' claims account for."""
         total = 0
@@ -290,13 +299,20 @@ class Tenant:
     def _has_a_stated_cap(self) -> bool:
         return any(x._options.memory for x in (self, *self._neighbours))
 
-    def _agreed_claims(self, hardware: Hardware) -> tuple[Claim, list[Claim]]:
-        """Its own, and those of the models that are alive on all ranks. Python frees a dropped model only in time."""
-        is_tight = self._has_a_stated_cap() or self.held_by_others() > NEGLIGIBLE * self._options.cap(hardware)
-        for _ in range(COLLECTIONS if is_tight else 0):
-            if not (self._neighbours and gc.collect()):
+    def _others_that_matter(self, cap: int) -> list["Tenant"]:
+        """Python frees a model that the script has dropped only when it collects garbage, so it does that first."""
+
+        def matter() -> bool:
+            return bool(self._neighbours) and (self._has_a_stated_cap() or self.held_by_others() > NEGLIGIBLE * cap)
+
+        for _ in range(COLLECTIONS):
+            if not (matter() and gc.collect()):
                 break
-        world, others = self._owner.compiler.world, self._neighbours if is_tight else []
+        return self._neighbours if matter() else []
+
+    def _agreed_claims(self, hardware: Hardware) -> tuple[Claim, list[Claim]]:
+        """Its own, and those of the models that are alive on all ranks."""
+        world, others = self._owner.compiler.world, self._others_that_matter(self._options.cap(hardware))
         views = world.gather((sorted((x.key for x in others), key=repr), self._loss, self._lingering))
         self._loss, self._lingering = (max(view[index] for view in views) for index in (1, 2))
         shared = [x for x in others if all(x.key in keys for keys, _, _ in views)]

@@ -1,0 +1,76 @@
+"""What happens around the step of an optimizer that has sharded parameters."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from autopar.distributed.world import World
+from autopar.integrations.torchao import steps_plain_tensors
+from autopar.runtime.parameters.optimizers import ELEMENTWISE
+from autopar.runtime.parameters.owners.plain import PlainSteps, stand_in_for
+from autopar.runtime.parameters.owners.visits import Visits
+from autopar.runtime.parameters.tensors import Sharded
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""Those of `step`, with the optimizer first."""
+
+
+class Steps:
+    """Keeps each optimizer's owners from one step to the next."""
+
+    def __init__(self) -> None:
+        self._visits = weakref.WeakKeyDictionary[Optimizer, Visits]()
+        self._plain = weakref.WeakKeyDictionary[Optimizer, PlainSteps]()
+
+    def begin(self, optimizer: Optimizer, world: World, arguments: Arguments) -> Arguments:
+        """Returns the arguments to step with."""
+        if steps_plain_tensors(optimizer):
+            return self._leaving_out_shards(optimizer, world, arguments)
+        if world.size == 1 or type(optimizer) in ELEMENTWISE:
+            return arguments
+        visits = self._visits.setdefault(optimizer, Visits())
+        visits.begin(optimizer, world)
+        if (closure := _closure_in(arguments)) is None:
+            return arguments
+
+        def at_home() -> Any:
+            visits.finish()
+            loss = closure()
+            visits.begin(optimizer, world)
+            return loss
+
+        return _with_closure(arguments, at_home)
+
+    def finish(self, optimizer: Optimizer) -> None:
+        if visits := self._visits.get(optimizer):
+            visits.finish()
+
+    def _leaving_out_shards(self, optimizer: Optimizer, world: World, arguments: Arguments) -> Arguments:
+        """The step proper gets only the plain parameters. The others are stepped in its closure, after all hooks."""
+        groups = optimizer.param_groups
+        if not any(isinstance(x, Sharded) for group in groups for x in group["params"]):
+            return arguments
+        steps, closure = self._plain.setdefault(optimizer, PlainSteps()), _closure_in(arguments)
+
+        def with_the_shards() -> Any:
+            loss = closure() if closure else None
+            with torch.no_grad():
+                steps.step(optimizer, world)
+            return loss
+
+        rest = [group | {"params": [x for x in group["params"] if not isinstance(x, Sharded)]} for group in groups]
+        return (stand_in_for(optimizer, rest, optimizer.state),), {"closure": with_the_shards}
+
+
+def _closure_in(arguments: Arguments) -> Callable[[], Any] | None:
+    args, kwargs = arguments
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def _with_closure(arguments: Arguments, closure: Callable[[], Any]) -> Arguments:
+    args, kwargs = arguments
+    return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
