@@ -145,7 +145,7 @@ class Tenant:
 
     def held_by_others(self) -> int:
         """The bytes that the other models hold between their calls."""
-        return sum(x._claim().needs.resting for x in self._neighbours)
+        return sum(x._claim().needs.resting for x in self._others_that_matter(0))
 
     def occupy(self, needs: Needs) -> None:
         """For a model whose ranks each plan by themselves. It claims this much for good, and never gives way."""
@@ -303,7 +303,8 @@ class Tenant:
         """Python frees a model that the script has dropped only when it collects garbage, so it does that first."""
 
         def matter() -> bool:
-            return bool(self._neighbours) and (self._has_a_stated_cap() or self.held_by_others() > NEGLIGIBLE * cap)
+            held = sum(x._claim().needs.resting for x in self._neighbours)
+            return bool(self._neighbours) and (self._has_a_stated_cap() or held > NEGLIGIBLE * cap)
 
         for _ in range(COLLECTIONS):
             if not (matter() and gc.collect()):
