@@ -8,6 +8,7 @@ from autopar.api import compile, plan
 from autopar.checkpoint.run import load, save, save_in_background
 from autopar.ddp import DistributedDataParallel
 from autopar.distributed.gpus import default_to_own_gpu
+from autopar.distributed.launched import replace_ddp
 from autopar.distributed.preemption import should_stop
 from autopar.distributed.slurm import join_other_tasks
 from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
@@ -36,6 +37,7 @@ __all__ = [
 
 join_other_tasks()
 default_to_own_gpu()
+replace_ddp(DistributedDataParallel)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -56,7 +56,7 @@ def compile(
     """
     _check_uncompiled(model)
     options = launched.take_options() | options
-    given = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin}
+    given: dict[str, Any] = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin}
     defaults = {name: options.pop(name, None) for name in given}
     mesh, hardware, plan, pin = (defaults[name] if item is None else item for name, item in given.items())
     world = join(mesh, _device_type(model), Options(timeout=options.get("timeout")).timeout)

@@ -129,7 +129,8 @@ def _agree() -> _Inbox:
 
 def _largest(number: int) -> int:
     if dist.is_initialized():
-        return max(all_hosts().sync(ASKING, number)[0].distinct)
+        with (world := all_hosts()).mirrored(ASKING, lambda: ("function", _agree)):
+            return max(world.sync(ASKING, number)[0].distinct)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return number
     if rendezvous.missing_variables():  # the ranks cannot meet until the script starts its group

@@ -36,7 +36,7 @@ def new_secret() -> bytes:
 def call(host: str, port: int, secret: bytes) -> socket.socket:
     """Connect to a listener, and greet it."""
     link = socket.create_connection((host, port), GREETING)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _configure(link)
     link.sendall(secret)
     return link
 
@@ -45,7 +45,7 @@ def accept(listener: socket.socket) -> tuple[socket.socket, bytes]:
     """The next caller, and its first bytes, which are a secret if it is a rank."""
     caller = listener.accept()[0]
     with contextlib.suppress(OSError):
-        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _configure(caller)
         return caller, bytes(_read(caller, _SECRET, within(GREETING)))
     return caller, b""
 
@@ -74,6 +74,14 @@ def transfer(link: socket.socket, move: Callable[[memoryview], int], rest: memor
 def within(seconds: float) -> Timer:
     """A timer that runs out so many seconds from now."""
     return functools.partial(_until, time.monotonic() + seconds)
+
+
+def _configure(link: socket.socket) -> None:
+    """Send at once. A machine that is lost closes nothing, so fail when its kernel has been silent for 90 s."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}.items():
+        if hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _read(link: socket.socket, size: int, timer: Timer) -> bytearray:

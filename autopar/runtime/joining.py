@@ -226,6 +226,8 @@ class Joining(JoinHook):
         if order.kind == "follow":
             assert (follow := self.runners[order.details[0]].follow) is not None
             return functools.partial(follow, *order.details[1:])
+        if order.kind == "function":
+            return order.details[0]  # type: ignore[no-any-return]
         if order.kind == "end":
             return functools.partial(self._catch_up, order.details)
         if order.kind == "step":

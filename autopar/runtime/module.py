@@ -1,8 +1,9 @@
-"""The module that `compile` returns: the model itself, but for `forward`."""
+"""The module that `compile` returns: the model itself, but for `forward` and methods like it."""
 
 import abc
 import copy
 import functools
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -14,6 +15,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from autopar.errors import UsageError
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
+from autopar.runtime.methods import Methods
 from autopar.runtime.runner import Runner
 
 
@@ -98,20 +100,24 @@ class CompiledModule(Joinable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        twin = Runner(copy.deepcopy(runner.model, memo), runner.compiler.for_a_copy())
-        return wrap(twin, self._autopar_integration)
+        return wrap(runner.for_a_copy(copy.deepcopy(runner.model, memo)), self._autopar_integration)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UsageError("a compiled model cannot be pickled. Save its state_dict with torch.distributed.checkpoint.")
+        """A pickle holds the plain model with whole tensors, and opens without autopar."""
+        return operator.getitem, ((self._autopar_runner.model,), 0)
+
+    def __copy__(self) -> nn.Module:
+        return copy.copy(self._autopar_runner.model)
 
 
 def wrap(runner: Runner, integration: Integration) -> nn.Module:
     """The compiled module for a runner's model."""
-    model = runner.model
+    model, methods = runner.model, Methods(runner)
 
     @functools.wraps(model.forward)
     @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
+        methods.before_forward()
         return integration.call(runner, args, kwargs)
 
     attributes: dict[str, Any] = {
@@ -119,6 +125,7 @@ def wrap(runner: Runner, integration: Integration) -> nn.Module:
         "_autopar_integration": integration,
         "forward": _Forward(type(model).forward, forward),
         "__module__": type(model).__module__,
+        **methods.replacements(),
         **integration.methods(runner, forward),
     }
     kind = types.new_class(

@@ -87,6 +87,8 @@ class Runner:
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
         self._copies = Copies()
+        self._original: Compiler | None = None
+        """Until its first call, the compiler of the model that this one is a copy of."""
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
         self.tenant = Tenant(self) if is_trained else None
         self._start(compiler)
@@ -221,7 +223,7 @@ class Runner:
     def reclaim(self) -> None:
         """After another runner has had the parameters: give them training's layouts again, if there is training."""
         if self.program and self.program.gradients and self.store.have_moved():
-            self.store.lay_out(self.program.layouts, self.world)
+            self.store.lay_out(self.program.layouts, self.world, is_first=False)
 
     def memory_held(self) -> int:
         """Bytes that stay between calls: optimizer state, gradients and other models. On all ranks together."""
@@ -299,6 +301,7 @@ class Runner:
     def _request(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
     ) -> tuple[Arguments, Request]:
+        self._follow_original()
         self._follow_parameters()
         with self._agreement.or_fail():
             arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self._state.holds)
@@ -398,7 +401,8 @@ class Runner:
         if self.program is not program or self.store.have_moved():
             tiers = (self.compiler.tier if i in program.offloaded_state else None for i in range(len(program.layouts)))
             places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
-            self.store.lay_out(program.layouts, self.world, places if self._is_trained else None)
+            is_first = self._is_trained and self.program is None
+            self.store.lay_out(program.layouts, self.world, places if self._is_trained else None, is_first)
             malloc.plug_holes()
             if ledger := self.store.ledger:
                 ledger.room = _spare_between_steps(program.plan)
@@ -493,14 +497,28 @@ class Runner:
         """The script has needed one whole, and is likely to again."""
         self._gathers_outputs = True
 
+    def start_again(self, world: World | None = None) -> None:
+        """Forget all plans and programs, so that the next call lays the parameters out anew."""
+        compiler = Compiler(self.settings, world or self.world, tier_for)
+        compiler.planner.resumed = self.compiler.planner.resumed
+        self._start(compiler)
+
+    def for_a_copy(self, model: nn.Module) -> "Runner":
+        """The runner of a deep copy of the model. It keeps to the layouts that this one has by its first call."""
+        other = Runner(model, self.compiler.for_a_copy())
+        other._original = self._original or self.compiler
+        return other
+
+    def _follow_original(self) -> None:
+        original, self._original = self._original, None
+        if original and original.planner.latest and not self.compiler.planner.latest:
+            self._start(original.for_a_copy())
+
     def _follow_parameters(self) -> None:
         """If the script has moved the model, as `.cuda()` does, start again on that kind of device."""
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         if first is not None and first.device != self.world.device:
-            world = self.world.on(self.world.mesh, first.device.type)
-            compiler = Compiler(self.settings, world, tier_for)
-            compiler.planner.resumed = self.compiler.planner.resumed
-            self._start(compiler)
+            self.start_again(world := self.world.on(self.world.mesh, first.device.type))
             self.store.adopt(self._state)
             self.store.change_device(world)
 

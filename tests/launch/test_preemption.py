@@ -61,10 +61,30 @@ def test_sigterm_to_one_rank_and_its_loaders_workers(tmp_path):
         ranks.close()
 
 
+def uneven():
+    model = autopar.compile(Stack(), batch="local", **OPTIONS)
+    with dist.algorithms.Join([model]):
+        for step in range(10 if dist.get_rank() else 1):
+            model(torch.ones(2, 8)).sum().backward()
+            if step == 2:
+                signal_on_rank_1()
+            if autopar.should_stop():
+                break
+    return step, autopar.should_stop()
+
+
 def alone():
     before = autopar.should_stop()
     os.kill(os.getpid(), signal.SIGUSR1)
     return before, autopar.should_stop(), autopar.should_stop()
+
+
+def test_a_rank_that_has_run_out_of_batches_learns_of_it_too():
+    ranks = Ranks(2)
+    try:
+        assert ranks.run(uneven) == [(0, True), (2, True)]
+    finally:
+        ranks.close()
 
 
 def test_one_process_without_a_model():

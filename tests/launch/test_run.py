@@ -108,6 +108,46 @@ def test_from_a_jobs_shell_it_calls_srun(start, tmp_path):
     assert (tmp_path / "called").read_text().endswith(" -m autopar run --memory 1GiB train.py -x\n")
 
 
+DDP_SCRIPT = """
+import multiprocessing, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def child():
+    from torch.nn.parallel.distributed import DistributedDataParallel
+    exit(DistributedDataParallel.__module__ != "autopar.ddp")
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = DDP(torch.nn.Linear(8, 8))
+    model(torch.full((2, 8), 1.0 + dist.get_rank())).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+    import autopar
+    assert type(model) is DDP is autopar.DistributedDataParallel
+    other = autopar.compile(torch.nn.Linear(8, 8), memory="2GiB", example_args=torch.ones(4, 8))
+    assert (other.plan.options.strategy, other.plan.options.memory) == ("fsdp", 2**31)
+    if dist.get_rank() == 0:
+        torch.save([model.module.state_dict(), model.module.weight.to_local().numel()], "out.pt")
+        (process := multiprocessing.get_context("spawn").Process(target=child)).start()
+        process.join()
+        assert process.exitcode == 0
+    dist.destroy_process_group()
+"""
+
+
+def test_an_unedited_script_for_ddp(start, tmp_path):
+    (tmp_path / "train.py").write_text(DDP_SCRIPT)
+    code = code_of(start("--nproc-per-node 2 --strategy fsdp --memory 1GiB --backend eager --hardware h100 train.py"))
+    errors = (tmp_path / "errors.txt").read_text()
+    assert code == 0 and "no part" not in errors, errors
+    state, held = torch.load(tmp_path / "out.pt")
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(8, 8)
+    torch.testing.assert_close(state, {"weight": plain.weight - 0.3, "bias": plain.bias - 0.2})
+    assert held == 32
+
+
 def test_the_example_resumes(start, tmp_path):
     example = Path(__file__).parents[2] / "examples/resumable.py"
     process = start(f"--backend eager --hardware h100 {example} run --steps 1000000")

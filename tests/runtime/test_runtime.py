@@ -287,7 +287,6 @@ def test_the_result_is_the_model():
     twin = copy.deepcopy(compiled)
     nn.init.zeros_(compiled.blocks[0].up.weight)
     torch.testing.assert_close(twin(x), y)
-    with pytest.raises(autopar.UsageError, match="state_dict"):
-        pickle.dumps(compiled)
+    assert type(pickle.loads(pickle.dumps(compiled))) is Stack
     with pytest.raises(autopar.UsageError, match="already compiled"):
         autopar.compile(compiled)

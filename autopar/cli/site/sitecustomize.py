@@ -4,6 +4,7 @@ It has autopar imported right after torch, and autopar then takes the place of t
 starts as it would under torchrun, and a process that never imports torch is left alone.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -17,15 +18,15 @@ class _AfterTorch:
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != "torch" or "torch" in sys.modules:
             return None
-        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, others), None)
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
         if spec is not None:
-            load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (load(module), _import_autopar())
+            spec.loader.exec_module = functools.partial(_load_both, spec.loader.exec_module)
         return spec
 
 
-def _import_autopar() -> None:
+def _load_both(load_torch: Any, module: Any) -> None:
+    load_torch(module)
     if "autopar" in sys.modules or importlib.util.find_spec("autopar"):
         importlib.import_module("autopar")
     else:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
@@ -32,6 +32,7 @@ from autopar.runtime.parameters.owners.steps import Arguments, Steps
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
+from autopar.runtime.parameters.sparse_adam import accept_dense_gradients
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient
 
 Residence = tuple[Tier | None, bool]
@@ -203,9 +204,15 @@ class ParameterStore:
                     tensors[index] = parameter_from(packed, old, replicated(world.mesh), world, codec=codecs[name])
             replace_tensors(state, tensors)
 
-    def lay_out(self, layouts: Sequence[Layout], world: World, places: Sequence[Residence] | None = None) -> None:
-        """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state."""
+    def lay_out(
+        self, layouts: Sequence[Layout], world: World, places: Sequence[Residence] | None = None, is_first: bool = True
+    ) -> None:
+        """Move the parameters to these layouts and `places`, with their gradients and known optimizers' state.
+
+        If it `is_first`, and no change between programs, the copies that the script has taken so far move too.
+        """
         self._end_visits()
+        before = [(share.form, share) for share in self._shares()]
         self.world, wanted = world, dict[Share, Form]()
         for index, (parameter, layout) in enumerate(zip(self._parameters.values(), layouts, strict=True)):
             if not isinstance(parameter, Spread):
@@ -220,11 +227,26 @@ class ParameterStore:
                     if isinstance(tensor, Spread) and tensor.shape == parameter.shape:
                         tensor.share.move(form)
                         tensor.share.put(*place)
+        if is_first and (ledger := self.ledger):
+            self._move_copies(ledger.parts.shares, before)
         self._forms = self._read_forms()
         for optimizer in self.optimizers:
             self.attach(optimizer)
         if ledger := self.ledger:
             ledger.parts.add(ledger.parts.shares)
+
+    def _move_copies(self, alive: Sequence[Share], before: Sequence[tuple[Form, Share]]) -> None:
+        """Lay out as its parameter each tensor that still has the form which that had `before`, if all ranks hold it.
+
+        What is computed from a parameter element by element, as an average of it is, gets that very form.
+        """
+        sources = {id(form): share for form, share in before if share.form is not form}
+        copies = [x for x in alive if id(x.form) in sources and x.identity.birth]
+        found = {(x.identity.birth, x.identity.history): x for x in copies}
+        for key in sorted(set(found).intersection(*self.world.gather(list(found)))):
+            source = sources[id(found[key].form)]
+            found[key].move(source.form)
+            found[key].put(source.tier, is_offloaded=source.tier is not None)
 
     def have_moved(self) -> bool:
         """Since `lay_out`, as by another compiled model that has the same parameters."""
@@ -257,6 +279,8 @@ class ParameterStore:
                 if optimizer not in self._quickened and (self.wraps or self._fuses):
                     speed_up(optimizer, self._fuses, lambda: self.offloads)
                     self._quickened.add(optimizer)
+                if isinstance(optimizer, SparseAdam) and optimizer not in self._optimizers:
+                    accept_dense_gradients(optimizer)
                 self._optimizers[optimizer] = seen
                 if parameter is not held:  # it was built before `compile`
                     group["params"][index] = parameter

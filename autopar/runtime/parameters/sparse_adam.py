@@ -1,0 +1,53 @@
+"""`torch.optim.SparseAdam` on the dense gradients that a compiled model gives its sparse embeddings.
+
+Those are zero exactly in the rows that were not looked up (frontend/lowerings/sparse.py). So the step is elementwise,
+and each rank makes it on its own shards.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SparseAdam
+
+
+def accept_dense_gradients(optimizer: SparseAdam) -> None:
+    """From now on, `step` does the dense gradients' share first, and then hides them from torch's own code."""
+    hidden: dict[Tensor, Tensor] = {}
+
+    def before(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def closure() -> Any:
+            loss = given() if given else None
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None and not parameter.grad.is_sparse:
+                        _step(parameter, parameter.grad, optimizer.state[parameter], group)
+                        hidden[parameter], parameter.grad = parameter.grad, None
+            return loss
+
+        return args[:1], {"closure": closure}
+
+    def after(*_: Any) -> None:
+        for parameter, gradient in hidden.items():
+            parameter.grad = gradient
+        hidden.clear()
+
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)
+
+
+@torch.no_grad()
+def _step(parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    if not state:
+        state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+    state["step"] += 1
+    (beta1, beta2), mean, square = group["betas"], state["exp_avg"], state["exp_avg_sq"]
+    is_used, gradient = gradient != 0, -gradient if group["maximize"] else gradient
+    mean.add_((gradient - mean).mul_(is_used), alpha=1 - beta1)
+    square.add_((gradient * gradient).sub_(square).mul_(is_used), alpha=1 - beta2)
+    rate = float(group["lr"]) * math.sqrt(1 - beta2 ** state["step"]) / (1 - beta1 ** state["step"])
+    parameter.add_(square.sqrt().add_(group["eps"]).reciprocal_().mul_(mean).mul_(is_used), alpha=-rate)
