@@ -1,6 +1,7 @@
 """What happens when a compiled model is called."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.compiler.driver import Compiler
+from autopar.compiler.planning import Planner
 from autopar.compiler.settings import Settings
 from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
@@ -87,8 +89,8 @@ class Runner:
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
         self._copies = Copies()
-        self._original: Compiler | None = None
-        """Until its first call, the compiler of the model that this one is a copy of."""
+        self._original: Planner | None = None
+        """Until its first call, the planner of the model that this one is a copy of."""
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
         self.tenant = Tenant(self) if is_trained else None
         self._start(compiler)
@@ -506,13 +508,13 @@ class Runner:
     def for_a_copy(self, model: nn.Module) -> "Runner":
         """The runner of a deep copy of the model. It keeps to the layouts that this one has by its first call."""
         other = Runner(model, self.compiler.for_a_copy())
-        other._original = self._original or self.compiler
+        other._original = self._original or self.compiler.planner
         return other
 
     def _follow_original(self) -> None:
         original, self._original = self._original, None
-        if original and original.planner.latest and not self.compiler.planner.latest:
-            self._start(original.for_a_copy())
+        if original and original.latest and not self.compiler.planner.latest:
+            self.compiler.planner = copy.copy(original)
 
     def _follow_parameters(self) -> None:
         """If the script has moved the model, as `.cuda()` does, start again on that kind of device."""
