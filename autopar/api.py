@@ -25,7 +25,7 @@ from autopar.planner.bind import bind
 from autopar.planner.plan import Plan
 from autopar.runtime import malloc
 from autopar.runtime.local_batch import as_if_joined
-from autopar.runtime.module import CompiledModule, original, runner_of, wrap
+from autopar.runtime.module import CompiledModule, original, wrap
 from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.gathering import share_random_state
 from autopar.runtime.parameters.weights import Weights
@@ -89,17 +89,6 @@ def plan(
 ) -> Plan:
     """The plan that `compile` would make. It needs no process group and no GPU, and the model may be on `meta`."""
     return traced_plan(model, mesh, example_args, example_kwargs, hardware, plan, pin, options)[0]
-
-
-def compiled_for_framework(model: nn.Module, options: Mapping[str, Any], reads_outputs: bool = True) -> nn.Module:
-    """The model, compiled for a framework that gives each rank its own rows. It may have been compiled already."""
-    if (runner := runner_of(model)) is None:
-        return compile(model, **{"batch": "local", "outputs": "all" if reads_outputs else "auto", **options})
-    if runner.options.batch != "local":
-        raise UsageError("each rank gets its own rows here, so the model must be compiled with batch='local'")
-    if reads_outputs and options.get("outputs") != "auto":
-        runner.return_everything()
-    return model
 
 
 def traced_plan(

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -91,6 +91,16 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids:
             args, kwargs = map_tensors((args, kwargs), lambda x: x.to(self.device, non_blocking=x.is_cpu))
+        self.prepare_call()
+        return vars(self)["_compiled"](*args, **kwargs)
+
+    @property
+    def runner(self) -> Runner:
+        """What runs this rank's calls."""
+        return self._runner
+
+    def prepare_call(self) -> None:
+        """Do what DDP does before its module runs: broadcast the buffers, and note whether backward is to sync."""
         if isinstance(replica := self._runner, Replica):
             order = ("follow", self._autopar_runner, "forward", self.require_forward_param_sync)
             with self._autopar_runner.world.mirrored("calling the model", lambda: order):
@@ -98,7 +108,6 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
             self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
             if torch.is_grad_enabled():
                 replica.averager.is_syncing = self.require_backward_grad_sync
-        return vars(self)["_compiled"](*args, **kwargs)
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
         return nn.Module.train(self, mode)
@@ -171,12 +180,16 @@ class _Copy(nn.Module):
         return self.module(*args, **kwargs)
 
 
+def refused_in(arguments: Mapping[str, Any]) -> str | None:
+    """The name of an argument whose value `DistributedDataParallel` does not take, if there is one."""
+    return next((name for name, allowed in _REFUSED.items() if arguments.get(name, allowed[0]) not in allowed), None)
+
+
 def _check(module: nn.Module, arguments: dict[str, Any]) -> None:
-    for name, allowed in _REFUSED.items():
-        if arguments.get(name, allowed[0]) not in allowed:
-            raise UsageError(
-                f"DistributedDataParallel does not take {name}={arguments[name]!r}: each rank makes a call of its own,"
-                " and only the state is sharded. See `autopar.compile`."
-            )
+    if name := refused_in(arguments):
+        raise UsageError(
+            f"DistributedDataParallel does not take {name}={arguments[name]!r}: each rank makes a call of its own,"
+            " and only the state is sharded. See `autopar.compile`."
+        )
     if getattr(module, "_ddp_params_and_buffers_to_ignore", None):
         raise UsageError("the module has tensors that DDP is to ignore, but the ranks hold one copy of each parameter")

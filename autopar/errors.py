@@ -42,3 +42,11 @@ class InfeasibleError(AutoparError):
 
 class CannotSplit(UsageError):
     """A call cannot run as microbatches, or as the stages of a pipeline."""
+
+
+class UnequalLengths(UsageError):
+    """A call cannot run with the ranks at lengths of their own."""
+
+    reason: str
+    shapes: tuple[tuple[tuple[int, ...], ...], ...]
+    """Those of the call's tensors at each rank's lengths."""

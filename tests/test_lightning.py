@@ -42,6 +42,23 @@ class ThroughForward(ThroughItsNetwork):
         return self(x)
 
 
+class TimeFirst(ThroughItsNetwork):
+    """Its inputs are a list, its batch norm is each rank's own, and it cannot be a graph when it validates."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, steps):
+        if not self.training:
+            torch.set_rng_state(torch.get_rng_state())
+        states = self.network(torch.stack(steps)).cumsum(0)
+        return self.norm(states.permute(1, 2, 0))[..., -1]
+
+    def predict(self, x):
+        return self([x, x.square(), x.flip(0)])
+
+
 def run(kind, folder, is_ours, resume=None):
     module, data = kind(), torch.utils.data.DataLoader(list(torch.randn(12, 2, 8).unbind()), 2, collate_fn=pairs)
     trainer = lightning.Trainer(
@@ -55,7 +72,7 @@ def run(kind, folder, is_ours, resume=None):
         enable_progress_bar=False,
     )
     trainer.fit(module, data, data, ckpt_path=resume)
-    assert not is_ours or trainer.strategy.compiled.plan.parameters["network.blocks.0.up.weight"].layout != "R"
+    assert not is_ours or trainer.strategy.compiled.plan and module.network.blocks[0].up.weight.to_local().numel() == 64
     return weights(module) | trainer.validate(module, data, verbose=False)[0]
 
 
@@ -63,7 +80,7 @@ def pairs(rows):
     return torch.stack(rows).unbind(1)
 
 
-@pytest.mark.parametrize("kind", [ThroughItsNetwork, ThroughForward])
+@pytest.mark.parametrize("kind", [ThroughItsNetwork, ThroughForward, TimeFirst])
 def test_it_trains_as_under_ddp_validates_saves_and_resumes(on_two, kind, tmp_path):
     wanted = on_two(run, kind, tmp_path / "ddp", False)
     assert_same_weights(on_two(run, kind, tmp_path / "ours", True), wanted)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,8 +16,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopar import _torch
-from autopar.api import compiled_for_framework
 from autopar.distributed.preemption import listening
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of
+from autopar.integrations.transformers.packing import call_module
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original
 from autopar.runtime.runner import Runner
@@ -42,7 +43,7 @@ class Strategy(DDPStrategy):
         self._routes: list[_Routed] = []
         self._training: contextlib.ExitStack | None = None
         self.compiled: Any = None
-        """What `autopar.compile` returned for the module, with its `plan`."""
+        """The compiled module, with its `plan`."""
 
     @property
     def _runner(self) -> Runner:
@@ -51,15 +52,37 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and isinstance(self.model, LightningModule)
         self.accelerator.setup(trainer)
+        if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
         if not is_meta(self.model):
             self.model_to_device()
         if self.compiled is None or original(self.model) is not self._runner.model:
             self.compiled = compiled_for_framework(self.model, self._options)
-        self._routes += [_Routed(self._runner, module) for module in _entries(self._runner.model)]
+        runner = ddp.runner if (ddp := ddp_of(self.compiled)) else self._runner
+        self._routes += [_Routed(runner, module) for module in _entries(self._runner.model)]
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare_step()
+        return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare_step()
+        return super().validation_step(*args, **kwargs)
+
+    def _prepare_step(self) -> None:
+        """While it fits, Lightning makes each step one call of DDP."""
+        assert self.lightning_module is not None
+        if (ddp := ddp_of(self.compiled)) and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+            ddp.prepare_call()
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with ddp.no_sync() if (ddp := ddp_of(self.compiled)) else contextlib.nullcontext():
+            yield
 
     def on_train_start(self) -> None:
         """Take the place of Lightning's signal handlers, which communicate and save wherever a rank happens to be."""
@@ -118,12 +141,17 @@ class _Routed:
     def __init__(self, runner: Runner, module: nn.Module) -> None:
         self._runner, self._module, self._own = runner, module, vars(module).get("forward")
         self.__wrapped__: Callable[..., Any] = module.forward
+        self._is_running = False
         module.forward = self  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _torch.is_under_dispatch_mode() or self._runner.is_bypassed:
+        if self._is_running or _torch.is_under_dispatch_mode() or self._runner.is_bypassed:
             return self.__wrapped__(*args, **kwargs)
-        return as_share(self._runner, kwargs, self._runner.call(self._module, args, kwargs))
+        self._is_running = True
+        try:
+            return as_share(self._runner, kwargs, call_module(self._runner, self._module, args, kwargs))
+        finally:
+            self._is_running = False
 
     def remove(self) -> None:
         del self._module.forward

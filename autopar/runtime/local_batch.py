@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
-from autopar.errors import UsageError
+from autopar.errors import UnequalLengths, UsageError
 from autopar.frontend.structure import Arguments
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, P, Shape, by_rows, replicated
@@ -97,7 +97,7 @@ class LocalBatch:
                     f" {sum(self.counts)}, but one is {type}. Put the batch first. {_OR_DDP}"
                 )
 
-    def refusal(self, reason: object) -> UsageError:
+    def refusal(self, reason: object) -> UnequalLengths:
         """For a ragged call that cannot be compiled."""
         other = next(rank for rank, shapes in enumerate(self.shapes) if shapes != self.shapes[0])
         first, second = (
@@ -106,10 +106,12 @@ class LocalBatch:
             )
             for r in (0, other)
         )
-        return UsageError(
+        error = UnequalLengths(
             f"rank 0 has inputs of shape {first} and rank {other} of {second}. Lengths may differ only where"
             f" activations can be split by batch alone, but {reason}. Pad all ranks to one length."
         )
+        error.reason, error.shapes = str(reason), self.shapes
+        return error
 
     def _is_own(self, layout: Layout, world: World) -> bool:
         return layout == by_rows(world.mesh) and (self.stays or min(self.counts) == max(self.counts))

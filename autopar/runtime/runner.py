@@ -84,6 +84,8 @@ class Runner:
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
+        self.needs_one_length = ""
+        """Once set, to the reason, a call at unequal lengths is refused before it is traced."""
         self._is_trained = is_trained
         """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
         self._gathers_outputs, self._warned = False, set[str]()
@@ -316,6 +318,8 @@ class Runner:
         if self.options.batch == "global" or self.world.process_group is None:
             return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
+        if batch.is_ragged and self.needs_one_length:
+            raise batch.refusal(self.needs_one_length)
         return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)
 
     def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Host]:

@@ -35,7 +35,7 @@ def test_it_agrees_with_the_operator(op):
 
 
 @pytest.mark.parametrize("definition", [FEW_ROWS[packed_mm], multiplied], ids=["cpu", "gpu"])
-@pytest.mark.parametrize(("format", "block"), [("nf4", 16), ("nf4", 64), ("int8", 32), ("float8", 64)])
+@pytest.mark.parametrize(("format", "block"), [("nf4", 16), ("nf4", 64), ("bnb_fp4", 64), ("int8", 32), ("float8", 64)])
 @pytest.mark.parametrize("transposed", [True, False])
 @pytest.mark.parametrize("length", [3, 40])
 def test_a_packed_weight_multiplies_as_the_dense_one(definition, format, block, transposed, length):

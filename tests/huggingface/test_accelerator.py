@@ -11,11 +11,10 @@ from tests.models import VOCAB, one_layer
 on_two = pytest.fixture(scope="module")(fresh_ranks)
 
 
-def run(folder, is_ours, resume=None):
+def run(folder, options, resume=None):
     """Each rank has a length of its own, and reads the logits beside its share of the loss."""
-    accelerator = (
-        autopar.huggingface.Accelerator(cpu=True, options=OPTIONS) if is_ours else accelerate.Accelerator(cpu=True)
-    )
+    ours = autopar.huggingface.Accelerator
+    accelerator = ours(cpu=True, options=options) if options else accelerate.Accelerator(cpu=True)
     model = one_layer()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
     model, optimizer = accelerator.prepare(model, optimizer)
@@ -28,7 +27,7 @@ def run(folder, is_ours, resume=None):
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if step == 1:
+        if step == 1 and accelerator.is_main_process:
             accelerator.save_state(f"{folder}/state")
     with torch.no_grad():
         logits = accelerator.gather(model.eval()(input_ids=ids, use_cache=False).logits[:, 0].contiguous())
@@ -40,10 +39,11 @@ def run(folder, is_ours, resume=None):
     return weights(model) | {"logits": logits.tolist()}
 
 
-def test_it_trains_as_under_ddp_saves_and_resumes(on_two, tmp_path):
-    wanted = on_two(run, tmp_path / "ddp", False)
-    assert_same_weights(on_two(run, tmp_path / "ours", True), wanted)
-    assert_same_weights(on_two(run, tmp_path / "resumed", True, tmp_path / "ours/state"), wanted)
-    assert_same_weights(on_two(run, tmp_path / "ddp-resumed", False, tmp_path / "ours/state"), wanted)
+@pytest.mark.parametrize("options", [OPTIONS, OPTIONS | {"batch": "local"}], ids=["own calls", "joined rows"])
+def test_it_trains_as_under_ddp_saves_on_one_rank_and_resumes(on_two, options, tmp_path):
+    wanted = on_two(run, tmp_path / "ddp", None)
+    assert_same_weights(on_two(run, tmp_path / "ours", options), wanted)
+    assert_same_weights(on_two(run, tmp_path / "resumed", options, tmp_path / "ours/state"), wanted)
+    assert_same_weights(on_two(run, tmp_path / "ddp-resumed", None, tmp_path / "ours/state"), wanted)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").state_dict()
     torch.testing.assert_close(saved, load_file(tmp_path / "ddp/model.safetensors"), rtol=0, atol=2e-5)

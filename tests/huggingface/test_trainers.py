@@ -147,13 +147,14 @@ def run(build, folder, resume=None):
     elif build in (plain, sft_with_lora, dpo):
         kind, model = Trainer if build is plain else adapt(kind), lambda x: autopar.compile(x, batch="local", **OPTIONS)
     else:
-        kind = adapt(kind, **OPTIONS)
+        kind = adapt(kind, **OPTIONS | ({"batch": "local"} if build is seq2seq else {}))
     trainer = build(kind, model, folder, settings)
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
     trainer.train(resume)
     keys = ("loss", "grad_norm", "eval_loss")
     logs = [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
     assert world_size() == 1 or trainer.model.plan.model.name
+    assert world_size() == 1 or build is not dpo or trainer.ref_model.plan.model.name
     predictions = trainer.predict(trainer.eval_dataset).predictions[:7].tolist() if build is seq2seq else None
     return logs, weights(trainer.model), predictions
 
@@ -174,6 +175,63 @@ def test_it_trains_evaluates_saves_and_resumes(on_two, build, tmp_path):
     torch.testing.assert_close(saved, theirs, rtol=0, atol=2e-5)
 
 
+def packed(wrap, folder, **more):
+    data = datasets.Dataset.from_dict({"text": sentences((8, 4, 2, 3))})
+    arguments = trl.SFTConfig(folder, **SETTINGS | {"eval_strategy": "no", "save_strategy": "no"} | more)
+    return wrap(trl.SFTTrainer)(
+        llama(num_hidden_layers=1, initializer_range=0.2), arguments, None, data, None, tokenizer()
+    )
+
+
+def packing(wrap, folder):
+    return packed(wrap, folder, packing=True, max_length=13)
+
+
+def without_padding(wrap, folder):
+    return packed(wrap, folder, padding_free=True, max_length=None, max_steps=1, gradient_accumulation_steps=1)
+
+
+def batch_norm(wrap, folder):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
+    rows = [{"pixel_values": torch.randn(3, 16, 16) * (1 + i), "labels": i % 2} for i in range(16)]
+    arguments = transformers.TrainingArguments(folder, **SETTINGS | {"learning_rate": 0.05})
+    return wrap(transformers.Trainer)(
+        transformers.ResNetForImageClassification(config), arguments, None, rows, rows[:7]
+    )
+
+
+def generating(wrap, folder):
+    return seq2seq(wrap(transformers.Seq2SeqTrainer), lambda x: x, folder, SETTINGS)
+
+
+def dpo_after_sft(wrap, folder):
+    """The second trainer adds an adapter, as its reference, to the model that the first has compiled."""
+    settings = SETTINGS | {"eval_strategy": "no", "save_strategy": "no", "max_steps": 1}
+    (first := sft_with_lora(wrap(trl.SFTTrainer), lambda x: x, folder, settings)).train()
+    return dpo(wrap(trl.DPOTrainer), lambda _: first.model, folder, settings, peft_config=None)
+
+
+def beside_ddp(build, folder, options):
+    found = []
+    for wrap in (lambda kind: adapt(kind, **OPTIONS | options), lambda kind: kind):
+        torch.manual_seed(0)
+        (trainer := build(wrap, folder)).train()
+        keys = ("loss", "grad_norm", "eval_loss", "num_tokens")
+        found.append([entry[key] for entry in trainer.state.log_history for key in keys if key in entry])
+        found.append(weights(trainer.model))
+    assert found[0] == pytest.approx(found[2], abs=5e-4)
+    assert_same_weights(found[1], found[3])
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(packing, {}), (without_padding, {"strategy": "tp"}), (batch_norm, {}), (generating, {}), (dpo_after_sft, {})],
+    ids=["packing", "without_padding", "batch_norm", "generating", "dpo_after_sft"],
+)
+def test_it_gives_the_numbers_of_its_own_ddp(on_two, build, options, tmp_path):
+    on_two(beside_ddp, build, str(tmp_path), options)
+
+
 class OwnLoss(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)
@@ -186,7 +244,7 @@ def evaluations(folder):
     torch.manual_seed(0)
 
     def adapted(kind):
-        return kind if world_size() == 1 else adapt(kind, **OPTIONS)
+        return kind if world_size() == 1 else adapt(kind, batch="local", **OPTIONS)
 
     trainer = dpo(adapted(trl.DPOTrainer), lambda x: x, folder, settings)
     found = [trainer.evaluate(trainer.train_dataset.select(range(3)))["eval_loss"]]

@@ -16,7 +16,9 @@ from tests.models import Lambda, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole
 
 
-@pytest.mark.parametrize(("format", "loss"), [("nf4", 0.1), ("int8", 0.01), ("float8", 0.03), ("mxfp8", 0.03)])
+@pytest.mark.parametrize(
+    ("format", "loss"), [("nf4", 0.1), ("bnb_fp4", 0.13), ("int8", 0.01), ("float8", 0.03), ("mxfp8", 0.03)]
+)
 def test_a_format_loses_what_its_bits_suggest_and_nothing_the_second_time(format, loss):
     x = torch.randn(3, 5, 128) * torch.logspace(-9, 9, 5)[:, None]
     x[0, 0] = 0

@@ -27,7 +27,7 @@ def to_one_length(inputs: Mapping[str, Any], world: World, pad_id: int, prefers_
     world.sync(f"padding {', '.join(tensors)}")
     longest = dict(zip(tensors, world.largest(*(x.size(1) for x in tensors.values())), strict=True))
     are_short = world.largest(*(int(x.size(1) < longest[name]) for name, x in tensors.items()))
-    fillers = {name: _filler(name, tensors[name], pad_id) for name in itertools.compress(tensors, are_short)}
+    fillers = {name: filler_for(name, tensors[name], pad_id) for name in itertools.compress(tensors, are_short)}
     if not fillers or None in fillers.values():
         return inputs
     ends = [int(any(not mask[:, end].all() for mask in masks)) for end in (0, -1)]
@@ -40,7 +40,8 @@ def to_one_length(inputs: Mapping[str, Any], world: World, pad_id: int, prefers_
     return padded
 
 
-def _filler(name: str, x: Tensor, pad_id: int) -> int | None:
+def filler_for(name: str, x: Tensor, pad_id: int) -> int | None:
+    """What to pad an input with. None if that is not known."""
     if name.endswith("labels") and x.is_floating_point():  # no value is ignored
         return None
     fillers = _FILLERS | {"input_ids": pad_id}

@@ -1,4 +1,4 @@
-"""A trainer's evaluation, in which the samples that fill the last batch count in no loss."""
+"""A trainer's evaluation. Where the ranks' rows are joined, the samples that fill the last batch count in no loss."""
 
 import contextlib
 import copy
@@ -11,9 +11,11 @@ import transformers
 from accelerate.utils import find_batch_size
 
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.integrations.frameworks import ddp_of
 from autopar.integrations.transformers.batches import IGNORED, first_rows
 from autopar.integrations.transformers.decoding.call import intercepting
 from autopar.runtime.losses import loss_in, with_loss
+from autopar.runtime.module import runner_of
 from autopar.runtime.runner import Runner
 from autopar.runtime.whole import whole_parameters
 
@@ -28,6 +30,11 @@ class Evaluating(transformers.Trainer):  # type: ignore[misc]
     @property
     def _runner(self) -> Runner:
         return self.model._autopar_runner  # type: ignore[no-any-return]
+
+    @property
+    def _joins_rows(self) -> bool:
+        """Whether the ranks' rows are one batch to the model. Otherwise all is as under DDP."""
+        return runner_of(self.model) is not None and ddp_of(self.model) is None
 
     @property
     def _has_own_loss(self) -> bool:
@@ -45,7 +52,7 @@ class Evaluating(transformers.Trainer):  # type: ignore[misc]
         """Accelerate fills the last batch with samples that it has served before. They must not count in the loss."""
         step = functools.partial(super().prediction_step, model)
         state, size = self.accelerator.gradient_state, self.args.eval_batch_size
-        if not (state.end_of_dataloader and 0 < state.remainder < size * self.args.world_size):
+        if not (self._joins_rows and state.end_of_dataloader and 0 < state.remainder < size * self.args.world_size):
             return step(inputs, prediction_loss_only, *args, **kwargs)
         count = min(size, max(0, state.remainder - size * self.args.process_index))
         is_models_loss = not self._has_own_loss and self.label_smoother is None and self.compute_loss_func is None

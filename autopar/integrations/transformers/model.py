@@ -13,6 +13,9 @@ from torch import nn
 from autopar.compiler.settings import Settings
 from autopar.distributed.deputy import Errand
 from autopar.errors import UsageError
+from autopar.integrations.peft import configs_of
+from autopar.integrations.transformers.packing import call_module
+from autopar.integrations.trl import with_plain_head
 from autopar.ir.hardware import Hardware
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
@@ -38,7 +41,8 @@ def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
         return runner.uncompiled("a call that is given a cache", args, kwargs)
-    return runner(*args, **kwargs)
+    with with_plain_head(kwargs):
+        return call_module(runner, runner.model, args, kwargs)
 
 
 def _methods(runner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
@@ -106,5 +110,7 @@ def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None
         return model.save_pretrained(*args, **kwargs | ({"state_dict": state_dict} if state_dict else {}))
     if state_dict:
         kwargs["state_dict"] = whole(state_dict, runner.world, runner.world.is_first)
+    if configs_of(model):  # of a PEFT model, only the adapters are read
+        return runner.world.from_first(lambda: model.save_pretrained(*args, **kwargs))
     with whole_parameters(runner, runner.world.is_first):
         return runner.world.from_first(lambda: model.save_pretrained(*args, **kwargs))

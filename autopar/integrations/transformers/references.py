@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from autopar.api import compiled_for_framework
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of
 from autopar.runtime.module import runner_of
 from autopar.runtime.runner import Runner
 
@@ -16,10 +16,12 @@ def compile_references(trainer: Any, trained: Runner) -> None:
     """Compile them for the trained model's devices, so that they share its cap and are the first to give way."""
     options = {name: getattr(trained.options, name) for name in _INHERITED}
     options |= {"mesh": trained.settings.mesh, "hardware": trained.settings.hardware, "inference": True}
+    if ddp_of(trainer.model) is None:
+        options["batch"] = "local"
     for name in _ATTRIBUTES:
         model = getattr(trainer, name, None)
         if not isinstance(model, nn.Module) or runner_of(model) or model is trained.model:
             continue
         model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # autocast goes around the program
-        model = compiled_for_framework(model, options)
+        model = compiled_for_framework(model, options, evaluates_unwrapped=True)
         setattr(trainer, name, trainer.accelerator.prepare_model(model, evaluation_mode=True))

@@ -4,7 +4,6 @@ To the trainer, the compiled model behaves as one under DDP does. So a subclass'
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -14,17 +13,21 @@ from typing import Any, ClassVar, TypeVar
 import transformers
 from torch import Tensor, nn
 
-from autopar.api import compiled_for_framework, open_weights
+from autopar.api import open_weights
 from autopar.checkpoint.run import keeping_random_state, load, save
+from autopar.ddp import DistributedDataParallel
 from autopar.distributed.preemption import listening
 from autopar.errors import UsageError
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
 from autopar.integrations.transformers.pretrained import reading_nothing
+from autopar.integrations.transformers.references import compile_references
 from autopar.integrations.transformers.stopping import SaveAndStop
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original, runner_of
 from autopar.runtime.parameters.loading import has_unread, point_at, read_whole
+from autopar.runtime.runner import Runner
 from autopar.runtime.takeover import is_meta
 from autopar.runtime.whole import whole_parameters
 
@@ -36,7 +39,7 @@ _FOLDER = "autopar"
 def adapt(trainer: T, **options: Any) -> T:
     """The class to use in place of a subclass of `transformers.Trainer`.
 
-    It takes a model that is compiled with `batch="local"`, or compiles a plain one so, with these `options`.
+    It compiles a plain model with these `options`, or takes one that is compiled with `batch="local"`.
     """
     if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
         raise UsageError(f"adapt() takes a subclass of transformers.Trainer, not {trainer!r}")
@@ -62,24 +65,29 @@ class _Adapted(Evaluating):
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         """The base class gets the plain model, which it may patch or wrap. What it leaves is what gets compiled."""
+        if isinstance(model, DistributedDataParallel):
+            raise UsageError("a trainer wraps its model itself: give it the module, without DistributedDataParallel")
         earlier = runner_of(model)
         with reading_nothing() as loaded:
             super().__init__(self._with_weights(original(model)), *args, **kwargs)
-        options = dict(self._options)
-        if earlier and self.model is not earlier.model:
-            given = earlier.settings
-            options = {"mesh": given.mesh, "hardware": given.hardware, **asdict(given.options), **options}
-        self.model = self._compiled(model if earlier and self.model is earlier.model else self.model, options)
+        if earlier is None:
+            self.model = self._compiled(self.model, self._options)
+        elif self.model is earlier.model and not (ddp_of(model) and _has_other_parameters(earlier)):
+            self.model = self._compiled(model, self._options)
+        else:
+            self.model = self._compiled(self.model, {**_options_of(earlier, ddp_of(model) is None), **self._options})
         self.model_wrapped = self.callback_handler.model = self.model
-        for other in filter(has_unread, loaded):
-            read_whole(other)
-        self.args.average_tokens_across_devices = True  # the model's loss is the whole batch's
+        if self._joins_rows:
+            self.args.average_tokens_across_devices = True  # the model's loss is the whole batch's
         self._is_built, prepare = True, self.accelerator.prepare_model
 
         def without_ddp(model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
             return prepare(model, device_placement, evaluation_mode or runner_of(model) is not None)
 
         self.accelerator.prepare_model = without_ddp
+        compile_references(self, self._runner)
+        for other in filter(has_unread, loaded):
+            read_whole(other)
 
     def _with_weights(self, model: Any) -> Any:
         """The model, pointed at the option `weights`, so that the base class can move it and add adapters."""
@@ -92,7 +100,9 @@ class _Adapted(Evaluating):
             super()._move_model_to_device(model, device)
 
     def _compiled(self, model: nn.Module, options: Mapping[str, Any]) -> nn.Module:
-        model = compiled_for_framework(model, {**options, "weights": None}, reads_outputs=False)
+        given = {name: item for name, item in options.items() if name != "weights"}
+        buffers = {"broadcast_buffers": self.args.ddp_broadcast_buffers}
+        model = compiled_for_framework(model, given, self._has_own_loss, buffers, evaluates_unwrapped=True)
         runner = runner_of(model)
         assert runner is not None
         if source := options.get("weights"):
@@ -100,8 +110,6 @@ class _Adapted(Evaluating):
         if runner.world.size != self.args.world_size:
             advice = " On CPUs, pass use_cpu=True to its arguments." if self.args.device.type == "cpu" else ""
             raise UsageError(f"the model has {runner.world.size} ranks, the Trainer {self.args.world_size}.{advice}")
-        if self._has_own_loss and "outputs" not in self._options:
-            runner.return_everything()
         return model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +132,8 @@ class _Adapted(Evaluating):
     def compute_loss_context_manager(self) -> Any:
         stack = contextlib.ExitStack()
         stack.enter_context(super().compute_loss_context_manager())
-        stack.enter_context(self.model.register_forward_hook(self._as_share, with_kwargs=True))
+        if self._joins_rows:
+            stack.enter_context(self.model.register_forward_hook(self._as_share, with_kwargs=True))
         return stack
 
     def _as_share(self, _model: nn.Module, _args: Any, kwargs: Mapping[str, Any], outputs: Any) -> Any:
@@ -135,7 +144,7 @@ class _Adapted(Evaluating):
         tokenizer = getattr(self.data_collator, "tokenizer", self.processing_class)
         pads_left = getattr(getattr(self.data_collator, "tokenizer", None), "padding_side", "") == "left"
         prefers_left = pads_left or (generates and not self.model.config.is_encoder_decoder)
-        if self._is_built and isinstance(inputs, Mapping):  # a trainer that generates gets a list of prompts
+        if self._joins_rows and isinstance(inputs, Mapping):  # a trainer that generates gets a list of prompts
             inputs = to_one_length(inputs, self._runner.world, pad_id_of(self.model, tokenizer), prefers_left)
         return super()._prepare_inputs(inputs)
 
@@ -146,22 +155,17 @@ class _Adapted(Evaluating):
 
         The padding is on the right, where it changes no position, and its scores are dropped.
         """
+        score = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
+        if not self._joins_rows:
+            return score(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
         length = input_ids.size(1)
         missing = max(self._runner.world.sync("padding the samples", length)[0].distinct) - length
         for name, x in kwargs.items():
             if x is not None and name.endswith(("type_ids", "sampling_mask")):
                 kwargs[name] = padded_right(x, missing, -1 if name == "sampling_mask" else 0)
         ids, mask = (padded_right(x, missing, 0) for x in (input_ids, attention_mask))
-        found = super()._get_per_token_logps_and_entropies(model, ids, mask, logits_to_keep + missing, *args, **kwargs)  # type: ignore[misc]
+        found = score(model, ids, mask, logits_to_keep + missing, *args, **kwargs)
         return tuple(x[:, :logits_to_keep] if x is not None and x.ndim else x for x in found)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """The process that saves holds the whole model, in the CPU's memory."""
-        write = functools.partial(super().save_model, output_dir, _internal_call=True)
-        with whole_parameters(self._runner, keeps=self.args.should_save):
-            self._runner.world.together(write if self.args.should_save else lambda: None)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save(Path(output_dir, _FOLDER), self.model, self._plain_optimizer(), scheduler=self.lr_scheduler)
@@ -186,6 +190,21 @@ class _Adapted(Evaluating):
 
     def _plain_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)
+
+
+def _has_other_parameters(runner: Runner) -> bool:
+    """Than when it was compiled, as after a trainer has added an adapter."""
+    return set(map(id, runner.model.parameters())) != set(map(id, runner.store.parameters))
+
+
+def _options_of(runner: Runner, joins_rows: bool) -> dict[str, Any]:
+    """Those that compile another model as this one was."""
+    options = {name: item for name, item in asdict(runner.options).items() if (name, item) != ("outputs", "auto")}
+    return options | {
+        "mesh": runner.settings.mesh,
+        "hardware": runner.settings.hardware,
+        "batch": "local" if joins_rows else None,
+    }
 
 
 class Trainer(_Adapted):

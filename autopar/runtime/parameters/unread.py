@@ -71,6 +71,8 @@ class Unread(Tensor):
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled() and (found := op.decompose(*args, **kwargs)) is not NotImplemented:
             return found  # such as `to`, which autograd would have taken apart
+        if op is aten.set_.source_Tensor and args[0] is args[1]:  # as a parametrization does when it is registered
+            return args[0]
         if (op.is_view and op not in _REINTERPRETING) or op is aten._unsafe_view.default:
             return _viewed(op, args, kwargs)
         if op in _COPIES and (copied := _copied(op, args, kwargs)) is not None:
