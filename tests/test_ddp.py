@@ -102,8 +102,19 @@ class Shifted(Net):
 
 def one_gradient_for_an_input_and_two_weights(wrap):
     model, x = wrap(Shifted()), own_rows().requires_grad_()
-    model(x).square().mean().backward()
+    model(x.clone()).square().mean().backward()  # with a leaf, the call would run uncompiled
     return x.grad, gradients(model)
+
+
+def a_gradient_penalty(wrap):
+    model, x = wrap(Net()), own_rows().requires_grad_()
+    (slope,) = torch.autograd.grad((out := model(x)).sum(), x, create_graph=True)
+    (out.mean() + slope.square().mean()).backward()
+    return gradients(model)
+
+
+def several_models_and_one_optimizer(wrap):
+    return train(nn.Sequential(*(wrap(nn.Linear(8, 8)) for _ in range(4))), steps=2)
 
 
 def gradients_that_the_script_reduces(wrap):
@@ -164,6 +175,8 @@ SCRIPTS = [
     unequal_accumulation,
     hooks_and_a_penalty,
     one_gradient_for_an_input_and_two_weights,
+    a_gradient_penalty,
+    several_models_and_one_optimizer,
     gradients_that_the_script_reduces,
     fewer_batches_on_one_rank,
     fewer_batches_and_a_mean_over_the_rest,
@@ -207,11 +220,14 @@ def test_the_cap_decides_whether_the_state_is_sharded(two):
     assert two.run(held_under, 12 * 2**20) == [0.5, 0.5]
 
 
-def resumes(path):
+def resumes(path, is_unwrapped):
     def fresh(seed):
         torch.manual_seed(seed)
         model = autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE, strategy="fsdp")
         return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    def stored(model, optimizer):
+        return model.module if is_unwrapped else model, optimizer
 
     def step(model, optimizer):
         model(own_rows()).square().mean().backward()
@@ -219,13 +235,14 @@ def resumes(path):
         return model(own_rows())
 
     step(*(first := fresh(0)))
-    autopar.save(path, *first)
-    autopar.load(path, *(second := fresh(1)))
+    autopar.save(path, *stored(*first))
+    autopar.load(path, *stored(*(second := fresh(1))))
     torch.testing.assert_close(step(*second), step(*first), rtol=0, atol=0)
 
 
-def test_autopars_checkpoints_take_it(two, tmp_path):
-    two.run(resumes, tmp_path / "run")
+@pytest.mark.parametrize("is_unwrapped", [False, True])
+def test_autopars_checkpoints_take_it(two, tmp_path, is_unwrapped):
+    two.run(resumes, tmp_path / "run", is_unwrapped)
 
 
 def mistakes():

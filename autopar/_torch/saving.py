@@ -1,5 +1,7 @@
-"""How `torch.save` writes a tensor, for one that is gathered only when its turn comes."""
+"""How `torch.save` and `torch.jit.save` write a tensor, for one that must first be gathered."""
 
+import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from types import FrameType
@@ -42,3 +44,26 @@ def saved_as_parameter(data: torch.Tensor, requires_grad: bool) -> tuple[Any, ..
 def has_typed_storage(dtype: torch.dtype) -> bool:
     """Newer dtypes, such as float8, are saved in another way."""
     return dtype not in torch.storage._new_dtypes()
+
+
+def around_script_saves(replaced: Callable[[list[Any]], list[Any]]) -> None:
+    """While a TorchScript module is saved, the attributes of all its submodules are `replaced`."""
+
+    def replacing(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
+            listed = torch._C._jit_debug_module_iterators  # type: ignore[attr-defined]
+            found = [(x._c, *pair) for x in module.modules() for pair in listed(x._c)["named_attributes"]]
+            found = [entry for entry in found if isinstance(entry[2], torch.Tensor | list | tuple | dict)]
+            with contextlib.ExitStack() as stack:
+                for (owner, name, old), new in zip(found, replaced([old for *_, old in found]), strict=True):
+                    if new is not old:
+                        owner.setattr(name, new)
+                        stack.callback(owner.setattr, name, old)
+                return method(module, *args, **kwargs)
+
+        return wrapper
+
+    for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+        for name in {"save", "save_to_buffer", "_save_for_lite_interpreter"} & vars(kind).keys():
+            setattr(kind, name, replacing(getattr(kind, name)))

@@ -36,7 +36,7 @@ from autopar.runtime.module import original, runner_of
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Share
-from autopar.runtime.parameters.tensors import Sharded
+from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.whole import whole
 
 _REST, _PLAN = "rest.pt", "plan.json"
@@ -139,7 +139,7 @@ def load(
 def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[World, _Saves]:
     """Wait for the other ranks, and for a save in the background, whose error this raises."""
     runner, saves = runner_of(model), _SAVES.setdefault(original(model), _Saves())
-    world = runner.world if runner else World(torch.device("cpu"), Place.first((1,)))
+    world = runner.world if runner else _world_of(model)
     world.sync(what)
     if pending := saves.pending:
         saves.pending = None
@@ -149,6 +149,12 @@ def _begin(what: str, model: nn.Module, optimizer: Optimizer | None) -> tuple[Wo
         if optimizer is not None:
             runner.store.attach(optimizer)
     return world, saves
+
+
+def _world_of(model: nn.Module) -> World:
+    """Of a model that is not itself compiled. It may hold sharded tensors all the same, as `ddp.module` does."""
+    worlds = (x.share.form.world for x in (*model.parameters(), *model.buffers()) if isinstance(x, Spread))
+    return next(worlds, None) or World(torch.device("cpu"), Place.first((1,)))
 
 
 def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, Any], world: World) -> Snapshot:

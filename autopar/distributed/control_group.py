@@ -84,6 +84,8 @@ class ControlGroup:
         self.patience = max(PATIENCE, patience)
         self.count = 0
         """How many syncs the ranks have had together."""
+        self.errand = Errand.REQUIRED
+        """This rank's, in the latest pass."""
         self.mirror: Mirror | None = None
         self.services: dict[str, Service] = {}
         self.carriers: set[dist.ProcessGroup] = set()
@@ -92,11 +94,24 @@ class ControlGroup:
         self._is_scripts, self._is_serving = is_scripts, False
         self._passes, self._lock = 0, threading.RLock()
         """How many passes through the tree have begun, and the right to begin one."""
+        self._trainer = threading.get_ident()
+        """The thread that last came for more than a read."""
         self._beside: list[ControlGroup] = []
         self._board = Board(dist.PrefixStore("board", store), self.tree.rank, len(ranks))
         self._verdict: str | None = None
         if is_scripts:  # unlike `atexit`, this also runs in a process that `multiprocessing` has forked
             multiprocessing.util.Finalize(None, self._see_others_out, (patience,), exitpriority=0)
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the caller is another thread than the one that trains. Its meetings would mix with that one's."""
+        return threading.get_ident() != self._trainer and not _torch.is_in_backward()
+
+    @contextlib.contextmanager
+    def between_passes(self) -> Iterator[None]:
+        """Keep this rank from any sync meanwhile, and so the others from getting past theirs."""
+        with self._lock:
+            yield
 
     def beside(self) -> "ControlGroup":
         """Make another group, with connections of its own, for another thread. All ranks call it together."""
@@ -195,6 +210,9 @@ class ControlGroup:
     ) -> tuple[ByRank[Row], ByRank[Claim], Claim, tuple[int, ...]]:
         """Exchange rows once, and run the services. Returns all rows and claims, this rank's claim, and the maxima."""
         with self._lock:
+            self.errand = errand
+            if Errand.READ < errand < Errand.DEPUTY and not (self._is_serving or _torch.is_in_backward()):
+                self._trainer = threading.get_ident()
             services = {} if self._is_serving or errand >= Errand.END else dict(sorted(self.services.items()))
             own, notes = self.deputy.claim(errand), {name: service.note() for name, service in services.items()}
             with self._waiting(what, timeout, own) as timer:

@@ -139,7 +139,6 @@ class _Function(torch.autograd.Function):
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = ctx.execution.accumulation.tangents.agree(tangents, ctx.execution.is_split, ctx.number, world)
             if ledger := Ledger.of(world):
-                ledger.parts.pin()  # which lets go of the last step's gradients
                 _torch.after_backward(ledger.parts.pin)
             if exchange := ctx.execution.exchange:
                 exchange.begin_backward(_stored_by_autograd(ctx))

@@ -24,6 +24,7 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.profile import quick_profile
 from autopar.distributed.world import World
 from autopar.errors import InfeasibleError, Uncompilable
+from autopar.frontend.structure import Arguments
 from autopar.ir.hardware import ELSEWHERE, Hardware, as_configured
 from autopar.ir.layout import Layout, local_shape, replicated
 from autopar.ir.options import Options
@@ -31,6 +32,7 @@ from autopar.ir.sizes import Lengths
 from autopar.ir.units import show_bytes
 from autopar.planner.plan import Plan
 from autopar.runtime import uncompiled
+from autopar.runtime.jit.request import Request
 from autopar.runtime.parameters.shards import Share, from_rank, spread
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.runner import Runner
@@ -191,6 +193,16 @@ class Replica(Runner):
         assert self.exchange is not None
         self.exchange.errand = Errand.STEP if torch.is_grad_enabled() else Errand.EVALUATE
         return super().call(module, args, kwargs)
+
+    def _request(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
+    ) -> tuple[Arguments, Request]:
+        """A program cannot be differentiated twice. A script that does so, for a gradient penalty, marks its input."""
+        arguments, request = super()._request(module, args, kwargs, grad)
+        marked = [x for x in arguments.tensors if x.requires_grad and x.is_leaf and not isinstance(x, nn.Parameter)]
+        if grad and marked and not self._obstacle():
+            raise Uncompilable("the script wants the gradient of an input, and may differentiate that again")
+        return arguments, request
 
     def _obstacle(self) -> str | None:
         return uncompiled.obstacle(self._owner.options, self.world)

@@ -5,6 +5,7 @@ import gc
 import io
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -84,6 +85,25 @@ def keep_an_average(model, _):
     return model.average
 
 
+def swap_vectors(model, _):
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(vector * 2, model.parameters())
+    found = evaluate(model, None)
+    nn.utils.vector_to_parameters(vector, model.parameters())
+    return found
+
+
+@torch.inference_mode()
+def save_in_inference_mode(model, optimizer):
+    weight = next(model.parameters())
+    return save(model, optimizer), weight.to("cpu", torch.half), weight.t().reshape(-1), weight[0, 1].item()
+
+
+def save_as_torchscript(model, _):
+    torch.jit.save(torch.jit.trace(model, X, check_trace=False), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))(X)
+
+
 WORK = [
     save,
     save_narrow_copies,
@@ -94,6 +114,7 @@ WORK = [
     swap_through_files,
     keep_an_average,
 ]
+MORE_WORK = [swap_vectors, save_in_inference_mode, save_as_torchscript]
 
 
 def by_one(work, waits, rank=0):
@@ -118,7 +139,7 @@ def under_ddp(wrap, work, waits):
 
 
 @pytest.mark.parametrize("waits", [True, False])
-@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize("work", WORK + MORE_WORK)
 def test_under_ddp_it_gives_ddps_result(two, work, waits):
     two.run(same_as_ddp, under_ddp, work, waits, strategy="fsdp")
 
@@ -177,6 +198,60 @@ def others_overwrite_what_it_saves(wrap):
 
 def test_a_rank_that_runs_ahead_never_mixes_two_steps(three):
     three.run(same_as_ddp, others_overwrite_what_it_saves, strategy="fsdp")
+
+
+def others_drop_what_it_keeps(wrap):
+    model, kept = wrap(Net()), []
+
+    def keep(item):
+        kept.extend([item] * (dist.get_rank() == 0))
+
+    first = copy.deepcopy(model.state_dict())
+    train(model, steps=1)
+    keep(first)
+    del first
+    train(model, after_backward=lambda *_: keep(model.module.a.weight.grad))
+    found = by_one(lambda *_: through_a_file(kept), waits=True)(model, None)
+    train(model, after_step=lambda *_: keep(copy.deepcopy(model.state_dict())))
+    return found, through_a_file(kept)
+
+
+def saves_in_a_thread(wrap):
+    saves = []
+
+    def start(model, _):
+        copies = {name: x.cpu().clone() for name, x in model.state_dict().items()}
+        saves.append(pool.submit(lambda: [through_a_file({n: x.half() for n, x in copies.items()}) for _ in range(3)]))
+
+    with ThreadPoolExecutor() as pool:
+        return train(wrap(Net()), after_step=by_one(start, waits=False)), [x.result() for x in saves]
+
+
+def narrows_the_model_and_trains_another(wrap):
+    model = wrap(Net())
+    found = by_one(lambda *_: through_a_file(model.half().state_dict()), waits=False)(model, None)
+    return found, train(wrap(Net()), steps=1)
+
+
+@pytest.mark.parametrize("script", [others_drop_what_it_keeps, saves_in_a_thread, narrows_the_model_and_trains_another])
+def test_what_it_keeps_outlasts_the_step(two, script):
+    two.run(same_as_ddp, script, strategy="fsdp")
+
+
+def dropped_by_one_after_the_other():
+    model = sharded_net()
+    kept = model.a.weight.detach().clone()
+    part = weakref.ref(kept.share)
+    for rank in range(2):
+        train(model, steps=1, draw=lambda _: [X])
+        assert part().local.numel() < model.a.weight.numel()
+        kept = None if dist.get_rank() == rank else kept
+    model(X)
+    assert part() is None
+
+
+def test_a_copy_stays_sharded_until_the_last_rank_drops_it(two):
+    two.run(dropped_by_one_after_the_other)
 
 
 def loads_and_broadcasts(wrap):

@@ -8,6 +8,7 @@
 
 When the ranks next sync, they *settle*: a tensor that only some have, or that differs between them, becomes whole on
 each that has it. A parameter is sharded again if all ranks have the same values, and otherwise cannot be trained.
+A rank that drops a tensor keeps its part until all have.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.distributed.control_group import ControlGroup
 from autopar.distributed.deputy import Errand
-from autopar.distributed.tree import ByRank
+from autopar.distributed.tree import ByRank, Runs
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -33,6 +34,7 @@ from autopar.runtime.offload.host import HostMemory
 from autopar.runtime.parameters.history import History
 from autopar.runtime.parameters.parts import Key, Parts, key_of
 from autopar.runtime.parameters.shards import Identity, Share, from_first, wholes_of
+from autopar.runtime.parameters.sources import Source
 
 ROUNDING = 4
 """By how many units in the last place a parameter may differ, after a rank has undone a change of its own."""
@@ -42,6 +44,8 @@ class _Note(NamedTuple):
     journal: int
     wishes: tuple[Key, ...]
     """The shares that the rank wants whole."""
+    census: int | None
+    """The sum of the births of the sharded tensors that the script has. None at the frequent syncs."""
 
 
 class Reading(NamedTuple):
@@ -80,6 +84,10 @@ class Ledger:
         self._cache: dict[Key, Tensor | None] = {}
         """What this rank has read alone. A parameter is kept from the second time."""
         self._host: HostMemory | None = None
+        self._gaps: Runs[int] = []
+        """By how much the ranks' censuses differed when they last compared their tensors."""
+        self._uneven: set[int] = set()
+        """The births of those that only some ranks' scripts have. The others keep their parts."""
 
     @staticmethod
     def of(world: World) -> "Ledger | None":
@@ -94,6 +102,11 @@ class Ledger:
     def is_in_step(self) -> bool:
         """Whether all ranks are known to be doing the same: in a backward pass, an optimizer's step, or `Join`."""
         return self._group.deputy.is_stepping or self._group.mirror is not None or _torch.is_in_backward()
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the caller is a thread beside the one that trains. It reads alone, and gets plain tensors."""
+        return self._group.is_aside
 
     def name(self, shares: Sequence[Share]) -> None:
         """Give new histories to shares that all ranks have just made or written together."""
@@ -117,9 +130,7 @@ class Ledger:
     def begin_backward(self, world: World, gradients: Sequence[Share]) -> None:
         """Before a backward pass of ranks that need not make it together. It adds to these earlier `gradients`."""
         is_together = meet(world, "starting a backward pass", Errand.BOUNDARY, 0) is not None
-        if is_together and self._is_settled:
-            self.parts.pin()  # which lets go of the last step's gradients
-        else:
+        if not (is_together and self._is_settled):
             self.parts.keep(x for x in gradients if x.identity.birth and not x.form.is_whole)
 
     def begin_step(self, gradients: Sequence[tuple[Share, Share]]) -> None:
@@ -149,6 +160,9 @@ class Ledger:
 
     def read(self, shares: Sequence[Share], what: str, errand: Errand, key: int, *numbers: int) -> Reading:
         """The whole of each share, packed if it is, and not to be changed. Ranks with equal `key`s mean the same."""
+        if errand is Errand.READ and self.is_aside:
+            with self._group.between_passes():
+                return Reading([x.local.to(x.device) if x.form.is_whole else self._whole(x) for x in shares], None)
         wanted = [x for x in shares if not x.form.is_whole]
         known = [self._cache.get(key_of(x.identity, x.form)) for x in wanted]
         is_alone_often = errand in (Errand.READ, Errand.EVALUATE)
@@ -229,7 +243,10 @@ class Ledger:
 
     def note(self) -> _Note:
         wishes = self._wishes if self._granted is None else ()
-        return _Note(self.history.journal, tuple(key_of(x.identity, x.form) for x in wishes))
+        errand, journal = self._group.errand, self.history.journal
+        is_due = errand >= Errand.BOUNDARY or (journal and errand is not Errand.READ)
+        census = sum(_births(self.parts.in_use())) if is_due else None
+        return _Note(journal, tuple(key_of(x.identity, x.form) for x in wishes), census)
 
     def hear(self, notes: ByRank[_Note], together: Errand | None) -> None:
         if any(note.wishes for _, note in notes.runs):
@@ -244,11 +261,30 @@ class Ledger:
             self._lines, self._is_disturbed = {}, False
         journals = {note.journal for _, note in notes.runs}
         self._is_settled = len(journals) == 1
-        if self._may_settle and self._group.mirror is None and journals != {0}:
+        if self._group.mirror:
+            self.parts.release(())
+        elif self._may_settle and self._is_settled and notes[0].census is not None:
+            self._is_settled = self._release(notes.map(lambda note: (note.census or 0) - notes[0].census))
+        if self._may_settle and self._group.mirror is None and not (self._is_settled and journals == {0}):
             self._is_settled = self._is_settled or self._settle(together is Errand.REQUIRED)
             if self._is_settled:
                 self.parts.forget(has_differed=len(journals) > 1)
                 self.history.restart(self._group.count)
+
+    def _release(self, gaps: ByRank[int]) -> bool:
+        """Let go of the parts of what all ranks have dropped. False if one has no part of what another still has."""
+        if not gaps.differs:
+            self._uneven = set()
+        elif gaps.runs != self._gaps:
+            everyones = self._group.all_gather((_births(self.parts.in_use()), _births(self.parts.shares)))
+            used, alive = zip(*(theirs for _, theirs in everyones), strict=True)
+            self._uneven = set.union(*used) - set.intersection(*used)
+            if self._uneven - set.intersection(*alive):
+                self._gaps = []
+                return False
+        self._gaps = gaps.runs
+        self.parts.release(self._uneven)
+        return True
 
     def _grant(self, notes: ByRank[_Note], is_together: bool) -> None:
         """All-gather what any rank wishes for, if all have their parts of it."""
@@ -268,7 +304,10 @@ class Ledger:
 
     def _read_alone(self, share: Share) -> Tensor:
         known = self._cache.get(key_of(share.identity, share.form))
-        return self.parts.whole(share).to(share.device) if known is None else known
+        return self._whole(share) if known is None else known
+
+    def _whole(self, share: Share) -> Tensor:
+        return self.parts.whole(share).to(share.device)
 
     def _remember(self, shares: Sequence[Share], wholes: Sequence[Tensor]) -> None:
         used = sum(x.nbytes for x in self._cache.values() if x is not None)
@@ -322,19 +361,30 @@ class Ledger:
         """Give a parameter the first rank's values, if all have those. Otherwise, return a rank that has others."""
         world = share.form.world
         own = world.together(lambda: self.parts.whole(share)).to(world.device)
+        kinds = world.gather((own.shape, own.dtype))
+        if any(are_other := [kind != kinds[0] for kind in kinds]):
+            return self._dispute(share, own, are_other.index(True))
         first = from_first(own.clone(), world)
         error = ROUNDING * torch.finfo(own.dtype).eps if own.is_floating_point() else 0
         largest = float(first.nan_to_num(0, 0, 0).abs().max()) if error and first.numel() else 0
         is_close = torch.allclose(own, first, rtol=0, atol=error * largest, equal_nan=True)
         if False in (are_close := world.gather(is_close)):
-            self.make_own(share, own)
-            share.is_disputed = True
-            return are_close.index(False)
+            return self._dispute(share, own, are_close.index(False))
         self.lay_out_alike(share)
         share.local.copy_(share.form.cut(first))
+        if any(world.gather(bool(share.source and share.source.is_held))):
+            share.source = share.source or Source(None)
+            share.source.is_stale = True
+        else:
+            share.source = None
         share.identity = Identity(share.identity.birth, hash((share.identity.birth, self._group.count)))
         share.is_disputed = False
         return None
+
+    def _dispute(self, share: Share, own: Tensor, rank: int) -> int:
+        self.make_own(share, own)
+        share.is_disputed = True
+        return rank
 
 
 def meet(
@@ -343,11 +393,18 @@ def meet(
     """As `World.sync`, for work that this rank can also do alone. None unless all ranks come, with the same `key`."""
     if world.control_group is None:
         return [ByRank([(1, number)]) for number in numbers]
+    if errand is Errand.READ and world.control_group.is_aside:
+        return None
     with world.mirrored(what, None) if errand is Errand.WRITE else contextlib.nullcontext():
         rows = world.control_group.meet(what, (f"{what} {key}", numbers), errand, world.timeout, is_served)
     if rows is None:
         return None
     return [rows.map(operator.itemgetter(1)).map(operator.itemgetter(index)) for index in range(len(numbers))]
+
+
+def _births(shares: Sequence[Share]) -> set[int]:
+    """Of those of which no rank has all."""
+    return {x.identity.birth for x in shares if not x.form.is_whole} - {0}
 
 
 def key_for(shares: Sequence[Share], read: Sequence[Share]) -> int:

@@ -37,6 +37,8 @@ class Facts:
     """Whether it sets all of its first argument without reading it."""
     is_factory: bool
     """Whether it takes only the shape of its tensor, as `zeros_like` does."""
+    is_composite: bool
+    """Whether it is made of other operators, and has no kernel of its own."""
     tag: int
     """A checksum of its name."""
 
@@ -65,7 +67,8 @@ def facts_of(op: Any) -> Facts:
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     kind, overwrites = Kind.OTHER if is_random else _kind(op, name), name in _OVERWRITING and bool(written)
     is_factory, tag = name.endswith("_like"), zlib.crc32(str(op).encode())
-    return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, is_factory, tag)
+    is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, is_factory, is_composite, tag)
 
 
 def column_of(argument: Any, index: int) -> Any:

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ Key = tuple[int, int, Mesh, Layout]
 
 def key_of(identity: Identity, form: Form) -> Key:
     return identity.birth, identity.history, form.world.mesh, form.layout
+
+
+def _keys_of(share: Share) -> set[Key]:
+    """Those by which another rank may ask for its values."""
+    identity, former = share.identity, share.former
+    return {key_of(x, share.form) for x in (identity, former) if x and x.history == identity.history}
 
 
 class Parts:
@@ -60,8 +67,7 @@ class Parts:
         self._pinned = [x for x in self._pinned if x is not share]
 
     def pin(self) -> None:
-        """Hold the shares that the script has now, in place of those that it had before."""
-        self._pinned = []
+        """Hold the shares that the script has now, until they are `release`d."""
         self._pinned = self.shares
         if self._pinned and self._pinned[0].form.world.device.type == "cuda":
             self.add(self._pinned)
@@ -69,15 +75,28 @@ class Parts:
     def unpin(self) -> None:
         self._pinned = []
 
+    def in_use(self) -> list[Share]:
+        """Those that the script still has. A pinned share is alive either way, so its references are counted."""
+        self._pinned = self.shares
+        shares, unused = self._pinned, [object()]
+        counts, (least,) = list(map(sys.getrefcount, shares)), map(sys.getrefcount, unused)
+        return [share for share, count in zip(shares, counts, strict=True) if count > least]
+
+    def release(self, wanted: Container[int]) -> None:
+        """Let go of what the script has dropped, but for the shares with these births."""
+        in_use = self.in_use()
+        self._pinned = in_use + [x for x in self._pinned if x.identity.birth in wanted]
+
     def keep(self, shares: Iterable[Share], copies: bool = True) -> None:
         """Go on answering for these as they are now. Copies lie in the host's memory."""
         for share in shares:
-            if (key := key_of(share.identity, share.form)) not in self._kept:
+            if keys := _keys_of(share) - self._kept.keys():
                 with _torch.clean_slate():
-                    self._kept[key] = Share(share.local.to("cpu", copy=True) if copies else share.held, share.form)
+                    kept = Share(share.local.to("cpu", copy=True) if copies else share.held, share.form)
                 if not copies:
-                    self._kept[key].ready = share.ready
-                    self._uncopied.append(key)
+                    kept.ready = share.ready
+                    self._uncopied += keys
+                self._kept.update(dict.fromkeys(keys, kept))
 
     def drop_uncopied(self) -> None:
         """Before the script may write again."""
@@ -107,11 +126,8 @@ class Parts:
     def find(self, key: Key) -> Share | None:
         """The share that holds this rank's part."""
         for share in () if key in self._kept else self.shares:
-            identity, former = share.identity, share.former
-            if identity.history == key[1] and share not in self._changing:
-                is_former = former is not None and key_of(former, share.form) == key
-                if is_former or key_of(identity, share.form) == key:
-                    return share
+            if share.identity.history == key[1] and share not in self._changing and key in _keys_of(share):
+                return share
         return self._kept.get(key)
 
     def whole(self, share: Share) -> Tensor:

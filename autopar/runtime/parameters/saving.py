@@ -1,4 +1,4 @@
-"""What `torch.save` and safetensors need of a sharded tensor, which has no one block of memory."""
+"""What `torch.save`, safetensors and TorchScript need of a sharded tensor, which has no one block of memory."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from autopar._torch.saving import around_script_saves
 from autopar.errors import UsageError
+from autopar.frontend.lowerings.autocast import map_tensors
 
 
 class NoStorage:
@@ -45,3 +47,21 @@ def teach_safetensors(kind: type[Any]) -> None:
 
     for name in {"_to_ndarray", "_tobytes"} & vars(safetensors.torch).keys():  # by its version
         setattr(safetensors.torch, name, gathering(getattr(safetensors.torch, name)))
+
+
+@functools.cache
+def teach_torchscript(kind: type[Any]) -> None:
+    """Have `torch.jit.save` write whole copies of tensors of this `kind`, where it would read a null pointer."""
+
+    def gathered(attributes: list[Any]) -> list[Any]:
+        wholes: dict[int, Tensor] = {}
+
+        def whole(x: Tensor) -> Tensor:
+            if isinstance(x, kind) and id(x) not in wholes:
+                wholes[id(x)] = x.plain()
+            return wholes.get(id(x), x)
+
+        found = [map_tensors(item, whole) for item in attributes]
+        return found if wholes else attributes
+
+    around_script_saves(gathered)

@@ -65,7 +65,7 @@ class Form:
     def __post_init__(self) -> None:
         object.__setattr__(self, "is_partial", P in self.layout)
 
-    @property
+    @functools.cached_property
     def is_whole(self) -> bool:
         return self.layout == replicated(self.world.mesh)
 

@@ -70,7 +70,7 @@ class ParameterStore:
         self._forms: list[Form] = []
         self._stepping = contextlib.ExitStack()
         if is_trained:
-            _stores().add(self)
+            _stores()[self] = None
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -241,6 +241,8 @@ class ParameterStore:
         What is computed from a parameter element by element, as an average of it is, gets that very form.
         """
         sources = {id(form): share for form, share in before if share.form is not form}
+        if not sources:  # a rank that has put its weights back comes here alone
+            return
         copies = [x for x in alive if id(x.form) in sources and x.identity.birth]
         found = {(x.identity.birth, x.identity.history): x for x in copies}
         for key in sorted(set(found).intersection(*self.world.gather(list(found)))):
@@ -395,9 +397,9 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
 
 
 @functools.cache
-def _stores() -> weakref.WeakSet[ParameterStore]:
-    """Those that are alive. Every optimizer tells them when it steps."""
-    stores, steps = weakref.WeakSet[ParameterStore](), Steps()
+def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
+    """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps."""
+    stores, steps = weakref.WeakKeyDictionary[ParameterStore, None](), Steps()
 
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
         own = [store for store in list(stores) if store.attach(optimizer)]

@@ -37,7 +37,7 @@ from autopar.runtime.parameters.history import Call
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.operators import Facts, Kind, column_of, facts_of
 from autopar.runtime.parameters.overwrites import Rereads
-from autopar.runtime.parameters.saving import NoStorage, teach_safetensors
+from autopar.runtime.parameters.saving import NoStorage, teach_safetensors, teach_torchscript
 from autopar.runtime.parameters.shards import MERGED, Form, Share, finish_sums, merged, spread
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.streaming import in_pieces
@@ -243,6 +243,7 @@ def introduce(kind: type[Spread]) -> None:
     """Tell torch about a class before its first tensor is made. A process without any leaves torch as it is."""
     _torch.before_set_data(_check_assignment)
     teach_safetensors(Spread)
+    teach_torchscript(Spread)
     if issubclass(kind, Sharded):
         _torch.allow_foreach(kind)
     if issubclass(kind, DTensor):
@@ -314,7 +315,12 @@ class _Whole(torch.autograd.Function):
 
 def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     facts = facts_of(op)
+    if facts.is_composite and torch.is_inference_mode_enabled():  # otherwise autograd has taken it apart
+        return op.decompose(*args, **kwargs)
     if facts.kind in (Kind.ALIAS, Kind.VIEW):
+        if torch.is_inference_mode_enabled() and not args[0].is_inference():  # a view is of its base's kind
+            with torch.inference_mode(False), torch.no_grad():
+                return _view(op, facts, args[0], args[1:], kwargs)
         return _view(op, facts, args[0], args[1:], kwargs)
     if facts.kind is Kind.RESHAPING:
         visits = isinstance(args[0], Spread) and _visits(args[0].share.form.world)
@@ -367,6 +373,8 @@ def _elementwise(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequenc
     if (ledger := Ledger.of(world)) is None:
         return _on_shards(op, facts, args, kwargs, tensors, world)
     written = _written(op, facts, args, kwargs)
+    if not written and ledger.is_aside:
+        return NotImplemented
     ledger.await_readers(shares := [x.share for x in written if isinstance(x, Sharded)], facts.tag)
     with ledger.parts.changing(shares):
         if (result := _on_shards(op, facts, args, kwargs, tensors, world)) is NotImplemented:
