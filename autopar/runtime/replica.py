@@ -184,6 +184,8 @@ class Replica(Runner):
 
     def _lay_out_again(self) -> None:
         """After the sync that ends a backward pass. The script may have replaced parameters' data, or loaded it."""
+        if (ledger := self.store.ledger) and not ledger.is_settled:  # under `no_sync()` the ranks have only met
+            self._owner.world.sync("comparing weights that some ranks have changed")
         self.store.check_agreed()
         if self.store.have_moved():
             self._place()

@@ -254,6 +254,25 @@ def test_a_copy_stays_sharded_until_the_last_rank_drops_it(two):
     two.run(dropped_by_one_after_the_other)
 
 
+def accumulates_after_a_swap(wrap, then_all_load):
+    model = wrap(Net())
+    stored, optimizer = through_a_file(model.state_dict()), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        by_one(swap_through_files, waits=True)(model.module, None)
+        if then_all_load:
+            model.load_state_dict(stored)
+        with model.no_sync():
+            model(X + dist.get_rank()).sum().backward()
+        model(X).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("then_all_load", [False, True])
+def test_the_pass_after_a_swap_may_be_under_no_sync(two, then_all_load):
+    two.run(same_as_ddp, accumulates_after_a_swap, then_all_load, strategy="fsdp")
+
+
 def loads_and_broadcasts(wrap):
     model = wrap(Net())
     if dist.get_rank() == 0:

@@ -104,6 +104,11 @@ class Ledger:
         return self._group.deputy.is_stepping or self._group.mirror is not None or _torch.is_in_backward()
 
     @property
+    def is_settled(self) -> bool:
+        """Right after a sync or a meeting of all ranks: whether they have the same sharded tensors."""
+        return self._is_settled
+
+    @property
     def is_aside(self) -> bool:
         """Whether the caller is a thread beside the one that trains. It reads alone, and gets plain tensors."""
         return self._group.is_aside
