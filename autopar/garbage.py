@@ -9,7 +9,7 @@ from collections.abc import Iterator
 def collecting_seldom() -> Iterator[None]:
     """Make collections rare meanwhile. A graph is millions of objects that stay, and each would go over them all."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
+    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, max(thresholds[1], 50), thresholds[2])
     try:
         yield
     finally:

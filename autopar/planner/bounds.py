@@ -17,6 +17,7 @@ class Bounds:
 
     def __init__(self, estimator: Estimator, cap: int) -> None:
         self.estimator = estimator
+        self._cap = cap
         self._estimate = functools.cache(functools.partial(estimator.seconds, cap=cap))
         self._corrections: dict[Hashable, dict[int, float]] = defaultdict(dict)
         """By number of microbatches: a solved candidate's time without a cap, over the formula's."""
@@ -31,8 +32,11 @@ class Bounds:
         return self._estimate(candidate) * min(factors, default=1)
 
     def memory(self, candidate: Candidate) -> float:
+        """It is less exact below the cap."""
         estimator, need = self.estimator, self._needs.get((_likeness(candidate), candidate.offloads), 0)
         scaled = estimator.state(candidate) + need * estimator.activation_share(candidate)
+        if estimator.most_memory(candidate) <= self._cap:
+            return scaled
         return max(estimator.least_memory(candidate), scaled)
 
     def note_time(self, candidate: Candidate, uncapped_seconds: float) -> None:

@@ -1,12 +1,14 @@
 """A candidate's step time and memory in closed form. It is hopeful, so that the search can use it as a bound.
 
 The time is that of the work, spread over the devices, plus what microbatches and stages add, plus the cheapest way to
-get under the cap. That last part is a fractional knapsack of recomputation, offload and gathering weights again.
+get under the cap. That last part is a fractional knapsack of recomputation, offload and gathering weights again. What
+recomputation saves and costs comes from the integer program for one device (solver/tradeoff.py).
 """
 
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import with_stages
@@ -19,6 +21,8 @@ WEIGHT_PASSES = 5
 """For each microbatch, a weight is read twice, and its gradient is written and added to the total."""
 UNAVOIDABLE = 0.5
 """The share that is counted of the collectives that each matmul would need alone. Neighbours can share them."""
+RECOMPUTING = 0.8
+"""The share that is counted of one device's recomputation. Collectives may hide behind it."""
 GATHERED = 1.5
 """A gathered weight in 16 bits and its unreduced gradient in 32, over the weight's own bytes."""
 
@@ -68,7 +72,7 @@ class Estimator:
         workload = self._workload
         if candidate.offloads or candidate.is_smallest:
             return self.state(candidate)
-        saved = sum(saving.bytes for saving in workload.recomputable) * self.activation_share(candidate)
+        saved = sum(saving.bytes for saving in workload.recomputable()) * self.activation_share(candidate)
         return max(self._optimizer_peak(candidate), self._backward_peak(candidate) - saved)
 
     def most_memory(self, candidate: Candidate) -> float:
@@ -83,12 +87,11 @@ class Estimator:
 
     def _fitting(self, candidate: Candidate, cap: float) -> float:
         """The seconds that it costs to get under the cap."""
-        of_state = list(self._offloading_state(candidate))
-        savings = [*of_state, *self._dropping_activations(candidate)]
-        excess = self._backward_peak(candidate) - cap
+        of_state, regathering = list(self._offloading_state(candidate)), Saving(0, 0)
         if candidate.microbatches > 1 and math.prod(candidate.mesh) > 1:
-            savings.append(regathering := self._regathering(candidate))
-            excess += regathering.bytes
+            regathering = self._regathering(candidate)
+        savings = chain(of_state, self._dropping_activations(candidate), [regathering])
+        excess = self._backward_peak(candidate) + regathering.bytes - cap
         return max(_cheapest(of_state, self._optimizer_peak(candidate) - cap), _cheapest(savings, excess))
 
     def _optimizer_peak(self, candidate: Candidate) -> float:
@@ -113,8 +116,8 @@ class Estimator:
     def _dropping_activations(self, candidate: Candidate) -> Iterator[Saving]:
         workload, hardware, share = self._workload, self._hardware, self.activation_share(candidate)
         devices = candidate.stages * math.prod(candidate.mesh)
-        for saving in workload.recomputable:
-            yield Saving(saving.bytes * share, saving.seconds / devices)
+        for saving in workload.recomputable():
+            yield Saving(saving.bytes * share, RECOMPUTING * saving.seconds / devices)
         if candidate.offloads and workload.activations:
             one_way = workload.activations / devices / hardware.host_bandwidth
             hidden = min(1.0, workload.forward_seconds / devices / one_way)

@@ -31,6 +31,10 @@ HOPELESS = 1.5
 """If it passes the cap by more than this factor, nothing else is tried."""
 COSTLY_LOOPS, FEWER_CHUNKS = 0.01, (3, 1)
 """The program takes loops to be free. While they cost this share of the step, it counts on fewer chunks."""
+SAME = 1.0005
+"""Two solutions whose times are within this factor are taken to be one."""
+COSTLY_LOSS_LOOP = 0.03
+"""If the loop around a fused loss costs this share of the step, only a cap brings it in."""
 
 
 class Fitter:
@@ -42,6 +46,7 @@ class Fitter:
         self.solver = Solver(self.problem, self.chunker.shrinkable)
         self.chunks = CHUNKS if self.problem.options.recompute == "auto" else 1
         self._fitted: dict[bool, Evaluation | None] = {}
+        self._refined: dict[bool, Evaluation | None] = {}
         self._margins: dict[tuple[bool, int], tuple[float, ...]] = {}
         """The latest for each kind of goal, which the next such goal starts from."""
 
@@ -52,12 +57,15 @@ class Fitter:
     def fastest(self) -> Evaluation:
         """The best plan if there were no cap. No other plan of this problem is faster."""
         free = replace(self.goal(offloads=False), cap=None, chunks=1)
-        return self.with_loops(self.solver.recompute(self.solver.shard(free), free), math.inf)
+        solution = self.solver.recompute(self.solver.shard(free), free)
+        looped = self.with_loops(solution, math.inf)
+        is_costly = looped.decisions.chunkings and looped.timing.kinds["chunking"] > COSTLY_LOSS_LOOP * looped.seconds
+        return looped.but(replace(looped.decisions, chunkings=())) if is_costly else looped
 
     def relaxed(self, offloads: bool) -> Solution:
         """The first round under the cap, which shows for little work what `fit` will reach."""
         solution = self.solver.shard(goal := self.goal(offloads))
-        if max(solution.peaks) > 1.01 * self.cap and self.chunks > 1:
+        if max(solution.peaks) > 1.01 * self.cap and solution.is_held_up_by_chunks:
             return self.solver.shard(replace(goal, chunks=self.chunks**2))
         return solution
 
@@ -68,12 +76,19 @@ class Fitter:
     def fit(self, offloads: bool, to_beat: float = math.inf) -> Evaluation | None:
         """The fastest plan within the cap, or else the smallest that it saw. None if all are slower than `to_beat`."""
         if offloads not in self._fitted:
-            self._fitted[offloads] = self._fit(self.goal(offloads), to_beat)
+            goal = self.goal(offloads)
+            self._fitted[offloads] = self.corrected(self.solver.shard(goal), goal, to_beat)
         return self._fitted[offloads]
+
+    def refined(self, offloads: bool, to_beat: float = math.inf) -> Evaluation | None:
+        """The best of `fit`'s plan and those with fewer chunks, without overlap, or with other strategies."""
+        if offloads not in self._refined:
+            self._refined[offloads] = self._refine(self.fit(offloads, to_beat), self.goal(offloads), to_beat)
+        return self._refined[offloads]
 
     def corrected(self, sharded: Solution, goal: Goal, to_beat: float = math.inf) -> Evaluation | None:
         """As `fit`, with these strategies and for this goal alone."""
-        found, kind = None, (goal.overlap, goal.chunks)
+        found, previous, kind = None, None, (goal.overlap, goal.chunks)
         goal = replace(goal, margins=goal.margins or self._margins.get(kind, ()))
         for attempt in range(CORRECTIONS):
             solution = self.solver.recompute(sharded, goal)
@@ -81,6 +96,9 @@ class Fitter:
                 break
             if attempt and _counted_peak(solution, goal) > NEAR * self.cap:
                 break
+            if found and found.fits and solution.decisions == previous:
+                break
+            previous = solution.decisions
             evaluation = self.with_loops(solution, self.cap)
             log.info("a plan needs %s, with a gap of %.1f%%", show_bytes(evaluation.peak), 100 * solution.gap)
             found, margins = best_of(found, evaluation), margins_of(evaluation)
@@ -128,9 +146,7 @@ class Fitter:
         quiet = frozenset(phase for phase, peak in enumerate(peaks[:-1]) if peak > cap)
         return replace(busy, offload=replace(busy.offload, quiet=quiet))
 
-    def _fit(self, goal: Goal, to_beat: float) -> Evaluation | None:
-        """The best of the goal's plan and those with fewer chunks, without overlap, or with other strategies."""
-        found = self.corrected(self.solver.shard(goal), goal, to_beat)
+    def _refine(self, found: Evaluation | None, goal: Goal, to_beat: float) -> Evaluation | None:
         if found and found.peak > HOPELESS * self.cap:
             return found
 
@@ -141,6 +157,8 @@ class Fitter:
         for chunks in FEWER_CHUNKS if goal.chunks > 1 else ():
             if not (found and found.fits and found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds):
                 break
+            if self.solver.shard(replace(goal, chunks=chunks)).seconds <= SAME * self.solver.shard(goal).seconds:
+                continue  # the program did not count on more, and would find the same again
             if (coarser := also(replace(goal, chunks=chunks))) is not found:
                 found, goal = coarser, replace(goal, chunks=chunks)
         if goal.overlap and not (found and found.fits and self._is_worth_its_overlap(found)):

@@ -3,8 +3,10 @@
 Each candidate has a hopeful step time, its *bound*. Working on it replaces that by a better one, at a greater cost:
 
     estimate    a formula (estimate.py), corrected by what has been solved on the same mesh (bounds.py)
-    relax       the integer program without the cap, and then its first round under the cap
+    time        the integer program without the cap, whose plan is timed
+    relax       its first round under the cap
     fit         the second round, the chunk loops and the simulation (fit.py), which give a plan
+    refine      the same for other goals: fewer chunks, no overlap, other strategies
 
 The loop ends when no bound is below the best plan's time. Its thresholds are below.
 """
@@ -43,6 +45,8 @@ MOVING_STATE = 1.25
 """The handicap of more offload once a model has a plan, and so its state has a place."""
 LEAST_GAIN = 0.005
 """A candidate is worked on only if it may save this share of the best plan's time."""
+BEHIND = 1.01
+"""Where a plan without offload is this much slower than its bound, the one with offload is expected to be too."""
 OUT_OF_REACH = 1.25
 """If the integer program counts this many times the cap, the simulation will not find less than the cap."""
 MAY_FIT_FREELY = 1.5
@@ -85,14 +89,19 @@ def search_or_smallest(traced: Traced, constraints: Constraints) -> Plan:
         return search(traced, constraints.with_options(memory=error.min_memory))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Trial:
     """What the search knows of one candidate."""
 
     candidate: Candidate
     handicap: float
+    twin: "_Trial | None" = None
+    """The one whose candidate differs only in whether it offloads."""
+    uncapped: float | None = None
+    """Its seconds if there were no cap, once they are known."""
     relaxed: float | None = None
-    """Its bound in seconds, once the integer program has given one."""
+    """Its bound in seconds, once the first round under the cap has given one."""
+    is_fitted: bool = False
     result: Evaluation | None = None
     outcome: str = ""
     """Empty for as long as the candidate is open."""
@@ -113,6 +122,9 @@ class _Search:
             listed = [each for each in listed if not each.is_split and each.strategy == "auto"]
         must_split = all(each.is_split for each in listed)
         self._trials = [_Trial(each, self._handicap(each, must_split)) for each in listed]
+        by_candidate = {trial.candidate: trial for trial in self._trials}
+        for trial in self._trials:
+            trial.twin = by_candidate.get(replace(trial.candidate, offloads=not trial.candidate.offloads))
         self._best: _Trial | None = None
         self.unsplit = ""
         """Why the step cannot have microbatches or stages, once that has been tried."""
@@ -124,15 +136,15 @@ class _Search:
 
     def run(self) -> Evaluation:
         """The best plan. Raises the error for the smallest, if none fits."""
-        while trials := [trial for trial in self._trials if not trial.outcome]:
-            trial = min(trials, key=self._priority)
-            if self._bound(trial) * trial.handicap > self._to_beat() * (1 - LEAST_GAIN):
-                for each in trials:
-                    each.outcome = self._lack_of_room(each.candidate) or "skipped: it cannot be faster"
-            elif reason := self._reason_to_skip(trial):
-                trial.outcome = reason
-            else:
+        while trial := min(filter(self._is_promising, self._trials), key=self._priority, default=None):
+            trial.outcome = self._reason_to_skip(trial)
+            if not trial.outcome:
                 self._work_on(trial)
+        for trial in (trial for trial in self._trials if not trial.outcome):
+            if trial.is_fitted:
+                self._finish(trial, trial.result)
+            else:
+                trial.outcome = self._lack_of_room(trial.candidate) or "skipped: it cannot be faster"
         if self._best and self._best.result:
             self._best.outcome = "chosen"
             return self._best.result
@@ -162,25 +174,25 @@ class _Search:
         except CannotSplit as error:
             self.unsplit, trial.outcome = str(error), f"skipped: {error}"
             return
-        if trial.relaxed is None and not candidate.is_smallest:
-            log.info("solving for %s", self._entry(trial))
-            self._relax(trial, fitter, to_beat)
-            return
-        log.info("fitting %s into %s", self._entry(trial), show_bytes(self._cap))
-        if self._best:
-            self._fits_left -= 1
         if candidate.is_smallest:
+            self._begin_fitting(trial)
             self._finish(trial, from_the_smallest(fitter, candidate.offloads, to_beat))
+        elif trial.uncapped is None:
+            log.info("solving for %s", self._entry(trial))
+            trial.uncapped = fitter.fastest.seconds
+            self._bounds.note_time(candidate, trial.uncapped)
+        elif trial.relaxed is None:
+            self._relax(trial, fitter)
+        elif not trial.is_fitted:
+            self._begin_fitting(trial)
+            self._record(trial, fitter.fit(candidate.offloads, to_beat))
         else:
-            self._finish(trial, fitter.fit(candidate.offloads, to_beat))
+            self._finish(trial, fitter.refined(candidate.offloads, to_beat))
 
-    def _relax(self, trial: _Trial, fitter: Fitter, to_beat: float) -> None:
+    def _relax(self, trial: _Trial, fitter: Fitter) -> None:
         candidate, fastest = trial.candidate, fitter.fastest
-        self._bounds.note_time(candidate, fastest.seconds)
-        trial.relaxed = fastest.seconds
-        if fastest.seconds >= to_beat:
-            return
         if self._estimator.most_memory(candidate) < MAY_FIT_FREELY * self._cap and fastest.fits:
+            trial.relaxed = fastest.seconds
             self._finish(trial, fastest)
             return
         solution = fitter.relaxed(candidate.offloads)
@@ -189,25 +201,52 @@ class _Search:
             self._bounds.note_too_large(candidate, peak)
             trial.outcome = f"does not fit: it needs about {show_bytes(peak)}"
 
-    def _finish(self, trial: _Trial, result: Evaluation | None) -> None:
+    def _begin_fitting(self, trial: _Trial) -> None:
+        log.info("fitting %s into %s", self._entry(trial), show_bytes(self._cap))
+        trial.is_fitted = True
+        if self._best:
+            self._fits_left -= 1
+
+    def _record(self, trial: _Trial, result: Evaluation | None) -> None:
         trial.result = result
+        if result and result.fits and result.seconds * trial.handicap < self._to_beat():
+            self._best = trial
+
+    def _finish(self, trial: _Trial, result: Evaluation | None) -> None:
+        self._record(trial, result)
+        trial.outcome = "no better"
         if result and not result.fits:
             trial.outcome = "does not fit" if result.fits_the_host else "does not fit the host's memory"
             if not trial.candidate.is_smallest:
                 self._bounds.note_too_large(trial.candidate, result.peak)
-            return
-        trial.outcome = "no better"
-        if result and result.seconds * trial.handicap < self._to_beat():
-            self._best = trial
+
+    def _is_promising(self, trial: _Trial) -> bool:
+        return not trial.outcome and self._bound(trial) * trial.handicap <= self._to_beat() * (1 - LEAST_GAIN)
 
     def _priority(self, trial: _Trial) -> tuple[bool, float, float]:
-        """The lowest bound comes first. What cannot fit by its state alone comes last, the smallest first."""
+        """The lowest bound comes first. What cannot fit by its state alone comes last, the smallest first.
+
+        Refining seldom gets a plan to its bound, so it counts as going half the way.
+        """
         if (state := self._estimator.state(trial.candidate)) > self._cap:
             return True, state, self._estimator.activation_share(trial.candidate)
-        return False, self._bound(trial) * trial.handicap, 0
+        seconds = self._bound(trial)
+        if trial.result and trial.result.fits:
+            seconds = (seconds + trial.result.seconds) / 2
+        return False, seconds * trial.handicap, 0
 
     def _bound(self, trial: _Trial) -> float:
-        return self._bounds.seconds(trial.candidate) if trial.relaxed is None else trial.relaxed
+        """The seconds that the trial can be hoped to reach, by its own steps so far and its twin's."""
+        candidate, twin = trial.candidate, trial.twin or trial
+        if trial.relaxed is None:
+            seconds = self._bounds.seconds(candidate)
+            if twin.relaxed and twin.candidate.offloads:
+                # That one may do all that this one may. Half of what the formula has it gain is believed.
+                seconds = max(seconds, twin.relaxed + (seconds - self._bounds.seconds(twin.candidate)) / 2)
+            return max(seconds, trial.uncapped or 0)
+        if candidate.offloads and not trial.is_fitted and twin.relaxed and twin.result and twin.result.fits:
+            return trial.relaxed * min(BEHIND, twin.result.seconds / twin.relaxed)
+        return trial.relaxed
 
     def _to_beat(self) -> float:
         return self._best.result.seconds * self._best.handicap if self._best and self._best.result else math.inf
@@ -220,6 +259,8 @@ class _Search:
     def _reason_to_skip(self, trial: _Trial) -> str:
         """Empty if there is none."""
         candidate = trial.candidate
+        if trial.is_fitted:
+            return ""
         if candidate.is_smallest and not self._best:
             # Until something fits, these are solved even if they do not, for the error to say what would.
             state, smallest = self._estimator.state(candidate), self._smallest()

@@ -38,7 +38,7 @@ def from_the_smallest(fitter: Fitter, offloads: bool, to_beat: float) -> Evaluat
         return least
     found = best_of(least, *_eased(fitter, least, offloads))
     if 1.01 * flat.peak <= fitter.cap:
-        found = best_of(found, fitter.fit(offloads, to_beat))
+        found = best_of(found, fitter.refined(offloads, to_beat))
         goal = replace(fitter.goal(offloads), overlap=False)
         found = best_of(found, fitter.corrected(flat.solution, goal, min(to_beat, found.seconds) if found else to_beat))
     return found or least

@@ -1,20 +1,20 @@
 """A step summed up in a few numbers, from which candidates are listed and estimated without solving."""
 
+import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.memory import optimizer_scratch
-from autopar.analysis.rules import is_recomputable
-from autopar.analysis.weights import exchanged
 from autopar.ir.decisions import Offload
-from autopar.ir.graph import Node
 from autopar.ir.layout import R
 from autopar.planner.meshes import Matmuls, matmuls_of
 from autopar.planner.stages import seconds_unsplit
 from autopar.schedule.timing import stepping
 from autopar.solver.problem import Problem
+from autopar.solver.tradeoff import Tradeoff
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Workload:
     optimizer_state: float
     optimizer_scratch: float
     activations: float
-    """Bytes that forward keeps for backward, if nothing is recomputed."""
-    recomputable: tuple[Saving, ...]
-    """The activations that need not be kept. The others pass from one region to the next."""
+    """Bytes that forward keeps for backward, where memory is no object."""
+    recomputable: Callable[[], list[Saving]]
+    """The activations that need not be kept. Only a tight cap asks for them, so they are worked out then."""
 
     @property
     def state(self) -> float:
@@ -67,7 +67,12 @@ def workload_of(problem: Problem) -> Workload:
     with_state = [node for node in stepped if node.name not in offload.optimizer]
     sizes = [node.type.nbytes for node in with_state]
     on_host = offload | Offload(frozenset(node.name for node in stepped))
-    kept = [] if offload.activations else list(_kept(problem))
+    tradeoff = None if offload.activations else Tradeoff(problem)
+
+    def recomputable() -> list[Saving]:
+        corners = tradeoff.corners() if tradeoff else []
+        return [Saving(a.kept - b.kept, b.seconds - a.seconds) for a, b in pairwise(corners) if b.kept < a.kept]
+
     return Workload(
         matmuls=matmuls_of(graph, counts),
         seconds=sum(seconds.values()),
@@ -82,22 +87,6 @@ def workload_of(problem: Problem) -> Workload:
         gradients=sum(node.type.nbytes for node in resident if node in problem.trained),
         optimizer_state=sum(node.type.nbytes * problem.state_ratio(node) for node in with_state),
         optimizer_scratch=sum(map(int.__mul__, sizes, optimizer_scratch(sizes, options, problem.hardware.device))),
-        activations=sum(size * counts[node] for node, size, _ in kept),
-        recomputable=tuple(Saving(size * counts[node], seconds[node]) for node, size, is_own in kept if is_own),
+        activations=tradeoff.fastest.kept if tradeoff else 0,
+        recomputable=functools.cache(recomputable),
     )
-
-
-def _kept(problem: Problem) -> Iterator[tuple[Node, int, bool]]:
-    """The forward nodes whose results backward reads, each with those bytes and whether it could be recomputed."""
-    graph, is_no_activation = problem.graph, problem.costs.fused | exchanged(problem.graph)
-    for node in problem.blocks.count:
-        if not node.call or not graph.is_forward(node):
-            continue
-        readers = {
-            value: [reader for reader in graph.consumers[value] if not graph.is_forward(reader)]
-            for value in node.results
-            if value not in is_no_activation
-        }
-        if size := sum(value.type.nbytes for value, late in readers.items() if late):
-            regions = {graph.region_of(reader) for late in readers.values() for reader in late}
-            yield node, size, is_recomputable(node) and regions == {graph.region_of(node)}

@@ -11,6 +11,7 @@ them, even the relaxation can take minutes. So a large model is narrowed down fi
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import highspy
@@ -29,6 +30,8 @@ MANY_SWITCHES = 300
 """With more binary variables than this, and no choices, a solution is first looked for near the relaxation."""
 MAX_PRICINGS = 7
 MAX_NODES = 30
+HOPELESS, HOPELESS_GAP = 10, 2e-2
+"""If the coupling rows make the objective this many times as large, they cannot be met, and this gap will do."""
 
 
 @dataclass
@@ -51,7 +54,9 @@ def optimize(statement: Statement, objective: Mapping[int, float], gap: float) -
         highs.setOptionValue("solve_relaxation", True)
         highs.setOptionValue("simplex_dual_edge_weight_strategy", 1)  # Devex, a third faster here
         highs.setOptionValue("presolve", "off")  # undoing it can take minutes on a relaxation that takes 0.1 s
-        bound = _run(highs) if statement.coupling is None else _sift(highs, statement, gap)
+        free, bound = (_run(highs),) * 2 if statement.coupling is None else _sift(highs, statement, gap)
+        # HiGHS's own bound can be far below this one, and it would search on for nothing.
+        highs.setOptionValue("objective_target", bound * (1 + (HOPELESS_GAP if bound > HOPELESS * free else gap)))
         _dive(highs, statement.choices)
         highs.clearSolver()
         highs.setOptionValue("solve_relaxation", False)
@@ -103,36 +108,35 @@ def _attempts(highs: Any, statement: Statement) -> Iterator[None]:
     yield
 
 
-def _sift(master: Any, statement: Statement, gap: float) -> float:
+def _sift(master: Any, statement: Statement, gap: float) -> tuple[float, float]:
+    """Leave only the choices that some price favours. Returns the model's bound without the coupling rows, and with."""
     assert statement.coupling is not None
     coupling, count = statement.rows[statement.coupling :], len(statement.binary)
     priced = highspy.Highs()
     priced.passOptions(master.getOptions())
     priced.passModel(master.getLp())
     priced.deleteRows(len(coupling), np.arange(statement.coupling, len(statement.rows), dtype=np.int32))
-    entries = [(row, i, weight) for row, (terms, _) in enumerate(coupling) for i, weight in terms.items()]
-    row_of, variable_of, weights = map(np.array, zip(*entries, strict=True))
+    row_of, variable_of, weights = _entries([terms for terms, _ in coupling])
     costs, choices = np.array(master.getLp().col_cost_), np.array(statement.choices)
     uncoupled = np.zeros(count, dtype=bool)
     uncoupled[[i for terms, _ in statement.rows[: statement.coupling] for i in terms if i != CONSTANT]] = True
 
     collected, prices = np.zeros(len(choices), dtype=bool), np.zeros(len(coupling))
-    bound, relaxed = 0.0, np.inf
+    bounds, relaxed = [], np.inf
     for _ in range(MAX_PRICINGS):
         charges = np.bincount(variable_of % (count + 1), weights * prices[row_of], count + 1)
         charged = costs + charges[:-1]
         priced.changeColsCost(count, np.arange(count, dtype=np.int32), np.where(uncoupled, charged, charged.clip(0)))
-        priced.clearSolver()
-        bound = max(bound, _run(priced) + charges[-1])
+        bounds.append(_run(priced) + charges[-1])
         new = (np.array(priced.getSolution().col_value)[choices] > 1e-6) & ~collected
-        if not new.any() or relaxed - bound <= gap * bound:
+        if not new.any() or relaxed <= (1 + gap) * max(bounds):
             break
         collected |= new
         _bound(master, choices, 0, collected)
         master.clearSolver()
         relaxed = _run(master)
         prices = -np.array(master.getSolution().row_dual)[statement.coupling :]
-    return bound
+    return bounds[0], max(bounds)
 
 
 def _dive(highs: Any, choices: Sequence[int]) -> None:
@@ -156,12 +160,18 @@ def _bound(highs: Any, variables: Any, lower: Any, upper: Any) -> None:
     highs.changeColsBounds(len(variables), np.array(variables, dtype=np.int32), zeros + lower, zeros + upper)
 
 
+def _entries(rows: Sequence[Mapping[int, float]]) -> tuple[Any, Any, Any]:
+    """Arrays with each weight's row, its variable, and itself."""
+    variables = np.fromiter(chain.from_iterable(rows), int)
+    weights = np.fromiter(chain.from_iterable(row.values() for row in rows), float)
+    return np.repeat(np.arange(len(rows)), list(map(len, rows))), variables, weights
+
+
 def _state(statement: Statement, objective: Mapping[int, float]) -> Any:
     """A solver that holds the model. It goes in as arrays: a modelling library took a third of a large solve."""
-    rows = [
-        {i: weight for i, weight in terms.items() if i != CONSTANT and abs(weight) > 1e-9}
-        for terms, _ in statement.rows
-    ]
+    rows = [terms for terms, _ in statement.rows]
+    row_of, variable_of, weights = _entries(rows)
+    is_kept = (variable_of != CONSTANT) & (abs(weights) > 1e-9)
     kinds, binary = highspy.HighsVarType, statement.binary
     model = highspy.HighsLp()
     model.num_col_, model.num_row_, model.offset_ = len(binary), len(rows), objective.get(CONSTANT, 0.0)
@@ -171,9 +181,8 @@ def _state(statement: Statement, objective: Mapping[int, float]) -> Any:
     model.row_upper_ = limits = np.array([-terms.get(CONSTANT, 0.0) for terms, _ in statement.rows])
     model.row_lower_ = np.where([is_equality for _, is_equality in statement.rows], limits, -np.inf)
     model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
-    model.a_matrix_.start_ = np.cumsum([0, *map(len, rows)])
-    model.a_matrix_.index_ = [i for row in rows for i in row]
-    model.a_matrix_.value_ = [weight for row in rows for weight in row.values()]
+    model.a_matrix_.start_ = np.searchsorted(row_of[is_kept], np.arange(len(rows) + 1)).tolist()
+    model.a_matrix_.index_, model.a_matrix_.value_ = variable_of[is_kept].tolist(), weights[is_kept].tolist()
     highs = highspy.Highs()
     highs.setOptionValue("output_flag", False)
     highs.setOptionValue("threads", 1)

@@ -14,6 +14,7 @@
 The objective is the step's time, in seconds. With microbatches it is the time for one of them, on all stages together.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,13 +29,14 @@ from autopar.ir.graph import Node, Use, Value
 from autopar.ir.layout import Layout, P
 from autopar.schedule.timing import stepping
 from autopar.solver.choices import Choices
-from autopar.solver.linear import ZERO, Linear, Model, total
+from autopar.solver.linear import ZERO, Linear, Model, total, weighted
 from autopar.solver.problem import Problem, Twins
 from autopar.solver.restrictions import Restrictions
 
 Shares = dict[Layout, Linear]
 """For each layout, 1 if a value has it."""
-Flow = dict[tuple[Layout, Layout], Linear]
+Flow = list[tuple[Layout, Layout, Linear]]
+"""For each layout in which a value is made and each in which it is read, 1 if both hold."""
 ByPhase = Mapping[int, list[Linear]]
 
 SIMPLER = 2e-4
@@ -72,6 +74,7 @@ class IntegerProgram:
         self._restrictions, self._graph, self._costs = restrictions, problem.graph, problem.costs
         self._recomputes, self.is_exact = recomputes, exact
         self.model = Model()
+        self._local_bytes = functools.cache(functools.partial(local_bytes, mesh=problem.mesh))
         self._times: list[Linear] = []
         self._overlap, self.exchanged = overlap, exchanged(self._graph) if overlap else frozenset()
         """The values whose collectives run beside a neighbouring phase."""
@@ -136,7 +139,7 @@ class IntegerProgram:
         return _shares((s.results[index], option) for s, option in zip(self.choices[node], options, strict=False))
 
     def size(self, value: Value | Use, shares: Shares) -> Linear:
-        return total(share * local_bytes(value.type, layout, self.problem.mesh) for layout, share in shares.items())
+        return weighted((share, self._local_bytes(value.type, layout)) for layout, share in shares.items())
 
     def stored(self, sink: Node) -> Linear:
         """The bytes of what a sink returns."""
@@ -191,7 +194,7 @@ class IntegerProgram:
                 for x in strategies
             ]
         parts = self._times if node in self.problem.trained else self._computing[self._graph.phase[node]]
-        parts.append(total(option * (time * count) for option, time in zip(self.chosen[node], times, strict=True)))
+        parts.append(weighted((option, time * count) for option, time in zip(self.chosen[node], times, strict=True)))
         if is_weights_gradient(self._graph, node):
             self._weight_gradients[self._graph.phase[node]].append(parts[-1])
         self.least_time += min(times) * count
@@ -235,43 +238,46 @@ class IntegerProgram:
     ) -> Route:
         made, route = self.made(source), Route(count)
         forward = [self._flow(made, wanted, {}) for wanted in early]
-        converted = _shares((b, share) for flow in forward for (a, b), share in flow.items() if a != b)
+        converted = _shares((b, share) for flow in forward for a, b, share in flow if a != b)
         forced = self._restrictions.recomputed(region) or ()
         for layout, share in converted.items() if self._graph.producer[slot] not in forced else ():
             if any(layout in wanted for wanted in late):
                 route.held[layout] = self.switch(region)
                 self.model.at_most(route.held[layout], share)
         backward = [self._flow(made, wanted, route.held) for wanted in late]
-        route.needs = [_shares((a, share) for (a, _), share in flow.items()) for flow in backward]
+        route.needs = [_shares((a, share) for a, _, share in flow) for flow in backward]
         self._bytes.append(self.size(slot, route.held) * count)
-
-        def convert(flows: list[Flow], phase: int) -> Linear:
-            sizes, is_exchanged = [], slot in self.exchanged
-            readers = (node for node in self._graph.consumers[slot] if self._graph.region_of(node) == region)
-            share = max(map(self._graph.share_of, readers)) if self.problem.pipeline else 1
-            pairs: dict[tuple[Layout, Layout], list[Linear]] = defaultdict(list)
-            for flow in flows:
-                for pair, part in flow.items():
-                    pairs[pair].append(part)
-            travelling = self._reducing if is_gradient(self._graph, slot) else self._gathering
-            for (a, b), parts in pairs.items():
-                if a == b:
-                    continue
-                done = parts[0] if len(parts) == 1 else self.model.largest(parts)
-                seconds = done * (self._converting(slot, a, b, is_exchanged) * count * share)
-                if is_exchanged and share == 1:
-                    travelling[phase].append(seconds)
-                elif self._overlap and phase != region and P in a and share == 1:
-                    self._summing[phase].append(seconds)
-                else:
-                    self._times.append(seconds)
-                if self._restrictions.forbids(slot, a, b):
-                    self._penalties.append(done)
-                sizes.append(done * local_bytes(slot.type, b, self.problem.mesh))
-            return total(sizes)
-
-        route.copies = convert(forward, region), convert(backward, self._graph.mirror(region))
+        late_phase = self._graph.mirror(region)
+        route.copies = self._convert(slot, forward, region, count), self._convert(slot, backward, late_phase, count)
         return route
+
+    def _convert(self, value: Value, flows: list[Flow], phase: int, count: int) -> Linear:
+        """Pay for a phase's conversions of a value, in `count` repeats. Returns the bytes of the copies."""
+        pairs: dict[tuple[Layout, Layout], list[Linear]] = defaultdict(list)
+        for flow in flows:
+            for source, target, part in flow:
+                if source != target:
+                    pairs[source, target].append(part)
+        if not pairs:
+            return ZERO
+        graph, region, is_exchanged = self._graph, self._graph.region_at(phase), value in self.exchanged
+        readers = (node for node in graph.consumers[value] if graph.region_of(node) == region)
+        share = max(map(graph.share_of, readers)) if self.problem.pipeline else 1
+        travelling = self._reducing if is_gradient(graph, value) else self._gathering
+        copies: dict[Layout, list[Linear]] = defaultdict(list)
+        for (source, target), parts in pairs.items():
+            done = parts[0] if len(parts) == 1 else self.model.largest(parts)
+            seconds = done * (self._converting(value, source, target, is_exchanged) * count * share)
+            if is_exchanged and share == 1:
+                travelling[phase].append(seconds)
+            elif self._overlap and phase != region and share == 1 and P in source:
+                self._summing[phase].append(seconds)
+            else:
+                self._times.append(seconds)
+            if self._restrictions.forbids(value, source, target):
+                self._penalties.append(done)
+            copies[target].append(done)
+        return self.size(value, {layout: total(parts) for layout, parts in copies.items()})
 
     def _converting(self, value: Value, source: Layout, target: Layout, is_exchanged: bool) -> float:
         """For each backward pass."""
@@ -293,16 +299,17 @@ class IntegerProgram:
             self.model.at_most(from_copy, wanted[layout])
             wanted[layout] -= from_copy
         if len(made) == 1:
-            return {(a, b): share for a in made for b, share in wanted.items()}
-        if len(wanted) == 1 and self.model.is_one(total(wanted.values())):
-            return {(a, b): share for a, share in made.items() for b in wanted}
-        flow = {(a, b): self.model.variable() for a in made for b in wanted}
-        limit = self.model.equal if self.model.is_one(total(wanted.values())) else self.model.at_most
-        for a, share in made.items():
-            limit(total(flow[a, b] for b in wanted), share)
-        for b, share in wanted.items():
-            self.model.equal(total(flow[a, b] for a in made), share)
-        return flow
+            return [(a, b, share) for a in made for b, share in wanted.items()]
+        is_always_read = self.model.is_one(total(wanted.values()))
+        if len(wanted) == 1 and is_always_read:
+            return [(a, b, share) for a, share in made.items() for b in wanted]
+        table = [[self.model.variable() for _ in wanted] for _ in made]
+        limit = self.model.equal if is_always_read else self.model.at_most
+        for row, share in zip(table, made.values(), strict=True):
+            limit(total(row), share)
+        for index, share in enumerate(wanted.values()):
+            self.model.equal(total(row[index] for row in table), share)
+        return [(a, b, part) for a, row in zip(made, table, strict=True) for b, part in zip(wanted, row, strict=True)]
 
     def _keep(self) -> None:
         needs: dict[Value, tuple[list[Shares], list[Shares]]] = defaultdict(lambda: ([], []))

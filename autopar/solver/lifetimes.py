@@ -3,7 +3,6 @@
 Only the leading regions are gone through node by node. For a repeat, what stays inside it is its leader's, summed up.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -26,8 +25,10 @@ class Lifetimes:
     ) -> None:
         self._program, self._offloading, self._shares = program, offloading, shares
         self._graph, self._twins = program.problem.graph, program.twins
-        self._order, self._reads = functools.cache(self._find_order), functools.cache(self._find_reads)
-        self._sizes = functools.cache(lambda value: program.size(value, program.made(value)))
+        # Caches around the methods would be cycles, which keep the whole program until the garbage is collected.
+        self._orders: dict[int, dict[Node, int]] = {}
+        self._known_reads: dict[Value, dict[int, list[Point]]] = {}
+        self._sizes: dict[Value, Linear] = {}
 
     def all(self) -> Iterator[Lifetime]:
         """Within a phase that does not lead, positions mean nothing."""
@@ -166,7 +167,9 @@ class Lifetimes:
                 yield size * self._share(value, own), (own, redone_at), reads[own][-1]
 
     def _size(self, value: Value) -> Linear:
-        return self._sizes(self._twins.value[value])
+        if (twin := self._twins.value[value]) not in self._sizes:
+            self._sizes[twin] = self._program.size(twin, self._program.made(twin))
+        return self._sizes[twin]
 
     def _share(self, value: Value, phase: int) -> float:
         return self._shares.get((self._program.problem.blocks.value[value], phase >= len(self._graph.regions)), 1.0)
@@ -184,17 +187,21 @@ class Lifetimes:
         graph = self._graph
         return graph.microbatches is not None and all(node.when is not When.EACH for node in graph.consumers[value])
 
-    def _find_reads(self, value: Value) -> dict[int, list[Point]]:
+    def _reads(self, value: Value) -> dict[int, list[Point]]:
         """By phase, where a value is read, counting the readers that may be recomputed."""
+        if value in self._known_reads:
+            return self._known_reads[value]
         graph, found = self._graph, defaultdict(list)
         for reader in graph.consumers[value]:
             for phase in {graph.phase[reader], graph.mirror(graph.region_of(reader))}:
                 if (position := self._order(self._twins.phase[phase]).get(self._twins.node[reader])) is not None:
                     found[phase].append((phase, position))
-        return {phase: sorted(found[phase]) for phase in sorted(found)}
+        return self._known_reads.setdefault(value, {phase: sorted(found[phase]) for phase in sorted(found)})
 
-    def _find_order(self, phase: int) -> dict[Node, int]:
+    def _order(self, phase: int) -> dict[Node, int]:
         """A leading phase's nodes by position, with each node that may be recomputed where it would be if all were."""
+        if phase in self._orders:
+            return self._orders[phase]
         graph = self._graph
         mirrored = graph.phases[graph.mirror(phase)] if phase >= len(graph.regions) else ()
         again = {node for node in mirrored if node in self._program.redone}
@@ -207,7 +214,7 @@ class Lifetimes:
                     stack.append(first)
                 else:
                     order[stack.pop()] = len(order)
-        return order
+        return self._orders.setdefault(phase, order)
 
 
 def _after(point: Point) -> Point:

@@ -12,7 +12,10 @@ class Linear:
         self.terms = terms or {}
 
     def __add__(self, other: "Linear") -> "Linear":
-        return total((self, other))
+        terms = dict(self.terms)
+        for variable, weight in other.terms.items():
+            terms[variable] = terms.get(variable, 0.0) + weight
+        return Linear(terms)
 
     def __sub__(self, other: "Linear") -> "Linear":
         terms = dict(self.terms)
@@ -28,7 +31,10 @@ class Linear:
 
     @property
     def is_constant(self) -> bool:
-        return all(variable == CONSTANT or not weight for variable, weight in self.terms.items())
+        for variable, weight in self.terms.items():  # noqa: SIM110 (a generator takes three times as long)
+            if weight and variable != CONSTANT:
+                return False
+        return True
 
     def at(self, solution: Sequence[float]) -> float:
         return sum(weight * solution[variable] for variable, weight in self.terms.items())
@@ -42,6 +48,15 @@ def total(parts: Iterable[Linear]) -> Linear:
     for part in parts:
         for variable, weight in part.terms.items():
             terms[variable] = terms.get(variable, 0.0) + weight
+    return Linear(terms)
+
+
+def weighted(parts: Iterable[tuple[Linear, float]]) -> Linear:
+    """The sum of these, each times its factor."""
+    terms: dict[int, float] = {}
+    for part, scale in parts:
+        for variable, weight in part.terms.items() if scale else ():
+            terms[variable] = terms.get(variable, 0.0) + weight * scale
     return Linear(terms)
 
 

@@ -54,6 +54,8 @@ class Solution:
     seconds: float = 0.0
     peaks: tuple[float, ...] = ()
     """Of each phase, if there was a cap. They may pass it, as the cap is soft."""
+    is_held_up_by_chunks: bool = False
+    """Of a first round that passes the cap: whether finer chunks would lower its peak."""
 
 
 class Solver:
@@ -127,9 +129,10 @@ class Solver:
         offloading = Offloading(program, goal.offloads)
         time = program.time + offloading.time
         objective, gap, liveness = (time + program.preference) * (1 / program.least_time), GAP, None
+        shares = self._shares(choices, goal) if goal.cap is not None else {}
         if goal.cap is not None:
             # The cap is soft, so that there is always a solution.
-            liveness, excess = Liveness(program, offloading, self._shares(choices, goal)), program.model.variable()
+            liveness, excess = Liveness(program, offloading, shares), program.model.variable()
             # Measured in parts of a cap that is far out of reach, sizes would be too large for the solver's arithmetic.
             unit = (max(goal.cap, problem.all_bytes / 1e4) if goal.cap else problem.all_bytes) / 1e3
             liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins, unit)
@@ -146,7 +149,11 @@ class Solver:
         decisions = replace(program.decisions(values), offload=offloading.decisions(values))
         seconds = time.at(values) * problem.microbatches / problem.stages
         peaks = tuple(liveness.peaks(values)) if liveness else ()
-        return Solution(decisions.deferring(problem.options.accumulate), gap, seconds, peaks)
+        solution = Solution(decisions.deferring(problem.options.accumulate), gap, seconds, peaks)
+        if shares and not exact and goal.cap and max(peaks) > 1.01 * goal.cap:
+            finest = Liveness(program, offloading, dict.fromkeys(shares, 0.0)).peaks(values)
+            return replace(solution, is_held_up_by_chunks=max(finest) < 0.995 * max(peaks))
+        return solution
 
 
 def _only(strategies: Mapping[Node, Strategy]) -> Choices:

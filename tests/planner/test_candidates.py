@@ -92,3 +92,39 @@ def test_min_memory_is_a_cap_that_works_in_another_process_at_other_speeds():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300, check=True)
     assert 0 < int(result.stdout) <= cap
+
+
+def test_estimates_know_that_a_cheap_node_is_costly_to_recompute_from_a_matmul():
+    """Backward reads only the sums, as with an adapter beside each frozen matmul."""
+
+    def forward(m, x):
+        for layer in m.layers:
+            x = layer(x)
+        return x.square().mean()
+
+    def block():
+        frozen = {"up": torch.nn.Linear(2048, 8192, bias=False), "down": torch.nn.Linear(8192, 2048, bias=False)}
+        for layer in frozen.values():
+            layer.requires_grad_(False)
+        shift = torch.nn.Parameter(torch.empty(8192))
+        return Lambda(lambda m, x: m.down((m.up(x) + m.shift).sin()), shift=shift, **frozen)
+
+    with torch.device("meta"):
+        model, x = Lambda(forward, layers=torch.nn.ModuleList(block() for _ in range(12))), torch.empty(2, 8192, 2048)
+    options = {"example_args": x, "hardware": "h100", "backend": "eager", "offload": "none"}
+    roomy = autopar.plan(model, 1, **options)
+    tight = autopar.plan(model, 1, memory=roomy.peak_memory * 3 // 5, **options)
+    (whole,) = (each for each in tight.candidates if each.microbatches == 1 and not each.is_smallest)
+    assert tight.microbatches == 2 and whole.outcome == "skipped: it cannot be faster"
+    assert whole.estimate > 1.05 * roomy.step_time
+
+
+def test_the_loop_around_a_loss_waits_for_a_cap_if_it_is_costly():
+    with torch.device("meta"):
+        head = torch.nn.Linear(64, 2**14, bias=False)
+        model = Lambda(lambda m, x, y: torch.nn.functional.cross_entropy(m.head(x), y), head=head)
+        options = {"example_args": (torch.empty(512, 64), torch.empty(512).long()), "hardware": "h100"}
+    roomy = autopar.plan(model, 1, **options)
+    tight = autopar.plan(model, 1, memory=roomy.peak_memory * 3 // 4, microbatches=1, offload="none", **options)
+    assert not any(region.chunks for region in roomy.regions) and any(region.chunks for region in tight.regions)
+    assert tight.step_time > 1.03 * roomy.step_time
