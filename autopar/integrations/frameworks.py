@@ -15,7 +15,6 @@ from autopar import api
 from autopar.ddp import DistributedDataParallel, refused_in
 from autopar.distributed import launched
 from autopar.errors import UsageError
-from autopar.integrations.transformers.model import TRANSFORMERS
 from autopar.runtime.module import Integration, runner_of, wrap
 from autopar.runtime.runner import Runner
 
@@ -57,11 +56,11 @@ def _as_its_module(ddp: DistributedDataParallel, evaluates_unwrapped: bool) -> n
             return owner.model.forward(*args, **kwargs)
         if torch.is_grad_enabled() or not evaluates_unwrapped:
             ddp.prepare_call()
-        return TRANSFORMERS.call(ddp.runner, args, kwargs)
+        return api.TRANSFORMERS.call(ddp.runner, args, kwargs)
 
     def methods(owner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
         return {
-            **TRANSFORMERS.methods(owner, forward),
+            **api.TRANSFORMERS.methods(owner, forward),
             **{name: getattr(ddp, name) for name in ("no_sync", "join", "join_hook")},
             "plan": property(lambda _: ddp.plan),
             "graphs": property(lambda _: ddp.graphs),

@@ -50,7 +50,8 @@ def name_in_base(model: nn.Module, name: str) -> str | None:
 def forget_bitsandbytes(model: nn.Module) -> None:
     """Give LoRA's layers for 4-bit weights the plain class, which merges into a dense weight."""
     kind = getattr(sys.modules.get("peft.tuners.lora.bnb"), "Linear4bit", None)
-    for layer in (module for module in model.modules() if type(module) is kind):
+    layers: list[Any] = [module for module in model.modules() if type(module) is kind]
+    for layer in layers:
         layer.__class__ = sys.modules["peft.tuners.lora"].Linear
         is_transposed = not isinstance(layer.get_base_layer(), nn.Linear)
         vars(layer).update(is_target_conv_1d_layer=is_transposed, fan_in_fan_out=is_transposed)

@@ -33,3 +33,7 @@ class Gatherable(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Setting it to itself changes nothing. A parametrization does that, as LoRA on experts does in each call."""
+        return self if len(args) == 1 and args[0] is self and not kwargs else super().set_(*args, **kwargs)

@@ -216,3 +216,15 @@ def test_bitsandbytes_codes_are_taken_over_trained_on_merged_and_exported(two, f
     assert eagerly(AutoModelForCausalLM, folder / f"{name}-merged")(**batch).loss.item() == pytest.approx(
         loss, rel=1e-4
     )
+
+
+def generates_with_adapted_experts(folder):
+    targets = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], "target_modules": []}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **targets)
+    ours, theirs = on_both(lambda load: peft.get_peft_model(stacked_experts(load, folder), config).eval())
+    prompt = {"input_ids": torch.tensor([[5, 6, 7, 8]]), "max_new_tokens": 3}
+    assert autopar.compile(ours, **OPTIONS).generate(**prompt).tolist() == theirs.generate(**prompt).tolist()
+
+
+def test_lora_on_experts_generates(two, folder):
+    two.run(generates_with_adapted_experts, folder)

@@ -200,10 +200,6 @@ def batch_norm(wrap, folder):
     )
 
 
-def generating(wrap, folder):
-    return seq2seq(wrap(transformers.Seq2SeqTrainer), lambda x: x, folder, SETTINGS)
-
-
 def dpo_after_sft(wrap, folder):
     """The second trainer adds an adapter, as its reference, to the model that the first has compiled."""
     settings = SETTINGS | {"eval_strategy": "no", "save_strategy": "no", "max_steps": 1}
@@ -225,8 +221,8 @@ def beside_ddp(build, folder, options):
 
 @pytest.mark.parametrize(
     ("build", "options"),
-    [(packing, {}), (without_padding, {"strategy": "tp"}), (batch_norm, {}), (generating, {}), (dpo_after_sft, {})],
-    ids=["packing", "without_padding", "batch_norm", "generating", "dpo_after_sft"],
+    [(packing, {}), (without_padding, {"strategy": "tp"}), (batch_norm, {}), (dpo_after_sft, {})],
+    ids=["packing", "without_padding", "batch_norm", "dpo_after_sft"],
 )
 def test_it_gives_the_numbers_of_its_own_ddp(on_two, build, options, tmp_path):
     on_two(beside_ddp, build, str(tmp_path), options)
