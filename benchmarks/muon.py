@@ -37,9 +37,9 @@ def muon_for(model: nn.Module) -> torch.optim.Muon:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--hidden", type=int, default=512)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--hidden", type=int, default=256)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--strategy", default="fsdp")
     args = parser.parse_args()
     torch.set_num_threads(1)

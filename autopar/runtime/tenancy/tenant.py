@@ -315,7 +315,7 @@ class Tenant:
         """Its own, and those of the models that are alive on all ranks."""
         world, others = self._owner.compiler.world, self._others_that_matter(self._options.cap(hardware))
         views = world.gather((sorted((x.key for x in others), key=repr), self._loss, self._lingering))
-        self._loss, self._lingering = (max(view[index] for view in views) for index in (1, 2))
+        self._loss, self._lingering = max(view[1] for view in views), max(view[2] for view in views)
         shared = [x for x in others if all(x.key in keys for keys, _, _ in views)]
         claims = [
             self._claim(),
@@ -343,7 +343,7 @@ class Tenant:
     def _ways_to_give_way(self, needs: Needs, is_frozen: bool) -> dict[Squeeze, int]:
         """A model that has no plan yet may be sharded until it has one, even if it is to be trained."""
         settings, world = self._owner.compiler.settings, self._owner.compiler.world
-        options, ways = settings.options, {}
+        options, ways = settings.options, dict[Squeeze, int]()
         if settings.given or self._has_trained or (options.count_of("stages") or 1) > 1:
             return ways
         if options.strategy != "ddp":

@@ -130,11 +130,12 @@ class Visits:
         """As `run`, for an operator that needs the whole of one parameter's sharded tensors."""
         forms = [x.share.form for x in tensors if isinstance(x, Spread)]
         is_of_one = len({form.name for form in forms}) == 1 and all(len(form.shape) > 1 for form in forms)
-        if not is_of_one or facts.is_random or op.namespace == "c10d" or any(isinstance(x, Spread) for x in written):
+        writes_a_shard = op.namespace == "aten" and any(isinstance(x, Spread) for x in written)  # no work to share
+        if not is_of_one or facts.is_random or op.namespace == "c10d" or writes_a_shard:
             return NotImplemented
         if not self._away.get(name := forms[0].name):
             self._leave(name)
-        if len(parameters := self._away.get(name, ())) != 1:
+        if len(parameters := self._away.get(name, [])) != 1:
             return NotImplemented
         self._needed.add(name)
         form = parameters[0].share.form
@@ -238,7 +239,7 @@ class Visits:
             return
         self._line, forms = line, [x.share.form for x in parameters]
         self._assignment.add(parameters, forms, [_cost(form.shape) for form in forms])
-        trips = {}
+        trips: dict[Share, int] = {}
         for parameter in parameters:
             state = (x.share for x in self._state(parameter) if isinstance(x, Sharded))
             for share in (parameter.share, parameter.grad.share, *filter(_can_move, state)):
@@ -287,10 +288,8 @@ class Visits:
         if any(writes != views[0][0] for writes, _ in views):
             raise UsageError(_DIVERGED)
         for index, (parameter, holder, key) in enumerate(slots):
-            if (
-                all(flags[index:][:1] == [True] for _, flags in views)
-                and (x := holder[key]).device == self._line.device
-            ):
+            x = holder[key]
+            if all(flags[index:][:1] == [True] for _, flags in views) and x.device == self._line.device:
                 form = OwnerForm.of(x.shape, self._assignment[parameter], self._line, parameter.share.form.name)
                 holder[key] = Owned(self._share(form, x, x))
         states = (x.share for p in parameters for x in tensors_in(optimizer.state.get(p, {})) if isinstance(x, Spread))
@@ -319,6 +318,7 @@ def _slots(holder: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_only_there(holder: Any, key: Any) -> bool:
-    """Whether nothing else holds the tensor or its memory, so that another may take its place."""
+    """Whether nothing else holds the tensor or its memory, and it has no attributes, so another may replace it."""
     alone = {0: torch.empty(0)}
-    return sys.getrefcount(holder[key]) == sys.getrefcount(alone[0]) and not is_memory_shared(holder[key])
+    is_held = sys.getrefcount(holder[key]) != sys.getrefcount(alone[0])
+    return not (is_held or is_memory_shared(holder[key]) or vars(holder[key]))
