@@ -104,3 +104,14 @@ def peak_with_a_wasteful_loss():
 def test_a_loss_outside_the_model_counts_once_it_has_been_seen():
     peak, before, after = peak_with_a_wasteful_loss()
     assert peak <= 1 and before == 0 and 24 * MIB <= after <= 42 * MIB
+
+
+def beside_ddp():
+    teacher = autopar.compile(tower().requires_grad_(False), memory=44 * MIB, **HOW)
+    student = autopar.DistributedDataParallel(tower(), memory=44 * MIB, **HOW)
+    (student(x := torch.ones(4, 512)) - teacher(x)).sum().backward()
+    return bytes_here(student) / MIB
+
+
+def test_ddp_leaves_room_for_another_model(two):
+    assert two.run(beside_ddp) == [4, 4]

@@ -38,7 +38,7 @@ from autopar.planner.plan import Plan
 from autopar.runtime.parameters.composite import leaves_of, tensors_in
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
-from autopar.runtime.tenancy.budget import Claim, Needs, Squeeze, fits, least_beside, room_for
+from autopar.runtime.tenancy.budget import UNSEEN_SHARE, Claim, Needs, Squeeze, fits, least_beside, room_for
 from autopar.runtime.tenancy.gauge import Gauge
 
 log = logging.getLogger("autopar")
@@ -148,7 +148,12 @@ class Tenant:
         return sum(x._claim().needs.resting for x in self._others_that_matter(0))
 
     def occupy(self, needs: Needs) -> None:
-        """For a model whose ranks each plan by themselves. It claims this much for good, and never gives way."""
+        """For a model whose ranks each plan by themselves. It claims this much for good, and never gives way.
+
+        The others cannot see its plans, so they leave a fixed share of a stated cap to a frozen model's calls.
+        """
+        if not self._trained_share():
+            needs = replace(needs, peak=needs.peak + int(UNSEEN_SHARE * (self._options.memory or 0)))
         self._needs, self._has_trained, self._is_resigned = needs, True, True
 
     def left_to_others(self, cap: int) -> int:

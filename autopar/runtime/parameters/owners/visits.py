@@ -12,7 +12,7 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,7 +27,6 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
-from autopar.ir.graph import map_leaves
 from autopar.runtime.parameters.composite import tensors_in
 from autopar.runtime.parameters.ledger import Ledger, key_for, meet
 from autopar.runtime.parameters.operators import Facts, Kind
@@ -54,7 +53,9 @@ class Owned(Distributed):
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        is_elsewhere = any(isinstance(x, Owned) and x.share.form.is_elsewhere for x in args)
+        is_elsewhere = _torch.is_under_dispatch_mode() and any(
+            isinstance(x, Owned) and x.share.form.is_elsewhere for x in args
+        )
         hiding = _torch.without_dispatch_modes() if is_elsewhere else contextlib.nullcontext()
         with _torch.without_function_modes(), hiding:
             return function(*args, **(kwargs or {}))
@@ -195,11 +196,7 @@ class Visits:
 
     def _result_types(self, op: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
         """The results on the meta device. NotImplemented if they depend on values, or if a tensor would be resized."""
-
-        def trait(x: Any) -> Hashable:
-            return (x.shape, x.dtype) if isinstance(x, Tensor) else float if isinstance(x, float) else x  # type: ignore[no-any-return]
-
-        if (key := (op, repr(map_leaves((args, kwargs), trait)))) not in self._types:
+        if (key := (op, _traits(args), tuple(kwargs), _traits(kwargs.values()))) not in self._types:
             likes = {id(x): torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors_in((args, kwargs))}
             given = map_tensors((args, kwargs), lambda x: likes[id(x)])
             try:
@@ -299,6 +296,19 @@ class Visits:
 
 def _can_move(share: Share) -> bool:
     return not (isinstance(share.form, OwnerForm) or share.tier or share.alias or share.is_disputed)
+
+
+def _traits(items: Iterable[Any]) -> Hashable:
+    """Of an operator's arguments, all that its results' shapes and dtypes depend on."""
+
+    def trait(x: Any) -> Hashable:
+        if isinstance(x, Tensor):
+            return x.shape, x.dtype
+        if isinstance(x, list | tuple):
+            return _traits(x)
+        return (type(x), x) if isinstance(x, int | str | torch.dtype) else type(x)
+
+    return tuple(map(trait, items))
 
 
 def _cost(shape: Sequence[int]) -> float:
