@@ -107,8 +107,8 @@ def test_a_loss_outside_the_model_counts_once_it_has_been_seen():
 
 
 def beside_ddp():
-    teacher = autopar.compile(tower().requires_grad_(False), memory=44 * MIB, **HOW)
-    student = autopar.DistributedDataParallel(tower(), memory=44 * MIB, **HOW)
+    teacher = autopar.compile(tower().requires_grad_(False), memory=36 * MIB, **HOW)
+    student = autopar.DistributedDataParallel(tower(), memory=36 * MIB, **HOW)
     (student(x := torch.ones(4, 512)) - teacher(x)).sum().backward()
     return bytes_here(student) / MIB
 
