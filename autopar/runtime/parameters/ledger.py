@@ -83,7 +83,8 @@ class Ledger:
         """For each line that has met the others for a write, the operators and parameters that it has had since."""
         self._cache: dict[Key, Tensor | None] = {}
         """What this rank has read alone. A parameter is kept from the second time."""
-        self._host: HostMemory | None = None
+        self.host: HostMemory | None = None
+        """On a GPU, where the tensors wait that this rank has made its own."""
         self._gaps: Runs[int] = []
         """By how much the ranks' censuses differed when they last compared their tensors."""
         self._uneven: set[int] = set()
@@ -223,8 +224,8 @@ class Ledger:
         else:
             share.held, share.form = whole.detach(), share.form.laid_out(replicated(world.mesh))
             if device.type == "cuda" or share.tier:  # the cap has no room for it
-                self._host = self._host or HostMemory(world.device)
-                share.put(share.tier or self._host, is_offloaded=True)
+                self.host = self.host or HostMemory(world.device)
+                share.put(share.tier or self.host, is_offloaded=True)
         stamp = self.history.stamp(history or world.rank)
         share.identity = Identity(share.identity.birth or stamp, history or stamp)
         self.parts.add([share])
@@ -234,7 +235,7 @@ class Ledger:
         whole, layouts = replicated(share.form.world.mesh), share.form.world.gather(share.form.layout)
         if share.form.layout != (layout := next((x for x in layouts if x != whole), whole)):
             share.move(share.form.laid_out(layout))
-            if share.tier is self._host:
+            if share.tier is self.host:
                 share.put(None, is_offloaded=False)
 
     @contextlib.contextmanager
@@ -271,7 +272,7 @@ class Ledger:
         elif self._may_settle and self._is_settled and notes[0].census is not None:
             self._is_settled = self._release(notes.map(lambda note: (note.census or 0) - notes[0].census))
         if self._may_settle and self._group.mirror is None and not (self._is_settled and journals == {0}):
-            self._is_settled = self._is_settled or self._settle(together is Errand.REQUIRED)
+            self._is_settled = self._is_settled or self._settle(together > Errand.WRITE)
             if self._is_settled:
                 self.parts.forget(has_differed=len(journals) > 1)
                 self.history.restart(self._group.count)

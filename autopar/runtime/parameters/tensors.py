@@ -174,11 +174,12 @@ class Sharded(Spread):
         elif new.share.form != form and _meet(world, "laying out", Errand.WRITE, [new]):
             new.share.move(form)
         _torch.set_data(self, new)
-        if self.share.tier:
+        ledger = Ledger.of(world)
+        if self.share.tier and not (ledger and self.share.tier is ledger.host):
             new.share.put(self.share.tier, self.share.is_offloaded)
         if isinstance(self, nn.Parameter):
             self.share.is_parameter, new.share.is_parameter = False, True
-        if (ledger := Ledger.of(world)) and new.share is not self.share:
+        if ledger and new.share is not self.share:
             ledger.hand_over(self.share, new.share)
         self.share = new.share
 

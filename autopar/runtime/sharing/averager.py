@@ -44,6 +44,7 @@ class Averager:
         self._parameters = [x for x in parameters if isinstance(x, Sharded)]
         self._indices = {id(x): index for index, x in enumerate(self._parameters)}
         self._forms = [x.share.form for x in self._parameters]
+        self._places = [(x.share.tier, x.share.is_offloaded) for x in self._parameters]
         self._world, self._runner, self._bucket = self._forms[0].world, runner, bucket
         assert (ledger := Ledger.of(self._world)) and (group := self._world.control_group)
         self._ledger, self._group, self._name = ledger, group, f"gradients {group.count}"
@@ -260,9 +261,8 @@ class Averager:
                 if index in self._sums:
                     _add_to(self._sums[index].share, total)
                 else:
-                    like = self._parameters[index].share
                     self._sums[index] = Sharded(share := Share(total, self._forms[index]))
-                    share.put(like.tier, like.is_offloaded)
+                    share.put(*self._places[index])
         if world.device.type == "cpu":
             self._in_flight = []
 
