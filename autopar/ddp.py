@@ -104,8 +104,9 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
         if isinstance(replica := self._runner, Replica):
             order = ("follow", self._autopar_runner, "forward", self.require_forward_param_sync)
             with self._autopar_runner.world.mirrored("calling the model", lambda: order):
-                self._sync_buffers_if(self.require_forward_param_sync, is_source=True)
-            self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+                is_still_due = self._sync_buffers_if(self.require_forward_param_sync, is_source=True)
+            will_step = torch.is_grad_enabled() and self.require_backward_grad_sync
+            self.require_forward_param_sync = will_step or is_still_due
             if torch.is_grad_enabled():
                 replica.averager.is_syncing = self.require_backward_grad_sync
 
@@ -151,14 +152,19 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
         """A file gets the plain module under the name `module`, in a class that needs no process group."""
         return nn.DataParallel, (self.module, [])
 
-    def _sync_buffers_if(self, is_due: bool, is_source: bool) -> None:
-        """As under DDP, from the first rank, or under `Join` from the last that has batches left."""
+    def _sync_buffers_if(self, is_due: bool, is_source: bool) -> bool:
+        """As under DDP, from the first rank, or under `Join` from the last that has batches left.
+
+        Returns whether it is still due, as this rank is alone.
+        """
         world = self._autopar_runner.world
         if is_due and self.broadcast_buffers and next(self.module.buffers(), None) is not None:
             assert isinstance(self._runner, Replica) and world.control_group is not None
-            if found := meet(world, "broadcasting buffers", Errand.BOUNDARY, 0, is_source):
-                last = max(ranks[-1] for ranks, is_one in found[0].spans() if is_one)
-                self._runner.broadcast_buffers(last if world.control_group.mirror or found[0].differs else 0)
+            if (found := meet(world, "broadcasting buffers", Errand.BOUNDARY, 0, is_source)) is None:
+                return True
+            last = max(ranks[-1] for ranks, is_one in found[0].spans() if is_one)
+            self._runner.broadcast_buffers(last if world.control_group.mirror or found[0].differs else 0)
+        return False
 
     def _follow(self, what: str, flag: bool) -> None:
         """Take part in what the other ranks do, on a rank that has no batches left."""

@@ -166,7 +166,27 @@ def copies_and_files(wrap):
     return average(own_rows()), stored(own_rows()), copy.deepcopy(model).state_dict()
 
 
+class Rows(nn.Embedding):
+    def __init__(self):
+        super().__init__(6, 4, sparse=True)
+
+    def forward(self, rows):
+        dist.barrier()
+        return super().forward(rows)
+
+
+def sparse_rows_with_no_gradient(wrap):
+    """SparseAdam moves a row that was looked up, also by a zero. The barrier keeps the lookup out of the graph."""
+    model = wrap(Rows())
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.1)
+    for weight in (1.0, 0.0):
+        (model(torch.tensor([dist.get_rank(), 3])) * weight).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    return model.state_dict()
+
+
 SCRIPTS = [
+    sparse_rows_with_no_gradient,
     lists_of_unequal_lengths,
     layers_in_another_order_on_each_rank,
     batch_norm_by_rank,

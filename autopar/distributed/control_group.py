@@ -266,6 +266,8 @@ class ControlGroup:
             raise AutoparError(self._verdict)
         self._passes += 1
         start, alarms, timeout = time.monotonic(), [NOTICE, WARN_AFTER], min(timeout, LONGEST)
+        if claim and claim.errand is Errand.END:  # another script may have much left to do
+            alarms.clear()
         call_after = self.deputy.delay(claim.errand) if claim and self._is_scripts else math.inf
 
         def timer() -> float:

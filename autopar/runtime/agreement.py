@@ -135,6 +135,7 @@ class Agreement:
         if checksums.differs:
             raise UsageError(
                 "the ranks passed different batches. Each must pass the whole batch, as the single-device script does."
+                " Data that is drawn or shuffled before `compile` needs a seed."
                 f" {_OWN_ROWS}"
             )
 

@@ -187,11 +187,13 @@ class Runner:
         group = self.world.control_group
         if group is None or group.mirror or not self._is_trained:
             return False
-        weights = [x.share for x in self.model.parameters() if isinstance(x, Spread)]
         # With its own rows a rank gets another loss alone, so only proof that the others are absent will do.
         errand, line = (Errand.STEP, 0) if self.world.has_own_rows else (Errand.EVALUATE, line_number())
-        key = hash((line, *[share.identity.history for share in weights]))
-        return meet(self.world, f"{what} without gradients", errand, key) is None
+        weights = [x.share for x in self.model.parameters() if isinstance(x, Spread)]
+        key = hash((line, *[share.identity.birth for share in weights]))
+        if meet(self.world, f"{what} without gradients", errand, key) is None:
+            return True
+        return any(share.is_disputed for share in weights)
 
     def by_itself(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of the model's methods in plain PyTorch, on a rank that is alone."""

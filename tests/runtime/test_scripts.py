@@ -158,8 +158,8 @@ def pretrained(folder):
     torch.testing.assert_close(
         transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), plain.state_dict()
     )
-    with pytest.raises(autopar.UsageError, match="full_tensor"):
-        safetensors.torch.save_file(compiled.model.state_dict(), folder / "half.safetensors")
+    stored = safetensors.torch.load(safetensors.torch.save(compiled.model.state_dict()))
+    torch.testing.assert_close(stored, plain.model.state_dict())
     with pytest.raises(autopar.UsageError, match="DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(nn.Sequential(compiled))
 

@@ -25,6 +25,14 @@ def look_up(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     return function(**named | {"sparse": False}) + zero
 
 
+def as_dense(gradient: Tensor) -> Tensor:
+    """A gradient that autograd has made outside a graph, with the same marks if it is sparse."""
+    if not gradient.is_sparse:
+        return gradient
+    (gradient := gradient.coalesce().clone()).values().add_(MARK)
+    return gradient.to_dense()
+
+
 class _Marked(torch.autograd.Function):
     """A zero, whose backward marks these rows of the table."""
 

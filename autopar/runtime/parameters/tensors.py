@@ -29,6 +29,7 @@ from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.lowerings.sparse import as_dense
 from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
@@ -280,9 +281,9 @@ def shard_gradient(gradient: Tensor, form: Form) -> Tensor:
         return gradient
     world = form.world
     if not world.has_own_rows or world.size == 1:
-        return shard(gradient.to_dense(), form)
+        return shard(as_dense(gradient), form)
     world.sync(f"reducing the gradient of {form.describe()}")
-    share = (gathered(gradient).to_dense() / world.size).to(world.device)
+    share = (as_dense(gathered(gradient)) / world.size).to(world.device)
     total = converted(share, form.shape, (P,) * len(world.mesh), form.on_every_stage.layout, world.place)
     total = form.cut(total) if form.is_elsewhere else total
     return named(Share(total.to(gradient.device).contiguous(), form))

@@ -18,6 +18,7 @@ from autopar.codegen.collectives import converted_together
 from autopar.distributed.deputy import Errand
 from autopar.distributed.tree import ByRank
 from autopar.errors import UsageError
+from autopar.frontend.lowerings.sparse import as_dense
 from autopar.ir.layout import P
 from autopar.runtime.checksums import checksum_of
 from autopar.runtime.parameters.ledger import Ledger, meet
@@ -146,7 +147,7 @@ class Averager:
                     " step must follow a call of the DistributedDataParallel module itself, outside `no_sync()`."
                 )
             for x, gradient in zip(own, gradients, strict=True):
-                x.grad = shard(gradient.to_dense(), self._forms[self._indices[id(x)]])
+                x.grad = shard(as_dense(gradient), self._forms[self._indices[id(x)]])
 
     def note(self) -> tuple[int, ...]:
         return tuple(sorted(self._pending)) if self._is_offering else ()
@@ -269,7 +270,7 @@ class Averager:
     def _own(self, index: int) -> Tensor:
         """This rank's pending gradient, or zeros."""
         if index in self._pending:
-            return self._pending.pop(index).to_dense()
+            return as_dense(self._pending.pop(index))
         return torch.zeros(self._forms[index].shape, dtype=self._parameters[index].dtype, device=self._world.device)
 
 
