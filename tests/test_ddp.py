@@ -281,3 +281,20 @@ def mistakes():
 
 def test_mistakes_are_named(two):
     two.run(mistakes)
+
+
+def reads_between_passes():
+    model = autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE, strategy="fsdp")
+    optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model.module.a.weight
+    with model.no_sync():
+        model(own_rows()).sum().backward()
+    weight.grad.div_(2)
+    for use in (weight.grad.norm, weight.grad.full_tensor, lambda: weight + weight.grad[0], optimizer.step):
+        with pytest.raises(autopar.UsageError, match=r"gradient of a\.weight after a backward pass that does not sync"):
+            use()
+    model(own_rows()).sum().backward()
+    return float(weight.grad.norm())
+
+
+def test_sharded_gradients_do_not_pass_for_a_ranks_own(two):
+    assert len(set(two.run(reads_between_passes))) == 1

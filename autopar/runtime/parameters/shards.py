@@ -149,6 +149,8 @@ class Share:
     source: Source | None = field(default=None, init=False)
     """The plain memory that a plain parameter would have."""
     identity: Identity = field(default=Identity(0, 0), init=False)
+    is_interim: bool = field(default=False, init=False)
+    """See interim.py."""
     is_disputed: bool = field(default=False, init=False)
     """Whether it is a parameter's, and each rank holds a whole of its own because those differ."""
     former: Identity | None = field(default=None, init=False)

@@ -33,6 +33,7 @@ from autopar.frontend.lowerings.sparse import as_dense
 from autopar.ir.layout import OnStage, P, Shard, is_even, replicated, stored
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.offload.tier import Slab, Tier
+from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
 from autopar.runtime.parameters.history import Call
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
@@ -304,6 +305,8 @@ def viewed(whole: Tensor, like: Spread) -> Tensor:
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, x: Spread) -> Tensor:
+        if x.share.is_interim:
+            raise interim.refusal(x.share)
         if x.share.form.is_whole or (ledger := Ledger.of(x.share.form.world)) is None:
             return gathered(x).detach()
         shares = [x.share]
@@ -331,6 +334,8 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
         raise UsageError(f"{op} would change a sharded tensor's shape or memory in place. Assign to `.data` instead.")
     tensors = _tensors(args, kwargs)
     world = next(x for x in tensors if isinstance(x, Spread)).share.form.world
+    if early := [x.share for x in tensors if isinstance(x, Spread) and x.share.is_interim]:
+        interim.check_operator(op, facts, early, len(tensors))
     is_repeated = facts.written or facts.kind is Kind.ELEMENTWISE  # by ranks that have no batches left
     if is_repeated and world.control_group and world.control_group.mirror and not _torch.is_in_backward():
         with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:

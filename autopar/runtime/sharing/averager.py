@@ -21,6 +21,7 @@ from autopar.errors import UsageError
 from autopar.frontend.lowerings.sparse import as_dense
 from autopar.ir.layout import P
 from autopar.runtime.checksums import checksum_of
+from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.ledger import Ledger, meet
 from autopar.runtime.parameters.shards import Identity, Share
 from autopar.runtime.parameters.tensors import Sharded, Spread, shard
@@ -138,6 +139,8 @@ class Averager:
         if not (own := [x for x in parameters if id(x) in self._indices]):
             return
         self.is_syncing = False
+        for share in (x.grad.share for x in own if isinstance(x.grad, Spread) and x.grad.share.is_interim):
+            raise interim.refusal(share)
         if own := [x for x in own if x.grad is not None and not isinstance(x.grad, Spread)]:
             gradients = [x.grad for x in own if x.grad is not None]
             sums = [x.to_dense().sum(dtype=torch.float64 if x.is_floating_point() else None) for x in gradients]
@@ -184,6 +187,7 @@ class Averager:
                 self._ledger.begin_backward(self._world, [x.share for x in kept.values()])
                 stack.enter_context(self._ledger.parts.changing(x.share for x in kept.values()))
             for index, gradient in held.items():
+                gradient.share.is_interim = False
                 self._parameters[index].grad = None if index in kept else gradient.full_tensor()
             self._stream.join()
             for index, gradient in kept.items():
@@ -233,7 +237,7 @@ class Averager:
         sums, self._sums, self._used, self._in_flight = self._sums, {}, set(), []
         gradients = {index: sums[index] for index in sorted(used)}
         for index, gradient in gradients.items():
-            self._parameters[index].grad = gradient
+            self._parameters[index].grad, gradient.share.is_interim = gradient, not self.is_syncing
         self._ledger.name([x.share for x in gradients.values()])
         self._ledger.parts.pin()
         self._on_sync()
@@ -246,7 +250,7 @@ class Averager:
                 self._sums[index] = Sharded(Share(self._forms[index].cut(x.new_zeros(x.shape)), self._forms[index]))
         for index, gradient in self._sums.items():
             gradient.share.identity = self._ahead[index] = Identity(0, 0)
-            self._parameters[index].grad = gradient
+            self._parameters[index].grad, gradient.share.is_interim = gradient, True
 
     def _reduce(self, indices: Sequence[int]) -> None:
         world, mirror = self._world, self._group.mirror
