@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from autopar.analysis.cost import local_bytes
+from autopar.analysis.offloading import fetched_share
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node, Role, Value
 from autopar.schedule.pipeline.actions import in_flight
@@ -83,7 +84,8 @@ class Offloading:
         states: dict[int, list[Linear]] = defaultdict(list)
         for node in self._state:
             gradients = (2 if problem.options.accumulate > 1 else 1) if node in problem.trained else 0
-            size = self.state(node) * problem.state_ratio(node) + self.parameter(node) * (1 + gradients)
+            narrow_copy = fetched_share(node.results[0], graph, problem.hardware) % 1
+            size = self.state(node) * problem.state_ratio(node) + self.parameter(node) * (1 + gradients + narrow_copy)
             for stage, count in Counter(map(problem.stage_of, twins.groups[graph.region_of(node)])).items():
                 states[stage].append(size * count)
         activations = total(map(total, self._activations.values()))
@@ -131,6 +133,7 @@ class Offloading:
 
         one_way = self.parameter(node) * (count / problem.hardware.host_bandwidth)
         reads = max(map(graph.share_of, graph.consumers[node.results[0]]), default=0)
+        reads *= fetched_share(node.results[0], graph, problem.hardware)
         self._fetching[region].append(one_way * reads)
         if graph.regions[region].backward:
             self._fetching[graph.mirror(region)].append(one_way * reads)

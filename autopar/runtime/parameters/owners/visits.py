@@ -306,7 +306,7 @@ def _traits(items: Iterable[Any]) -> Hashable:
             return x.shape, x.dtype
         if isinstance(x, list | tuple):
             return _traits(x)
-        return (type(x), x) if isinstance(x, int | str | torch.dtype) else type(x)
+        return type(x), x if isinstance(x, int | str | torch.dtype) else None
 
     return tuple(map(trait, items))
 
