@@ -16,7 +16,7 @@ from autopar.analysis.offloading import fetched_share
 from autopar.analysis.rules.experts import share_for_backward
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
-from autopar.ir.graph import Node, Role, TensorType
+from autopar.ir.graph import Graph, Node, Role, TensorType
 from autopar.ir.hardware import ELSEWHERE
 from autopar.ir.layout import Layout, Partial, Shard
 from autopar.ir.options import Options
@@ -251,15 +251,8 @@ class _Clock:
         if run.node.role is Role.GRADIENT and (parameter := self._graph.parameter_of(run.node)):
             seconds = stepping(parameter, run.outputs[0].layout, costs, self._options, self._offload)
             if parameter.name in self._offload.parameters:
-                seconds += self._narrowing(parameter, run.outputs[0].layout)
+                seconds += narrowing(parameter, run.outputs[0].layout, self._graph, costs, self._options)
             self.spend("optimizer", seconds)
-
-    def _narrowing(self, parameter: Node, layout: Layout) -> float:
-        """The seconds in which the host makes a parameter's 16-bit copy anew after a step, for each backward pass."""
-        if (share := fetched_share(parameter.results[0], self._graph, self._costs.hardware)) == 1:
-            return 0.0
-        moved = (1 + share) * local_bytes(parameter.type, layout, self._costs.mesh)
-        return moved / self._costs.hardware.host_memory_bandwidth / self._options.accumulate
 
     def _hop(self, type: TensorType, hop: Hop, exchanged: bool = False, share: float = 1) -> float:
         seconds = self._costs.hop(type, hop, exchanged) * share
@@ -267,6 +260,14 @@ class _Clock:
             sent = hop.elements_sent(type.shape, self._costs.mesh) * type.dtype.itemsize * share
             self.timing.collectives[hop.move.value, hop.axis] += [(sent, seconds)] * self.count
         return seconds
+
+
+def narrowing(parameter: Node, layout: Layout, graph: Graph, costs: Costs, options: Options) -> float:
+    """The seconds in which the host renews an offloaded parameter's 16-bit copy, for each backward pass."""
+    if (share := fetched_share(parameter.results[0], graph, costs.hardware)) == 1:
+        return 0.0
+    moved = (1 + share) * local_bytes(parameter.type, layout, costs.mesh)
+    return moved / costs.hardware.host_memory_bandwidth / options.accumulate
 
 
 def stepping(parameter: Node, layout: Layout, costs: Costs, options: Options, offload: Offload) -> float:

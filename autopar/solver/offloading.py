@@ -16,7 +16,7 @@ from autopar.analysis.offloading import fetched_share
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Node, Role, Value
 from autopar.schedule.pipeline.actions import in_flight
-from autopar.schedule.timing import stepping
+from autopar.schedule.timing import narrowing, stepping
 from autopar.solver.ilp import IntegerProgram, Route
 from autopar.solver.linear import ONE, ZERO, Linear, total
 
@@ -129,6 +129,8 @@ class Offloading:
             )
             self._stepping.append(state[index] * (with_state - before))
             if node in self._parameters:
+                seconds = narrowing(node, strategy.results[0], graph, problem.costs, problem.options)
+                with_itself += seconds * count * graph.share_of(node)
                 self._stepping.append(self._parameters[node][index] * (with_itself - with_state))
 
         one_way = self.parameter(node) * (count / problem.hardware.host_bandwidth)
