@@ -7,7 +7,7 @@ import torch
 from autopar.analysis.weights import is_cast
 from autopar.ir.decisions import Offload, Pipeline
 from autopar.ir.graph import Graph, Role, Value, once_per_graph
-from autopar.ir.hardware import ELSEWHERE, Hardware
+from autopar.ir.hardware import Hardware
 
 PIECE = 2**20
 """Elements. Offloaded state is stepped, and otherwise changed, this many at a time."""
@@ -27,8 +27,8 @@ def narrow_reads(graph: Graph) -> dict[Value, torch.dtype]:
 
 
 def fetched_share(value: Value, graph: Graph, hardware: Hardware) -> float:
-    """The share of an offloaded tensor's bytes that a fetch moves. Only the host's memory has 16-bit copies."""
-    return 0.5 if value in narrow_reads(graph) and hardware.host_memory != ELSEWHERE else 1.0
+    """The share of an offloaded tensor's bytes that a fetch moves."""
+    return 0.5 if value in narrow_reads(graph) and hardware.sends_16_bits else 1.0
 
 
 def offload_of(kind: str, graph: Graph) -> Offload:

@@ -109,6 +109,7 @@ class Compiler:
                 schedules = _lowered(plan, traced, lengths)
                 if plan.offload:
                     self.tier.reserve(plan.offload.host_memory)
+                    self.tier.sends_16_bits = plan.hardware.sends_16_bits
             for schedule in schedules:
                 verify(schedule)
             program = build_program(

@@ -126,6 +126,11 @@ class Hardware:
             raise ValueError(f"the field {name[:40]!r} is {'unknown' if name in data else 'missing'}")
         return Hardware(**data | {"links": records.decode(tuple[Link, ...], data.get("links", []), "links")})
 
+    @property
+    def sends_16_bits(self) -> bool:
+        """Whether a 16-bit copy of a weight saves its two fetches more time than the host takes to make it."""
+        return self.host_memory != ELSEWHERE and 1 / self.host_bandwidth > 1.5 / self.host_memory_bandwidth
+
     def measured(self, kind: str, mesh: Mesh, axis: int) -> Link | None:
         wanted = kind, mesh[axis], stride_of(mesh, axis)
         return next((link for link in self.links if (link.kind, link.size, link.stride) == wanted), None)

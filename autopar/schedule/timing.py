@@ -17,7 +17,6 @@ from autopar.analysis.rules.experts import share_for_backward
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Graph, Node, Role, TensorType
-from autopar.ir.hardware import ELSEWHERE
 from autopar.ir.layout import Layout, Partial, Shard
 from autopar.ir.options import Options
 from autopar.schedule.instructions import (
@@ -227,7 +226,7 @@ class _Clock:
         hardware, queue = self._costs.hardware, self._left[-2 if transfer.fetches else -1]
         if transfer.is_start:
             sizes = (local_bytes(x.value.type, x.layout, self._costs.mesh) for x in segment.outputs)
-            narrow = () if hardware.host_memory == ELSEWHERE else transfer.narrow
+            narrow = transfer.narrow if hardware.sends_16_bits else ()
             size = sum(size / 2 if dtype else size for size, dtype in zip_longest(sizes, narrow))
             seconds = size / hardware.host_bandwidth + len(segment.outputs) * hardware.kernel_latency
             queue[segment.outputs], exposed = seconds * hardware.overlap, seconds * (1 - hardware.overlap)

@@ -114,7 +114,7 @@ def test_a_rank_counts_on_its_share_of_the_machine(monkeypatch):
 
 def test_weights_that_are_only_cast_travel_in_16_bits_and_follow_every_write():
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)), torch.randn(4, 8)
-    how = {"precision": "bf16", "hardware": "h100", "backend": "eager"}
+    how = {"precision": "bf16", "hardware": "rtx4090", "backend": "eager"}
     resident = autopar.compile(copy.deepcopy(model), offload="none", **how)
     moved, start = set(), HostMemory._start
 

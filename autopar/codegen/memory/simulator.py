@@ -32,9 +32,10 @@ class Simulator:
     Gradients are taken to be freed before the step, as `zero_grad` does, and outputs to live to its end.
     """
 
-    def __init__(self, mesh: Mesh, options: Options, device: str, resident: int) -> None:
+    def __init__(self, mesh: Mesh, options: Options, device: str, resident: int, sends_16_bits: bool = False) -> None:
         """`resident` is the bytes of optimizer state that no gradient of this graph accounts for."""
         self._mesh, self._options, self._device, self._resident = mesh, options, device, resident
+        self._sends_16_bits = sends_16_bits
         self._emitter = Emitter(Place.first(mesh, device), options.backend)
         self._profile = functools.cache(functools.partial(profile, device=device))
 
@@ -110,7 +111,7 @@ class Simulator:
         handles = set(schedule.handles.values())
         state, activations = handles & ends.keys(), handles.difference(schedule.ends.values())
         host = self._total(schedule, state) + self._optimizer_state(schedule, offloaded)
-        if self._device == "cuda" and not self._options.offload_to:
+        if self._sends_16_bits:
             host += self._total(schedule, (x for x in state if x.value in narrow_reads(schedule.graph))) // 2
         if self._options.accumulate > 1:
             host += self._total(schedule, (x for x in state if ends[x].role is Role.GRADIENT))

@@ -98,7 +98,7 @@ class HostMemory(Tier):
 
     def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
         assert isinstance(slab, _Pinned)
-        if narrow:  # the wide tensor is made only on arrival, beside a copy that the program's cast makes anyway
+        if narrow and self.sends_16_bits:  # it is widened on arrival, beside a copy that the cast makes anyway
             arriving = self.fetch(slab.narrowed(narrow))
             return lambda: slab.shaped(spanned(arriving()).to(slab.dtype))
         target = torch.empty(slab.count, dtype=slab.dtype, device=self.device)

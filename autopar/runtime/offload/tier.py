@@ -46,7 +46,7 @@ class Tier(ABC):
     """A place where offloaded tensors wait."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.sends_16_bits = device, False
         self._reserved: dict[str, int] = {}
 
     def reserve(self, size: int, purpose: str = "the model") -> None:
