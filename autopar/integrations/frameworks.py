@@ -39,7 +39,8 @@ def compiled_for_framework(
     options = {"outputs": "all" if reads_outputs else "auto", **launched.take_options(), **options}
     has_axes = isinstance(mesh := options.get("mesh"), tuple | list) and len(mesh) > 1
     if has_axes or refused_in(options):
-        return api.compile(model, **options | {"batch": options.get("batch") or "local"})
+        options["batch"] = options.get("batch") or "local"
+        return api.compile(model, **options)
     return _as_its_module(DistributedDataParallel(model, **{**(ddp_arguments or {}), **options}), evaluates_unwrapped)
 
 

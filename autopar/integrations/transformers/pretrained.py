@@ -41,7 +41,7 @@ def reading_nothing() -> Iterator[list[nn.Module]]:
     original, models = vars(PreTrainedModel)["from_pretrained"].__func__, []
 
     @functools.wraps(original)
-    def instead(kind: type, *args: Any, device_map: Any = None, **arguments: Any) -> Any:
+    def instead(kind: type, /, *args: Any, device_map: Any = None, **arguments: Any) -> Any:
         device = _device_in(device_map)
         loader = _Loader(PreTrainedModel._load_pretrained_model, arguments.get("key_mapping"))
         with mock.patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(loader)):
@@ -58,7 +58,7 @@ def reading_nothing() -> Iterator[list[nn.Module]]:
 class _Loader:
     """Stands in for the step at which transformers fills a model from its files. A second call is for an adapter."""
 
-    def __init__(self, original: Callable[..., Any], key_mapping: Mapping[str, str] | None) -> None:
+    def __init__(self, original: Callable[..., Any], key_mapping: dict[str, str] | None) -> None:
         self._original, self._key_mapping = original, key_mapping
         self.unread: Any = None
         """The model, if its weights were left in their files."""

@@ -301,7 +301,7 @@ def _can_move(share: Share) -> bool:
 def _traits(items: Iterable[Any]) -> Hashable:
     """Of an operator's arguments, all that its results' shapes and dtypes depend on."""
 
-    def trait(x: Any) -> Hashable:
+    def trait(x: Any) -> object:
         if isinstance(x, Tensor):
             return x.shape, x.dtype
         if isinstance(x, list | tuple):
