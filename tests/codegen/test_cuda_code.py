@@ -81,9 +81,11 @@ def test_the_plain_attention_kernel_matches_the_cpus():
 
 
 def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole_logits():
+    """Large enough that the loss's loop pays: on a tiny model it costs more than a few percent, and is left out."""
     with torch.device("meta"):
-        model = llama(vocab_size=1000, hidden_size=64, intermediate_size=96)
-        batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(2, 300, dtype=torch.int64))
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
+        model = llama(vocab_size=50000, **sizes)
+        batch = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.empty(8, 3000, dtype=torch.int64))
     options = Options(precision="bf16")
     traced, _ = trace(model, model.forward, Arguments.of((), (), batch), current_mode(options, "cuda", grad=True))
     plan = search(traced, Constraints((1,), PRESETS["h100"], options))
@@ -93,7 +95,7 @@ def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole
     nodes = [node for code in codes for module in code.module.modules() for node in module.graph.nodes]
     assert {node.target for node in nodes} >= {*kernels.REFERENCES, torch.ops.autopar.attention.default}
     shapes = {tuple(tensor.shape) for node in nodes for tensor in tensors(node)}
-    assert not [shape for shape in shapes if shape.count(300) > 1 or math.prod(shape) >= 2 * 300 * 1000]
+    assert not [shape for shape in shapes if shape.count(3000) > 1 or math.prod(shape) >= 8 * 3000 * 50000]
     norms = [node for node in nodes if node.target is kernels.norm]
     assert any(node.args[1] is not None for node in norms)  # with the residual add
     assert {node.args[-1] for node in norms} == {torch.bfloat16}  # and with the cast for the matmuls
