@@ -48,7 +48,7 @@ def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
 def _methods(runner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
     methods: dict[str, Any] = {}
     if callable(generate := getattr(runner.model, "generate", None)):
-        planned = functools.wraps(generate)(functools.partial(_generate, runner, _generation(runner), generate))
+        planned = functools.wraps(generate)(functools.partial(_generation(runner), generate))
         methods["generate"] = _Generate(planned, forward)
     if callable(getattr(runner.model, "save_pretrained", None)):
         methods["save_pretrained"] = _save_pretrained
@@ -87,18 +87,15 @@ def _generating_model(model: nn.Module) -> Any:
 
 def _generation(runner: Runner) -> Callable[..., Any]:
     if (model := _generating_model(runner.model)) is None:
-        return runner.gathered
+        return functools.partial(_generate_plainly, runner)
     from autopar.integrations.transformers.decoding.generation import Generation  # it imports transformers
 
     return Generation(runner, model)
 
 
-def _generate(
-    runner: Runner, together: Callable[..., Any], generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    if runner.is_alone("generating"):
-        return runner.by_itself(generate, *args, **kwargs | ({"synced_gpus": False} if "synced_gpus" in kwargs else {}))
-    return together(generate, *args, **kwargs)
+def _generate_plainly(runner: Runner, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A `generate` of the model's own, which is not transformers'."""
+    return (runner.by_itself if runner.is_alone("generating") else runner.gathered)(generate, *args, **kwargs)
 
 
 def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:

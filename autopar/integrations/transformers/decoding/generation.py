@@ -71,6 +71,8 @@ class Generation:
 
     def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("synced_gpus", None)
+        if self._trainer.is_alone("generating"):
+            return self._trainer.by_itself(generate, *args, **kwargs)
         return self._trainer.gathered(functools.partial(self._generate, generate), *args, **kwargs)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
