@@ -576,6 +576,7 @@ def _on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[
     is_shared = (written and may_differ) or not all(x.form.is_whole for x in shares) or View in map(type, written)
     is_together = are_parts_own = False
     if ledger and is_shared:
+        _refuse_ddp()
         what, errand = f"running {op} on {shares[0].form.describe()}", Errand.WRITE if written else Errand.READ
         parts = hash(tuple(number for x in written for number in (x.storage_offset(), *x.shape, *x.stride())))
         found, columns = ledger.read(shares, what, errand, key_for(shares, read), parts)
