@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime import malloc
+from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.tensors import Sharded
 from autopar.runtime.tenancy.gauge import status
 
@@ -17,6 +18,8 @@ from autopar.runtime.tenancy.gauge import status
 def peak_bytes(step: Callable[[], object], state: Callable[[], Iterable[Tensor]], device: str = "cpu") -> int:
     """On a GPU, the allocator's peak. On a CPU, the bytes of `state` plus the rise of the resident high-water mark."""
     step()
+    for ledger in filter(None, {Ledger.of(x.share.form.world) for x in state() if isinstance(x, Sharded)}):
+        ledger.parts.unpin()  # or the last step's gradients would be freed in this one, and hide some of its rise
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -101,8 +101,13 @@ def test_ranks_go_on_with_rows_of_their_own_after_a_parameter_has_changed_its_sh
     two.run(a_new_parameter_and_new_rows)
 
 
+def is_an_int(size):
+    """`isinstance` would not tell, as a symbol passes for an int there."""
+    return type(size).__name__ == "int"
+
+
 def insists_on_an_int(m, x):
-    if x.sum() > -1e9 and not isinstance(x.size(1), int):
+    if x.sum() > -1e9 and not is_an_int(x.size(1)):
         raise TypeError("the length must be an int")
     return m.f(x).sum()
 
@@ -110,7 +115,7 @@ def insists_on_an_int(m, x):
 @pytest.mark.parametrize(
     ("forward", "options", "second", "reason"),
     [
-        (lambda m, x: m.f(x).sum() * isinstance(x.size(1), int), {}, (4, 9), "other work when its lengths are symbols"),
+        (lambda m, x: m.f(x).sum() * is_an_int(x.size(1)), {}, (4, 9), "other work when its lengths are symbols"),
         (insists_on_an_int, {}, (4, 9), "the length must be an int"),
         (lambda m, x: m.f(x).sum(), {}, (4, 1), "too small to be symbols"),
         (lambda m, x: m.f(x).sum(), {"microbatches": 2}, (6, 5), "need a fixed number of rows"),

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,24 @@ from torch import nn
 
 import autopar
 from autopar.cli.measure import peak_bytes
+from tests.ranks import Ranks
 
 MIB = 2**20
 SLOW_LINKS = autopar.Hardware(flops=1e12, memory=2**36, memory_bandwidth=1e12, link_bandwidth=1e6, link_latency=1e-3)
 HOW = {"backend": "eager", "hardware": SLOW_LINKS, "optimizer": "sgd", "stages": 1, "microbatches": 1}
+
+
+@pytest.fixture(scope="module")
+def two():
+    """Processes of their own: a model that another test has left alive would share the cap."""
+    yield (ranks := Ranks(2))
+    ranks.close()
+
+
+@pytest.fixture(scope="module")
+def one():
+    yield (ranks := Ranks(1))
+    ranks.close()
 
 
 def tower(depth=8):
@@ -64,11 +79,11 @@ def test_nothing_gives_way_if_all_fits(two):
     assert two.run(distilled, "teacher first", memory=40 * MIB) == [(8, 8)] * 2
 
 
-def test_on_one_device_the_frozen_model_is_offloaded_first(tmp_path):
-    assert distilled("student first", memory=20 * MIB, offload_to=tmp_path) == (8, 0)
+def test_on_one_device_the_frozen_model_is_offloaded_first(one, tmp_path):
+    assert one.run(distilled, "student first", memory=20 * MIB, offload_to=tmp_path) == [(8, 0)]
 
 
-def test_models_that_cannot_share_the_cap_are_refused_until_one_is_dropped():
+def too_many():
     student, teacher = (autopar.compile(tower(2).requires_grad_(x), memory=5 * MIB, **HOW) for x in (True, False))
     with pytest.raises(autopar.InfeasibleError, match="beside 2.00 MiB for Sequential") as caught:
         student(torch.randn(4, 512))
@@ -77,13 +92,21 @@ def test_models_that_cannot_share_the_cap_are_refused_until_one_is_dropped():
     student(torch.randn(4, 512))
 
 
-def test_caps_that_were_divided_by_hand_are_kept_with_a_warning(caplog):
+def test_models_that_cannot_share_the_cap_are_refused_until_one_is_dropped(one):
+    one.run(too_many)
+
+
+def divided_by_hand():
     student = autopar.compile(tower(2), memory=5 * MIB, **HOW)
     teacher = autopar.compile(tower(2).requires_grad_(False), memory=3 * MIB, **HOW)
-    with caplog.at_level(logging.WARNING, "autopar"):
+    with mock.patch.object(logging.getLogger("autopar"), "warning") as warning:
         (student(x := torch.randn(4, 512)) - teacher(x)).sum().backward()
-    assert "the cap will be passed" in caplog.text
+    assert "the cap will be passed" in str(warning.call_args_list)
     assert student.plan.peak_memory <= 5 * MIB and teacher.plan.peak_memory <= 3 * MIB
+
+
+def test_caps_that_were_divided_by_hand_are_kept_with_a_warning(one):
+    one.run(divided_by_hand)
 
 
 def peak_with_a_wasteful_loss():
@@ -101,8 +124,8 @@ def peak_with_a_wasteful_loss():
     return peak_bytes(step, model.parameters) / cap, first.options.outside.between, model.plan.options.outside.between
 
 
-def test_a_loss_outside_the_model_counts_once_it_has_been_seen():
-    peak, before, after = peak_with_a_wasteful_loss()
+def test_a_loss_outside_the_model_counts_once_it_has_been_seen(one):
+    ((peak, before, after),) = one.run(peak_with_a_wasteful_loss)
     assert peak <= 1 and before == 0 and 24 * MIB <= after <= 42 * MIB
 
 

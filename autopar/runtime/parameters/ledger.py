@@ -340,7 +340,9 @@ class Ledger:
                 for share in (x for x in shares if not (x.is_parameter and x.identity.birth in shared)):
                     self._take_over(share)
                 for share in (x for x in parameters if x.identity.birth in shared):
-                    self._shard_again(share)
+                    share.is_disputed = True  # if parts are lost, it stays so, and only its own model raises
+                    with contextlib.suppress(UsageError):
+                        self._shard_again(share)
             if odd:
                 self._group.all_gather(None)  # until now, another rank may have been reading
             return True

@@ -179,7 +179,8 @@ class Tenant:
             if self._level:  # it was taken for frozen
                 self._level = Squeeze.FREE
                 raise Outgrown
-        own, others = self._agreed_claims(hardware)
+        neighbours = self._others_that_matter(self._options.cap(hardware))  # none may be collected meanwhile
+        own, others = self._agreed_claims(neighbours)
         own = replace(own, is_frozen=not self._has_trained)
         self._cap = self._options.memory or min([self._options.cap(hardware), *(x.cap for x in others if x.cap)])
         self._has_failed = not (self._has_run or self._needs.peak)  # until it has a plan
@@ -192,7 +193,7 @@ class Tenant:
         outputs, self._has_failed = _output_bytes(plan, traced), False
         self._needs |= Needs.of(plan, outputs, self._trained_share() if self._has_trained else 0)
         if others and not self._is_resigned:
-            self._settle([replace(own, needs=self._needs, is_cornered=self._is_cornered), *others], deepest)
+            self._settle([replace(own, needs=self._needs, is_cornered=self._is_cornered), *others], neighbours, deepest)
         return plan
 
     def _fitted(self, own: Claim, others: Sequence[Claim], traced: Traced, solve: Solve) -> tuple[Plan, Squeeze]:
@@ -249,9 +250,9 @@ class Tenant:
             log.warning("autopar: the cap will be passed. %s", message)
         self._is_resigned = True
 
-    def _settle(self, claims: list[Claim], deepest: Squeeze) -> None:
+    def _settle(self, claims: list[Claim], neighbours: Sequence["Tenant"], deepest: Squeeze) -> None:
         """After a new plan, whose claim is the first: have the others give way until all fit."""
-        tenants = {x.key: x for x in self._neighbours} | {self.key: self}
+        tenants = {x.key: x for x in neighbours} | {self.key: self}
 
         def crowded() -> Iterator[Claim]:
             for claim in claims:
@@ -316,9 +317,9 @@ class Tenant:
                 break
         return self._neighbours if matter() else []
 
-    def _agreed_claims(self, hardware: Hardware) -> tuple[Claim, list[Claim]]:
+    def _agreed_claims(self, others: Sequence["Tenant"]) -> tuple[Claim, list[Claim]]:
         """Its own, and those of the models that are alive on all ranks."""
-        world, others = self._owner.compiler.world, self._others_that_matter(self._options.cap(hardware))
+        world = self._owner.compiler.world
         views = world.gather((sorted((x.key for x in others), key=repr), self._loss, self._lingering))
         self._loss, self._lingering = max(view[1] for view in views), max(view[2] for view in views)
         shared = [x for x in others if all(x.key in keys for keys, _, _ in views)]
