@@ -88,7 +88,8 @@ class Joining(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """The last ranks may have assigned to parameters and learning rates since their last order."""
         self._end()
-        assert (ledger := Ledger.of(self._world)) is not None
+        ledger = Ledger.of(self._world)
+        assert ledger is not None
         with ledger.unsettled():
             (are_last,) = self._world.sync("leaving Join", is_last_joiner)
             order: Any = self._world.together(lambda: self._write("end") if is_last_joiner else None)
@@ -224,7 +225,8 @@ class Joining(JoinHook):
             name, template, names = order.details
             return functools.partial(self._operate, name, template, list(map(find, names)), order.next_result)
         if order.kind == "follow":
-            assert (follow := self.runners[order.details[0]].follow) is not None
+            follow = self.runners[order.details[0]].follow
+            assert follow is not None
             return functools.partial(follow, *order.details[1:])
         if order.kind == "function":
             return order.details[0]  # type: ignore[no-any-return]

@@ -129,7 +129,8 @@ class Replica(Runner):
     def __init__(self, owner: Runner) -> None:
         """All ranks make it together. It lays the parameters out."""
         world, options, store = owner.world, owner.options, owner.store
-        assert (tenant := owner.tenant) is not None
+        tenant = owner.tenant
+        assert tenant is not None
         hardware = as_configured(owner.settings.hardware or quick_profile(world))
         if world.device.type == "cuda" and not options.memory:
             counted = gpus.bytes_with_gradients(store.parameters) + tenant.allocated_by_others()
@@ -142,7 +143,8 @@ class Replica(Runner):
         store.offloads |= self._residence.offload != "none"
         self._place()
 
-        assert (ledger := store.ledger) is not None
+        ledger = store.ledger
+        assert ledger is not None
         held = sum(self._residence.memory.values())
         tenant.occupy(Needs(state=held, peak=held))
         ledger.room = (self._cap - held) // 2

@@ -54,7 +54,8 @@ class DeferredGathers:
 
     @staticmethod
     def of(world: World) -> "DeferredGathers":
-        assert world.control_group is not None and (ledger := Ledger.of(world)) is not None
+        ledger = Ledger.of(world)
+        assert world.control_group is not None and ledger is not None
         if not isinstance(found := world.control_group.services.get("outputs"), DeferredGathers):
             found = world.control_group.services["outputs"] = DeferredGathers(ledger)
         return found

@@ -48,7 +48,8 @@ class Averager:
         self._forms = [x.share.form for x in self._parameters]
         self._places = [(x.share.tier, x.share.is_offloaded) for x in self._parameters]
         self._world, self._runner, self._bucket = self._forms[0].world, runner, bucket
-        assert (ledger := Ledger.of(self._world)) and (group := self._world.control_group)
+        ledger, group = Ledger.of(self._world), self._world.control_group
+        assert ledger is not None and group is not None
         self._ledger, self._group, self._name = ledger, group, f"gradients {group.count}"
         self._is_sharded = not all(form.is_whole for form in self._forms)
         self.is_syncing = False
