@@ -76,6 +76,18 @@ def accumulation(wrap, passes=lambda: 2):
     return nn.utils.clip_grad_norm_(model.parameters(), 0.1), gradients(model)
 
 
+def a_last_pass_in_the_steps_closure(wrap):
+    """As Lightning accumulates."""
+    model = wrap(Net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for step in range(2):
+        with model.no_sync():
+            model(own_rows(step)).square().mean().backward()
+        optimizer.step(lambda: model(own_rows(7)).square().mean().backward())
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def unequal_accumulation(wrap):
     return accumulation(wrap, passes=dist.get_rank)
 
@@ -193,6 +205,7 @@ SCRIPTS = [
     collectives_in_both_passes,
     accumulation,
     unequal_accumulation,
+    a_last_pass_in_the_steps_closure,
     hooks_and_a_penalty,
     one_gradient_for_an_input_and_two_weights,
     a_gradient_penalty,

@@ -75,6 +75,17 @@ def test_a_teacher_that_is_only_called_without_gradients_counts_as_frozen(two):
     assert two.run(distilled, "teacher first", is_frozen=False, memory=22 * MIB) == [(8, 4)] * 2
 
 
+def after_a_copy_on_one_rank():
+    earlier = autopar.compile(nn.Linear(2, 2), **HOW)
+    if torch.distributed.get_rank() == 0:
+        copy.deepcopy(earlier)
+    return distilled("student first", memory=22 * MIB)
+
+
+def test_a_copy_that_one_rank_has_made_does_not_confuse_later_models(two):
+    assert two.run(after_a_copy_on_one_rank) == [(8, 4)] * 2
+
+
 def test_nothing_gives_way_if_all_fits(two):
     assert two.run(distilled, "teacher first", memory=40 * MIB) == [(8, 8)] * 2
 

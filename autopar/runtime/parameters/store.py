@@ -28,7 +28,7 @@ from autopar.runtime.parameters.aliases import aliases_in, follow, followers_of
 from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.owners.moves import OwnerForm
-from autopar.runtime.parameters.owners.steps import Arguments, Steps
+from autopar.runtime.parameters.owners.steps import Arguments, Steps, closure_in, with_closure
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
@@ -396,16 +396,31 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _outside_the_step(closure: Callable[[], Any], optimizer: Optimizer, stores: Sequence[ParameterStore]) -> Any:
+    """Run a step's closure. It makes the gradients, so the step begins when it returns, each time that it does."""
+    for store in stores:
+        store.after_step(optimizer)
+    loss = closure()
+    for store in stores:
+        store.before_step(optimizer)
+    return loss
+
+
 @functools.cache
 def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
     """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps."""
     stores, steps = weakref.WeakKeyDictionary[ParameterStore, None](), Steps()
 
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
-        own = [store for store in list(stores) if store.attach(optimizer)]
-        for store in own:
-            store.before_step(optimizer)
-        return steps.begin(optimizer, own[0].world, (args, kwargs)) if own else (args, kwargs)
+        arguments = args, kwargs
+        if not (own := [store for store in list(stores) if store.attach(optimizer)]):
+            return arguments
+        if closure := closure_in(arguments):
+            arguments = with_closure(arguments, functools.partial(_outside_the_step, closure, optimizer, own))
+        else:
+            for store in own:
+                store.before_step(optimizer)
+        return steps.begin(optimizer, own[0].world, arguments)
 
     def after(optimizer: Optimizer, *_: Any) -> None:
         steps.finish(optimizer)

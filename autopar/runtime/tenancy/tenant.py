@@ -88,7 +88,9 @@ class Tenant:
 
     def __init__(self, owner: Owner) -> None:
         self._owner, group = owner, owner.compiler.world.control_group
-        self.key: Hashable = group and tuple(group.ranks), next(_serials(group))
+        syncs = group.count if group else 0
+        self.key: Hashable = group and tuple(group.ranks), syncs, next(_serials(group, syncs))
+        """It counts from the latest sync, so a copy that one rank has made alone does not shift later models' keys."""
         self._level, self._needs = Squeeze.FREE, Needs()
         self._inside: set[Hashable] = set()
         self._loss = self._lingering = self._measured_outputs = 0
@@ -252,7 +254,7 @@ class Tenant:
 
     def _settle(self, claims: list[Claim], neighbours: Sequence["Tenant"], deepest: Squeeze) -> None:
         """After a new plan, whose claim is the first: have the others give way until all fit."""
-        tenants = {x.key: x for x in neighbours} | {self.key: self}
+        tenants = {x.key: x for x in neighbours} | {claims[0].key: self}
 
         def crowded() -> Iterator[Claim]:
             for claim in claims:
@@ -401,8 +403,7 @@ def _rounded_up(size: int) -> int:
 
 
 @functools.cache
-def _serials(_control_group: object) -> Iterator[int]:
-    """The ranks of a group compile its models together, and so count them alike."""
+def _serials(_control_group: object, _syncs: int) -> Iterator[int]:
     return itertools.count()
 
 

@@ -33,7 +33,7 @@ class Steps:
             return arguments
         visits = self._visits.setdefault(optimizer, Visits())
         visits.begin(optimizer, world)
-        if (closure := _closure_in(arguments)) is None:
+        if (closure := closure_in(arguments)) is None:
             return arguments
 
         def at_home() -> Any:
@@ -42,7 +42,7 @@ class Steps:
             visits.begin(optimizer, world)
             return loss
 
-        return _with_closure(arguments, at_home)
+        return with_closure(arguments, at_home)
 
     def finish(self, optimizer: Optimizer) -> None:
         if visits := self._visits.get(optimizer):
@@ -53,7 +53,7 @@ class Steps:
         groups = optimizer.param_groups
         if not any(isinstance(x, Sharded) for group in groups for x in group["params"]):
             return arguments
-        steps, closure = self._plain.setdefault(optimizer, PlainSteps()), _closure_in(arguments)
+        steps, closure = self._plain.setdefault(optimizer, PlainSteps()), closure_in(arguments)
 
         def with_the_shards() -> Any:
             loss = closure() if closure else None
@@ -65,12 +65,12 @@ class Steps:
         return (stand_in_for(optimizer, rest, optimizer.state),), {"closure": with_the_shards}
 
 
-def _closure_in(arguments: Arguments) -> Callable[[], Any] | None:
+def closure_in(arguments: Arguments) -> Callable[[], Any] | None:
     args, kwargs = arguments
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     return closure if callable(closure) else None
 
 
-def _with_closure(arguments: Arguments, closure: Callable[[], Any]) -> Arguments:
+def with_closure(arguments: Arguments, closure: Callable[[], Any]) -> Arguments:
     args, kwargs = arguments
     return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
