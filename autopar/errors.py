@@ -21,6 +21,10 @@ class RaisesLate(Uncompilable):
     """The model raises on this call's values, after it has changed something. The cause is the model's own error."""
 
 
+class NotAGraph(Uncompilable):
+    """So much of the model goes by values that tracing it would cost far more than it gains. It is not tried again."""
+
+
 class PlanError(AutoparError):
     """A plan is damaged, from a newer format, or for another model or mesh."""
 

@@ -65,7 +65,8 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "qwen3_vl": SECTIONS | {"vision_config": {"deepstack_visual_indexes": [0]}},
 }
 ROWS = 4
-SPLITS_ALL = autopar.Hardware(flops=1e6, memory=2**36, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0.0)
+SPLITS_ALL = autopar.Hardware(flops=1e6, memory=2**36, memory_bandwidth=5e4, link_bandwidth=1e15, link_latency=0.0)
+"""Links are free, and a byte takes as long as 20 FLOPs, as on an H100 in float32."""
 GUIDE = Path(__file__).parents[1] / "docs/guide.md"
 
 
@@ -113,12 +114,26 @@ def example(name: str) -> Example:
     return from_diffusers(rest) if library == "diffusers" else from_transformers(rest)
 
 
-def table(holds: dict[str, bool]) -> str:
-    lines = ["| Kind | Architectures |", "|---|---|"]
+def plain_share(plan: autopar.Plan | None) -> str:
+    """The predicted share of the step that runs in plain PyTorch. Empty if nothing does."""
+    if plan is None:
+        return "100%"
+    share = sum(entry.seconds for entry in plan.plain) / plan.step_time
+    if share >= 0.01:
+        return f"{share:.0%}"
+    return "<1%" if plan.plain else ""
+
+
+def table(shares: dict[str, str], failed: list[str]) -> str:
+    lines = ["| Kind | All in the graph | With a share in plain PyTorch |", "|---|---|---|"]
     for kind, names in KINDS.items():
-        lines.append(f"| {kind} | {', '.join(f'`{name}`' for name in names.split() if holds[name])} |")
-    failed = ", ".join(f"`{name}`" for name, is_right in holds.items() if not is_right)
-    return "\n".join(lines + [f"| Tried, and do not match | {failed} |"] * bool(failed)) + "\n"
+        right = [name for name in names.split() if name in shares]
+        whole = ", ".join(f"`{name}`" for name in right if not shares[name])
+        partly = ", ".join(f"`{name}` {shares[name]}" for name in right if shares[name])
+        lines.append(f"| {kind} | {whole} | {partly} |")
+    if failed:
+        lines.append(f"| Tried, and do not match | {', '.join(f'`{name}`' for name in failed)} | |")
+    return "\n".join(lines) + "\n"
 
 
 def main() -> None:
@@ -126,20 +141,23 @@ def main() -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("names", nargs="*", default=[], help="model types of transformers, or timm:NAME")
     which.add_argument("--write", action="store_true", help="try all, and replace the guide's table")
-    args, world, holds = parser.parse_args(), join(None, "cpu"), dict[str, bool]()
+    args, world, shares, failed = parser.parse_args(), join(None, "cpu"), dict[str, str](), list[str]()
     transformers.logging.set_verbosity_error()
     for name in args.names or " ".join(KINDS.values()).split():
         torch.manual_seed(0)
         try:
             options = {"backend": "eager", "optimizer": "sgd", "hardware": SPLITS_ALL}
-            verdict, holds[name] = compare(example(name), world, world.mesh, options), True
+            verdict, plan = compare(example(name), world, world.mesh, options)
+            shares[name] = plain_share(plan)
+            verdict += f"; in plain PyTorch: {shares[name] or 'nothing'}"
         except Exception as error:
-            verdict, holds[name] = f"{type(error).__name__}: {error}", False
+            verdict = f"{type(error).__name__}: {error}"
+            failed.append(name)
         if world.is_first:
             print(f"{name}: {verdict}", flush=True)
     if args.write and world.is_first:
-        GUIDE.write_text(re.sub(r"\| Kind \| Architectures \|\n(\|.*\n)+", table(holds), GUIDE.read_text()))
-    sys.exit(not all(holds.values()))
+        GUIDE.write_text(re.sub(r"\| Kind \| .*\n(\|.*\n)+", table(shares, failed), GUIDE.read_text()))
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

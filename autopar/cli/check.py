@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import socket
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.structure import split
 from autopar.ir.hardware import this_machine
 from autopar.ir.units import show_bytes
+from autopar.planner.plan import Plan
 from autopar.runtime.module import runner_of
 from autopar.runtime.parameters.loading import materialize
 
@@ -59,8 +60,8 @@ def installation(world: World) -> Iterator[str]:
     yield f"collectives: {', '.join(wanted)} work"
 
 
-def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) -> str:
-    """Compare one step with plain PyTorch's. Raises at the first tensor that differs, in a step's order."""
+def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) -> tuple[str, Plan | None]:
+    """Compare one step with plain PyTorch's, and return the verdict and the plan. Raises at the first difference."""
     torch.manual_seed(0)
     plain = example.model
     size = sum(x.nbytes for x in (*plain.parameters(), *split((example.args, example.kwargs))[1]))
@@ -92,7 +93,8 @@ def compare(example: Example, world: World, mesh: Any, options: dict[str, Any]) 
         return max(errors)
 
     mode = ", in eval mode as the model draws random numbers" if draws else ""
-    return f"one step matches plain PyTorch{mode}: {len(ours)} tensors, the worst off by {world.together(judge):.1e}"
+    verdict = f"one step matches plain PyTorch{mode}: {len(ours)} tensors, the worst off by {world.together(judge):.1e}"
+    return verdict, cast(Plan | None, compiled.plan)
 
 
 def _made_up(like: Tensor, device: torch.device) -> Tensor:

@@ -237,7 +237,7 @@ def _check(args: argparse.Namespace) -> None:
         torch.manual_seed(0)
         example = world.together(lambda: load_model(args.model, _wanted(args, False), world.mesh))
         options = {name: getattr(args, name) for name in ("strategy", "recompute", "backend")}
-        say(compare(example, world, args.mesh, options))
+        say(compare(example, world, args.mesh, options)[0])
 
 
 def _device_type(args: argparse.Namespace) -> str:

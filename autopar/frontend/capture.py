@@ -72,7 +72,7 @@ def capture(
         except AutoparError:
             raise
         except Escape as escape:
-            raise Uncompilable(f"{escape}{_where(escape)}") from None
+            raise escape.error(f"{escape}{_where(escape)}") from None
         except Exception as error:
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error

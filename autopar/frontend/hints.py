@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autopar.errors import NotAGraph, Uncompilable
 from autopar.frontend.callers import MODEL, Function
 
 MAX_ANSWERS = 6
@@ -30,6 +31,15 @@ class Retrace(BaseException):
 
 class Escape(BaseException):
     """The model does something that neither a graph nor a plain function can, so the whole call runs uncompiled."""
+
+    error: type[Uncompilable] = Uncompilable
+    """What it becomes outside the trace."""
+
+
+class GiveUp(Escape):
+    """The model could be traced, but that is not worth it."""
+
+    error = NotAGraph
 
 
 class Reason(StrEnum):
@@ -141,3 +151,5 @@ class CallHints:
     """Those that this very call has given already, to a program that then stopped."""
     arguments: Sequence[Tensor] | None = None
     """The call's tensors, if those that are traced only stand in for them."""
+    may_give_up: bool = False
+    """Whether the call could just as well run uncompiled."""

@@ -36,6 +36,8 @@ class GuardFailure(BaseException):
 class Attempts:
     """What the programs that were tried for one call have found."""
 
+    may_give_up: bool = False
+    """Whether the call may run uncompiled if compiling is not worth it."""
     answers: dict[Key, Answer] = field(default_factory=dict)
     stopped: list[Variant] = field(default_factory=list)
     failure: GuardFailure | None = None

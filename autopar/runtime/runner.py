@@ -38,6 +38,7 @@ from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.intermediates import Probe, linked
 from autopar.runtime.jit.cache import VariantCache
+from autopar.runtime.jit.refusals import Refusals
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch, local_batch
@@ -105,7 +106,7 @@ class Runner:
         self._agreement = Agreement(compiler.world)
         self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self._agreement)
         self._adopted: State | None = None
-        self._refusals = uncompiled.Refusals()
+        self._refusals = Refusals()
 
     @property
     def world(self) -> World:
@@ -326,13 +327,15 @@ class Runner:
 
     def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
-        attempts, seed = Attempts(), 0
+        attempts, seed = Attempts(may_give_up=self._is_trained or self.exchange is not None), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self._prepare(arguments, request, attempts, seed)
             host = Host(variant, self._state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
-                    return variant, self._run(variant, arguments, request.batch, seed, host), host
+                    outputs = self._run(variant, arguments, request.batch, seed, host)
+                self._refusals.see_served(request)
+                return variant, outputs, host
             except GuardFailure as failure:
                 attempts.stop(variant, failure)
             except Uncompilable:
@@ -369,8 +372,10 @@ class Runner:
         if not (variant and agreed):
             attempts.teach(hints := self._variants.hints.copy())
             values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
-            request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values))
-            with self._refusals.remembering(request.kind), progress_on_terminal(self.world.is_first):
+            has_room = uncompiled.has_room(self.model, self.compiler.planner.latest, self.world.size)
+            may_give_up = attempts.may_give_up and has_room and not self._obstacle()
+            request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values, may_give_up))
+            with self._refusals.compiling(request), progress_on_terminal(self.world.is_first):
                 variant = self._add(request, attempts.stopped, is_stale)
             with self.world.all_or_none():
                 self._check_inputs(variant.traced, arguments)

@@ -1,47 +1,24 @@
 """Calls that no graph can stand for. They run in plain PyTorch, which gathers each weight as it reads it."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
 from autopar.distributed.world import World
-from autopar.errors import RaisesLate, Uncompilable
+from autopar.errors import Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, without_tensors
 from autopar.frontend.tracer import Capture
 from autopar.ir.options import Options
+from autopar.ir.plan import PlanData
 from autopar.runtime.host import drawing_alike
 from autopar.runtime.parameters.tensors import Sharded
-
-
-class Refusals:
-    """The kinds of call that could not be traced. The cause may pass, so calls 2, 4, 8 and so on try again."""
-
-    def __init__(self) -> None:
-        self._calls: Counter[Hashable] = Counter()
-        self._causes: dict[Hashable, str] = {}
-
-    @contextlib.contextmanager
-    def remembering(self, kind: Hashable) -> Iterator[None]:
-        """Around an attempt to compile, on all ranks together."""
-        self._calls[kind] += 1
-        if self._calls[kind].bit_count() > 1:
-            raise Uncompilable(self._causes[kind])
-        calls = self._calls.pop(kind)
-        try:
-            yield
-        except RaisesLate:  # that says nothing of other values
-            raise
-        except Uncompilable as error:
-            self._calls[kind], self._causes[kind] = calls, str(error)
-            raise
 
 
 def check_call(arguments: Sequence[Tensor], are_sharded: bool) -> None:
@@ -90,6 +67,12 @@ def obstacle(options: Options, world: World) -> str | None:
     if world.has_own_rows and world.size > 1:
         return "each rank has only its own rows"
     return "that would not keep to `memory`" if options.memory is not None else None
+
+
+def has_room(model: nn.Module, plan: PlanData | None, ranks: int) -> bool:
+    """Whether a device could surely hold an uncompiled call: all ranks' work, whole weights and their gradients."""
+    weights = sum(x.numel() * x.itemsize for x in model.parameters())
+    return plan is None or ranks * plan.peak_memory + 2 * weights <= plan.predicted.memory_cap / 2
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.frontend.callers import Function, callers, may_catch, running
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
-from autopar.frontend.hints import Answer, CallHints, Key, Reason, Retrace, Site
+from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic, settled
 from autopar.ops import host
 
@@ -30,6 +30,8 @@ MAX_TURNS = 2
 """A function whose loop reads more numbers than this runs plain."""
 MAX_GUESSES, MAX_INDIRECT_GUESSES = 128, 1024
 """So does one whose loop guesses one branch more often: its own, or one in a function that it calls."""
+MAX_GUESSING_FUNCTIONS = 4
+"""If more functions than this take sizes from activations, the whole call runs uncompiled where it may."""
 
 
 class Unreadable(RuntimeError):
@@ -107,6 +109,7 @@ class Guards:
         self._passes: Counter[Site] = Counter()
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._guesses: Counter[tuple[FrameType, int, Site]] = Counter()
+        self._guessing: set[object] = set()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
@@ -182,6 +185,8 @@ class Guards:
             self._see_branch(x)
         else:
             self._see_number(frames, bound is not None)
+            if source is Source.GUESSES and not x.is_floating_point():
+                self._see_guessed_size(key[0])
         numbers = self._best_guess(key, x, value, source, bound)
         if self.guessed:
             self._see_guess(frames, key[0])
@@ -238,6 +243,12 @@ class Guards:
             is_light = not any(x.requires_grad or self.values.source(x) is Source.GUESSES for x in tensors)
             if is_light and self.hints.run_plain([function], Reason.BOOKKEEPING):
                 raise Retrace
+
+    def _see_guessed_size(self, site: Site) -> None:
+        """Each is a symbol or costs traces. A detector has dozens, with little work between them."""
+        self._guessing.add(site[0])
+        if len(self._guessing) > MAX_GUESSING_FUNCTIONS and self.call_hints.may_give_up:
+            raise GiveUp(f"more than {MAX_GUESSING_FUNCTIONS} of its functions take sizes from activations")
 
     def _see_check(self, *_: Any, **__: Any) -> Any:
         """A program would raise the operator's error where the model's `except` is not."""
