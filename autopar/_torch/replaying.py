@@ -97,6 +97,12 @@ def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
 
 
+def surrounding_code() -> list[Any]:
+    """The torch function modes and the hooks on saved tensors that are in force."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return [*torch.overrides._get_current_function_mode_stack(), *(hooks or ())]
+
+
 @contextlib.contextmanager
 def without_saved_tensors_hooks() -> Iterator[None]:
     engine: Any = torch._C._autograd

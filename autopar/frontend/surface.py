@@ -28,6 +28,7 @@ _HISTORY = frozenset(("grad_fn", "is_leaf", "output_nr", "retains_grad"))
 """Right for a parameter too."""
 _OF_RESULTS = frozenset(("grad", "_grad", "_base", "_version", "_is_view", "register_hook", *_HISTORY))
 """Right for a tensor that the call itself has made."""
+_WITHOUT_VALUES = frozenset((*_TYPE.split(), *LAYOUT, *_OF_RESULTS, "data", "detach")) - {"type"}
 _SETTABLE = frozenset(("data", "requires_grad"))
 _LASTING = frozenset(("backward", "retain_grad", "register_post_accumulate_grad_hook", "set_", "share_memory_"))
 
@@ -50,6 +51,11 @@ def check_result(func: Any, args: Any, result: Any) -> None:
     is_operator = isinstance(func, _torch.OpOverload | _torch.OpOverloadPacket) or any(True for _ in _tensors(result))
     if not is_operator and result != () and any(True for _ in _tensors(args)):
         raise Escape(f"it uses `{name}`, which only a real tensor can answer")
+
+
+def reads_no_values(name: str) -> bool:
+    """Whether the function or attribute of this name gives only a fact about a tensor, or an alias of it."""
+    return name in _WITHOUT_VALUES
 
 
 def name_of(func: Any) -> str:

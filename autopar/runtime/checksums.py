@@ -21,7 +21,7 @@ PIECE = 2**18
 def checksum_of(tensors: Iterable[Tensor]) -> int:
     """Of those that are dense and whole. It waits for any that lie on a GPU."""
     checksum = 0
-    with _torch.without_dispatch_modes():
+    with _torch.without_dispatch_modes(), _torch.without_function_modes():
         for x in tensors:
             if not (isinstance(x, Spread) or x.is_meta) and x.layout == torch.strided:
                 for piece in (_bytes(x) if x.is_cpu else digest(x).cpu()).split(PIECE):

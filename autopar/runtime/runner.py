@@ -34,6 +34,7 @@ from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
+from autopar.runtime.copies import refuse_stale, watch_copies
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.intermediates import Probe, linked
@@ -52,7 +53,7 @@ from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
-from autopar.runtime.views import Copies, alias, guard_alias
+from autopar.runtime.views import alias, guard_alias
 
 log = logging.getLogger("autopar")
 
@@ -91,7 +92,6 @@ class Runner:
         """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
         self._gathers_outputs, self._warned = False, set[str]()
         self._entries: dict[int, _Entry] = {}
-        self._copies = Copies()
         self._original: Planner | None = None
         """Until its first call, the planner of the model that this one is a copy of."""
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
@@ -400,7 +400,7 @@ class Runner:
         uncompiled.check_inputs(traced.capture, self._state, arguments.tensors)
         uncompiled.check_copies(self._state, arguments)
         if self.options.batch == "local":
-            self._copies.check(traced.ports([*self._state.tensors, *arguments.tensors]))
+            refuse_stale(traced.ports([*self._state.tensors, *arguments.tensors]))
 
     def _lay_out(self, program: Program) -> None:
         self.store.check_agreed()
@@ -462,12 +462,12 @@ class Runner:
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
         outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
-        views = []
+        views, own_ports = [], {port for port in range(traced.returned if local else 0) if outputs[port].ndim}
         for port, view in traced.capture.views.items():
             base = (tensors if view.is_of_input else outputs)[view.base]
             is_parameter = view.is_of_input and view.base < self._state.parameters
-            is_own = bool(local) and port < traced.returned
-            is_base_own = bool(local) and (view.base in with_rows if view.is_of_input else view.base < traced.returned)
+            is_own = port in own_ports
+            is_base_own = bool(local) and (view.base in with_rows if view.is_of_input else view.base in own_ports)
             is_alike = is_own == is_base_own and (view.keeps_rows or not is_own)
             if is_alike and (is_parameter or self._is_in_place(base)):
                 views.append((port, view, is_own))
@@ -481,7 +481,7 @@ class Runner:
             else:
                 outputs[port] = view.of(base, host.lengths, is_own)
         if local:
-            self._copies.add(outputs, traced.capture.views, traced.returned)
+            watch_copies(outputs, traced.capture.views, own_ports)
         return outputs
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:

@@ -1,17 +1,21 @@
 """Calls that no graph can stand for. They run in plain PyTorch, which gathers each weight as it reads it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
+from autopar._torch.replaying import surrounding_code
 from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
+from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, without_tensors
 from autopar.frontend.tracer import Capture
@@ -25,10 +29,20 @@ def check_call(arguments: Sequence[Tensor], are_sharded: bool) -> None:
     """Raises for what the caller does around a call, and a program would not see."""
     if _torch.is_transformed():
         raise Uncompilable("the call is under `torch.func` or forward-mode differentiation")
+    if any(map(_is_scripts, surrounding_code())):
+        raise Uncompilable("the call is under the script's own torch function mode or hooks on saved tensors")
     if are_sharded and _torch.is_in_functional_call():
         raise Uncompilable("`functional_call` stands in for its parameters")
     for x in filter(surface.has_own_operators, arguments):
         raise Uncompilable(f"it is passed a {type(x).__name__}, which has operators of its own")
+
+
+def _is_scripts(item: Any) -> bool:
+    """Of a function or a mode. Torch's and libraries' only move tensors or count them, which changes no result."""
+    function = item.func if isinstance(item, functools.partial) else item
+    return (
+        is_script(code.co_filename) if (code := getattr(function, "__code__", None)) else is_scripts_class(type(item))
+    )
 
 
 def check_parameters(state: State, are_sharded: bool) -> None:

@@ -72,3 +72,8 @@ def test_on_a_cpu_a_pointwise_convolution_is_a_matmul_and_a_lone_gelu_is_compile
         "aten.convolution_backward.default",
     ]
     assert {where for where, name in calls if "gelu" in name} == {"Fused"}
+
+
+def test_a_cast_that_the_model_widens_again_rounds():
+    model, x = Lambda(lambda _, x: (x - x.bfloat16().float()) * 256), torch.randn(4, 8)
+    torch.testing.assert_close(autopar.compile(model, inference=True)(x), model(x))

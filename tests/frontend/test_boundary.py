@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import io
+import itertools
 import logging
 import operator
 import os
@@ -695,3 +697,36 @@ def writes_to_its_own_rows():
 
 def test_a_stored_tensor_that_has_missed_a_write_to_the_returned_rows_is_refused(two):
     two.run(writes_to_its_own_rows)
+
+
+def reads_after_a_write():
+    options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "fsdp", "batch": "local"}
+    model = autopar.compile(Lambda(stores_what_it_returns, a=nn.Linear(8, 8)), **options)
+    x = rows(dist.get_rank(), 3)
+    writes = (torch.Tensor.zero_, lambda y: y[0].mul_(2), lambda y: y.data.add_(1), torch.nn.ReLU(inplace=True))
+    for write, mode in itertools.product(writes, (contextlib.nullcontext, torch.inference_mode)):
+        with mode():
+            out = model(x)
+            row, kept = model.state[0], copy.deepcopy(model.state)
+            assert type(kept) is type(out + 1) is torch.Tensor and repr(model.state) == repr(kept)
+            write(out)
+            assert model.state.detach().shape == (6, 8) and out.isfinite().all()
+            for read in (model.state.sum, model.first.tolist, row.clone, functools.partial(torch.cat, [model.state])):
+                with pytest.raises(autopar.UsageError, match="both returns and stores"):
+                    read()
+    out = model(x)
+    model.state.zero_()
+    with pytest.raises(autopar.UsageError, match="both returns and stores"):
+        out.sum()
+
+    def stores_its_loss(m, x):
+        m.last = (loss := m.a(x).sum()).detach()
+        return loss
+
+    model = autopar.compile(Lambda(stores_its_loss, a=nn.Linear(8, 8)), **options)
+    (loss := model(x).div_(4)).backward()
+    assert model.last == loss
+
+
+def test_reading_a_copy_that_has_missed_a_write_is_refused_and_a_scalar_is_no_copy(two):
+    two.run(reads_after_a_write)

@@ -11,6 +11,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_machinery, is_script, is_users
@@ -28,6 +29,8 @@ _KNOWN = frozenset(
     _struct _hashlib""".split()
 )
 _OF_ANY_FILE = frozenset(("flush", "close", "__enter__", "__exit__", "isatty"))
+_OVERRIDE_TESTS = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
+"""They are true of any tensor in a trace, which runs under a torch function mode."""
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 WATCHED = _RANDOM_STATE | {id(random.Random.seed.__code__), id(_GET_VARIABLE)}
 """The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
@@ -75,6 +78,8 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             if isinstance(owner, io.IOBase):
                 raise Escape(f"it uses a file, through `{function.__name__}`")
             raise Escape(f"it calls `{function.__qualname__}` on an object whose state only C code knows")
+        if function in _OVERRIDE_TESTS and is_script(frame.f_code.co_filename) and not _hands_over(frame):
+            raise Escape("it asks whether a tensor overrides torch's functions")
         if function is os.urandom and _is_for_script(frame):
             raise Escape("it draws from the system's entropy")
         is_reader = function in _READERS or function.__qualname__.endswith((".now", ".today"))
@@ -82,6 +87,11 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             on_read()
 
     return see
+
+
+def _hands_over(frame: FrameType) -> bool:
+    """Whether the code only passes its call to the override, as torch's own functions do."""
+    return "handle_torch_function" in frame.f_code.co_names
 
 
 def _is_known(owner: object, method: str) -> bool:

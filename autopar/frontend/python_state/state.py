@@ -33,7 +33,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import successors, surface
-from autopar.frontend.origin import is_script, is_scripts_class, is_users
+from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, is_users
 from autopar.frontend.python_state import contents, flags, memoized
 from autopar.frontend.python_state.reads import Namespace, Reads, mentions
 from autopar.frontend.structure import Identity
@@ -346,11 +346,12 @@ class State:
         return len(item)
 
     def _walk_weakly(self, reference: Any, path: str, depth: int) -> None:
-        """A tensor that the model has a use for is held by something else, too."""
+        """Of tensors, only the script's own. Torch's and libraries' point at those that the model holds anyway."""
         self.facts[path] = type(reference)
+        is_scripts = self.reads is not None and name_in(path) in self.reads.script_names
         with contextlib.suppress(ReferenceError):
             item = reference.__repr__.__self__ if type(reference) in weakref.ProxyTypes else reference()
-            if item is not None and not isinstance(item, Tensor):
+            if item is not None and (is_scripts or not isinstance(item, Tensor)):
                 self._walk(item, join(path, "()"), depth)
 
     def _walk_attributes(self, tensor: Tensor, path: str, depth: int) -> None:
@@ -417,6 +418,17 @@ class State:
                 is_named = name in names and (not name.startswith("__") or isinstance(item, types.FunctionType))
                 if is_named or (self._may_be_computed(name, item) and is_scripts_class(base)):
                     self._walk_entry(base, name, path, 1)
+                    if self.reads and isinstance(item, types.FunctionType) and is_machinery(item.__code__.co_filename):
+                        self._walk_callees(item)
+
+    def _walk_callees(self, method: types.FunctionType) -> None:
+        """Of a method of one of torch's layers. A script may replace them, as in `F.gelu = ...`."""
+        code, namespace = method.__code__, method.__globals__
+        outer, self._nearby = self._nearby, mentions(code).names
+        for name in mentions(code).globals:
+            if isinstance(module := namespace.get(name), types.ModuleType):
+                self._walk_python_module(module, 1)
+        self._nearby = outer
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
         """Of a library, only the functions, constants and submodules that the code at hand names."""
@@ -448,6 +460,9 @@ class State:
                     self._walk_flags(item, join(path, name), names)
 
     def _walk_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        if self.reads and is_script(function.__code__.co_filename):  # a notebook's reload replaces these in place
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self.watch.slot(join(path, name), Slot(functools.partial(getattr, function, name)))
         if self.reads and id(function.__code__) not in self._ran and is_users(function.__code__.co_filename):
             return
         self._walk(
