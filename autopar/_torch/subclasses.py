@@ -60,7 +60,7 @@ def refuse_pointers(tensor: torch.Tensor) -> None:
 def set_sizes(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """Give a `wrapper` the sizes and strides of another tensor."""
     with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch.DispatchKey.Meta):
-        tensor.as_strided_(like.shape, like.stride(), 0)
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
 def allow_foreach(cls: Any) -> None:
@@ -120,6 +120,7 @@ def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequ
     collect = type(optimizer)._init_group  # type: ignore[attr-defined]
     reference = weakref.ref(optimizer)
 
+    @torch.compiler.disable
     def collect_and_edit(group: Any, *lists: list[Any]) -> Any:
         result = collect(reference(), group, *lists)
         edit(group, lists)

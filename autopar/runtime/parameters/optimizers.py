@@ -44,6 +44,7 @@ def speed_up(optimizer: Optimizer, fuses: bool, offloads: Callable[[], bool]) ->
         if fuses and may_fuse and not group["fused"]:
             _step_fused(group, lists)
 
+    @torch.compiler.disable
     def tidy(optimizer: Optimizer, *_: Any) -> None:
         """SGD files its momentum under the tensors that it stepped. It is already under the parameters."""
         for local in stand_ins:

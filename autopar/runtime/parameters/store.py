@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer, SparseAdam
@@ -396,6 +397,7 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+@torch.compiler.disable
 def _outside_the_step(closure: Callable[[], Any], optimizer: Optimizer, stores: Sequence[ParameterStore]) -> Any:
     """Run a step's closure. It makes the gradients, so the step begins when it returns, each time that it does."""
     for store in stores:
@@ -411,6 +413,7 @@ def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
     """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps."""
     stores, steps = weakref.WeakKeyDictionary[ParameterStore, None](), Steps()
 
+    @torch.compiler.disable
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
         arguments = args, kwargs
         if not (own := [store for store in list(stores) if store.attach(optimizer)]):
@@ -422,6 +425,7 @@ def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
                 store.before_step(optimizer)
         return steps.begin(optimizer, own[0].world, arguments)
 
+    @torch.compiler.disable
     def after(optimizer: Optimizer, *_: Any) -> None:
         steps.finish(optimizer)
         for store in list(stores):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import autopar
@@ -71,7 +72,35 @@ class Grafted(Matrices):
             p.sub_(update / norm * trust + 1e-3 * (along + torch.randn_like(update)), alpha=0.1)
 
 
+class Buffered(Matrices):
+    """It fills buffers of its own, one of which has a view, and has another formula for a `DTensor`."""
+
+    def update(self):
+        for p in (p for p in self.parameters if p.ndim == 2):
+            momentum = self.state[p].setdefault("momentum", torch.zeros_like(p)).add_(p.grad)
+            rate = 0.2 if any(isinstance(x, DTensor) for x in (p, p.grad, momentum, momentum * 2)) else 0.1
+            x = momentum / momentum.norm(dim=(0, 1), keepdim=True)
+            square, cube = torch.zeros(len(x), len(x), dtype=x.dtype), torch.empty(x.shape, dtype=x.dtype)
+            torch.addmm(square, x, x.T, out=square)
+            torch.mm(square, x, out=cube)
+            first = (sums := torch.empty(len(x), dtype=x.dtype))[0]
+            torch.sum(cube, 1, out=sums)
+            p.sub_(cube + first, alpha=rate)
+
+
+class Compiled(Matrices):
+    """Part of it is under `torch.compile`, and it transposes in place."""
+
+    cubed = staticmethod(torch.compile(lambda x: x @ x.T @ x, fullgraph=True, backend="eager"))
+
+    def update(self):
+        for p in (p for p in self.parameters if p.ndim == 2):
+            x = (p.grad.transpose_(0, 0) / p.grad.norm()).t_()
+            p.sub_(self.cubed(x).transpose_(0, 1)[None].squeeze_(0), alpha=0.1)
+
+
 OPTIMIZERS = {"orthogonal": Orthogonal, "shampoo": Shampoo, "grafted": Grafted, "adafactor": optim.Adafactor}
+OPTIMIZERS |= {"buffered": Buffered, "compiled": Compiled}
 
 
 def network():
@@ -103,6 +132,7 @@ def compare(names, mesh=None, has_closure=False, **options):
             trained(each, optimizer := OPTIMIZERS[name](each.parameters()), 3, x, has_closure)
             found.append(results(each, optimizer))
         torch.testing.assert_close(*found, msg=lambda text, name=name: f"{name}: {text}")
+        assert all(isinstance(x, DTensor) for p in model.parameters() for x in (p, p.grad))
 
 
 def test_the_result_does_not_depend_on_the_sharding(two):
@@ -121,6 +151,23 @@ def test_a_mesh_of_two_axes_gives_the_same(four):
     four.run(compare, ["orthogonal", "shampoo"], (2, 2), pin=pin)
 
 
+def with_a_compiled_step(make):
+    plain, found = network(), []
+    for model in (autopar.compile(copy.deepcopy(plain), strategy="fsdp", hardware=HARDWARE, backend="eager"), plain):
+        optimizer = make(model[2].parameters())
+        step = optimizer.step if model is plain else torch.compile(optimizer.step, backend="eager")
+        for _ in range(2):
+            model(torch.ones(2, 8, dtype=torch.float64)).square().sum().backward()
+            step()
+        found.append([whole(p) for p in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, Orthogonal])
+def test_the_step_may_be_given_to_torch_compile(two, make):
+    two.run(with_a_compiled_step, make)
+
+
 def shares_of_the_work(make):
     """This rank's share of the FLOPs of the first step and of the second, and of the bytes of the state."""
     plain, found = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4))), []
@@ -131,7 +178,7 @@ def shares_of_the_work(make):
             with FlopCounterMode(display=False) as counter:
                 optimizer.step()
             counts.append(counter.get_total_flops())
-        state = torch.utils._pytree.tree_leaves(list(optimizer.state.values()))
+        state = [x for x in torch.utils._pytree.tree_leaves(list(optimizer.state.values())) if torch.is_tensor(x)]
         found.append([*counts, sum(getattr(x, "to_local", lambda x=x: x)().nbytes for x in state)])
     return [ours / theirs for ours, theirs in zip(*found, strict=True)]
 
@@ -141,6 +188,17 @@ def test_each_rank_does_its_share_of_the_work_and_holds_its_share_of_the_state(t
         assert first < 0.55 and second == state == 0.5
     for _, second, state in two.run(shares_of_the_work, Shampoo):
         assert second < 0.65 and state == 0.5  # each rank's counter sees the products of the gradients themselves
+
+
+def timms_muon(parameters):
+    from timm.optim import Muon
+
+    return Muon(parameters)
+
+
+def test_work_in_an_optimizers_own_buffers_is_shared_out_too(two):
+    pytest.importorskip("timm")
+    assert [second for _, second, _ in two.run(shares_of_the_work, timms_muon)] == [0.5, 0.5]
 
 
 def eight_bits(parameters):

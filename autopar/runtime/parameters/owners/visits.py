@@ -6,6 +6,9 @@ then runs there alone: the other ranks only note the results' shapes, and hurry 
 
 Whatever mixes owners, or reads a value, is gathered as it is outside a step. So a norm across parameters comes out as
 it does on one device. After the step the parameters return to their shards, and the state stays with its owner.
+
+The optimizer must run the code that it would on one device. So it sees no `DTensor`, and `torch.compile`, which cannot
+trace these tensors, runs its functions as they were written.
 """
 
 import contextlib
@@ -14,7 +17,7 @@ import sys
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +25,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar import _torch
-from autopar._torch.subclasses import is_memory_shared
+from autopar._torch.compiled import without_dynamo
+from autopar._torch.subclasses import can_swap, is_memory_shared
 from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -32,7 +36,7 @@ from autopar.runtime.parameters.ledger import Ledger, key_for, meet
 from autopar.runtime.parameters.operators import Facts, Kind
 from autopar.runtime.parameters.owners.moves import Assignment, OwnerForm, collect, hand_back, in_a_line
 from autopar.runtime.parameters.shards import Form, Identity, Share, finish_sums
-from autopar.runtime.parameters.tensors import Distributed, Sharded, Spread, View, introduce, viewed
+from autopar.runtime.parameters.tensors import OnMesh, Sharded, Spread, View, disguising, viewed
 
 MOST_TYPES = 2**14
 """Beyond so many known results, as when an operator takes the step's number, they are forgotten."""
@@ -42,23 +46,29 @@ _DIVERGED = (
 )
 
 
-class Owned(Distributed):
+class Owned(OnMesh):
     """A result that one rank has. The others do no work, so their dispatch modes, as a FLOP counter, see none."""
 
-    def __new__(cls, share: Share) -> Self:
-        introduce(cls)
-        tensor: Self = _torch.wrapper(cls, share.form.like(share.held.dtype), share.device)
-        tensor.share = share
-        return tensor
-
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         is_elsewhere = _torch.is_under_dispatch_mode() and any(
             isinstance(x, Owned) and x.share.form.is_elsewhere for x in args
         )
         hiding = _torch.without_dispatch_modes() if is_elsewhere else contextlib.nullcontext()
         with _torch.without_function_modes(), hiding:
+            if kwargs and type(kwargs.get("out")) is Tensor:
+                _join_operands(kwargs["out"], tensors_in(args))
             return function(*args, **(kwargs or {}))
+
+
+def _join_operands(buffer: Tensor, operands: Sequence[Tensor]) -> None:
+    """Give a plain tensor that an operator is about to fill the owner of its operands, if they have one."""
+    forms = [x.share.form for x in operands if isinstance(x, Spread)]
+    if not forms or not all(isinstance(x, OwnerForm) and x.stage == forms[0].stage for x in forms):
+        return
+    if (ledger := Ledger.of(forms[0].world)) and isinstance(ledger.visits, Visits):
+        ledger.visits.take_buffer(buffer, cast(OwnerForm, forms[0]))
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,9 @@ class Visits:
         self._types: dict[Hashable, Any] = {}
         """Results on the meta device, by operator and operands."""
         self._optimizer: Optimizer | None = None
+        self._as_on_one_device = contextlib.ExitStack()
 
+    @torch.compiler.disable
     def begin(self, optimizer: Optimizer, world: World) -> None:
         assert (ledger := Ledger.of(world)) is not None
         if ledger.visits:
@@ -98,13 +110,19 @@ class Visits:
         self._asked: set[str] = set()
         self._writes = 0
         self._may_leave = True
+        parameters = [x for group in optimizer.param_groups for x in group["params"]]
+        held = [*parameters, *(x.grad for x in parameters), *tensors_in(optimizer.state)]
+        self._as_on_one_device.enter_context(disguising(held))
+        self._as_on_one_device.enter_context(without_dynamo())
 
+    @torch.compiler.disable
     def finish(self) -> None:
         """Return the parameters to their shards. All ranks call it together."""
         optimizer, self._optimizer = self._optimizer, None
         if optimizer is None:
             return
         self._ledger.visits = None
+        self._as_on_one_device.close()
         if len(self._types) > MOST_TYPES:
             self._types.clear()
         if self._away:
@@ -144,12 +162,17 @@ class Visits:
             return NotImplemented
         return self._on_owner(form, op, facts, args, kwargs, tensors, written)
 
-    def reshape(self, op: Any, x: Tensor, rest: Any, kwargs: Any) -> bool:
+    def take_buffer(self, buffer: Tensor, beside: OwnerForm) -> None:
+        """Turn a plain tensor into one that an owner holds, unless another tensor would have to see its changes."""
+        is_ordinary = buffer.device == beside.world.device and buffer.is_contiguous() and not buffer.requires_grad
+        if is_ordinary and buffer.numel() and can_swap(buffer) and not (is_memory_shared(buffer) or vars(buffer)):
+            torch.utils.swap_tensors(buffer, Owned(self._share(beside, buffer, buffer.data)))
+
+    def reshape(self, x: Tensor, like: Tensor) -> bool:
         """Give a result another shape in place, as `squeeze_` does. Returns whether its elements' order allows that."""
         if not isinstance(x, Owned) or not isinstance(form := x.share.form, OwnerForm):
             return False
-        like = op(torch.empty_like(x.share.like()), *rest, **kwargs)
-        if like.numel() != x.numel() or not like.is_contiguous():
+        if not like.is_contiguous() or x.share.is_parameter:
             return False
         x.share = self._share(form, like, None if form.is_elsewhere else x.share.local.view(like.shape))
         _torch.set_sizes(x, x.share.like())
