@@ -98,11 +98,11 @@ def _check_call(call: Call, operands: Sequence[Tensor], results: Sequence[Tensor
 
 
 def _strategies(call: Call, mesh: Mesh) -> Iterator[Strategy]:
-    """None for an operator that communicates itself, as the devices here only take turns."""
+    """None for an operator or a factor that communicates itself, as the devices here only take turns."""
     if operator_of(call.op).traffic:
         return iter(())
     outers = (1, 2) if len(mesh) > 1 else (1, 2, 3)
-    splits = [Split(factor.name, outer) for factor in rule_of(call).factors for outer in outers]
+    splits = [Split(x.name, outer) for x in rule_of(call).factors if not x.communicates for outer in outers]
     return filter(None, (split_call(call, choice, mesh) for choice in product(splits, repeat=len(mesh))))
 
 

@@ -8,9 +8,23 @@ from itertools import pairwise, product
 
 import networkx as nx
 
-from autopar.ir.layout import Layout, Partial, R, Shape, Shard, is_uneven, is_valid, local_shape, with_placement
+from autopar.ir.layout import (
+    Layout,
+    Partial,
+    Placement,
+    R,
+    Shape,
+    Shard,
+    is_uneven,
+    is_valid,
+    local_shape,
+    with_placement,
+)
 from autopar.ir.mesh import Mesh
-from autopar.ir.sizes import hint
+from autopar.ir.sizes import divides, hint
+
+MAX_BLOCKS = 1024
+"""Between overlapping digits of one dim, a device sends each of its blocks by itself. It may have this many."""
 
 
 class Move(StrEnum):
@@ -82,8 +96,20 @@ def _hop(shape: Shape, before: Layout, after: Layout, axis: int, mesh: Mesh) -> 
         return None
     elif isinstance(old, Partial):
         move = Move.REDUCE_SCATTER
-    elif is_uneven(old, shape, mesh[axis]) or is_uneven(new, shape, mesh[axis]):
+    elif any(is_uneven(x, shape, mesh[axis]) for x in (old, new)) or _are_entangled(old, new, mesh[axis]):
         return None
     else:
         move = Move.ALL_TO_ALL
     return Hop(move, axis, before, after)
+
+
+def are_apart(first: int, second: int, size: int) -> bool:
+    """Whether the digits of this size that come after `first` and after `second` indices do not overlap."""
+    return divides(first * size, second) or divides(second * size, first)
+
+
+def _are_entangled(old: Placement, new: Placement, size: int) -> bool:
+    """Whether they are digits of one dim that overlap, with too many blocks for an all-to-all between them."""
+    if not (isinstance(old, Shard) and isinstance(new, Shard) and old.dim == new.dim):
+        return False
+    return math.lcm(hint(old.outer), hint(new.outer)) > MAX_BLOCKS and not are_apart(old.outer, new.outer, size)

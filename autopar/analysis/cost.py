@@ -13,6 +13,7 @@ from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
 from autopar.analysis.rules.microbatches import is_marker
+from autopar.analysis.rules.ring import RING, RingLoad, ring_load
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import is_cast, is_gradient
 from autopar.ir.decisions import Compression, Strategy
@@ -30,6 +31,8 @@ EXCHANGED = 8
 """About this many of a block's weights are gathered, or gradients reduced, with one wait for the slowest rank."""
 KEY_BLOCK = 512
 """PyTorch's attention on a CPU skips only whole blocks of so many keys."""
+TILE = 128
+"""Attention's kernels take about this many queries at a time."""
 BUCKETED_BYTES = 2**20
 """Between CPUs, parameters and gradients up to this size travel together. Between GPUs, all do."""
 
@@ -134,17 +137,40 @@ class Costs:
         times = flops(node.call) * share / rate, passes * moved / self.hardware.memory_bandwidth
         if shuffled := operator_of(node.call.op).shuffled:
             seconds += shuffled(node.call) * share / self.hardware.memory_bandwidth
+        if ring := ring_load(node.call, strategy, self.mesh):
+            seconds, kernels = seconds + ring.moved / self.hardware.memory_bandwidth, ring.kernels
         seconds += sum(exposed for _, _, exposed in self.traffic(node, strategy))
         launch = 0 if self.fused.issuperset(node.results) else kernels * self.hardware.kernel_latency
         return seconds + launch + max(times) + self.hardware.packing * min(times)
 
     def traffic(self, node: Node, strategy: Strategy) -> Iterator[tuple[Traffic, float, float]]:
         """What a node sends itself, with the seconds that takes, and those of them that `compute` includes."""
+        if node.call and (ring := ring_load(node.call, strategy, self.mesh)):
+            yield self._round_the_ring(node.call, strategy, ring)
         if node.call and (sends := operator_of(node.call.op).traffic):
             for traffic in sends(node.call, strategy.factors, self.mesh):
                 seconds = all_to_all_seconds(traffic, self.mesh, self.hardware)
                 in_rounds = self.hardware.device == "cuda" and self._fuses  # one travels while the other computes
                 yield traffic, seconds, seconds * (1 - self.hardware.overlap / 2) if in_rounds else seconds
+
+    def _round_the_ring(self, call: Call, strategy: Strategy, ring: RingLoad) -> tuple[Traffic, float, float]:
+        """Each message travels while one step's kernels run. It has one link, or one network card, to itself."""
+        hardware, ranks, traffic = (
+            self.hardware,
+            self.mesh[ring.axis],
+            Traffic(ring.axis, ring.sent, ring.messages, RING),
+        )
+        if link := hardware.measured(Move.ALL_TO_ALL, self.mesh, ring.axis):
+            seconds = hardware.skew + ring.messages * link.latency / (ranks - 1) + ring.sent / link.bandwidth
+        else:
+            bandwidth, latency = hardware.all_to_all(self.mesh, ring.axis)
+            if bandwidth < hardware.link_bandwidth:
+                bandwidth = min(bandwidth, hardware.network_bandwidth or bandwidth)
+            seconds = ring.messages * (hardware.kernel_latency + latency) + ring.sent / bandwidth
+        rate = hardware.matmul_rate(call.operands[0].dtype) * _attention_share(call, hardware)
+        beside = flops(call) * _share(call, strategy, self.mesh) / rate * (ranks - 1) / ranks
+        hideable = seconds * hardware.overlap * (1 - ring.sent_last / max(1, ring.sent))
+        return traffic, seconds, seconds - min(hideable, beside)
 
     def conversion(
         self, type: TensorType, source: Layout, target: Layout, exchanged: bool = False, how: Compression | None = None
@@ -247,11 +273,20 @@ def _share(call: Call, strategy: Strategy, mesh: Mesh) -> float:
 
 
 def _imbalance(call: Call, strategy: Strategy, mesh: Mesh) -> float:
-    """If causal, the device with the last queries does this many times the mean work. Stripes even it out."""
+    """If causal, the busiest device does this many times the mean work. In a ring, each step waits for the busiest.
+
+    With long runs of tokens, that is the device with the last queries. Short runs even it out, but a tile of queries
+    then reaches over the other devices' runs too, and computes keys that only some of them see.
+    """
     if operator_of(call.op).bottleneck is not Bottleneck.ATTENTION or not call.named["causal"]:
         return 1
-    pairs = zip(strategy.splits, mesh, strict=True)
-    return 1 + sum((size - 1) / (size * split.outer) for split, size in pairs if split and split.factor == "query")
+    tokens, excess = hint(call.named["q"].shape[2]), 0.0
+    seen = min(tokens, call.named.get("window") or tokens)
+    for split, size in zip(strategy.splits, mesh, strict=True):
+        if split and split.factor in ("query", RING):
+            run = tokens / (hint(split.outer) * size)
+            excess += min(1, (size - 1) * (min(run, seen) / tokens if run >= TILE else TILE / seen))
+    return 1 + excess
 
 
 @functools.lru_cache(maxsize=2**12)

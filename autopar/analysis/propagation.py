@@ -61,7 +61,7 @@ def splits_keeping(call: Call, position: int, placement: Placement | None, size:
 @functools.lru_cache(maxsize=2**16)
 def _splits_keeping(rule: Rule, position: int, shard: Shard, size: int) -> tuple[Split, ...]:
     found = []
-    for factor in rule.factors:
+    for factor in (factor for factor in rule.factors if not factor.communicates):
         own = (*factor.operands, *factor.results)[position]
         if isinstance(own, Shard) and own.dim == shard.dim and divides(own.outer, shard.outer):
             outer = settled(shard.outer // own.outer)

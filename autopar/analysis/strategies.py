@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from autopar.analysis.rules import Rule, rule_of
 from autopar.ir.decisions import Splits, Strategy
@@ -37,6 +38,8 @@ def _split(call: Call, rule: Rule, splits: Splits, mesh: Mesh) -> Strategy | Non
             columns.append([p if index in factor.anchored else _within(p, split.outer) for index, p in placements])
             if any(is_uneven(columns[-1][index], types[index].shape, size) for index in factor.anchored):
                 return None
+    if any(other.factor in factors[one.factor].excludes for one, other in permutations(filter(None, splits), 2)):
+        return None
     layouts = tuple(zip(*columns, strict=True))
     if not all(is_valid(layout, type.shape, mesh) for layout, type in zip(layouts, types, strict=True)):
         return None

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from autopar.analysis.conversions import Hop, Move, convert
+from autopar.analysis.conversions import MAX_BLOCKS, Hop, Move, are_apart, convert
 from autopar.codegen.transport import Collective, Place, communicate
 from autopar.ir.decisions import Compression
 from autopar.ir.layout import (
@@ -22,7 +22,7 @@ from autopar.ir.layout import (
     local_shape,
     with_placement,
 )
-from autopar.ir.sizes import settled
+from autopar.ir.sizes import divides, is_symbolic, settled
 from autopar.ops.packing import FORMATS, pack, unpack
 
 Conversion = Generator[Collective, Tensor, Tensor]
@@ -128,7 +128,10 @@ class _Axis:
                     (yield Collective(move, axis, _padded(x, dim, -(-self.whole[dim] // self.size)))), old
                 )
             case Move.ALL_TO_ALL if self.digit(old)[0] == self.digit(new)[0]:
-                return (yield from self.exchanged(x, *self.digit(old), self.digit(new)[1]))
+                (dim, here), (_, there) = self.digit(old), self.digit(new)
+                are_many = is_symbolic(here * there) or math.lcm(here, there) > MAX_BLOCKS
+                exchange = self.swapped if are_many and are_apart(here, there, self.size) else self.exchanged
+                return (yield from exchange(x, dim, here, there))
             case Move.ALL_TO_ALL:
                 shares = yield Collective(move, axis, self.dealt(x, new))
                 dim, _ = self.digit(new)
@@ -176,6 +179,15 @@ class _Axis:
         dim, outer = self.digit(shard)
         x = shares.unflatten(dim + 1, (outer, shares.size(dim + 1) // outer)).movedim(0, dim + 1).flatten(dim, dim + 2)
         return _cut(x, dim, self.result[dim])
+
+    def swapped(self, x: Tensor, dim: int, old: int, new: int) -> Conversion:
+        """From one digit of a dim to another that is apart from it, as between two dims."""
+        cut, joint = (new // self.size, old) if divides(old * self.size, new) else (new, old // self.size)
+        dealt = torch.unflatten(x, dim, (cut, self.size, x.size(dim) // (cut * self.size))).movedim(dim + 1, 0)
+        shares = (yield Collective(Move.ALL_TO_ALL, self.hop.axis, dealt)).flatten(dim + 1, dim + 2)
+        return (
+            shares.unflatten(dim + 1, (joint, shares.size(dim + 1) // joint)).movedim(0, dim + 1).flatten(dim, dim + 2)
+        )
 
     def exchanged(self, x: Tensor, dim: int, old: int, new: int) -> Conversion:
         """From one digit of a dim to another, by sending each block of the dim to its next owner."""

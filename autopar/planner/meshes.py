@@ -82,7 +82,8 @@ def _alone(call: Call, hardware: Hardware) -> float:
 
 def _least_seconds(call: Call, are_weights: tuple[bool, ...], mesh: Mesh, hardware: Hardware) -> float:
     """Over all ways to give each axis a factor, or none. The cheap tests come first."""
-    least, alone, factors = math.inf, _alone(call, hardware), rule_of(call).factors
+    least, alone = math.inf, _alone(call, hardware)
+    factors = [x for x in rule_of(call).factors if not x.communicates]  # a ring sends what gathering the keys does
     for splits in product(*([*(x for x in factors if x.size and x.size % size == 0), None] for size in mesh)):
         if alone / math.prod(size for size, factor in zip(mesh, splits, strict=True) if factor) < least:
             seconds = _seconds(call, are_weights, splits, mesh, hardware)

@@ -103,6 +103,8 @@ class _Trial:
     """Its bound in seconds, once the first round under the cap has given one."""
     is_fitted: bool = False
     result: Evaluation | None = None
+    host_need: int | None = None
+    """If its smallest plan lacks only the host's memory: the bytes of that which would do."""
     outcome: str = ""
     """Empty for as long as the candidate is open."""
 
@@ -150,7 +152,7 @@ class _Search:
             return self._best.result
         if (smallest := self._smallest()) is None:
             raise CannotSplit(f"the call cannot run as {self._trials[0].candidate.stages} stages: {self.unsplit}")
-        raise refusal(smallest)
+        raise refusal(smallest, min((trial.host_need for trial in self._trials if trial.host_need), default=None))
 
     def fitter(self, candidate: Candidate) -> Fitter:
         """Raises CannotSplit if the step cannot have the candidate's microbatches or stages."""
@@ -176,7 +178,8 @@ class _Search:
             return
         if candidate.is_smallest:
             self._begin_fitting(trial)
-            self._finish(trial, from_the_smallest(fitter, candidate.offloads, to_beat))
+            result, trial.host_need = from_the_smallest(fitter, candidate.offloads, to_beat)
+            self._finish(trial, result)
         elif trial.uncapped is None:
             log.info("solving for %s", self._entry(trial))
             trial.uncapped = fitter.fastest.seconds

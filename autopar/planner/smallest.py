@@ -25,27 +25,31 @@ WORTH_NESTING = 0.97
 """Nesting runs the forward pass once more, so it must leave at most this share of the peak."""
 
 
-def from_the_smallest(fitter: Fitter, offloads: bool, to_beat: float) -> Evaluation:
-    """The fastest plan within the cap that can be had from the smallest. If that one does not fit, it is the result."""
-    problem = fitter.problem
+def from_the_smallest(fitter: Fitter, offloads: bool, to_beat: float) -> tuple[Evaluation, int | None]:
+    """The fastest plan within the cap that can be had from the smallest. If that one does not fit, it is the result.
+
+    It then comes with the bytes of host memory with which one would, if the host's memory is all that is short.
+    """
+    problem, host_needs = fitter.problem, list[int]()
     levels = _levels(problem, offloads)
     for offload in reversed(levels[1:] if offloads else levels):  # as much as the host can take
         anywhere = replace(problem, hardware=with_fixed_rates(problem.hardware), offload=offload)
         flat, least = (fitter.evaluator(x.solution) for x in _smallest(Fitter(fitter.evaluator.with_problem(anywhere))))
+        host_needs += [each.footprint.host for each in (flat, least) if each.peak <= fitter.cap]
         if least.fits_the_host:
             break
     if not least.fits:
-        return least
+        return least, min(host_needs, default=None)
     found = best_of(least, *_eased(fitter, least, offloads))
-    if 1.01 * flat.peak <= fitter.cap:
+    if 1.01 * flat.peak <= fitter.cap and flat.fits_the_host:
         found = best_of(found, fitter.refined(offloads, to_beat))
         goal = replace(fitter.goal(offloads), overlap=False)
         found = best_of(found, fitter.corrected(flat.solution, goal, min(to_beat, found.seconds) if found else to_beat))
-    return found or least
+    return found or least, None
 
 
-def refusal(smallest: Evaluation) -> AutoparError:
-    """The error for a search in which nothing fitted, and this plan came closest."""
+def refusal(smallest: Evaluation, host_need: int | None) -> AutoparError:
+    """The error for a search in which nothing fitted, and this plan came closest. With `host_need`, another would."""
     problem, footprint, cap = smallest.evaluator.problem, smallest.footprint, smallest.evaluator.constraints.cap
     if not smallest.fits_the_host:
         need, room = show_bytes(footprint.host), show_bytes(problem.hardware.host_memory)
@@ -56,7 +60,14 @@ def refusal(smallest: Evaluation) -> AutoparError:
         f"no plan fits in {show_bytes(cap)} per device. The smallest needs {show_bytes(footprint.peak)}"
         f" (memory={footprint.peak}): {footprint}."
     )
-    return InfeasibleError(message + _more_devices(smallest, cap) + _with_offload(smallest), footprint.peak)
+    message += _more_devices(smallest, cap)
+    if host_need is None:
+        return InfeasibleError(message + _with_offload(smallest), footprint.peak)
+    shortage = (
+        f"the host's memory is short: a plan would fit with {show_bytes(host_need)} of it for each device"
+        f" (host_memory={host_need}), and there are {show_bytes(problem.hardware.host_memory)}. With that, "
+    )
+    return InfeasibleError(shortage + message, footprint.peak)
 
 
 def _levels(problem: Problem, offloads: bool) -> list[Offload]:
@@ -72,20 +83,26 @@ def _smallest(fitter: Fitter) -> tuple[Evaluation, Evaluation]:
     sharded = fitter.solver.shard(goal)
     first = _with_finest_loops(fitter, fitter.solver.recompute(sharded, goal))
     second = _with_finest_loops(fitter, fitter.solver.recompute(sharded, replace(goal, margins=margins_of(first))))
-    flat = min(first, second, key=lambda each: each.peak)
+    flat = min(first, second, key=_size)
     if fitter.chunks > 1:  # the program's count can miss what the plainest choice saves
         everything = frozenset(
             node for region in problem.graph.regions for node in region.forward if is_recomputable(node)
         )
         bare = flat.but(replace(flat.decisions, recompute=everything, held=frozenset()))
-        flat = min(flat, _with_finest_loops(fitter, bare.solution), key=lambda each: each.peak)
+        flat = min(flat, _with_finest_loops(fitter, bare.solution), key=_size)
 
     replays = _nests(len(problem.graph.regions))
     may_nest = fitter.chunks > 1 and not problem.pipeline and not has_plain_functions(problem.graph)
-    if not (may_nest and replays) or flat.footprint.phases[-1] > WORTH_NESTING * flat.peak:
+    if not (may_nest and replays) or (flat.fits_the_host and flat.footprint.phases[-1] > WORTH_NESTING * flat.peak):
         return flat, flat
     nested = _with_finest_loops(fitter, replace(flat.solution, decisions=replace(flat.decisions, replays=replays)))
-    return flat, nested if nested.peak <= WORTH_NESTING * flat.peak else flat
+    is_worth_it = _size(nested) <= (_size(flat)[0], WORTH_NESTING * flat.peak)
+    return flat, nested if is_worth_it else flat
+
+
+def _size(evaluation: Evaluation) -> tuple[int, int]:
+    """What the smallest plan minimizes: first the bytes that the host lacks, and then the peak."""
+    return max(0, evaluation.footprint.host - evaluation.evaluator.problem.hardware.host_memory), evaluation.peak
 
 
 def _with_finest_loops(fitter: Fitter, solution: Solution) -> Evaluation:

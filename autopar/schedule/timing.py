@@ -10,10 +10,11 @@ import torch
 
 from autopar import ops
 from autopar.analysis.compression import as_deferred, as_sent
-from autopar.analysis.conversions import Hop, Move, convert
+from autopar.analysis.conversions import Hop, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.analysis.offloading import fetched_share
 from autopar.analysis.rules.experts import share_for_backward
+from autopar.analysis.rules.ring import ring_load
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Graph, Node, Role, TensorType
@@ -242,7 +243,7 @@ class _Clock:
         if kind == "recomputation" and run.outputs[0] not in self._read and (share := share_for_backward(run.node)):
             seconds, traffic_of = share * (seconds - sum(exposed for *_, exposed in traffic_of)), []
         for traffic, whole, exposed in traffic_of:
-            calls = self.timing.collectives[Move.ALL_TO_ALL.value, traffic.axis]
+            calls = self.timing.collectives[traffic.kind, traffic.axis]
             calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * (traffic.calls * self.count)
             self.spend("communication", exposed)
             seconds -= exposed
@@ -303,5 +304,7 @@ def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
         if isinstance(instruction, Convert):
             turn += sum(costs.latency(hop) for _, hop in _hops(instruction, costs))
         elif call and not costs.fused.issuperset(instruction.node.results):
-            turn += costs.hardware.kernel_latency
+            ring = ring_load(call, instruction.strategy, costs.mesh) if isinstance(instruction, Run) else None
+            turn += costs.hardware.kernel_latency * (ring.kernels if ring else 1)
+            turn += ring.messages * costs.hardware.all_to_all(costs.mesh, ring.axis)[1] if ring else 0
     return once + (loop.count - 1) * turn

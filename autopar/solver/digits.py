@@ -1,7 +1,8 @@
 """Which digits of each factor are worth splitting.
 
 The leading digit always is. An inner one is only if some other node's leading digit arrives there through
-views: the sequence inside (batch seq), the heads inside (3 heads d).
+views: the sequence inside (batch seq), the heads inside (3 heads d). A long sequence may also be split by its last
+digit, which deals its tokens out one by one. Every device then has early and late tokens of each document alike.
 """
 
 from collections import Counter, defaultdict, deque
@@ -11,6 +12,7 @@ from autopar import ops
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.propagation import splits_following, value_placements
 from autopar.analysis.rules import Factor, rule_of
+from autopar.analysis.rules.ring import RING
 from autopar.analysis.strategies import split_call
 from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Node, Value
@@ -19,8 +21,8 @@ from autopar.solver.problem import Twins
 
 MAX_DIGITS = 3
 """For each factor."""
-STRIPES = 8
-"""How many runs of a long causal sequence a device may get, so that all have early and late queries alike."""
+LONG = 4
+"""A sequence with this many times as many tokens as its queries have features is worth dealing out, and a ring."""
 
 
 def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
@@ -33,7 +35,7 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
             ends[twins.value[value]][twin, position] = values[twin, position][twins.value[value]] = None
 
     leading = {
-        node: [factor for factor in rule_of(call).factors if size > 1 and factor.size % size == 0]
+        node: [x for x in rule_of(call).factors if size > 1 and x.size % size == 0 and not x.communicates]
         for node, call in calls.items()
     }
     found = {node: dict.fromkeys(Split(factor.name) for factor in factors) for node, factors in leading.items()}
@@ -50,12 +52,14 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
                     for other, at in ends[value]:
                         yield from ((other, each) for each in splits_following(other, at, placement, size))
 
+    long = [node for node, call in calls.items() if _is_long(call, size)]
     for heavy in (True, False):  # matmuls and attention choose first
         seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
         queue = deque((node, Split(f.name)) for node, f in seeds if heavy or _is_outer(calls[node], f))
-        for node in filter(lambda node: heavy and _is_long_and_causal(calls[node], size), calls):
-            found[node][Split("query", STRIPES)] = None
-            queue.append((node, Split("query", STRIPES)))
+        for node in filter(lambda node: heavy and _is_uneven(calls[node]), long):
+            dealt = Split("query", calls[node].named["q"].shape[2] // size)
+            found[node][dealt] = None
+            queue.append((node, dealt))
         while queue:
             for node, split in spread(*queue.popleft()):
                 if split not in found[node] and digits[node, split.factor] < MAX_DIGITS:
@@ -63,14 +67,22 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
                     digits[node, split.factor] += 1
                 if split in found[node]:
                     queue.append((node, split))
+    for node in (node for node in long if RING in rule_of(calls[node]).by_name):
+        found[node] |= dict.fromkeys([Split(RING, split.outer) for split in found[node] if split.factor == "query"])
     return {node: list(splits) for node, splits in found.items()}
 
 
-def _is_long_and_causal(call: Call, size: int) -> bool:
-    if call.op is not ops.attention or not call.args[-2] or size == 1:
+def _is_long(call: Call, size: int) -> bool:
+    """Whether it is attention over a long sequence, which an axis of this size divides."""
+    if call.op not in (ops.attention, ops.attention_backward) or size == 1:
         return False
-    _, heads, queries, width = call.operands[0].shape
-    return queries >= 4 * heads * width and queries % (STRIPES * size) == 0
+    _, heads, queries, width = call.named["q"].shape
+    return bool(queries >= LONG * heads * width and queries % size == 0)
+
+
+def _is_uneven(call: Call) -> bool:
+    """Whether some of an attention's queries may see more keys than others."""
+    return bool(call.named["causal"] or call.named["query_marks"])
 
 
 def _is_outer(call: Call, factor: Factor) -> bool:

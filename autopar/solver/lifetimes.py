@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from autopar.analysis.rules.microbatches import is_marker
+from autopar.analysis.rules.ring import ring_load
 from autopar.analysis.weights import is_gradient
 from autopar.ir.graph import Node, Role, Value, When
 from autopar.ops import microbatches as markers
@@ -137,9 +138,23 @@ class Lifetimes:
             yield self._program.stored(node) - offloaded, _after(start), (len(self._graph.phases), 0)
             if offloaded:
                 yield offloaded, _after(start), self._end_of(phase)
+        yield from self._of_ring(node, start)
         if node.role in (Role.COMPUTE, Role.TANGENT):
             for value in node.results:
                 yield from (lifetime for lifetime in self._of_value(value, start) if lifetime[0])
+
+    def _of_ring(self, node: Node, start: Point) -> Iterator[Lifetime]:
+        """A ring's buffers, which take the place of the converted copies that other strategies need."""
+        program, twin, backward = self._program, self._twins.node[node], self._graph.mirror(start[0])
+        loads = [ring_load(node.call, strategy, program.problem.mesh) for strategy in program.choices[twin]]
+        if not any(loads):
+            return
+        runs = [(program.chosen[twin], start)]
+        if twin in program.redone and (again := self._order(self._twins.phase[backward]).get(twin)) is not None:
+            runs.append((program.redone[twin], (backward, again)))
+        for options, at in runs:
+            size = total(option * load.buffers for option, load in zip(options, loads, strict=True) if load)
+            yield size * self._share(node.results[0], at[0]), at, at
 
     def _of_value(self, value: Value, start: Point) -> Iterator[Lifetime]:
         """As it is made, as it is kept or fetched for backward, and as it is recomputed."""

@@ -97,7 +97,7 @@ def test_context_parallelism(ranks, request):
     splits, collectives = ranks.run(context_parallel, "kv", 4)[0]
     assert splits == {"kv"} and "all-to-all" in collectives
     splits, collectives = ranks.run(context_parallel, "query", 1)[0]
-    assert splits == {"query/8"} and "all-gather" in collectives  # in stripes, which balance the causal work
+    assert splits == {"query"} and "all-gather" in collectives
 
 
 def trains(mesh):

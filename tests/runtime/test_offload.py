@@ -99,7 +99,7 @@ def test_the_planner_offloads_only_what_does_not_fit(tmp_path):
     assert autopar.Plan.from_json(plans[2].to_json()) == plans[2] and "Offloaded to the host's memory" in str(plans[2])
     with pytest.raises(autopar.InfeasibleError, match="With offload_to=<a folder> about"):
         autopar.plan(model, example_args=x, memory=state // 2)
-    with pytest.raises(autopar.InfeasibleError, match="enough host memory"):
+    with pytest.raises(autopar.InfeasibleError, match="the host's memory is short"):
         autopar.plan(model, example_args=x, memory=state // 2, hardware=replace(PRESETS["h100"], host_memory=2**20))
     with pytest.raises(autopar.UsageError, match="needs offload_to"):
         autopar.plan(model, example_args=x, offload="all")

@@ -15,6 +15,7 @@ from autopar.analysis.rules import (
     microbatches,
     pointwise,
     reductions,
+    ring,
     shapes,
 )
 from autopar.analysis.rules.piece import Part, Piece

@@ -26,6 +26,10 @@ class Factor:
     """The tensors, counting operands and then results, whose leading digit is split whichever the loop's is."""
     variant_of: str = ""
     """The factor whose loop this one shares out in another way. Two axes may take a digit of it each."""
+    communicates: bool = False
+    """Whether the devices send each other their parts meanwhile. A dim then does not pass through it."""
+    excludes: frozenset[str] = frozenset()
+    """The factors that no other axis, and no chunk loop, may split beside it."""
 
 
 class Fusion(Enum):
@@ -71,6 +75,8 @@ class Traffic:
     axis: int
     bytes: float
     calls: int
+    kind: str = "all-to-all"
+    """What reports call them."""
 
 
 @dataclass(frozen=True)
