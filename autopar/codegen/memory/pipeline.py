@@ -18,7 +18,8 @@ def follow_actions(
 ) -> None:
     """Add a stage's actions to the ledger, with the tensors that it receives, keeps for later ones, and sends."""
     (schedule,), (bundles,) = scheduled.schedules, scheduled.bundles
-    assert (pipeline := schedule.decisions.pipeline) is not None
+    pipeline = schedule.decisions.pipeline
+    assert pipeline is not None
     sizes: dict[Local, int] = {}
     """The memory that each tensor holds on to, of those that a task has made."""
 

@@ -56,7 +56,8 @@ class PipelinedProgram(Program):
     ) -> None:
         """`schedules` has one for each width of microbatch."""
         super().__init__(first := schedules[0], plan, linker)
-        assert (pipeline := first.decisions.pipeline) is not None
+        pipeline = first.decisions.pipeline
+        assert pipeline is not None
         self._schedules, self._is_early = schedules, pipeline.passes is Passes.EARLY
         self._link = functools.partial(Stage, stage=stage, emitter=emitter, linker=linker, channels=channels)
         self._stages: dict[frozenset[int], Stage] = {}

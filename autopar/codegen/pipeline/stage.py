@@ -51,7 +51,8 @@ class Stage:
     ) -> None:
         self._pipeline, self._actions, self._channels = pipeline, pipeline.actions[stage], channels
         self._place, self._device = emitter.place, linker.device
-        assert (split := pipeline.schedules[0].graph.microbatches) is not None
+        split = pipeline.schedules[0].graph.microbatches
+        assert split is not None
         self._sizes, self._starts = split.sizes, [0, *accumulate(split.sizes)]
         self._unconnected = {(message.sender, message.receiver) for message in pipeline.sources}
         self.modules: dict[tuple[int, TaskId], fx.GraphModule] = {}

@@ -94,7 +94,8 @@ class PipelineSchedule:
 
     def variant(self, microbatch: int) -> int:
         """Which of the schedules a microbatch goes by."""
-        assert (split := self.schedules[0].graph.microbatches) is not None
+        split = self.schedules[0].graph.microbatches
+        assert split is not None
         is_narrow = microbatch >= 0 and split.sizes[microbatch % len(split.sizes)] != split.width
         return 1 if is_narrow and len(self.schedules) > 1 else 0
 
@@ -105,7 +106,8 @@ class PipelineSchedule:
 def schedule_pipeline(schedules: Sequence[Schedule]) -> PipelineSchedule:
     """Put the tasks in order, and add the messages. Given only the widest schedule, all microbatches are as wide."""
     first = schedules[0]
-    assert (pipeline := first.decisions.pipeline) and (split := first.graph.microbatches)
+    pipeline, split = first.decisions.pipeline, first.graph.microbatches
+    assert pipeline and split
     bundles, task_ids = _bundles(schedules, pipeline), frozenset(x for schedule in schedules for x in schedule.tasks)
     shape = pipeline.stages, pipeline.depth, pipeline.schedule, pipeline.passes
     return PipelineSchedule(schedules, bundles, *_arranged(*shape, len(split.sizes), task_ids, tuple(bundles[0])))

@@ -96,7 +96,8 @@ class Visits:
 
     @torch.compiler.disable
     def begin(self, optimizer: Optimizer, world: World) -> None:
-        assert (ledger := Ledger.of(world)) is not None
+        ledger = Ledger.of(world)
+        assert ledger is not None
         if ledger.visits:
             ledger.visits.finish()
         self._optimizer, self._world, self._ledger, ledger.visits = optimizer, world, ledger, self
