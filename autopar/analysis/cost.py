@@ -12,6 +12,7 @@ from autopar import _torch, ops
 from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
+from autopar.analysis.rules.experts import hidden_in_backward, share_for_backward
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.rules.ring import RING, RingLoad, ring_load
 from autopar.analysis.strategies import read_through
@@ -94,7 +95,7 @@ class Costs:
     def __init__(self, graph: Graph, mesh: Mesh, hardware: Hardware, fuses: bool) -> None:
         self.mesh = mesh
         self.hardware = hardware
-        self._fuses = fuses
+        self._fuses, self._is_tuned = fuses, fuses and hardware.device == "cuda"
         self.fused = fused_values(graph) if fuses else frozenset()
         self._conversions: dict[Hashable, float] = {}
         self._folded = _casts_after_matmuls(graph) if fuses and hardware.device == "cuda" else frozenset()
@@ -127,8 +128,9 @@ class Costs:
         if effort := operator_of(node.call.op).effort:
             passes, kernels = effort(node.call)
         dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
-        is_float8 = bottleneck is Bottleneck.FLOAT8 or node.call.named.get("float8")
-        rate = self.hardware.matmul_rate(torch.float8_e4m3fn if is_float8 else dtype)
+        rate = self.hardware.matmul_rate(torch.float8_e4m3fn if bottleneck is Bottleneck.FLOAT8 else dtype)
+        if float8_share := operator_of(node.call.op).float8_share:
+            rate = 1 / self.hardware.seconds_per_flop(dtype, float8_share(node.call.at(hint)))
         if bottleneck is Bottleneck.ATTENTION:
             rate *= _attention_share(node.call, self.hardware)
         if bottleneck is Bottleneck.MATMUL and values[0].type.dtype == torch.float32 and self._fuses:
@@ -148,10 +150,18 @@ class Costs:
         if node.call and (ring := ring_load(node.call, strategy, self.mesh)):
             yield self._round_the_ring(node.call, strategy, ring)
         if node.call and (sends := operator_of(node.call.op).traffic):
-            for traffic in sends(node.call, strategy.factors, self.mesh):
-                seconds = all_to_all_seconds(traffic, self.mesh, self.hardware)
-                in_rounds = self.hardware.device == "cuda" and self._fuses  # one travels while the other computes
-                yield traffic, seconds, seconds * (1 - self.hardware.overlap / 2) if in_rounds else seconds
+            yield from sends(node.call, strategy.factors, self.mesh, self.hardware, self._is_tuned)
+
+    def refilling(self, node: Node, strategy: Strategy) -> float | None:
+        """The seconds of recomputing only what a layer of experts keeps for backward, which does that itself.
+
+        None for other nodes.
+        """
+        if node.call is None or not (share := share_for_backward(node)):
+            return None
+        seconds = share * (self.compute(node, strategy) - sum(exposed for *_, exposed in self.traffic(node, strategy)))
+        place = (strategy.factors, self.mesh, self.hardware, self._is_tuned)
+        return seconds - hidden_in_backward(node.call, *place, seconds)
 
     def _round_the_ring(self, call: Call, strategy: Strategy, ring: RingLoad) -> tuple[Traffic, float, float]:
         """Each message travels while one step's kernels run. It has one link, or one network card, to itself."""
@@ -244,14 +254,6 @@ class Costs:
     def _finishing(self, use: Use, layout: Layout) -> float:
         """The time of slicing an operand after its views, where they cannot pass a shard through."""
         return self.conversion(use.type, read_through(use.views, layout, self.mesh).layouts[-1], layout)
-
-
-def all_to_all_seconds(traffic: Traffic, mesh: Mesh, hardware: Hardware) -> float:
-    """The seconds of an operator's own all-to-alls. Ranks wait for each other as tokens leave, and return."""
-    if link := hardware.measured(Move.ALL_TO_ALL, mesh, traffic.axis):
-        return 2 * hardware.skew + traffic.calls * link.latency + traffic.bytes / link.bandwidth
-    bandwidth, latency = hardware.all_to_all(mesh, traffic.axis)
-    return traffic.calls * (hardware.kernel_latency + latency) + traffic.bytes / bandwidth
 
 
 def _attention_share(call: Call, hardware: Hardware) -> float:

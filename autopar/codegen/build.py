@@ -38,7 +38,7 @@ def build_program(
         place = replace(place, mesh=plan.stage_mesh, coordinate=place.coordinate[1:] or (0,), groups=place.groups[1:])
     spare = max(0, plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0))
     is_symbolic = schedules[0].graph.symbols is not None
-    emitter = Emitter(place, backend)
+    emitter = Emitter(replace(place, per_node=plan.hardware.devices_per_node), backend)
     linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory)
     if plan.pipeline is None:
         return WholeBatchProgram(schedules[0], plan, emitter, linker)

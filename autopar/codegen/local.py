@@ -26,7 +26,8 @@ def run(
     call: Call, operands: Sequence[Tensor], given: Sequence[Layout], wanted: Sequence[Layout], place: Place
 ) -> list[Tensor]:
     rule = find_rule(call)
-    piece = Piece(_parts(call.operands, given, place), _parts(call.results, wanted, place), place.groups)
+    parts = _parts(call.operands, given, place), _parts(call.results, wanted, place)
+    piece = Piece(*parts, place.groups, place.per_node)
     if rule is None or call.op.namespace not in ("aten", "autopar"):
         # Nothing is known of the strides that the operator can take, or of whether its result is a view.
         operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]

@@ -34,6 +34,8 @@ class Place:
     device: str = "cpu"
     window: Window | None = None
     """Inside a chunk loop, the turn that is running."""
+    per_node: int | None = None
+    """How many devices share a node, by the plan. None if all do."""
 
     @property
     def shares_memory(self) -> bool:
@@ -42,8 +44,9 @@ class Place:
         return {name.startswith(immediate.SHARED) for name, size in pairs if size > 1} == {True}
 
     @staticmethod
-    def first(mesh: Mesh, device: str = "cpu") -> "Place":
-        return Place(mesh, (0,) * len(mesh), tuple(f"axis{axis}" for axis in range(len(mesh))), device)
+    def first(mesh: Mesh, device: str = "cpu", per_node: int | None = None) -> "Place":
+        groups = tuple(f"axis{axis}" for axis in range(len(mesh)))
+        return Place(mesh, (0,) * len(mesh), groups, device, per_node=per_node)
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,10 @@ class Hardware:
             return self.float8_flops or self.matmul_rate(torch.float32)
         return self.flops if dtype.itemsize <= 2 else (self.float32_flops or self.flops) * 4 / dtype.itemsize
 
+    def seconds_per_flop(self, dtype: torch.dtype, float8_share: float) -> float:
+        """Of matmuls in a dtype, of which a share is in float8 instead."""
+        return float8_share / self.matmul_rate(torch.float8_e4m3fn) + (1 - float8_share) / self.matmul_rate(dtype)
+
     def link(self, mesh: Mesh, axis: int) -> tuple[float, float]:
         """Bandwidth and latency of a ring along `axis`. Consecutive ranks share a node."""
         stride = stride_of(mesh, axis)

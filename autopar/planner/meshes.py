@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 
-from autopar.analysis.cost import all_to_all_seconds, flops
+from autopar.analysis.cost import flops
 from autopar.analysis.rules import Factor, operator_of, rule_of
 from autopar.analysis.strategies import split_call
 from autopar.analysis.weights import weights as weights_of
@@ -109,8 +109,9 @@ def _seconds(
     active = [(axis, factor) for axis, factor in enumerate(splits) if factor]
     compute = _alone(call, hardware) / math.prod(mesh[axis] for axis, _ in active)
     sends = operator_of(call.op).traffic
-    traffic = sends(call, [factor.name if factor else None for factor in splits], mesh) if sends else ()
-    exposed, hideable = sum(all_to_all_seconds(each, mesh, hardware) for each in traffic), 0.0
+    names = [factor.name if factor else None for factor in splits]
+    traffic = sends(call, names, mesh, hardware, hardware.device == "cuda") if sends else ()
+    exposed, hideable = sum(seconds for *_, seconds in traffic), 0.0
     for position, type in enumerate((*call.operands, *call.results)):
         whole = [axis for axis, f in active if not isinstance((*f.operands, *f.results)[position], Shard)]
         size = type.nbytes / math.prod(mesh[axis] for axis, _ in active if axis not in whole)

@@ -13,7 +13,6 @@ from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, convert
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.analysis.offloading import fetched_share
-from autopar.analysis.rules.experts import share_for_backward
 from autopar.analysis.rules.ring import ring_load
 from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
@@ -240,8 +239,9 @@ class _Clock:
         keeping = sum(costs.keeping(x.value, x.layout) for x in run.outputs if x in self._kept)
         seconds = costs.compute(run.node, run.strategy) + keeping
         traffic_of = list(costs.traffic(run.node, run.strategy))
-        if kind == "recomputation" and run.outputs[0] not in self._read and (share := share_for_backward(run.node)):
-            seconds, traffic_of = share * (seconds - sum(exposed for *_, exposed in traffic_of)), []
+        is_unread = kind == "recomputation" and run.outputs[0] not in self._read
+        if is_unread and (refilling := costs.refilling(run.node, run.strategy)) is not None:
+            seconds, traffic_of = refilling, []
         for traffic, whole, exposed in traffic_of:
             calls = self.timing.collectives[traffic.kind, traffic.axis]
             calls += [(traffic.bytes / traffic.calls, whole / traffic.calls)] * (traffic.calls * self.count)

@@ -210,8 +210,9 @@ class IntegerProgram:
             self.redone[node] = self.chosen[node] if forced else [self.switch(index) for _ in self.chosen[node]]
             for strategy, first, again in zip(self.choices[node], self.chosen[node], self.redone[node], strict=True):
                 self.model.at_most(again, first)
-                seconds = self._costs.compute(node, strategy) * self.twins.count[node]
-                self._computing[self._graph.mirror(index)].append(again * seconds)
+                seconds = None if node.results[0] in wanted else self._costs.refilling(node, strategy)
+                seconds = self._costs.compute(node, strategy) if seconds is None else seconds
+                self._computing[self._graph.mirror(index)].append(again * (seconds * self.twins.count[node]))
 
     def _route_region(self, index: int) -> None:
         region = self._graph.regions[index]

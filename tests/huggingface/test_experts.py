@@ -1,6 +1,7 @@
 """Stock mixtures of experts, under each way of splitting them."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import transformers as hf
 
 import autopar
-from autopar import ops
+from autopar import _torch, ops
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
 from autopar.frontend.structure import Arguments
@@ -43,6 +44,12 @@ def deepseek():
     return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**DECODER | sizes, moe_intermediate_size=16))
 
 
+def nemotron():
+    sizes = {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
+    shared = {name: size for name, size in DECODER.items() if name != "num_hidden_layers"}
+    return hf.NemotronHForCausalLM(hf.NemotronHConfig(**shared, **sizes, hybrid_override_pattern="E", use_cache=False))
+
+
 def balanced():
     return mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
 
@@ -69,7 +76,7 @@ def expert_parallel(build, mesh=None, draw=text, **options):
     return layer
 
 
-@pytest.mark.parametrize("build", [balanced, deepseek, with_lora])
+@pytest.mark.parametrize("build", [balanced, deepseek, nemotron, with_lora])
 def test_expert_parallelism_gives_the_plain_gradients(two, build):
     two.run(expert_parallel, build)
 
@@ -77,6 +84,17 @@ def test_expert_parallelism_gives_the_plain_gradients(two, build):
 def test_on_two_axes_and_recomputed(four):
     layer = four.run(expert_parallel, mixtral, (2, 2), recompute="full")[0]
     assert layer.splits == ("token", "exchange") and layer.bytes > 0
+
+
+def between_nodes():
+    with mock.patch.object(dispatch.Dispatch, "run", autospec=True, side_effect=dispatch.Dispatch.run) as run:
+        hardware = replace(SLOW_CHIPS, devices_per_node=2)
+        expert_parallel(lambda: qwen(num_experts_per_tok=4), (4,), hardware=hardware)
+    return {len(each.hops) for call in run.call_args_list for each in call.args[1]}
+
+
+def test_tokens_are_relayed_between_nodes(four):
+    assert four.run(between_nodes) == [{2}] * 4
 
 
 def skewed():
@@ -122,7 +140,7 @@ def own_lengths():
     assert_same_state(compiled, plain)
     assert not any(isinstance(x, torch.Tensor) and x.any() for x in loads.read().values())
     calls = (node for graph in compiled.graphs for node in graph.graph.nodes if node.target is ops.routed_experts)
-    assert [node.args[-1] for node in calls] == [2]  # the ranks among which it exchanges
+    assert [_torch.named_arguments(node.target, node.args, {})["ranks"] for node in calls] == [2]
 
 
 def test_ranks_with_lengths_of_their_own_exchange_tokens_and_count_loads(two):

@@ -15,13 +15,16 @@ import torch
 from torch import Tensor
 
 from autopar import ops
+from autopar.analysis.rules.exchange import Exchange, relayed_among
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Factor, Rule, Traffic
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, Node, Slot
+from autopar.ir.hardware import Hardware
 from autopar.ir.layout import P, Placement, R, Shard, with_placement
 from autopar.ir.mesh import Mesh
-from autopar.ops.experts import blocks, dispatch
+from autopar.ir.sizes import hint
+from autopar.ops.experts import blocks
 from autopar.ops.experts.activation import Pairing, activation_of
 
 WEIGHTS = ("up", "up_bias", "down", "down_bias")
@@ -63,23 +66,73 @@ def share_for_backward(node: Node) -> float:
     return hidden / (hidden + inner)
 
 
-def _shuffled(call: Call) -> int:
-    """The bytes of the pairs' rows, each of which is written once and read once."""
+def _float8_share(call: Call) -> float:
+    """The share of a call's FLOPs that are in float8. The weights' gradients are not."""
     pairs, features, hidden, inner = _sizes(call)
-    rows = 2 * features + hidden + inner if call.op is ops.routed_experts else 3 * features + hidden + 2 * inner
-    return 2 * pairs * rows * int(call.named["x"].dtype.itemsize)
+    return 2 * pairs * features * (hidden + inner) / max(1, _flops(call)) if call.named["float8"] else 0
 
 
-def _traffic(call: Call, factors: Sequence[str | None], mesh: Mesh) -> Iterator[Traffic]:
-    """The all-to-alls under an even load. Forward sends a token and its result; backward it and two gradients."""
-    if "exchange" in factors:
-        axis, x, (tokens, choices) = factors.index("exchange"), call.named["x"], call.named["choices"].shape
-        own = tokens / math.prod(
-            size for size, name in zip(mesh, factors, strict=True) if name in ("token", "exchange")
-        )
-        rows, routes = (2, 2) if call.op is ops.routed_experts else (3, 3)
-        each = rows * x.shape[1] * x.dtype.itemsize + routes * choices * 4
-        yield Traffic(axis, own * dispatch.reach(choices, mesh[axis]) * (mesh[axis] - 1) * each, rows + 2)
+def _shuffled(call: Call) -> int:
+    """The bytes of the pairs' rows, each of which is written once and read once, and of the casts to float8."""
+    pairs, features, hidden, inner = _sizes(call)
+    is_forward = call.op is ops.routed_experts
+    rows = 2 * features + hidden + inner if is_forward else 3 * features + hidden + 2 * inner
+    cast = pairs * (features + (inner if is_forward else hidden))
+    cast += call.named["up"].shape[0] * features * (hidden + inner)
+    return 2 * pairs * rows * int(call.named["x"].dtype.itemsize) + (3 * cast if call.named["float8"] else 0)
+
+
+def _devices(factors: Sequence[str | None], mesh: Mesh, *names: str) -> int:
+    """How many share out the work by these factors."""
+    return math.prod(size for size, name in zip(mesh, factors, strict=True) if name in names)
+
+
+def _exchange(call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool) -> Exchange:
+    axis, x, (tokens, choices) = factors.index("exchange"), call.named["x"], call.named["choices"].shape
+    together = relayed_among(mesh, axis, hardware.devices_per_node, choices)
+    sizes = (math.ceil(tokens / _devices(factors, mesh, "token", "exchange")), x.shape[1], choices, x.dtype.itemsize)
+    return Exchange(*sizes, mesh[axis], together, is_tuned, call.op is ops.routed_experts_backward)
+
+
+def _work(call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware) -> tuple[float, float]:
+    """The seconds of a device's matmuls and shuffles, and those of them that the weights' gradients take."""
+    (pairs, features, hidden, inner), dtype = _sizes(call), call.named["x"].dtype
+    sharing = _devices(factors, mesh, "token", "inner", *BY_EXPERT)
+    matmuls = _flops(call) * hardware.seconds_per_flop(dtype, _float8_share(call))
+    gradients = (_flops(call) - 2 * pairs * features * (hidden + inner)) / hardware.matmul_rate(dtype)
+    return (matmuls + _shuffled(call) / hardware.memory_bandwidth) / sharing, gradients / sharing
+
+
+def _traffic(
+    call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool
+) -> Iterator[tuple[Traffic, float, float]]:
+    """The all-to-alls under an even load. Each further round also adds to the weights' gradients once more."""
+    if "exchange" not in factors:
+        return
+    call, axis = call.at(hint), factors.index("exchange")
+    exchange, named = _exchange(call, factors, mesh, hardware, is_tuned), call.named
+    (work, put_off), adding = _work(call, factors, mesh, hardware), 0.0
+    if exchange.is_backward and is_tuned:  # a grouped matmul writes a whole gradient, which is then read and added
+        elements = sum(math.prod(named[x].shape) for x in ("up", "down") if named["wanted"][WEIGHTS.index(x)])
+        moved = 2 * (named["x"].dtype.itemsize + named["dtype"].itemsize) * elements
+        moved /= _devices(factors, mesh, "inner", *BY_EXPERT)
+        adding = (len(exchange.rounds) - 1) * moved / hardware.memory_bandwidth
+    whole, exposed = exchange.seconds(hardware, mesh, axis, work + adding, put_off + adding)
+    yield Traffic(axis, sum(exchange.hops) * sum(exchange.row_bytes), exchange.calls), whole, exposed + adding
+
+
+def hidden_in_backward(
+    call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool, seconds: float
+) -> float:
+    """How many of the seconds of further work in a layer's backward pass while its tokens travel. `call` is forward."""
+    if "exchange" not in factors:
+        return 0.0
+    call, place = call.at(hint), (hardware, mesh, factors.index("exchange"))
+    exchange = replace(_exchange(call, factors, mesh, hardware, is_tuned), is_backward=True)
+    forward, _ = _work(call, factors, mesh, hardware)
+    return (
+        exchange.seconds(*place, 2 * forward, forward)[1] - exchange.seconds(*place, 2 * forward + seconds, forward)[1]
+    )
 
 
 def _scratch(
@@ -90,25 +143,29 @@ def _scratch(
     hidden, inner, wide = up[0].numel() // features, down[0].numel() // features, max(4, size)
     total, rows = tokens * features * wide if wide > size else 0, tokens
     if ranks > 1:
-        limit = dispatch.quota(tokens, features, width, ranks, rest["tuned"])
-        rows, in_flight = ranks * limit, 2 if rest["tuned"] else 1
-        travelling = (rows + min(rows, tokens * width)) * in_flight * (3 if is_backward else 2)
-        total += travelling * (features * size + 16 * width) + rows * features * wide
-        total += tokens * width * (2 * width + 96) + 128 * dispatch.MAX_ROUNDS * ranks
-    is_grouped = rest["tuned"] and size == 2 and not rest["float8"]
+        exchange = Exchange(tokens, features, width, size, ranks, rest["together"], rest["tuned"], is_backward)
+        total, rows = total + exchange.buffers(), ranks * exchange.quota
+    is_grouped = rest["tuned"] and size == 2
     pairs = min(rows * width, blocks.grouped_pairs(features, hidden) if is_grouped else blocks.ONE_EXPERTS_PAIRS)
     each = (4 * features + 3 * hidden + 2 * inner if is_backward else 3 * features + hidden + 2 * inner) * size
     if not is_grouped:  # the activation is not fused, and each block's result is widened
         each += (inner * min(8, activation_of(rest["activation"]).steps) + features) * wide
     if is_backward and size < wide:  # a weight's gradient, before it is widened
         total += (up if is_grouped else up[0]).numel() * size
-    if rest["float8"]:
-        total += 14 * (up[0].numel() + pairs * (features + hidden))
+    if rest["float8"]:  # backward may need the first weight both ways, and a cast that is not fused has temporaries
+        total += (2 if is_backward else 1) * up.numel() + down.numel() + pairs * max(features, hidden)
+        total += 0 if is_grouped else 9 * max(up.numel(), pairs * (features + hidden))
     return int(total + rows * width * 64 + pairs * each)
 
 
 @register_rule(
-    *_RESULTS, flops=_flops, effort=lambda _: (1, 30), shuffled=_shuffled, traffic=_traffic, scratch=_scratch
+    *_RESULTS,
+    flops=_flops,
+    float8_share=_float8_share,
+    effort=lambda _: (1, 30),
+    shuffled=_shuffled,
+    traffic=_traffic,
+    scratch=_scratch,
 )
 def routed_experts(call: Call, *_: Any) -> Rule:
     names, named = tensor_names(call), call.named
@@ -142,7 +199,7 @@ def routed_experts(call: Call, *_: Any) -> Rule:
 
     def local(piece: Piece, *args: Any) -> Any:
         parts = dict(zip(names, (*piece.operands, *piece.results), strict=True))
-        given = dict(zip(named, args, strict=False)) | _settings(parts["x"], parts["up"], piece.groups)
+        given = dict(zip(named, args, strict=False)) | _settings(parts, piece)
         given["choices"] = _own_choices(given["choices"], parts["x"], parts["up"], piece.groups)
         return call.op(*(given | ({"shape": piece.results[1].shape} if "shape" in given else {})).values())
 
@@ -160,10 +217,13 @@ def _within_reach(x: Part, up: Part) -> Part:
     return up if axis is None else replace(up, layout=with_placement(up.layout, axis, R))
 
 
-def _settings(x: Part, up: Part, groups: Sequence[str]) -> dict[str, Any]:
-    axis = _exchange_axis(x, up)
-    group, ranks = (groups[axis], x.mesh[axis]) if axis is not None and groups else ("", 1)
-    return {"sparse": _within_reach(x, up).is_split(0), "group": group, "ranks": ranks}
+def _settings(parts: dict[str, Part], piece: Piece) -> dict[str, Any]:
+    x, up = parts["x"], parts["up"]
+    settings = {"sparse": _within_reach(x, up).is_split(0)}
+    if (axis := _exchange_axis(x, up)) is None or not piece.groups:
+        return settings
+    together = relayed_among(x.mesh, axis, piece.per_node, hint(parts["choices"].whole[1]))
+    return settings | {"group": piece.groups[axis], "ranks": x.mesh[axis], "together": together}
 
 
 def _own_choices(choices: Tensor, x: Part, up: Part, groups: Sequence[str]) -> Tensor:

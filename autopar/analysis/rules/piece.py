@@ -71,6 +71,8 @@ class Piece:
     results: tuple[Part, ...]
     groups: tuple[str, ...] = ()
     """The name of the process group along each axis. With none, the device runs alone."""
+    per_node: int | None = None
+    """How many devices share a node. None if all do."""
 
     @property
     def shape(self) -> list[int]:

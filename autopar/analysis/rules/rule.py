@@ -1,6 +1,6 @@
 """What autopar knows about an operator: how its work divides, what it costs, and how it may be run."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -8,7 +8,6 @@ from typing import Any
 
 from autopar.ir.graph import Call
 from autopar.ir.layout import Placement
-from autopar.ir.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,11 @@ class Operator:
     """For one that is many kernels: how many times its own bytes a call moves, and in how many kernels."""
     shuffled: Callable[[Call], int] | None = None
     """The bytes that a call moves through buffers of its own. They divide among the devices as its FLOPs do."""
-    traffic: Callable[[Call, Sequence[str | None], Mesh], Iterable[Traffic]] | None = None
-    """For one that communicates: what a device sends, given the factor that each axis splits."""
+    float8_share: Callable[[Call], float] | None = None
+    """The share of a call's FLOPs that are in float8, if that varies."""
+    traffic: Callable[..., Iterable[tuple[Traffic, float, float]]] | None = None
+    """`traffic(call, factors, mesh, hardware, is_tuned)`, given the factor that each axis splits and whether the code
+    is tuned for a GPU: what a device sends, the seconds that takes, and those that it adds to the call's work."""
     bottleneck: Bottleneck = Bottleneck.MEMORY
     scratch: Callable[..., int] | None = None
     """`scratch(device, result, **arguments)`, given fake tensors: the bytes that a call allocates and frees inside."""

@@ -32,11 +32,19 @@ class Simulator:
     Gradients are taken to be freed before the step, as `zero_grad` does, and outputs to live to its end.
     """
 
-    def __init__(self, mesh: Mesh, options: Options, device: str, resident: int, sends_16_bits: bool = False) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        options: Options,
+        device: str,
+        resident: int,
+        sends_16_bits: bool = False,
+        per_node: int | None = None,
+    ) -> None:
         """`resident` is the bytes of optimizer state that no gradient of this graph accounts for."""
         self._mesh, self._options, self._device, self._resident = mesh, options, device, resident
         self._sends_16_bits = sends_16_bits
-        self._emitter = Emitter(Place.first(mesh, device), options.backend)
+        self._emitter = Emitter(Place.first(mesh, device, per_node), options.backend)
         self._profile = functools.cache(functools.partial(profile, device=device))
 
     def __call__(self, schedule: Schedule) -> Footprint:

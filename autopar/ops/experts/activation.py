@@ -7,10 +7,11 @@ from enum import StrEnum
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autopar import _torch
 from autopar.ops.layers import widened
+from autopar.ops.programs import function_of, step
 
 
 class Pairing(StrEnum):
@@ -37,7 +38,7 @@ class Activation:
     def __init__(self, text: str) -> None:
         pairing, forward, backward = json.loads(text)
         self.pairing, self.steps = Pairing(pairing), len(backward["steps"])
-        self._forward, self._backward = _function(forward), _function(backward)
+        self._forward, self._backward = function_of(forward), function_of(backward)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self._forward(*self.pairing.parts(hidden))[0]
@@ -53,7 +54,7 @@ def activation_of(text: str, is_compiled: bool = False) -> Activation:
     """The activation that a text describes. If it `is_compiled`, each direction is one of Inductor's kernels."""
     activation = Activation(text)
     if is_compiled:
-        vars(activation).update(forward=_compiled(activation.forward), backward=_compiled(activation.backward))
+        vars(activation).update(forward=compiled(activation.forward), backward=compiled(activation.backward))
     return activation
 
 
@@ -89,7 +90,7 @@ def _with_derivative(pairing: Pairing, text: str, dtype: torch.dtype) -> str:
     forward = json.loads(text)
     grad, *parts = (torch.empty(2, 2, dtype=dtype, device="meta") for _ in range(1 + forward["inputs"]))
     with torch.enable_grad(), _Recorder([grad, *(part.requires_grad_() for part in parts)], False) as recorder:
-        (result,) = _function(forward)(*parts)
+        (result,) = function_of(forward)(*parts)
         gradients = torch.autograd.grad(result, parts, grad)
     return json.dumps([pairing, forward, recorder.program([result, *gradients])])
 
@@ -110,11 +111,7 @@ class _Recorder(_torch.TorchDispatchMode):
             is_pure = not _torch.schema(op).is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
             if op.namespace != "aten" or (self._is_strict and not (is_elementwise and is_pure)):
                 raise NotImplementedError(op)
-            named = {
-                key: x for key, x in (kwargs or {}).items() if key not in ("layout", "pin_memory", "memory_format")
-            }
-            encoded = [list(map(self._encoded, args)), {key: self._encoded(x) for key, x in named.items()}]
-            self._steps.append([str(op).removeprefix("aten."), *encoded])
+            self._steps.append(step(op, args, kwargs or {}, self._encoded))
             self._known.append(result)
         return result
 
@@ -124,41 +121,20 @@ class _Recorder(_torch.TorchDispatchMode):
     def _encoded(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             return {"value": max(index for index, x in enumerate(self._known) if _location(x) == _location(item))}
-        if isinstance(item, torch.dtype):
-            return {"dtype": str(item).removeprefix("torch.")}
-        return {"device": None} if isinstance(item, torch.device) else item
+        return item
 
 
 def _location(x: Tensor) -> tuple[Any, ...]:
     return _torch.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype
 
 
-def _function(program: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
-    graph = fx.Graph()
-    values = [graph.placeholder(f"x{index}") for index in range(program["inputs"])]
-
-    def decoded(item: Any) -> Any:
-        match item:
-            case {"value": index}:
-                return values[index]
-            case {"dtype": name}:
-                return getattr(torch, name)
-            case {"device": _}:
-                return graph.call_function(getattr, (values[0], "device"))
-        return item
-
-    for name, args, kwargs in program["steps"]:
-        op = functools.reduce(getattr, name.split("."), torch.ops.aten)
-        values.append(graph.call_function(op, tuple(map(decoded, args)), {k: decoded(x) for k, x in kwargs.items()}))  # type: ignore[arg-type]
-    graph.output(list(map(decoded, program["results"])))
-    return fx.GraphModule({}, graph).forward
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(function, fullgraph=True, backend=_torch.inductor)
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of tensors as Inductor's kernels, for any number of rows."""
+    kernels = torch.compile(function, fullgraph=True, backend=_torch.inductor)
 
     def call(*tensors: Tensor) -> Any:
         with _torch.recompilations(2**20), _torch.without_dispatch_modes():
-            return compiled(*(_torch.with_dynamic_dims(x.detach(), [0]) for x in tensors))
+            return kernels(*(_torch.with_dynamic_dims(x.detach(), [0]) for x in tensors))
 
     return call

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autopar.ops.experts import float8
 from autopar.ops.experts.pairs import Pairs
-from autopar.ops.float8 import product, scaled
+from autopar.ops.float8 import Scaled
 
 ONE_EXPERTS_PAIRS = 1024
 GROUPED_ELEMENTS = 2**28
@@ -42,12 +43,15 @@ class OneExpert:
         weight = weights[self.expert]
         return torch.mm(rows, weight) if biases is None else torch.addmm(biases[self.expert], rows, weight)
 
-    back = times
+    def scaled_times(self, rows: Scaled, weights: Scaled) -> Tensor:
+        """A CPU's emulation of the grouped float8 matmul."""
+        result = rows[0].float() @ weights[0][self.expert].float().T
+        return result.mul_(rows[1][:, None]).mul_(weights[1][self.expert]).bfloat16()
 
     def own(self, biases: Tensor) -> Tensor:
         return biases[self.expert]
 
-    def add_outer(self, total: Sum, a: Tensor, b: Tensor, _first_is_gradient: bool = True) -> None:
+    def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
         part, is_first = total.tensor[self.expert].view(a.size(1), b.size(1)), self.expert in total.unwritten
         if part.dtype == a.dtype:
             torch.addmm(part, a.T, b, beta=not is_first, out=part)
@@ -56,24 +60,7 @@ class OneExpert:
         total.unwritten.discard(self.expert)
 
     def add_rows(self, total: Sum, rows: Tensor) -> None:
-        OneExpert.add_outer(self, total, rows.new_ones(len(rows), 1), rows)
-
-
-@dataclass(frozen=True)
-class Float8Expert(OneExpert):
-    def times(self, rows: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
-        result = product(scaled(rows, False), scaled(weights[self.expert].T, False), rows.dtype)
-        return result if biases is None else result.add_(self.own(biases))
-
-    def back(self, rows: Tensor, weights: Tensor, _biases: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        """`times`, for rows that are gradients."""
-        return product(scaled(rows, True), scaled(weights[self.expert].T, False), rows.dtype)
-
-    def add_outer(self, total: Sum, a: Tensor, b: Tensor, first_is_gradient: bool = True) -> None:
-        part = total.tensor[self.expert].view(a.size(1), b.size(1))
-        result = product(scaled(a.T, first_is_gradient), scaled(b.T, not first_is_gradient), part.dtype)
-        (part.copy_ if self.expert in total.unwritten else part.add_)(result)
-        total.unwritten.discard(self.expert)
+        self.add_outer(total, rows.new_ones(len(rows), 1), rows)
 
 
 @dataclass(frozen=True)
@@ -93,12 +80,13 @@ class Grouped:
         result = F.grouped_mm(rows, weights, offs=self.ends)
         return result if biases is None else result.add_(self.own(biases))
 
-    back = times
+    def scaled_times(self, rows: Scaled, weights: Scaled) -> Tensor:
+        return float8.grouped_product(rows, weights, self.ends)
 
     def own(self, biases: Tensor) -> Tensor:
         return biases[self.experts]
 
-    def add_outer(self, total: Sum, a: Tensor, b: Tensor, _first_is_gradient: bool = True) -> None:
+    def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
         self._add(total, F.grouped_mm(a.T, b, offs=self.ends))
 
     def add_rows(self, total: Sum, rows: Tensor) -> None:

@@ -1,11 +1,16 @@
 """Sending tokens to the ranks that hold their experts, in rounds of a bounded size.
 
-In a round, a rank sends each other at most its *quota* of tokens. So if all tokens choose one rank's experts, that
+In a round, at most a *quota* of a rank's tokens reach each other rank. So if all tokens choose one rank's experts, that
 takes more rounds and no more memory. A token goes to a rank once, however many of its experts lie there.
+
+Between nodes, tokens may be *relayed*: a token crosses the network once for each node, to the rank that has its own
+place there, which passes it on inside the node. Results come back the same way, summed at each step.
+
+Both hops use the one process group, and the order of the all-to-alls depends only on the number of rounds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -13,7 +18,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ops.experts.pairs import Pairs
+from autopar.ops.experts.pairs import Pairs, new_total
 
 MAX_ROUNDS = 256
 ROUND_ELEMENTS = {True: 2**27, False: 2**23}
@@ -23,15 +28,15 @@ SLACK = 1.25
 
 Compute = Callable[[Sequence[Tensor], Tensor, Tensor, int], Sequence[Tensor]]
 """From the rows that arrive, their choices, their gates and the number of pairs, to the rows that go back."""
+Counts = tuple[list[int], list[int]]
+"""The rows that go to each peer of a hop, and that come from each."""
 
 
 @dataclass(frozen=True)
 class Round:
     """One exchange of tokens, as this rank sees it."""
 
-    sent: list[int]
-    """Tokens, for each rank."""
-    received: list[int]
+    hops: list[Counts]
     pairs: int
     """That the received tokens make with this rank's experts."""
 
@@ -42,7 +47,7 @@ def reach(choices: int, ranks: int) -> float:
 
 
 def quota(tokens: int, features: int, choices: int, ranks: int, overlaps: bool) -> int:
-    """The most tokens that a rank sends to another in a round.
+    """The most of a rank's tokens that reach another in a round.
 
     If rounds overlap, an even load takes two, so that one travels while the other is computed.
     """
@@ -50,35 +55,124 @@ def quota(tokens: int, features: int, choices: int, ranks: int, overlaps: bool) 
     return math.ceil(max(1, tokens / MAX_ROUNDS, min(tokens, even, ROUND_ELEMENTS[overlaps] / (features * ranks))))
 
 
+def node_quota(quota: int, choices: int, ranks: int, together: int) -> int:
+    """The most tokens that a rank sends to a node in a round, where `together` ranks share one."""
+    return math.ceil(quota * reach(choices, ranks // together) / reach(choices, ranks))
+
+
+@dataclass(frozen=True)
+class _Hop:
+    """An all-to-all with some of a group's ranks, the `peers`. Each leads to a run of so many `experts`."""
+
+    group: str
+    ranks: int
+    peers: range
+    experts: int
+
+    def sort(self, choices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The pairs' peers in order, the pairs in that order, and which are sent. Those that are not come last."""
+        owners, count = choices // self.experts, len(self.peers)
+        is_sent = (owners < count) & ~(owners[:, :, None] == owners[:, None, :]).tril(-1).any(-1)
+        owners, order = torch.where(is_sent, owners, count).flatten().sort(stable=True)
+        return owners, order, is_sent
+
+    def renumbered(self, choices: Tensor, owners: Tensor) -> Tensor:
+        """Each row's choices as its peer numbers the experts, with their number for those that it does not lead to."""
+        choices = choices - owners[:, None] * self.experts
+        return torch.where(choices >= 0, choices, self.experts).clamp(max=self.experts)
+
+    def dispatch(
+        self, pairs: Pairs, owners: Tensor, counts: Counts, choices: Tensor, gates: Tensor, given: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Start sending the rows of `given`. Before them go the choices, with the gates."""
+        routes = torch.cat([self.renumbered(choices[pairs.tokens], owners).float(), gates[pairs.tokens]], 1)
+        return [self.send(rows, *counts) for rows in (routes, *map(pairs.rows_of, given))]
+
+    def reply(self, results: Sequence[Tensor], counts: Counts) -> list[Tensor]:
+        """Start sending a result back for each row that came."""
+        return [self.send(rows, counts[1], counts[0]) for rows in results]
+
+    def swapped(self, table: Tensor) -> Tensor:
+        """The peers' entries for this rank, given its own for each of them."""
+        ones = [1] * len(self.peers)
+        return _torch.arrived(self.send(table.contiguous(), ones, ones))
+
+    def send(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        sizes = [[0] * self.ranks, [0] * self.ranks]
+        for own, counts in zip(sizes, (received, sent), strict=True):
+            own[self.peers.start : self.peers.stop : self.peers.step] = counts
+        return _torch.collectives.all_to_all_single(rows, *sizes, self.group)  # type: ignore[no-any-return]
+
+
 class Dispatch:
-    """The all-to-alls of one pass. Each of the group's `ranks` holds a run of `experts`, and any number of tokens."""
+    """The all-to-alls of one pass. Each of the group's `ranks` holds a run of `experts`, and any number of tokens.
+
+    If runs of `together` ranks share a node, and that is more than one, tokens are relayed.
+    """
 
     def __init__(
-        self, choices: Tensor, features: int, experts: int, group: str, ranks: int, overlaps: bool, is_tuned: bool
+        self,
+        choices: Tensor,
+        features: int,
+        experts: int,
+        group: str,
+        ranks: int,
+        together: int,
+        overlaps: bool,
+        is_tuned: bool,
     ) -> None:
-        limit, self._lag = quota(len(choices), features, choices.size(1), ranks, overlaps), int(overlaps)
-        self._choices, self._experts, self._group, self._ranks = choices, experts, group, ranks
-        owners = choices // experts
-        same = owners[:, :, None] == owners[:, None, :]
-        is_sent = (owners < ranks) & ~same.tril(-1).any(-1)
-        owners, by_owner = torch.where(is_sent, owners, ranks).flatten().sort(stable=True)
+        self._choices, self._overlaps, self._is_tuned = choices, overlaps, is_tuned
+        node, place = divmod(_torch.group_named(group).rank(), together)
+        self._across = _Hop(group, ranks, range(place, ranks, together), experts * together)
+        self._within = _Hop(group, ranks, range(node * together, (node + 1) * together), experts)
+        self._is_relayed, nodes = together > 1, ranks // together
+
+        owners, order, is_sent = self._across.sort(choices)
         places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
-        keys = torch.where(owners < ranks, places // limit * ranks + owners, MAX_ROUNDS * ranks)
+        local = self._across.renumbered(choices[order // choices.size(1)], owners) // experts
+        loads = local.new_zeros(len(local), together + 1).scatter_add_(1, local, torch.ones_like(local))[:, :-1]
+        limit = quota(len(choices), features, choices.size(1), ranks, overlaps)
+        length = self._relayed_length(limit, owners, places, loads) if self._is_relayed else limit
+        keys = torch.where(owners < nodes, places // length * nodes + owners, MAX_ROUNDS * nodes)
         self._keys, by_round = keys.sort(stable=True)
-        self._pairs = Pairs.of(by_owner[by_round], is_sent, is_tuned)
-        self._shared = same.sum(-1).take(self._pairs.positions)
+        self._owners, self._loads = owners[by_round], loads[by_round]
+        """For each row that is sent: its node, and how many of its experts each rank of that has."""
+        self._pairs = Pairs.of(order[by_round], is_sent, is_tuned)
+
+    def _relayed_length(self, limit: int, owners: Tensor, places: Tensor, loads: Tensor) -> Tensor:
+        """How many tokens go to a node in a round: as many short runs as bring no rank of it more than the limit."""
+        (tokens, width), nodes, together = self._choices.shape, len(self._across.peers), len(self._within.peers)
+        run = math.ceil(limit / 2)
+        count = math.ceil(tokens / run) * nodes
+        keys = torch.where(owners < nodes, places // run * nodes + owners, count)
+        table = loads.new_zeros(count + 1, together).index_add_(0, keys, loads.clamp(max=1))
+        table[-1] = 1
+        runs = (torch.full_like(table[0, 0], limit) // table.amax()).clamp(
+            max=node_quota(limit, width, nodes * together, together) // run
+        )
+        return (runs * run).clamp(min=limit)
 
     def agree(self) -> list[Round]:
         """The rounds, of which all ranks get the same number. The host waits for the device here, and nowhere else."""
-        ranks, keys = self._ranks, self._keys
-        counts = torch.stack([torch.ones_like(keys), self._shared], 1)
-        table = keys.new_zeros(MAX_ROUNDS * ranks + 1, 2).index_add_(0, keys, counts)[:-1].view(MAX_ROUNDS, ranks, 2)
-        is_busy = table[..., :1].amax(1, keepdim=True).expand(-1, ranks, -1)
-        ours = torch.cat([table, is_busy], -1).transpose(0, 1).contiguous()
-        ours, theirs = torch.stack([ours, _torch.arrived(self._send(ours, [1] * ranks, [1] * ranks))]).cpu()
+        nodes, loads = len(self._across.peers), self._loads
+        counts = torch.stack([torch.ones_like(loads), loads.clamp(max=1), loads], -1)
+        table = counts.new_zeros(MAX_ROUNDS * nodes + 1, *counts.shape[1:]).index_add_(0, self._keys, counts)
+        table = table[:-1].unflatten(0, (MAX_ROUNDS, nodes)).permute(1, 2, 0, 3)
+        is_busy = table[..., :1].amax(0, keepdim=True).expand(nodes, -1, -1, -1)
+        # By peer and round: the node's rows, the rank's rows, the rank's pairs, and whether the sender has any.
+        ours = torch.cat([table, is_busy], -1)
+        theirs = self._across.swapped(ours)
+        found = [ours[:, 0], theirs[:, 0]]
+        if self._is_relayed:
+            found += [passed_on := theirs.sum(0), self._within.swapped(passed_on)]
+        found = list(torch.cat(found).cpu().split([len(x) for x in found]))
+        hops = list(zip(found[::2], found[1::2], strict=True))
         return [
-            Round(ours[:, index, 0].tolist(), theirs[:, index, 0].tolist(), int(theirs[:, index, 1].sum()))
-            for index in range(int(theirs[..., 2].any(0).sum()))
+            Round(
+                [(out[:, index, hop].tolist(), back[:, index, hop].tolist()) for hop, (out, back) in enumerate(hops)],
+                int(found[-1][:, index, 2].sum()),
+            )
+            for index in range(int(found[-1][..., 3].any(0).sum()))
         ]
 
     def run(
@@ -87,37 +181,74 @@ class Dispatch:
         given: Sequence[Tensor],
         gates: Tensor,
         compute: Compute,
+        finish: Callable[[], None],
         totals: Sequence[Tensor],
     ) -> None:
-        """Add to `totals` what the ranks' `compute` makes of the rows of `given`."""
-        ends = accumulate((sum(each.sent) for each in rounds), initial=0)
-        parts = [self._pairs.part(start, stop) for start, stop in pairwise(ends)]
-        arriving: dict[int, list[Tensor]] = {}
-        returning: dict[int, list[Tensor]] = {}
-        for index in range(len(rounds) + 2 * self._lag):
-            served, back = index - self._lag, index - 2 * self._lag
-            if index < len(rounds):
-                arriving[index] = self._dispatch(parts[index], rounds[index], given, gates)
-            if served in arriving:
-                returning[served] = self._serve(arriving.pop(served), rounds[served], compute)
-            if back in returning:
-                for total in totals:
-                    parts[back].add(total, _torch.arrived(returning[back].pop(0)))
+        """Add to `totals` what the ranks' `compute` makes of the rows of `given`.
 
-    def _dispatch(self, pairs: Pairs, round: Round, given: Sequence[Tensor], gates: Tensor) -> list[Tensor]:
-        """The choices, as the receiver numbers its experts, travel with the gates."""
-        keys = self._keys[pairs.first : pairs.first + len(pairs), None]
-        owners = keys % keys.new_full((), self._ranks)
-        choices = self._choices[pairs.tokens] - owners * self._experts
-        choices = torch.where(choices >= 0, choices, self._experts).clamp(max=self._experts)
-        routes = torch.cat([choices.float(), gates[pairs.tokens]], 1)
-        return [self._send(rows, round.received, round.sent) for rows in (routes, *map(pairs.rows_of, given))]
+        `finish` does what `compute` has put off, while its results travel. If rounds overlap, the next round arrives
+        and the one before returns while one is computed.
+        """
+        ends = pairwise(accumulate((sum(each.hops[0][0]) for each in rounds), initial=0))
+        trips = [
+            self._trip(self._pairs.part(*end), each, given, gates, compute, finish, totals)
+            for end, each in zip(ends, rounds, strict=True)
+        ]
+        # Each number takes that round's trip one leg further.
+        order = [0]
+        for index in range(len(trips) + 1):
+            if self._overlaps:
+                order += [index, index + 1, index - 1, index, index - 1]
+            else:
+                order += [index, index, index, index, index + 1]
+        for index in order:
+            if 0 <= index < len(trips):
+                next(trips[index], None)
 
-    def _serve(self, arriving: Sequence[Tensor], round: Round, compute: Compute) -> list[Tensor]:
-        routes, *rows = map(_torch.arrived, arriving)
-        choices, gates = routes.chunk(2, 1)
-        results = compute(rows, choices.long(), gates.contiguous(), round.pairs)
-        return [self._send(result, round.sent, round.received) for result in results]
+    def _trip(
+        self,
+        pairs: Pairs,
+        round: Round,
+        given: Sequence[Tensor],
+        gates: Tensor,
+        compute: Compute,
+        finish: Callable[[], None],
+        totals: Sequence[Tensor],
+    ) -> Iterator[None]:
+        """One round in five legs: leaving, being passed on, being computed, being passed back, and returning."""
+        owners = self._owners[pairs.first : pairs.first + len(pairs)]
+        travelling = self._across.dispatch(pairs, owners, round.hops[0], self._choices, gates, given)
+        yield
+        if self._is_relayed:
+            relayed, travelling = self._pass_on(travelling, round.hops[1])
+        yield
+        travelling = list(compute(*_unpacked(travelling), round.pairs))
+        travelling = (self._within if self._is_relayed else self._across).reply(travelling, round.hops[-1])
+        finish()
+        yield
+        if self._is_relayed:
+            travelling = [_summed(relayed, _torch.arrived(x), sum(round.hops[0][1])) for x in travelling]
+            travelling = self._across.reply(travelling, round.hops[0])
+        yield
+        for total in totals:
+            pairs.add(total, _torch.arrived(travelling.pop(0)))
 
-    def _send(self, rows: Tensor, received: list[int], sent: list[int]) -> Tensor:
-        return _torch.collectives.all_to_all_single(rows, received, sent, self._group)  # type: ignore[no-any-return]
+    def _pass_on(self, arriving: Sequence[Tensor], counts: Counts) -> tuple[Pairs, list[Tensor]]:
+        """Start sending the rows that have crossed the network to the ranks of this node."""
+        rows, choices, gates = _unpacked(arriving)
+        owners, order, is_sent = self._within.sort(choices)
+        pairs = Pairs.of(order, is_sent, self._is_tuned).part(0, sum(counts[0]))
+        return pairs, self._within.dispatch(pairs, owners[: len(pairs)], counts, choices, gates, rows)
+
+
+def _unpacked(arriving: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
+    """The rows, choices and gates of a dispatch, once they have arrived."""
+    routes, *rows = map(_torch.arrived, arriving)
+    choices, gates = routes.chunk(2, 1)
+    return rows, choices.long(), gates.contiguous()
+
+
+def _summed(pairs: Pairs, results: Tensor, rows: int) -> Tensor:
+    """For each of the rows that were passed on, the sum of its results."""
+    pairs.add(total := new_total(results, rows), results)
+    return total.to(results.dtype)

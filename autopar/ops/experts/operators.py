@@ -2,11 +2,12 @@
 
 `up` is (experts, hidden, features) and `down` (experts, features, inner), or if `transposed` the other way round. A
 choice that names no expert adds nothing. The second result, `kept`, has a meaning only for a backward that is split as
-its forward was. With `float8`, the matmuls are scaled float8 ones. The last four arguments are codegen's:
+its forward was. With `float8`, the tokens' matmuls are scaled float8 ones. The last five arguments are codegen's:
 
     sparse        the device holds only some of the experts, and the other choices are out of range
     group, ranks  the experts are divided among these ranks, which exchange their tokens
     tuned         it is on a GPU: it may use the kernels, and overlap its rounds
+    together      so many of the ranks share a node, and tokens are relayed if that is more than one
 """
 
 import math
@@ -18,11 +19,12 @@ from torch import Tensor
 
 from autopar.ops.defining import define
 from autopar.ops.experts.dispatch import Dispatch, Round
-from autopar.ops.experts.layer import Layer, new_total
+from autopar.ops.experts.layer import Layer
+from autopar.ops.experts.pairs import new_total
 
 _LAYER = """Tensor x, Tensor choices, Tensor gates, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias,
     str activation, bool transposed"""
-_SETTINGS = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False'
+_SETTINGS = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False, int together=1'
 
 
 def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int) -> list[int]:
@@ -38,7 +40,8 @@ def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Ten
     if settings.ranks == 1:
         return layer.forward(x, choices, gates, settings.pair_count(choices)), kept
     dispatch, total = settings.dispatch(x, choices, layer), new_total(x)
-    dispatch.run(rounds := dispatch.agree(), [x], gates, lambda rows, *rest: [layer.forward(*rows, *rest)], [total])
+    rounds = dispatch.agree()
+    dispatch.run(rounds, [x], gates, lambda rows, *rest: [layer.forward(*rows, *rest)], layer.finish, [total])
     kept.untyped_storage().rounds = rounds  # type: ignore[attr-defined]  # so that backward need not wait for them
     return total.to(x.dtype), kept
 
@@ -49,6 +52,7 @@ def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gat
     choices, sums = settings.in_range(choices, layer), layer.sums(wanted, dtype)
     if settings.ranks == 1:
         dx, dgates = layer.backward(grad, x, choices, gates, settings.pair_count(choices), sums)
+        layer.finish()
     else:
         dispatch, dx, dgates = settings.dispatch(x, choices, layer), new_total(x), new_total(gates)
         rounds: Sequence[Round] | None = None if kept is None else getattr(kept.untyped_storage(), "rounds", None)
@@ -56,7 +60,7 @@ def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gat
         def work(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, count: int) -> Sequence[Tensor]:
             return layer.backward(rows[0], rows[1], choices, gates, count, sums)
 
-        dispatch.run(dispatch.agree() if rounds is None else rounds, [grad, x], gates, work, [dx, dgates])
+        dispatch.run(dispatch.agree() if rounds is None else rounds, [grad, x], gates, work, layer.finish, [dx, dgates])
     return dx.to(x.dtype), dgates.to(gates.dtype), *(total and total.finished() for total in sums)
 
 
@@ -68,6 +72,7 @@ class _Settings(NamedTuple):
     group: str = ""
     ranks: int = 1
     tuned: bool = False
+    together: int = 1
 
     def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
         """The choices, with the number of experts in place of each that names none."""
@@ -78,7 +83,8 @@ class _Settings(NamedTuple):
         return None if self.sparse else choices.numel()
 
     def dispatch(self, x: Tensor, choices: Tensor, layer: Layer) -> Dispatch:
-        return Dispatch(choices, x.size(1), layer.experts, self.group, self.ranks, self.tuned, layer.is_tuned)
+        peers = (self.group, self.ranks, self.together)
+        return Dispatch(choices, x.size(1), layer.experts, *peers, self.tuned, layer.is_tuned)
 
 
 def _forward_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -53,3 +53,9 @@ class Pairs:
         from autopar_kernels.routing import combine_
 
         combine_(total, rows, self.slots, self.first, gates)
+
+
+def new_total(like: Tensor, rows: int | None = None) -> Tensor:
+    """Zeros to add rows to, in at least 32 bits."""
+    shape = (len(like) if rows is None else rows, like.size(1))
+    return like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
