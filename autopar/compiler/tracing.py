@@ -62,7 +62,11 @@ def trace(
     entry = _model_entry(model, mode, graph)
     inputs = {n: tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)}
     reach = [frozenset(port for port, i in enumerate(lifted.used) if i in ends) for ends in captured.reach]
-    return Traced(captured, graph, lifted.constants, lifted.used, reach, entry, inputs, dict(+lifted.decomposed)), state
+    unpacked = {name: x.numel() for name, x in model.named_parameters() if name in context.codecs}
+    decomposed = dict(+lifted.decomposed)
+    return Traced(
+        captured, graph, lifted.constants, lifted.used, reach, entry, inputs, decomposed, None, unpacked
+    ), state
 
 
 def _model_entry(model: nn.Module, mode: Mode, graph: Graph) -> ModelEntry:

@@ -1,5 +1,6 @@
 """A plan: all that passes from the solver to codegen, by name. docs/plan-format.md describes each field."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -47,6 +48,12 @@ class TensorEntry:
 @dataclass(frozen=True)
 class ParameterEntry(TensorEntry):
     layout: str
+    unpacked: int | None = None
+    """If the entry is that of a quantized weight's bytes: the elements that they stand for."""
+
+    @property
+    def elements(self) -> int:
+        return self.unpacked or math.prod(self.shape)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`Traced`: what the tracer and the passes hand to the planner and the runtime."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -36,6 +36,8 @@ class Traced:
     decomposed: dict[str, int]
     own_rows: OwnRows | None = None
     """If each rank runs the graph at sizes of its own."""
+    unpacked: Mapping[str, int] = field(default_factory=dict)
+    """By name, the elements of each quantized weight. The graph has only its bytes."""
 
     def ports(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The graph's inputs, given the state's tensors and then the arguments'."""

@@ -60,7 +60,7 @@ def describe(evaluation: Evaluation) -> Plan:
         predict(timing, footprint, constraints.cap, evaluation.solution.gap, problem.stages),
         traced.decomposed,
         dict(Counter(n.call.name for n in graph.nodes if n.call and n.results and not find_rule(n.call))),
-        parameter_entries(graph, decisions),
+        parameter_entries(graph, decisions, traced.unpacked),
         tuple(region_entries(schedule, costs, partial(alternatives, problem, decisions))),
         decisions.overlap,
         boundary=boundary_entries(graph, decisions),
@@ -78,11 +78,11 @@ def tensor_entry(type: TensorType) -> TensorEntry:
     return TensorEntry(type.shape, str(type.dtype).removeprefix("torch."))
 
 
-def parameter_entries(graph: Graph, decisions: Decisions) -> dict[str, ParameterEntry]:
+def parameter_entries(graph: Graph, decisions: Decisions, unpacked: Mapping[str, int]) -> dict[str, ParameterEntry]:
     entries = {}
     for node in graph.parameters.values():
         entry, layout = tensor_entry(node.results[0].type), decisions.strategies[node].results[0]
-        entries[node.name] = ParameterEntry(entry.shape, entry.dtype, show_layout(layout))
+        entries[node.name] = ParameterEntry(entry.shape, entry.dtype, show_layout(layout), unpacked.get(node.name))
     return entries
 
 

@@ -135,7 +135,7 @@ def offload(plan: PlanData) -> str:
         return ""
 
     def share(names: Sequence[str]) -> str:
-        own, total = (sum(math.prod(plan.parameters[x].shape) for x in each) for each in (names, plan.parameters))
+        own, total = (sum(plan.parameters[x].elements for x in each) for each in (names, plan.parameters))
         return f"{own / max(1, total):.0%}"
 
     parts = []
@@ -163,7 +163,7 @@ def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
             for at, names in virtual_stages
             if at % plan.stages == stage
         )
-        count = sum(math.prod(x.shape) for name, x in plan.parameters.items() if entry.homes[name] == stage)
+        count = sum(x.elements for name, x in plan.parameters.items() if entry.homes[name] == stage)
         busy = (sum(predicted.ends) - sum(predicted.starts)) / max(plan.step_time, 1e-12)
         rows.append([str(stage), "; ".join(own), f"{count:,}", f"{busy:.0%}", show_bytes(predicted.peak_memory)])
     return ["Stage", "regions", "parameters", "busy", "memory"], rows
@@ -192,7 +192,7 @@ def gap(plan: PlanData) -> str:
 
 
 def heading(plan: PlanData) -> tuple[str, str]:
-    count = sum(math.prod(entry.shape) for entry in plan.parameters.values())
+    count = sum(entry.elements for entry in plan.parameters.values())
     task = ", ".join(filter(None, ("training" if plan.model.grad else "inference", plan.model.autocast)))
     return (
         f"{plan.model.name}, {count:,} parameters, on {show_mesh(plan.mesh.shape)} x {plan.hardware.name}: {task}",

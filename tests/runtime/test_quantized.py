@@ -52,6 +52,7 @@ def trained(folder, options):
     dist.all_reduce(held)
     assert held <= {"nf4": 0.3, "int8": 0.55}[options["quantize"]] * 2 * before.numel()
     assert compiled.plan.parameters[name].dtype == "uint8"
+    assert f"{sum(x.numel() for x in plain.parameters()):,} parameters" in str(compiled.plan)
 
     autopar.save(folder / "run", compiled)
     other = autopar.compile(adapted(), **options)
