@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autopar.frontend.origin import is_script
 from autopar.frontend.quantization import Codec
 from autopar.integrations.peft import forget_bitsandbytes
 from autopar.ir.layout import Shape
@@ -31,6 +32,19 @@ class Linear4bit(nn.Linear):
     """Takes the place of bitsandbytes' layer of this name, and computes in the same dtype."""
 
     compute_dtype: torch.dtype | None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To a script's `isinstance` it is bitsandbytes' layer, as QLoRA scripts find LoRA's targets so.
+
+        Libraries see the true class, since they would go on to read bitsandbytes' codes from the weight.
+        """
+        library = sys.modules.get("bitsandbytes")
+        return library.nn.Linear4bit if library and is_script(sys._getframe(1).f_code.co_filename) else type(self)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = self.compute_dtype or x.dtype

@@ -178,7 +178,8 @@ def in_4_bits(folder, name, quant_type, is_nested):
     def adapted(load, source, **arguments):
         base = load(AutoModelForCausalLM, folder / source, device_map="cpu", **arguments)
         torch.manual_seed(0)
-        config = peft.LoraConfig(target_modules="all-linear", r=2, init_lora_weights=False)
+        found = [key for key, x in base.named_modules() if isinstance(x, bitsandbytes.nn.Linear4bit)]
+        config = peft.LoraConfig(target_modules="all-linear" if name == "gpt2" else found, r=2, init_lora_weights=False)
         return peft.get_peft_model(peft.prepare_model_for_kbit_training(base, False), config).train()
 
     if dist.get_rank() == 0:
