@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from workloads import Workload, bert, convnext, gpt2, llama, padded, qwen_moe, trainer, vit
+from workloads import Workload, bert, convnext, gpt2, gpt_oss, gptj, llama, padded, qwen_moe, trainer, vit
 
 import autopar
 
@@ -41,6 +41,11 @@ WORKLOADS = {
 }
 EXPERTS = {"qwen-moe": qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)}
 """Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared."""
+WRITTEN_OUT = {
+    "gpt-oss": gpt_oss(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
+    "gpt-j": gptj(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
+}
+"""Their attention is written out. Run only when named, with `--against DDP,DDP+compile`."""
 BASELINES = {
     "DDP": hand_tuned.ddp,
     "FSDP2": hand_tuned.fsdp,
@@ -99,7 +104,9 @@ def take_turns(steps: dict[str, Callable[[], Tensor]], rounds: int) -> dict[str,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | EXPERTS))
+    parser.add_argument(
+        "workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | EXPERTS | WRITTEN_OUT)
+    )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile,autopar+gloo")
     args = parser.parse_args()
@@ -118,7 +125,7 @@ def main() -> None:
     row(*["---"] * (len(others) + 2))
     least = []
     for name in args.workloads:
-        times = measure((WORKLOADS | EXPERTS)[name], ["autopar", *others], args.rounds)
+        times = measure((WORKLOADS | EXPERTS | WRITTEN_OUT)[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
         least.append(

@@ -64,6 +64,22 @@ def qwen_moe(hidden: int, layers: int, vocab: int, batch: int, seq: int, experts
     return Workload(lambda: transformers.Qwen3MoeForCausalLM(config), tokens(vocab, batch, seq))
 
 
+def gpt_oss(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    """Its attention has sinks, and in every other layer a window of 128."""
+    sizes = {"hidden_size": hidden, "intermediate_size": hidden, "num_hidden_layers": layers, "vocab_size": vocab}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": hidden // 8}
+    config = transformers.GptOssConfig(**sizes, **heads, num_local_experts=8, num_experts_per_tok=2, use_cache=False)
+    return Workload(lambda: transformers.GptOssForCausalLM(config), tokens(vocab, batch, seq))
+
+
+def gptj(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    """With its attention written out."""
+    sizes = {"n_embd": hidden, "n_layer": layers, "n_head": 8, "rotary_dim": hidden // 16, "n_positions": seq}
+    settings = {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False, "attn_implementation": "eager"}
+    config = transformers.GPTJConfig(**sizes, **settings, vocab_size=vocab)
+    return Workload(lambda: transformers.GPTJForCausalLM(config), tokens(vocab, batch, seq))
+
+
 def padded(workload: Workload) -> Workload:
     """Every other row is half padding, as in fine-tuning."""
 

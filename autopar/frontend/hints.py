@@ -107,6 +107,8 @@ class TraceHints:
     """Branches whose first guess made the trace fail."""
     distinct_blocks: dict[type, str] = field(default_factory=dict)
     """Classes of blocks whose calls could not be proved to repeat each other, so each is traced; and why not."""
+    unfused: set[Site] = field(default_factory=set)
+    """Attentions that are written out, and whose scores or weights are also read elsewhere."""
     bans_patterns: bool = False
     """The model looks at gradients inside its forward pass, so none of its tensors may be bypassed."""
     is_differentiated_twice: bool = False

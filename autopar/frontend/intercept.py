@@ -24,8 +24,9 @@ from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.gradients import has_opaque_backward
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lowerings import functional, masked, patterns, sparse
+from autopar.frontend.lowerings import attention, functional, masked, patterns, sparse
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend.lowerings.written_attention import WrittenAttention
 from autopar.frontend.origin import Recorder, is_script
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
@@ -93,6 +94,9 @@ class Interceptor(TorchFunctionMode):
         self._given = set(map(id, inputs))
         self._replacements = _replacements(device, self._hints.is_differentiated_twice)
         self._patterns = None if self._hints.bans_patterns else patterns.Patterns()
+        self.attentions = self._patterns and WrittenAttention(
+            device, self._hints, self._patterns.bypassed, lambda: site_of(running())
+        )
         self.reentrant = Reentrant()
         self._pieces = Pieces(self._hints, self._call)
         self._loops = None if self._hints.is_differentiated_twice else LoopFinder()
@@ -207,6 +211,11 @@ class Interceptor(TorchFunctionMode):
         return bool(self._guards.numbers(x)[0] if (side := self.skips.branch(x)) is None else side)
 
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not self.attentions:
+            return self._lowered(func, args, kwargs)
+        return self.attentions.see(self.attentions.position(), args, kwargs, self._lowered(func, args, kwargs))
+
+    def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:
             k, v = map(self._patterns.ungrouped, args[1:3])
             if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
@@ -237,12 +246,9 @@ class Interceptor(TorchFunctionMode):
 def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Callable[..., Any]]:
     """For a second derivative, only those that are made of torch's own operators."""
     if is_differentiated_twice:
-        return _REPLACEMENTS | {F.scaled_dot_product_attention: functional.unfused_attention}
-    # On a CPU, Inductor's code for unfused operators beats the fused one for attention with dropout or a learned bias.
-    attention = functools.partial(
-        functional.with_padded_values, functools.partial(functional.attention, device == "cuda")
-    )
-    return _REPLACEMENTS | _OWN_BACKWARD | {F.scaled_dot_product_attention: attention}
+        return _REPLACEMENTS | {F.scaled_dot_product_attention: attention.unfused_attention}
+    fused = functools.partial(attention.scaled_dot_product_attention, device)
+    return _REPLACEMENTS | _OWN_BACKWARD | {F.scaled_dot_product_attention: fused}
 
 
 def _described(func: Any) -> Function:

@@ -205,6 +205,8 @@ class Tracer:
             captured.plain_only = frozenset(i for i, node in enumerate(parameters) if _only_plain_reads(node))
             captured.module = functionalize(module)
             self._blocks.expand(captured.module)
+            if self._interceptor.attentions:
+                self._interceptor.attentions.check_unread(captured.module.graph)
             captured.intermediates.take_gradients(captured.module)
         self._blocks.report()
         captured.guards, captured.answers = self.guards.found, self.guards.answers

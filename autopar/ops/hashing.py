@@ -10,3 +10,10 @@ def mix(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & LOW_BITS
     x = ((x ^ (x >> 15)) * 0x735A2D97) & LOW_BITS
     return x ^ (x >> 15)
+
+
+def mix_32(x: Tensor) -> Tensor:
+    """`mix` in place, on the same bits in int32, whose products wrap and whose shifts repeat the sign."""
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        x.bitwise_xor_((x >> shift).bitwise_and_(LOW_BITS >> shift)).mul_(multiplier)
+    return x.bitwise_xor_((x >> 15).bitwise_and_(LOW_BITS >> 15))

@@ -1,8 +1,4 @@
-"""Attention through autopar's Triton kernel, which skips the tiles that the marks rule out.
-
-Its statistics have two numbers for each query: the top score, and the log of the sum below it. Their sum would lose the
-second where a bias of the dtype's minimum hides a whole row.
-"""
+"""Attention through autopar's Triton kernel, which skips the tiles that the marks or a boolean mask rule out."""
 
 import functools
 import math
@@ -10,119 +6,121 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from autopar.ops import autotune, prepared
-from autopar.ops.hashing import mix
-from autopar.ops.sdpa import additive, empty_token_major, per_head, per_kv_head, scores, token_major
+from autopar.ops import autotune, prepared, query_blocks
+from autopar.ops.query_blocks import Gradients, Results, empty_results
+from autopar.ops.scoring import Scoring
+from autopar.ops.sdpa import empty_token_major
 
 MAX_WIDTH = 256
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+TILE = 128
+"""The kernel skips tiles of so many queries and keys."""
 
 
-class Scoring(NamedTuple):
-    """The arguments of `general_attention` after q, k and v."""
+class Form(NamedTuple):
+    """What the kernel is compiled for."""
 
-    draws: Tensor | None
-    dropout: float
-    query_marks: Tensor | None
-    key_marks: Tensor | None
-    mask: Tensor | None
-    causal: bool
-    scale: float
+    dtype: torch.dtype
+    width: int
+    marks: int = 0
+    has_bias: bool = False
+    drops: bool = False
+    causal: bool = False
+    has_mask: bool = False
+    has_cap: bool = False
+    replaces: str | None = None
+    """None without a fill."""
+    safe: bool = True
+
+
+def form_of(q: Tensor, scoring: Scoring) -> Form:
+    has_mask = scoring.mask is not None and scoring.mask.dtype == torch.bool
+    has_bias = scoring.bias is not None or (scoring.mask is not None and not has_mask)
+    marks, replaces = scoring.marks[1].size(2) if scoring.marks else 0, scoring.replaces if scoring.has_fill else None
+    flags = has_bias, scoring.draws is not None, scoring.causal, has_mask, bool(scoring.cap)
+    return Form(q.dtype, q.size(3), marks, *flags, replaces, scoring.safe)
 
 
 def takes(q: Tensor, scoring: Scoring) -> bool:
     """Whether the kernel serves these arguments. Each form must first agree with plain operators on a sample."""
     if not autotune.on_gpu(q) or q.dtype == torch.float64 or q.size(3) > MAX_WIDTH or not q.numel():
         return False
-    marks = 0 if scoring.key_marks is None else scoring.key_marks.size(2)
-    form = (q.dtype, q.size(3), marks, scoring.mask is not None, scoring.draws is not None, scoring.causal)
-    return autotune.preferred(("tiles", form), _BOTH_PASSES, lambda: _sample(q.device, *form)) is _BOTH_PASSES["tiles"]
+    form = form_of(q, scoring)
+    return autotune.preferred(("tiles", form), _BOTH_PASSES, lambda: _sample(q.device, form)) is _BOTH_PASSES["tiles"]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Results:
     from autopar_kernels import attention  # which imports Triton
 
-    out, statistics = empty_token_major(q), q.new_empty(*q.shape[:3], 2, dtype=torch.float32)
-    attention.forward(out, statistics, q, k, v, _for_kernel(scoring, q.dtype))
-    return out, statistics
+    attention.forward(results := empty_results(q), q, k, v, _for_kernel(scoring.with_one_bias(), q, k))
+    return results
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, scoring: Scoring, learns: bool
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, results: Results, scoring: Scoring, learns: bool
 ) -> Gradients:
-    """The gradients of q, k and v, and of the mask if it `learns`."""
+    """The gradients of q, k and v, and of the bias if it `learns`."""
     from autopar_kernels import attention
 
-    (dq, dk, dv), mask = map(empty_token_major, (q, k, v)), scoring.mask
-    dmask = mask.new_zeros(mask.shape, dtype=torch.float32) if learns and mask is not None else None
-    attention.backward((dq, dk, dv, dmask), grad, q, k, v, out, statistics, _for_kernel(scoring, q.dtype))
-    return dq, dk, dv, None if dmask is None or mask is None else dmask.to(mask.dtype)
+    (dq, dk, dv), bias = map(empty_token_major, (q, k, v)), scoring.bias
+    dbias = bias.new_zeros(bias.shape, dtype=torch.float32) if learns and bias is not None else None
+    attention.backward((dq, dk, dv, dbias), grad, q, k, v, results, _for_kernel(scoring.with_one_bias(), q, k))
+    return dq, dk, dv, None if dbias is None or bias is None else dbias.to(bias.dtype)
 
 
-def plain_forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """What the kernel computes, in plain operators that build the scores."""
-    logits = _logits(q, k, scoring)
-    top = logits.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)  # a query that sees no key gives zeros
-    total = (logits - top).exp().sum(-1, keepdim=True)
-    log_total = total.masked_fill(total == 0, 1).log()
-    weights = (logits - top - log_total).exp() * _kept(scoring, k.size(2), logits.dtype)
-    return token_major((weights @ per_head(v, q).to(weights.dtype)).to(q.dtype)), torch.cat([top, log_total], -1)
+def _for_kernel(scoring: Scoring, q: Tensor, k: Tensor) -> Any:
+    from autopar_kernels import attention
 
-
-def plain_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, scoring: Scoring, learns: bool
-) -> Gradients:
-    weights = (_logits(q, k, scoring) - statistics[..., :1] - statistics[..., 1:]).exp()
-    kept, mask = _kept(scoring, k.size(2), weights.dtype), scoring.mask
-    grad, queries, keys, values, out = (x.to(weights.dtype) for x in (grad, q, per_head(k, q), per_head(v, q), out))
-    dscores = weights * (grad @ values.mT * kept - (grad * out).sum(-1, keepdim=True))
-    dq, dk = scoring.scale * dscores @ keys, per_kv_head(scoring.scale * dscores.mT @ queries, k)
-    dq, dk, dv = (token_major(x.to(q.dtype)) for x in (dq, dk, per_kv_head((weights * kept).mT @ grad, v)))
-    return dq, dk, dv, dscores.sum_to_size(mask.shape).to(mask.dtype) if learns and mask is not None else None
-
-
-def _logits(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
-    wide = torch.promote_types(q.dtype, torch.float32)
-    logits = scores(q.to(wide), per_head(k, q).to(wide), additive(scoring.mask, wide), scoring.causal, scoring.scale)
-    if scoring.query_marks is None or scoring.key_marks is None:
-        return logits
-    return logits.masked_fill(
-        (scoring.query_marks[:, None, :, None] < scoring.key_marks[:, None, None]).any(-1), -math.inf
+    marks, flags, spans = prepared.once(_read_marks, *scoring.marks) if scoring.marks else (None, None, None)
+    if scoring.mask is not None:
+        own = _read_mask(scoring.mask, q.size(2), k.size(2))
+        spans = _spans(own if flags is None else (own[0] & flags[0], own[1] & flags[1]))
+    fill = attention.Fill(scoring.fill, scoring.replaces, scoring.floor(q, k)) if scoring.has_fill else None
+    sight = attention.Sight(scoring.causal, marks, scoring.mask, spans)
+    return attention.Scoring(
+        scoring.scale, sight, scoring.cap, scoring.bias, fill, scoring.safe, scoring.draws, scoring.dropout
     )
 
 
-def _kept(scoring: Scoring, keys: int, dtype: torch.dtype) -> Tensor | int:
-    """Dropout's factors. Each is a hash of its query's draw and its key's position, so any split repeats them."""
-    if scoring.draws is None:
-        return 1
-    rows, columns = mix((scoring.draws * 2**24).long()), mix(torch.arange(keys, device=scoring.draws.device) + 2**24)
-    samples = (mix(rows[..., None] ^ columns) >> 8).float() / 2**24
-    return (samples >= scoring.dropout).to(dtype) / (1 - scoring.dropout)
+_Flags = tuple[Tensor, Tensor]
+"""For each row, tile of queries and tile of keys: whether a query may see a key, and whether all see all."""
 
 
-def _for_kernel(scoring: Scoring, dtype: torch.dtype) -> Any:
-    from autopar_kernels import attention
-
-    query_marks, key_marks = scoring.query_marks, scoring.key_marks
-    marks = None if query_marks is None or key_marks is None else prepared.once(with_spans, query_marks, key_marks)
-    bias = additive(scoring.mask, dtype)
-    return attention.Scoring(scoring.scale, scoring.causal, marks, bias, scoring.draws, scoring.dropout)
-
-
-def with_spans(query_marks: Tensor, key_marks: Tensor) -> Any:
-    """The marks as the kernel takes them: in 32 bits, and with the ranges of tokens that each tile meets.
+def _read_marks(query_marks: Tensor, key_marks: Tensor) -> tuple[tuple[Tensor, Tensor], _Flags, tuple[Tensor, Tensor]]:
+    """The marks in 32 bits, their flags and their spans.
 
     A tile of queries may meet a tile of keys only if its greatest marks reach that one's least, and sees all of it if
     its least marks reach that one's greatest.
     """
-    from autopar_kernels.attention import TILE, Marks
 
     def extremes(marks: Tensor) -> tuple[Tensor, Tensor]:
         filled = torch.cat([marks, marks[:, -1:].expand(-1, -marks.size(1) % TILE, -1)], 1)
         return torch.unflatten(filled, 1, (-1, TILE)).aminmax(dim=2)  # type: ignore[no-any-return]
 
-    def spans(meets: Tensor, sees_all: Tensor) -> Tensor:
+    order = key_marks.flatten().sort().values  # a mark's place in it compares as the mark does
+    query, key = (
+        torch.searchsorted(order, x.contiguous(), out_int32=True, right=True) for x in (query_marks, key_marks)
+    )
+    (least_query, greatest_query), (least_key, greatest_key) = extremes(query), extremes(key)
+    meets = (greatest_query[:, :, None] >= least_key[:, None]).all(-1)
+    sees_all = (least_query[:, :, None] >= greatest_key[:, None]).all(-1)
+    return (query, key), (meets, sees_all), _spans((meets, sees_all))
+
+
+def _read_mask(mask: Tensor, queries: int, keys: int) -> _Flags:
+    rows, columns = (1 if size == 1 else TILE for size in mask.shape[2:])
+    if mask.size(2) % rows or mask.size(3) % columns:
+        mask = pad(mask, (0, -mask.size(3) % columns, 0, -mask.size(2) % rows))
+    tiled = mask.unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
+    shape = len(mask), math.ceil(queries / TILE), math.ceil(keys / TILE)
+    return tiled.any((1, 3, 5)).expand(shape), tiled.all((1, 3, 5)).expand(shape)
+
+
+def _spans(flags: _Flags) -> tuple[Tensor, Tensor]:
+    """For each tile of queries, and of keys: the range of tokens that it meets, and one that it meets in full."""
+
+    def along_last(meets: Tensor, sees_all: Tensor) -> Tensor:
         starts = torch.arange(meets.size(2), dtype=torch.int32, device=meets.device) * TILE
 
         def first(flags: Tensor) -> Tensor:
@@ -132,37 +130,38 @@ def with_spans(query_marks: Tensor, key_marks: Tensor) -> Any:
         inner_end = first(~sees_all & (starts > inner[..., None]))
         return torch.stack([first(meets), torch.where(meets, starts + TILE, 0).amax(2), inner, inner_end], -1)
 
-    order = key_marks.flatten().sort().values  # a mark's place in it compares as the mark does
-    query, key = (
-        torch.searchsorted(order, x.contiguous(), out_int32=True, right=True) for x in (query_marks, key_marks)
-    )
-    (least_query, greatest_query), (least_key, greatest_key) = extremes(query), extremes(key)
-    meets = (greatest_query[:, :, None] >= least_key[:, None]).all(-1)
-    sees_all = (least_query[:, :, None] >= greatest_key[:, None]).all(-1)
-    return Marks(query, key, spans(meets, sees_all), spans(meets.mT, sees_all.mT))
+    return along_last(*flags), along_last(*(x.mT for x in flags))
 
 
 def _both_passes(ahead: Any, back: Any, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Any:
-    out, statistics = ahead(q, k, v, scoring)
-    return out, *back(grad, q, k, v, out, statistics, scoring, True)
+    results = ahead(q, k, v, scoring)
+    return results[0], *back(grad, q, k, v, results, scoring, True)
 
 
 _BOTH_PASSES = {
-    "plain attention": functools.partial(_both_passes, plain_forward, plain_backward),
+    "plain attention": functools.partial(_both_passes, query_blocks.forward, query_blocks.backward),
     "tiles": functools.partial(_both_passes, forward, backward),
 }
 
 
-def _sample(
-    device: torch.device, dtype: torch.dtype, width: int, marks: int, masked: bool, drops: bool, causal: bool
-) -> tuple[Any, ...]:
+def _sample(device: torch.device, form: Form) -> tuple[Any, ...]:
+    """Arguments of this form. Under marks, the first queries see no key."""
     generator, tokens = torch.Generator(device).manual_seed(0), 272
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+        return torch.randn(shape, generator=generator, device=device, dtype=form.dtype)
 
-    marked = (torch.arange(tokens, device=device) // 100)[None, :, None].expand(-1, -1, marks) if marks else None
-    draws = torch.rand(1, 2, tokens, generator=generator, device=device, dtype=torch.float32) if drops else None
-    mask = normal(1, 1, tokens, tokens) if masked else None
-    scoring = Scoring(draws, 0.25 if drops else 0.0, marked, marked, mask, causal, width**-0.5)
-    return *(normal(1, heads, tokens, width) for heads in (2, 2, 1, 1)), scoring
+    scoring = Scoring(cap=2.0 * form.has_cap, safe=form.safe, causal=form.causal, scale=form.width**-0.5)
+    if form.marks:
+        places = torch.arange(tokens, device=device)[None, :, None].expand(-1, -1, form.marks)
+        scoring = scoring._replace(query_marks=(places - 3) // 100, key_marks=places // 100)
+    if form.has_bias:
+        scoring = scoring._replace(bias=normal(1, 1, tokens, tokens))
+    if form.has_mask:
+        scoring = scoring._replace(mask=normal(1, 1, tokens, tokens) > -1)
+    if form.drops:
+        draws = torch.rand(1, 2, tokens, generator=generator, device=device, dtype=torch.float32)
+        scoring = scoring._replace(draws=draws, dropout=0.25)
+    if form.replaces:
+        scoring = scoring._replace(fill=torch.finfo(torch.float32).min, replaces=form.replaces)
+    return *(normal(1, heads, tokens, form.width) for heads in (2, 2, 1, 1)), scoring

@@ -24,8 +24,9 @@ from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
 from autopar.ir.sizes import Symbols, fake_mode, is_same
 from autopar.ops.host import BARRIERS
+from autopar.passes.attention import with_mask_read
 from autopar.passes.calls import describe_call, with_defaults
-from autopar.passes.masks import MaskReader, stack_marks
+from autopar.passes.masks import MaskReader, Reading, stack_marks
 from autopar.passes.rewrites import REWRITES
 from autopar.passes.strided import STRIDED, without_strides
 from autopar.passes.views import as_views, reshape
@@ -74,7 +75,9 @@ class _Lifter:
         """For a call and the views of its first operand, the views that its results are; none if it computes."""
         self.seeds = 0
         self.producer: dict[Value, Node] = {}
-        self.read_mask = functools.cache(MaskReader(self.producer, capture.symbols).read)
+        self.literals: dict[Value, Any] = {}
+        """The values of the constants that `torch.tensor` has made of numbers."""
+        self.masks = MaskReader(self.producer, self.literals, capture.symbols)
         self.marks: dict[Hashable, list[Use]] = {}
 
     def run(self) -> Lifted:
@@ -105,7 +108,10 @@ class _Lifter:
             if module is self.capture.module:
                 self.origin = node.meta.get("origin", self.origin)
             if node.op == "get_attr":
-                found[node] = self.constant(getattr(module, str(node.target)))
+                found[node] = self.constant(tensor := getattr(module, str(node.target)))
+                if not tensor.ndim and all(user.target is aten.lift_fresh_copy.default for user in node.users):
+                    with _torch.clean_slate():
+                        self.literals[found[node].value] = tensor.item()
             elif node.target is operator.getitem:
                 source, index = fx.node.map_arg(node.args, found.__getitem__)  # type: ignore[misc]
                 found[node] = source[index]
@@ -137,13 +143,15 @@ class _Lifter:
         if op is ops.uniform:
             self.seeds += 1
             args = [self.source(self.name("seed"), Role.SEED, TensorType((), torch.int64), self.seeds - 1), args[1]]
-        if operator_of(op).bottleneck is Bottleneck.ATTENTION:
-            args = self.with_marks(_torch.named_arguments(op, args, kwargs))
         if op is aten.index.Tensor:
             args = [args[0], _without_row_index(args[0], args[1], self.producer)]
         value = node.meta.get("val")
         returns = list(value) if isinstance(value, list | tuple) else [value]
-        call, uses = describe_call(op, *with_defaults(op, args, kwargs), returns)
+        if operator_of(op).bottleneck is Bottleneck.ATTENTION:
+            *args, window = self.with_marks(_torch.named_arguments(op, args, kwargs)).values()
+            call, uses = describe_call(op, args, {"window": window} if window else {}, returns)
+        else:
+            call, uses = describe_call(op, *with_defaults(op, args, kwargs), returns)
         if args is given and not any(isinstance(x, Use | list | tuple) for x in kwargs.values()):
             self.calls[original] = call
         return self.results(node, call, uses)
@@ -165,24 +173,30 @@ class _Lifter:
             self.views[key] = [use.views for use in results or ()]
         return [Use(uses[0].value, views) for views in self.views[key]]
 
-    def with_marks(self, named: dict[str, Any]) -> Sequence[Any]:
+    def with_marks(self, named: dict[str, Any]) -> dict[str, Any]:
         """Attention's arguments, with its mask as marks if it can be read so."""
-        mask, queries, keys = named["mask"], named["q"].type.shape[2], named["k"].type.shape[2]
-        if mask is None or (found := self.read_mask(mask, queries, keys)) is None:
-            return list(named.values())
-        (bounds, is_causal), key = found, (mask, (queries, keys) if self.shares_marks else named["q"])
-        if bounds and key not in self.marks:
-            vectors = [side for bound in bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
+        named, reading = with_mask_read(named, self.masks, self.producer)
+        if reading and reading.bounds:
+            named["query_marks"], named["key_marks"] = self.marks_of(reading, named["q"], named["k"])
+        if reading and reading.rest:
+            types = [term.type for term in reading.rest]
+            summed = _trace_on(lambda *terms: [functools.reduce(torch.add, terms)], types, self.capture.symbols)
+            (named["mask"],) = self.inline(summed, reading.rest)
+        return named
+
+    def marks_of(self, reading: Reading, q: Use, k: Use) -> list[Use]:
+        queries, keys = q.type.shape[2], k.type.shape[2]
+        if (key := (reading.source, (queries, keys) if self.shares_marks else q)) not in self.marks:
+            vectors = [side for bound in reading.bounds for side in (bound.query, bound.key) if isinstance(side, Use)]
 
             def stack(*tensors: Tensor) -> list[Tensor]:
-                marks = stack_marks(bounds, queries, keys, *tensors)
+                marks = stack_marks(reading.bounds, queries, keys, *tensors)
                 return [x + 0 for x in marks] if self.shares_marks else marks  # each layer would replay a view
 
             types = [use.type for use in vectors]
-            with self.beside(self.producer[mask.value]) if self.shares_marks else contextlib.nullcontext():
+            with self.beside(self.producer[reading.source.value]) if self.shares_marks else contextlib.nullcontext():
                 self.marks[key] = self.inline(_trace_on(stack, types, self.capture.symbols), vectors)
-        marks = dict(zip(("query_marks", "key_marks"), self.marks.get(key, (None, None)), strict=True))
-        return list((named | marks | {"mask": None, "causal": named["causal"] or is_causal}).values())
+        return self.marks[key]
 
     @contextlib.contextmanager
     def beside(self, anchor: Node) -> Iterator[None]:

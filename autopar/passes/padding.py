@@ -150,10 +150,10 @@ class _Proof:
         dim, ndim = self._dim(slotted[0]), slotted[0].meta["val"].ndim
         assert dim is not None
         if node.target in (ops.attention, ops.general_attention):
-            _require({*slotted} == {named["k"], named["v"], named["mask"]} and not named["causal"])
-            mask, is_bool = self._value(named["mask"]), named["mask"].meta["val"].dtype == torch.bool
-            _require([self._dim(named[key]) for key in ("k", "v", "mask")] == [2, 2, 3])
-            _require(mask == 0 if is_bool else _is_hidden(mask))
+            terms = [x for x in slotted if x in (named["mask"], named.get("bias"))]
+            _require({*slotted} == {named["k"], named["v"], *terms} and not named["causal"])
+            _require(self._dim(named["k"]) == self._dim(named["v"]) == 2 and all(self._dim(x) == 3 for x in terms))
+            _require(any(self._hides(x, named) for x in terms))
         elif name in _PRODUCTS:
             factors = [args[place] for place in _PRODUCTS[name]]
             _require(self._dim(factors[0]) != factors[0].meta["val"].ndim - 1 or 0 in map(self._value, factors))
@@ -187,6 +187,13 @@ class _Proof:
             _require(name in (*_SOFTMAXES, *_PICKS, *_NEUTRAL, "mean") and [args[0]] == slotted)
             return self._value(args[0]) if name in _PICKS else None
         return None
+
+    def _hides(self, term: fx.Node, attention: dict[str, Any]) -> bool:
+        """Whether this mask or bias leaves the spare slots no weight."""
+        is_fill_hidden = _is_hidden(attention.get("fill", -math.inf))
+        if term.meta["val"].dtype == torch.bool:
+            return self._value(term) == 0 and is_fill_hidden
+        return _is_hidden(self._value(term)) and (is_fill_hidden or attention["replaces"] != "all")
 
     def _sliced(self, node: fx.Node, named: dict[str, Any], numbers: set[str]) -> _Known:
         x, start = named["self"], named["start"] or 0

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from autopar import ops
+from autopar.passes import attention
 from autopar.passes.views import clamped
 
 aten = torch.ops.aten
 
-REWRITES: dict[Any, Callable[..., Any]] = {}
+REWRITES: dict[Any, Callable[..., Any]] = dict(attention.REWRITES)
 
 
 def _rewrites(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

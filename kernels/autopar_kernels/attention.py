@@ -1,10 +1,11 @@
-"""Flash attention with what PyTorch's kernels lack: marks, dropout by position, and a gradient for a broadcast bias.
+"""Flash attention with what PyTorch's kernels lack: marks, soft caps, finite fills, and a broadcast bias's gradient.
 
-autopar/ops/attention.py defines marks. The scores exist only tile by tile. Backward takes two kernels, one that owns a
-block of queries and one that owns a block of keys, so that only the bias's gradient needs atomics.
+autopar/ops/attention.py and scoring.py define those. The scores exist only tile by tile. Backward takes two kernels,
+one that owns a block of queries and one that owns a block of keys, so that only the bias's gradient needs atomics.
 
 A program's own tokens are the rows of its tiles, so that no tile is transposed in registers. It first goes over the
 *inner* tiles, in which every query sees every key and nothing needs a mask, and then over the *edges* on both sides.
+The other tiles are skipped, unless a query's top score is so *low* that a fill may compete with it.
 """
 
 from dataclasses import dataclass
@@ -57,25 +58,32 @@ def _dot(a, b, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _unit(BIAS: tl.constexpr):
-    """Scores are multiplied by this. Base 2 saves a multiplication, but a bias of float32's minimum would overflow."""
-    return 1.0 if BIAS else 1.4426950408889634
+def _unit(EXTREME: tl.constexpr):
+    """Scores are multiplied by this. Base 2 saves a multiplication, but an extreme bias or fill would overflow."""
+    return 1.0 if EXTREME else 1.4426950408889634
 
 
 @triton.jit
-def _exp(x, BIAS: tl.constexpr):
-    return tl.exp(x) if BIAS else tl.exp2(x)
+def _exp(x, EXTREME: tl.constexpr):
+    return tl.exp(x) if EXTREME else tl.exp2(x)
+
+
+@triton.jit
+def _tanh(x):
+    """Near zero the series, as the difference would lose digits."""
+    square = x * x
+    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * tl.sigmoid(2 * x) - 1)
 
 
 @triton.jit
 def _ranges(
     spans, stride, batch, start, count,
-    MARKS: tl.constexpr, CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    SPANS: tl.constexpr, CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ):  # fmt: skip
     """The tokens on the other side that the block at `start` may meet, and the inner ones among them."""
     first, end = start * 0, start * 0 + count
     inner, inner_end = first, end
-    if MARKS:
+    if SPANS:
         at = spans + batch * stride + start // 128 * 4
         first, end, inner, inner_end = tl.load(at), tl.minimum(tl.load(at + 1), end), tl.load(at + 2), tl.load(at + 3)
     if CAUSAL and OWNS_KEYS:
@@ -85,6 +93,18 @@ def _ranges(
     inner_end = tl.minimum(inner_end, end) // OTHER * OTHER
     is_empty = inner >= inner_end
     return first, end, tl.where(is_empty, first, inner), tl.where(is_empty, first, inner_end)
+
+
+@triton.jit
+def _has_low(top, floor, query, queries):
+    return tl.max(((top <= tl.load(floor)) & (query < queries)).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _skipped(ranges, count, is_wanted, OTHER: tl.constexpr):
+    """Ranges whose edges are the tiles that these ranges leave out, or none."""
+    first, end = ranges[0], tl.maximum(ranges[0], tl.cdiv(ranges[1], OTHER) * OTHER)
+    return first * 0, tl.where(is_wanted, count, 0), first, end
 
 
 @triton.jit
@@ -114,27 +134,64 @@ def _at_pairs(x, strides, batch, head, query, key):
 
 
 @triton.jit
-def _scores(
-    own, other, batch, head, query, key, queries, keys, scale,
-    query_marks, query_strides, key_marks, key_strides, bias, bias_strides, MARKS: tl.constexpr, BIAS: tl.constexpr,
-    CAUSAL: tl.constexpr, PRECISION: tl.constexpr, EDGE: tl.constexpr, OWNS_KEYS: tl.constexpr,
+def _visible(
+    sight, batch, head, query, key, queries, keys,
+    MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The scores at these positions, with -inf where a query does not see a key."""
-    scores = _dot(own, tl.trans(other), None, PRECISION) * (scale * _unit(BIAS))
+    query_marks, query_strides, key_marks, key_strides, mask, mask_strides = sight
     i, j = _as_tile(query, key, OWNS_KEYS)
     visible = (i < queries) & (j < keys)
-    if BIAS:
-        scores += tl.load(_at_pairs(bias, bias_strides, batch, head, i, j), visible, other=0.0).to(tl.float32)
+    if MASK:
+        visible = tl.load(_at_pairs(mask, mask_strides, batch, head, i, j), visible, other=0) != 0
+    if CAUSAL:
+        visible &= i >= j
+    for mark in tl.static_range(MARKS):
+        at_query = query_marks + batch * query_strides[0] + query * query_strides[1] + mark * query_strides[2]
+        at_key = key_marks + batch * key_strides[0] + key * key_strides[1] + mark * key_strides[2]
+        marks = _as_tile(tl.load(at_query, mask=query < queries), tl.load(at_key, mask=key < keys), OWNS_KEYS)
+        visible &= marks[0] >= marks[1]
+    return visible
+
+
+@triton.jit
+def _scores(
+    own, other, batch, head, query, key, queries, keys, scale, cap, fill, bias, bias_strides, sight,
+    MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
+    FILL: tl.constexpr, PRECISION: tl.constexpr, EDGE: tl.constexpr, OWNS_KEYS: tl.constexpr,
+):  # fmt: skip
+    """The scores at these positions, their derivative by the scaled product, and where a query sees a key."""
+    unit = _unit(BIAS or FILL != "")
+    products, slope, visible = _dot(own, tl.trans(other), None, PRECISION), 1.0, True
+    if CAP:
+        bent = _tanh(products * (scale / cap))
+        scores, slope = bent * (cap * unit), 1 - bent * bent
+    else:
+        scores = products * (scale * unit)
+    i, j = _as_tile(query, key, OWNS_KEYS)
+    inside = (i < queries) & (j < keys)
     if EDGE:
-        if CAUSAL:
-            visible &= i >= j
-        for mark in tl.static_range(MARKS):
-            at_query = query_marks + batch * query_strides[0] + query * query_strides[1] + mark * query_strides[2]
-            at_key = key_marks + batch * key_strides[0] + key * key_strides[1] + mark * key_strides[2]
-            marks = _as_tile(tl.load(at_query, mask=query < queries), tl.load(at_key, mask=key < keys), OWNS_KEYS)
-            visible &= marks[0] >= marks[1]
-        scores = tl.where(visible, scores, float("-inf"))
-    return scores
+        visible = _visible(sight, batch, head, query, key, queries, keys, MARKS, MASK, CAUSAL, OWNS_KEYS)
+        if FILL == "product":
+            scores = tl.where(visible, scores, fill)
+    if BIAS:
+        scores += tl.load(_at_pairs(bias, bias_strides, batch, head, i, j), inside, other=0.0).to(tl.float32)
+    if EDGE:
+        if FILL == "all":
+            scores = tl.where(visible, scores, fill)
+        if FILL == "nothing":
+            scores = tl.where(visible, scores, scores + fill)
+        scores = tl.where(visible if FILL == "" else inside, scores, float("-inf"))
+    return scores, slope, visible
+
+
+@triton.jit
+def _through(dscores, slope, visible, CAP: tl.constexpr, FILL: tl.constexpr, EDGE: tl.constexpr):
+    """The gradient of the scaled products, given that of the scores."""
+    if CAP:
+        dscores *= slope
+    if EDGE and (FILL == "all" or FILL == "product"):
+        dscores = tl.where(visible, dscores, 0.0)
+    return dscores
 
 
 @triton.jit
@@ -156,9 +213,9 @@ def _kept(draws, query, key, queries, dropout, OWNS_KEYS: tl.constexpr):
 
 
 @triton.jit
-def _weights(scores, top, log_total, BIAS: tl.constexpr):
-    """Only under a bias must the two statistics stay apart. Otherwise `top` has both."""
-    return tl.exp(scores - top - log_total) if BIAS else tl.exp2(scores - top)
+def _weights(scores, top, log_total, EXTREME: tl.constexpr):
+    """Only with extreme scores must the two statistics stay apart. Otherwise `top` has both."""
+    return tl.exp(scores - top - log_total) if EXTREME else tl.exp2(scores - top)
 
 
 @triton.jit
@@ -171,49 +228,51 @@ def _place(heads, count, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr):
 
 @triton.jit
 def forward_kernel(
-    q, q_strides, k, k_strides, v, v_strides, out, out_strides, statistics, spans, spans_stride,
-    query_marks, query_strides, key_marks, key_strides, bias, bias_strides, draws,
-    heads, group, queries, keys, scale, dropout,
-    MARKS: tl.constexpr, BIAS: tl.constexpr, CAUSAL: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    q, q_strides, k, k_strides, v, v_strides, out, out_strides, tops, log_totals, spans, spans_stride,
+    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
+    FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, SAFE: tl.constexpr,
 ):  # fmt: skip
     batch, head, start = _place(heads, queries, OWN, True)
     query, at = start + tl.arange(0, OWN), (batch * heads + head) * queries
     own = _load(q, q_strides, batch, head, start, queries, OWN, WIDTH, PADDED, True)
-    ranges = _ranges(spans, spans_stride, batch, start, keys, MARKS, CAUSAL, False, OWN, OTHER)
+    ranges = _ranges(spans, spans_stride, batch, start, keys, MARKS or MASK, CAUSAL, False, OWN, OTHER)
     top = tl.full([OWN], -3.4028234663852886e38, tl.float32)  # finite, so that a tile of -inf adds zero and not NaN
     total, result = tl.zeros([OWN], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
-    for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(2 if FILL == "" else 3):
+        if EDGE == 2:
+            ranges = _skipped(ranges, keys, _has_low(top, floor, query, queries), OTHER)
         first, end = _loop(ranges, EDGE)
         for step in range(first, end, OTHER):
             offset = _offset(step, ranges, EDGE)
             key = offset + tl.arange(0, OTHER)
             other = _load(k, k_strides, batch, head // group, offset, keys, OTHER, WIDTH, PADDED, EDGE)
-            scores = _scores(
-                own, other, batch, head, query, key, queries, keys, scale,
-                query_marks, query_strides, key_marks, key_strides, bias, bias_strides,
-                MARKS, BIAS, CAUSAL, PRECISION, EDGE, False,
+            scores, _slope, _seen = _scores(
+                own, other, batch, head, query, key, queries, keys, scale, cap, fill, bias, bias_strides, sight,
+                MARKS, MASK, CAUSAL, BIAS, CAP, FILL, PRECISION, EDGE, False,
             )  # fmt: skip
             higher = tl.maximum(top, tl.max(scores, 1))
-            weights, fading = _exp(scores - higher[:, None], BIAS), _exp(top - higher, BIAS)
+            weights, fading = _exp(scores - higher[:, None], EXTREME), _exp(top - higher, EXTREME)
             total, top = total * fading + tl.sum(weights, 1), higher
             if DROPS:
                 weights *= _kept(draws + at, query, key, queries, dropout, False)
             values = _load(v, v_strides, batch, head // group, offset, keys, OTHER, WIDTH, PADDED, EDGE)
             result = _dot(weights, values, result * fading[:, None], PRECISION)
-    top, total = tl.where(total == 0, 0.0, top), tl.where(total == 0, 1.0, total)  # a query that sees no key
+    if SAFE:
+        top, total = tl.where(total == 0, 0.0, top), tl.where(total == 0, 1.0, total)
     _store(result / total[:, None], out, out_strides, batch, head, start, queries, WIDTH)
-    tl.store(statistics + (at + query) * 2, top / _unit(BIAS), mask=query < queries)
-    tl.store(statistics + (at + query) * 2 + 1, tl.log(total), mask=query < queries)
+    tl.store(tops + at + query, top / _unit(EXTREME), mask=query < queries)
+    tl.store(log_totals + at + query, tl.log(total), mask=query < queries)
 
 
 @triton.jit
 def queries_kernel(
-    q, q_strides, k, k_strides, v, v_strides, out, out_strides, grad, grad_strides, statistics, tops, deltas,
-    dq, dq_strides, dbias, dbias_strides, spans, spans_stride,
-    query_marks, query_strides, key_marks, key_strides, bias, bias_strides, draws,
-    heads, group, queries, keys, scale, dropout,
-    MARKS: tl.constexpr, BIAS: tl.constexpr, CAUSAL: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
+    q, q_strides, k, k_strides, v, v_strides, out, out_strides, grad, grad_strides, tops, log_totals, shifts, deltas,
+    low, dq, dq_strides, dbias, dbias_strides, spans, spans_stride,
+    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
+    FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, LEARNS: tl.constexpr,
 ):  # fmt: skip
     batch, head, start = _place(heads, queries, OWN, True)
@@ -222,13 +281,18 @@ def queries_kernel(
     given = _load(grad, grad_strides, batch, head, start, queries, OWN, WIDTH, PADDED, True)
     result = _load(out, out_strides, batch, head, start, queries, OWN, WIDTH, PADDED, True)
     delta = tl.sum(given.to(tl.float32) * result.to(tl.float32), 1)
-    top = tl.load(statistics + (at + query) * 2, mask=query < queries, other=0.0)
-    log_total = tl.load(statistics + (at + query) * 2 + 1, mask=query < queries, other=0.0)
-    if not BIAS:
-        top = (top + log_total) * _unit(BIAS)
+    top = tl.load(tops + at + query, mask=query < queries, other=0.0)
+    log_total = tl.load(log_totals + at + query, mask=query < queries, other=0.0)
+    if not EXTREME:
+        top = (top + log_total) * _unit(EXTREME)
     tl.store(deltas + at + query, delta, mask=query < queries)  # for `keys_kernel`
-    tl.store(tops + at + query, top, mask=query < queries)
-    ranges = _ranges(spans, spans_stride, batch, start, keys, MARKS, CAUSAL, False, OWN, OTHER)
+    tl.store(shifts + at + query, top, mask=query < queries)
+    ranges = _ranges(spans, spans_stride, batch, start, keys, MARKS or MASK, CAUSAL, False, OWN, OTHER)
+    if FILL != "":
+        is_low = _has_low(top, floor, query, queries)
+        tl.atomic_max(low + batch * 2, queries - start, is_low, "relaxed")
+        tl.atomic_max(low + batch * 2 + 1, tl.minimum(start + OWN, queries), is_low, "relaxed")
+        ranges = tl.where(is_low, 0, ranges[0]), tl.where(is_low, keys, ranges[1]), ranges[2], ranges[3]
     total = tl.zeros([OWN, PADDED], tl.float32)
     for EDGE in tl.static_range(2):
         first, end = _loop(ranges, EDGE)
@@ -237,17 +301,18 @@ def queries_kernel(
             key = offset + tl.arange(0, OTHER)
             other = _load(k, k_strides, batch, head // group, offset, keys, OTHER, WIDTH, PADDED, EDGE)
             values = _load(v, v_strides, batch, head // group, offset, keys, OTHER, WIDTH, PADDED, EDGE)
-            scores = _scores(
-                own, other, batch, head, query, key, queries, keys, scale,
-                query_marks, query_strides, key_marks, key_strides, bias, bias_strides,
-                MARKS, BIAS, CAUSAL, PRECISION, EDGE, False,
+            scores, slope, visible = _scores(
+                own, other, batch, head, query, key, queries, keys, scale, cap, fill, bias, bias_strides, sight,
+                MARKS, MASK, CAUSAL, BIAS, CAP, FILL, PRECISION, EDGE, False,
             )  # fmt: skip
             dweights = _dot(given, tl.trans(values), None, PRECISION)
             if DROPS:
                 dweights *= _kept(draws + at, query, key, queries, dropout, False)
-            dscores = _weights(scores, top[:, None], log_total[:, None], BIAS) * (dweights - delta[:, None])
-            total = _dot(dscores, other, total, PRECISION)
+            dscores = _weights(scores, top[:, None], log_total[:, None], EXTREME) * (dweights - delta[:, None])
+            total = _dot(_through(dscores, slope, visible, CAP, FILL, EDGE), other, total, PRECISION)
             if LEARNS:
+                if EDGE and FILL == "all":
+                    dscores = tl.where(visible, dscores, 0.0)
                 i, j = _as_tile(query, key, False)
                 pointers = _at_pairs(dbias, dbias_strides, batch, head, i, j)
                 tl.atomic_add(pointers, dscores, (i < queries) & (j < keys), "relaxed")
@@ -256,18 +321,24 @@ def queries_kernel(
 
 @triton.jit
 def keys_kernel(
-    q, q_strides, k, k_strides, v, v_strides, grad, grad_strides, statistics, tops, deltas,
-    dk, dk_strides, dv, dv_strides, spans, spans_stride,
-    query_marks, query_strides, key_marks, key_strides, bias, bias_strides, draws,
-    heads, group, queries, keys, scale, dropout,
-    MARKS: tl.constexpr, BIAS: tl.constexpr, CAUSAL: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
+    q, q_strides, k, k_strides, v, v_strides, grad, grad_strides, tops, log_totals, shifts, deltas,
+    low, dk, dk_strides, dv, dv_strides, spans, spans_stride,
+    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
+    FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
 ):  # fmt: skip
+    """The gradients of the keys, of the values, or both. The compiler drops what only the other one needs."""
     batch, key_head, start = _place(heads // group, keys, OWN, False)
     key = start + tl.arange(0, OWN)
     own = _load(k, k_strides, batch, key_head, start, keys, OWN, WIDTH, PADDED, True)
     values = _load(v, v_strides, batch, key_head, start, keys, OWN, WIDTH, PADDED, True)
-    ranges = _ranges(spans, spans_stride, batch, start, queries, MARKS, CAUSAL, True, OWN, OTHER)
+    ranges = _ranges(spans, spans_stride, batch, start, queries, MARKS or MASK, CAUSAL, True, OWN, OTHER)
+    if FILL != "":
+        low_first, low_end = queries - tl.load(low + batch * 2), tl.load(low + batch * 2 + 1)
+        low_first = tl.where(low_end > 0, low_first // OTHER * OTHER, ranges[0])
+        ranges = tl.minimum(ranges[0], low_first), tl.maximum(ranges[1], low_end), ranges[2], ranges[3]
     key_total, value_total = tl.zeros([OWN, PADDED], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
     for EDGE in tl.static_range(2):
         first, end = _loop(ranges, EDGE)
@@ -277,33 +348,49 @@ def keys_kernel(
             query, at = offset + tl.arange(0, OTHER), (batch * heads + head) * queries
             other = _load(q, q_strides, batch, head, offset, queries, OTHER, WIDTH, PADDED, EDGE)
             given = _load(grad, grad_strides, batch, head, offset, queries, OTHER, WIDTH, PADDED, EDGE)
-            top = tl.load(tops + at + query, mask=query < queries, other=0.0)[None, :]
-            log_total = tl.load(statistics + (at + query) * 2 + 1, mask=query < queries, other=0.0)[None, :]
+            top = tl.load(shifts + at + query, mask=query < queries, other=0.0)[None, :]
+            log_total = tl.load(log_totals + at + query, mask=query < queries, other=0.0)[None, :]
             delta = tl.load(deltas + at + query, mask=query < queries, other=0.0)[None, :]
-            scores = _scores(
-                own, other, batch, head, query, key, queries, keys, scale,
-                query_marks, query_strides, key_marks, key_strides, bias, bias_strides,
-                MARKS, BIAS, CAUSAL, PRECISION, EDGE, True,
+            scores, slope, visible = _scores(
+                own, other, batch, head, query, key, queries, keys, scale, cap, fill, bias, bias_strides, sight,
+                MARKS, MASK, CAUSAL, BIAS, CAP, FILL, PRECISION, EDGE, True,
             )  # fmt: skip
-            weights, dweights = _weights(scores, top, log_total, BIAS), _dot(values, tl.trans(given), None, PRECISION)
-            used = weights
-            if DROPS:
-                kept = _kept(draws + at, query, key, queries, dropout, True)
-                used, dweights = weights * kept, dweights * kept
-            value_total = _dot(used, given, value_total, PRECISION)
-            key_total = _dot(weights * (dweights - delta), other, key_total, PRECISION)
-    _store(key_total * scale, dk, dk_strides, batch, key_head, start, keys, WIDTH)
-    _store(value_total, dv, dv_strides, batch, key_head, start, keys, WIDTH)
+            weights = _weights(scores, top, log_total, EXTREME)
+            kept = _kept(draws + at, query, key, queries, dropout, True) if DROPS else 1.0
+            if OF_KEYS:
+                dweights = _dot(values, tl.trans(given), None, PRECISION) * kept
+            if OF_VALUES:
+                value_total = _dot(weights * kept, given, value_total, PRECISION)
+            if OF_KEYS:
+                dproducts = _through(weights * (dweights - delta), slope, visible, CAP, FILL, EDGE)
+                key_total = _dot(dproducts, other, key_total, PRECISION)
+    if OF_KEYS:
+        _store(key_total * scale, dk, dk_strides, batch, key_head, start, keys, WIDTH)
+    if OF_VALUES:
+        _store(value_total, dv, dv_strides, batch, key_head, start, keys, WIDTH)
 
 
 @dataclass(frozen=True)
-class Marks:
-    queries: Tensor
-    keys: Tensor
-    key_spans: Tensor
-    """(batch, tiles of queries, 4) in int32: the range of keys that a tile may see, and one of which it sees all."""
-    query_spans: Tensor
-    """The same for each tile of keys."""
+class Sight:
+    """Which keys a query sees."""
+
+    causal: bool = False
+    marks: tuple[Tensor, Tensor] | None = None
+    mask: Tensor | None = None
+    """Boolean, with four dims that broadcast to the scores."""
+    spans: tuple[Tensor, Tensor] | None = None
+    """With marks or a mask. First (batch, tiles of queries, 4) in int32: the range of keys that a tile may see, and one
+    of which it sees all. Then the same for each tile of keys."""
+
+
+@dataclass(frozen=True)
+class Fill:
+    """What becomes of the scores of the keys that a query does not see."""
+
+    value: float
+    replaces: str
+    floor: Tensor
+    """A top score of at most this is low."""
 
 
 @dataclass(frozen=True)
@@ -311,40 +398,50 @@ class Scoring:
     """How scores come from q and k, and weights from scores."""
 
     scale: float
-    causal: bool = False
-    marks: Marks | None = None
+    sight: Sight = Sight()
+    cap: float = 0.0
     bias: Tensor | None = None
     """Four dims that broadcast to the scores."""
+    fill: Fill | None = None
+    safe: bool = True
+    """Whether a query whose scores are all -inf gives zeros."""
     draws: Tensor | None = None
     """For dropout: a float32 sample from [0, 1) for each query, of shape (batch, heads, queries)."""
     dropout: float = 0.0
 
 
-def forward(out: Tensor, statistics: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
-    """Fills `out`, and the contiguous `statistics` with each query's top score and the log of its sum below that."""
-    (q, k, v), spans = map(_compact, (q, k, v)), _spans(scoring.marks.key_spans if scoring.marks else None, q)
-    _launch(forward_kernel, q.shape[:3], (*_strided(q, k, v, out), statistics, *spans), q, k, scoring)
+Results = tuple[Tensor, Tensor, Tensor]
+"""The output, each query's top score, and the log of its sum below that."""
+
+
+def forward(results: Results, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
+    """Fills the results, of which the statistics are contiguous."""
+    (q, k, v), (out, *statistics) = map(_compact, (q, k, v)), results
+    tensors = *_strided(q, k, v, out), *statistics, *_spans(scoring.sight, 0, q)
+    _launch(forward_kernel, q.shape[:3], tensors, q, k, scoring, scoring.safe)
 
 
 def backward(
-    results: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor | None],
     grad: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor,
-    statistics: Tensor,
+    results: Results,
     scoring: Scoring,
 ) -> None:
     """Fills the gradients of q, k and v, and adds to that of the bias, in float32, if there is one."""
-    (dq, dk, dv, dbias), marks = results, scoring.marks
+    (dq, dk, dv, dbias), (out, *statistics) = gradients, results
     grad, q, k, v, out = map(_compact, (grad, q, k, v, out))
-    rows = statistics.contiguous(), *(q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
+    # The first kernel leaves the second two numbers for each query, and for each row the range of its low queries.
+    low = q if scoring.fill is None else q.new_zeros(len(q), 2, dtype=torch.int32)
+    rows = *(x.contiguous() for x in statistics), *(q.new_empty(q.shape[:3], dtype=torch.float32) for _ in "ab"), low
     filled = _strided(dq, dq if dbias is None else dbias.expand(*q.shape[:3], k.size(2)))
-    tensors = (*_strided(q, k, v, out, grad), *rows, *filled, *_spans(marks.key_spans if marks else None, q))
+    tensors = (*_strided(q, k, v, out, grad), *rows, *filled, *_spans(scoring.sight, 0, q))
     _launch(queries_kernel, q.shape[:3], tensors, q, k, scoring, dbias is not None)
-    tensors = (*_strided(q, k, v, grad), *rows, *_strided(dk, dv), *_spans(marks.query_spans if marks else None, q))
-    _launch(keys_kernel, k.shape[:3], tensors, q, k, scoring)
+    tensors = (*_strided(q, k, v, grad), *rows, *_strided(dk, dv), *_spans(scoring.sight, 1, q))
+    for parts in [(True, False), (False, True)] if _is_crowded(q, scoring) else [(True, True)]:
+        _launch(keys_kernel, k.shape[:3], tensors, q, k, scoring, *parts)
 
 
 class Tiling(NamedTuple):
@@ -358,7 +455,7 @@ class Tiling(NamedTuple):
 HOPPER = {
     forward_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 3)},
     queries_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 2)},
-    keys_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(64, 16, 8, 2)},
+    keys_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(128, 32, 8, 2)},
 }
 """For 16-bit heads of up to these widths. Its matrix instructions need 64 own tokens for each four warps."""
 
@@ -371,7 +468,15 @@ def tiling(kernel: Any, padded: int, q: Tensor, scoring: Scoring) -> Tiling:
         row_bytes, held = padded * q.element_size(), 1 if kernel is forward_kernel else 2
         own, other = max(16, min(128, 2**15 // (row_bytes * held))), max(16, min(64, 2**14 // row_bytes))
         found = Tiling(own, other, 8 if own * padded >= 2**13 else 4, 3 if row_bytes <= 256 else 2)
-    return found if scoring.bias is None else found._replace(other=max(16, found.other // 2))
+    is_heavy = scoring.bias is not None or scoring.sight.mask is not None
+    is_heavy |= bool(scoring.cap) and padded == 256 and kernel is not forward_kernel
+    return found._replace(other=max(16, found.other // 2)) if is_heavy else found
+
+
+def _is_crowded(q: Tensor, scoring: Scoring) -> bool:
+    """Whether the registers cannot hold the gradients of both keys and values. Each then takes a launch."""
+    has_more = bool(scoring.cap) or scoring.draws is not None or scoring.bias is not None
+    return q.size(3) > (64 if has_more else 128)
 
 
 def _is_hopper(x: Tensor) -> bool:
@@ -382,14 +487,21 @@ def _launch(
     kernel: Any, owned: torch.Size, tensors: tuple[Any, ...], q: Tensor, k: Tensor, scoring: Scoring, *more: bool
 ) -> None:
     """One program for each block of the `owned` tokens."""
-    (batch, heads, queries, width), keys, marks = q.shape, k.size(2), scoring.marks
+    (batch, heads, queries, width), keys, sight, fill = q.shape, k.size(2), scoring.sight, scoring.fill
     own, other, warps, stages = tiling(kernel, padded := max(16, triton.next_power_of_2(width)), q, scoring)
-    marked = [x.expand(batch, -1, -1) for x in (marks.queries, marks.keys)] if marks else [q[0], q[0]]
+    marks = [x.expand(batch, -1, -1) for x in sight.marks] if sight.marks else [q[0], q[0]]
+    mask = q if sight.mask is None else sight.mask.view(torch.uint8).expand(batch, heads, queries, keys)
     bias = q if scoring.bias is None else scoring.bias.expand(batch, heads, queries, keys)
     draws = q if scoring.draws is None else scoring.draws.contiguous()
-    sizes = heads, heads // k.size(1), queries, keys, scoring.scale, scoring.dropout
-    flags = marks.keys.size(2) if marks else 0, scoring.bias is not None, scoring.causal, scoring.draws is not None
-    arguments = *tensors, *_strided(*marked, bias), draws, *sizes, *flags, _precision(q), width, padded, own, other
+    has_bias = scoring.bias is not None
+    arguments = (
+        *(*tensors, _strided(*marks, mask), *_strided(bias), draws, fill.floor if fill else q),
+        *(heads, heads // k.size(1), queries, keys),
+        *(scoring.scale, scoring.cap, fill.value if fill else 0.0, scoring.dropout),
+        *(marks[1].size(2) if sight.marks else 0, sight.mask is not None, sight.causal, has_bias, bool(scoring.cap)),
+        *(fill.replaces if fill else "", has_bias or fill is not None, scoring.draws is not None, _precision(q)),
+        *(width, padded, own, other),
+    )
     with torch.cuda.device_of(q):
         kernel[(owned[0] * owned[1] * triton.cdiv(owned[2], own),)](
             *arguments, *more, num_warps=warps, num_stages=stages
@@ -404,8 +516,11 @@ def _strided(*tensors: Tensor) -> tuple[Any, ...]:
     return tuple(item for x in tensors for item in (x, x.stride()))
 
 
-def _spans(spans: Tensor | None, q: Tensor) -> tuple[Tensor, int]:
-    return (q, 0) if spans is None else (spans, spans.stride(0) * (len(spans) > 1))
+def _spans(sight: Sight, side: int, q: Tensor) -> tuple[Tensor, int]:
+    if sight.spans is None:
+        return q, 0
+    spans = sight.spans[side]
+    return spans, spans.stride(0) if len(spans) > 1 else 0
 
 
 def _precision(q: Tensor) -> str:

@@ -64,9 +64,8 @@ def few_bits(*shape):
 
 def general(*tensors):
     q, k, v, bias, draws = (x.detach() for x in tensors)
-    rest = (draws.sigmoid().float(), 0.3, None, None, bias, True, 0.5)
-    out, statistics = ops.general_attention(q, k, v, *rest)
-    return ops.general_attention_backward(q, q, k, v, out, statistics, [True] * 4, *rest)
+    rest = (bias, draws.sigmoid().float(), 0.3, 2.0, -3.0, "product", False, None, None, None, True, 0.5)
+    return ops.general_attention_backward(q, q, k, v, *ops.general_attention(q, k, v, *rest), [True] * 4, *rest)
 
 
 attend = F.scaled_dot_product_attention

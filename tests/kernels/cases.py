@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 import autopar_kernels as kernels
 from autopar.ops import tiles
+from autopar.ops.scoring import seeing
 
 
 def cases(dtype, device="cpu"):
@@ -102,19 +103,24 @@ def attend(dtype, width, kind, queries=300, keys=300, device="cpu"):
         "window": (torch.cat([query, 270 - query], -1) - 2**40, torch.cat([key, -key], -1) - 2**40),
         "documents": tuple(torch.cat([x // 290, -(x // 290)], -1) for x in (query, key)),
         "stripes": (query * 0, key // 128 % 2),
+        "blind in the middle": (torch.where(query == 140, -1, query // 128), key // 128),
     }.get(kind, (None, None))
-    draws = torch.rand(2, 4, queries, device=device) if kind == "dropout" else None
-    bias = torch.randn(1, 4, queries, keys, device=device).to(dtype) if kind == "bias" else None
+    draws = torch.rand(2, 2, queries, device=device) if kind == "dropout" else None
+    bias = torch.randn(1, 2, queries, keys, device=device).to(dtype) if kind == "bias" else None
     if bias is not None:
         bias[:, :, 1] = -torch.inf
-    scoring = tiles.Scoring(draws, 0.3 * (draws is not None), *marks, bias, kind in CAUSAL, width**-0.5)
-    tensors = normal(4, queries), normal(4, queries), normal(2, keys), normal(2, keys)
+    mask = (key.mT < query + 140)[None] & (key.mT != 300) if kind == "a dense mask" else None
+    scoring = seeing(*marks, mask, kind in CAUSAL, width**-0.5)
+    scoring = scoring._replace(bias=bias, draws=draws, dropout=0.3 * (draws is not None))
+    if kind == "blind in the middle":
+        scoring = scoring._replace(fill=-1e4, safe=False)
+    tensors = normal(2, queries), normal(2, queries), normal(1, keys), normal(1, keys)
     found = tiles._BOTH_PASSES["tiles"](*tensors, scoring)
-    wanted = tiles._BOTH_PASSES["plain attention"](*map(exact, tensors), scoring._replace(mask=exact(bias)))
+    wanted = tiles._BOTH_PASSES["plain attention"](*map(exact, tensors), scoring._replace(bias=exact(bias)))
     for ours, theirs in zip(found, wanted, strict=True):
         if theirs is not None:
             assert (ours - theirs).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * theirs.norm()
 
 
 CAUSAL = ("padded", "documents", "dropout")
-ATTENTIONS = (*CAUSAL, "window", "stripes", "bias")
+ATTENTIONS = (*CAUSAL, "window", "stripes", "bias", "a dense mask", "blind in the middle")

@@ -57,8 +57,8 @@ def test_each_kernel_compiles(architecture):
     with compiled_for(architecture) as built:
         for op, args in dict(cases(torch.bfloat16)).items():
             op(*args)
-        grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), torch.bfloat16, 64, 2, True, True, True)
-        tiles.backward(grad, q, k, v, *tiles.forward(q, k, v, scoring), scoring, True)
+        form = tiles.Form(torch.bfloat16, 64, 2, True, True, True, True, True, "all", False)
+        tiles._BOTH_PASSES["tiles"](*tiles._sample(torch.device("cpu"), form))
         route(torch.bfloat16)
         decode(torch.bfloat16)
     assert len(built) == len(kernels.REFERENCES) + 6 and all(x.asm["cubin"] for x in built.values())
@@ -66,9 +66,9 @@ def test_each_kernel_compiles(architecture):
 
 @pytest.mark.parametrize("width", [64, 256])
 def test_attention_uses_hoppers_matrix_instructions_and_hardly_spills(width):
-    grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), torch.bfloat16, width, 1, False, False, True)
+    grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), tiles.Form(torch.bfloat16, width, 1, causal=True))
     with compiled_for(90) as built, mock.patch("autopar_kernels.attention._is_hopper", lambda _: True):
-        tiles.backward(grad, q, k, v, *tiles.forward(q, k, v, scoring), scoring, False)
+        tiles.backward(grad, q, k, v, tiles.forward(q, k, v, scoring), scoring, False)
     assert len(built) == 3
     for kernel, compiled in built.items():
         assert "wgmma" in compiled.asm["ptx"] and "mma.sync" not in compiled.asm["ptx"]

@@ -1,4 +1,4 @@
-"""The GPU's two ways to attend under marks, against plain operators."""
+"""Attention by blocks of queries against autograd, and the GPU's two ways to attend under marks against that."""
 
 import importlib
 from unittest import mock
@@ -6,35 +6,69 @@ from unittest import mock
 import pytest
 import torch
 
-from autopar.ops import sdpa, tiles, varlen
+from autopar.ops import query_blocks, sdpa, tiles, varlen
 from autopar.ops.prepared import Prepared
+from autopar.ops.scoring import Scoring
+from autopar.ops.tiles import Form
 from tests.cards import as_on_a_gpu, winning
 from tests.kernels.cases import attend
 
 attention = importlib.import_module("autopar.ops.attention")
 
 
-def tiles_match(dtype, marks, masked, drops, causal):
-    args = tiles._sample(torch.device("cpu"), dtype, 24, marks, masked, drops, causal)
+def written_out(q, k, v, bias, scoring):
+    scores = q @ sdpa.per_head(k, q).mT * scoring.scale
+    scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
+    visible = (scoring.query_marks[:, None, :, None] >= scoring.key_marks[:, None, None]).all(-1).tril() & scoring.mask
+    hidden = {"all": scoring.fill, "product": scoring.fill + bias, "nothing": scoring.fill + (scores + bias)}
+    return torch.where(visible, scores + bias, hidden[scoring.replaces]).softmax(-1) @ sdpa.per_head(v, q)
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float64).min, -1e4, -2.0, 0.0])
+@pytest.mark.parametrize("replaces", ["all", "product", "nothing"])
+@pytest.mark.parametrize(("cap", "learns", "gain"), [(0.0, False, 1), (3.0, True, 1), (0.0, False, 1e4)])
+def test_blocks_of_queries_give_a_plain_softmaxs_numbers(fill, replaces, cap, learns, gain):
+    """The first queries of one row see no key, and with a `gain` the scores rival a fill of -1e4."""
+    shapes = (2, 4, 11, 3), (2, 4, 11, 3), (2, 2, 13, 3), (2, 2, 13, 3), (1, 4, 1, 13)
+    grad, *tensors = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
+    padding = (torch.arange(13) < torch.tensor([[0], [3]])).long()[..., None]
+    mask = (torch.rand(11, 13) < 0.8).fill_diagonal_(True)[None, None]
+    marks = torch.zeros(1, 11, 1, dtype=torch.int64), padding
+    scoring = Scoring(tensors[3], None, 0.0, cap, fill, replaces, False, *marks, mask, True, 0.5 * gain)
+    out = written_out(*tensors, scoring)
+    wanted = [out, *torch.autograd.grad(out, tensors, grad)]
+    with torch.no_grad(), mock.patch.object(query_blocks, "BLOCK", 4):
+        results = query_blocks.forward(*tensors[:3], scoring)
+        found = [results[0], *query_blocks.backward(grad, *tensors[:3], results, scoring, learns)]
+    rows = slice(1) if fill == -torch.inf else slice(None)  # NaN spreads through the other's gradients
+    torch.testing.assert_close(found[0], out, equal_nan=True)
+    for ours, theirs in zip(found[1 : 4 + (learns and fill > -torch.inf)], wanted[1:], strict=False):
+        torch.testing.assert_close(ours[rows], theirs[rows], rtol=1e-7, atol=1e-7 * gain)
+
+
+def tiles_match(form):
+    args = tiles._sample(torch.device("cpu"), form)
     ours, plain = (tiles._BOTH_PASSES[name](*args) for name in ("tiles", "plain attention"))
-    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
+    tolerance = 1e-4 if form.dtype == torch.float32 else 5e-2
     torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(
     "form",
     [
-        (torch.float32, 2, False, False, True),
-        (torch.float32, 0, True, True, False),
-        (torch.bfloat16, 1, True, True, True),
+        Form(torch.float32, 24, 2, causal=True),
+        Form(torch.float32, 24, has_bias=True, drops=True, has_cap=True),
+        Form(torch.bfloat16, 24, 1, has_bias=True, drops=True, causal=True),
+        Form(torch.float32, 24, 1, causal=True, has_cap=True, replaces="nothing", safe=False),
+        Form(torch.float32, 24, 1, has_bias=True, causal=True, has_mask=True, replaces="all", safe=False),
+        Form(torch.float32, 24, has_bias=True, causal=True, has_mask=True, replaces="product", safe=False),
     ],
-    ids=str,
 )
 def test_the_triton_kernel(interpreter, form):
-    interpreter(tiles_match, *form)
+    interpreter(tiles_match, form)
 
 
-@pytest.mark.parametrize("kind", ["padded", "window", "stripes"])
+@pytest.mark.parametrize("kind", ["padded", "window", "stripes", "a dense mask", "blind in the middle"])
 def test_inner_tiles_go_unmasked_and_edges_do_not(interpreter, kind):
     interpreter(attend, torch.float32, 16, kind, 270, 400)
 

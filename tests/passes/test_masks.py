@@ -1,6 +1,5 @@
 """Masks that compare positions and per-token inputs are never built, and all masks give plain PyTorch's numbers."""
 
-import importlib
 from unittest import mock
 
 import pytest
@@ -9,10 +8,9 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from autopar.ops import query_blocks
 from tests.models import VOCAB, Lambda, text
 from tests.parity import assert_same_step, pair
-
-attention = importlib.import_module("autopar.ops.attention")
 
 S = 14
 
@@ -40,6 +38,11 @@ MASKS = {
     "a stride": (lambda ids: (rows() - columns()) % 3 == 0, False),
     "for each head": (lambda ids: rows() + torch.arange(2)[:, None, None] >= columns(), False),
     "additive": (lambda ids: torch.where(rows() >= columns(), 0, -5.0).double(), False),
+    "additive, with -inf": (lambda ids: torch.full((S, S), -torch.inf, dtype=torch.float64).triu(1), True),
+    "negated": (lambda ids: ~((rows() < columns()) | (ids == 0)[:, None, None]), True),
+    "a triangle of floats": (lambda ids: torch.ones(S, S).tril() != 0, True),
+    "near on both sides": (lambda ids: (rows() - columns()).abs() <= 3, True),
+    "not both": (lambda ids: ~((rows() < columns()) & (ids == 0)[:, None, None]), False),
 }
 
 
@@ -57,7 +60,7 @@ def test_masks(name):
 
     compiled, plain = pair(Lambda(forward, qkv=nn.Linear(4, 12)).double())
     ids = torch.tensor([[0] * 5 + [1] * 6 + [2] * 3, [1] * 2 + [3] * 12])
-    with mock.patch.object(attention, "BLOCK", 4):
+    with mock.patch.object(query_blocks, "BLOCK", 4):
         assert_same_step(compiled, plain, torch.randn(2, 2, S, 4, dtype=torch.float64), ids)
     assert bool(square_tensors(compiled)) != is_read
 

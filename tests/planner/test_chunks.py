@@ -11,8 +11,9 @@ from tests.parity import assert_same_step, pair, whole
 
 
 def attend(m, x):
+    """With a softmax, it would be fused."""
     q, k, v = m.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-    return ((q @ k.mT).softmax(-1) @ v).sum()
+    return ((q @ k.mT).sigmoid() @ v).sum()
 
 
 def convolutions():

@@ -15,7 +15,8 @@ from autopar.analysis.rules.rule import Bottleneck, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, TensorType
-from autopar.ops.attention import with_mark
+from autopar.ops.scoring import with_mark
+from autopar.ops.tiles import TILE
 
 
 def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Rule:
@@ -29,9 +30,10 @@ def _rule(call: Call, text: str, q: TensorType, k: TensorType, local: Any) -> Ru
 
 
 def _flops(matmuls: int, call: Call) -> int:
-    """The FLOPs of so many matmuls of the scores' size. Causal attention skips half of each."""
-    q, k, causal = (call.named[name] for name in ("q", "k", "causal"))
-    return int(matmuls * math.prod(q.shape) * k.shape[2] * (1 if causal else 2))
+    """The FLOPs of so many matmuls of the scores' size, without the tiles that the causal flag or a window skips."""
+    q, k, causal, window = (call.named[name] for name in ("q", "k", "causal", "window"))
+    twice_seen = k.shape[2] * (1 if causal else 2)
+    return int(matmuls * math.prod(q.shape) * (min(twice_seen, 2 * (window + TILE)) if window else twice_seen))
 
 
 _FORWARD = {"flops": partial(_flops, 2), "bottleneck": Bottleneck.ATTENTION, "scratch": scratch.attention}
@@ -40,20 +42,20 @@ _VISIBILITY = "batch query, batch, Q"
 
 
 @register_rule(ops.attention, ops.general_attention, **_FORWARD)
-def attention(call: Call, q: TensorType, k: TensorType, *_: Any) -> Rule:
-    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+def attention(call: Call, q: TensorType, k: TensorType, *_: Any, **__: Any) -> Rule:
+    def local(piece: Piece, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> Any:
         heads = _key_heads(piece.operands[0], piece.operands[1], q.device)
         if heads is not None:
             k, v = k.index_select(1, heads), v.index_select(1, heads)
         return call.op(q, k, v, *rest[:-5], *_visibility(piece.operands[0], k, *rest[-5:]))
 
-    draws = "Q, " if "draws" in call.named else ""
-    return _rule(call, f"Q, K, K, {draws}{_VISIBILITY} -> Q, Q", q, k, local)
+    bias_and_draws = "Q, Q, " if "draws" in call.named else ""
+    return _rule(call, f"Q, K, K, {bias_and_draws}{_VISIBILITY} -> Q, Q, Q", q, k, local)
 
 
 @register_rule(ops.attention_backward, ops.general_attention_backward, **_BACKWARD)
-def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any) -> Rule:
-    def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorType, *_: Any, **__: Any) -> Rule:
+    def local(piece: Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> Any:
         rest = (*rest[:-5], *_visibility(piece.operands[1], k, *rest[-5:]))
         heads = _key_heads(piece.operands[1], piece.operands[2], q.device)
         if heads is None:
@@ -61,8 +63,8 @@ def attention_backward(call: Call, _grad: TensorType, q: TensorType, k: TensorTy
         dq, dk, dv, *dmask = call.op(grad, q, k.index_select(1, heads), v.index_select(1, heads), *rest)
         return dq, torch.zeros_like(k).index_add(1, heads, dk), torch.zeros_like(v).index_add(1, heads, dv), *dmask
 
-    draws = "Q, " if "draws" in call.named else ""
-    return _rule(call, f"Q, Q, K, K, Q, Q, {draws}{_VISIBILITY} -> Q, K, K, Q", q, k, local)
+    general = "Q, Q, Q, " if "draws" in call.named else ""  # the second statistic, the bias and the draws
+    return _rule(call, f"Q, Q, K, K, Q, Q, {general}{_VISIBILITY} -> Q, K, K, Q", q, k, local)
 
 
 def _key_heads(q: Part, k: Part, device: torch.device) -> Tensor | None:

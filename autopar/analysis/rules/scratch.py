@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.ops.attention import BLOCK
+from autopar.ops.query_blocks import BLOCK
+from autopar.ops.tiles import MAX_WIDTH
 
 _GLOO_RING_BUFFERS = 2 * 2**20
 
@@ -74,7 +75,7 @@ def attention(
 ) -> int:
     """Forward, or with `grad` backward."""
     if "draws" in rest:
-        return _general_attention(q, k, mask, grad is not None, device)
+        return _general_attention(q, k, mask, grad is not None, device, **rest)
     if query_marks is not None:
         return _attention_by_blocks(q, k, query_marks, key_marks, mask, grad is not None, device)
     bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
@@ -105,14 +106,19 @@ def gloo_ring(device: str, result: Tensor, /, **_: Any) -> int:
     return min(_dense(result), _GLOO_RING_BUFFERS) if device == "cpu" else 0
 
 
-def _general_attention(q: Tensor, k: Tensor, mask: Tensor | None, backward: bool, device: str) -> int:
-    """A CPU builds the scores, and dropout's hashes in 64 bits."""
-    if device == "cpu":
-        return 40 * math.prod(q.shape[:3]) * k.size(2)
-    if mask is None:
-        return 0
-    gradient, bias = 4 if backward else 0, q.element_size() if mask.dtype == torch.bool else 0
-    return mask.numel() * (gradient + bias)
+def _general_attention(
+    q: Tensor, k: Tensor, mask: Tensor | None, backward: bool, device: str, /, bias: Tensor | None, **rest: Any
+) -> int:
+    """By blocks, it is that of plain operators, which any block may need. Dropout's hashes take two more tables."""
+    wide, is_summed = max(4, q.element_size()), bias is not None and mask is not None and mask.dtype != torch.bool
+    held = 4 * math.prod(torch.broadcast_shapes(bias.shape, mask.shape)) if is_summed else 0  # type: ignore[union-attr]
+    held += wide * bias.numel() if bias is not None and backward and rest["output_mask"][3] else 0
+    if device != "cpu" and q.dtype != torch.float64 and q.size(3) <= MAX_WIDTH:
+        return held + (mask.numel() if mask is not None and mask.dtype == torch.bool else 0)
+    tables = 2 + 2 * (rest["draws"] is not None) + backward * (1 + bool(rest["cap"]))
+    scores = q.size(0) * q.size(1) * min(BLOCK, q.size(2)) * k.size(2) * wide
+    keys = k.numel() * wide * (2 * (q.element_size() < 4) + 4 * backward)
+    return int(held + tables * scores + keys)
 
 
 def _attention_by_blocks(

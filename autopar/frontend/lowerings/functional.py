@@ -3,16 +3,12 @@
 Each returns NotImplemented for arguments it leaves to PyTorch.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar import _torch, ops
-from autopar.ops.sdpa import additive, scores
-from autopar.ops.tiles import MAX_WIDTH
 
 aten = torch.ops.aten
 
@@ -22,111 +18,6 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return NotImplemented
     result = input * (ops.uniform(None, list(input.shape)) >= p) * (1 / (1 - p))
     return input.copy_(result) if inplace else result
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
-        out, lse = ops.attention(q, k, v, None, None, mask, causal, scale)
-        ctx.save_for_backward(q, k, v, out, lse, mask)
-        ctx.constants = causal, scale
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        *tensors, mask = ctx.saved_tensors
-        return *ops.attention_backward(grad, *tensors, None, None, mask, *ctx.constants), None, None, None
-
-
-class _GeneralAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *constants: Any) -> Any:
-        dropout, causal, scale = ctx.constants = constants
-        draws = ops.uniform(None, list(q.shape[:3])) if dropout else None
-        out, statistics = ops.general_attention(q, k, v, draws, dropout, None, None, mask, causal, scale)
-        ctx.save_for_backward(q, k, v, out, statistics, draws, mask)
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (*tensors, draws, mask), (dropout, causal, scale) = ctx.saved_tensors, ctx.constants
-        learns = ctx.needs_input_grad[3]
-        *gradients, dmask = ops.general_attention_backward(
-            grad, *tensors, [True, True, True, learns], draws, dropout, None, None, mask, causal, scale
-        )
-        return *gradients, dmask if learns else None, None, None, None
-
-
-def attention(
-    is_general: bool,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """If it `is_general`, dropout and a learned mask do not send it to unfused operators."""
-    q, k, v, mask = query, key, value, attn_mask
-    if not q.dtype == k.dtype == v.dtype:
-        return NotImplemented
-    scale = 1 / math.sqrt(q.size(-1)) if scale is None else float(scale)
-    fits_kernel = (
-        q.ndim == 4
-        and k.shape == v.shape == (q.size(0), k.size(1) if enable_gqa else q.size(1), k.size(-2), q.size(3))
-        and q.size(1) % k.size(1) == 0
-        and q.numel() * k.numel() > 0
-    )
-    is_usual = dropout_p == 0 and not (mask is not None and mask.requires_grad)
-    has_tiles = is_general and 0 <= dropout_p < 1 and q.dtype != torch.float64 and q.size(-1) <= MAX_WIDTH
-    if fits_kernel and (is_usual or has_tiles):
-        if mask is not None:
-            mask.expand(*q.shape[:3], k.size(2))  # raises if it does not broadcast
-            mask = mask[(None,) * (4 - mask.ndim)]
-        if is_usual:
-            out = _Attention.apply(q, k, v, mask, bool(is_causal), scale)
-        else:
-            out = _GeneralAttention.apply(q, k, v, mask, float(dropout_p), bool(is_causal), scale)
-        # PyTorch's result lies in memory as the query does, and models may count on that to take a view.
-        return out.contiguous() if q.is_contiguous() else out
-    return unfused_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
-
-
-def unfused_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    q, k, v, mask = query, key, value, attn_mask
-    scale = 1 / math.sqrt(q.size(-1)) if scale is None else float(scale)
-    if enable_gqa:
-        k, v = (x.repeat_interleave(q.size(-3) // x.size(-3), dim=-3) for x in (k, v))
-    wide = torch.promote_types(q.dtype, torch.float32)
-    logits = scores(q, k, additive(mask, q.dtype), is_causal, scale).to(wide)
-    weights = torch.ops.aten._safe_softmax(logits, -1).to(q.dtype)
-    return (
-        torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
-    )
-
-
-def with_padded_values(
-    attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """The fused kernels want values as wide as the keys, and latent attention has narrower ones."""
-    width = value.size(-1)
-    if query.ndim != 4 or not width < key.size(-1) <= MAX_WIDTH:
-        return attend(query, key, value, *args, **kwargs)
-    result = attend(query, key, torch.constant_pad_nd(value, [0, key.size(-1) - width]), *args, **kwargs)
-    return result if result is NotImplemented else result[..., :width].contiguous()
 
 
 class _RowLosses(torch.autograd.Function):

@@ -127,5 +127,5 @@ def _cache_bytes(plan: Plan) -> int:
 
 
 def _attention_seconds(plan: Plan, graph: Graph) -> float:
-    names = {node.name for node in graph.nodes if node.call and node.call.name == "attention"}
+    names = {node.name for node in graph.nodes if node.call and node.call.name.endswith("attention")}
     return sum(node.seconds for region in plan.regions for node in region.nodes if node.name in names)
