@@ -30,7 +30,7 @@ from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.gathering import share_random_state
 from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.progress import progress_on_terminal
-from autopar.runtime.runner import device_of
+from autopar.runtime.runner import Runner, device_of
 from autopar.runtime.settings import Path, check_ranks_agree, parse_settings
 from autopar.runtime.takeover import is_meta, take_over
 
@@ -54,11 +54,19 @@ def compile(
     It takes over the model's parameters. Each kind of call is compiled when it is first made, or here if examples are
     given: `Compiler.compile` traces, plans, binds, lowers, emits and links it. docs/guide.md describes the options.
     """
+    given = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
+    given |= {"example_args": example_args, "example_kwargs": example_kwargs}
+    return wrap(runner_for(model, options | {name: x for name, x in given.items() if x is not None}), TRANSFORMERS)
+
+
+def runner_for(
+    model: nn.Module, arguments: Mapping[str, Any], has_own_calls: bool = False, shares_buffers: bool = True
+) -> Runner:
+    """The runner that takes a model over, given `compile`'s `arguments` by name. DDP's class sets the two flags."""
     _check_uncompiled(model)
-    options = launched.take_options() | options
-    given: dict[str, Any] = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin}
-    defaults = {name: options.pop(name, None) for name in given}
-    mesh, hardware, plan, pin = (defaults[name] if item is None else item for name, item in given.items())
+    options = {**launched.take_options(), **arguments}
+    names = ("mesh", "hardware", "plan", "pin", "weights", "example_args", "example_kwargs")
+    mesh, hardware, plan, pin, weights, example_args, example_kwargs = (options.pop(name, None) for name in names)
     world = join(mesh, _device_type(model), Options(timeout=options.get("timeout")).timeout)
     with world.all_or_none():
         take_over_codes(model)
@@ -68,12 +76,12 @@ def compile(
             raise UsageError("decode= is for `plan`. A compiled model plans `generate()` when that is called.")
         files = open_weights(model, weights)
     check_ranks_agree(world, model, settings)
-    compiler = Compiler(settings, _configured(world, settings.options), tier_for)
-    runner = take_over(model, compiler, files)
+    world = replace(_configured(world, settings.options), has_own_calls=has_own_calls and world.size > 1)
+    runner = take_over(model, Compiler(settings, world, tier_for), files, shares_buffers)
     if examples:
         runner.compile_ahead(*examples)
     malloc.plug_holes()
-    return wrap(runner, TRANSFORMERS)
+    return runner
 
 
 def plan(

@@ -20,8 +20,9 @@ from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.integrations.transformers.model import TRANSFORMERS
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
-from autopar.runtime.module import CompiledModule, Integration, runner_of, wrap
+from autopar.runtime.module import CompiledModule, Integration, wrap
 from autopar.runtime.parameters.ledger import meet
+from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replica import Replica
 from autopar.runtime.runner import Runner, device_of
 
@@ -30,7 +31,7 @@ _TUNING = frozenset(
     """output_device dim init_sync bucket_cap_mb bucket_cap_mb_list find_unused_parameters check_reduction
     gradient_as_bucket_view static_graph skip_all_reduce_unused_params batched_grad_copy""".split()
 )
-"""DDP's arguments that change nothing here."""
+"""DDP's arguments that are no options of `compile`."""
 _POSITIONAL = """output_device dim broadcast_buffers init_sync process_group bucket_cap_mb find_unused_parameters
 check_reduction gradient_as_bucket_view static_graph""".split()
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -60,22 +61,24 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
         group, mesh = arguments.pop("process_group", None), arguments.pop("device_mesh", None)
         if group not in (None, dist.group.WORLD):
             mesh = DeviceMesh.from_group(group, device_of(module).type)
-        syncs = (arguments.pop(name, None) for name in ("forward_sync_buffers", "broadcast_buffers"))
-        self.broadcast_buffers = next(iter([x for x in syncs if x is not None]), True)
+        at_calls, always = (arguments.pop(name, None) for name in ("forward_sync_buffers", "broadcast_buffers"))
+        self.broadcast_buffers = next((x for x in (at_calls, always) if x is not None), True)
+        self.shares_buffers = arguments.get("init_sync", True) and (at_calls is not None or self.broadcast_buffers)
+        """Whether the ranks start with the first one's buffers."""
         self.find_unused_parameters = arguments.get("find_unused_parameters", False)
         self.static_graph = arguments.get("static_graph", False)
         options = {name: x for name, x in arguments.items() if name not in _TUNING and x is not None}
         options.setdefault("outputs", "all")
 
-        owner = runner_of(api.compile(module, options.pop("mesh", mesh), batch="local", **options))
-        assert owner is not None
+        owner = api.runner_for(module, {"mesh": mesh, "batch": "local"} | options, True, self.shares_buffers)
         self._autopar_runner, self.module = owner, module
+        self.process_group: Any = group or (mesh.get_group() if mesh else dist.group.WORLD)
+        self._share_parameters()
         self._runner: Runner = Replica(owner) if owner.world.size > 1 and owner.store.parameters else owner
         vars(self)["_compiled"] = wrap(self._runner, Integration(TRANSFORMERS.call, lambda *_: {}))  # no submodule
         owner.follow = self._follow
         self.device, self.device_type = owner.world.device, owner.world.device.type
         self.device_ids, self.output_device = device_ids and [self.device.index], self.device.index
-        self.process_group: Any = group or (mesh.get_group() if mesh else dist.group.WORLD)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
 
     @property
@@ -101,14 +104,34 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
 
     def prepare_call(self) -> None:
         """Do what DDP does before its module runs: broadcast the buffers, and note whether backward is to sync."""
-        if isinstance(replica := self._runner, Replica):
+        if isinstance(self._runner, Replica):
             order = ("follow", self._autopar_runner, "forward", self.require_forward_param_sync)
             with self._autopar_runner.world.mirrored("calling the model", lambda: order):
                 is_still_due = self._sync_buffers_if(self.require_forward_param_sync, is_source=True)
             will_step = torch.is_grad_enabled() and self.require_backward_grad_sync
             self.require_forward_param_sync = will_step or is_still_due
             if torch.is_grad_enabled():
-                replica.averager.is_syncing = self.require_backward_grad_sync
+                self.prepare_backward()
+
+    def prepare_backward(self) -> None:
+        """Have the next backward pass average the gradients, or under `no_sync()`, not."""
+        if isinstance(self._runner, Replica):
+            self._runner.averager.is_syncing = self.require_backward_grad_sync
+
+    def broadcast_state(self, shares_buffers: bool) -> None:
+        """Do what a new DDP around the module would: give all ranks the first one's parameters, and perhaps buffers."""
+        self.require_forward_param_sync = True
+        if isinstance(self._runner, Replica):
+            self._autopar_runner.world.sync("broadcasting the model")
+            self._share_parameters()
+            if shares_buffers:
+                self._runner.broadcast_buffers(0)
+
+    def _share_parameters(self) -> None:
+        """After a sync: broadcast those that the ranks have changed in different ways."""
+        for x in self._autopar_runner.store.parameters:
+            if isinstance(x, Spread) and x.share.is_disputed:
+                dist.broadcast(x.detach(), group=self.process_group, group_src=0)
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
         return nn.Module.train(self, mode)
@@ -131,10 +154,11 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
             [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
         )
 
-    def join_hook(self, **kwargs: Any) -> JoinHook:
+    def join_hook(self, joinable: Joinable | None = None, **kwargs: Any) -> JoinHook:
+        """`joinable` is what stands for it in the list of `Join`, if that is another object."""
         if isinstance(self._runner, Replica):
             self._runner.averager.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
-        return join_hook(self, self._autopar_runner, divides_by_all=False)
+        return join_hook(self if joinable is None else joinable, self._autopar_runner, divides_by_all=False)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         """Torch's hooks that only average are taken. The gradients then keep their own precision."""
@@ -146,7 +170,7 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A copy for averaging or evaluating: it has the same names and shards, and runs in plain PyTorch."""
-        return _Copy(copy.deepcopy(self.module, memo))
+        return _Copy(averaging_copy(self.module, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file gets the plain module under the name `module`, in a class that needs no process group."""
@@ -184,6 +208,14 @@ class _Copy(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+def averaging_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A deep copy whose gradients are averaged, as those of a copy of DDP are. Any other copy's are each rank's own."""
+    result = copy.deepcopy(module, memo)
+    for x in (x for x in result.parameters() if isinstance(x, Sharded)):
+        x.is_averaged = True
+    return result
 
 
 def refused_in(arguments: Mapping[str, Any]) -> str | None:

@@ -1,3 +1,5 @@
+import copy
+
 import lightning
 import pytest
 import torch
@@ -88,3 +90,40 @@ def test_it_trains_as_under_ddp_validates_saves_and_resumes(on_two, kind, tmp_pa
     ours, theirs = (torch.load(tmp_path / name / "epoch=1.ckpt", weights_only=True) for name in ("ours", "ddp"))
     torch.testing.assert_close(ours["state_dict"], theirs["state_dict"])
     torch.testing.assert_close(ours["optimizer_states"][0]["state"], theirs["optimizer_states"][0]["state"])
+
+
+class TwoOptimizers(lightning.LightningModule):
+    """It also copies its network while that is compiled, and tests with a batch norm whose ranks' statistics differ."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.network = nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8))
+
+    def on_train_start(self):
+        self.copies = [copy.deepcopy(self.network)]
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            self.zero_grad()
+            self.manual_backward(F.mse_loss(self.network(batch[0]), batch[1]))
+            optimizer.step()
+
+    def test_step(self, batch):
+        self.log("test", F.mse_loss(self.network(batch[0]), self.copies[0].eval()(batch[1])), sync_dist=True)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.network[:2], self.network[2:])]
+
+
+def fit_and_test(is_ours):
+    module, data = TwoOptimizers(), torch.utils.data.DataLoader(list(torch.randn(16, 2, 8)), 4, collate_fn=pairs)
+    strategy = autopar.lightning.Strategy(**OPTIONS) if is_ours else "ddp"
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **quiet)
+    trainer.fit(module, data)
+    return trainer.test(module, data, verbose=False)[0] | weights(module)
+
+
+def test_manual_optimization_and_a_test_after_it_are_as_under_ddp(on_two):
+    assert_same_weights(on_two(fit_and_test, True), on_two(fit_and_test, False))

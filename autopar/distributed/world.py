@@ -50,6 +50,8 @@ class World:
     """Seconds that a rank waits at a sync, or in a collective of a step."""
     has_own_rows: bool = field(default=False, compare=False)
     """Whether the ranks' scripts work on different rows, so that their plain tensors differ."""
+    has_own_calls: bool = False
+    """Under `DistributedDataParallel`: whether each rank's script takes its parameters for a copy of its own."""
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -111,7 +113,8 @@ class World:
 
     def on(self, mesh: Mesh, device_type: str) -> "World":
         """The same ranks, as a mesh of another shape or kind of device."""
-        return replace(join(mesh, device_type, self.timeout), has_own_rows=self.has_own_rows)
+        joined = join(mesh, device_type, self.timeout)
+        return replace(joined, has_own_rows=self.has_own_rows, has_own_calls=self.has_own_calls)
 
     def largest(self, *numbers: int) -> tuple[int, ...]:
         """The largest of each number, over ranks that are in sync.

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import logging
+import operator
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopar import _torch
@@ -59,7 +60,11 @@ class Strategy(DDPStrategy):
             self.model_to_device()
         if self.compiled is None or original(self.model) is not self._runner.model:
             self.compiled = compiled_for_framework(self.model, self._options)
-        runner = ddp.runner if (ddp := ddp_of(self.compiled)) else self._runner
+        if ddp := ddp_of(self.compiled):  # Lightning starts each run from the first rank's state
+            ddp.broadcast_state(ddp.shares_buffers or trainer.state.fn != TrainerFn.FITTING)
+            if self._ddp_comm_hook:
+                ddp.register_comm_hook(self._ddp_comm_state, self._ddp_comm_hook)
+        runner = ddp.runner if ddp else self._runner
         self._routes += [_Routed(runner, module) for module in _entries(self._runner.model)]
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -74,10 +79,19 @@ class Strategy(DDPStrategy):
         return super().validation_step(*args, **kwargs)
 
     def _prepare_step(self) -> None:
-        """While it fits, Lightning makes each step one call of DDP."""
-        assert self.lightning_module is not None
-        if (ddp := ddp_of(self.compiled)) and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
-            ddp.prepare_call()
+        """While it fits, Lightning makes each step one call of DDP. A `backward()` inside that does not sync."""
+        module, ddp = self.lightning_module, ddp_of(self.compiled)
+        assert module is not None
+        if ddp and module.trainer.state.fn == TrainerFn.FITTING:
+            with contextlib.nullcontext() if module.automatic_optimization else ddp.no_sync():
+                ddp.prepare_call()
+            with ddp.no_sync():
+                ddp.prepare_backward()
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        """Before each of Lightning's own backward passes, of which a manual step may have several."""
+        if ddp := ddp_of(self.compiled):
+            ddp.prepare_backward()
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -152,6 +166,10 @@ class _Routed:
             return as_share(self._runner, kwargs, call_module(self._runner, self._module, args, kwargs))
         finally:
             self._is_running = False
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle of the module gets its plain `forward`."""
+        return operator.getitem, ((self.__wrapped__,), 0)
 
     def remove(self) -> None:
         del self._module.forward

@@ -115,6 +115,7 @@ class _Function(torch.autograd.Function):
         if execution.exchange:
             ctx.forms = [None] * len(differentiated)
             ctx.parameters = {port: inputs[port] for port in program.gradients if port in program.fetched}
+            ctx.is_syncing = execution.exchange.averager.is_syncing
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
@@ -141,7 +142,7 @@ class _Function(torch.autograd.Function):
             if ledger := Ledger.of(world):
                 _torch.after_backward(ledger.parts.pin)
             if exchange := ctx.execution.exchange:
-                exchange.begin_backward(_stored_by_autograd(ctx))
+                exchange.begin_backward(_stored_by_autograd(ctx), ctx.is_syncing)
             with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))

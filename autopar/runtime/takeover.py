@@ -19,7 +19,7 @@ from autopar.runtime.parameters.weights import Weights
 from autopar.runtime.runner import Runner
 
 
-def take_over(model: nn.Module, compiler: Compiler, files: Weights | None) -> Runner:
+def take_over(model: nn.Module, compiler: Compiler, files: Weights | None, shares_buffers: bool) -> Runner:
     """The runner that owns the model's parameters from now on. One on `meta` gets its values from `files`, or anew."""
     world, options = compiler.world, compiler.settings.options
     if options.memory and world.device.type == "cpu":
@@ -32,7 +32,7 @@ def take_over(model: nn.Module, compiler: Compiler, files: Weights | None) -> Ru
         ParameterStore(world, is_trained=False).quantize(State(model), codecs)
     runner = Runner(model, compiler)
     runner.source = files.source if files else None
-    runner.store.adopt(State(model), buffers=True)
+    runner.store.adopt(State(model), buffers=shares_buffers)
     if tier:
         runner.offload_early()
     return runner

@@ -3,8 +3,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.algorithms import Join
 
 import autopar
+from tests.ddp_twins import own_rows
 from tests.frameworks import OPTIONS, assert_same_weights, fresh_ranks, weights
 from tests.models import VOCAB, one_layer
 
@@ -47,3 +50,27 @@ def test_it_trains_as_under_ddp_saves_on_one_rank_and_resumes(on_two, options, t
     assert_same_weights(on_two(run, tmp_path / "ddp-resumed", None, tmp_path / "ours/state"), wanted)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").state_dict()
     torch.testing.assert_close(saved, load_file(tmp_path / "ddp/model.safetensors"), rtol=0, atol=2e-5)
+
+
+def wrapped_and_unwrapped(is_ours):
+    """Only a call of the prepared model broadcasts buffers, so the ranks' statistics differ until then."""
+    ours = autopar.huggingface.Accelerator
+    accelerator = ours(cpu=True, options=OPTIONS) if is_ours else accelerate.Accelerator(cpu=True)
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    def train(steps):
+        for step in range(steps):
+            accelerator.backward(model.train()(own_rows(step)).square().mean())
+            optimizer.step(), optimizer.zero_grad()
+
+    train(1)
+    with torch.no_grad():
+        found = [accelerator.gather(x.eval()(own_rows())).tolist() for x in (accelerator.unwrap_model(model), model)]
+    with Join([model]):
+        train(1 + accelerator.process_index)
+    return [found, weights(model.module)]
+
+
+def test_the_prepared_model_and_the_unwrapped_one_are_ddp_and_its_module(on_two):
+    assert_same_weights(on_two(wrapped_and_unwrapped, True), on_two(wrapped_and_unwrapped, False))

@@ -191,13 +191,27 @@ def without_padding(wrap, folder):
     return packed(wrap, folder, padding_free=True, max_length=None, max_steps=1, gradient_accumulation_steps=1)
 
 
-def batch_norm(wrap, folder):
+def batch_norm(wrap, folder, kind=transformers.Trainer):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
     rows = [{"pixel_values": torch.randn(3, 16, 16) * (1 + i), "labels": i % 2} for i in range(16)]
     arguments = transformers.TrainingArguments(folder, **SETTINGS | {"learning_rate": 0.05})
-    return wrap(transformers.Trainer)(
-        transformers.ResNetForImageClassification(config), arguments, None, rows, rows[:7]
-    )
+    return wrap(kind)(transformers.ResNetForImageClassification(config), arguments, None, rows, rows[:7])
+
+
+class SelfDistilling(transformers.Trainer):
+    """Its call without gradients goes through DDP, and so reads the first rank's statistics."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        is_training = model.training
+        with torch.no_grad():
+            target = model.eval()(**inputs).logits
+        outputs = model.train(is_training)(**inputs)
+        loss = outputs.loss + (outputs.logits - target).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def self_distillation(wrap, folder):
+    return batch_norm(wrap, folder, SelfDistilling)
 
 
 def dpo_after_sft(wrap, folder):
@@ -221,8 +235,14 @@ def beside_ddp(build, folder, options):
 
 @pytest.mark.parametrize(
     ("build", "options"),
-    [(packing, {}), (without_padding, {"strategy": "tp"}), (batch_norm, {}), (dpo_after_sft, {})],
-    ids=["packing", "without_padding", "batch_norm", "dpo_after_sft"],
+    [
+        (packing, {}),
+        (without_padding, {"strategy": "tp"}),
+        (batch_norm, {}),
+        (self_distillation, {}),
+        (dpo_after_sft, {}),
+    ],
+    ids=["packing", "without_padding", "batch_norm", "self_distillation", "dpo_after_sft"],
 )
 def test_it_gives_the_numbers_of_its_own_ddp(on_two, build, options, tmp_path):
     on_two(beside_ddp, build, str(tmp_path), options)

@@ -8,7 +8,7 @@ from typing import Any
 import accelerate
 from torch import nn
 
-from autopar.integrations.frameworks import compiled_for_framework, ddp_of
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of, unwrapped, wrapped
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import runner_of
 from autopar.runtime.takeover import is_meta
@@ -33,7 +33,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         model = compiled_for_framework(model, self._options, ddp_arguments=buffers)
         if ddp_of(model) is None and not hasattr(model.forward, "returns_shares"):
             model.forward = _returning_shares(model)  # type: ignore[method-assign]
-        return super().prepare_model(model, False, evaluation_mode=True)  # no DDP
+        prepared = super().prepare_model(model, False, evaluation_mode=True)  # no DDP
+        return prepared if evaluation_mode or ddp_of(model) is None else wrapped(model)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return super().unwrap_model(unwrapped(model), *args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:

@@ -27,7 +27,7 @@ def compile_references(trainer: Any, trained: Runner) -> None:
             continue
         model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # autocast goes around the program
         own = _giving_way(model, trained) if ddp_of(trainer.model) else {}
-        model = compiled_for_framework(model, options | own, evaluates_unwrapped=True)
+        model = compiled_for_framework(model, options | own)
         setattr(trainer, name, trainer.accelerator.prepare_model(model, evaluation_mode=True))
 
 

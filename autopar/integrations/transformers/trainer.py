@@ -18,7 +18,7 @@ from autopar.checkpoint.run import keeping_random_state, load, save
 from autopar.ddp import DistributedDataParallel
 from autopar.distributed.preemption import listening
 from autopar.errors import UsageError
-from autopar.integrations.frameworks import compiled_for_framework, ddp_of
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of, unwrapped, wrapped
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
 from autopar.integrations.transformers.pretrained import reading_nothing
@@ -79,12 +79,8 @@ class _Adapted(Evaluating):
         self.model_wrapped = self.callback_handler.model = self.model
         if self._joins_rows:
             self.args.average_tokens_across_devices = True  # the model's loss is the whole batch's
-        self._is_built, prepare = True, self.accelerator.prepare_model
-
-        def without_ddp(model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
-            return prepare(model, device_placement, evaluation_mode or runner_of(model) is not None)
-
-        self.accelerator.prepare_model = without_ddp
+        self._is_built = True
+        _without_ddp(self.accelerator)
         compile_references(self, self._runner)
         for other in filter(has_unread, loaded):
             read_whole(other)
@@ -102,7 +98,7 @@ class _Adapted(Evaluating):
     def _compiled(self, model: nn.Module, options: Mapping[str, Any]) -> nn.Module:
         given = {name: item for name, item in options.items() if name != "weights"}
         buffers = {"broadcast_buffers": self.args.ddp_broadcast_buffers}
-        model = compiled_for_framework(model, given, self._has_own_loss, buffers, evaluates_unwrapped=True)
+        model = compiled_for_framework(model, given, self._has_own_loss, buffers)
         runner = runner_of(model)
         assert runner is not None
         if source := options.get("weights"):
@@ -190,6 +186,18 @@ class _Adapted(Evaluating):
 
     def _plain_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)
+
+
+def _without_ddp(accelerator: Any) -> None:
+    """Have a trainer's accelerator wrap and unwrap a compiled model as it would a plain one, but not in torch's DDP."""
+    prepare, unwrap = accelerator.prepare_model, accelerator.unwrap_model
+
+    def prepare_model(model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
+        prepared = prepare(model, device_placement, evaluation_mode or runner_of(model) is not None)
+        return prepared if evaluation_mode or ddp_of(model) is None else wrapped(model)
+
+    accelerator.prepare_model = prepare_model
+    accelerator.unwrap_model = lambda model, *args, **kwargs: unwrap(unwrapped(model), *args, **kwargs)
 
 
 def _has_other_parameters(runner: Runner) -> bool:

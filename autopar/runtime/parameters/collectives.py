@@ -7,10 +7,13 @@ unless the ranks have written different values before, or would get different on
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
 from autopar.errors import UsageError
+from autopar.ir.layout import P, replicated
 from autopar.runtime.parameters.shards import MERGED, Share, from_first
 from autopar.runtime.parameters.sources import total_of
 
@@ -23,6 +26,18 @@ def unified(whole: Tensor, world: World) -> tuple[Tensor, Tensor | None]:
         return whole, None
     own = total_of(whole)
     return from_first(whole, world), own != total_of(whole)
+
+
+def keeps_own_values(world: World) -> bool:
+    """Whether ranks that write different values each keep theirs, as under DDP. Not inside an optimizer's step."""
+    return world.has_own_calls and world.control_group is not None and not world.control_group.deputy.is_stepping
+
+
+def differ(wholes: Sequence[Tensor], world: World) -> bool:
+    """Whether any rank has other bits in these than the first. A collective, for which the host waits."""
+    bits = [x.contiguous().view(-1).view(torch.uint8) for x in wholes]
+    count = torch.tensor([sum(not torch.equal(x, from_first(x.clone(), world)) for x in bits)], device=world.device)
+    return bool(converted(count, (1,), (P,) * len(world.mesh), replicated(world.mesh), world.place))
 
 
 def is_uniform(op: Any) -> bool:

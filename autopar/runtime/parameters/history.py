@@ -61,9 +61,9 @@ class History:
         facts, shares = call.facts, list(map(call.share_of, tensors))
         operands = shares[len(targets) :] if facts.overwrites else shares
         read = [share for share in operands if share]
-        history = self.checksum(facts, call.args, call.kwargs, read)
+        history = self.checksum(facts, (*call.args, *call.scalars), call.kwargs, read)
         stamp = self.stamp(line or 0, history, *[share.identity.birth for share in shares if share])
-        if len(read) < len(operands) or facts.is_factory:  # a plain number is not compared: it may lie on a GPU
+        if len(read) < len(operands) or facts.is_factory:  # a plain number may not have been read
             history = stamp
         recipe = None if line is None else _Recipe.of(call)
         are_copies = call.op in _COPIES and len(read) == len(targets)
@@ -91,6 +91,8 @@ class Call:
     args: Any
     kwargs: Any
     share_of: ShareOf
+    scalars: Sequence[Any] = ()
+    """The values of its plain tensors, if they may differ between the ranks, and so have been read."""
 
 
 @dataclass(frozen=True)

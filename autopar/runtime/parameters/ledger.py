@@ -133,11 +133,15 @@ class Ledger:
                         " broadcast them."
                     )
 
-    def begin_backward(self, world: World, gradients: Sequence[Share]) -> None:
-        """Before a backward pass of ranks that need not make it together. It adds to these earlier `gradients`."""
-        is_together = meet(world, "starting a backward pass", Errand.BOUNDARY, 0) is not None
-        if not (is_together and self._is_settled):
+    def begin_backward(self, world: World, gradients: Sequence[Share], *numbers: int) -> list[ByRank[int]] | None:
+        """Before a backward pass of ranks that need not make it together. It adds to these earlier `gradients`.
+
+        Returns what each rank has brought for each number, if all have come.
+        """
+        columns = meet(world, "starting a backward pass", Errand.BOUNDARY, 0, *numbers)
+        if columns is None or not self._is_settled:
             self.parts.keep(x for x in gradients if x.identity.birth and not x.form.is_whole)
+        return columns
 
     def begin_step(self, gradients: Sequence[tuple[Share, Share]]) -> None:
         """Before an optimizer steps these parameters, each with its gradient, and perhaps past the dispatch."""
@@ -191,16 +195,17 @@ class Ledger:
         """Whether a result of `read` is one that later reads will get too."""
         return any(whole is x for x in self._cache.values())
 
-    def await_readers(self, shares: Sequence[Share], tag: int) -> None:
+    def await_readers(self, shares: Sequence[Share], tag: int, numbers: int) -> None:
         """Before an elementwise write with the operator `tag`: wait for ranks that still read the old values.
 
         A loop over the parameters meets the other ranks only at its first turn, unless one of them has read alone.
+        Ranks with other checksums of the operator's `numbers` each write alone.
         """
         if not (shares := [x for x in shares if not x.form.is_whole]) or self.is_in_step:
             return
         line, turn = line_number(), (tag, shares[0].form.name)
         if self._is_disturbed or turn in self._lines.get(line, {turn}):
-            key = hash((tag, *[x.identity.birth for x in shares]))
+            key = hash((tag, numbers, *[x.identity.birth for x in shares]))
             is_together = meet(shares[0].form.world, f"writing to {shares[0].form.describe()}", Errand.WRITE, key)
             self._is_settled &= is_together is not None
             self._lines[line] = set()
@@ -363,7 +368,7 @@ class Ledger:
             try:
                 self.make_own(share, self.parts.whole(share))
             except UsageError:
-                share.identity = Identity(0, 0)
+                share.identity = Identity(0, 1 + share.form.world.rank)  # so no gather joins what is left
 
     def _shard_again(self, share: Share) -> int | None:
         """Give a parameter the first rank's values, if all have those. Otherwise, return a rank that has others."""

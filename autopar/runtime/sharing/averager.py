@@ -7,7 +7,7 @@ what it has so far, or with zeros. The results add up, so a rank that is late ha
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Averager:
         self._ledger, self._group, self._name = ledger, group, f"gradients {group.count}"
         self._is_sharded = not all(form.is_whole for form in self._forms)
         self.is_syncing = False
-        """Whether a call outside `no_sync()` is the latest since the optimizer's step."""
+        """Whether the next backward pass averages. As under DDP, a call sets it, and the pass clears it."""
         self.divides_by_all = True
         """Under `Join`: also by the ranks that have no batches left."""
         self._pass: contextlib.ExitStack | None = None
@@ -180,12 +180,12 @@ class Averager:
         with contextlib.ExitStack() as stack, _torch.clean_slate():
             self._check_ahead()
             held = {i: x.grad for i, x in enumerate(self._parameters) if isinstance(x.grad, Spread)}
-            kept = {i: x for i, x in held.items() if isinstance(x, Sharded) and x.share.form == self._forms[i]}
-            kept = kept if self._reduces else {}
+            kept: dict[int, Sharded] = {}
             if self._reduces:
                 order = ("follow", self._runner, "backward", self.is_syncing)
                 stack.enter_context(self._world.mirrored("running backward", lambda: order))
-                self._ledger.begin_backward(self._world, [x.share for x in kept.values()])
+                if self._are_alike(held):
+                    kept = {i: x for i, x in held.items() if isinstance(x, Sharded) and x.share.form == self._forms[i]}
                 stack.enter_context(self._ledger.parts.changing(x.share for x in kept.values()))
             for index, gradient in held.items():
                 gradient.share.is_interim = False
@@ -197,6 +197,18 @@ class Averager:
                 self._sums[index] = gradient
             self._used |= kept.keys() - self._ahead.keys()
             self._pass, self._ahead = stack.pop_all(), {}
+
+    def _are_alike(self, gradients: Mapping[int, Spread]) -> bool:
+        """Meet the other ranks. False if one has treated these earlier averages otherwise, as by dropping them."""
+        shares = [x.share for x in gradients.values()]
+        histories = hash((*gradients, *(x.identity.history for x in shares)))
+        early = next((index for index, x in gradients.items() if x.share.is_interim), -1)
+        columns = self._ledger.begin_backward(self._world, shares, histories, early, bool(self._ahead))
+        if columns is None or self._group.mirror or any(columns[2].distinct) or not columns[0].differs:
+            return True
+        if (index := max(columns[1].distinct)) >= 0:
+            raise interim.uneven(self._forms[index].name)
+        return False
 
     def _check_ahead(self) -> None:
         for index, identity in self._ahead.items():
@@ -232,6 +244,8 @@ class Averager:
                 else:
                     columns = found
             self._publish(set().union(*self._world.gather(self._used)) if columns[0].differs else self._used)
+            if running_autograd_node() is None:  # otherwise it is a part of a pass, as under a reentrant checkpoint
+                self.is_syncing = False
 
     def _publish(self, used: set[int]) -> None:
         self._stream.join()

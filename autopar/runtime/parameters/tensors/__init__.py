@@ -3,7 +3,7 @@
 Elementwise operators on like layouts run on each rank's part. Reductions of all elements exchange one number. A view
 remembers how it was taken. Everything else gathers its operands, runs whole, and gives a plain tensor; what it writes
 to is cut up again, and each element gets its value from the first rank that writes it. A rank may do any of this by
-itself, as ledger.py describes.
+itself, as ledger.py describes. Under `DistributedDataParallel`, ranks that write different values each do so alone.
 """
 
 from autopar.runtime.parameters.tensors.classes import (

@@ -23,7 +23,7 @@ from autopar.frontend.lowerings.sparse import as_dense
 from autopar.ir.layout import P
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.parameters import interim
-from autopar.runtime.parameters.collectives import unified
+from autopar.runtime.parameters.collectives import differ, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.saving import NoStorage, teach_safetensors, teach_torchscript
@@ -99,6 +99,8 @@ class Sharded(Spread):
     _shards_gradients = False
     on_gradient: Callable[[], None] | None = None
     """If set, it is called when a gradient arrives, and that stays this rank's own."""
+    is_averaged = False
+    """Under `DistributedDataParallel`: whether it is of a copy of the wrapper. Other copies' gradients stay apart."""
     # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
     __tensor_flatten__ = __tensor_unflatten__ = Missing()  # type: ignore[assignment]
 
@@ -185,6 +187,7 @@ class Sharded(Spread):
     def _arrived(self, gradient: Tensor) -> Tensor:
         if self.on_gradient:
             self.on_gradient()
+        if self.on_gradient or (self.share.form.world.has_own_calls and not self.is_averaged):
             return gradient.full_tensor() if isinstance(gradient, Spread) else gradient
         if isinstance(gradient := shard_gradient(gradient, self.share.form), Sharded) and self.share.tier:
             gradient.share.put(self.share.tier, self.share.is_offloaded)
@@ -268,12 +271,13 @@ def introduce(kind: type[Spread]) -> None:
 
 
 def shard(whole: Tensor, form: Form) -> Sharded:
-    """A copy of the first rank's `whole`. If this rank is alone, a copy of its own, which stays whole."""
+    """A copy of the first rank's `whole`. A rank that is alone, or keeps its own values, gets a whole copy."""
     ledger = Ledger.of(form.world)
     with torch.no_grad():
         whole = whole.full_tensor() if isinstance(whole, Spread | DTensor) else whole
         own = whole.detach().clone(memory_format=torch.contiguous_format)
-        if meet(form.world, f"writing to {form.describe()}", Errand.WRITE, 0) is None:
+        is_alone = meet(form.world, f"writing to {form.describe()}", Errand.WRITE, 0) is None
+        if is_alone or (keeps_own_values(form.world) and differ([own], form.world)):
             assert ledger is not None
             ledger.make_own(share := Share(own, form), own)
             return Sharded(share)

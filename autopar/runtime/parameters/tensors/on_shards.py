@@ -34,12 +34,18 @@ def elementwise(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence
     written = written_by(op, facts, args, kwargs)
     if not written and ledger.is_aside:
         return NotImplemented
-    ledger.await_readers(shares := [x.share for x in written if isinstance(x, Sharded)], facts.tag)
+    scalars, numbers = list[Any](), 0
+    if written and world.has_own_calls and not ledger.is_in_step:  # each rank may bring numbers of its own
+        scalars = [x.item() for x in tensors if not (isinstance(x, Spread) or x.ndim)]
+        numbers = ledger.history.checksum(facts, (*args, *scalars), kwargs, ())
+    ledger.await_readers(shares := [x.share for x in written if isinstance(x, Sharded)], facts.tag, numbers)
     with ledger.parts.changing(shares):
         if (result := _on_shards(op, facts, args, kwargs, tensors, world)) is NotImplemented:
             return result
         targets, line = written or operands([result], {}), None if ledger.is_in_step else line_number()
-        identities = ledger.history.of_elementwise(Call(op, facts, args, kwargs, _share_of), tensors, targets, line)
+        identities = ledger.history.of_elementwise(
+            Call(op, facts, args, kwargs, _share_of, scalars), tensors, targets, line
+        )
         pairs = [(x.share, identity) for x, identity in zip(targets, identities, strict=True) if isinstance(x, Sharded)]
         for share, identity in pairs:
             share.identity = identity

@@ -15,7 +15,8 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
-from autopar.runtime.parameters.collectives import check_collective, is_uniform, unified
+from autopar.runtime.parameters import interim
+from autopar.runtime.parameters.collectives import check_collective, differ, is_uniform, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, key_for
 from autopar.runtime.parameters.operators import Facts
 from autopar.runtime.parameters.shards import MERGED, Share, merged
@@ -45,12 +46,15 @@ def on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[T
         found = [share.whole() for share in shares]
     wholes = dict(zip(shares, found, strict=True))
     results = _call_on(wholes, op, args, kwargs, tensors, written)
+    is_apart = False
+    if is_together and targets and (may_differ or are_parts_own) and keeps_own_values(world):
+        is_apart, may_differ, are_parts_own = differ([wholes[x] for x in targets], world), False, False
     with ledger.overwriting(targets, is_together) if ledger and targets else contextlib.nullcontext():
         history = ledger.history.checksum(facts, args, kwargs, read) if ledger and targets else 0
         for index, share in enumerate(targets):
             new = wholes[share]
-            if ledger and not is_together:
-                is_own = facts.is_random or any(x.ndim for x in tensors if not isinstance(x, Spread))
+            if ledger and (is_apart or not is_together):
+                is_own = is_apart or facts.is_random or any(x.ndim for x in tensors if not isinstance(x, Spread))
                 _write_alone(share, new, ledger, None if is_own else hash((history, index)))
                 continue
             if are_parts_own:
@@ -61,7 +65,7 @@ def on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[T
             elif may_differ:
                 new, share.loss = unified(new, share.form.world)
             _write(share, new)
-        if ledger and is_together and targets:
+        if ledger and is_together and targets and not is_apart:
             ledger.name(targets)
     return results
 
@@ -84,8 +88,11 @@ def _collective(op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], writ
     _refuse_ddp()
     shares, targets, ledger = shares_of(tensors), shares_of(written), Ledger.of(world)
     with ledger.unsettled() if ledger else contextlib.nullcontext():
-        (keys,) = world.sync(f"running {op} on {shares[0].form.describe()}", key_for(shares, shares))
-        check_collective(op, _torch.named_arguments(op, args, kwargs), shares, targets, world)
+        what, named = f"running {op} on {shares[0].form.describe()}", _torch.named_arguments(op, args, kwargs)
+        keys, are_interim = world.sync(what, key_for(shares, shares), any(x.is_interim for x in shares))
+        if any(are_interim.distinct):
+            interim.end_by_reducing(named, shares, not keys.differs)
+        check_collective(op, named, shares, targets, world)
         if ledger and keys.differs:
             found = world.together(lambda: [x.unpacked(ledger.parts.whole(x).to(x.device)) for x in shares])
         else:

@@ -1,0 +1,168 @@
+"""Under DDP each rank has tensors of its own. What makes them differ gives DDP's numbers, or an error on all ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autopar
+from tests.ddp_twins import HARDWARE, Net, own_rows, same_as_ddp, train
+from tests.test_ddp import gradients
+
+
+def buffers_that_are_not_broadcast(wrap):
+    found = []
+    for arguments in ({"broadcast_buffers": False}, {"init_sync": False, "broadcast_buffers": False}, {}):
+        norm = nn.BatchNorm1d(8).eval()
+        norm.running_mean += dist.get_rank()
+        found.append(wrap(norm, **arguments).module.running_mean)
+    return found
+
+
+def rows_that_each_rank_renormalizes(wrap):
+    with torch.no_grad():
+        return wrap(nn.Embedding(6, 8, max_norm=1.0))(torch.tensor([0, 2]) + dist.get_rank())
+
+
+def a_perturbation_that_is_undone(wrap):
+    model = wrap(Net())
+    torch.manual_seed(dist.get_rank())
+    weight, noise = model.module.a.weight, torch.randn(15, 8) / 10
+    weight.data.add_(noise)
+    with torch.no_grad():
+        out = model(own_rows())
+    weight.data.sub_(noise)
+    return out, train(model, steps=2)
+
+
+def own_values_that_the_script_reduces(wrap):
+    model = wrap(Net())
+    model.module.b.bias.data = own_rows().mean(0)
+    dist.all_reduce(model.module.b.bias.data)
+
+    def add_noise(model, _):
+        dist.all_reduce(model.module.b.bias.grad.add_(own_rows(9)[0]))
+
+    return train(model, steps=2, after_backward=add_noise)
+
+
+def own_weights_that_are_wrapped_again(wrap):
+    module = wrap(Net()).module
+    torch.manual_seed(dist.get_rank())
+    module.b.reset_parameters()
+    return train(wrap(module), steps=1)
+
+
+def copies_that_each_rank_trains(wrap):
+    model = wrap(Net())
+    scaled = model.module.a.weight.detach().clone().mul_(own_rows().abs().mean())
+    return own_rows() @ scaled.t(), train(copy.deepcopy(model.module), steps=2), train(copy.deepcopy(model), steps=1)
+
+
+class Checkpointed(Net):
+    """Each of its gradients is made in a nested pass. The barrier keeps it out of the graph."""
+
+    def forward(self, x):
+        dist.barrier()
+        hidden = checkpoint(lambda x: self.norm(self.a(x)), x.clone().requires_grad_(), use_reentrant=True)
+        return checkpoint(self.b, hidden, use_reentrant=True)
+
+
+def nested_passes(wrap):
+    return train(wrap(Checkpointed()), steps=2)
+
+
+def a_call_that_syncs_and_one_that_does_not(wrap):
+    model = wrap(Net())
+    first = model(own_rows())
+    with model.no_sync():
+        second = model(own_rows(1))
+    (first * second).mean().backward()
+    return gradients(model)
+
+
+def one_rank_drops_the_averages(wrap):
+    model = wrap(Net())
+    for step in range(3):
+        model(own_rows(step)).square().mean().backward()
+        if dist.get_rank() == 1 and step < 2:
+            model.zero_grad(set_to_none=bool(step))
+    return gradients(model)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        buffers_that_are_not_broadcast,
+        rows_that_each_rank_renormalizes,
+        a_perturbation_that_is_undone,
+        own_values_that_the_script_reduces,
+        own_weights_that_are_wrapped_again,
+        copies_that_each_rank_trains,
+        nested_passes,
+        a_call_that_syncs_and_one_that_does_not,
+        one_rank_drops_the_averages,
+    ],
+)
+def test_a_script_gives_ddps_numbers(two, script, strategy):
+    two.run(same_as_ddp, script, strategy=strategy)
+
+
+def a_pass_through_the_module_alone(wrap):
+    model = wrap(Net())
+    model(own_rows()).square().mean().backward()
+    model.zero_grad()
+    model.module(own_rows(1)).square().mean().backward()
+    return gradients(model)
+
+
+def test_a_pass_after_the_one_that_synced_keeps_each_ranks_gradient(two):
+    two.run(same_as_ddp, a_pass_through_the_module_alone, strategy="ddp")
+
+
+def sharded():
+    return autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE, strategy="fsdp")
+
+
+def refusals():
+    def after_an_own_pass():
+        with (model := sharded()).no_sync():
+            model(own_rows()).sum().backward()
+        return model, model.module.a.weight.grad
+
+    with pytest.raises(autopar.UsageError, match="does not sync"):
+        dist.all_reduce(after_an_own_pass()[1], dist.ReduceOp.MAX)
+    with pytest.raises(autopar.UsageError, match="in different ways"):
+        dist.all_reduce(after_an_own_pass()[1].mul_(1 + dist.get_rank()))
+    model, _ = after_an_own_pass()
+    if dist.get_rank():
+        model.zero_grad()
+    with pytest.raises(autopar.UsageError, match="in different ways"):
+        model(own_rows()).sum().backward()
+
+    (model := sharded()).module.b.bias.data.copy_(own_rows().mean(0))
+    with pytest.raises(autopar.UsageError, match=r"have not done the same to b\.bias"):
+        model(own_rows()).sum().backward()
+
+
+def test_what_sharded_state_cannot_hold_is_refused(two):
+    two.run(refusals)
+
+
+def two_passes_after_two_calls():
+    model, plain = sharded(), Net()
+    plain.load_state_dict({name: x.full_tensor() for name, x in model.module.state_dict().items()})
+    for loss in [model(own_rows(step)).square().mean() for step in range(2)]:
+        loss.backward()
+    for step in range(2):
+        (plain(own_rows(step)).square().mean() / 2).backward()
+    dist.all_reduce(plain.a.weight.grad)
+    torch.testing.assert_close(model.module.a.weight.grad.full_tensor(), plain.a.weight.grad)
+
+
+def test_each_pass_through_a_call_that_syncs_is_averaged(two):
+    two.run(two_passes_after_two_calls)
