@@ -26,6 +26,7 @@ from autopar._torch.autograd import (
     version,
     version_kept,
     view_replay,
+    with_autograd,
     without_autocast,
 )
 from autopar._torch.fake_cache import call_on_fakes

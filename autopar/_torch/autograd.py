@@ -110,6 +110,17 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()  # type: ignore[return-value]
 
 
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """From inside an operator's kernel, where the dispatcher has left autograd behind: record a graph meanwhile."""
+    keys = torch.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor and its views."""
     with torch._C.DisableTorchFunction():

@@ -65,7 +65,8 @@ class Tracer:
         """What stands in for some operators."""
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
         if self.is_tuned:
-            return {**SUBSTITUTES, torch.ops.aten.mm.default: with_odd_sizes, **CHANNELS_LAST, **narrow}
+            matmuls = {torch.ops.aten.mm.default: with_odd_sizes}
+            return {**ops.DEFINITIONS, **SUBSTITUTES, **matmuls, **CHANNELS_LAST, **narrow}
         return {**ops.DEFINITIONS, **narrow, **(CONVOLUTIONS | FEW_ROWS if self.fuses else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:

@@ -24,7 +24,7 @@ from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.gradients import has_opaque_backward
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lowerings import attention, functional, masked, patterns, sparse
+from autopar.frontend.lowerings import attention, convolution, functional, masked, patterns, recurrent, sparse
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.lowerings.written_attention import WrittenAttention
 from autopar.frontend.origin import Recorder, is_script
@@ -52,6 +52,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 _OWN_BACKWARD: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: functional.cross_entropy,
+    F.conv1d: convolution.conv1d,
     F.ctc_loss: functional.ctc_loss,
     F.embedding: functools.partial(sparse.look_up, F.embedding),
     F.embedding_bag: functools.partial(sparse.look_up, F.embedding_bag),
@@ -63,7 +64,9 @@ _UNSPLIT_DRAWS = (
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, Tensor.random_),
 )
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
-    F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward)
+    F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward),
+    torch._pack_padded_sequence: recurrent.pack,
+    torch._pad_packed_sequence: recurrent.pad,
 }
 _INSPECTIONS = (Tensor.register_hook, torch.autograd.grad)
 _MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"))
@@ -89,7 +92,7 @@ class Interceptor(TorchFunctionMode):
     ) -> None:
         """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__()
-        self._fakes, self._autocast, self._reader, self._recorder = fakes, autocast, reader, recorder
+        self._fakes, self._autocast, self.reader, self._recorder = fakes, autocast, reader, recorder
         self._guards, self._hints = guards, guards.hints
         self._given = set(map(id, inputs))
         self._replacements = _replacements(device, self._hints.is_differentiated_twice)
@@ -123,7 +126,7 @@ class Interceptor(TorchFunctionMode):
         return self._patterns is not None and not self._patterns.bypassed.isdisjoint(map(id, tensors))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self._reader.paused():
+        with self.reader.paused():
             return self.blocks.call(self._seen, func, args, kwargs or {})
 
     def _seen(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -220,6 +223,10 @@ class Interceptor(TorchFunctionMode):
             k, v = map(self._patterns.ungrouped, args[1:3])
             if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
                 args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
+        if func in recurrent.LAYERS and not self._hints.is_differentiated_twice:
+            result = recurrent.layers(recurrent.LAYERS[func], self._autocast, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         ours = self._autocast.cuda_policy or func in self._replacements
         if ours and (narrow := self._autocast.current()):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)

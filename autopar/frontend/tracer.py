@@ -29,6 +29,7 @@ from autopar.frontend.gradients import differentiate, runs_users_code
 from autopar.frontend.hints import Answer, CallHints, Escape, Key, Reason, Retrace
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.intermediates import Intermediates
+from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
@@ -44,6 +45,7 @@ from autopar.frontend.views import View, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
+from autopar.integrations.transformers.scans import Scans
 from autopar.ir.sizes import Symbols, fake_mode, symbols_of
 from autopar.ops import host
 
@@ -188,6 +190,7 @@ class Tracer:
             _torch.lists_seen(),
             self._with_plain_functions(),
             self._with_routed_experts(),
+            self._with_scans(),
             self._with_text(),
             Autocast().entered(),
             chance.undone(torch.device("cpu"), chance.UNLIKELY_SEED) as before,
@@ -241,6 +244,7 @@ class Tracer:
                 outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
                 check_callables(captured.result.references, before)
+                recurrent.check_result(captured.result, mode.device)
                 stored = (x.template or x.change.new for x in captured.effects if not x.is_message)
                 check_no_fakes([captured.result, *stored], before)
                 self._keep_reassignments(changes, before, reader)
@@ -455,6 +459,12 @@ class Tracer:
             self._mode.autocast.current, lambda x: self._interceptor.own(x), lambda: self._blocks.outside_trace()
         )
         return replaced([Function("experts", None, experts.bindings)], experts.look_up)
+
+    def _with_scans(self) -> contextlib.AbstractContextManager[None]:
+        if self._hints.is_differentiated_twice:
+            return contextlib.nullcontext()
+        scans = Scans(self._mode.autocast.current, lambda function: self._interceptor.reader.count_as_run(function))
+        return replaced([Function("scans", None, scans.bindings(self._model))], scans.call)
 
     def _read_counters(self, plain: Plain, before: State) -> None:
         for (_, name), table in self._hints.counters.items():

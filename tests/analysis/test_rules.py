@@ -13,8 +13,10 @@ from autopar.analysis.rules import Part, signature, table
 from autopar.frontend.lowerings.functional import grouped_mm
 from autopar.ir.layout import Shard
 from autopar.ops import decoding, float8, host, microbatches, packing
+from autopar.ops.scans.operators import Scan, delta_rule, ssd_scan
 from autopar.testing import check_rules
 from tests.models import Lambda, rotate
+from tests.scans import OPERANDS
 
 aten = torch.ops.aten
 
@@ -25,6 +27,10 @@ def r(*shape):
 
 def i(high, *shape):
     return torch.randint(high, shape)
+
+
+def scan_operands(kind):
+    return [x.requires_grad_() for x in OPERANDS[kind](groups=2, heads=4, width=2, features=3)]
 
 
 def labels(*shape):
@@ -223,6 +229,13 @@ CASES = {
         ),
         *(r(12, 6).detach(), r(6, 6).detach(), r(6).detach(), i(2, 6, 2).bool(), i(3, 6, 2, 2)),
     ),
+    "mamba-2": (functools.partial(Scan.apply, ssd_scan), *scan_operands("ssd")),
+    "delta rule": (functools.partial(Scan.apply, delta_rule), *scan_operands("delta")),
+    "short convolution": (
+        lambda x, w, b: [F.conv1d(x.mT, w[..., :taps], b, 1, pad, groups=6) for taps, pad in ((4, 3), (3, 0), (2, 1))],
+        *(r(2, 5, 6), r(6, 1, 4), r(6)),
+    ),
+    "lstm": (torch.nn.LSTM(3, 2).double(), r(3, 6, 3)),
     "dropout": (lambda x: F.dropout(x, 0.5), r(4, 6, 12)),
     "no rule": (lambda x: torch.linalg.matrix_exp(x), r(2, 3, 3)),
 }
@@ -257,6 +270,8 @@ def test_every_rule_has_a_case():
     ("case", "factors"),
     [
         ("grouped", {"batch", "kv", "head", "query"}),
+        ("mamba-2", {"batch", "group", "head"}),
+        ("delta rule", {"batch", "group", "head"}),
         ("embedding", {"vocab"}),
         ("cross entropy", {"source", "class"}),
         ("fused projections", {"block1"}),

@@ -14,6 +14,7 @@ from autopar.analysis.rules import (
     low_precision,
     microbatches,
     pointwise,
+    recurrences,
     reductions,
     ring,
     shapes,

@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -191,6 +191,12 @@ class Reader:
 
     def count_as_read(self, module: nn.Module, name: str) -> None:
         self._attributes.add((type(module), name))
+
+    def count_as_run(self, function: FunctionType) -> None:
+        """The trace depends on this function's globals, although something else has run in its place."""
+        if id(code := function.__code__) not in self._seen:
+            self._seen[id(code)] = code
+            self._codes.append((code, function.__globals__))
 
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
