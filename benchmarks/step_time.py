@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from workloads import Workload, bert, convnext, gpt2, gpt_oss, gptj, llama, padded, qwen_moe, trainer, vit
+from workloads import Workload, bert, convnext, gpt2, gpt_oss, gptj, llama, mamba2, padded, qwen_moe, trainer, vit
 
 import autopar
 
@@ -44,8 +44,9 @@ EXPERTS = {"qwen-moe": qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=2
 WRITTEN_OUT = {
     "gpt-oss": gpt_oss(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
     "gpt-j": gptj(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
+    "mamba2": mamba2(hidden=256, layers=4, vocab=4096, batch=2, seq=1024),
 }
-"""Their attention is written out. Run only when named, with `--against DDP,DDP+compile`."""
+"""Their attention or scan is written out. Run only when named, with `--against DDP,DDP+compile`."""
 BASELINES = {
     "DDP": hand_tuned.ddp,
     "FSDP2": hand_tuned.fsdp,

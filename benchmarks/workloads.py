@@ -80,6 +80,13 @@ def gptj(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload
     return Workload(lambda: transformers.GPTJForCausalLM(config), tokens(vocab, batch, seq))
 
 
+def mamba2(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+    """With the released models' head size, state size, chunks and single group."""
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_heads": hidden // 32, "vocab_size": vocab}
+    config = transformers.Mamba2Config(**sizes, n_groups=1, use_cache=False)
+    return Workload(lambda: transformers.Mamba2ForCausalLM(config), tokens(vocab, batch, seq))
+
+
 def padded(workload: Workload) -> Workload:
     """Every other row is half padding, as in fine-tuning."""
 
