@@ -5,19 +5,19 @@ other ranks (sharing/exchange.py): a fetch is an all-gather, and the stash of a 
 """
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.compiler.call import ModelCall
 from autopar.compiler.driver import Compiler
+from autopar.compiler.planning import Room
 from autopar.compiler.settings import Settings
 from autopar.distributed import gpus
 from autopar.distributed.deputy import Errand
@@ -26,99 +26,50 @@ from autopar.distributed.world import World
 from autopar.errors import InfeasibleError, Uncompilable
 from autopar.frontend.structure import Arguments
 from autopar.ir.hardware import ELSEWHERE, Hardware, as_configured
-from autopar.ir.layout import Layout, local_shape, replicated
 from autopar.ir.options import Options
 from autopar.ir.sizes import Lengths
 from autopar.ir.units import show_bytes
+from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime import uncompiled
 from autopar.runtime.jit.request import Request
-from autopar.runtime.parameters.shards import Share, from_rank, spread
+from autopar.runtime.parameters.shards import from_rank
 from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.residence import Resident
 from autopar.runtime.runner import Runner
-from autopar.runtime.sharing.averager import Averager
 from autopar.runtime.sharing.exchange import Exchange
-from autopar.runtime.tenancy.budget import Needs
-from autopar.runtime.tenancy.tenant import Tenant
 
 log = logging.getLogger("autopar")
 
-BUCKET = 25 * 2**20
-WHOLE_SHARE = 1 / 2
-"""The state stays whole on every rank if it takes at most this share of the cap."""
-RESIDENT_SHARE = 3 / 4
-"""Shards that would take more than this share of the cap are offloaded, the optimizer's first."""
 _NO_FOLDER = "the other ranks"
 """What a CPU's planner takes for `offload_to`, as it knows no other place to offload to."""
-
-
-@dataclass(frozen=True)
-class Residence:
-    """Where the state lies. The ranks' programs differ, so that is decided from its size alone."""
-
-    layouts: Sequence[Layout]
-    offload: str
-    """As the option: "none", "optimizer" or "parameters"."""
-    memory: Mapping[str, int]
-    """What one device holds at all times, in bytes by kind."""
-
-    @staticmethod
-    def of(parameters: Sequence[Tensor], world: World, options: Options, cap: int, bucket: int) -> "Residence":
-        def sizes(layouts: Sequence[Layout]) -> tuple[int, int, int]:
-            weights = gradients = optimizer = 0
-            for x, share, layout in zip(parameters, shares, layouts, strict=True):
-                count = math.prod(local_shape(share.form.shape, layout, world.mesh))
-                weights += count * share.held.dtype.itemsize
-                if x.requires_grad and not options.inference:
-                    gradients += count * x.itemsize
-                    optimizer += int(count * options.optimizer_bytes(x.itemsize))
-            return weights, gradients, optimizer
-
-        shares: list[Share] = [x.share for x in parameters if isinstance(x, Spread)]
-        layouts = [replicated(world.mesh)] * len(shares)
-        if options.strategy == "fsdp" or (options.strategy == "auto" and sum(sizes(layouts)) > WHOLE_SHARE * cap):
-            layouts = [spread(() if x.alias else x.form.shape, world) for x in shares]
-        weights, gradients, optimizer = sizes(layouts)
-        offload = {"all": "parameters", "activations": "none", "auto": "none"}.get(options.offload, options.offload)
-        if options.may_offload(world.device.type) and weights + gradients + optimizer > RESIDENT_SHARE * cap:
-            offload = "optimizer" if weights + gradients <= RESIDENT_SHARE * cap else "parameters"
-        largest = max(x.numel() * x.itemsize for x in parameters)
-        memory = {
-            "parameters": 0 if offload == "parameters" else weights,
-            "gradients": 0 if offload == "parameters" else gradients,
-            "optimizer": optimizer if offload == "none" else 0,
-            "communication": 3 * bucket + 2 * largest,  # one that fills, one in flight and its result
-        }
-        return Residence(layouts, offload, memory)
 
 
 class _OwnCompiler(Compiler):
     """Compiles for one device, in what the state and other models leave of the cap. No other rank takes part."""
 
     def __init__(
-        self, settings: Settings, world: World, exchange: Exchange, held: int, may_offload: bool, tenant: Tenant
+        self, settings: Settings, world: World, exchange: Exchange, state: Resident, may_offload: bool
     ) -> None:
         super().__init__(settings, world, lambda *_: exchange)
-        self._hardware, self._held, self._may_offload = settings.hardware, held, may_offload
-        self._tenant, self._room = tenant, settings.options.memory or 0
+        self._hardware, self._resident, self._may_offload = settings.hardware, state, may_offload
 
-    def plan(self, call: ModelCall, lengths: Lengths | None = None) -> Plan:
+    def _solved(
+        self, call: ModelCall, traced: Traced, lengths: Lengths | None, options: Options, room: Room | None
+    ) -> Plan:
         """Activations are offloaded too if nothing else fits."""
-        held = self._held + (others := self._tenant.left_to_others(self._room))
-        self.settings = replace(
-            self.settings, options=replace(self.settings.options, memory=max(1, self._room - others))
-        )
+        room, held = room or Room(self._resident.cap), sum(self._resident.memory.values())
+        between = max(0, room.between - self._resident.memory["communication"])  # those buffers are free by then
         try:
-            return super().plan(call, lengths)
+            return super()._solved(call, traced, lengths, self.settings.options, Room(room.cap - held, between))
         except InfeasibleError as error:
             least = error.min_memory + held
         if self._may_offload and lengths is None and self.settings.options.offload != "all":
             self.settings = replace(self.settings, options=replace(self.settings.options, offload="all"))
-            return self.plan(call)
+            return self._solved(call, traced, lengths, options, room)
         raise InfeasibleError(
-            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(held)} are its share of the state"
-            f"{' and other models' if others else ''}. Pass fewer rows, or use `autopar.compile`, which can also"
-            " split the work of one call.",
+            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(held)} are its share of the state. Pass"
+            " fewer rows, or use `autopar.compile`, which can also split the work of one call.",
             least,
         )
 
@@ -136,61 +87,33 @@ class Replica(Runner):
             counted = gpus.bytes_with_gradients(store.parameters) + tenant.allocated_by_others()
             available = gpus.available_bytes(world.device, counted)
             hardware = gpus.within(hardware, min(world.gather(available)))
-        self._owner, self._cap = owner, options.cap(hardware)
-        bucket = min(BUCKET, self._cap // 128)
-        others = max(world.gather(tenant.left_to_others(self._cap)))
-        self._residence = Residence.of(store.parameters, world, options, self._cap - others, bucket)
-        store.offloads |= self._residence.offload != "none"
-        self._place()
-
-        ledger = store.ledger
+        self._owner, self._resident = owner, Resident(owner, cap := options.cap(hardware))
+        self.averager, ledger = self._resident.averager, store.ledger
         assert ledger is not None
-        held = sum(self._residence.memory.values())
-        tenant.occupy(Needs(state=held, peak=held))
-        ledger.room = (self._cap - held) // 2
-        self.averager = Averager(store.parameters, owner, bucket, self._lay_out_again)
         store.on_step = self.averager.before_step
         self.exchange = Exchange(world, ledger, self.averager, lambda: owner.compiler.tier)
-        settings = Settings(1, _own_options(options, self._cap - held, world), {}, _own_hardware(hardware, world))
-        may_offload = options.may_offload(world.device.type)
-        compiler = _OwnCompiler(
-            settings,
+        settings = Settings(1, _own_options(options, cap, world), {}, _own_hardware(hardware, world))
+        alone, may_offload = (
             World(world.device, Place.first((1,), world.device.type)),
-            self.exchange,
-            held,
-            may_offload,
-            tenant,
+            options.may_offload(world.device.type),
         )
+        compiler = _OwnCompiler(settings, alone, self.exchange, self._resident, may_offload)
         super().__init__(owner.model, compiler, is_trained=False)
-        self.store = store
+        self.store, self.tenant, compiler.sharing = store, tenant, tenant
 
     @property
     def plan(self) -> Plan | None:
         """That of this rank's latest program, with the memory of the whole device."""
         if self.program is None:
             return None
-        plan, held = self.program.plan, self._residence.memory
+        plan, held = self.program.plan, self._resident.memory
         memory = {
             kind: plan.predicted.memory.get(kind, 0) + held.get(kind, 0) for kind in {**plan.predicted.memory, **held}
         }
         peak = plan.peak_memory + sum(held.values())
-        predicted = replace(plan.predicted, peak_memory=peak, memory_cap=self._cap, memory=memory)
+        predicted = replace(plan.predicted, peak_memory=peak, memory_cap=self._resident.cap, memory=memory)
         assert isinstance(plan, Plan)
         return replace(plan, predicted=predicted, options=self._owner.options, offload=None)
-
-    def _place(self) -> None:
-        """Put the parameters where they belong. The ranks must have synced."""
-        owner, offload = self._owner, self._residence.offload
-        place = (None, False) if offload == "none" else (owner.compiler.tier, offload == "parameters")
-        owner.store.lay_out(self._residence.layouts, owner.world, [place] * len(self._residence.layouts))
-
-    def _lay_out_again(self) -> None:
-        """After the sync that ends a backward pass. The script may have replaced parameters' data, or loaded it."""
-        if (ledger := self.store.ledger) and not ledger.is_settled:  # under `no_sync()` the ranks have only met
-            self._owner.world.sync("comparing weights that some ranks have changed")
-        self.store.check_agreed()
-        if self.store.have_moved():
-            self._place()
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.averager.abandon()
@@ -247,7 +170,7 @@ def _own_options(options: Options, cap: int, world: World) -> Options:
     """For one device that holds no state. A call has one pass, as other ranks wait for its gradients."""
     return replace(
         options,
-        memory=max(1, cap),
+        memory=cap,
         optimizer="sgd",
         strategy="auto",
         batch="global",

@@ -326,12 +326,15 @@ def grpo(folder):
     kind = trl.GRPOTrainer if world_size() == 1 else adapt(trl.GRPOTrainer, **OPTIONS)
     model, data = language_model(), datasets.Dataset.from_dict({"prompt": sentences((3, 2, 3, 2))})
     start, words = weights(model), tokenizer()
-    trainer = kind(model, lambda completions, **_: list(map(len, completions)), arguments, data, processing_class=words)
+    scorer = transformers.LlamaForSequenceClassification(llama(num_hidden_layers=1, num_labels=1).config)
+    rewards = [lambda completions, **_: list(map(len, completions)), scorer]
+    trainer = kind(model, rewards, arguments, data, processing_class=words, reward_processing_classes=[None, words])
     trainer.train()
+    assert world_size() == 1 or trainer.reward_funcs[1].plan.model.name
     return [entry["reward"] for entry in trainer.state.log_history[:2]], weights(trainer.model), start
 
 
 def test_grpo_samples_and_trains(on_two, tmp_path):
     ours, (rewards, wanted, start) = on_two(grpo, str(tmp_path / "ours")), grpo(str(tmp_path / "plain"))
-    assert ours[0] == rewards
+    assert ours[0] == pytest.approx(rewards, abs=1e-5)
     assert_same_weights(ours[1], wanted, start)

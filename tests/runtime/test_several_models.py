@@ -10,6 +10,7 @@ from torch import nn
 
 import autopar
 from autopar.cli.measure import peak_bytes
+from tests.parity import whole
 from tests.ranks import Ranks
 
 MIB = 2**20
@@ -149,3 +150,61 @@ def beside_ddp():
 
 def test_ddp_leaves_room_for_another_model(two):
     assert two.run(beside_ddp) == [4, 4]
+
+
+def local_mib(model):
+    return sum(x.to_local().nbytes for x in model.parameters() if not x.share.is_offloaded) / MIB
+
+
+def joining_under_ddp(first, sizes, **options):
+    """The MiB of the student's and the teacher's weights on a device. One has been called before the other joins."""
+    torch.manual_seed(0)
+    plain = {"student": tower(sizes[0]), "teacher": tower(sizes[1]).requires_grad_(False)}
+    x, rank, ours, found = torch.randn(2, 4, 512), torch.distributed.get_rank(), {}, []
+    for name in sorted(plain, key=lambda name: name != first):
+        ours[name] = autopar.DistributedDataParallel(copy.deepcopy(plain[name]), **HOW, **options)
+        if name == first == "student":  # these gradients move with the weights
+            ours[name](x[rank]).mean().backward()
+            plain[name](x).mean().backward()
+        elif name == first:
+            ours[name](x[rank])
+    for models, rows in ((plain, x), (ours, x[rank])):
+        optimizer = torch.optim.SGD(models["student"].parameters(), 0.1)
+        for _ in range(2):
+            (models["student"](rows) - models["teacher"](rows) + 1).square().mean().backward()
+            found.append([whole(p.grad).clone() for p in models["student"].parameters()])
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(found[2:], found[:2], rtol=1e-4, atol=1e-8)
+    assert ours["student"].plan.peak_memory + local_mib(ours["teacher"]) * MIB <= options["memory"]
+    return local_mib(ours["student"]), local_mib(ours["teacher"])
+
+
+@pytest.mark.parametrize(
+    ("first", "sizes", "wanted"),
+    [("student", (8, 16), (4, 8)), ("teacher", (4, 16), (4, 8))],
+    ids=["student", "teacher"],
+)
+def test_a_model_under_ddp_gives_way_when_another_joins(two, first, sizes, wanted):
+    assert two.run(joining_under_ddp, first, sizes, memory=36 * MIB) == [wanted] * 2
+
+
+def test_under_ddp_the_frozen_model_is_offloaded_first(two, tmp_path):
+    assert two.run(joining_under_ddp, "teacher", (16, 16), memory=31 * MIB, offload_to=tmp_path) == [(8, 0)] * 2
+
+
+def with_a_loss_on_one_rank():
+    """Whether the weights are whole, and the room for the loss, after the first step and after the third."""
+    model = autopar.DistributedDataParallel(tower(), memory=44 * MIB, **HOW)
+    repeats, found = 1 + 1023 * torch.distributed.get_rank(), []
+    for _ in range(3):
+        output = model(torch.ones(4, 512))
+        found.append((local_mib(model), model.runner.program.plan.options.outside.between / MIB))
+        output.repeat(repeats, 1).exp().mean().backward()
+        model.zero_grad()
+    return found[0], found[-1]
+
+
+def test_a_loss_outside_a_model_under_ddp_counts_on_all_ranks(two):
+    (first, last), (_, (weights, loss)) = two.run(with_a_loss_on_one_rank)
+    assert first == (8, 0) and last[0] == weights == 4 and 12 <= loss <= 32

@@ -37,21 +37,26 @@ class Averager:
     parameters keep theirs under `no_sync()`. Sharded ones have no room for that, so they are averaged in every pass.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], runner: object, bucket: int, on_sync: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        runner: object,
+        bucket: int,
+        has_news: Callable[[], bool],
+        on_sync: Callable[[bool], None],
+    ) -> None:
         """`runner` is the parameters' owner, and `bucket` the bytes that are reduced at a time.
 
-        `on_sync` runs on all ranks at the end of each pass that they make together.
+        `on_sync` runs on all ranks at the end of each pass that they make together, and hears whether any `has_news`.
         """
-        self._on_sync = on_sync
+        self._has_news, self._on_sync = has_news, on_sync
         self._parameters = [x for x in parameters if isinstance(x, Sharded)]
         self._indices = {id(x): index for index, x in enumerate(self._parameters)}
-        self._forms = [x.share.form for x in self._parameters]
-        self._places = [(x.share.tier, x.share.is_offloaded) for x in self._parameters]
+        self.follow_parameters()
         self._world, self._runner, self._bucket = self._forms[0].world, runner, bucket
         ledger, group = Ledger.of(self._world), self._world.control_group
         assert ledger is not None and group is not None
         self._ledger, self._group, self._name = ledger, group, f"gradients {group.count}"
-        self._is_sharded = not all(form.is_whole for form in self._forms)
         self.is_syncing = False
         """Whether the next backward pass averages. As under DDP, a call sets it, and the pass clears it."""
         self.divides_by_all = True
@@ -74,6 +79,17 @@ class Averager:
         weakref.finalize(self, group.services.pop, self._name)
         for x in self._parameters:
             x.on_gradient = functools.partial(_see_gradient, weakref.ref(self), self._indices[id(x)])
+
+    def follow_parameters(self) -> None:
+        """From now on, gradients lie as the parameters do now. It must be idle on all ranks."""
+        self._forms = [x.share.form for x in self._parameters]
+        self._places = [(x.share.tier, x.share.is_offloaded) for x in self._parameters]
+        self._is_sharded = not all(form.is_whole for form in self._forms)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no average is under way."""
+        return self._pass is None and not (self._sums or self._pending)
 
     @property
     def _reduces(self) -> bool:
@@ -234,16 +250,17 @@ class Averager:
                 return
             self._ready = list(range(len(self._parameters)))
             self._take_ready()
-            used = hash(tuple(sorted(self._used)))
+            numbers = hash(tuple(sorted(self._used))), self._has_news()
             with self._offering():
                 if self.is_syncing:
-                    columns = self._world.sync(f"{_ENDING} ({self._name})", used)
-                elif (found := meet(self._world, f"{_ENDING} ({self._name})", Errand.BOUNDARY, 0, used)) is None:
+                    columns = self._world.sync(f"{_ENDING} ({self._name})", *numbers)
+                elif (found := meet(self._world, f"{_ENDING} ({self._name})", Errand.BOUNDARY, 0, *numbers)) is None:
                     self._go_ahead()
                     return
                 else:
                     columns = found
             self._publish(set().union(*self._world.gather(self._used)) if columns[0].differs else self._used)
+            self._on_sync(any(columns[1].distinct))
             if running_autograd_node() is None:  # otherwise it is a part of a pass, as under a reentrant checkpoint
                 self.is_syncing = False
 
@@ -255,7 +272,6 @@ class Averager:
             self._parameters[index].grad, gradient.share.is_interim = gradient, not self.is_syncing
         self._ledger.name([x.share for x in gradients.values()])
         self._ledger.parts.pin()
-        self._on_sync()
 
     def _go_ahead(self) -> None:
         """The sums are not complete, as another rank is in a later pass or in none. They cannot be read until then."""

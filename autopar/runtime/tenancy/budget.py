@@ -64,6 +64,11 @@ class Needs:
         """What a call adds to the resting bytes."""
         return max(0, self.peak - self.resting)
 
+    def on_top_of(self, base: "Needs") -> "Needs":
+        """Its own, with the state and the peak of a `base` that its plans do not count."""
+        waiting, peak = self.waiting and self.waiting + base.state, self.peak and self.peak + base.peak
+        return replace(self, state=self.state + base.state, waiting=waiting, peak=peak)
+
     def with_parameters(self, size: int) -> "Needs":
         """With all but so many bytes of the parameters gone from the device."""
         saved = max(0, self.parameters - size)

@@ -8,6 +8,8 @@ Each plan is made for the room that the other models leave. Where that is too li
 4. The model takes its smallest plan, and the others are planned again around that.
 
 A model that has to give way moves its parameters at once, and drops its programs at its next call.
+
+Under `DistributedDataParallel` each rank plans alone, so a plan moves no parameters. runtime/residence.py does that.
 """
 
 import functools
@@ -24,9 +26,11 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.analysis.cost import local_bytes
+from autopar.codegen.transport import Place
 from autopar.compiler.driver import Compiler, Solve
 from autopar.compiler.planning import Room
 from autopar.distributed import gpus
+from autopar.distributed.world import World
 from autopar.errors import InfeasibleError
 from autopar.ir.graph import Role
 from autopar.ir.hardware import Hardware
@@ -38,7 +42,7 @@ from autopar.planner.plan import Plan
 from autopar.runtime.parameters.composite import leaves_of, tensors_in
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
-from autopar.runtime.tenancy.budget import UNSEEN_SHARE, Claim, Needs, Squeeze, fits, least_beside, room_for
+from autopar.runtime.tenancy.budget import Claim, Needs, Squeeze, fits, least_beside, room_for
 from autopar.runtime.tenancy.gauge import Gauge
 
 log = logging.getLogger("autopar")
@@ -100,6 +104,10 @@ class Tenant:
         """Whether it has warned that it cannot keep to the shared cap. It no longer tries."""
         self._cap = 0
         """That of its latest plan."""
+        self._held: Needs | None = None
+        """Under DDP: its state, and that with the buffers of its exchanges. Its plans do not count those."""
+        self.has_news = False
+        """Whether it has seen a larger loss, or there has been a plan for a shared cap. Its reader resets it."""
         _tenants().add(self)
 
     @property
@@ -114,6 +122,12 @@ class Tenant:
     @property
     def _options(self) -> Options:
         return self._owner.compiler.settings.options
+
+    @property
+    def _planners(self) -> World:
+        """The ranks that make its plans together."""
+        world = self._owner.compiler.world
+        return world if self._held is None else World(world.device, Place.first((1,), world.device.type))
 
     @property
     def _neighbours(self) -> list["Tenant"]:
@@ -147,27 +161,31 @@ class Tenant:
 
     def held_by_others(self) -> int:
         """The bytes that the other models hold between their calls."""
-        return sum(x._claim().needs.resting for x in self._others_that_matter(0))
+        return sum(x._claim().needs.resting for x in self.others_that_matter(0))
 
-    def occupy(self, needs: Needs) -> None:
-        """For a model whose ranks each plan by themselves. It claims this much for good, and never gives way.
+    def occupy(self, held: Needs) -> None:
+        """For a model under DDP, whose state has got a place. Each rank plans its calls alone."""
+        self._held, self._is_stale = held, bool(self._needs.peak)
+        self._is_cornered = self._is_resigned = False
+        for other in self._neighbours:
+            other._check()
 
-        The others cannot see its plans, so they leave a fixed share of a stated cap to a frozen model's calls.
-        """
-        if not self._trained_share():
-            needs = replace(needs, peak=needs.peak + int(UNSEEN_SHARE * (self._options.memory or 0)))
-        self._needs, self._has_trained, self._is_resigned = needs, True, True
+    def shared_cap(self, own: int) -> int:
+        """Its `own`, or if it was given no `memory`, the least of that and the other models'."""
+        return self._options.memory or min([own, *filter(None, (x._options.memory for x in self._neighbours))])
 
-    def left_to_others(self, cap: int) -> int:
-        """The bytes that such a model leaves to the others on this rank, for their state and for one call."""
-        claims = [x._claim() for x in self._others_that_matter(cap)]
-        return sum(x.needs.resting for x in claims) + max((x.needs.rise for x in claims), default=0)
+    @staticmethod
+    def left_by(tenants: Sequence["Tenant"], others: Sequence["Tenant"]) -> int:
+        """What these leave to the state of the `others`, and to one of their calls or to a loss."""
+        needs = [x._claim().needs for x in others]
+        between = max([*(x.rise for x in needs), *(x._loss for x in tenants)])
+        return sum(x.resting for x in needs) + sum(x._lingering for x in tenants) + between
 
     def allocated_by_others(self) -> int:
         """The bytes on a GPU, right now, that the other models' claims account for."""
         total = 0
         for other in self._neighbours:
-            store, needs = other._owner.store, other._needs
+            store, needs = other._owner.store, other._claim().needs
             states = tensors_in([list(optimizer.state.values()) for optimizer in store.optimizers])
             states = [leaf for x in states for leaf in leaves_of(x)]
             total += gpus.bytes_with_gradients([*store.parameters, *states])
@@ -181,7 +199,7 @@ class Tenant:
             if self._level:  # it was taken for frozen
                 self._level = Squeeze.FREE
                 raise Outgrown
-        neighbours = self._others_that_matter(self._options.cap(hardware))  # none may be collected meanwhile
+        neighbours = self.others_that_matter(self._options.cap(hardware))  # none may be collected meanwhile
         own, others = self._agreed_claims(neighbours)
         own = replace(own, is_frozen=not self._has_trained)
         self._cap = self._options.memory or min([self._options.cap(hardware), *(x.cap for x in others if x.cap)])
@@ -193,9 +211,13 @@ class Tenant:
         else:
             plan, deepest = self._fitted(own, others, traced, solve)
         outputs, self._has_failed = _output_bytes(plan, traced), False
-        self._needs |= Needs.of(plan, outputs, self._trained_share() if self._has_trained else 0)
+        holds_gradients = self._has_trained and self._held is None
+        self._needs |= Needs.of(plan, outputs, self._trained_share() if holds_gradients else 0)
+        for tenant in (self, *neighbours) if others else ():
+            tenant.has_news = True
         if others and not self._is_resigned:
-            self._settle([replace(own, needs=self._needs, is_cornered=self._is_cornered), *others], neighbours, deepest)
+            own = replace(own, needs=self._needs.on_top_of(self._held or Needs()), is_cornered=self._is_cornered)
+            self._settle([own, *others], neighbours, deepest)
         return plan
 
     def _fitted(self, own: Claim, others: Sequence[Claim], traced: Traced, solve: Solve) -> tuple[Plan, Squeeze]:
@@ -228,11 +250,11 @@ class Tenant:
         why: InfeasibleError,
     ) -> Plan:
         """A plan that needs more than the `room`. It raises, or warns, if the others cannot make up for that."""
-        beside = own.lingering + least_beside(others, self._owner.compiler.world.size)
+        beside = own.lingering + least_beside(others, self._planners.size)
         if why.min_memory + beside <= self._cap:
             self._is_cornered = True
             return solve(replace(room, cap=min(self._cap - beside, int(EASE * why.min_memory))))
-        parts = [f"{show_bytes(least_beside([x], self._owner.compiler.world.size))} for {x.name}" for x in others]
+        parts = [f"{show_bytes(least_beside([x], self._planners.size))} for {x.name}" for x in others]
         if own.loss:
             parts.append(f"{show_bytes(own.loss + own.lingering)} for the loss")
         message = (
@@ -248,7 +270,7 @@ class Tenant:
         return plan
 
     def _resign(self, message: str) -> None:
-        if not self._is_resigned and self._owner.compiler.world.is_first:
+        if not self._is_resigned and self._planners.is_first:
             log.warning("autopar: the cap will be passed. %s", message)
         self._is_resigned = True
 
@@ -301,13 +323,13 @@ class Tenant:
         self._measured_outputs = outputs
         if loss > self._loss or lingering > self._lingering:
             self._loss, self._lingering = max(self._loss, _rounded_up(loss)), max(self._lingering, lingering)
-            self._is_cornered = False
+            self._is_cornered, self.has_news = False, True
             self._check()
 
     def _has_a_stated_cap(self) -> bool:
         return any(x._options.memory for x in (self, *self._neighbours))
 
-    def _others_that_matter(self, cap: int) -> list["Tenant"]:
+    def others_that_matter(self, cap: int) -> list["Tenant"]:
         """Python frees a model that the script has dropped only when it collects garbage, so it does that first."""
 
         def matter() -> bool:
@@ -321,19 +343,20 @@ class Tenant:
 
     def _agreed_claims(self, others: Sequence["Tenant"]) -> tuple[Claim, list[Claim]]:
         """Its own, and those of the models that are alive on all ranks."""
-        world = self._owner.compiler.world
+        world = self._planners
         views = world.gather((sorted((x.key for x in others), key=repr), self._loss, self._lingering))
         self._loss, self._lingering = max(view[1] for view in views), max(view[2] for view in views)
         shared = [x for x in others if all(x.key in keys for keys, _, _ in views)]
-        claims = [
-            self._claim(),
-            *(x._claim(x._owner.compiler.world.control_group is world.control_group) for x in shared),
-        ]
+        can_move = [self._held is None and x._planners.control_group is world.control_group for x in shared]
+        claims = [self._claim(), *map(Tenant._claim, shared, can_move)]
         own, *rest = world.broadcast(claims) if shared else claims
         return own, sorted(rest, key=lambda claim: repr(claim.key))
 
     def _claim(self, can_move: bool = True) -> Claim:
-        needs = self._needs if self._needs.peak else Needs(self._lying())
+        if self._held is not None:
+            needs, can_move = self._needs.on_top_of(self._held), False
+        else:
+            needs = self._needs if self._needs.peak else Needs(self._lying())
         is_frozen = not self._has_trained and (self._has_run or bool(needs.peak) or not self._trained_share())
         return Claim(
             key=self.key,

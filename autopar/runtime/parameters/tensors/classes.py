@@ -221,7 +221,7 @@ class OnMesh(Sharded):
         return Distributed(Share(self.share.held, self.share.form.on_every_stage))
 
 
-class Distributed(OnMesh, DTensor):  # type: ignore[misc]
+class Distributed(OnMesh, DTensor):  # type: ignore[misc, override]
     """A `DTensor` to whatever looks for one, such as `torch.distributed.checkpoint`."""
 
 
