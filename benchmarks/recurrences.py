@@ -1,6 +1,6 @@
 """Step times of recurrent models in one process, beside plain PyTorch.
 
-    python benchmarks/recurrences.py [lstm] [gru] [packed] [scan]
+    python benchmarks/recurrences.py [lstm] [gru] [packed] [scan] [--vocab WORDS]
 
 The first three train a language model on batches whose lengths change at every step. From the tenth step on the two
 set-ups take turns, and the figure is the ratio of their CPU times. `scan` times Mamba-2's scan alone, in both
@@ -22,13 +22,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import autopar
 from autopar.ops.scans.operators import Scan, ssd_scan
 
-VOCAB, HIDDEN, ROWS = 2000, 256, 20
+HIDDEN, ROWS = 256, 20
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, kind: type[nn.RNNBase], packs: bool) -> None:
+    def __init__(self, kind: type[nn.RNNBase], packs: bool, vocab: int) -> None:
         super().__init__()
-        self.embedding, self.head = nn.Embedding(VOCAB, HIDDEN), nn.Linear(HIDDEN, VOCAB)
+        self.embedding, self.head = nn.Embedding(vocab, HIDDEN), nn.Linear(HIDDEN, vocab)
         self.layers, self.packs = kind(HIDDEN, HIDDEN, 2, batch_first=True), packs
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ def seconds(run: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def layers(kind: type[nn.RNNBase], packs: bool, backend: str) -> str:
-    plain = LanguageModel(kind, packs)
-    models = [autopar.compile(copy.deepcopy(plain), backend=backend), plain]
+def layers(kind: type[nn.RNNBase], packs: bool, vocab: int) -> str:
+    plain = LanguageModel(kind, packs, vocab)
+    models = [autopar.compile(copy.deepcopy(plain)), plain]
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
 
     def step(index: int, *batch: Tensor) -> None:
@@ -59,7 +59,7 @@ def layers(kind: type[nn.RNNBase], packs: bool, backend: str) -> str:
 
     times = []
     for length in (35, 31, 40, 22, 38, 27, 33, 25, 36, 29, 34, 21, 39, 24, 37, 30, 26, 32, 28):
-        batch = torch.randint(VOCAB, (ROWS, length)), torch.randint(length // 2, length + 1, (ROWS,))
+        batch = torch.randint(vocab, (ROWS, length)), torch.randint(length // 2, length + 1, (ROWS,))
         order = (0, 1) if len(times) % 2 else (1, 0)  # the first at a new length has oneDNN build its kernels
         taken = {index: seconds(functools.partial(step, index, *batch)) for index in order}
         times.append((taken[0], taken[1]))
@@ -67,7 +67,7 @@ def layers(kind: type[nn.RNNBase], packs: bool, backend: str) -> str:
     return f"{ratio:.2f}x plain PyTorch's time; the first nine steps took {sum(x for x, _ in times[:9]):.0f} s"
 
 
-def scan(_backend: str) -> str:
+def scan(_vocab: int) -> str:
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
     lines = []
@@ -83,7 +83,7 @@ def scan(_backend: str) -> str:
     return "; ".join(lines)
 
 
-CASES: dict[str, Callable[[str], str]] = {
+CASES: dict[str, Callable[[int], str]] = {
     "lstm": functools.partial(layers, nn.LSTM, False),
     "gru": functools.partial(layers, nn.GRU, False),
     "packed": functools.partial(layers, nn.LSTM, True),
@@ -94,12 +94,12 @@ CASES: dict[str, Callable[[str], str]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--vocab", type=int, default=2000)
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name in args.cases:
         torch.manual_seed(0)
-        print(f"{name}: {CASES[name](args.backend)}", flush=True)
+        print(f"{name}: {CASES[name](args.vocab)}", flush=True)
 
 
 if __name__ == "__main__":

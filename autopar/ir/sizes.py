@@ -15,6 +15,7 @@ import sympy
 import torch
 
 from autopar import _torch
+from autopar.ir.arithmetic import evaluated, holds
 
 surely = _torch.is_statically_true
 
@@ -122,10 +123,10 @@ class Symbols:
         """
         values = lengths.unknowns
         unread = self.late.keys() - values.keys()
-        guards = (g.xreplace(values) for g in self._environment.guards if unread.isdisjoint(g.free_symbols))
+        guards = (g for g in self._environment.guards if unread.isdisjoint(g.free_symbols))
         return (
             all(values[symbol] >= 2 for symbol in self._sizes & values.keys())
-            and all(guard is sympy.true or isinstance(guard, sympy.Ne) for guard in guards)
+            and all(holds(guard, values) for guard in guards)
             and all(check(lengths) for check in self._checks if is_final)
         )
 
@@ -165,7 +166,9 @@ class Lengths(dict[str, Any]):
         return self.of(item.node.expr) if is_symbolic(item) else item
 
     def of(self, expression: sympy.Expr) -> Any:
-        value = self._pooled(expression).xreplace(self.unknowns)
+        pooled = self._pooled(expression)
+        if (value := evaluated(pooled, self.unknowns)) is None:
+            value = pooled.xreplace(self.unknowns)
         return int(value) if expression.is_integer else float(value)
 
     def given(self, values: Mapping[sympy.Symbol, float]) -> "Lengths":
