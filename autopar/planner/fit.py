@@ -1,7 +1,8 @@
 """Solving one candidate so that its emitted code, as simulated, fits the cap.
 
 The integer program's count of memory is close, and the simulation's is exact. So a solution gets its chunk loops and is
-simulated; each phase's difference becomes a margin in the program; and the second round is solved again.
+simulated; each phase's difference, and the host's, becomes a margin in the program; and the second round is solved
+again.
 """
 
 import logging
@@ -33,6 +34,8 @@ COSTLY_LOOPS, FEWER_CHUNKS = 0.01, (3, 1)
 """The program takes loops to be free. While they cost this share of the step, it counts on fewer chunks."""
 SAME = 1.0005
 """Two solutions whose times are within this factor are taken to be one."""
+WORTH_SOLVING = 1.005
+"""A plan without overlap is solved only if its bound is better by this factor."""
 COSTLY_LOSS_LOOP = 0.03
 """If the loop around a fused loss costs this share of the step, only a cap brings it in."""
 
@@ -102,8 +105,10 @@ class Fitter:
             evaluation = self.with_loops(solution, self.cap)
             log.info("a plan needs %s, with a gap of %.1f%%", show_bytes(evaluation.peak), 100 * solution.gap)
             found, margins = best_of(found, evaluation), margins_of(evaluation)
+            if not evaluation.fits_the_host:
+                goal = replace(goal, host_margin=max(goal.host_margin, evaluation.footprint.host - solution.host))
             if evaluation.peak <= self.cap:
-                if attempt or evaluation.peak > FULL * self.cap:
+                if evaluation.fits_the_host and (attempt or evaluation.peak > FULL * self.cap):
                     break
             elif attempt:
                 if _counted_peak(solution, goal) > 1.001 * self.cap:
@@ -161,17 +166,23 @@ class Fitter:
                 continue  # the program did not count on more, and would find the same again
             if (coarser := also(replace(goal, chunks=chunks))) is not found:
                 found, goal = coarser, replace(goal, chunks=chunks)
-        if goal.overlap and not (found and found.fits and self._is_worth_its_overlap(found)):
+        if goal.overlap and not (found and found.fits and self._is_worth_its_overlap(found, goal)):
             sharded, goal = self.solver.shard(goal), replace(goal, overlap=False)
             found = also(goal, sharded)
         if found and not found.fits and found.peak < NEAR * self.cap:
             found = also(replace(goal, margins=margins_of(found)))
         return found
 
-    def _is_worth_its_overlap(self, found: Evaluation) -> bool:
-        """Whether overlap saves more than all that the cap costs."""
+    def _is_worth_its_overlap(self, found: Evaluation, goal: Goal) -> bool:
+        """Whether overlap saves more than all that the cap costs, or its bytes would buy next to nothing."""
         gain = found.but(replace(found.decisions, overlap=False)).seconds - found.seconds
-        return gain >= found.seconds - self.fastest.seconds
+        if gain >= found.seconds - self.fastest.seconds:
+            return True
+        if found.timing.kinds["chunking"] > COSTLY_LOOPS * found.seconds:  # which the program does not count
+            return False
+        goal = replace(goal, margins=margins_of(found))
+        with_it, without = (self.solver.bound(found.solution, replace(goal, overlap=x)) for x in (True, False))
+        return with_it < WORTH_SOLVING * without
 
 
 def _counted_peak(solution: Solution, goal: Goal) -> float:

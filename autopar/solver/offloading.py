@@ -78,8 +78,11 @@ class Offloading:
         regions = frozenset(region for region in self._allowed.activations if twins.region[region] in stashing)
         return self._required | Offload(names(self._state), names(self._parameters), regions)
 
-    def limit_host(self, excess: Linear) -> None:
-        """Hold each stage to the host's memory, or to as many thousandths more as `excess`."""
+    def limit_host(self, excess: Linear, margin: float) -> list[Linear]:
+        """Hold each stage to the host's memory less `margin`, or to as many thousandths more as `excess`.
+
+        Returns each stage's bytes.
+        """
         problem, graph, twins = self._problem, self._graph, self._program.twins
         states: dict[int, list[Linear]] = defaultdict(list)
         for node in self._state:
@@ -89,10 +92,12 @@ class Offloading:
             for stage, count in Counter(map(problem.stage_of, twins.groups[graph.region_of(node)])).items():
                 states[stage].append(size * count)
         activations = total(map(total, self._activations.values()))
+        sizes, scale = [], 1e3 / problem.hardware.host_memory
         for stage in range(problem.stages):
             held = in_flight(problem.pipeline, problem.microbatches, stage) if problem.pipeline else 1
-            size = total(states[stage]) + activations * (held / problem.stages)
-            self._program.model.at_most(size * (1e3 / problem.hardware.host_memory), ONE * (1e3 * HOST_SHARE) + excess)
+            sizes.append(total(states[stage]) + activations * (held / problem.stages))
+            self._program.model.at_most(sizes[-1] * scale, ONE * (1e3 * HOST_SHARE - margin * scale) + excess)
+        return sizes
 
     def _bytes(self, parameter: Node, switches: dict[Node, list[Linear]]) -> Linear:
         leader, mesh = self._program.twins.node[parameter], self._problem.mesh

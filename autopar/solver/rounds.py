@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from autopar.ir.decisions import Decisions, Strategy
 from autopar.ir.graph import Node, Value
@@ -25,6 +26,8 @@ GAP, CAPPED_GAP, SMALLEST_GAP = 1e-4, 4e-3, 2e-2
 """The relative gaps at which a solve stops: without a cap, under one, and in the smallest plan's first round."""
 LARGE, OFFLOAD_GAP = 300, 1.5e-2
 """With more distinct nodes than this, the last percent of a plan that offloads takes seconds to find."""
+FULL_HOST = 0.95
+"""So it does if the first round fills this share of the host's memory, as two caps then pull against each other."""
 
 Shrinkable = dict[tuple[Value, bool], int]
 """For a value in forward (False) or backward (True): the most chunks that a loop can make it in."""
@@ -43,6 +46,8 @@ class Goal:
     overlap: bool = False
     offloads: bool = False
     """Whether it may offload more than the problem says."""
+    host_margin: float = 0
+    """As `margins`, for the host's memory."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Solution:
     """Of each phase, if there was a cap. They may pass it, as the cap is soft."""
     is_held_up_by_chunks: bool = False
     """Of a first round that passes the cap: whether finer chunks would lower its peak."""
+    host: float = 0.0
+    """The bytes that the fullest stage offloads, if there was a cap."""
 
 
 class Solver:
@@ -94,8 +101,16 @@ class Solver:
     def recompute(self, sharded: Solution, goal: Goal, blocks_differ: bool = True) -> Solution:
         """The second round, with the strategies of `sharded`."""
         twins = self._parts if goal.cap and blocks_differ else self.problem.blocks
-        solution = self._solve(twins, _only(sharded.decisions.strategies), goal, exact=True)
+        is_full = sharded.host > FULL_HOST * self.problem.hardware.host_memory
+        is_hard = goal.offloads and (is_full or len(self.problem.blocks.count) > LARGE)
+        solution = self._solve(twins, _only(sharded.decisions.strategies), goal, exact=True, is_hard=is_hard)
         return replace(solution, gap=max(solution.gap, sharded.gap))
+
+    def bound(self, sharded: Solution, goal: Goal) -> float:
+        """The seconds that the second round can hope for with these strategies. Infinite if it passes the cap."""
+        solution = self._solve(self.problem.blocks, _only(sharded.decisions.strategies), goal, exact=False)
+        peaks = (sum(pair) for pair in zip_longest(solution.peaks, goal.margins, fillvalue=0.0))
+        return math.inf if goal.cap and max(peaks) > 1.001 * goal.cap else solution.seconds
 
     @functools.cached_property
     def _parts(self) -> Twins:
@@ -122,7 +137,7 @@ class Solver:
             self._known[key] = self._shrinkable(Decisions(self.problem.mesh, simplest))
         return {value: 1 / min(most, goal.chunks) for value, most in self._known[key].items()}
 
-    def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool) -> Solution:
+    def _solve(self, twins: Twins, choices: Choices, goal: Goal, exact: bool, is_hard: bool = False) -> Solution:
         problem = self.problem
         recomputes = goal.cap is not None or (exact and bool(problem.costs.fused))
         program = IntegerProgram(problem, self._restrictions, twins, choices, recomputes, exact, goal.overlap)
@@ -130,6 +145,7 @@ class Solver:
         time = program.time + offloading.time
         objective, gap, liveness = (time + program.preference) * (1 / program.least_time), GAP, None
         shares = self._shares(choices, goal) if goal.cap is not None else {}
+        on_hosts = []
         if goal.cap is not None:
             # The cap is soft, so that there is always a solution.
             liveness, excess = Liveness(program, offloading, shares), program.model.variable()
@@ -137,9 +153,8 @@ class Solver:
             unit = (max(goal.cap, problem.all_bytes / 1e4) if goal.cap else problem.all_bytes) / 1e3
             liveness.limit(ONE * (goal.cap / unit) + excess, goal.margins, unit)
             if goal.cap:
-                offloading.limit_host(excess)
+                on_hosts = offloading.limit_host(excess, goal.host_margin)
                 steepness = 1 if exact or problem.is_small else 0.1  # the first round's may be a little over
-                is_hard = exact and goal.offloads and len(problem.blocks.count) > LARGE
                 objective, gap = objective + excess * steepness, OFFLOAD_GAP if is_hard else CAPPED_GAP
             else:
                 objective, gap = (
@@ -149,7 +164,8 @@ class Solver:
         decisions = replace(program.decisions(values), offload=offloading.decisions(values))
         seconds = time.at(values) * problem.microbatches / problem.stages
         peaks = tuple(liveness.peaks(values)) if liveness else ()
-        solution = Solution(decisions.deferring(problem.options.accumulate), gap, seconds, peaks)
+        host = max((size.at(values) for size in on_hosts), default=0.0)
+        solution = Solution(decisions.deferring(problem.options.accumulate), gap, seconds, peaks, host=host)
         if shares and not exact and goal.cap and max(peaks) > 1.01 * goal.cap:
             finest = Liveness(program, offloading, dict.fromkeys(shares, 0.0)).peaks(values)
             return replace(solution, is_held_up_by_chunks=max(finest) < 0.995 * max(peaks))

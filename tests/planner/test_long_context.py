@@ -18,6 +18,7 @@ from autopar.codegen import collectives
 from autopar.distributed.world import join
 from autopar.ir.hardware import PRESETS
 from autopar.ir.layout import Shard
+from autopar.solver.offloading import Offloading
 from autopar.solver.restrictions import Restrictions
 from tests.cards import as_on_a_gpu
 from tests.models import VOCAB, Lambda, Stack, llama
@@ -144,6 +145,7 @@ def peaks():
 def test_a_ranks_peak_falls_with_their_number(two, three, four):
     found = {ranks.size: ranks.run(peaks) for ranks in (two, three, four)}
     assert all(0.85 * predicted < measured <= predicted for own in found.values() for predicted, measured in own), found
+    print(found)
     highest = {size: max(measured for _, measured in own) for size, own in found.items()}
     assert highest[3] < 0.72 * highest[2] and highest[4] < 0.55 * highest[2]
 
@@ -202,3 +204,12 @@ def test_the_error_says_how_much_host_memory_would_do():
         plan(x.nbytes)
     need = int(re.search(r"host_memory=(\d+)", str(refusal.value))[1])
     assert need < 17 * x.nbytes and plan(need).offload.host_memory <= need
+
+
+def test_the_simulation_corrects_the_solvers_count_of_host_memory():
+    with torch.device("meta"):
+        model, x = with_a_loss(Stack(256, 256, depth=16)), torch.empty(1, 2**16, 256)
+    hardware, send = replace(PRESETS["h100"], host_memory=40 * x.nbytes, host_bandwidth=1e15), Offloading._send
+    with mock.patch.object(Offloading, "_send", lambda self, size, *rest: send(self, size * 0.85, *rest)):
+        plan = autopar.plan(model, example_args=x, hardware=hardware, memory=14 * x.nbytes)
+    assert 30 * x.nbytes < plan.offload.host_memory <= 40 * x.nbytes and not plan.candidates[0].is_smallest
