@@ -1,8 +1,8 @@
 """Which digits of each factor are worth splitting.
 
 The leading digit always is. An inner one is only if some other node's leading digit arrives there through
-views: the sequence inside (batch seq), the heads inside (3 heads d). A long sequence may also be split by its last
-digit, which deals its tokens out one by one. Every device then has early and late tokens of each document alike.
+views: the sequence inside (batch seq), the heads inside (3 heads d). A long causal sequence may also be split by its
+last digit, which deals its tokens out one by one. Every device then has early and late tokens of each document alike.
 """
 
 from collections import Counter, defaultdict, deque
@@ -56,7 +56,7 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
     for heavy in (True, False):  # matmuls and attention choose first
         seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
         queue = deque((node, Split(f.name)) for node, f in seeds if heavy or _is_outer(calls[node], f))
-        for node in filter(lambda node: heavy and _is_uneven(calls[node]), long):
+        for node in filter(lambda node: heavy and calls[node].named["causal"], long):
             dealt = Split("query", calls[node].named["q"].shape[2] // size)
             found[node][dealt] = None
             queue.append((node, dealt))
@@ -78,11 +78,6 @@ def _is_long(call: Call, size: int) -> bool:
         return False
     _, heads, queries, width = call.named["q"].shape
     return bool(queries >= LONG * heads * width and queries % size == 0)
-
-
-def _is_uneven(call: Call) -> bool:
-    """Whether some of an attention's queries may see more keys than others."""
-    return bool(call.named["causal"] or call.named["query_marks"])
 
 
 def _is_outer(call: Call, factor: Factor) -> bool:

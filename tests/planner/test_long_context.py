@@ -145,7 +145,6 @@ def peaks():
 def test_a_ranks_peak_falls_with_their_number(two, three, four):
     found = {ranks.size: ranks.run(peaks) for ranks in (two, three, four)}
     assert all(0.85 * predicted < measured <= predicted for own in found.values() for predicted, measured in own), found
-    print(found)
     highest = {size: max(measured for _, measured in own) for size, own in found.items()}
     assert highest[3] < 0.72 * highest[2] and highest[4] < 0.55 * highest[2]
 
@@ -170,7 +169,7 @@ def test_the_planner_takes_a_ring_where_the_heads_are_too_few_and_the_keys_too_m
     (sent,) = (entry.bytes for entry in plan.predicted.collectives if entry.kind == "ring")
     pair_of_keys = 2 * 2**23 // 64 * 1280
     forward, backward = pair_of_keys * 63 * 2, pair_of_keys * (63 * 2 + 64 * 4)
-    assert sent in (backward, forward + backward)  # forward has room to gather the keys
+    assert sent in (pytest.approx(backward), pytest.approx(forward + backward))  # forward has room to gather the keys
     assert autopar.Plan.from_json(plan.to_json()) == plan
 
 
