@@ -11,9 +11,19 @@ from autopar.distributed.gpus import default_to_own_gpu
 from autopar.distributed.launched import replace_ddp
 from autopar.distributed.preemption import should_stop
 from autopar.distributed.slurm import join_other_tasks
-from autopar.errors import AutoparError, CaptureError, InfeasibleError, PlanError, UsageError
+from autopar.errors import (
+    AutoparError,
+    CaptureError,
+    InfeasibleError,
+    NonFiniteError,
+    PlanError,
+    UsageError,
+    VerificationError,
+)
 from autopar.ir.hardware import Hardware
+from autopar.monitoring import metrics
 from autopar.planner.plan import Plan
+from autopar.report.measured import Metrics
 
 __version__ = "0.1.0"
 
@@ -23,11 +33,15 @@ __all__ = [
     "DistributedDataParallel",
     "Hardware",
     "InfeasibleError",
+    "Metrics",
+    "NonFiniteError",
     "Plan",
     "PlanError",
     "UsageError",
+    "VerificationError",
     "compile",
     "load",
+    "metrics",
     "plan",
     "register_rule",
     "save",

@@ -25,6 +25,14 @@ class NotAGraph(Uncompilable):
     """So much of the model goes by values that tracing it would cost far more than it gains. It is not tried again."""
 
 
+class NonFiniteError(AutoparError, RuntimeError):
+    """Under `AUTOPAR_DEBUG=nan` or `detect_anomaly()`: a pass has made a NaN or an infinity."""
+
+
+class VerificationError(AutoparError):
+    """Under `verify=True`: a program's results are not plain PyTorch's."""
+
+
 class PlanError(AutoparError):
     """A plan is damaged, from a newer format, or for another model or mesh."""
 

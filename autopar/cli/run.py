@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hardware", help=f"{', '.join(PRESETS)} or a JSON file (default: measure it)")
     add("--plan", metavar="PLAN.json")
     add("--pin", action="append", metavar="PATTERN=LAYOUT")
+    add("--verify", action="store_true", help="compare each new program with plain PyTorch")
     for name in _OPTIONS:
         flag, default = f"--{name.replace('_', '-')}", getattr(Options, name)
         if isinstance(default, bool):
@@ -111,6 +112,8 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     if args.plan:
         Plan.load(args.plan)
         options["plan"] = str(expanded(args.plan).absolute())
+    if args.verify:
+        options["verify"] = True
     if args.mesh:
         options["mesh"] = args.mesh
     for pin in args.pin or ():

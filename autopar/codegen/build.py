@@ -26,11 +26,13 @@ def build_program(
     library: Library | None = None,
     tier: Tier | None = None,
     channels: Channels | None = None,
+    is_watched: bool = False,
 ) -> Program:
     """Emit the code of the device at `place`, and link it on `device`. It does not communicate.
 
     `schedules` has one for each width of microbatch, the widest first. With a `library`, fused groups take their sizes
     as arguments, and are compiled once for all sizes. Offload needs a `tier`, and several stages need `channels`.
+    A program that `is_watched` notes the values that are not finite.
     """
     stage = 0
     if plan.stages > 1:  # the outermost axis is the pipeline's, and a stage's code knows only the others
@@ -38,8 +40,9 @@ def build_program(
         place = replace(place, mesh=plan.stage_mesh, coordinate=place.coordinate[1:] or (0,), groups=place.groups[1:])
     spare = max(0, plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0))
     is_symbolic = schedules[0].graph.symbols is not None
-    emitter = Emitter(replace(place, per_node=plan.hardware.devices_per_node), backend)
-    linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory)
+    emitter = Emitter(replace(place, per_node=plan.hardware.devices_per_node), backend, is_watched)
+    regions = [region.name for region in schedules[0].graph.regions]
+    linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory, regions)
     if plan.pipeline is None:
         return WholeBatchProgram(schedules[0], plan, emitter, linker)
     return PipelinedProgram(schedules, plan, emitter, linker, stage, channels)

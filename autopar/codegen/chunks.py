@@ -15,6 +15,7 @@ from autopar.analysis.strategies import read_through
 from autopar.codegen.collectives import converted
 from autopar.codegen.fakes import Spec
 from autopar.codegen.local import read, run
+from autopar.codegen.notes import note_node
 from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
@@ -70,9 +71,8 @@ def trace_loop(
             mesh, coordinate = (*place.mesh, loop.size), (*place.coordinate, 0)
             within = replace(place, mesh=mesh, coordinate=coordinate, window=Window(start, width))
             chunks, targets = tensors[: len(cuts)], tensors[len(cuts) :]
-            made = _turn(
-                loop, {key: _flat(chunk, key[1]) for key, chunk in zip(loop.cuts, chunks, strict=True)}, within
-            )
+            given = {key: _flat(chunk, key[1]) for key, chunk in zip(loop.cuts, chunks, strict=True)}
+            made = _turn(loop, given, within, tracer.is_watched)
             for local, target in zip(outputs, targets, strict=True):
                 if isinstance(placement := loop.placements[local], Partial):
                     combine_into(target, made[local], placement.op)
@@ -100,7 +100,9 @@ def trace_loop(
     )
 
 
-def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place) -> dict[Local, Tensor]:
+def _turn(
+    loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place, notes: bool
+) -> dict[Local, Tensor]:
     made: dict[Local, Tensor] = {}
     for instruction in loop.body:
         if isinstance(instruction, Convert):
@@ -114,6 +116,8 @@ def _turn(loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Pl
             x = made[local] if local in made else given[local, read_through(use.views, layout, place.mesh).root[-1]]
             operands.append(read(x, use, layout, place))
         results = run(instruction.node.call, operands, strategy.operands, strategy.results, place)
+        if notes:
+            note_node(instruction.node, operands, results)
         made.update(zip(instruction.outputs, results, strict=True))
     return made
 

@@ -13,6 +13,7 @@ from autopar.codegen.chunks import LoopCode, trace_loop
 from autopar.codegen.collectives import converted, converted_together
 from autopar.codegen.fakes import Spec
 from autopar.codegen.local import read, run
+from autopar.codegen.notes import note_node
 from autopar.codegen.peephole.reshapes import is_rows
 from autopar.codegen.peephole.waits import cut_at_waits
 from autopar.codegen.tracing import Code, Tracer
@@ -71,6 +72,8 @@ class Routine:
     code: Code | LoopCode | TransferCode
     inputs: tuple[Local, ...]
     outputs: tuple[Local, ...]
+    purpose: str = ""
+    """In words, unless it computes."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,9 @@ class _Signature:
 class Emitter:
     """Traces one device's code. It remembers what it has traced, as the planner asks for many similar schedules."""
 
-    def __init__(self, place: Place, backend: str) -> None:
-        self.place, self.backend = place, backend
+    def __init__(self, place: Place, backend: str, is_watched: bool = False) -> None:
+        """Code that `is_watched` notes the values that are not finite, by name. So equal segments cannot share it."""
+        self.place, self.backend, self._is_watched = place, backend, is_watched
         self._traced: dict[Hashable, _Traced] = {}
 
     def emit(self, schedule: Schedule, stage: int = 0) -> dict[TaskId, tuple[Routine, ...]]:
@@ -120,7 +124,8 @@ class Emitter:
             if isinstance(segment.body, Transfer):
                 sizes = tuple(hint(local_bytes(x.value.type, x.layout, self.place.mesh)) for x in segment.outputs)
                 ports = tuple(tuple(gradient_ports.get(schedule.handles.get(x, x), ())) for x in segment.inputs)
-                yield Routine(segment.phase, TransferCode(segment.body, sizes, ports), segment.inputs, segment.outputs)
+                code = TransferCode(segment.body, sizes, ports)
+                yield Routine(segment.phase, code, segment.inputs, segment.outputs, code.name)
                 continue
             if not isinstance(part := segment.body, ExchangePart):
                 yield from self._parts(schedule, segment, made)
@@ -128,12 +133,15 @@ class Emitter:
             if not part.index:
                 whole = replace(segment, outputs=results[part.exchange])
                 unfinished[part.exchange] = self._parts(schedule, whole, made)
-            yield replace(unfinished[part.exchange][part.index], phase=segment.phase)
+            reduces = any(P in local.layout for local in unfinished[part.exchange][0].inputs)
+            purpose = "reduce gradients" if reduces else "gather weights"
+            yield replace(unfinished[part.exchange][part.index], phase=segment.phase, purpose=purpose)
 
     def _parts(self, schedule: Schedule, segment: Segment, made: dict[Local, _Made]) -> list[Routine]:
         """One routine, or one for each part of an exchange. Adds the outputs to `made`."""
         signature = self._signature(schedule, segment, made)
-        if (traced := self._traced.get(key := _key(segment, signature))) is None:
+        key = object() if self._is_watched else _key(segment, signature)
+        if (traced := self._traced.get(key)) is None:
             traced = self._traced[key] = _Traced(self._trace(schedule.graph, segment, signature))
         made.update(zip(segment.outputs, traced.outputs, strict=True))
         in_flight = [tuple(Local(value, ()) for value in values) for values in traced.in_flight]
@@ -159,7 +167,7 @@ class Emitter:
         body, inputs, outputs = segment.body, signature.inputs, signature.outputs
         direction = "forward" if segment.phase < len(graph.regions) else "backward"
         name = f"{graph.regions[graph.region_at(segment.phase)].name} {direction}"
-        tracer = Tracer(self.place.device, self.backend == "inductor", graph.symbols)
+        tracer = Tracer(self.place.device, self.backend == "inductor", graph.symbols, self._is_watched)
         assert not isinstance(body, Transfer)
         if isinstance(body, Loop):
             whole = {x: spec if len(spec[0]) == x.value.type.ndim else self._dense(x) for x, spec in inputs.items()}
@@ -168,7 +176,7 @@ class Emitter:
             return self._trace_exchange(name, body.exchange, signature, replace(tracer, fuses=False))
 
         def straight(*tensors: Tensor) -> dict[Local, Tensor]:
-            found = self._execute(body, self._unflattened(inputs, tensors), signature.shared)
+            found = self._execute(body, self._unflattened(inputs, tensors), signature.shared, self._is_watched)
             return found | {x: found[x].flatten(0, 1) for x in passed_on if tracer.is_tuned and is_rows(found[x])}
 
         returned = {local for each in body if is_sink(each) for local in each.outputs}
@@ -199,14 +207,18 @@ class Emitter:
         return {local: x if x.ndim == local.value.type.ndim else x.view(self._shape(local)) for local, x in pairs}
 
     def _execute(
-        self, instructions: Sequence[Instruction], found: dict[Local, Tensor], shared: frozenset[Local]
+        self,
+        instructions: Sequence[Instruction],
+        found: dict[Local, Tensor],
+        shared: frozenset[Local],
+        notes: bool = False,
     ) -> dict[Local, Tensor]:
         for each in instructions:
-            results = self._results(each, [found[x] for x in each.inputs], not shared.isdisjoint(each.inputs))
+            results = self._results(each, [found[x] for x in each.inputs], not shared.isdisjoint(each.inputs), notes)
             found.update(zip(each.outputs, results, strict=True))
         return found
 
-    def _results(self, instruction: Instruction, tensors: list[Tensor], is_shared: bool) -> list[Tensor]:
+    def _results(self, instruction: Instruction, tensors: list[Tensor], is_shared: bool, notes: bool) -> list[Tensor]:
         if isinstance(instruction, Zeros):
             return [torch.zeros(self._shape(x), dtype=x.value.type.dtype, device="cpu") for x in instruction.outputs]
         if isinstance(instruction, Accumulate):
@@ -219,7 +231,10 @@ class Emitter:
         node, layouts = instruction.node, instruction.strategy.operands
         operands = [read(*triple, self.place) for triple in zip(tensors, node.uses, layouts, strict=True)]
         if node.call:
-            return run(node.call, operands, layouts, instruction.strategy.results, self.place)
+            results = run(node.call, operands, layouts, instruction.strategy.results, self.place)
+            if notes:
+                note_node(node, operands, results)
+            return results
         (x,) = operands
         return [x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()]
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from autopar import _torch, stopwatch
 from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.backend.cpu import live, matmuls
 from autopar.codegen.backend.cpu.immediate import use_immediate
@@ -23,7 +24,7 @@ from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine
 from autopar.codegen.fakes import for_device
 from autopar.codegen.peephole.fusion import hidden_bytes
-from autopar.codegen.peephole.nodes import tensors
+from autopar.codegen.peephole.nodes import is_wait, tensors
 from autopar.codegen.tracing import Code
 from autopar.codegen.transfers import Copying, Tier, TransferCode
 from autopar.ir.graph import TensorType
@@ -44,8 +45,13 @@ class Linker:
         is_symbolic: bool,
         tier: Tier | None,
         shares_memory: bool,
+        regions: Sequence[str],
     ) -> None:
-        """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in."""
+        """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in.
+
+        The `regions`' names are for the profiler.
+        """
+        self._regions = regions
         self.device, self._spare, self._library = device, spare, library
         self._is_symbolic, self._tier, self._shares_memory = is_symbolic, tier, shares_memory
         self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
@@ -61,8 +67,10 @@ class Linker:
         root, graph = nn.Module(), fx.Graph()
         names: dict[Code | LoopCode | TransferCode, str] = {}
         given, lengths = _unbox(graph, [local.value.name for local in inputs], self._is_symbolic)
-        found = dict(zip(inputs, given, strict=True))
+        found, entered = dict(zip(inputs, given, strict=True)), None
         for routine in routines:
+            if (mark := self._mark(routine)) != entered:
+                graph.call_function(stopwatch.enter, entered := mark)
             if routine.code not in names:
                 stem = _identifier(routine.code.name)
                 names[routine.code] = f"{stem}_{len(names)}" if stem in names.values() else stem
@@ -73,6 +81,12 @@ class Linker:
                 found[local] = _item(graph, results, index, local.value.name)
         graph.output([found[local] for local in outputs])
         return fx.GraphModule(root, graph, name)
+
+    def _mark(self, routine: Routine) -> tuple[int, str]:
+        """The index of its region, and what the profiler calls it."""
+        region = min(routine.phase, 2 * len(self._regions) - 1 - routine.phase)
+        name = f"{self._regions[region]} {'forward' if region == routine.phase else 'backward'}"
+        return region, f"{name}: {routine.purpose}" if routine.purpose else name
 
     def kernel_calls(self) -> dict[str, fx.Node]:
         """One call of each kind that the code makes of a Triton kernel, by its description."""
@@ -127,6 +141,8 @@ class Linker:
             use_immediate(graph)
         if self.device.type == "cuda":
             batch_calls(graph)
+        for node in filter(is_wait, graph.nodes):
+            node.target = wait_tensor
         self.graphs.append(
             module := fx.GraphModule(code.module, for_device(graph, self.device), _identifier(code.name))
         )
@@ -150,6 +166,12 @@ class Linker:
         if self._library:
             return self._library.module(group, self._is_symbolic)
         return Compiled(group, types, sum(type.nbytes for type in types) + hidden() + self._spare)
+
+
+@stopwatch.waits
+def wait_tensor(x: torch.Tensor) -> torch.Tensor:
+    """Torch's operator, on the stopwatch."""
+    return _torch.arrived(x)
 
 
 def _boxed(traced: fx.Graph, prefix: str, has_lengths: bool) -> fx.Graph:

@@ -34,6 +34,8 @@ class Program(ABC):
     seeds: list[int]
     rereads: list[int]
     reseeds: list[int]
+    watched: Callable[[], "Program"]
+    """Gives its twin for debugging, which notes the values that are not finite. The compiler sets it."""
 
     def __init__(self, schedule: Schedule, plan: PlanData, linker: Linker) -> None:
         self.plan, self.schedule, self.linker, ports = plan, schedule, linker, schedule.ports

@@ -51,6 +51,8 @@ class Tracer:
     fuses: bool
     """Whether operators are grouped for Inductor."""
     symbols: Symbols | None
+    is_watched: bool = False
+    """Whether the code notes the values that are not finite."""
 
     @property
     def is_tuned(self) -> bool:

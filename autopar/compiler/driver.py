@@ -112,16 +112,12 @@ class Compiler:
                     self.tier.sends_16_bits = plan.hardware.sends_16_bits
             for schedule in schedules:
                 verify(schedule)
-            program = build_program(
-                schedules,
-                plan,
-                world.place,
-                world.device,
-                self.settings.options.backend,
-                library=self._library if will_vary else None,
-                tier=self.tier if plan.offload else None,
-                channels=Channels(world) if plan.stages > 1 else None,
+            tier, channels = self.tier if plan.offload else None, Channels(world) if plan.stages > 1 else None
+            build = functools.partial(
+                build_program, schedules, plan, world.place, world.device, tier=tier, channels=channels
             )
+            program = build(self.settings.options.backend, library=self._library if will_vary else None)
+            program.watched = functools.cache(lambda: build("eager", is_watched=True))
         choose_kernels(program, world, self._kernels.get(mode))
         if lengths is None:
             self._kernels.setdefault(mode, program.linker.kernels_used)

@@ -27,6 +27,8 @@ class Settings:
     """Bytes that the first plan leaves free if it can, as a later one with its layouts needs them."""
     is_decoding: bool = False
     """Whether the calls are the prompt and the tokens of `generate()`."""
+    verify: bool = False
+    """Whether each new program is compared with plain PyTorch."""
 
     def mode(self, device_type: str, grad: bool, target: str) -> Mode:
         """The mode of a call whose tensors are on `device_type`, under the caller's autocast.

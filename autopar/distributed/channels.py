@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar import _torch
+from autopar import _torch, stopwatch
 from autopar._torch.groups import group_of_own
 from autopar.distributed.world import World, backend_for
 
@@ -58,6 +58,7 @@ class Channels:
 
         return wait
 
+    @stopwatch.waits
     def _wait(self, work: dist.Work) -> bool:
         """Wait for a message.
 

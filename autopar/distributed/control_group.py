@@ -20,11 +20,12 @@ from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
-from autopar import _torch
+from autopar import _torch, stopwatch
 from autopar._torch.groups import timeouts_set
 from autopar.distributed.deputy import Claim, Deputy, Errand, may_communicate
 from autopar.distributed.shared_memory import SharedGroup
 from autopar.distributed.sockets import Timer
+from autopar.distributed.standings import Standings
 from autopar.distributed.tree import ByRank, Runs, Tree, merged
 from autopar.distributed.whereabouts import Board, describe, users_line
 from autopar.errors import AutoparError, UsageError
@@ -87,6 +88,7 @@ class ControlGroup:
         self.errand = Errand.REQUIRED
         """This rank's, in the latest pass."""
         self.mirror: Mirror | None = None
+        self.standings = Standings(self.tree.rank)
         self.services: dict[str, Service] = {}
         self.carriers: set[dist.ProcessGroup] = set()
         """The groups that carry tensors, which a rank may be stuck in."""
@@ -215,8 +217,12 @@ class ControlGroup:
                 self._trainer = threading.get_ident()
             services = {} if self._is_serving or errand >= Errand.END else dict(sorted(self.services.items()))
             own, notes = self.deputy.claim(errand), {name: service.note() for name, service in services.items()}
+            message = [(1, row)], [(1, own)], [(1, notes)], (*self.standings.own, *maxima)
+            is_the_script_waiting = self._is_scripts and errand is not Errand.DEPUTY
+            all_reduce = stopwatch.waits(self.tree.all_reduce) if is_the_script_waiting else self.tree.all_reduce
             with self._waiting(what, timeout, own) as timer:
-                found = self.tree.all_reduce(([(1, row)], [(1, own)], [(1, notes)], maxima), _combined, timer)
+                found = all_reduce(message, _combined, timer)
+            self.standings.largest = found[3][: Standings.SIZE]
             rows, claims, all_notes = ByRank(found[0]), ByRank(found[1]), ByRank(found[2])
             tags = rows.map(_tag).distinct
             if _BROKEN in tags:  # its connections are closed or hold half a message, even if all ranks are still there
@@ -228,7 +234,7 @@ class ControlGroup:
             self.deputy.see_pass(errand, is_together)
             if is_together or may_communicate(claims):
                 self._serve(services, all_notes, errand if is_together else None)
-            return rows, claims, own, found[3]
+            return rows, claims, own, found[3][Standings.SIZE :]
 
     def _serve(self, services: dict[str, Service], notes: ByRank[dict[str, Any]], together: Errand | None) -> None:
         for name, service in services.items():

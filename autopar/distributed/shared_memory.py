@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar import _torch
+from autopar import _torch, stopwatch
 from autopar.codegen.transport import FEW
 
 BUFFER = 2**20
@@ -76,14 +76,19 @@ class _Channel:
 
     def receive(self, like: Tensor, timeout: float) -> Tensor:
         """The other rank's next part, which stays valid until the next `send`."""
+        if not self._poll.poll(0):
+            self._wait(timeout)
+        if os.read(self._bell, 8) != like.nbytes.to_bytes(8, "little"):
+            raise dist.DistError("another rank has ended, or has left a collective")
+        return self._slot(False, self._turn % 2, like.dtype, like.shape)
+
+    @stopwatch.waits
+    def _wait(self, timeout: float) -> None:
         end = time.monotonic() + SPIN
         while not self._poll.poll(0) and time.monotonic() < end:
             os.sched_yield()
         if not self._poll.poll(min(1000 * timeout, 2**31 - 1)):
             raise dist.DistError(f"another rank has not come to a collective within {timeout:g} s")
-        if os.read(self._bell, 8) != like.nbytes.to_bytes(8, "little"):
-            raise dist.DistError("another rank has ended, or has left a collective")
-        return self._slot(False, self._turn % 2, like.dtype, like.shape)
 
     def _view(self, is_outgoing: bool, slot: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         box = self._outbox if is_outgoing else self._inbox

@@ -67,7 +67,7 @@ def capture(
     def attempt(state: State, arguments: Arguments) -> Capture:
         tracer = Tracer(model, forward, state, arguments, mode, call_hints)
         try:
-            with refusing_collectives(), without_dynamo():
+            with refusing_collectives(), without_dynamo(), torch.autograd.set_detect_anomaly(False):
                 return tracer.run()
         except AutoparError:
             raise

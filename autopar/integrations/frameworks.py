@@ -14,8 +14,12 @@ from autopar import api
 from autopar.ddp import DistributedDataParallel, averaging_copy, refused_in
 from autopar.distributed import launched
 from autopar.errors import UsageError
+from autopar.monitoring import metrics
 from autopar.runtime.module import Integration, runner_of, wrap
 from autopar.runtime.runner import Runner
+
+_LOGGED = """step_time predicted_step_time tokens_per_second mfu peak_memory waiting_time time_between_steps
+slowest_rank""".split()
 
 
 def compiled_for_framework(
@@ -40,6 +44,11 @@ def compiled_for_framework(
         options["batch"] = options.get("batch") or "local"
         return api.compile(model, **options)
     return _as_its_module(DistributedDataParallel(model, **{**(ddp_arguments or {}), **options}))
+
+
+def figures_to_log(model: nn.Module) -> dict[str, float]:
+    """The main ones of `autopar.metrics`, under the names that a framework's logger gets."""
+    return {f"autopar/{name}": x for name, x in metrics(model).as_dict().items() if name in _LOGGED}
 
 
 def ddp_of(model: object) -> DistributedDataParallel | None:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from autopar import _torch
 from autopar.distributed.preemption import listening
-from autopar.integrations.frameworks import compiled_for_framework, ddp_of
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of, figures_to_log
 from autopar.integrations.transformers.packing import call_module
 from autopar.runtime.losses import as_share
 from autopar.runtime.module import original
@@ -72,11 +72,19 @@ class Strategy(DDPStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._prepare_step()
+        self._log_figures()
         return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         self._prepare_step()
         return super().validation_step(*args, **kwargs)
+
+    def _log_figures(self) -> None:
+        assert self.lightning_module is not None
+        trainer: Any = self.lightning_module.trainer
+        if trainer.loggers and trainer._logger_connector.should_update_logs and self.is_global_zero:
+            for logger in trainer.loggers:
+                logger.log_metrics(figures_to_log(self.compiled), trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def _prepare_step(self) -> None:
         """While it fits, Lightning makes each step one call of DDP. A `backward()` inside that does not sync."""

@@ -192,6 +192,11 @@ class Node:
         return (self.results or self.uses)[0].type
 
     @property
+    def place(self) -> str:
+        """Where in the model it is, for a message."""
+        return (self.module or "the model's own code") + (f", at {self.line}" if self.line else "")
+
+    @property
     def constants(self) -> list[Any]:
         """The arguments of its call and of its views, flat."""
         calls = [call for call in (self.call, *(view for use in self.uses for view in use.views)) if call]

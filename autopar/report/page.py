@@ -18,6 +18,7 @@ section { display: grid; grid-template-columns: 1fr 1fr; gap: 0 32px } svg { wid
 details { margin-left: 16px } summary { cursor: pointer; overflow-wrap: anywhere }
 details table { margin: 2px 0 6px 16px }
 .bar { height: 12px; background: #3b74c4 } .wide { width: 45% }
+.predicted { height: 14px; background: #c9dbf3 } .measured { height: 6px; margin: -10px 0 4px; background: #1d2430 }
 .tag { font-size: 12px; margin-left: 8px; padding: 0 6px; border-radius: 8px; background: #e6e9ee }
 .recomputed { background: #fde3bd } .chunked { background: #cdeedd }
 .weights { fill: #63b58a } .once { fill: #566070 } .bubble { fill: #f1f3f6 }
@@ -25,7 +26,13 @@ details table { margin: 2px 0 6px 16px }
 """
 
 
-def page(plan: PlanData) -> str:
+def page(
+    plan: PlanData,
+    measured: Sequence[Sequence[str]] = (),
+    regions: Sequence[tuple[str, float, float]] = (),
+    advice: Sequence[str] = (),
+) -> str:
+    """The page. A run adds rows of `measured` beside predicted figures, its `regions`' two times, and `advice`."""
     title, inputs = report.heading(plan)
     predicted = plan.predicted
     totals = f"Predicted: {show_seconds(plan.step_time)} a step, {show_bytes(plan.peak_memory)} on each device."
@@ -33,6 +40,9 @@ def page(plan: PlanData) -> str:
         "body",
         _tag("h1", title),
         _tag("p", f"{inputs}. {totals} {report.gap(plan)}"),
+        *((_tag("h2", "The run"), _table(["", "measured", "predicted"], measured)) if measured else ()),
+        *(_tag("p", sentence) for sentence in advice),
+        *((_tag("h2", "Time by region, measured over predicted"), _overlaid(regions)) if regions else ()),
         *((_tag("h2", "Beside hand-written layouts"), _table(*report.comparison(plan))) if plan.baselines else ()),
         *((_tag("h2", "The search"), _candidates(plan)) if plan.candidates else ()),
         *((_tag("h2", "Experts"), _table(*report.experts(plan))) if plan.experts else ()),
@@ -76,6 +86,15 @@ def _bars(amounts: Mapping[str, float], show: Any) -> Element:
         [kind, show(x), _tag("div", kind="bar", style=f"width: {220 * x / ranked[0][1]:.0f}px")] for kind, x in ranked
     )
     return _table([], bars)
+
+
+def _overlaid(regions: Sequence[tuple[str, float, float]]) -> Element:
+    scale, rows = 400 / max(1e-12, *(max(times) for _, *times in regions)), list[list[str | Element]]()
+    for name, measured, predicted in regions:
+        wide = _tag("div", kind="predicted", style=f"width: {scale * predicted:.0f}px")
+        narrow = _tag("div", kind="measured", style=f"width: {scale * measured:.0f}px")
+        rows.append([name, show_seconds(measured), show_seconds(predicted), _tag("div", wide, narrow)])
+    return _table(["", "measured", "predicted", ""], rows)
 
 
 def _candidates(plan: PlanData) -> Element:

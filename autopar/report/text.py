@@ -38,13 +38,13 @@ def report(plan: PlanData) -> str:
         groups[region.like].append(region)
     sections = [
         _totals(plan),
-        _table(*comparison(plan)) if plan.baselines else (),
+        table(*comparison(plan)) if plan.baselines else (),
         _candidates(plan),
         _pipeline(plan),
         filter(None, [offload(plan)]),
         _collectives(plan),
         _regions(list(groups.values())),
-        _table(*experts(plan)) if plan.experts else (),
+        table(*experts(plan)) if plan.experts else (),
     ]
     if groups:
         main = max(groups.values(), key=lambda group: (len(group) > 1, len(group) * _flops(group[0].nodes)))
@@ -73,25 +73,33 @@ def report_modules(plan: PlanData, pattern: str) -> str:
                 )
     if not rows:
         raise UsageError(printable(f"no module of {plan.model.name} matches {pattern!r}"))
-    table = _table(["name", "result", "FLOPs", "bytes", "time", "strategy", ""], rows)
+    lines = table(["name", "result", "FLOPs", "bytes", "time", "strategy", ""], rows)
     how = "An alternative's time is the change in the node's and its conversions', if all other nodes stay as they are."
-    return "\n".join(map(printable, [*table, "", how, LEGEND]))
+    return "\n".join(map(printable, [*lines, "", how, LEGEND]))
+
+
+def model_flops(plan: PlanData) -> float:
+    """The FLOPs that MFU counts. Attention's backward computes its scores again, which is no work of the model's."""
+    flops = sum(n.flops * (0.8 if "grad.attention" in n.name else 1) for region in plan.regions for n in region.nodes)
+    return flops * sum(plan.pipeline.rows) / plan.pipeline.rows[0] if plan.pipeline else flops
+
+
+def peak_flops(plan: PlanData) -> float:
+    """The FLOP/s of all devices, which MFU is a share of. A CPU may be fastest in float32."""
+    hardware = plan.hardware
+    return math.prod(plan.mesh.shape) * (hardware.peak_flops or max(hardware.flops, hardware.float32_flops or 0))
 
 
 def comparison(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     """The header and rows of a table of the plan beside its baselines."""
-    devices, tokens = math.prod(plan.mesh.shape), _tokens(plan)
-    # Attention's backward computes its scores again, which is no work of the model's.
-    flops = sum(n.flops * (0.8 if "grad.attention" in n.name else 1) for region in plan.regions for n in region.nodes)
-    flops *= sum(plan.pipeline.rows) / plan.pipeline.rows[0] if plan.pipeline else 1
-    peak = plan.hardware.peak_flops or plan.hardware.flops
+    tokens, flops, peak = _tokens(plan), model_flops(plan), peak_flops(plan)
 
     def row(entry: BaselineEntry) -> list[str]:
         start, seconds = [entry.name, show_mesh(entry.mesh), entry.recompute], entry.step_time
         if seconds is None:
             return [*start, "does not fit", "", "", f"over {show_bytes(entry.peak_memory)}"]
         seconds = max(seconds, 1e-12)
-        rates = [f"{tokens / seconds:,.0f}" if tokens else "-", f"{flops / (seconds * devices * peak):.1%}"]
+        rates = [f"{tokens / seconds:,.0f}" if tokens else "-", f"{flops / (seconds * peak):.1%}"]
         return [*start, show_seconds(seconds), *rates, show_bytes(entry.peak_memory)]
 
     ours = BaselineEntry("this plan", plan.mesh.shape, plan.options.recompute, plan.step_time, plan.peak_memory)
@@ -151,7 +159,8 @@ def offload(plan: PlanData) -> str:
 
 def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
     """The header and rows of a table of a pipeline's stages."""
-    assert (entry := plan.pipeline) is not None
+    entry = plan.pipeline
+    assert entry is not None
     virtual_stages = [
         (at, [name for _, name in run])
         for at, run in groupby(zip(entry.spans, (x.name for x in plan.regions), strict=True), itemgetter(0))
@@ -171,14 +180,14 @@ def stages(plan: PlanData) -> tuple[list[str], list[list[str]]]:
 
 def _candidates(plan: PlanData) -> Iterator[str]:
     if plan.candidates:
-        yield from _table(*candidates(plan.candidates[:CANDIDATES]))
+        yield from table(*candidates(plan.candidates[:CANDIDATES]))
     if others := len(plan.candidates[CANDIDATES:]):
         yield f"`plan.candidates` and the HTML page have {others} more."
 
 
 def _pipeline(plan: PlanData) -> Iterator[str]:
     yield from filter(None, [pipeline(plan)])
-    yield from _table(*stages(plan)) if plan.stages > 1 else ()
+    yield from table(*stages(plan)) if plan.stages > 1 else ()
 
 
 def _tokens(plan: PlanData) -> int:
@@ -219,7 +228,7 @@ def _collectives(plan: PlanData) -> Iterator[str]:
         [entry.kind, str(entry.axis), str(entry.count), show_bytes(entry.bytes), show_seconds(entry.seconds)]
         for entry in plan.predicted.collectives
     ]
-    return _table(["Collective", "axis", "calls", "sent", "time"], rows) if rows else iter(["No collectives."])
+    return table(["Collective", "axis", "calls", "sent", "time"], rows) if rows else iter(["No collectives."])
 
 
 def _regions(groups: Sequence[Sequence[RegionEntry]]) -> Iterator[str]:
@@ -231,7 +240,7 @@ def _regions(groups: Sequence[Sequence[RegionEntry]]) -> Iterator[str]:
             rows.append([*start, f"in {count}: {way}" if len(ways) > 1 else way])
         loops = Counter(_loop(chunk, region) for region in group for chunk in region.chunks)
         rows += [["", "", f"in {count}: {loop}" if len(group) > 1 else loop] for loop, count in loops.items()]
-    return _table(["Region", "", "recomputed, and chunked"], rows)
+    return table(["Region", "", "recomputed, and chunked"], rows)
 
 
 def _recomputed(region: RegionEntry) -> str:
@@ -269,7 +278,7 @@ def _block(plan: PlanData, region: RegionEntry) -> Iterator[str]:
             ]
         )
     if rows:
-        yield from _table([region.name, "weight", "split by", "strategy", "backward by"], rows)
+        yield from table([region.name, "weight", "split by", "strategy", "backward by"], rows)
     layouts = Counter(entry.layout for entry in plan.parameters.values())
     yield "Parameters: " + (", ".join(f"{count} as {layout}" for layout, count in largest_first(layouts)) or "none")
     yield LEGEND
@@ -312,7 +321,7 @@ def largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
     return sorted(((kind, amount) for kind, amount in amounts.items() if amount), key=lambda pair: (-pair[1], pair[0]))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(len(row[column]) for row in (header, *rows)) for column in range(len(header))]
     for index, row in enumerate((header, *rows)):
         cells = [f"{'  ' if index else ''}{row[0]}".ljust(widths[0] + 2), *map(str.ljust, row[1:], widths[1:])]

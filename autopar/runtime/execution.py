@@ -13,12 +13,16 @@ from autopar._torch.autograd import will_store
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import UsageError
+from autopar.ir.graph import Role
 from autopar.ir.layout import replicated
 from autopar.ir.sizes import Lengths
+from autopar.ops.finite import noting
 from autopar.ops.host import hosted_by
 from autopar.ops.prepared import Prepared
 from autopar.runtime.boundary import AS_IT_IS, Exit
+from autopar.runtime.debugging.finite import Inspector
 from autopar.runtime.host import Host
+from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.overwrites import Rereads
@@ -53,6 +57,9 @@ class Execution:
     """The ports that the script may change before backward."""
     exchange: Exchange | None = None
     """If set, it has the parameters, and takes their gradients."""
+    recorder: Recorder | None = None
+    inspector: Inspector | None = None
+    """If the program is a watched one."""
     prepared: Prepared = field(default_factory=Prepared)
 
     @property
@@ -64,11 +71,17 @@ class Execution:
     def run(self) -> Sequence[Tensor]:
         if not any(self.reach):
             return self.forward()[0]
-        return _Function.apply(self, *(self.inputs[port] for port in self.program.gradients))  # type: ignore[no-any-return]
+        return CompiledModel.apply(self, *(self.inputs[port] for port in self.program.gradients))  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        with self.prepared.shared(), hosted_by(self.host) if self.host else contextlib.nullcontext():
+        with self.prepared.shared(), contextlib.ExitStack() as stack:
+            if self.host:
+                stack.enter_context(hosted_by(self.host))
+            if self.recorder:
+                stack.enter_context(self.recorder.running(self.program.plan))
+            if self.inspector:
+                stack.enter_context(noting(self.inspector.notes))
             yield
 
     def keeps_copy(self, port: int) -> bool:
@@ -92,6 +105,8 @@ class Execution:
             for port, new in zip(program.updates, results[count:ends], strict=True):
                 inputs[port].copy_(new)
             outputs = [way.output(x).detach() for way, x in zip(self.exits, results, strict=False)]
+        if self.inspector:
+            self.inspector.check(Role.OUTPUT)
         saved = list(map(_dense, saved))  # as they were traced
         saved += [*(self.seeds[i] for i in program.reseeds), *results[ends:]]
         return outputs, saved, lease
@@ -101,7 +116,9 @@ def _dense(x: Any) -> Any:
     return x.contiguous() if isinstance(x, Tensor) else x
 
 
-class _Function(torch.autograd.Function):
+class CompiledModel(torch.autograd.Function):
+    """One call of a program, under the name that `grad_fn` and the profiler show."""
+
     @staticmethod
     def forward(ctx: Any, execution: Execution, *differentiated: Tensor) -> tuple[Tensor, ...]:
         outputs, ctx.kept, ctx.lease = execution.forward()
@@ -145,6 +162,10 @@ class _Function(torch.autograd.Function):
                 exchange.begin_backward(_stored_by_autograd(ctx), ctx.is_syncing)
             with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
                 gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
+            if inspector := ctx.execution.inspector:
+                inspector.check(Role.GRADIENT)
+        if recorder := ctx.execution.recorder:
+            _torch.after_backward(recorder.see_backward)
         reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
         reached -= ctx.execution.host.unreached() if ctx.execution.host else frozenset()
         if exchange:

@@ -92,14 +92,13 @@ class Replica(Runner):
         assert ledger is not None
         store.on_step = self.averager.before_step
         self.exchange = Exchange(world, ledger, self.averager, lambda: owner.compiler.tier)
-        settings = Settings(1, _own_options(options, cap, world), {}, _own_hardware(hardware, world))
-        alone, may_offload = (
-            World(world.device, Place.first((1,), world.device.type)),
-            options.may_offload(world.device.type),
-        )
-        compiler = _OwnCompiler(settings, alone, self.exchange, self._resident, may_offload)
+        own_options, own_hardware = _own_options(options, cap, world), _own_hardware(hardware, world)
+        settings = Settings(1, own_options, {}, own_hardware, verify=owner.settings.verify)
+        alone = World(world.device, Place.first((1,), world.device.type))
+        compiler = _OwnCompiler(settings, alone, self.exchange, self._resident, options.may_offload(world.device.type))
         super().__init__(owner.model, compiler, is_trained=False)
         self.store, self.tenant, compiler.sharing = store, tenant, tenant
+        self.recorder = owner.recorder
 
     @property
     def plan(self) -> Plan | None:
@@ -135,7 +134,7 @@ class Replica(Runner):
         return uncompiled.obstacle(self._owner.options, self.world)
 
     def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
-        if cause not in self._warned and self._owner.world.is_first:
+        if cause and cause not in self._warned and self._owner.world.is_first:
             log.warning("autopar: this call runs uncompiled, and gathers each weight as it reads it: %s", cause)
         self._warned.add(cause)
         with uncompiled.in_precision(self.options, self.world.device):

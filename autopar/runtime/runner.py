@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -35,6 +36,10 @@ from autopar.planner.plan import Plan
 from autopar.runtime import boundary, malloc, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.copies import refuse_stale, watch_copies
+from autopar.runtime.debugging.finite import Inspector
+from autopar.runtime.debugging.mode import Debugging, debugging
+from autopar.runtime.debugging.plain import on_whole_batch
+from autopar.runtime.debugging.verify import Trial
 from autopar.runtime.execution import Execution
 from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.intermediates import Probe, linked
@@ -43,6 +48,7 @@ from autopar.runtime.jit.refusals import Refusals
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch, local_batch
+from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.offload import tier_for
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
@@ -96,6 +102,9 @@ class Runner:
         """Until its first call, the planner of the model that this one is a copy of."""
         self.store = ParameterStore(compiler.world, self.options.backend == "inductor", is_trained)
         self.tenant = Tenant(self) if is_trained else None
+        self.recorder = Recorder(self.store)
+        self.store.on_stepped = self.recorder.see_optimizer_step
+        self._verified = weakref.WeakSet[Program]()
         self._start(compiler)
 
     def _start(self, compiler: Compiler) -> None:
@@ -135,6 +144,22 @@ class Runner:
             return self.by_itself(module.forward, *args, **kwargs)
         if self.tenant:
             self.tenant.begin_call()
+        if self._is_the_scripts:
+            self.recorder.begin_call(trains=torch.is_grad_enabled() and not self.options.inference)
+        if debugging() is Debugging.PLAIN:
+            return self._debug_plainly(module, args, kwargs)
+        variant, result = self._call(module, args, kwargs)
+        if self.settings.verify and variant and variant.program not in self._verified and self._is_the_scripts:
+            self._verify(variant, module, args, kwargs)
+        return result
+
+    @property
+    def _is_the_scripts(self) -> bool:
+        """Whether its calls are the script's own, and not the steps of `generate()`."""
+        return self._is_trained or self.exchange is not None
+
+    def _call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant | None, Any]:
+        """The variant that has run, unless the call ran uncompiled, and the result."""
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             try:
                 arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
@@ -151,7 +176,9 @@ class Runner:
                     ) from None
                 variant, cause = None, str(error)
         if variant is None:
-            return self._call_uncompiled(module, args, kwargs, cause)
+            self.recorder.uncompiled[cause] += 1
+            return None, self._call_uncompiled(module, args, kwargs, cause)
+        self.recorder.see_call(variant.program.plan, request.example.tensors, outputs)
         capture, lengths = variant.traced.capture, host.lengths
         count = len(outputs) - capture.stored
         stored = iter(outputs[count:])
@@ -181,7 +208,44 @@ class Runner:
                     argument[key] = item
             for place, x in tensors.items():
                 arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
-        return result
+        return variant, result
+
+    def _debug_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Under `AUTOPAR_DEBUG=plain`. Nothing is traced, so no plan lays the parameters out."""
+        self.world.sync("calling the model")
+        if self.program is None and self.world.size > 1 and self.options.strategy != "ddp":
+            self.store.spread()
+        return self._plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
+
+    def _plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str = "") -> Any:
+        """The call in plain PyTorch, with the meaning that its program has. With a `cause`, the user is told."""
+        if self.options.batch == "global" or self.world.size == 1:
+            return self._call_uncompiled(module, args, kwargs, cause)
+        arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+        assert request.batch is not None
+        if request.ragged:
+            raise request.batch.refusal("plain PyTorch needs the whole batch in one tensor")
+        with uncompiled.as_compiled(self.options, self.world):
+            return on_whole_batch(module.forward, arguments, request.batch, self.world)
+
+    def _verify(self, variant: Variant, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Compare a new program with plain PyTorch, on the call that it has just served."""
+        if self.world.control_group and self.world.control_group.mirror:
+            return
+        arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+        if request.ragged:  # a later call may have one length
+            return
+        Trial(
+            self.model,
+            self._state,
+            self.world,
+            arguments,
+            request.batch,
+            compiled=lambda given: self._call(module, *given.fill(given.tensors)),
+            plain=lambda given: self._plainly(module, *given.fill(given.tensors)),
+        ).verify(variant)
+        self._verified.add(variant.program)
+        self._lay_out(variant.program)
 
     def is_alone(self, what: str) -> bool:
         """Whether this rank does something without gradients that the others do not, or with other weights."""
@@ -297,7 +361,7 @@ class Runner:
         return uncompiled.obstacle(self.options, self.world)
 
     def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
-        if cause not in self._warned and self.world.is_first:
+        if cause and cause not in self._warned and self.world.is_first:
             log.warning("autopar: this call runs uncompiled, whole on every rank: %s", cause)
         self._warned.add(cause)
         args = [self._on_device(x) if isinstance(x, Tensor) else x for x in args]
@@ -327,7 +391,7 @@ class Runner:
 
     def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
-        attempts, seed = Attempts(may_give_up=self._is_trained or self.exchange is not None), 0
+        attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self._prepare(arguments, request, attempts, seed)
             host = Host(variant, self._state, self.world, attempts)
@@ -377,6 +441,7 @@ class Runner:
             request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values, may_give_up))
             with self._refusals.compiling(request), progress_on_terminal(self.world.is_first):
                 variant = self._add(request, attempts.stopped, is_stale)
+            self.recorder.see_trace(self._variants.cause)
             with self.world.all_or_none():
                 self._check_inputs(variant.traced, arguments)
             self._agreement.check_same_state(self._state)
@@ -455,7 +520,11 @@ class Runner:
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied, self.exchange)
-        outputs = Execution(program, traced.reach, inputs, exits, seeds, *how).run()
+        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self.recorder)
+        if debugging() is Debugging.NAN:
+            inspector = Inspector(program.schedule.graph, world)
+            execution = replace(execution, program=program.watched(), replay=None, inspector=inspector)
+        outputs = execution.run()
         if self.tenant:
             self.tenant.end_call(outputs, traced.has_its_loss)
         for port in (port for port in program.updates if inputs[port] is not given[port]):

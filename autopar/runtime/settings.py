@@ -42,8 +42,11 @@ def parse_settings(
     wanted, machine = wanted_mesh(mesh), None if hardware is None else load_hardware(hardware)
     pins = with_aliases_whole(pins, model, wanted)
     options = with_optimizer_measured(options, model, wanted if isinstance(wanted, int) else math.prod(wanted))
+    options, verify = {name: x for name, x in options.items() if name != "verify"}, options.get("verify", False)
+    if not isinstance(verify, bool):
+        raise UsageError(f"verify must be True or False, not {verify!r}")
     if plan is None:
-        return Settings(wanted, Options.parse(options), pins, machine)
+        return Settings(wanted, Options.parse(options), pins, machine, verify=verify)
     if not isinstance(plan, Plan | str | os.PathLike):
         raise UsageError(f"plan must be an autopar.Plan or a path, not a {type(plan).__name__}")
     given = plan if isinstance(plan, Plan) else Plan.load(plan)
@@ -55,7 +58,7 @@ def parse_settings(
     packed = {name: TensorType(*x.packed(types[name].shape)) for name, x in codecs_of(model, merged.quantize).items()}
     check_parameters(given, types | packed)
     _check_plan_obeys(given, merged, pins)
-    return Settings(given.mesh.shape, merged, pins, machine, given)
+    return Settings(given.mesh.shape, merged, pins, machine, given, verify=verify)
 
 
 def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
@@ -83,6 +86,7 @@ def check_ranks_agree(world: World, model: nn.Module, settings: Settings) -> Non
         "the pin": repr(settings.pins),
         "the hardware": "missing" if settings.hardware is None else "given",
         "the mesh": str(settings.mesh),
+        "the option verify": str(settings.verify),
     }
     first = world.from_first(lambda: facts)
 

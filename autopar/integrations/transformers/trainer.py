@@ -18,7 +18,7 @@ from autopar.checkpoint.run import keeping_random_state, load, save
 from autopar.ddp import DistributedDataParallel
 from autopar.distributed.preemption import listening
 from autopar.errors import UsageError
-from autopar.integrations.frameworks import compiled_for_framework, ddp_of, unwrapped, wrapped
+from autopar.integrations.frameworks import compiled_for_framework, ddp_of, figures_to_log, unwrapped, wrapped
 from autopar.integrations.transformers.batches import pad_id_of, padded_right, to_one_length
 from autopar.integrations.transformers.evaluation import Evaluating
 from autopar.integrations.transformers.pretrained import reading_nothing
@@ -116,6 +116,11 @@ class _Adapted(Evaluating):
                 return super().train(*args, **kwargs)
             finally:
                 self.pop_callback(callback)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(figures_to_log(self.model))
+        super().log(logs, *args, **kwargs)
 
     def call_model_init(self, trial: Any = None) -> Any:
         with reading_nothing():

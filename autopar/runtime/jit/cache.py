@@ -45,13 +45,15 @@ class VariantCache:
         self._states: dict[Reads | None, State] = {}
         """The latest of each set of reads that a trace has had. The most recently used is the last."""
         self._retraces = 0
+        self.cause = ""
+        """Of the latest trace."""
         self.calm = 0
         """For how many calls in a row the state has been as it was."""
         self.is_trusted = False
         """Whether the caller vouches that nothing has touched the model since the last call."""
         self._model, self._compiler, self._agreement = model, compiler, agreement
         self._policy = ShapePolicy(compiler)
-        self._known: dict[tuple[Hashable, Hashable], list[Variant]] = {}
+        self._known: dict[tuple[tuple[Hashable, ...], Hashable], list[Variant]] = {}
         """Those under one key differ in their guards. The most recently used is the first."""
         self._histories: dict[tuple[Hashable, ...], ShapeHistory] = {}
         self._history_serials = itertools.count(1)
@@ -87,6 +89,7 @@ class VariantCache:
             traced = request.trace()
         self._agreement.check_same_graph(traced.planned)
         self._warn_if_restless(request.state)
+        self.cause = self._cause(request, stopped)
         self.state = _remember(self._states, request.state.reads, request.state)
         self._report(traced)
         variant = None if request.ragged else self._with_same_graph(traced)
@@ -101,7 +104,7 @@ class VariantCache:
             if variant.serves(request):
                 yield variant.variant_for(request, self._world.rank)
 
-    def _keep(self, at: tuple[Hashable, Hashable], variant: Variant) -> Variant:
+    def _keep(self, at: tuple[tuple[Hashable, ...], Hashable], variant: Variant) -> Variant:
         others = (x for x in self._known.get(at, ()) if x.traced is not variant.traced and x.traced.capture.guards)
         _remember(self._known, at, [variant, *others][:MAX_KEPT])
         return variant
@@ -111,6 +114,17 @@ class VariantCache:
 
     def _all(self) -> Iterator[Variant]:
         return itertools.chain.from_iterable(self._known.values())
+
+    def _cause(self, request: Request, stopped: Sequence[Variant]) -> str:
+        """Why no variant serves a call that has just been traced."""
+        keys = [key for key, _ in self._known if key[-1] == request.kind]
+        if stopped:
+            return "values in a tensor sent the model another way"
+        if not keys:
+            return "the call had another mode, or other arguments"
+        if any(key[1] == request.state.key for key in keys):
+            return "the inputs had new shapes"
+        return f"{next(iter(request.state.differences(self.state)), 'the model')} had changed"
 
     def _warn_if_restless(self, state: State) -> None:
         self._retraces += 1

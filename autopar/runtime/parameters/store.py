@@ -61,6 +61,7 @@ class ParameterStore:
         self.world, self._fuses = world, fuses
         self.on_step: Callable[[Sequence[Tensor]], None] | None = None
         """Gets an optimizer's parameters before it steps."""
+        self.on_stepped: Callable[[], None] | None = None
         self._steps = 0
         self._parameters: dict[int, Tensor] = {}
         """By id."""
@@ -430,6 +431,8 @@ def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
         steps.finish(optimizer)
         for store in list(stores):
             store.after_step(optimizer)
+            if store.on_stepped and optimizer in store._optimizers:
+                store.on_stepped()
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from autopar import _torch
+from autopar._torch.profiling import is_profiling
 
 SHARED = "shared-"
 """How the names of such groups begin."""
@@ -19,12 +20,12 @@ _INSTEAD_OF: dict[Any, Callable[..., Tensor]] = {}
 
 
 def _unless_watched(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A dispatch mode, such as a tracer or `CommDebugMode`, gets to see torch's operator."""
+    """A dispatch mode, such as a tracer or `CommDebugMode`, gets to see torch's operator. So does the profiler."""
     operator = getattr(_torch.collectives, function.__name__).default
 
     @functools.wraps(function)
     def call(*args: Any) -> Tensor:
-        return (operator if _torch.is_under_dispatch_mode() else function)(*args)
+        return (operator if _torch.is_under_dispatch_mode() or is_profiling() else function)(*args)
 
     _INSTEAD_OF[operator] = call
     return call

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar import _torch
+from autopar import _torch, stopwatch
 from autopar.codegen.peephole.nodes import is_wait
 from autopar.ops import buckets
 
@@ -20,6 +20,7 @@ def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return results
 
 
+@stopwatch.waits
 def wait_all(tensors: Sequence[Tensor]) -> None:
     for x in tensors:
         _torch.collectives.wait_tensor.default(x)

@@ -1,0 +1,1 @@
+"""`AUTOPAR_DEBUG` and `verify=True`."""

@@ -1,0 +1,1 @@
+"""Measuring a model's steps while it trains, for `autopar.metrics`."""
