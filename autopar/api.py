@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from autopar.integrations.bitsandbytes import take_over_codes, with_codes_taken_
 from autopar.integrations.transformers.model import TRANSFORMERS, plan_generation
 from autopar.ir.hardware import Hardware, this_machine
 from autopar.ir.options import Options
+from autopar.options import CompileOptions, PlanOptions
 from autopar.passes.traced import Traced
 from autopar.planner.bind import bind
 from autopar.planner.plan import Plan
@@ -47,7 +48,7 @@ def compile(
     plan: Plan | Path | None = None,
     pin: Mapping[str, Any] | None = None,
     weights: Path | None = None,
-    **options: Any,
+    **options: Unpack[CompileOptions],
 ) -> nn.Module:
     """Spread `model` over `mesh`. The result computes what `model` does on one device, given the whole batch.
 
@@ -56,7 +57,9 @@ def compile(
     """
     given = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
     given |= {"example_args": example_args, "example_kwargs": example_kwargs}
-    return wrap(runner_for(model, options | {name: x for name, x in given.items() if x is not None}), TRANSFORMERS)
+    return wrap(
+        runner_for(model, dict(options) | {name: x for name, x in given.items() if x is not None}), TRANSFORMERS
+    )
 
 
 def runner_for(
@@ -93,10 +96,10 @@ def plan(
     hardware: Hardware | Path | None = None,
     plan: Plan | Path | None = None,
     pin: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[PlanOptions],
 ) -> Plan:
     """The plan that `compile` would make. It needs no process group and no GPU, and the model may be on `meta`."""
-    return traced_plan(model, mesh, example_args, example_kwargs, hardware, plan, pin, options)[0]
+    return traced_plan(model, mesh, example_args, example_kwargs, hardware, plan, pin, dict(options))[0]
 
 
 def traced_plan(
