@@ -130,6 +130,8 @@ class Interceptor(TorchFunctionMode):
             return self.blocks.call(self._seen, func, args, kwargs or {})
 
     def _seen(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if (result := self._guards.selections.see(func, args, kwargs)) is not NotImplemented:
+            return result
         if (result := self._pieces.see(func, args, kwargs)) is NotImplemented:
             result = self._checked(func, args, kwargs)
             frames = self._loops and self._loops.see(func, args, result, len(self._recorder.entered))
@@ -214,13 +216,14 @@ class Interceptor(TorchFunctionMode):
         return bool(self._guards.numbers(x)[0] if (side := self.skips.branch(x)) is None else side)
 
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if not self.attentions:
+        if not self.attentions or self._guards.selections.are_in((args, kwargs)):
             return self._lowered(func, args, kwargs)
         return self.attentions.see(self.attentions.position(), args, kwargs, self._lowered(func, args, kwargs))
 
     def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self._patterns and func is F.scaled_dot_product_attention and len(args) >= 3:
-            k, v = map(self._patterns.ungrouped, args[1:3])
+        finder = None if self._guards.selections.are_in((args, kwargs)) else self._patterns
+        if finder and func is F.scaled_dot_product_attention and len(args) >= 3:
+            k, v = map(finder.ungrouped, args[1:3])
             if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
                 args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
         if func in recurrent.LAYERS and not self._hints.is_differentiated_twice:
@@ -232,11 +235,11 @@ class Interceptor(TorchFunctionMode):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
             result = self._replacements[func](*args, **kwargs) if func in self._replacements else NotImplemented
-            if result is NotImplemented and self._patterns and func is F.rms_norm:
+            if result is NotImplemented and finder and func is F.rms_norm:
                 result = patterns.rms_norm(*args, **kwargs)
             if result is NotImplemented:
                 result = func(*args, **kwargs)
-            return self._patterns.see(func, args, kwargs, result) if self._patterns else result
+            return finder.see(func, args, kwargs, result) if finder else result
 
     def _note_certainties(self, func: Any, args: Any, result: Any) -> None:
         """`if torch.rand([]) < rate` is no real branch when the rate is 0, as it is by default for LayerDrop."""

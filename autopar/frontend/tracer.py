@@ -22,6 +22,7 @@ from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.data_dependent import chance, text
 from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
+from autopar.frontend.data_dependent.selected_rows import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.functionalize import functionalize
@@ -179,6 +180,7 @@ class Tracer:
     def run(self) -> Capture:
         captured, real = self._captured, [*self._state.tensors, *self._arguments.tensors]
         with (
+            self.guards.selections.tentatively(),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._mode.grad),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
@@ -211,6 +213,8 @@ class Tracer:
             if self._interceptor.attentions:
                 self._interceptor.attentions.check_unread(captured.module.graph)
             captured.intermediates.take_gradients(captured.module)
+            if self.guards.selections.loops:
+                collapse_selections(captured.module)
         self._blocks.report()
         captured.guards, captured.answers = self.guards.found, self.guards.answers
         return captured

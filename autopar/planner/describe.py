@@ -109,6 +109,8 @@ def experts_entries(schedule: Schedule, costs: Costs) -> Iterator[ExpertsEntry]:
     count = len(split.sizes) if (split := schedule.graph.microbatches) else 1
     for run in (each for phase in schedule.order for each in phase if isinstance(each, Run) and is_experts(each.node)):
         layer = tied_to(schedule.graph, run.node) or run.node
+        if layer is run.node and layer in sent and run.outputs[0] not in schedule.readers:
+            continue  # backward recomputes it, and no token travels for that
         sent[layer] = sent.get(layer, 0) + count * sum(
             traffic.bytes for traffic, *_ in costs.traffic(run.node, run.strategy)
         )

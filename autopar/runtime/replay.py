@@ -20,6 +20,7 @@ from autopar._torch.cuda_graphs import record
 from autopar.codegen.program import Program
 from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
+from autopar.ops.selected import on_selected
 
 log = logging.getLogger("autopar")
 
@@ -39,7 +40,7 @@ class Lease:
 def suits(program: Program) -> bool:
     """Whether a program can gain from being replayed.
 
-    A library's own operator may do work on the host, which a replay would leave out. So may experts.
+    A library's own operator may do work on the host, which a replay would leave out. So may experts, also in a loop.
     """
     plan, graph = program.plan, program.schedule.graph
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
@@ -47,7 +48,9 @@ def suits(program: Program) -> bool:
         plan.step_time <= MAX_SECONDS and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
     )
     is_ours = not (plan.experts or plan.pipeline or plan.offload) and all(
-        node.call.op.namespace in ("aten", "autopar") for node in graph.nodes if node.call
+        node.call.op.namespace in ("aten", "autopar") and node.call.op is not on_selected
+        for node in graph.nodes
+        if node.call
     )
     return is_small and is_ours and graph.symbols is None and plan.options.backend == "inductor"
 

@@ -29,7 +29,7 @@ class Experts(nn.Module):
         result, self.balance = torch.zeros_like(x), weights.mean()
         for index, expert in enumerate(self.experts):
             if (mask := choices == index).any():
-                result[mask] += expert(x[mask]) * weights[mask, None]
+                result[mask] += expert(x[mask]) * weights[mask, None].softmax(0)
                 self.load[index] += mask.sum()
         return result
 
@@ -48,7 +48,7 @@ def routes():
     assert any(node.strategy.startswith(("S", "P")) for r in compiled.plan.regions for node in r.nodes if node.flops)
 
 
-def test_a_loop_over_experts_runs_plain_and_idle_ones_get_no_gradient(two):
+def test_a_loop_that_mixes_an_experts_tokens_runs_plain_and_idle_ones_get_no_gradient(two):
     two.run(routes)
 
 

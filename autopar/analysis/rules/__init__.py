@@ -17,6 +17,7 @@ from autopar.analysis.rules import (
     recurrences,
     reductions,
     ring,
+    selected,
     shapes,
 )
 from autopar.analysis.rules.piece import Part, Piece

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.frontend.callers import Function, callers, may_catch, running
+from autopar.frontend.data_dependent.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic, settled
@@ -106,6 +107,7 @@ class Guards:
         self.is_open = True
         """False once the forward pass is over."""
         self.call_hints, self.hints, self.symbols, self._model = call_hints, call_hints.learned, symbols, model
+        self.selections = Selections(self.hints)
         self._passes: Counter[Site] = Counter()
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._guesses: Counter[tuple[FrameType, int, Site]] = Counter()
@@ -207,7 +209,9 @@ class Guards:
             return told.numbers
         if source is Source.GUESSES or value is None:
             self.guessed, self.has_guessed = key if is_branch and size == 1 else None, True
-            earlier = [y for at, y in (*self.hints.latest.items(), *self.call_hints.answers.items()) if at[0] == key[0]]
+            known = (*self.hints.latest.items(), *self.call_hints.answers.items())
+            is_by_expert = any(frame.f_code is key[0][0] for frame in self.selections.loops)  # few are idle
+            earlier = [y for at, y in known if at == key or (at[0] == key[0] and not is_by_expert)]
             if is_branch and earlier and len(earlier[-1].numbers) == size:
                 return self.hints.latest.get(key, earlier[-1]).numbers
             if bound is not None and (value is None or _listed(value)[0] < 2):
@@ -232,7 +236,7 @@ class Guards:
 
     def _see_number(self, frames: list[FrameType], is_count: bool) -> None:
         """Some functions are better off outside the graph."""
-        if not frames:
+        if not frames or (frames[0] in self.selections.loops and not is_count):  # such as the next busy expert's index
             return
         self._turns[turn := (frames[0], frames[0].f_lasti)] += 1
         if self._turns[turn] > MAX_TURNS and self.hints.run_plain(self.callers(frames), Reason.VALUES):
@@ -263,6 +267,9 @@ class Guards:
 
     def _find_nonzero(self, x: Tensor) -> Tensor:
         mask = x.detach() if x.dtype == torch.bool else x.detach() != 0
+        is_constant = self.values.source(mask) is Source.CONSTANTS
+        if not is_constant and (positions := self.selections.make(mask, self.values.of)) is not None:
+            return positions
         return torch.nonzero_static(mask, size=self._read(mask.sum(), mask.numel())[0])
 
     def _masked_select(self, x: Tensor, mask: Tensor) -> Any:

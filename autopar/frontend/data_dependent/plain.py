@@ -86,6 +86,8 @@ class Plain:
         key = self._guards.key(frames, function.name)
         try:
             invocation, operands = self._invocation(function, reason, original, args, kwargs)
+            if self._guards.selections.are_in(operands):
+                self._guards.selections.give_up(f"selected rows go to {function.name}, which cannot be traced")
             if (told := self._guards.call_hints.answers.get(key)) and told.form:
                 invocation = replace(invocation, writes=told.form.written)
             invocation, operands, trial = self._tried(invocation, operands)
