@@ -55,7 +55,7 @@ def compile(
     It takes over the model's parameters. Each kind of call is compiled when it is first made, or here if examples are
     given: `Compiler.compile` traces, plans, binds, lowers, emits and links it. docs/guide.md describes the options.
     """
-    given = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
+    given: dict[str, Any] = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
     given |= {"example_args": example_args, "example_kwargs": example_kwargs}
     return wrap(
         runner_for(model, dict(options) | {name: x for name, x in given.items() if x is not None}), TRANSFORMERS

@@ -16,7 +16,7 @@ from autopar.runtime.parameters.shards import Share
 _SCALING = frozenset(("mul_", "div_", "_foreach_mul_", "_foreach_div_"))
 _ZEROING = frozenset(("zero_", "_foreach_zero_"))
 _REDUCING = frozenset(("allreduce_", "allreduce_coalesced_"))
-_LINEAR = (int(dist.ReduceOp.SUM), int(dist.ReduceOp.AVG))
+_LINEAR = (dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value)
 _ADVICE = (
     "Sharded gradients are averaged in every pass, so no rank has its own. Use them after a pass that follows a call of"
     " the wrapped model outside `no_sync()`, or keep the state whole with strategy='ddp'."
