@@ -3,7 +3,7 @@
     python benchmarks/chunked_inference.py memory
     python benchmarks/chunked_inference.py time
 
-The cap leaves activations a tenth of what they take without one.
+The cap leaves activations a tenth of what they take in eager PyTorch.
 """
 
 import argparse
@@ -78,13 +78,14 @@ def compare(build: Callable[[], tuple[nn.Module, Tensor]], what: str, backend: s
     model, x = build()
     free = autopar.plan(model, example_args=x, inference=True, backend="eager")
     fixed = free.predicted.memory["parameters"] + free.predicted.memory["inputs and buffers"]
-    cap = fixed + (free.peak_memory - fixed) // 10
+    theirs = peak_bytes(lambda: model(x), list)
+    cap = fixed + theirs // 10
     compiled = autopar.compile(copy.deepcopy(model), inference=True, memory=cap, backend=backend)
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
     if what == "time":
         ratios = [seconds(lambda: compiled(x)) / seconds(lambda: model(x)) for _ in range(7)]
         return f"{statistics.median(ratios):.2f} of eager's time"
-    ours, theirs = peak_bytes(lambda: compiled(x), list), peak_bytes(lambda: model(x), list)
+    ours = peak_bytes(lambda: compiled(x), list)
     return f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB, {1 - ours / theirs:.0%} less"
 
 

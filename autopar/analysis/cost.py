@@ -23,6 +23,7 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.sizes import hint
+from autopar.ops.query_blocks import BLOCK
 
 aten = torch.ops.aten
 
@@ -264,6 +265,8 @@ def _attention_share(call: Call, hardware: Hardware) -> float:
     if hardware.device != "cpu":
         return hardware.attention_share
     wasted = min(1, KEY_BLOCK / max(1, hint(call.named["k"].shape[2]))) if call.named["causal"] else 0
+    if window := call.named.get("window"):  # its FLOPs count a tile beside the window, but a block is wider
+        wasted = (BLOCK - TILE) / (window + TILE)
     return 2 * hardware.attention_share / (1 + wasted)
 
 

@@ -111,18 +111,22 @@ class MaskReader:
         self.sees_itself = functools.cache(self._sees_itself)
 
     def _read(self, mask: Use, queries: int, keys: int) -> Reading | None:
-        """Of a sum, it reads the largest term that it can."""
+        """Of a sum, it reads the largest term that it can, and leaves out those that are zero."""
         terms = sorted(self._terms(mask), key=lambda term: -sum(size > 1 for size in term.type.shape[2:]))
+        readable = {}
         for index, term in enumerate(terms) if keys > 1 else ():
-            try:
-                bounds, fill = self._bounds_and_fill(term)
-            except _Opaque:
-                continue
-            kinds = [self._kind(bound, queries, keys) for bound in bounds]
-            bounds, is_causal = [x for x, kind in zip(bounds, kinds, strict=True) if not kind], "causal" in kinds
-            window = self._at_hints().window(bounds, is_causal, queries, keys)
-            return Reading(term, tuple(bounds), is_causal, window, fill, (*terms[:index], *terms[index + 1 :]))
-        return None
+            with contextlib.suppress(_Opaque):
+                readable[index] = self._bounds_and_fill(term)
+        if not readable:
+            return None
+        zeros = [index for index, (bounds, _) in readable.items() if not bounds]
+        chosen = min(readable, key=zeros.__contains__)
+        bounds, fill = readable[chosen]
+        kinds = [self._kind(bound, queries, keys) for bound in bounds]
+        bounds, is_causal = [x for x, kind in zip(bounds, kinds, strict=True) if not kind], "causal" in kinds
+        rest = tuple(term for index, term in enumerate(terms) if index not in (chosen, *zeros))
+        window = self._at_hints().window(bounds, is_causal, queries, keys)
+        return Reading(terms[chosen], tuple(bounds), is_causal, window, fill, rest)
 
     def _sees_itself(self, reading: Reading, queries: int, keys: int) -> bool:
         """Whether each query is sure to see a key: the first, or its own. Under symbolic lengths, that is a guard."""

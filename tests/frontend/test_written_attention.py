@@ -126,6 +126,10 @@ SPELLINGS = {
         ),
         GENERAL,
     ),
+    "zeros and a mask": (
+        lambda m, q, k, v, real: (q @ k.mT + q.new_zeros(HEADS, S, S) + added(seen(real))).softmax(-1) @ v,
+        GENERAL,
+    ),
     "a softmax by hand": (by_hand, GENERAL),
     "sinks": (with_sinks, GENERAL),
     "a cap": (lambda m, q, k, v, real: ((q @ k.mT / 3).tanh() * 2 + added(causal())).softmax(-1) @ v, GENERAL),

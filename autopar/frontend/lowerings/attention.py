@@ -14,7 +14,7 @@ from autopar.ops.sdpa import additive, scores
 from autopar.ops.tiles import MAX_WIDTH
 
 LONG_ON_A_CPU = 512
-"""Up to so many keys, Inductor's code for unfused operators beats dropout, a cap or a learned bias by blocks."""
+"""A CPU has no fused kernel for dropout, a cap or a learned bias. Up to so many keys, those are left to Inductor."""
 
 
 class _Attention(torch.autograd.Function):
