@@ -126,11 +126,11 @@ class Replica(Runner):
         """A program cannot be differentiated twice. A script that does so, for a gradient penalty, marks its input."""
         arguments, request = super()._request(module, args, kwargs, grad)
         marked = [x for x in arguments.tensors if x.requires_grad and x.is_leaf and not isinstance(x, nn.Parameter)]
-        if grad and marked and not self._obstacle():
+        if grad and marked and not self.obstacle():
             raise Uncompilable("the script wants the gradient of an input, and may differentiate that again")
         return arguments, request
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         return uncompiled.obstacle(self._owner.options, self.world)
 
     def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
@@ -148,9 +148,9 @@ class Replica(Runner):
         """The program takes the parameters as they lie."""
         if len(program.fetched) < len(program.layouts):
             raise Uncompilable("it changes a parameter in place")
-        if self._adopted is not self._state:
-            uncompiled.check_parameters(self._state, are_sharded=True)
-        self._adopted, self.program = self._state, program
+        if self._adopted is not self.state:
+            uncompiled.check_parameters(self.state, are_sharded=True)
+        self._adopted, self.program = self.state, program
 
     def broadcast_buffers(self, source: int) -> None:
         """Give all ranks the buffers of one. They must have synced."""

@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,37 +21,32 @@ from autopar.compiler.settings import Settings
 from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
-from autopar.errors import CaptureError, RaisesLate, Uncompilable, UsageError
+from autopar.errors import CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
-from autopar.frontend.python_state.identities import Held, Passed
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.graph import map_leaves
-from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
-from autopar.runtime import boundary, malloc, uncompiled
+from autopar.runtime import malloc, uncompiled
 from autopar.runtime.agreement import Agreement
-from autopar.runtime.copies import refuse_stale, watch_copies
-from autopar.runtime.debugging.finite import Inspector
+from autopar.runtime.copies import refuse_stale
 from autopar.runtime.debugging.mode import Debugging, debugging
 from autopar.runtime.debugging.plain import on_whole_batch
 from autopar.runtime.debugging.verify import Trial
-from autopar.runtime.execution import Execution
+from autopar.runtime.feeding import Feeder
 from autopar.runtime.host import Attempts, GuardFailure, Host
-from autopar.runtime.intermediates import Probe, linked
 from autopar.runtime.jit.cache import VariantCache
 from autopar.runtime.jit.refusals import Refusals
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant
-from autopar.runtime.local_batch import LocalBatch, local_batch
+from autopar.runtime.local_batch import local_batch
 from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.offload import tier_for
-from autopar.runtime.outputs.tensors import SplitTensor, split_output
-from autopar.runtime.parameters.accumulation import Accumulation
+from autopar.runtime.outputs.tensors import SplitTensor
 from autopar.runtime.parameters.gathering import random_states, run_gathered
 from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
@@ -59,7 +54,6 @@ from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
-from autopar.runtime.views import alias, guard_alias
 
 log = logging.getLogger("autopar")
 
@@ -86,8 +80,8 @@ class Runner:
 
     def __init__(self, model: nn.Module, compiler: Compiler, is_trained: bool = True) -> None:
         self.model, self.compiler = model, compiler
-        self._accumulation = Accumulation(self.options.accumulate)
-        self.feedback = self._accumulation.feedback
+        self._feeder = Feeder(self)
+        self.feedback = self._feeder.accumulation.feedback
         self.source: str | None = None
         """What `weights=` named."""
         self.is_bypassed = False
@@ -96,7 +90,7 @@ class Runner:
         """Once set, to the reason, a call at unequal lengths is refused before it is traced."""
         self._is_trained = is_trained
         """If not, it borrows another runner's parameters, and leaves it to that one where their state waits."""
-        self._gathers_outputs, self._warned = False, set[str]()
+        self._warned = set[str]()
         self._entries: dict[int, _Entry] = {}
         self._original: Planner | None = None
         """Until its first call, the planner of the model that this one is a copy of."""
@@ -130,7 +124,7 @@ class Runner:
         return self.compiler.settings.options
 
     @property
-    def _state(self) -> State:
+    def state(self) -> State:
         return self._variants.state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +159,7 @@ class Runner:
                 arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
                 variant, outputs, host = self._attempt(arguments, request)
             except Uncompilable as error:
-                if obstacle := self._obstacle():
+                if obstacle := self.obstacle():
                     if isinstance(error, RaisesLate) and (own := error.__cause__):
                         own.add_note(
                             f"What the model did before this is undone, as it cannot run uncompiled: {obstacle}."
@@ -179,35 +173,9 @@ class Runner:
             self.recorder.uncompiled[cause] += 1
             return None, self._call_uncompiled(module, args, kwargs, cause)
         self.recorder.see_call(variant.program.plan, request.example.tensors, outputs)
-        capture, lengths = variant.traced.capture, host.lengths
-        count = len(outputs) - capture.stored
-        stored = iter(outputs[count:])
-        for effect in capture.effects:
-            effect.apply(self._state, list(islice(stored, effect.tensors)), lengths)
-        host.end_forward()
-        self._agreement.settle(self._state)
         given = (*args, *(kwargs[name] for name in sorted(kwargs)))
-
-        def resolve(item: Any) -> Any:
-            if isinstance(item, Held | Passed):
-                return item.resolve(self._state, given)
-            return lengths(item) if lengths else item
-
-        # The script's own containers would not do if they have other rows, or lie on another device.
-        shared = capture.shared_result
-        held = [item for item in shared.references if isinstance(item, Held)] if shared else []
-        has_other_rows = request.batch is not None and any(item.has_tensors for item in held)
-        if shared and not has_other_rows and all(map(self._is_in_place, arguments.tensors)):
-            _, result = shared.mapped(resolve).fill(outputs[:count])
-        else:
-            result = capture.result.mapped(resolve).fill(outputs[:count])
-        if capture.updates_arguments:
-            result, (entries, tensors) = result
-            for argument, new in zip(given, entries, strict=True):
-                for key, item in new.items():
-                    argument[key] = item
-            for place, x in tensors.items():
-                arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
+        result = self._feeder.finish(variant, outputs, host, given, arguments, request.batch)
+        self._agreement.settle(self.state)
         return variant, result
 
     def _debug_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -237,7 +205,7 @@ class Runner:
             return
         Trial(
             self.model,
-            self._state,
+            self.state,
             self.world,
             arguments,
             request.batch,
@@ -311,7 +279,7 @@ class Runner:
     def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """On all ranks: call a method that cannot be a graph, such as `generate`, in plain PyTorch."""
         self._follow_parameters()
-        args, kwargs = map_tensors((args, kwargs), self._on_device)
+        args, kwargs = map_tensors((args, kwargs), self._feeder.on_device)
         if self.world.process_group is None:
             return method(*args, **kwargs)
         seen: list[Tensor] = []
@@ -329,7 +297,7 @@ class Runner:
         if what not in self._warned and self.world.is_first:
             log.warning("autopar: %s runs uncompiled. `generate()` has a cache of its own, and is faster.", what)
         self._warned.add(what)
-        args, kwargs = map_tensors((args, dict(kwargs)), self._on_device)
+        args, kwargs = map_tensors((args, dict(kwargs)), self._feeder.on_device)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.options.inference):
             return self.model.forward(*args, **kwargs)
 
@@ -356,7 +324,7 @@ class Runner:
             self.compiler.planner.resumed = plan
             self.store.spread()
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         """Why a call cannot run uncompiled."""
         return uncompiled.obstacle(self.options, self.world)
 
@@ -364,8 +332,8 @@ class Runner:
         if cause and cause not in self._warned and self.world.is_first:
             log.warning("autopar: this call runs uncompiled, whole on every rank: %s", cause)
         self._warned.add(cause)
-        args = [self._on_device(x) if isinstance(x, Tensor) else x for x in args]
-        kwargs = {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
+        args = [self._feeder.on_device(x) if isinstance(x, Tensor) else x for x in args]
+        kwargs = {name: self._feeder.on_device(x) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
         with uncompiled.as_compiled(self.options, self.world):
             return module.forward(*args, **kwargs)
 
@@ -375,7 +343,7 @@ class Runner:
         self._follow_original()
         self._follow_parameters()
         with self._agreement.or_fail():
-            arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self._state.holds)
+            arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self.state.holds)
             uncompiled.check_call(arguments.tensors, self.store.wraps)
         if any(isinstance(x, SplitTensor) for x in arguments.tensors):
             arguments = replace(
@@ -394,10 +362,10 @@ class Runner:
         attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self._prepare(arguments, request, attempts, seed)
-            host = Host(variant, self._state, self.world, attempts)
+            host = Host(variant, self.state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
-                    outputs = self._run(variant, arguments, request.batch, seed, host)
+                    outputs = self._feeder.run(variant, arguments, request.batch, seed, host)
                 self._refusals.see_served(request)
                 return variant, outputs, host
             except GuardFailure as failure:
@@ -431,20 +399,20 @@ class Runner:
         ]
         drawn, steps = seed or _draw_seed(variant), self.store.take_steps()
         agreed, seed = self._agreement.have_same_program(
-            variant.serial if variant else 0, request.checksum, shared, drawn, steps, self._state
+            variant.serial if variant else 0, request.checksum, shared, drawn, steps, self.state
         )
         if not (variant and agreed):
             attempts.teach(hints := self._variants.hints.copy())
             values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
             has_room = uncompiled.has_room(self.model, self.compiler.planner.latest, self.world.size)
-            may_give_up = attempts.may_give_up and has_room and not self._obstacle()
+            may_give_up = attempts.may_give_up and has_room and not self.obstacle()
             request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values, may_give_up))
             with self._refusals.compiling(request), progress_on_terminal(self.world.is_first):
                 variant = self._add(request, attempts.stopped, is_stale)
             self.recorder.see_trace(self._variants.cause)
             with self.world.all_or_none():
                 self._check_inputs(variant.traced, arguments)
-            self._agreement.check_same_state(self._state)
+            self._agreement.check_same_state(self.state)
             seed = self.world.broadcast(drawn or _draw_seed(variant))
         return variant, seed
 
@@ -462,20 +430,20 @@ class Runner:
                 starts_afresh = True
 
     def _check_inputs(self, traced: Traced, arguments: Arguments) -> None:
-        uncompiled.check_inputs(traced.capture, self._state, arguments.tensors)
-        uncompiled.check_copies(self._state, arguments)
+        uncompiled.check_inputs(traced.capture, self.state, arguments.tensors)
+        uncompiled.check_copies(self.state, arguments)
         if self.options.batch == "local":
-            refuse_stale(traced.ports([*self._state.tensors, *arguments.tensors]))
+            refuse_stale(traced.ports([*self.state.tensors, *arguments.tensors]))
 
     def _lay_out(self, program: Program) -> None:
         self.store.check_agreed()
         if program.offloaded_state and not self.store.offloads:
             self.store.offloads, self._adopted = True, None
-        if self._adopted is not self._state:
-            uncompiled.check_parameters(self._state, self.store.wraps)
-            if self.store.adopt(self._state):
+        if self._adopted is not self.state:
+            uncompiled.check_parameters(self.state, self.store.wraps)
+            if self.store.adopt(self.state):
                 self._variants.refresh()
-            self._adopted, self.program = self._state, None
+            self._adopted, self.program = self.state, None
         if self.program is not program or self.store.have_moved():
             tiers = (self.compiler.tier if i in program.offloaded_state else None for i in range(len(program.layouts)))
             places = [(tier, index in program.fetched) for index, tier in enumerate(tiers)]
@@ -486,98 +454,6 @@ class Runner:
                 ledger.room = _spare_between_steps(program.plan)
         self.program = program
         self.store.begin_call()
-
-    def _run(
-        self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
-    ) -> Sequence[Tensor]:
-        """The program's outputs, as the caller gets them. What the model changes in place is written back."""
-        traced, program, world = variant.traced, variant.program, self.world
-        batch = _rows(variant, local)
-        for index in traced.capture.unfrozen:
-            arguments.tensors[index].requires_grad_()
-        tensors = [*self._state.tensors, *arguments.tensors]
-        for x in (tensors[place] for place in traced.capture.rebound if not isinstance(tensors[place], Spread)):
-            x.data = x.data.clone()  # the script may hold the old memory
-        given = traced.ports(tensors)
-        has_rows = enumerate(local.has_rows if local else (), len(self._state.tensors))
-        with_rows = {i for i, has in has_rows if has} if local else set(traced.used)
-        inputs = list(given)
-        for port, layout in program.input_layouts.items():
-            give = batch.give if batch and traced.used[port] in with_rows else boundary.give
-            inputs[port] = give(self._on_device(given[port]), layout, world)
-        if shared := _find_shared(program.updates, inputs):
-            first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
-            raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
-
-        has_own_sizes = len(set(variant.counts)) > 1 or bool(local and local.is_ragged)
-        seeds = self._seeds(seed, program, has_own_sizes)
-        probe = self._probe(variant, arguments, host, () if has_own_sizes or program.plan.pipeline else seeds)
-        exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
-        exit_for_stored = local.exit_for_stored if local else boundary.exit_for
-        exits = [(exit_for if i < traced.returned else exit_for_stored)(at, world) for i, at in layouts]
-        staying = self._staying_split(variant)
-        exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
-        number = world.control_group.count if world.control_group else 0
-        lengths = [host.lengths] if variant.planned and host.lengths else []
-        how = (world, self._accumulation, number, lengths, variant.replay, host, traced.copied, self.exchange)
-        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self.recorder)
-        if debugging() is Debugging.NAN:
-            inspector = Inspector(program.schedule.graph, world)
-            execution = replace(execution, program=program.watched(), replay=None, inspector=inspector)
-        outputs = execution.run()
-        if self.tenant:
-            self.tenant.end_call(outputs, traced.has_its_loss)
-        for port in (port for port in program.updates if inputs[port] is not given[port]):
-            back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
-            given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
-        outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
-        views, own_ports = [], {port for port in range(traced.returned if local else 0) if outputs[port].ndim}
-        for port, view in traced.capture.views.items():
-            base = (tensors if view.is_of_input else outputs)[view.base]
-            is_parameter = view.is_of_input and view.base < self._state.parameters
-            is_own = port in own_ports
-            is_base_own = bool(local) and (view.base in with_rows if view.is_of_input else view.base in own_ports)
-            is_alike = is_own == is_base_own and (view.keeps_rows or not is_own)
-            if is_alike and (is_parameter or self._is_in_place(base)):
-                views.append((port, view, is_own))
-                if view.is_alias:
-                    outputs[port] = alias(outputs[port], view.of(base.detach(), host.lengths, is_own))
-        outputs = linked(outputs, probe) if probe else outputs
-        for port, view, is_own in views:
-            base = (tensors if view.is_of_input else outputs)[view.base]
-            if view.is_alias:
-                guard_alias(outputs[port], base)
-            else:
-                outputs[port] = view.of(base, host.lengths, is_own)
-        if local:
-            watch_copies(outputs, traced.capture.views, own_ports)
-        return outputs
-
-    def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
-        """If there are intermediates among the outputs. Under `Join`, other ranks follow the outputs' own node."""
-        found, world = variant.traced.capture.intermediates, self.world
-        if not found.sources or (world.control_group and world.control_group.mirror):
-            return None
-        tensors = [*self._state.tensors, *arguments.tensors]
-        changing = {variant.traced.used[port] for port in variant.program.updates}
-        inputs = {i: tensors[i].detach().clone() if i in changing else tensors[i] for i in found.places}
-        obstacle = self._obstacle()
-        return Probe(found, inputs, host, world.device, obstacle, variant.traced.graph, seeds)
-
-    def _staying_split(self, variant: Variant) -> set[int]:
-        """The outputs that the script may get without a gather, if they are large."""
-        if self._gathers_outputs or self.world.size == 1 or len(set(variant.counts)) > 1:
-            return set()
-        rows, layouts = by_rows(self.world.mesh), enumerate(variant.program.output_layouts)
-        staying = {i for i, layout in layouts if layout == rows and variant.traced.is_for_a_loss(i, self.options)}
-        for port, view in variant.traced.capture.views.items():
-            if view.is_alias:
-                staying -= {port} if view.is_of_input else {port, view.base}
-        return staying
-
-    def _gather_outputs(self) -> None:
-        """The script has needed one whole, and is likely to again."""
-        self._gathers_outputs = True
 
     def start_again(self, world: World | None = None) -> None:
         """Forget all plans and programs, so that the next call lays the parameters out anew."""
@@ -601,39 +477,13 @@ class Runner:
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         if first is not None and first.device != self.world.device:
             self.start_again(world := self.world.on(self.world.mesh, first.device.type))
-            self.store.adopt(self._state)
+            self.store.adopt(self.state)
             self.store.change_device(world)
-
-    def _is_in_place(self, tensor: Tensor) -> bool:
-        return tensor.device == self.world.device and not isinstance(tensor, DTensor | Spread)
-
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.full_tensor() if isinstance(tensor, DTensor | Spread) else tensor
-        return (
-            tensor if tensor.device == self.world.device else tensor.to(self.world.device, non_blocking=tensor.is_cpu)
-        )
-
-    def _seeds(self, seed: int, program: Program, has_own_sizes: bool) -> Sequence[Tensor]:
-        """Ranks that run at sizes of their own may take their elements to have the same positions."""
-        if not (count := program.seed_count):
-            return ()
-        # The CPU generator keeps 32 bits of its seed, so the whole seed is mixed in again.
-        seeds = torch.randint(2**62, (count, 2), generator=torch.Generator().manual_seed(seed), device="cpu") ^ seed
-        if has_own_sizes:
-            seeds[program.sharded_seeds] += self.world.rank
-        return seeds.to(self.world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
 
 
 def device_of(model: nn.Module) -> torch.device:
     devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
-
-
-def _rows(variant: Variant, local: LocalBatch | None) -> LocalBatch | boundary.Rows | None:
-    """What passes tensors with rows in and out, unless each is simply cut into equal parts."""
-    if local:
-        return replace(local, stays=bool(variant.counts))
-    return boundary.Rows(variant.counts) if variant.counts else None
 
 
 def _spare_between_steps(plan: PlanData) -> int:
@@ -661,23 +511,3 @@ def _summary(item: Any, tensors: list[Tensor]) -> object:
         tensors.append(item)
         return item.shape
     return item if isinstance(item, int | float | str | None) else type(item).__name__
-
-
-def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, int] | None:
-    """The graph takes its inputs to be separate, so a change to one would not show in another that overlaps it."""
-    spans = [_span(tensor) for tensor in inputs] if updates else []
-    furthest, changed = (0, -1), set(updates)
-    for start, end, port in sorted((start, end, port) for port, (start, end) in enumerate(spans) if start < end):
-        if start < furthest[0] and not changed.isdisjoint((port, furthest[1])):
-            return furthest[1], port
-        furthest = max(furthest, (end, port))
-    return None
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    if isinstance(tensor, Spread) and tensor.share.is_offloaded:
-        return 0, 0
-    tensor = _torch.local_of(tensor)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + size

@@ -24,6 +24,8 @@ from autopar.stopwatch import Doing, Label, Timeline
 
 WINDOW = 20
 """So many steps are kept."""
+MAX_CALLS = 4096
+"""With more, the optimizer is taken to have stopped."""
 GPU_SAMPLING = 8
 """On a GPU, one step in so many gets a timeline, as each mark costs an event."""
 
@@ -89,6 +91,7 @@ class Recorder:
             step.idle_from = None
         if step and step.trains and not trains:
             step.is_typical = False
+            self.memory.stop()
         elif step is None or step.has_stepped or not (step.trains and self._has_optimizer):
             self._next_step(store, trains)
 
@@ -103,7 +106,9 @@ class Recorder:
     def see_call(self, plan: PlanData, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """After a program's forward pass on these `tensors`."""
         if step := self._step:
-            step.calls.append(Work(plan, [(x.shape, x.dtype) for x in tensors]))
+            step.is_typical &= len(step.calls) < MAX_CALLS
+            if step.is_typical:
+                step.calls.append(Work(plan, [(x.shape, x.dtype) for x in tensors]))
             self.memory.see([*tensors, *outputs])
             if not step.trains:
                 self._end_work(is_last=True)
