@@ -46,21 +46,20 @@ def trains(build, op, **options):
     assert {op, BACKWARDS[op]} <= called(compiled) and not compiled.plan.plain
 
 
-def mamba2_trains():
+def test_a_mamba2_of_repeated_blocks_trains():
     trains(functools.partial(mamba2, num_hidden_layers=4), ssd_scan)
 
 
-def falcon_h1_trains():
-    trains(falcon_h1, ssd_scan, strategy="tp")
-
-
-def qwen3_5_trains():
+def test_a_gated_delta_rule_trains():
     trains(qwen3_5, delta_rule)
 
 
-@pytest.mark.parametrize("case", [mamba2_trains, falcon_h1_trains, qwen3_5_trains])
-def test_they_give_the_plain_models_gradients(case, two):
-    two.run(case)
+def under_tensor_parallelism():
+    trains(falcon_h1, ssd_scan, strategy="tp")
+
+
+def test_a_hybrid_trains_under_tensor_parallelism(two):
+    two.run(under_tensor_parallelism)
 
 
 def test_one_program_serves_all_lengths():
