@@ -14,7 +14,7 @@ from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
 from autopar.analysis.rules.experts import hidden_in_backward, share_for_backward
 from autopar.analysis.rules.microbatches import is_marker
-from autopar.analysis.rules.ring import RING, RingLoad, ring_load
+from autopar.analysis.rules.ring import RING, RingLoad, has_uneven_work, ring_load
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import is_cast, is_gradient
 from autopar.ir.decisions import Compression, Strategy
@@ -24,6 +24,7 @@ from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.sizes import hint
 from autopar.ops.query_blocks import BLOCK
+from autopar.ops.tiles import TILE
 
 aten = torch.ops.aten
 
@@ -33,8 +34,6 @@ EXCHANGED = 8
 """About this many of a block's weights are gathered, or gradients reduced, with one wait for the slowest rank."""
 KEY_BLOCK = 512
 """PyTorch's attention on a CPU skips only whole blocks of so many keys."""
-TILE = 128
-"""Attention's kernels take about this many queries at a time."""
 BUCKETED_BYTES = 2**20
 """Between CPUs, parameters and gradients up to this size travel together. Between GPUs, all do."""
 
@@ -278,19 +277,20 @@ def _share(call: Call, strategy: Strategy, mesh: Mesh) -> float:
 
 
 def _imbalance(call: Call, strategy: Strategy, mesh: Mesh) -> float:
-    """If causal, the busiest device does this many times the mean work. In a ring, each step waits for the busiest.
+    """How many times the mean work the busiest device does, if it is causal. A ring's steps wait for the busiest.
 
     With long runs of tokens, that is the device with the last queries. Short runs even it out, but a tile of queries
     then reaches over the other devices' runs too, and computes keys that only some of them see.
     """
-    if operator_of(call.op).bottleneck is not Bottleneck.ATTENTION or not call.named["causal"]:
+    if operator_of(call.op).bottleneck is not Bottleneck.ATTENTION or not has_uneven_work(call):
         return 1
     tokens, excess = hint(call.named["q"].shape[2]), 0.0
     seen = min(tokens, call.named.get("window") or tokens)
     for split, size in zip(strategy.splits, mesh, strict=True):
         if split and split.factor in ("query", RING):
             run = tokens / (hint(split.outer) * size)
-            excess += min(1, (size - 1) * (min(run, seen) / tokens if run >= TILE else TILE / seen))
+            has_wide_tiles = run < TILE and hint(split.outer) > 1
+            excess += min(1, (size - 1) * (TILE / seen if has_wide_tiles else min(run, seen) / tokens))
     return 1 + excess
 
 

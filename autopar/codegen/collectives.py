@@ -185,9 +185,8 @@ class _Axis:
         cut, joint = (new // self.size, old) if divides(old * self.size, new) else (new, old // self.size)
         dealt = torch.unflatten(x, dim, (cut, self.size, x.size(dim) // (cut * self.size))).movedim(dim + 1, 0)
         shares = (yield Collective(Move.ALL_TO_ALL, self.hop.axis, dealt)).flatten(dim + 1, dim + 2)
-        return (
-            shares.unflatten(dim + 1, (joint, shares.size(dim + 1) // joint)).movedim(0, dim + 1).flatten(dim, dim + 2)
-        )
+        shares = torch.unflatten(shares, dim + 1, (joint, shares.size(dim + 1) // joint))
+        return shares.movedim(0, dim + 1).flatten(dim, dim + 2)
 
     def exchanged(self, x: Tensor, dim: int, old: int, new: int) -> Conversion:
         """From one digit of a dim to another, by sending each block of the dim to its next owner."""

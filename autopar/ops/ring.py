@@ -15,7 +15,6 @@ With runs of one token, each rank has an even share of every document, and each 
 Every message is a collective of the whole group, and all ranks start the same ones in one order, whatever the marks.
 """
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -111,10 +110,12 @@ def _rounds(
     k: Tensor, v: Tensor, query_marks: Tensor | None, key_marks: Tensor | None, causal: bool, ring: Ring
 ) -> Iterator[tuple[list[Block], list[Tensor]]]:
     """Each step's blocks, and its keys and values in a list that is then emptied. The next ones travel meanwhile."""
-    has_marks = query_marks is not None and key_marks is not None
-    find = functools.partial(prepared.once, _steps) if has_marks else _steps
+    if query_marks is None or key_marks is None:
+        steps = _steps(None, None, ring, k.size(2), causal)
+    else:
+        steps = prepared.once(_steps, query_marks, key_marks, ring, k.size(2), causal)
     message = torch.stack([k.transpose(1, 2), v.transpose(1, 2)]).contiguous()
-    for step, own in enumerate(find(query_marks, key_marks, ring, k.size(2), causal)):
+    for step, own in enumerate(steps):
         here = list(_torch.arrived(message).transpose(2, 3))
         if step < ring.ranks - 1:
             message = ring.start_passing(message)

@@ -1,8 +1,8 @@
 """Which digits of each factor are worth splitting.
 
 The leading digit always is. An inner one is only if some other node's leading digit arrives there through
-views: the sequence inside (batch seq), the heads inside (3 heads d). A long causal sequence may also be split by its
-last digit, which deals its tokens out one by one. Every device then has early and late tokens of each document alike.
+views: the sequence inside (batch seq), the heads inside (3 heads d). A long sequence may also be split by its last
+digit, which deals its tokens out one by one. Every device then has early and late tokens of each document alike.
 """
 
 from collections import Counter, defaultdict, deque
@@ -12,7 +12,7 @@ from autopar import ops
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.propagation import splits_following, value_placements
 from autopar.analysis.rules import Factor, rule_of
-from autopar.analysis.rules.ring import RING
+from autopar.analysis.rules.ring import RING, has_uneven_work
 from autopar.analysis.strategies import split_call
 from autopar.ir.decisions import Split
 from autopar.ir.graph import Call, Node, Value
@@ -56,7 +56,7 @@ def find_splits(twins: Twins, size: int) -> dict[Node, list[Split]]:
     for heavy in (True, False):  # matmuls and attention choose first
         seeds = [(node, factor) for node in calls if is_heavy(node) == heavy for factor in leading[node]]
         queue = deque((node, Split(f.name)) for node, f in seeds if heavy or _is_outer(calls[node], f))
-        for node in filter(lambda node: heavy and calls[node].named["causal"], long):
+        for node in filter(lambda node: heavy and has_uneven_work(calls[node]), long):
             dealt = Split("query", calls[node].named["q"].shape[2] // size)
             found[node][dealt] = None
             queue.append((node, dealt))

@@ -212,3 +212,13 @@ def test_the_simulation_corrects_the_solvers_count_of_host_memory():
     with mock.patch.object(Offloading, "_send", lambda self, size, *rest: send(self, size * 0.85, *rest)):
         plan = autopar.plan(model, example_args=x, hardware=hardware, memory=14 * x.nbytes)
     assert 30 * x.nbytes < plan.offload.host_memory <= 40 * x.nbytes and not plan.candidates[0].is_smallest
+
+
+def test_the_planner_deals_out_the_tokens_of_packed_rows():
+    with torch.device("meta"):
+        model = llama(hidden_size=384, num_attention_heads=3, num_key_value_heads=3, num_hidden_layers=1)
+    ids, positions = torch.zeros(1, 2**16, dtype=torch.long), torch.arange(2**16)[None] % 50_000
+    inputs = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
+    plan = autopar.plan(model, (4,), example_kwargs=inputs, hardware="h100", precision="bf16")
+    nodes = [node for region in plan.regions for node in region.nodes if re.search("attention(_backward)?$", node.name)]
+    assert len(nodes) == 2 and {node.splits for node in nodes} <= {("ring/16384",), ("query/16384",)}

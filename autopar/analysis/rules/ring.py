@@ -49,6 +49,15 @@ class RingLoad:
     buffers: int
 
 
+def has_uneven_work(call: Call) -> bool:
+    """Whether an attention's queries may see unequal numbers of keys. Padding alone takes one mark, documents two.
+
+    Packed rows lack the causal flag where their order comes from the positions that the model is given.
+    """
+    marks = call.named["query_marks"]
+    return bool(call.named["causal"] or (marks is not None and marks.shape[2] > 1))
+
+
 def ring_load(call: Call | None, strategy: Strategy, mesh: Mesh) -> RingLoad | None:
     """None unless the call is attention, and the strategy has a ring."""
     if call is None or call.op not in _IN_A_RING or RING not in strategy.factors:
