@@ -3,8 +3,8 @@
 autopar/ops/attention.py and scoring.py define those. The scores exist only tile by tile. Backward takes two kernels,
 one that owns a block of queries and one that owns a block of keys, so that only the bias's gradient needs atomics.
 
-A program's own tokens are the rows of its tiles, so that no tile is transposed in registers. It first goes over the
-*inner* tiles, in which every query sees every key and nothing needs a mask, and then over the *edges* on both sides.
+A program's own tokens are the rows of its tiles, so that no tile is transposed in registers. One loop goes over the
+*inner* tiles, in which every query sees every key and nothing needs a mask, and one over the *edges* on both sides.
 The other tiles are skipped, unless a query's top score is so *low* that a fill may compete with it.
 """
 
@@ -340,7 +340,7 @@ def keys_kernel(
         low_first = tl.where(low_end > 0, low_first // OTHER * OTHER, ranges[0])
         ranges = tl.minimum(ranges[0], low_first), tl.maximum(ranges[1], low_end), ranges[2], ranges[3]
     key_total, value_total = tl.zeros([OWN, PADDED], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
-    for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(1, -1, -1):  # edges first, so that what only they need frees its registers
         first, end = _loop(ranges, EDGE)
         tiles = tl.cdiv(tl.maximum(end - first, 0), OTHER)
         for turn in range(group * tiles):  # one loop for all heads of the group, so that loads stay ahead of it

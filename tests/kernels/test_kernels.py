@@ -64,16 +64,26 @@ def test_each_kernel_compiles(architecture):
     assert len(built) == len(kernels.REFERENCES) + 6 and all(x.asm["cubin"] for x in built.values())
 
 
-@pytest.mark.parametrize("width", [64, 256])
-def test_attention_uses_hoppers_matrix_instructions_and_hardly_spills(width):
+@pytest.mark.parametrize("width", [128, 256])
+def test_attention_uses_hoppers_matrix_instructions_and_does_not_spill(width):
     grad, q, k, v, scoring = tiles._sample(torch.device("cpu"), tiles.Form(torch.bfloat16, width, 1, causal=True))
-    with compiled_for(90) as built, mock.patch("autopar_kernels.attention._is_hopper", lambda _: True):
+    launches, compile = [], triton.compile
+
+    def kept(*args):
+        launches.append(compile(*args))
+        return launches[-1]
+
+    with (
+        compiled_for(90),
+        mock.patch("triton.compile", kept),
+        mock.patch("autopar_kernels.attention._is_hopper", lambda _: True),
+    ):
         tiles.backward(grad, q, k, v, tiles.forward(q, k, v, scoring), scoring, False)
-    assert len(built) == 3
-    for kernel, compiled in built.items():
+    assert len(launches) == (4 if width == 256 else 3)
+    for compiled in launches:
         assert "wgmma" in compiled.asm["ptx"] and "mma.sync" not in compiled.asm["ptx"]
         assert compiled.metadata.shared <= 227 * 1024
-        assert spilled_bytes(compiled) <= (128 if (kernel.__name__, width) == ("keys_kernel", 256) else 0)
+        assert spilled_bytes(compiled) == 0
 
 
 def judged(fault):
