@@ -57,9 +57,8 @@ def compile(
     """
     given: dict[str, Any] = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
     given |= {"example_args": example_args, "example_kwargs": example_kwargs}
-    return wrap(
-        runner_for(model, dict(options) | {name: x for name, x in given.items() if x is not None}), TRANSFORMERS
-    )
+    arguments = dict(options) | {name: x for name, x in given.items() if x is not None}
+    return wrap(runner_for(model, arguments), TRANSFORMERS)
 
 
 def runner_for(

@@ -175,7 +175,8 @@ class Planner:
         """A plan that splits activations by batch alone, with the parameters laid out as for equal rows."""
         if len(constraints.storage) < len(traced.graph.parameters) or not constraints.committed:
             constraints = constraints.after(self._search_within_stages(replace(traced, own_rows=None), constraints))
-        assert isinstance(mesh := constraints.mesh, tuple)
+        mesh = constraints.mesh
+        assert isinstance(mesh, tuple)
         layouts = {name: stored(dims, mesh) for name, dims in constraints.storage.items()}
         sharded = split_by_batch(traced.graph, mesh, traced.batched(constraints.options), layouts)
         return search(traced, replace(constraints, storage={}), sharded.strategies)

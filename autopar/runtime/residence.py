@@ -81,7 +81,8 @@ class Resident:
         room = min(x._tenant.shared_cap(x.cap) for x in members) - outside
         for member, residence in zip(members, world.broadcast(_arranged(members, room)), strict=True):
             member._move_to(residence)
-        assert (ledger := self._owner.store.ledger) is not None
+        ledger = self._owner.store.ledger
+        assert ledger is not None
         ledger.room = (room - sum(sum(x.memory.values()) for x in members)) // 2
         for x in (self, *peers.values()):  # one that is in its backward pass tries again at the end of that
             x._tenant.has_news = x not in members

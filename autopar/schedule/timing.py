@@ -80,7 +80,8 @@ def _time_passes(schedule: Schedule, costs: Costs, options: Options) -> Timing:
         clock.finish_accumulating(schedule.deferred)
         return clock.timing
 
-    assert (split := schedule.graph.microbatches) is not None
+    split = schedule.graph.microbatches
+    assert split is not None
     tasks = defaultdict[TaskId, Timing](Timing)
     for task_id, task in schedule.tasks.items():
         clock.timing = tasks[task_id]
@@ -93,7 +94,8 @@ def _time_passes(schedule: Schedule, costs: Costs, options: Options) -> Timing:
 def _time_pipeline(pipeline: PipelineSchedule, tasks: Mapping[TaskId, Timing], costs: Costs) -> Timing:
     """Play the stages' actions. The kinds are those of the busiest stage, which waits for the rest of the step."""
     (schedule,), (bundles,), actions = pipeline.schedules, pipeline.bundles, pipeline.actions
-    assert (split := schedule.graph.microbatches) is not None
+    split = schedule.graph.microbatches
+    assert split is not None
     seconds = {task_id: timing.total for task_id, timing in tasks.items()}
 
     @functools.cache
