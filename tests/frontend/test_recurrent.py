@@ -46,6 +46,12 @@ def test_a_given_state_one_unbatched_sequence_and_frozen_weights():
     assert_same_step(*pair(model), torch.randn(5, 3))
 
 
+def test_the_cell_state_of_one_step_gives_the_projection_no_gradient():
+    compiled, plain = pair(Lambda(lambda m, x: m.a(x)[1][1], a=nn.LSTM(3, 4, proj_size=2)))
+    assert_same_step(compiled, plain, torch.randn(1, 2, 3))
+    assert compiled.a.weight_hr_l0.grad is None
+
+
 def test_one_program_serves_all_lengths_and_forward_runs_once():
     (compiled, plain), programs = pair(model_of("lstm")), []
     for length in (35, 20, 9, 31):

@@ -177,11 +177,18 @@ class Averaging(torch.autograd.Function):
         return grad / len(grad)
 
 
+def is_crowded(count):
+    return count > 11
+
+
 MIXING = {
     "a mean": lambda y, _: y - y.mean(0),
     "a softmax": lambda y, _: y.softmax(0),
     "the count": lambda y, _: y / y.size(0),
     "the length": lambda y, tokens: y * (len(tokens) > 11),
+    "the length, passed on": lambda y, tokens: y * (1 if is_crowded(len(tokens)) else 2),
+    "a loss for each row": lambda y, _: y * F.kl_div(y, y.softmax(-1), reduction="batchmean"),
+    "a loss with soft labels": lambda y, _: y * F.cross_entropy(y, y.softmax(-1)),
     "the positions": lambda y, tokens: y * tokens[:, None],
     "a capacity": lambda y, tokens: y * torch.isin(tokens, tokens[:4])[:, None],
     "a backward of its own": lambda y, _: Averaging.apply(y),

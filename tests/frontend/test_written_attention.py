@@ -82,6 +82,25 @@ def key_changed_later(m, q, k, v, real):
     return scores.softmax(-1) @ v
 
 
+def detached_later(m, q, k, v, real):
+    scores = (q := q * 2) @ k.mT
+    q.detach_()
+    return scores.softmax(-1) @ v
+
+
+def with_factors(alpha, term):
+    def attend(m, q, k, v, real):
+        scores = torch.baddbmm(term(m), q[:, 0], k[:, 0].mT, beta=0, alpha=alpha)
+        return scores.masked_fill(~causal(), -math.inf).softmax(-1) @ v[:, 0]
+
+    return attend
+
+
+def narrow_terms(m, q, k, v, real):
+    places = torch.arange(S)
+    return ((q @ k.mT + (places / 7).bfloat16() - places % 5) * 0.3 + (places / 3).half()).softmax(-1) @ v
+
+
 def partly_without_gradients(m, q, k, v, real):
     scores = q @ k.mT
     with torch.no_grad():
@@ -117,6 +136,13 @@ SPELLINGS = {
         USUAL,
     ),
     "learned scales": (lambda m, q, k, v, real: ((q @ k.mT / m.heads.exp()).softmax(-1) * m.heads) @ v, USUAL),
+    "a negative scale": (with_factors(-0.5, lambda m: m.table.detach()), USUAL),
+    "a scale of zero": (with_factors(0, lambda m: m.table.detach()), USUAL),
+    "not written out, with a negative scale": (
+        lambda m, q, k, v, real: F.scaled_dot_product_attention(q, k, v, causal(), scale=-0.5),
+        USUAL,
+    ),
+    "terms of narrower dtypes": (narrow_terms, GENERAL),
     "padding, added": (lambda m, q, k, v, real: (q @ k.mT + added(seen(real))).softmax(-1) @ v, GENERAL),
     "padding, filled": (lambda m, q, k, v, real: (q @ k.mT).where(seen(real), LEAST).div(2).softmax(-1) @ v, GENERAL),
     "a mild fill": (lambda m, q, k, v, real: (q @ k.mT - 3 * (1 - causal().double())).softmax(-1) @ v, GENERAL),
@@ -140,6 +166,8 @@ SPELLINGS = {
     ),
     "changed through a view": (changed_through_a_view, UNFUSED),
     "a key that is changed later": (key_changed_later, UNFUSED),
+    "a query that is detached later": (detached_later, UNFUSED),
+    "a learned term that is ignored": (with_factors(1, lambda m: m.table), UNFUSED),
     "partly without gradients": (partly_without_gradients, UNFUSED),
     "a custom backward": (lambda m, q, k, v, real: Reversed.apply(q @ k.mT).softmax(-1) @ v, UNFUSED),
     "along the queries": (lambda m, q, k, v, real: (q @ k.mT).softmax(-2) @ v, UNFUSED),

@@ -98,6 +98,8 @@ class _Rows:
         """Returns whether rows leave at this node."""
         inner, name = [x for x in node.all_input_nodes if x in self.nodes], _name(node)
         has_rows = any(map(is_selected, leaves(node.meta.get("val"))))
+        if _computes_with_count(node, has_rows):
+            raise Unproved(f"{name} takes the number of rows")
         if node.op != "call_function" or not (inner or has_rows):
             return False
         if _fill_value(node) is not NotImplemented and not has_rows:
@@ -400,6 +402,13 @@ def _is_mask(item: Any) -> bool:
 
 def _is_unknown_size(item: Any) -> bool:
     return is_symbolic(item.meta.get("val") if isinstance(item, fx.Node) else item)
+
+
+def _computes_with_count(node: fx.Node, has_rows: bool) -> bool:
+    """Whether it takes the number of rows as anything but a size. Torch's own functions can read that, for a mean."""
+    if not _name(node) or (has_rows and torch.Tag.pointwise not in node.target.tags):  # type: ignore[union-attr]
+        return False
+    return any(type(x) in (int, float) and x and x % ROWS == 0 for x in leaves((node.args, node.kwargs)))
 
 
 def _masks_among(node: fx.Node) -> list[fx.Node]:

@@ -236,7 +236,8 @@ def _only_tests_length(frame: FrameType) -> bool:
     name = dis.Positions(call.lineno, call.lineno, call.col_offset, call.col_offset + len("len"))
     if not any(x.opname == "LOAD_GLOBAL" and x.argval == "len" and x.positions == name for x in code):
         return False
-    first, second = [x for x in code if x.offset > frame.f_lasti and x.opname not in ("CALL", "EXTENDED_ARG")][:2]
+    later = (x for x in code if x.offset > frame.f_lasti and x.opname != "EXTENDED_ARG")
+    first, second = [x for x in later if (x.opname, x.positions) != ("CALL", call)][:2]
     if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
         return first.argval == 0 and second.opname == "COMPARE_OP"
     return first.opname in ("TO_BOOL", "UNARY_NOT") or first.opname.startswith("POP_JUMP")

@@ -64,8 +64,14 @@ class _GeneralAttention(torch.autograd.Function):
 
 def general_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
     """The output. `sinks` broadcast to (batch, heads, queries)."""
-    constants = scoring._replace(bias=None, mask=None)
+    q, scale = _with_positive_scale(q, scoring.scale)
+    constants = scoring._replace(bias=None, mask=None, scale=scale)
     return _GeneralAttention.apply(q, k, v, scoring.bias, scoring.mask, sinks, constants)  # type: ignore[no-any-return]
+
+
+def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Fused kernels may scale the scores after hiding some with -inf, which any other scale would turn into NaN."""
+    return (q, scale) if scale > 0 else (-q, -scale) if scale else (q * 0, 1.0)
 
 
 def is_worth_fusing(device: str, keys: int, needs_plain_operators: bool) -> bool:
@@ -116,12 +122,13 @@ def _of_equal_widths(
         mask.expand(*q.shape[:3], k.size(2))  # raises if it does not broadcast
         mask = mask[(None,) * (4 - mask.ndim)]
     if is_usual:
+        q, scale = _with_positive_scale(q, scale)
         out = _Attention.apply(q, k, v, mask, bool(is_causal), scale)
     else:
         scoring = Scoring(dropout=float(dropout_p), causal=bool(is_causal), scale=scale)
         out = general_attention(q, k, v, scoring._replace(bias=mask) if learns else scoring._replace(mask=mask))
     # PyTorch's result lies in memory as the query does, and models may count on that to take a view.
-    return out.contiguous() if q.is_contiguous() else out
+    return out.contiguous() if query.is_contiguous() else out
 
 
 def unfused_attention(

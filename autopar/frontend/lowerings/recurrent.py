@@ -41,6 +41,8 @@ def layers(kind: str, autocast: Autocast, *args: Any, **kwargs: Any) -> Any:
     x = x.transpose(0, 1) if batch_first else x
     if x.ndim != 3 or not x.numel() or not is_same([x.size(1)], states[0].shape[1:2]):
         return NotImplemented
+    if torch.is_grad_enabled() and is_same([x.size(0)], [1]) and states[0].shape != states[-1].shape:
+        return NotImplemented  # a single step's cell state gives its projection no gradient, not one of zeros
     output, *last = _stack(kind, x, None, states, weights, *settings)
     return output.transpose(0, 1) if batch_first else output, *last
 

@@ -99,6 +99,10 @@ class Parts:
     query_factors: list[Operand] = field(default_factory=list)
     cap: float = 0.0
     terms: list[Operand] = field(default_factory=list)
+    terms_dtype: torch.dtype = field(init=False)
+    """The widest in which they are added or scaled."""
+    ignored: fx.Node | None = None
+    """The term of a `baddbmm` whose `beta` is 0."""
     masks: list[Operand] = field(default_factory=list)
     fill: float = -math.inf
     replaces: str = "all"
@@ -140,10 +144,13 @@ class _Reader:
         self._with_sink: Dim = ()
         """The keys' dim while it has a sink."""
         self._sink_is_first = False
+        self._parts.terms_dtype = first.meta["val"].dtype
         if first.target is aten.baddbmm.default:
             self._parts.scale = self._required_number(first.kwargs.get("alpha", 1))
             if beta := self._required_number(first.kwargs.get("beta", 1)):
                 self._parts.terms.append(self._operand(first.args[0], beta))
+            else:
+                self._parts.ignored = first.all_input_nodes[0]
 
     def step(self, source: fx.Node, node: fx.Node) -> None:
         """Follow the path from `source` to `node`."""
@@ -172,6 +179,8 @@ class _Reader:
         else:
             self._reduce_along(node.args[1])
             self._stage = _Stage.WEIGHTS
+        if self._stage is _Stage.SCORES and node.target not in MOVES:
+            self._parts.terms_dtype = torch.promote_types(self._parts.terms_dtype, node.meta["val"].dtype)
         if self._stage < _Stage.EXPONENTIALS:
             self._parts.fill = rounded(self._parts.fill, node)
 

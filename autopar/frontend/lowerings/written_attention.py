@@ -48,6 +48,7 @@ class WrittenAttention:
         self._grad_modes: dict[fx.Node, bool] = {}
         """Of the nodes that a call has made. Autograd's own views, as around a custom `Function`, have none."""
         self._required_grad: dict[fx.Node, bool] = {}
+        self._used_with_grad: set[fx.Node] = set()
         self._has_fused = False
 
     def position(self) -> fx.Node:
@@ -86,10 +87,17 @@ class WrittenAttention:
             return False
         return node not in self._required_grad or self.tensors[node].requires_grad == self._required_grad[node]
 
+    def held(self, node: fx.Node) -> Tensor:
+        """One of the `tensors`, unless it has been detached in place since a call used it."""
+        require(self.tensors[node].requires_grad or node not in self._used_with_grad)
+        return self.tensors[node]
+
     def _hold(self, items: Iterable[Any]) -> None:
         for x in items:
             if isinstance(x, Tensor) and (node := self._builder.node_of(x)) is not None:
                 self.tensors[node] = x
+                if x.requires_grad:
+                    self._used_with_grad.add(node)
 
     def _fused(self, result: Tensor) -> Tensor:
         last, views = self._builder.node_of(result), list[fx.Node]()
@@ -128,6 +136,7 @@ class _Match:
         keys, is_learned = axes.size_of(parts.keys), any(self._value(x.node).requires_grad for x in parts.terms)
         require(hint(keys) >= MIN_KEYS and all(map(trace.is_ordinary, path)))
         require(is_worth_fusing(trace.device, keys, bool(parts.dropout or parts.cap or is_learned)))
+        require(not (parts.ignored and self._value(parts.ignored).requires_grad))  # its gradient is zero, not None
         dtypes = {path[0].meta["val"].dtype, self._dtype, torch.promote_types(self._dtype, torch.float32)}
         require(dtypes <= set(_FLOATS) and all(node.meta["val"].dtype in dtypes for node in path))
         self._q, self._k, self._v = (self._unexpanded(x) for x in (parts.q, parts.k, parts.v))
@@ -176,8 +185,7 @@ class _Match:
     def _scoring(self, dims: Dims) -> Scoring:
         """Terms without a gradient go in the mask's place if that is free, where `lift` may read them as marks."""
         parts = self._parts
-        terms = [_times(self._arranged(term, dims), term.factor) for term in parts.terms]
-        terms = [x if x.is_floating_point() else x.to(self._dtype) for x in terms]
+        terms = [self._term(term, dims) for term in parts.terms]
         masks = [self._arranged(x, dims) if x.factor > 0 else ~self._arranged(x, dims) for x in parts.masks]
         bias = _joined(torch.add, [x for x in terms if masks or x.requires_grad])
         constants = [x for x in terms if not x.requires_grad]
@@ -185,6 +193,13 @@ class _Match:
         replaces = parts.replaces if masks else "nothing"
         scoring = Scoring(bias, None, parts.dropout, parts.cap, parts.fill, replaces, safe=parts.sinks is not None)
         return scoring._replace(mask=mask, scale=parts.scale)
+
+    def _term(self, term: Operand, dims: Dims) -> Tensor:
+        """One that is to be scaled, or added to another, first gets the dtype in which the model does that."""
+        x = self._arranged(term, dims)
+        if term.factor != 1 or len(self._parts.terms) > 1 or not x.is_floating_point():
+            x = x.to(torch.promote_types(x.dtype, self._parts.terms_dtype))
+        return x if term.factor == 1 else x * term.factor
 
     def _with_factors(self, x: Tensor, factors: Sequence[Operand], rows: Dims) -> Tensor:
         for factor in factors:
@@ -226,7 +241,7 @@ class _Match:
     def _value(self, node: fx.Node) -> Tensor:
         """A node's tensor. One that lived only inside a call of torch is made again."""
         if node in self._trace.tensors:
-            return self._trace.tensors[node]
+            return self._trace.held(node)
         if node.op == "get_attr":
             return getattr(_torch.traced_graph()[1], str(node.target))  # type: ignore[no-any-return]
         require(node.target in MOVES and self._trace.is_ordinary(node))
@@ -281,10 +296,6 @@ def _beside(dims: Dims, scores: Dims) -> Dim:
 
 def _is_cast(node: fx.Node) -> bool:
     return node.meta["val"].dtype != node.all_input_nodes[0].meta["val"].dtype  # type: ignore[no-any-return]
-
-
-def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
 
 
 def _joined(join: Any, tensors: Sequence[Tensor]) -> Tensor | None:
