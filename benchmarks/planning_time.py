@@ -2,7 +2,8 @@
 
 python benchmarks/planning_time.py [CASE ...]
 
-8B and 8B-deep differ only in their depth, 32 and 320 equal layers. The second should take at most 3 times as long.
+A case and its "-deep" twin have 32 and 320 equal layers. The second should take at most 3 times as long. Both narrow
+ones fit without recomputation, while 8B-deep has 70 billion parameters and must be fitted under the cap.
 """
 
 import argparse
@@ -20,7 +21,10 @@ from autopar.frontend.capture import current_mode
 from autopar.frontend.structure import Arguments
 from autopar.ir.options import Options
 
+NARROW = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 8}
 CASES = {
+    "narrow": ("8B", (8, 8), 16, NARROW),
+    "narrow-deep": ("8B", (8, 8), 16, NARROW | {"num_hidden_layers": 320}),
     "8B": ("8B", (8, 8), 16, {}),
     "8B-deep": ("8B", (8, 8), 16, {"num_hidden_layers": 320}),
     "70B": ("70B", 256, 256, {}),
@@ -64,8 +68,8 @@ def main() -> None:
         seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         shape, times[name], alone = "x".join(map(str, plan.mesh.shape)), seconds, tracing_seconds(model, inputs)
         print(f"| {name} | {shape} | {seconds:.0f} | {seconds / unit:.1f} | {peak:.2f} | {alone:.1f} |", flush=True)
-    if {"8B", "8B-deep"} <= times.keys():
-        print(f"320 layers take {times['8B-deep'] / times['8B']:.1f} times as long as 32.")
+    for name in (name for name in times if f"{name}-deep" in times):
+        print(f"{name}: 320 layers take {times[f'{name}-deep'] / times[name]:.1f} times as long as 32.")
 
 
 if __name__ == "__main__":
