@@ -253,6 +253,40 @@ def test_the_cap_decides_whether_the_state_is_sharded(two):
     assert two.run(held_under, 12 * 2**20) == [0.5, 0.5]
 
 
+def under_the_cap_that_is_named(rows):
+    def step(cap):
+        tower = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+        model = autopar.DistributedDataParallel(tower, backend="eager", hardware=HARDWARE, memory=cap)
+        model(torch.ones(rows, 64)).sum().backward()
+        return model
+
+    with pytest.raises(autopar.InfeasibleError, match="this rank's call needs") as caught:
+        step(1000)
+    cap = caught.value.min_memory
+    assert f"memory={cap}" in str(caught.value)
+    model = step(cap)
+    assert 0.9 * cap < model.plan.peak_memory <= cap
+    return next(model.parameters()).to_local().numel() / 64**2
+
+
+@pytest.mark.parametrize(("rows", "share"), [(8, 0.5), (1024, 1)])
+def test_the_cap_that_an_error_names_fits_though_it_has_larger_buckets_or_whole_state(two, rows, share):
+    assert two.run(under_the_cap_that_is_named, rows) == [share, share]
+
+
+def predicts_its_waits():
+    model = autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE, strategy="fsdp")
+    train(model, steps=5)
+    time = model.plan.predicted.time
+    assert "offload" not in time
+    assert autopar.metrics(model).predicted_waiting_time == pytest.approx(time["communication"])
+    assert time["communication"] > 0
+
+
+def test_gathers_and_reductions_are_predicted_as_communication(two):
+    two.run(predicts_its_waits)
+
+
 def resumes(path, is_unwrapped):
     def fresh(seed):
         torch.manual_seed(seed)

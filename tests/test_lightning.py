@@ -1,4 +1,5 @@
 import copy
+import csv
 
 import lightning
 import pytest
@@ -127,3 +128,23 @@ def fit_and_test(is_ours):
 
 def test_manual_optimization_and_a_test_after_it_are_as_under_ddp(on_two):
     assert_same_weights(on_two(fit_and_test, True), on_two(fit_and_test, False))
+
+
+def logged(folder):
+    data = torch.utils.data.DataLoader(list(torch.randn(36, 2, 8)), 2, collate_fn=pairs)
+    logger = lightning.pytorch.loggers.CSVLogger(folder, name="", version="")
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "logger": logger, "log_every_n_steps": 3}
+    strategy = autopar.lightning.Strategy(**OPTIONS)
+    trainer = lightning.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **quiet)
+    trainer.fit(ThroughItsNetwork(), data)
+
+
+def test_the_metrics_are_logged_at_the_steps_of_the_loss(on_two, tmp_path):
+    on_two(logged, tmp_path)
+    rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
+
+    def steps(name):
+        return [int(row["step"]) for row in rows if row[name] and float(row[name]) > 0]
+
+    assert steps("loss") == steps("autopar/predicted_step_time") == [2, 5, 8]
+    assert steps("autopar/step_time")[-2:] == steps("autopar/mfu")[-2:] == [5, 8]

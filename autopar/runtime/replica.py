@@ -58,18 +58,22 @@ class _OwnCompiler(Compiler):
         self, call: ModelCall, traced: Traced, lengths: Lengths | None, options: Options, room: Room | None
     ) -> Plan:
         """Activations are offloaded too if nothing else fits."""
-        room, held = room or Room(self._resident.cap), sum(self._resident.memory.values())
-        between = max(0, room.between - self._resident.memory["communication"])  # those buffers are free by then
+        resident = self._resident
+        left, held = room or Room(resident.cap), sum(resident.memory.values())
+        between = max(0, left.between - resident.memory["communication"])  # those buffers are free by then
         try:
-            return super()._solved(call, traced, lengths, self.settings.options, Room(room.cap - held, between))
+            return super()._solved(call, traced, lengths, self.settings.options, Room(left.cap - held, between))
         except InfeasibleError as error:
-            least = error.min_memory + held
+            needed = error.min_memory
         if self._may_offload and lengths is None and self.settings.options.offload != "all":
             self.settings = replace(self.settings, options=replace(self.settings.options, offload="all"))
             return self._solved(call, traced, lengths, options, room)
+        least = needed + held if room else resident.cap_for(needed)
+        sharding = "" if resident.residence.is_sharded else " shard the state with strategy='fsdp',"
         raise InfeasibleError(
-            f"this rank's call needs {show_bytes(least)}, of which {show_bytes(held)} are its share of the state. Pass"
-            " fewer rows, or use `autopar.compile`, which can also split the work of one call.",
+            f"this rank's call needs {show_bytes(needed)} beside {show_bytes(held)} for its share of the state. Raise"
+            f" the cap to {show_bytes(least)} (memory={least}),{sharding} pass fewer rows, or use `autopar.compile`,"
+            " which can also split the work of one call.",
             least,
         )
 
@@ -110,7 +114,10 @@ class Replica(Runner):
             kind: plan.predicted.memory.get(kind, 0) + held.get(kind, 0) for kind in {**plan.predicted.memory, **held}
         }
         peak = plan.peak_memory + sum(held.values())
-        predicted = replace(plan.predicted, peak_memory=peak, memory_cap=self._resident.cap, memory=memory)
+        time = dict(plan.predicted.time)
+        if self._resident.residence.offload == "none" and plan.options.offload != "all":
+            time["communication"] = time.pop("offload", 0.0)  # all that it fetches and stashes goes between ranks
+        predicted = replace(plan.predicted, peak_memory=peak, memory_cap=self._resident.cap, memory=memory, time=time)
         assert isinstance(plan, Plan)
         return replace(plan, predicted=predicted, options=self._owner.options, offload=None)
 

@@ -47,15 +47,16 @@ class Resident:
 
     def __init__(self, owner: Runner, cap: int) -> None:
         assert owner.tenant is not None
-        self._owner, self._tenant, self.cap, self._bucket = owner, owner.tenant, cap, min(BUCKET, cap // 128)
+        self._owner, self._tenant, self.cap = owner, owner.tenant, cap
         options = owner.options
         offload = {"all": "parameters", "activations": "none", "auto": "none"}.get(options.offload, options.offload)
-        self.residence, self._layouts = Residence(options.strategy == "fsdp", offload), list[Layout]()
+        self._asked_for = Residence(options.strategy == "fsdp", offload)
+        self.residence, self._layouts = self._asked_for, list[Layout]()
         self.memory: Mapping[str, int] = {}
         """What one device holds beside a call's own memory, in bytes by kind."""
         self._rearrange()
         parameters, has_news = owner.store.parameters, lambda: self._tenant.has_news
-        self.averager = Averager(parameters, owner, self._bucket, has_news, self._after_backward)
+        self.averager = Averager(parameters, owner, _bucket(cap), has_news, self._after_backward)
         _residents()[self._tenant] = weakref.ref(self)
 
     def _after_backward(self, has_news: bool) -> None:
@@ -79,7 +80,8 @@ class Resident:
         tenants = [x._tenant for x in members]
         (outside,) = world.largest(Tenant.left_by(tenants, [x for x in neighbours if x not in tenants]))
         room = min(x._tenant.shared_cap(x.cap) for x in members) - outside
-        for member, residence in zip(members, world.broadcast(_arranged(members, room)), strict=True):
+        arranged = world.broadcast(_arranged({x: x.residence for x in members}, room))
+        for member, residence in zip(members, arranged, strict=True):
             member._move_to(residence)
         ledger = self._owner.store.ledger
         assert ledger is not None
@@ -107,11 +109,26 @@ class Resident:
         self._place()
         if not is_first:
             self.averager.follow_parameters()
-        largest = max(x.numel() * x.itemsize for x in self._owner.store.parameters)
-        buffers = 3 * self._bucket + 2 * largest  # one that fills, one in flight and its result
-        self.memory = {**self.bytes_in(residence), "communication": buffers}
+        self.memory = self._memory_in(residence, self.cap)
         peak = sum(self.memory.values())
-        self._tenant.occupy(Needs(state=peak - buffers, peak=peak))
+        self._tenant.occupy(Needs(state=peak - self.memory["communication"], peak=peak))
+
+    def _memory_in(self, residence: Residence, cap: int) -> dict[str, int]:
+        largest = max(x.numel() * x.itemsize for x in self._owner.store.parameters)
+        buffers = 3 * _bucket(cap) + 2 * largest  # one that fills, one in flight and its result
+        return {**self.bytes_in(residence), "communication": buffers}
+
+    def cap_for(self, call: int) -> int:
+        """A cap under which a new run of this model alone would have `call` bytes left for a call.
+
+        A higher cap has larger buckets, and may leave the state whole. So it is raised until it has room for those too.
+        """
+        cap = self.cap
+        while True:
+            (residence,) = _arranged({self: self._asked_for}, cap)
+            if (needed := call + sum(self._memory_in(residence, cap).values())) <= cap:
+                return cap
+            cap = needed
 
     def _place(self) -> None:
         """Put the parameters where they belong. The ranks must have synced."""
@@ -158,9 +175,13 @@ class Resident:
         return replace(residence, offload=max(residence.offload, what, key=_OFFLOADS.index))
 
 
-def _arranged(members: Sequence[Resident], room: int) -> list[Residence]:
-    """Each model's residence, with `room` bytes for the state and the calls of all. The largest give way first."""
-    found = {x: x.residence for x in members}
+def _bucket(cap: int) -> int:
+    return min(BUCKET, cap // 128)
+
+
+def _arranged(members: Mapping[Resident, Residence], room: int) -> list[Residence]:
+    """Each model's next residence, with `room` bytes for the state and the calls of all. The largest give way first."""
+    found = dict(members)
     frozen, trained = [x for x in members if x.is_frozen], [x for x in members if not x.is_frozen]
 
     def size(x: Resident) -> int:

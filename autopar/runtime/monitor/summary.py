@@ -46,7 +46,9 @@ def _with_rates(found: Metrics, steps: Sequence[Step], plan: PlanData, ranks: in
         return sum(amount(call) for step in steps for call in step.calls) / len(steps)
 
     def exposed(plan: PlanData) -> float:
-        return sum(plan.predicted.time.get(kind, 0) for kind in ("communication", "bubbles"))
+        is_one_ranks = math.prod(plan.mesh.shape) < ranks  # it then offloads to the other ranks
+        kinds = ("offload",) if is_one_ranks else ("communication", "bubbles")
+        return sum(plan.predicted.time.get(kind, 0) for kind in kinds)
 
     plans = {id(call.plan): call.plan for step in steps for call in step.calls}
     at_peak = {key: model_flops(each) / peak_flops(each) for key, each in plans.items()}
