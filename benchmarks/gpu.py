@@ -2,6 +2,7 @@
 
     python benchmarks/gpu.py [PART ...] [-o results.jsonl]   # `pip install liger-kernel` adds Liger
     python benchmarks/gpu.py offload float8 decoding         # ten more minutes; needs torchao
+    python benchmarks/gpu.py padding                         # a batch that is half padding
     python benchmarks/gpu.py --tiny                          # sizes that an emulated card can finish
     TRITON_INTERPRET=1 python benchmarks/gpu.py --cpu        # the same without CUDA, to keep the script working
 
@@ -32,8 +33,8 @@ PARTS = {
     "small": 70,
 }
 """With the most seconds that each may take. What one leaves over goes to the later ones, up to the whole limit."""
-RACES = {"offload": 180, "float8": 210, "decoding": 180}
-"""These take another ten minutes, and run only by name."""
+RACES = {"offload": 180, "float8": 210, "decoding": 180, "padding": 210}
+"""These run only by name."""
 
 
 @dataclass(frozen=True)

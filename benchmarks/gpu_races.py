@@ -1,4 +1,4 @@
-"""The parts of benchmarks/gpu.py that race offload, float8 and decoding against a rival each."""
+"""The parts of benchmarks/gpu.py that race offload, float8, padding and decoding against a rival each."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ import transformers
 from gpu_parts import options
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from workloads import Batch, llama, trainer
+from workloads import Batch, Workload, llama, lopsided, trainer
 
 import autopar
 from autopar.ir.hardware import this_machine
@@ -69,6 +69,19 @@ def float8(run: "Run") -> None:
     convert_to_float8_training(model, module_filter_fn=is_in_a_block, config=Float8LinearConfig(emulate=run.is_tiny))
     theirs = torch.autocast(run.device, torch.bfloat16)(torch.compile(model, dynamic=False, disable=run.is_tiny))
     race(run, "float8", {"autopar": trainer(ours, ours, batch), "torchao": trainer(theirs, model, batch, True)}, 2e-2)
+
+
+def padding(run: "Run") -> None:
+    """A Llama of 1.2B parameters on a batch that is half padding, beside `torch.compile`."""
+    model, batch = built(run, 4, 8, 2048)
+    ids = batch["input_ids"].repeat(4 if run.is_tiny else 1, 1).cpu()
+    on_host = lopsided(Workload(lambda: model, lambda: {"input_ids": ids})).draw()
+    on_card = {name: x.to(run.device) for name, x in on_host.items()}
+    ours = autopar.compile(copy.deepcopy(model), precision="bf16", **options(run))
+    theirs = torch.autocast(run.device, torch.bfloat16)(torch.compile(model, dynamic=False, disable=run.is_tiny))
+    rival = trainer(theirs, model, on_card, True)
+    for name, given in {"padding, batch on the GPU": on_card, "padding, batch on the CPU": on_host}.items():
+        race(run, name, {"autopar": trainer(ours, ours, given), "torch.compile": rival}, 5e-2)
 
 
 def decoding(run: "Run") -> None:

@@ -25,7 +25,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from workloads import Workload, bert, convnext, gpt2, gpt_oss, gptj, llama, mamba2, padded, qwen_moe, trainer, vit
+from workloads import (
+    Workload,
+    bert,
+    convnext,
+    gpt2,
+    gpt_oss,
+    gptj,
+    llama,
+    lopsided,
+    mamba2,
+    padded,
+    qwen_moe,
+    trainer,
+    vit,
+)
 
 import autopar
 
@@ -39,6 +53,8 @@ WORKLOADS = {
     "gpt2": gpt2(hidden=512, layers=4, vocab=8192, batch=4, seq=256),
     "vit": vit(hidden=384, layers=4, batch=8),
 }
+PADDED = {"llama-lopsided": lopsided(llama(hidden=384, layers=3, vocab=32000, batch=4, seq=384))}
+"""Run only when named."""
 EXPERTS = {"qwen-moe": qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)}
 """Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared."""
 WRITTEN_OUT = {
@@ -106,7 +122,7 @@ def take_turns(steps: dict[str, Callable[[], Tensor]], rounds: int) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | EXPERTS | WRITTEN_OUT)
+        "workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | PADDED | EXPERTS | WRITTEN_OUT)
     )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--against", default="DDP,DDP+compile,FSDP2,FSDP2+compile,TP,TP+compile,autopar+gloo")
@@ -126,7 +142,7 @@ def main() -> None:
     row(*["---"] * (len(others) + 2))
     least = []
     for name in args.workloads:
-        times = measure((WORKLOADS | EXPERTS | WRITTEN_OUT)[name], ["autopar", *others], args.rounds)
+        times = measure((WORKLOADS | PADDED | EXPERTS | WRITTEN_OUT)[name], ["autopar", *others], args.rounds)
         ratios = [statistics.median(a / b for a, b in zip(times[o], times["autopar"], strict=True)) for o in others]
         row(name, f"{statistics.median(times['autopar']):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios))
         least.append(

@@ -99,6 +99,19 @@ def padded(workload: Workload) -> Workload:
     return Workload(workload.build, draw)
 
 
+def lopsided(workload: Workload) -> Workload:
+    """Half of the batch is padding, and its long rows all come first, as when the data is sorted by length."""
+
+    def draw() -> Batch:
+        ids = workload.draw()["input_ids"]
+        rows, length = ids.shape
+        shares = torch.cat([torch.linspace(1, 0.84, rows // 2), torch.full((rows - rows // 2,), 0.08)])
+        mask = (torch.arange(length) < length * shares[:, None]).long()
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+    return Workload(workload.build, draw)
+
+
 def gpt2(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
     sizes = {"n_embd": hidden, "n_layer": layers, "n_head": 8, "vocab_size": vocab, "n_positions": seq}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)

@@ -60,8 +60,14 @@ def odd_vocabulary():
     return llama(num_hidden_layers=1, vocab_size=1027)
 
 
+def splits_the_vocabulary():
+    with mock.patch.object(matmuls, "_split", wraps=matmuls._split) as split:
+        trains(odd_vocabulary, (64,), precision="bf16")
+    return split.called
+
+
 def test_an_odd_vocabulary_is_split_for_the_tensor_cores(interpreter):
-    assert str(matmuls.matmul) in interpreter(trains, odd_vocabulary, (64,), precision="bf16")
+    assert interpreter(splits_the_vocabulary)
 
 
 def learns_a_bias():

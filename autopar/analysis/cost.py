@@ -86,7 +86,8 @@ def fused_values(graph: Graph) -> frozenset[Value]:
 def _casts_after_matmuls(graph: Graph) -> frozenset[tuple[Value, ...]]:
     """The results of the casts that cost nothing on a GPU, where a weight's gradient leaves its matmul in float32."""
     casts = (x for x in graph.nodes if is_cast(x) and is_gradient(graph, x.results[0]))
-    return frozenset(x.results for x in casts if is_marker(graph.producer[x.uses[0].value], aten.mm.default))
+    matmuls = (aten.mm.default, ops.live_outer)
+    return frozenset(x.results for x in casts if is_marker(graph.producer[x.uses[0].value], *matmuls))
 
 
 class Costs:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from autopar import ops
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.backend.flexible import Library
 from autopar.codegen.emit import Emitter
 from autopar.codegen.link import Linker
@@ -42,7 +44,8 @@ def build_program(
     is_symbolic = schedules[0].graph.symbols is not None
     emitter = Emitter(replace(place, per_node=plan.hardware.devices_per_node), backend, is_watched)
     regions = [region.name for region in schedules[0].graph.regions]
-    linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory, regions)
+    has_mirrors = any(is_marker(node, ops.mirrored) for node in schedules[0].graph.nodes)
+    linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory, regions, has_mirrors)
     if plan.pipeline is None:
         return WholeBatchProgram(schedules[0], plan, emitter, linker)
     return PipelinedProgram(schedules, plan, emitter, linker, stage, channels)

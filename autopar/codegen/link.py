@@ -14,8 +14,9 @@ import torch
 from torch import fx, nn
 
 from autopar import _torch, stopwatch
+from autopar.codegen.backend import live
 from autopar.codegen.backend.compiled import Compiled
-from autopar.codegen.backend.cpu import live, matmuls
+from autopar.codegen.backend.cpu import matmuls
 from autopar.codegen.backend.cpu.immediate import use_immediate
 from autopar.codegen.backend.cuda import kernels, tuning
 from autopar.codegen.backend.cuda.batches import batch_calls
@@ -46,12 +47,13 @@ class Linker:
         tier: Tier | None,
         shares_memory: bool,
         regions: Sequence[str],
+        has_mirrors: bool,
     ) -> None:
         """`spare` is the bytes between the simulated peak and the cap. Without a `library`, sizes are compiled in.
 
         The `regions`' names are for the profiler.
         """
-        self._regions = regions
+        self._regions, self._has_mirrors = regions, has_mirrors
         self.device, self._spare, self._library = device, spare, library
         self._is_symbolic, self._tier, self._shares_memory = is_symbolic, tier, shares_memory
         self._uses_onednn = backend == "inductor" and device.type == "cpu" and matmuls.prefers_onednn()
@@ -135,8 +137,9 @@ class Linker:
         graph = _boxed(code.module.graph, prefix, self._is_symbolic)
         if self._uses_onednn:
             matmuls.use_onednn(graph, self._spare)
-        if self.device.type == "cpu":
-            live.skip_dead_tokens(graph, self._spare, self._uses_onednn)
+        live.skip_dead_tokens(graph, self.device.type, self._spare, self._uses_onednn)
+        if self._has_mirrors:
+            live.keep_mirrors(graph)
         if self._shares_memory:
             use_immediate(graph)
         if self.device.type == "cuda":

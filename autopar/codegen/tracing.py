@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.codegen.backend.cpu.convolutions import CONVOLUTIONS
 from autopar.codegen.backend.cpu.vectors import FEW_ROWS
 from autopar.codegen.backend.cuda.kernels import SUBSTITUTES, absorb_neighbours
-from autopar.codegen.backend.cuda.matmuls import fold_into_matmuls, with_odd_sizes
+from autopar.codegen.backend.cuda.matmuls import ODD_SIZES, fold_into_matmuls
 from autopar.codegen.fakes import Spec, fakes
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
 from autopar.codegen.peephole.float8 import share_casts
@@ -67,8 +66,7 @@ class Tracer:
         """What stands in for some operators."""
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
         if self.is_tuned:
-            matmuls = {torch.ops.aten.mm.default: with_odd_sizes}
-            return {**ops.DEFINITIONS, **SUBSTITUTES, **matmuls, **CHANNELS_LAST, **narrow}
+            return {**ops.DEFINITIONS, **SUBSTITUTES, **ODD_SIZES, **CHANNELS_LAST, **narrow}
         return {**ops.DEFINITIONS, **narrow, **(CONVOLUTIONS | FEW_ROWS if self.fuses else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:

@@ -42,16 +42,11 @@ class Pass:
     applies: Callable[[PassContext], bool] = lambda _: True
 
 
-def _skips_dead_tokens(context: PassContext) -> bool:
-    """On a GPU, the host would have to wait to learn which tokens are live."""
-    return context.mode.device == "cpu" and not context.mode.float8
-
-
 PASSES = (
     Pass("stable_order", lambda nodes, _: in_stable_order(nodes)),
     Pass("picked_token", lambda nodes, _: compute_picked_token(nodes)),
     Pass("fused_loss", lambda nodes, _: fuse_loss(nodes), lambda c: c.mode.fuses_loss),
-    Pass("live_tokens", lambda nodes, _: skip_dead_tokens(nodes), _skips_dead_tokens),
+    Pass("live_tokens", lambda nodes, c: skip_dead_tokens(nodes, c.mode.device), lambda c: not c.mode.float8),
     Pass("regions", lambda nodes, c: cut(nodes, c.symbols)),
     Pass("quantized", lambda graph, c: with_packed_weights(graph, c.codecs), lambda c: bool(c.codecs)),
     Pass("float8", lambda graph, c: in_float8(graph, LEAST_FLOAT8[c.mode.device]), lambda c: c.mode.float8),

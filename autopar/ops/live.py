@@ -1,13 +1,14 @@
 """Matmuls that may leave out tokens which cannot reach the loss. passes/live_tokens.py proves where that is exact.
 
-`live` has a flag for each token. An operator is free to ignore it, as these definitions do. On a CPU the linker puts
-codegen/backend/cpu/live.py in their place.
+`live` has a flag for each token. An operator is free to ignore it, as these definitions do. The linker puts
+codegen/backend/live.py in their place.
 """
 
 import torch
 from torch import Tensor
 
 from autopar.ops.defining import define
+from autopar_kernels import empty_aligned
 
 
 def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | None, causal: bool) -> Tensor:
@@ -18,13 +19,22 @@ def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | N
     return live | seen
 
 
+def _live_mm(
+    bias: Tensor | None, a: Tensor, b: Tensor, _live: Tensor, transposed: bool = False, aligned: bool = False
+) -> Tensor:
+    b = b.T if transposed else b
+    result = torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    return empty_aligned(a, (len(a), b.size(1)), a.dtype).copy_(result) if aligned else result
+
+
 seen_tokens = define(
     "seen_tokens(Tensor live, Tensor? query_marks, Tensor? key_marks, bool causal) -> Tensor", _seen_tokens
 )
-# The rows of `a` are tokens. The result's other rows may be zero.
+# The rows of `a` are tokens. The result's other rows may be zero. Emitted code may give `b` as it is stored,
+# `transposed`, and ask for an `aligned` result, as in ops/matmuls.py.
 live_mm = define(
-    "live_mm(Tensor? bias, Tensor a, Tensor b, Tensor live) -> Tensor",
-    lambda bias, a, b, live: torch.mm(a, b) if bias is None else torch.addmm(bias, a, b),
+    "live_mm(Tensor? bias, Tensor a, Tensor b, Tensor live, *, bool transposed=False, bool aligned=False) -> Tensor",
+    _live_mm,
 )
 # The sum is over tokens, and the others add zero.
 live_outer = define("live_outer(Tensor a, Tensor b, Tensor live) -> Tensor", lambda a, b, live: torch.mm(a, b))

@@ -19,23 +19,24 @@ Product = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 """Writes `a @ b` to its first argument, or with the flag adds it there, and returns that."""
 
 
-def _result(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
+def empty_result(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype, _live: Tensor | None = None) -> Tensor:
     """An empty result. A float32 one is a weight's gradient, which must be contiguous."""
     shape = a.size(int(transposed)), b.size(1)
     return empty_aligned(a, shape, dtype) if dtype == a.dtype else a.new_empty(shape, dtype=dtype)
 
 
-def _matmul(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
-    return _compute(_result(a, b, transposed, dtype), a.T if transposed else a, b, adds=False)
+def _matmul(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype, _live: Tensor | None = None) -> Tensor:
+    return multiply(empty_result(a, b, transposed, dtype), a.T if transposed else a, b, adds=False)
 
 
-def _add_matmul(total: Tensor, a: Tensor, b: Tensor, transposed: bool) -> None:
-    _compute(total, a.T if transposed else a, b, adds=True)
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor, transposed: bool, _live: Tensor | None = None) -> None:
+    multiply(total, a.T if transposed else a, b, adds=True)
 
 
-def _compute(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+def multiply(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    """The fastest `Product` for these operands."""
     product = _same_dtype if out.dtype == a.dtype else _widening(a.device, a.dtype, out.dtype)
-    if not any(map(is_odd, (*a.shape, b.size(1)))):
+    if not any(is_odd(x.size(0 if x.stride(0) == 1 else 1)) for x in (out, a, b)):
         return product(out, a, b, adds)
     products: dict[str, Product] = {"whole": product, "split": functools.partial(_split, product)}
     key = ("matmul", *(n.bit_length() for n in (*a.shape, b.size(1))), a.stride(0) == 1, a.dtype, out.dtype)
@@ -88,8 +89,12 @@ def _widening(device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> P
     return _cast_inside if works else _cast_after
 
 
-# `a @ b`, or `a.T @ b` if `transposed`.
-matmul = define("matmul(Tensor a, Tensor b, bool transposed, ScalarType dtype) -> Tensor", _matmul, _result)
+# `a @ b`, or `a.T @ b` if `transposed`. With `live`, the sum is over tokens, as that of `live_outer` is.
+matmul = define(
+    "matmul(Tensor a, Tensor b, bool transposed, ScalarType dtype, Tensor? live=None) -> Tensor", _matmul, empty_result
+)
 add_matmul_ = define(
-    "add_matmul_(Tensor(a!) total, Tensor a, Tensor b, bool transposed) -> ()", _add_matmul, lambda *_: None
+    "add_matmul_(Tensor(a!) total, Tensor a, Tensor b, bool transposed, Tensor? live=None) -> ()",
+    _add_matmul,
+    lambda *_: None,
 )

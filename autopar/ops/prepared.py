@@ -1,8 +1,8 @@
-"""What attention works out from its marks, shared by all layers of one step, forward and backward."""
+"""What is worked out from marks and flags, shared by all layers of one step, forward and backward."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,8 +18,14 @@ class Prepared:
     """The cache of one step. It is in force inside `shared()`."""
 
     may_wait: bool = True
-    """Whether the host may wait for the GPU, to read the marks."""
+    """Whether the host may wait for the GPU, to read marks and flags."""
     found: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
+    by_value: dict[Hashable, Any] = field(default_factory=dict)
+    foreseen: Mapping[int, Tensor] = field(default_factory=dict)
+    """By slot. This and the next two are for ops/mirrors.py."""
+    mirrors: dict[Hashable, Tensor] = field(default_factory=dict)
+    """By the storage that they mirror."""
+    unfetched: dict[Hashable, Tensor] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
@@ -31,6 +37,19 @@ class Prepared:
 
 
 _CURRENT: contextvars.ContextVar[Prepared | None] = contextvars.ContextVar("prepared", default=None)
+
+
+def current() -> Prepared | None:
+    return _CURRENT.get()
+
+
+def by_value(prepare: Callable[..., T], *args: Hashable) -> T:
+    """`prepare` of these arguments, once in a step."""
+    if (prepared := _CURRENT.get()) is None:
+        return prepare(*args)
+    if (key := (prepare, *args)) not in prepared.by_value:
+        prepared.by_value[key] = prepare(*args)
+    return prepared.by_value[key]  # type: ignore[no-any-return]
 
 
 def may_wait() -> bool:

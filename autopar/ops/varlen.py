@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from autopar.ops import prepared
+from autopar.ops import mirrors, prepared
 from autopar.ops.sdpa import Gradients, takes_flash
 
 aten = torch.ops.aten
@@ -93,7 +93,9 @@ def _by_head(flat: Tensor | None, q: Tensor) -> Tensor:
 
 def _sequences(query_marks: Tensor, key_marks: Tensor, batch: int, causal: bool) -> Sequence[Sequences]:
     device, tokens = key_marks.device, key_marks.size(1)
-    rows = torch.stack([marks.expand(batch, -1, -1) for marks in (query_marks, key_marks)], 2).cpu()
+    on_host = [x for marks in (query_marks, key_marks) if (x := mirrors.on_host(marks)) is not None]
+    on_host = on_host if len(on_host) == 2 else mirrors.fetched([query_marks, key_marks])
+    rows = torch.stack([marks.expand(batch, -1, -1) for marks in on_host], 2)
     changes = (rows[:, 1:] != rows[:, :-1]).flatten(2).any(2)
     if int(changes.sum()) * MIN_RUN > batch * tokens:
         return ()
@@ -121,5 +123,6 @@ def _pairs(marks: Tensor, changes: Tensor, causal: bool, offset: int) -> Iterato
 def _tokens(runs: Sequence[range], count: int, device: torch.device) -> Tokens:
     edges = list(accumulate(map(len, runs), initial=0))
     is_all = edges == [*(run.start for run in runs), count]
-    index = None if is_all else torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs]).to(device)
-    return Tokens(index, torch.tensor(edges, dtype=torch.int32, device=device), max(map(len, runs)))
+    index = None if is_all else torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
+    starts = mirrors.uploaded(torch.tensor(edges, dtype=torch.int32, device="cpu"), device)
+    return Tokens(None if index is None else mirrors.uploaded(index, device), starts, max(map(len, runs)))

@@ -60,14 +60,14 @@ class _Unproved(Exception):
     """Leaving tokens out might change a result."""
 
 
-def skip_dead_tokens(origins: Mapping[Node, Origin]) -> Mapping[Node, Origin]:
+def skip_dead_tokens(origins: Mapping[Node, Origin], device: str) -> Mapping[Node, Origin]:
     """The nodes, with as many matmuls leaving out dead tokens as the proof allows."""
     losses = [node for node in origins if is_marker(node, ops.top_logit)]
     if len(losses) != 1:
         return origins
     for in_all_layers in (True, False):
         try:
-            return _Proof(origins, losses[0], in_all_layers).rewritten()
+            return _Proof(origins, losses[0], in_all_layers).rewritten(is_mirrored=device != "cpu")
         except _Unproved:
             continue
     return origins
@@ -99,8 +99,11 @@ class _Proof:
         if not self._mesh or not self._skips:
             raise _Unproved
 
-    def rewritten(self) -> dict[Node, Origin]:
-        """The nodes, with flags for the live tokens. Those come first, so that equal blocks stay equal."""
+    def rewritten(self, is_mirrored: bool) -> dict[Node, Origin]:
+        """The nodes, with flags for the live tokens. Those come first, so that equal blocks stay equal.
+
+        If the host needs a mirror to read them, attention's marks get theirs at the same time.
+        """
         flags = _Flags(self._producer)
         seen = labelled = reshape(flags.copied(self._labelled), self._grid)
         is_causal = all(causal for *_, causal in self._masks)
@@ -108,14 +111,23 @@ class _Proof:
             seen = flags.made(ops.seen_tokens, [seen, *marks, is_causal], seen.type)
         flat = (settled(self._count),)
         live = {Dead.UNLABELLED: reshape(labelled, flat), Dead.UNSEEN: reshape(seen, flat)}
+        marks_now: dict[Use, Use] = {}
+        if is_mirrored:
+            live = {dead: flags.mirrored(live[dead]) for dead in sorted({dead for _, dead in self._skips.values()})}
+            marks_now = {x: flags.mirrored(flags.copied(x)) for mask in self._masks for x in mask[:2] if x}
         nodes = list(self._origins)
         at = next(i for i, node in enumerate(nodes) if i >= self._start and node.call)
         origin = replace(self._origins[nodes[at - 1 if self._start else at]], backward=False)
         found = {node: self._origins[node] for node in nodes[:at]} | dict.fromkeys(flags.nodes, origin)
         for node in nodes[at:]:
-            op, dead = self._skips.get(node, (None, Dead.NONE))
-            found[_with_flags(node, op, live[dead]) if op else node] = self._origins[node]
-        return found
+            if node in self._skips:
+                op, dead = self._skips[node]
+                found[_with_flags(node, op, live[dead])] = self._origins[node]
+            elif marks_now and is_marker(node, *_ATTENTIONS):
+                found[replace(node, uses=tuple(marks_now.get(use, use) for use in node.uses))] = self._origins[node]
+            else:
+                found[node] = self._origins[node]
+        return _without_unread(found, {use.value for use in marks_now})
 
     def _find_labelled(self, loss: Node) -> Use:
         """The mask of the tokens with a label. `cross_entropy` looks each target up as `where(labelled, target, 0)`."""
@@ -288,6 +300,7 @@ class _Flags:
         self._producer = producer
         self._made: dict[Any, Node] = {}
         self._copies: dict[Node, Node] = {}
+        self._slots: dict[Use, int] = {}
 
     @property
     def nodes(self) -> Iterable[Node]:
@@ -306,6 +319,9 @@ class _Flags:
     def made(self, op: Any, args: Sequence[Any], result: TensorType) -> Use:
         return Use(self._node(*call_of(op, args, [result])).results[0])
 
+    def mirrored(self, use: Use) -> Use:
+        return self.made(ops.mirrored, [use, self._slots.setdefault(use, len(self._slots))], use.type)
+
     def _node(self, call: Call, uses: tuple[Use, ...]) -> Node:
         if (call, uses) not in self._made:
             name = f":live.{call.name}.{len(self._made)}"
@@ -318,6 +334,16 @@ def _with_flags(node: Node, op: Any, live: Use) -> Node:
     if op is ops.live_mm and len(node.uses) == 2:
         return calling(node, op, [None, *node.uses, live])
     return calling(node, op, [*node.uses, live])
+
+
+def _without_unread(origins: Mapping[Node, Origin], replaced: set[Value]) -> dict[Node, Origin]:
+    """Without the nodes that were needed only for the `replaced` values."""
+    read, dropped = set[Value](), set[Node]()
+    for node in reversed(list(origins)):
+        if node.call and not replaced.isdisjoint(node.results) and read.isdisjoint(node.results):
+            dropped.add(node)
+        (replaced if node in dropped else read).update(use.value for use in node.uses)
+    return {node: origin for node, origin in origins.items() if node not in dropped}
 
 
 def _mask_of(attention: Node) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Between the script and a program: its inputs are laid out, and its outputs become the call's result."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
+from autopar.ops.prepared import Prepared
 from autopar.runtime import boundary
 from autopar.runtime.copies import watch_copies
 from autopar.runtime.debugging.finite import Inspector
@@ -27,6 +29,7 @@ from autopar.runtime.host import Host
 from autopar.runtime.intermediates import Probe, linked
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch
+from autopar.runtime.lookahead import Lookahead
 from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
@@ -61,6 +64,7 @@ class Feeder:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._gathers_outputs = owner, False
         self.accumulation = Accumulation(owner.options.accumulate)
+        self._lookaheads = weakref.WeakKeyDictionary[Program, Lookahead]()
 
     @property
     def _world(self) -> World:
@@ -77,7 +81,7 @@ class Feeder:
         tensors = [*self._owner.state.tensors, *arguments.tensors]
         for x in (tensors[place] for place in traced.capture.rebound if not isinstance(tensors[place], Spread)):
             x.data = x.data.clone()  # the script may hold the old memory
-        given = traced.ports(tensors)
+        given, foreseen = self._looked_ahead(variant, traced.ports(tensors), host, is_whole=batch is None)
         has_rows = enumerate(local.has_rows if local else (), len(self._owner.state.tensors))
         with_rows = {i for i, has in has_rows if has} if local else set(traced.used)
         inputs = list(given)
@@ -99,7 +103,8 @@ class Feeder:
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self.accumulation, number, lengths, variant.replay, host, traced.copied, self._owner.exchange)
-        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self._owner.recorder)
+        prepared = Prepared(foreseen=foreseen)
+        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self._owner.recorder, None, prepared)
         if debugging() is Debugging.NAN:
             inspector = Inspector(program.schedule.graph, world)
             execution = replace(execution, program=program.watched(), replay=None, inspector=inspector)
@@ -131,6 +136,16 @@ class Feeder:
         if local:
             watch_copies(outputs, traced.capture.views, own_ports)
         return outputs
+
+    def _looked_ahead(
+        self, variant: Variant, given: Sequence[Tensor], host: Host, is_whole: bool
+    ) -> tuple[Sequence[Tensor], Mapping[int, Tensor]]:
+        """Only a rank that holds the whole batch, and runs a graph of its sizes, can tell which tokens are live."""
+        if not is_whole:
+            return given, {}
+        if variant.program not in self._lookaheads:
+            self._lookaheads[variant.program] = Lookahead(variant.traced, variant.program)
+        return self._lookaheads[variant.program].see(given, host.lengths, self._world)
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
         """If there are intermediates among the outputs. Under `Join`, other ranks follow the outputs' own node."""

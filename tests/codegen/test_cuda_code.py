@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autopar_kernels as kernels
 from autopar import ops
+from autopar.codegen.backend import live
 from autopar.codegen.emit import Emitter
 from autopar.codegen.peephole.nodes import tensors
 from autopar.codegen.transport import Place
@@ -23,7 +24,6 @@ from autopar.ir.hardware import PRESETS
 from autopar.ir.layout import local_shape
 from autopar.ir.options import Options
 from autopar.ops import buckets
-from autopar.ops.matmuls import add_matmul_
 from autopar.planner.constraints import Constraints
 from autopar.planner.search import search
 from tests.models import gpt2, llama, text
@@ -125,4 +125,5 @@ def test_a_llama_layer_under_fsdp_takes_at_most_3_collectives_and_60_calls():
     assert not [target for target in layer if "c10d" in str(target)]
     assert layer.total() <= 60
     assert layer[ops.attention] == layer[ops.attention_backward] == 1
-    assert deep[kernels.softmax_statistics] == deep[add_matmul_] == 1
+    assert deep[kernels.softmax_statistics] == deep[live.add_live_matmul] == 1
+    assert (layer[live.live_mm], layer[live.live_matmul]) == (14, 7)

@@ -13,8 +13,9 @@ from autopar.runtime import replay
 from tests.cards import winning
 from tests.gpu.twins import no_fallbacks, padded, pair, trains
 from tests.huggingface.test_experts import gpt_oss, qwen
-from tests.models import VOCAB, Lambda, Stack, gpt2, llama
+from tests.models import VOCAB, Lambda, Stack, gpt2, llama, text
 from tests.parity import assert_same_state, assert_same_step, whole
+from tests.passes.test_live_tokens import Multiplications
 
 BF16 = {"precision": "bf16", "tolerance": 0.05}
 
@@ -66,6 +67,22 @@ def test_it_trains_alike(name):
 def test_each_way_to_attend(way):
     with winning(way), mock.patch.dict("autopar.ops.autotune._VERDICTS", clear=True):
         trains(wide, dense if way in ("cudnn", "flash") else lambda: padded(4, 128), backend="eager", **BF16)
+
+
+@pytest.mark.parametrize("way", ["runs", "gathered"])
+def test_padding_is_left_out_and_a_batch_from_the_cpu_needs_no_wait(way):
+    with winning(way), mock.patch.dict("autopar.ops.autotune._VERDICTS", clear=True):
+        with mock.patch.object(replay, "MAX_SECONDS", 0):  # a CUDA graph multiplies every token
+            compiled = trains(lambda: wide(num_key_value_heads=4, vocab_size=1027), lambda: padded(4, 128), **BF16)
+        batch = text(4, 128)
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            with Multiplications() as work:
+                compiled(**batch).loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    weights = sum(x.weight.numel() for x in compiled.modules() if isinstance(x, nn.Linear))
+    assert 0 < work.count <= 1.15 * 3 * weights * batch["attention_mask"].sum()
 
 
 def test_lengths_change():

@@ -10,10 +10,12 @@ import transformers as hf
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autopar.codegen.backend.cpu import live
+from autopar.codegen.backend import live
+from autopar.ops import mirrors
 from autopar.passes import live_tokens
+from tests.cards import as_on_a_gpu, winning
 from tests.models import Lambda, llama
-from tests.parity import assert_same_step, loss_of, pair
+from tests.parity import assert_same_state, assert_same_step, loss_of, pair
 
 
 class Multiplications(TorchDispatchMode):
@@ -21,7 +23,8 @@ class Multiplications(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.count += args[-2].numel() * args[-1].size(1)
+            a, b = args[:2] if op.overloadpacket.__name__ == "mm" else args[1:3]
+            self.count += a.numel() * b.size(1)
         return op(*args, **kwargs or {})
 
 
@@ -82,6 +85,49 @@ def sharded(strategy, lengths):
 @pytest.mark.parametrize(("strategy", "lengths"), [("fsdp", (24, 17, 30)), ("tp", (24,))])
 def test_it_works_sharded_and_at_any_length(two, strategy, lengths):
     assert two.run(sharded, strategy, lengths) == [8, 8]
+
+
+def on_a_gpu(way, is_on_host=False, lengths=(24,), sizes=None, **options):
+    """The transfers to the host in a step, and its multiplications over those that the live tokens need."""
+    with (
+        as_on_a_gpu(),
+        winning(way),
+        mock.patch.object(live_tokens, "MIN_WEIGHT", 1),
+        mock.patch("autopar.runtime.lookahead.is_remote", lambda _: not is_on_host),
+    ):
+        compiled, plain = pair(llama(num_hidden_layers=1, **sizes or {}), **options)
+        for batch in map(padded, lengths):
+            batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+            for model in (compiled, plain):
+                model(**batch).loss.backward()
+            assert_same_state(compiled, plain, 0.05 if "precision" in options else None)
+        with Multiplications() as ours, mock.patch.object(mirrors, "fetched", wraps=mirrors.fetched) as transfers:
+            compiled(**batch).loss.backward()
+    weights = sum(x.weight.numel() for x in plain.modules() if isinstance(x, nn.Linear))
+    return transfers.call_count, ours.count / (3 * weights * int(batch["attention_mask"].sum()))
+
+
+@pytest.mark.parametrize(
+    ("way", "is_on_host", "options"),
+    [
+        ("gathered", True, {"lengths": (24, 17)}),
+        ("runs", True, {"microbatches": 2}),
+        ("gathered", False, {"backend": "inductor", "precision": "bf16", "sizes": {"vocab_size": 1027}}),
+    ],
+)
+def test_a_gpu_leaves_padding_out_for_one_wait_or_none(interpreter, way, is_on_host, options):
+    transfers, work = interpreter(on_a_gpu, way, is_on_host, recompute="none", **options)
+    assert transfers == (0 if is_on_host else 1)
+    assert 0.85 < work <= 1.15
+
+
+@pytest.mark.parametrize(
+    ("is_on_host", "options"), [(False, {"strategy": "fsdp"}), (True, {"stages": 2, "microbatches": 2})]
+)
+def test_two_gpus_leave_padding_out(two_interpreters, is_on_host, options):
+    transfers, work = two_interpreters(on_a_gpu, "runs", is_on_host, recompute="none", **options)
+    assert transfers == (0 if is_on_host else 1)
+    assert 0 < work < (0.6 if "strategy" in options else 1)
 
 
 def classified(between):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopar import ops
 from autopar.analysis.rules import scratch
+from autopar.analysis.rules.microbatches import outside_loops
 from autopar.analysis.rules.piece import Piece
 from autopar.analysis.rules.rule import Bottleneck, Fusion, Rule
 from autopar.analysis.rules.signature import signature
@@ -39,7 +40,7 @@ def matmul_flops(call: Call) -> int:
 
 
 @register_rule(ops.live_mm, bottleneck=Bottleneck.MATMUL, scratch=scratch.matmul, flops=matmul_flops)
-def live_mm(*_: Any) -> str:
+def live_mm(*_: Any, **__: Any) -> str:
     return "+n, m k, k n, m -> m n"
 
 
@@ -52,6 +53,12 @@ def live_outer(*_: Any) -> str:
 def seen_tokens(_call: Call, _live: TensorType, queries: TensorType | None, keys: TensorType | None, *_: Any) -> str:
     first, second = ("b" if marks and marks.shape[0] != 1 else "_" for marks in (queries, keys))
     return f"b, {first}, {second} -> b"
+
+
+@register_rule(ops.mirrored, recomputable=False)
+def mirrored(call: Call, *_: Any) -> Rule:
+    """The host may wait for each call, so there is one in a step."""
+    return outside_loops(signature(call, "... -> ..."))
 
 
 @register_rule(ops.grouped_mm, ops.grouped_outer, flops=matmul_flops)

@@ -19,19 +19,19 @@ def is_marker(node: Node, *ops: Any) -> bool:
     return node.call is not None and node.call.op in ops
 
 
-def _outside_loops(rule: Rule) -> Rule:
+def outside_loops(rule: Rule) -> Rule:
     return replace(rule, factors=tuple(replace(factor, loops=False) for factor in rule.factors))
 
 
 @register_rule(markers.total, recomputable=False)
 def total(call: Call, _x: Any, op: str) -> Rule:
     """Partial sums may pass through, and are then reduced once."""
-    return _outside_loops(signature(call, "... -> ...", linear=[[0]] if op == "sum" else []))
+    return outside_loops(signature(call, "... -> ...", linear=[[0]] if op == "sum" else []))
 
 
 @register_rule(markers.lasting, effort=lambda _: (0, 0))
 def lasting(call: Call, _x: Any) -> Rule:
-    return _outside_loops(signature(call, "... -> ...", local=lambda _, x: x))
+    return outside_loops(signature(call, "... -> ...", local=lambda _, x: x))
 
 
 @register_rule(markers.uniform_rows, fusion=Fusion.POINTWISE)

@@ -14,7 +14,8 @@ from autopar.ir.sizes import is_same, is_symbolic
 
 aten = torch.ops.aten
 
-_FIX_STRIDES = (aten.mm.default, aten.addmm.default, aten.linear.default, ops.attention, ops.attention_backward)
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.linear.default, ops.live_mm)
+_FIX_STRIDES = (*_MATMULS, ops.attention, ops.attention_backward)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.reshape.default)
 
 

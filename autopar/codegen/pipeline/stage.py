@@ -14,6 +14,7 @@ from autopar.codegen.link import Linker
 from autopar.ir.graph import When
 from autopar.ir.layout import Partial, R, Shape, local_shape
 from autopar.ir.sizes import Lengths
+from autopar.ops import mirrors
 from autopar.schedule.instructions import Computation, Local, Run, Task, TaskId
 from autopar.schedule.pipeline.schedule import SCRATCH, BundleKind, Key, Message, PipelineSchedule, ScheduledAction
 
@@ -132,7 +133,7 @@ class Stage:
         box: list[Any] = list(found.values())
         for run in task.windows:
             whole = found[run.inputs[0]].reshape(self._shape(run.inputs[0], progress))
-            rows = self._window(whole, run, action.microbatch, progress).clone(memory_format=torch.contiguous_format)
+            rows = mirrors.clone(self._window(whole, run, action.microbatch, progress), torch.contiguous_format)
             box.append(rows.view(self._shape(run.outputs[0], progress)))
         return [*box, *progress.lengths], targets
 

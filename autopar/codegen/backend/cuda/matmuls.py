@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar import ops
 from autopar.codegen.peephole.nodes import base, drop_dead_code, readers
 from autopar.ops.matmuls import add_matmul_, matmul
 from autopar_kernels import is_odd
@@ -16,29 +17,44 @@ from autopar_kernels import is_odd
 aten = torch.ops.aten
 
 
-def with_odd_sizes(a: Tensor, b: Tensor) -> Any:
-    """Stands in for `aten.mm` while tracing, as later code must know of the padding between the result's rows."""
-    is_slow = a.dtype.itemsize == 2 and any(map(is_odd, (*a.shape, b.size(1))))
-    return matmul(a, b, False, a.dtype) if is_slow else NotImplemented
+def _is_slow(a: Tensor, b: Tensor) -> bool:
+    return a.dtype.itemsize == 2 and any(map(is_odd, (*a.shape, b.size(1))))
+
+
+def _mm(a: Tensor, b: Tensor, *live: Tensor) -> Any:
+    return matmul(a, b, False, a.dtype, *live) if _is_slow(a, b) else NotImplemented
+
+
+def _live_mm(bias: Tensor | None, a: Tensor, b: Tensor, live: Tensor, aligned: bool = False) -> Any:
+    is_slow = bias is None and not aligned and _is_slow(a, b)
+    return ops.live_mm(None, a, b, live, aligned=True) if is_slow else NotImplemented
+
+
+ODD_SIZES = {aten.mm.default: _mm, ops.live_outer: _mm, ops.live_mm: _live_mm}
+"""These stand in for matmuls while tracing, as later code must know of the padding between a result's rows."""
 
 
 def fold_into_matmuls(graph: fx.Graph) -> None:
-    for node in [node for node in graph.nodes if node.target in (aten.mm.default, matmul)]:
-        a, b = node.args[:2]
+    for node in [node for node in graph.nodes if node.target is ops.live_mm]:
+        if node.args[0] is None and (weight := _untransposed(node.args[2])):
+            node.update_arg(2, weight)
+            node.update_kwarg("transposed", True)
+    for node in [node for node in graph.nodes if node.target in (aten.mm.default, ops.live_outer, matmul)]:
+        (a, b), live = node.args[:2], node.args[4 if node.target is matmul else 2 :]
         left, result = _untransposed(a), node.meta["val"]
         (user, *others), operands = node.users, (left or a, b, left is not None)
         is_alone = not others and result.dtype.itemsize == 2 and result.is_contiguous()
         last = next(iter(user.users)) if user.target is aten._to_copy.default and len(user.users) == 1 else user
         if is_alone and last.target is aten.add_.Tensor and base(last.args[0]).op == "placeholder" and not last.users:
-            node.target, node.args, node.meta["val"] = add_matmul_, (last.args[0], *operands), None
+            node.target, node.args, node.meta["val"] = add_matmul_, (last.args[0], *operands, *live), None
             for dead in dict.fromkeys((last, user)):
                 graph.erase_node(dead)
         elif is_alone and _is_final_cast(user):
-            node.target, node.args, node.meta = matmul, (*operands, torch.float32), user.meta
+            node.target, node.args, node.meta = matmul, (*operands, torch.float32, *live), user.meta
             user.replace_all_uses_with(node)
         elif node.target is matmul or (left and result.dtype.itemsize == 2):
-            node.target, node.args = matmul, (*operands, result.dtype)
-        elif weight := _untransposed(b):
+            node.target, node.args = matmul, (*operands, result.dtype, *live)
+        elif not live and (weight := _untransposed(b)):
             node.target, node.args = aten.linear.default, (a, weight)
     drop_dead_code(graph)
 

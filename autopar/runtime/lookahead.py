@@ -1,0 +1,203 @@
+"""Working out on the host, before a program runs, which tokens are live.
+
+That serves two ends. The rows of a batch that all ranks hold whole are dealt out so that each rank gets about as many
+live tokens, and a GPU need not be waited for to learn of them (ops/mirrors.py).
+"""
+
+import functools
+import heapq
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch, ops
+from autopar.analysis.cost import flops
+from autopar.analysis.rules.microbatches import is_marker
+from autopar.codegen.collectives import converted
+from autopar.codegen.program import Program
+from autopar.codegen.transport import Place
+from autopar.distributed.world import World
+from autopar.ir.graph import Call, Graph, Node, Role, Use, Value, When, map_leaves
+from autopar.ir.layout import Layout, Shard, replicated
+from autopar.ir.sizes import Lengths, hint
+from autopar.ops import mirrors
+from autopar.passes.row_order import ignores_row_order
+from autopar.passes.separation import batch_of
+from autopar.passes.specialize import specialize
+from autopar.passes.traced import Traced
+
+LEAST_GAIN = 0.02
+"""Rows stay where they are unless the busiest rank loses this share of its live tokens."""
+
+Size = Callable[[Any], Any]
+"""Gives a size's value in one call."""
+
+
+class Lookahead:
+    """For one program, which takes its inputs whole or cuts them into equal parts."""
+
+    def __init__(self, traced: Traced, program: Program) -> None:
+        self._graph = graph = traced.graph
+        planned, strategies = program.schedule.graph, program.schedule.decisions.strategies
+        self._mesh = program.schedule.decisions.mesh
+        """That of one stage."""
+        self._spare = program.plan.predicted.memory_cap - program.plan.peak_memory
+        self._microbatches = planned.microbatches
+        first = len(traced.capture.names) - len(traced.inputs)
+        arguments = [port for port, index in enumerate(traced.used) if first <= index < len(traced.capture.names)]
+        self._batched, self._rows = batch_of(graph, arguments)
+
+        self._work = Counter[Use]()
+        """For each set of flags, the FLOPs of the matmuls that read it."""
+        for node in filter(_skips, graph.nodes):
+            self._work[node.uses[-1]] += hint(flops(node.call))  # type: ignore[arg-type]
+        layouts = Counter(strategies[node].operands[-1] for node in filter(_skips, planned.nodes))
+        self._layout: Layout = max(layouts, key=layouts.__getitem__, default=())
+        """In which most matmuls read their flags."""
+
+        once = (node for node in planned.nodes if not (planned.microbatches and node.when is When.EACH))
+        self._layouts = {_slot(x): strategies[x].results[0] for x in once if is_marker(x, ops.mirrored)}
+        self._mirrored = {_slot(x): x.results[0] for x in graph.nodes if is_marker(x, ops.mirrored)}
+        self._nodes = _on_integers(graph, [*(use.value for use in self._work), *self._mirrored.values()])
+
+    def see(
+        self, given: Sequence[Tensor], lengths: Lengths | None, world: World
+    ) -> tuple[Sequence[Tensor], Mapping[int, Tensor]]:
+        """The program's inputs, by port and perhaps with their rows in another order, and the mirrors, by slot."""
+        ports = [node.port for node in self._nodes if node.role is Role.INPUT]
+        if not ports or any(type(given[port]) is not Tensor for port in (*ports, *self._batched)):
+            return given, {}
+        size: Size = lengths or (lambda item: item)
+        share = self._share(given, size)
+        remote = [port for port in ports if is_remote(given[port])]
+        if not share and (remote or not self._layouts):
+            return given, {}
+        inputs = {port: given[port] for port in ports}
+        inputs.update(zip(remote, mirrors.fetched([given[port] for port in remote]) if remote else (), strict=True))
+        if (values := self._evaluate(inputs, size)) is None:
+            return given, {}
+        if share and (order := dealt(self._loads(values, size), share)) and self._may_permute:
+            index = torch.tensor(order, device="cpu")
+
+            def permuted(port: int, x: Tensor) -> Tensor:
+                return x.index_select(0, mirrors.uploaded(index, x.device)) if port in self._batched else x
+
+            given = [permuted(port, x) for port, x in enumerate(given)]
+            if self._layouts:
+                values = self._evaluate({port: permuted(port, x) for port, x in inputs.items()}, size)
+        return given, self._mirrors(values, size, world) if values else {}
+
+    def _mirrors(self, values: Mapping[Value, Tensor], size: Size, world: World) -> dict[int, Tensor]:
+        """By slot, this rank's part of each value that the program mirrors."""
+        coordinate = world.place.coordinate if world.mesh == self._mesh else world.place.coordinate[1:] or (0,)
+        place, found = Place(self._mesh, coordinate, world.place.groups, "cpu"), {}
+        for slot, layout in self._layouts.items():
+            whole = values[self._mirrored[slot]]
+            wanted = tuple(Shard(at.dim, size(at.outer)) if isinstance(at, Shard) else at for at in layout)
+            found[slot] = converted(whole, tuple(whole.shape), replicated(self._mesh), wanted, place)
+        return found
+
+    def _share(self, given: Sequence[Tensor], size: Size) -> int:
+        """How many consecutive rows one rank multiplies at a time. 0 if nothing can be gained by their order."""
+        rows = size(self._rows)
+        width = self._microbatches.width if self._microbatches else rows
+        counts = (size(at.outer) * n for at, n in zip(self._layout, self._mesh, strict=True) if isinstance(at, Shard))
+        parts = max((count for count in counts if width % count == 0), default=1)
+        has_room = sum(given[port].nbytes for port in self._batched) <= self._spare // 4
+        return width // parts if 1 < parts < width and rows % (width // parts) == 0 and has_room else 0
+
+    def _loads(self, values: Mapping[Value, Tensor], size: Size) -> list[int]:
+        """For each row, a number in proportion to its matmuls' work."""
+        loads = [0] * (rows := size(self._rows))
+        for use, work in self._work.items():
+            if len(flags := _read(values, use, size)) % rows == 0:
+                counts = flags.reshape(rows, -1).sum(1).tolist()
+                loads = [load + work * count for load, count in zip(loads, counts, strict=True)]
+        return loads
+
+    @functools.cached_property
+    def _may_permute(self) -> bool:
+        graph = specialize(self._graph, hint) if self._graph.symbols else self._graph
+        return ignores_row_order(graph, self._batched, hint(self._rows))
+
+    def _evaluate(self, inputs: Mapping[int, Tensor], size: Size) -> dict[Value, Tensor] | None:
+        """None for inputs that the nodes cannot take. The program stops at a guard then, or raises the error itself."""
+        values: dict[Value, Tensor] = {}
+        with _torch.clean_slate():
+            for node in self._nodes:
+                if node.call is None:
+                    values[node.results[0]] = inputs[node.port]
+                elif node.call.op is ops.mirrored:
+                    copy = _read(values, node.uses[0], size).clone(memory_format=torch.contiguous_format)
+                    values[node.results[0]] = copy
+                else:
+                    try:
+                        results = _run(node.call, [_read(values, use, size) for use in node.uses], size)
+                    except (IndexError, RuntimeError):
+                        return None
+                    values.update(zip(node.results, results, strict=True))
+        return values
+
+
+def is_remote(x: Tensor) -> bool:
+    """Whether the host must wait to read it."""
+    return not x.is_cpu
+
+
+def dealt(loads: Sequence[int], share: int) -> list[int] | None:
+    """An order of the rows in which each `share` of them has about the same load; None if the given one will do.
+
+    The heaviest row goes first, to the lightest hand that has room.
+    """
+    hands: list[list[int]] = [[] for _ in range(len(loads) // share)]
+    waiting = [(0, number) for number in range(len(hands))]
+    for row in sorted(range(len(loads)), key=lambda row: -loads[row]):
+        load, number = heapq.heappop(waiting)
+        hands[number].append(row)
+        if len(hands[number]) < share:
+            heapq.heappush(waiting, (load + loads[row], number))
+    before = max(sum(loads[start : start + share]) for start in range(0, len(loads), share))
+    after = max(sum(loads[row] for row in hand) for hand in hands)
+    return [row for hand in hands for row in hand] if after < (1 - LEAST_GAIN) * before else None
+
+
+def _skips(node: Node) -> bool:
+    return is_marker(node, ops.live_mm, ops.live_outer)
+
+
+def _slot(node: Node) -> int:
+    assert node.call is not None
+    return int(node.call.named["slot"])
+
+
+def _on_integers(graph: Graph, wanted: Sequence[Value]) -> list[Node]:
+    """The nodes that make these values, in order.
+
+    There are none if floats take part, which the host may round in another way, or sizes that the program finds.
+    """
+    found, stack = set[Node](), list(wanted)
+    while stack:
+        if (node := graph.producer[stack.pop()]) not in found:
+            found.add(node)
+            stack += (use.value for use in node.uses)
+    dtypes = {value.type.dtype for node in found for value in node.results}
+    if any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes) or (graph.symbols and graph.symbols.late):
+        return []
+    return [node for node in graph.nodes if node in found]
+
+
+def _read(values: Mapping[Value, Tensor], use: Use, size: Size) -> Tensor:
+    x = values[use.value]
+    for view in use.views:
+        (x,) = _run(view, [x], size)
+    return x
+
+
+def _run(call: Call, operands: Sequence[Tensor], size: Size) -> list[Tensor]:
+    args, kwargs = map_leaves(call.bind(operands), size)
+    found = call.op(*args, **kwargs)
+    results = [(found if isinstance(found, list | tuple) else [found])[position] for position in call.returned]
+    return [x.to(type.dtype) for x, type in zip(results, call.results, strict=True)]
