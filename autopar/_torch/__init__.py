@@ -85,6 +85,7 @@ from autopar._torch.tracing import (
     DATA_DEPENDENT_ERRORS,
     LOOKED_AT_VALUE,
     base_of,
+    caches_parametrizations,
     checkpointing_ignored,
     clean_slate,
     conversions_seen,

@@ -257,6 +257,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
+def caches_parametrizations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)
+
+
 def global_hooks() -> dict[str, Any]:
     """The tables of the hooks that run around every module's forward and backward."""
     names = vars(torch.nn.modules.module)

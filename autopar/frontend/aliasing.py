@@ -1,6 +1,7 @@
 """What a traced graph says about the memory of its inputs, which the graphs that follow no longer tell apart."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +20,27 @@ _DENSE = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_.default)
 
 
+class Sharing(NamedTuple):
+    """Storages of the trace that are one in plain PyTorch, as a plain function has returned views."""
+
+    position: int
+    """Of the first node after the function."""
+    storages: frozenset[int]
+
+
+class PerhapsCopy(NamedTuple):
+    """A call such as `flatten` that has given no copy, and would for other strides."""
+
+    position: int
+    """Of its first node, or the next."""
+    storage: int
+    is_operand: bool
+    """Whether it has returned the operand itself, so that the graph cannot tell which of the two a node reads."""
+
+
 def written(graph: fx.Graph) -> set[int]:
     """The storages that operators write to."""
-    return {storage for node in filter(is_mutation, graph.nodes) for x in targets(node) for storage in storages(x)}
+    return set[int]().union(*map(_written_by, graph.nodes))
 
 
 def copied(graph: fx.Graph) -> set[int]:
@@ -58,6 +77,39 @@ def laying_out(graph: fx.Graph, asked: set[int]) -> set[int]:
             found.add(node)
             stack += [] if node.target in _DENSE else node.all_input_nodes
     return {storage for node in found for storage in storages(node)}
+
+
+def told_from_copies(graph: fx.Graph, views: Sequence[PerhapsCopy]) -> set[int]:
+    """The storages for which that matters, as one of the two is written to and the other is read."""
+    changed, found = written(graph) if views else set(), set()
+    for view in (view for view in views if view.storage in changed):
+        later = _from(graph, view.position)
+        first = next((i for i, node in enumerate(later) if view.storage in _written_by(node)), len(later))
+        operands = {x for node in later[first:] for x in node.all_input_nodes if view.storage in storages(x)}
+        if operands and (view.is_operand or not operands.issubset(later)):
+            found.add(view.storage)
+    return found
+
+
+def check_sharing(graph: fx.Graph, groups: Sequence[Sharing]) -> None:
+    """A plain function's results are copies. So none of a group may be read after a write to another."""
+    changed = written(graph) if groups else set()
+    given = {storage for node in graph.find_nodes(op="placeholder") for storage in storages(node)}
+    for position, group in (group for group in groups if group.storages & changed):
+        stale = set[int]()
+        for node in _from(graph, position):
+            if stale & given or any(storages(operand) & stale for operand in node.all_input_nodes):
+                raise Escape("it writes to memory of which a function that cannot be traced has returned a view")
+            if own := _written_by(node) & group:
+                stale |= group - own
+
+
+def _from(graph: fx.Graph, position: int) -> list[fx.Node]:
+    return [node for node in graph.nodes if origin(node).position >= position or origin(node).backward]
+
+
+def _written_by(node: fx.Node) -> set[int]:
+    return {storage for x in targets(node) for storage in storages(x)} if is_mutation(node) else set()
 
 
 def rebind(tensor: Tensor, data: Tensor) -> None:

@@ -23,6 +23,7 @@ from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
 from autopar.frontend.python_state.identities import Held
+from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
@@ -76,17 +77,19 @@ def capture(
         except Exception as error:
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
-            is_real = tracer.guards.found and not (tracer.guards.has_guessed or symbols_in(arguments.tensors))
+            is_real = not (tracer.guards.has_guessed or symbols_in(arguments.tensors))
             if is_real and _is_raised_by_the_model(error):  # as it would in plain PyTorch, on these values
                 if tracer.has_acted:
                     raise RaisesLate(f"it raises {type(error).__name__} after it has changed its state") from error
-                raise
+                if tracer.guards.found:
+                    raise
             raise CaptureError(_explain(error)) from error
 
     first, converted, call_hints.learned.splits = None, list[nn.Module](), {}
     for _ in range(MAX_ATTEMPTS):
         try:
-            return _settled(model, trace, call_hints.learned)
+            with signals_held_back():
+                return _settled(model, trace, call_hints.learned)
         except Retrace as again:
             if symbols_in(arguments.tensors):  # the attempt has left its guards on them
                 raise CaptureError("the model does other work when its lengths are symbols") from again
@@ -151,6 +154,8 @@ def _past_set_up(
 ) -> tuple[Capture, State]:
     """If the Python state that `first` changes is only set up lazily, keep it so, and return the trace from there."""
     changes = _constant_changes(first)
+    if any((id(change.container), change.key) in hints.counters for change in changes):
+        return first, before  # a second trace would go by this call's count again, and seem to change nothing
     with contextlib.ExitStack() as undoing:
         undoing.callback(before.replace, before.tensors)  # a change remembers the fake that it replaced
         for change in changes:

@@ -34,10 +34,10 @@ from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.successors import latest
 
 
-def _without_overrides(function: Any) -> Callable[..., Any]:
-    """A copy of a `torch.nn.functional` function that does not hand itself to the mode, so that its calls do."""
+def _without_overrides(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a `torch.nn.functional` function so that it does not hand itself to the mode, and its own calls do."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    return types.FunctionType(function.__code__, names, None, function.__defaults__)(*args, **kwargs)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
@@ -64,7 +64,7 @@ _UNSPLIT_DRAWS = (
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, Tensor.random_),
 )
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
-    F.multi_head_attention_forward: _without_overrides(F.multi_head_attention_forward),
+    F.multi_head_attention_forward: functools.partial(_without_overrides, F.multi_head_attention_forward),
     torch._pack_padded_sequence: recurrent.pack,
     torch._pad_packed_sequence: recurrent.pad,
 }
@@ -110,6 +110,9 @@ class Interceptor(TorchFunctionMode):
         """These two are storages."""
         self.script_asked_for_layout: set[int] = set()
         """Those of the first that the script's own code has asked about. A library asks only to avoid a copy."""
+        self.scripts_views: list[aliasing.PerhapsCopy] = []
+        self.has_marked_dirty = False
+        """Whether a custom `Function` has given a tensor another history, which no node shows."""
         self.differentiated: list[Tensor] = []
         """Those whose gradients the forward pass takes."""
         self.libraries_leaves: list[Tensor] = []
@@ -123,7 +126,10 @@ class Interceptor(TorchFunctionMode):
         return self.reentrant.recorded(self._pieces.real(self._fakes.get(id(latest(tensor)), tensor)))
 
     def has_bypassed(self, tensors: Sequence[Tensor]) -> bool:
-        return self._patterns is not None and not self._patterns.bypassed.isdisjoint(map(id, tensors))
+        """Whether a pattern may have cut these tensors, or a backward of the model's own, out of the graph."""
+        if self._patterns is None:
+            return False
+        return self.has_marked_dirty or not self._patterns.bypassed.isdisjoint(map(id, tensors))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.reader.paused():
@@ -147,6 +153,7 @@ class Interceptor(TorchFunctionMode):
             return self.messages.field(self.own(args[0]), args[1] if func is Tensor.__format__ else None)
         if func in (Tensor.__repr__, Tensor.__format__) and not text.is_in_a_message():
             raise Unreadable
+        position = self._recorder.position
         try:
             result = self._call(func, args, kwargs)
         except RuntimeError as error:
@@ -158,14 +165,24 @@ class Interceptor(TorchFunctionMode):
             if not any(is_script(frame.f_code.co_filename) for frame in running()[:1]):
                 self.libraries_leaves.append(args[0])
         elif (name in surface.LAYOUT or name in _MAY_COPY) and args and isinstance(args[0], _torch.FakeTensor):
-            found = self.asked_for_layout if name in surface.LAYOUT else self.perhaps_copied
-            found.add(_torch.storage_id(args[0]))
-            if name in surface.LAYOUT and any(is_script(frame.f_code.co_filename) for frame in running()[:1]):
-                self.script_asked_for_layout.add(_torch.storage_id(args[0]))
+            self._note_layout(name, args[0], kwargs, result, position)
         return result
+
+    def _note_layout(self, name: str, x: Tensor, kwargs: Any, result: Any, position: int) -> None:
+        """After a call whose result depends on the strides of `x`."""
+        storage = _torch.storage_id(x)
+        (self.asked_for_layout if name in surface.LAYOUT else self.perhaps_copied).add(storage)
+        is_conversion = name == "contiguous" or "memory_format" in kwargs
+        if (result is x and not is_conversion) or not any(is_script(f.f_code.co_filename) for f in running()[:1]):
+            return
+        if name in surface.LAYOUT:
+            self.script_asked_for_layout.add(storage)
+        elif _torch.storage_id(result) == storage:
+            self.scripts_views.append(aliasing.PerhapsCopy(position, storage, result is x))
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors((args, kwargs), self.own)
+        self.has_marked_dirty |= surface.marks_dirty(func, args)
         if self._patterns and func in _INSPECTIONS:
             self._hints.bans_patterns = True
             raise Retrace
@@ -174,7 +191,7 @@ class Interceptor(TorchFunctionMode):
         if func is torch.autograd.grad and kwargs.get("create_graph"):
             self._allow_second_derivative(args[0], args[1])
         if func in _COMPOSITES:
-            with self:
+            with self, self.reader.resumed():
                 return _COMPOSITES[func](*args, **kwargs)
         if func in _TRUTHS and args[0].numel() == 1:
             return self._truth(args[0])

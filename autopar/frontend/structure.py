@@ -109,6 +109,13 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
     return Template(file.getvalue(), tuple(splitter.references)), tensors, splitter.copied
 
 
+def lost_in_a_copy(item: Any) -> set[str]:
+    """The attributes that an object's own `__getstate__` leaves out or replaces."""
+    if type(item).__getstate__ is object.__getstate__ or not isinstance(kept := item.__getstate__(), dict):
+        return set()
+    return {name for name, value in getattr(item, "__dict__", {}).items() if kept.get(name, item) is not value}
+
+
 def without_tensors(items: Sequence[Any]) -> list[Any]:
     """Those of the objects that hold no tensor."""
     return [item for item in items if not split(item)[1]]

@@ -36,7 +36,7 @@ _LASTING = frozenset(("backward", "retain_grad", "register_post_accumulate_grad_
 def check_call(func: Any, args: Any, is_given: Callable[[Tensor], bool]) -> None:
     """Before a torch function runs. `is_given` says whether a tensor existed before the call, and so is a stand-in."""
     name = name_of(func)
-    if name in _LASTING or (is_assignment(func) and name not in _SETTABLE):
+    if name in _LASTING or (is_assignment(func) and name not in _SETTABLE and not marks_dirty(func, args)):
         raise Escape(f"it uses `{name}`, whose effect on a tensor outlasts the call")
     if name in _OF_RESULTS and is_given(args[0]) and not (name in _HISTORY and isinstance(args[0], nn.Parameter)):
         raise Escape(f"it uses `{name}` of a parameter, buffer or argument")
@@ -68,6 +68,11 @@ def name_of(func: Any) -> str:
 
 def is_assignment(func: Any) -> bool:
     return getattr(func, "__name__", "") in ("__set__", "__delete__")
+
+
+def marks_dirty(func: Any, args: Any) -> bool:
+    """Whether it is autograd that drops a tensor's hooks, as a custom `Function` has called `mark_dirty` on it."""
+    return is_assignment(func) and name_of(func) == "_backward_hooks" and args[1] is None
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:

@@ -36,7 +36,15 @@ from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
-from autopar.frontend.python_state.identities import Held, Passed, check_callables, check_no_fakes, held_by, passed_in
+from autopar.frontend.python_state.identities import (
+    Held,
+    Passed,
+    check_callables,
+    check_no_fakes,
+    held_by,
+    passed_in,
+    stored_by,
+)
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
 from autopar.frontend.python_state.state import State
@@ -47,7 +55,7 @@ from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
 from autopar.integrations.transformers.scans import Scans
-from autopar.ir.sizes import Symbols, fake_mode, symbols_of
+from autopar.ir.sizes import Symbols, fake_mode, is_same, symbols_of
 from autopar.ops import host
 
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
@@ -304,8 +312,11 @@ class Tracer:
     def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the tensors that the effects store."""
         places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
-        old = held_by(before, ())
-        found = [effect_of(change, places, old) for change in changes if matters(change)]
+        old, found = held_by(before, ()), []
+        for change in filter(matters, changes):
+            found.append(effect_of(change, places, old))
+            if found[-1][0].template:
+                old = stored_by([change]) | old
         self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
             found.append(self._messages.effect())
@@ -389,6 +400,8 @@ class Tracer:
         count, names = len(self._state.tensors), self._captured.names
         traced = [*self._state.tensors, *self._arguments.tensors]
         for place, (fake, x) in enumerate(zip(inputs, traced, strict=True)):
+            if not is_same(fake.shape, x.shape):
+                raise Escape(f"it changes the shape of {names[place]} in place")
             if fake.requires_grad != x.requires_grad and (place < count or x.requires_grad):
                 raise Escape(f"it freezes or unfreezes {names[place]}")
             if fake.requires_grad != x.requires_grad and fake.is_leaf:
@@ -407,8 +420,10 @@ class Tracer:
 
         aliasing.check_rebinding(graph)
         aliasing.check_backward(graph)
+        aliasing.check_sharing(graph, self._plain.sharing)
         seen = self._interceptor.asked_for_layout | aliasing.read_by_strides(graph)
-        seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout)
+        told = aliasing.told_from_copies(graph, self._interceptor.scripts_views)
+        seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout | told)
         self._captured.contiguous = places(seen | (self._interceptor.perhaps_copied & aliasing.written(graph)))
         buffers = (x for x in inputs[self._state.parameters : len(self._state.tensors)] if x.is_floating_point())
         saved = self._blocks.with_repeats(aliasing.saved(graph))

@@ -42,6 +42,10 @@ class Change:
     def name(self) -> str:
         return join(self.path, self.key) if isinstance(self.container, Mapping | type) else self.path
 
+    @property
+    def can_be_undone(self) -> bool:
+        return not isinstance(self.container, Slot) or self.container.write is not None
+
     def undo(self) -> None:
         assign(self.container, CONTENTS if self.key is APPENDED else self.key, self.old)
 
@@ -154,7 +158,7 @@ class Watch:
         """Meanwhile, all is as it was when it was first watched."""
         with contextlib.ExitStack() as stack:
             for change in [] if self.is_unchanged() else self.changes():
-                if isinstance(change.container, Slot) and change.container.write is None:
+                if not change.can_be_undone:
                     raise UsageError(f"{change.name} has changed between the model's forward and backward pass")
                 change.undo()
                 stack.callback(assign, change.container, change.key, change.new)

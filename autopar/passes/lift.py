@@ -35,6 +35,8 @@ aten = torch.ops.aten
 
 _FILLS = dict.fromkeys(("zeros", "empty", "empty_strided", "empty_permuted", "zero"), 0) | {"ones": 1}
 _FILLS_BY_ARGUMENT = frozenset(("full", "scalar_tensor", "fill"))
+_DETERMINISTIC = ("aten", "autopar")
+"""Another library's operator may draw random numbers without saying so."""
 _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default, *BARRIERS)
 
 
@@ -258,7 +260,7 @@ class _Lifter:
         if call.op is aten._to_copy.default and len(calls) > 1 and not self.origin.module[-1:].isdigit():
             calls = calls[:-1]  # under autocast, sibling layers cast the same input
         key = (call, tuple(uses), self.origin.backward, calls)
-        if key not in self.known:
+        if key not in self.known or call.op.namespace not in _DETERMINISTIC:
             name = self.name(call.name)
             several = len(call.results) > 1
             values = tuple(Value(f"{name}[{i}]" if several else name, type) for i, type in enumerate(call.results))

@@ -13,10 +13,13 @@ from torch import Tensor
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, Uncompilable, UsageError
+from autopar.frontend.callers import MODEL
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.data_dependent.guards import Guard
 from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
 from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
+from autopar.frontend.origin import is_script
+from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
@@ -43,6 +46,21 @@ class Attempts:
     failure: GuardFailure | None = None
     chance: Chance | None = None
     """From before the first plain function ran."""
+    logs: list[tuple[list[Any], int]] = field(default_factory=list)
+    """The lists that the model appends to, with their lengths then."""
+
+    def begin(self, chance: Chance, state: State) -> None:
+        """Before a plain function runs."""
+        self.chance = self.chance or chance
+        self.logs = self.logs or [(log, len(log)) for log in state.logs]
+
+    def rewind(self) -> None:
+        """Undo what plain functions have done, as the call starts again."""
+        if self.chance:
+            self.chance.restore()
+        for log, length in self.logs:
+            del log[length:]
+        self.logs = []
 
     def stop(self, variant: Variant, failure: GuardFailure) -> None:
         """Collectives that were started ahead are finished, as torch keeps their buffers until then."""
@@ -54,8 +72,7 @@ class Attempts:
                 _torch.arrived(x)
             trace = trace.tb_next
         failure.__traceback__ = failure.__context__ = None
-        if self.chance:
-            self.chance.restore()
+        self.rewind()
 
     def teach(self, hints: TraceHints) -> None:
         """Before a new trace."""
@@ -140,7 +157,7 @@ class Host:
     def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]:
         guard = self._guards[handle]
         try:
-            with self._in_step(guard.call):
+            with self._in_step(guard.call), self._leaving_state(guard.call):
                 outcome = self._run(guard.call, operands)
         except Missing as missing:
             raise GuardFailure(guard, missing=self._state.names[missing.place]) from None
@@ -214,9 +231,25 @@ class Host:
             yield
             return
         own = Chance.now(self._world.device)
-        self._attempts.chance = self._attempts.chance or own
+        self._attempts.begin(own, self._state)
         with drawing_alike(self._world, own):
             yield
+
+    @contextlib.contextmanager
+    def _leaving_state(self, call: Invocation) -> Iterator[None]:
+        """The script's function may take a branch that its trial did not, and change what the graph depends on."""
+        code, watch = call.function.code, self._state.watch
+        is_watched = (call.function is MODEL or (code and is_script(code.co_filename))) and watch.is_unchanged()
+        try:
+            yield
+        finally:
+            found = watch.changes() if is_watched and not watch.is_unchanged() else []
+            if changes := [x for x in found if x.can_be_undone and matters(x) and not fills_a_cache(x)]:
+                for change in changes:
+                    change.undo()
+                raise Uncompilable(
+                    f"{call.function.name} changes {changes[0].name}, which it did not when it was traced"
+                )
 
     def _fresh(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The program may write over them."""

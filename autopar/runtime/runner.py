@@ -344,7 +344,7 @@ class Runner:
         self._follow_parameters()
         with self._agreement.or_fail():
             arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self.state.holds)
-            uncompiled.check_call(arguments.tensors, self.store.wraps)
+            uncompiled.check_call(module, arguments.tensors, self.store.wraps)
         if any(isinstance(x, SplitTensor) for x in arguments.tensors):
             arguments = replace(
                 arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
@@ -371,8 +371,7 @@ class Runner:
             except GuardFailure as failure:
                 attempts.stop(variant, failure)
             except Uncompilable:
-                if attempts.chance:
-                    attempts.chance.restore()
+                attempts.rewind()
                 raise
         raise CaptureError(f"the model took {MAX_GUARD_FAILURES} different ways through one call, and came to no end")
 
@@ -431,7 +430,7 @@ class Runner:
 
     def _check_inputs(self, traced: Traced, arguments: Arguments) -> None:
         uncompiled.check_inputs(traced.capture, self.state, arguments.tensors)
-        uncompiled.check_copies(self.state, arguments)
+        uncompiled.check_copies(traced.capture, self.state, arguments)
         if self.options.batch == "local":
             refuse_stale(traced.ports([*self.state.tensors, *arguments.tensors]))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
@@ -17,7 +18,7 @@ from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, without_tensors
+from autopar.frontend.structure import Arguments, lost_in_a_copy, without_tensors
 from autopar.frontend.tracer import Capture
 from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
@@ -25,7 +26,7 @@ from autopar.runtime.host import drawing_alike
 from autopar.runtime.parameters.tensors import Sharded
 
 
-def check_call(arguments: Sequence[Tensor], are_sharded: bool) -> None:
+def check_call(module: nn.Module, arguments: Sequence[Tensor], are_sharded: bool) -> None:
     """Raises for what the caller does around a call, and a program would not see."""
     if _torch.is_transformed():
         raise Uncompilable("the call is under `torch.func` or forward-mode differentiation")
@@ -33,6 +34,8 @@ def check_call(arguments: Sequence[Tensor], are_sharded: bool) -> None:
         raise Uncompilable("the call is under the script's own torch function mode or hooks on saved tensors")
     if are_sharded and _torch.is_in_functional_call():
         raise Uncompilable("`functional_call` stands in for its parameters")
+    if _torch.caches_parametrizations() and any(map(parametrize.is_parametrized, module.modules())):
+        raise Uncompilable("the call is under `parametrize.cached()`")
     for x in filter(surface.has_own_operators, arguments):
         raise Uncompilable(f"it is passed a {type(x).__name__}, which has operators of its own")
 
@@ -70,8 +73,11 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
             raise Uncompilable(f"it uses `{names[0]}` of a tensor that it is passed")
 
 
-def check_copies(state: State, arguments: Arguments) -> None:
-    """Raises if a trace had copies of objects that it turns out to reach otherwise, too. The next call knows that."""
+def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
+    """Raises if a trace could tell the objects among the arguments from the copies that it had of them."""
+    for item in arguments.copied:
+        for name in sorted(lost_in_a_copy(item) & capture.reads.names):
+            raise Uncompilable(f"it may use `{name}` of a {type(item).__name__}, which that does not pickle")
     for item in without_tensors(list(filter(state.holds, arguments.copied))):
         raise Uncompilable(f"it is passed a {type(item).__name__} that it holds, and may test for that with `is`")
 

@@ -169,7 +169,8 @@ class Guards:
         """Backward, and a second use of a mask, get the first answer."""
         self.reads += 1
         layout = tuple(map(settled, (*x.shape, *x.stride(), x.storage_offset())))
-        key = (work, _torch.storage_id(x), _torch.version(x), repr(layout))
+        storage = _torch.storage_id(x)
+        key = (work, storage, _torch.version(x), self.values.writes_to(storage), x.dtype, repr(layout))
         if key not in self._memo:
             self._memo[key] = work(x), x
         return self._memo[key][0]

@@ -53,6 +53,8 @@ class Form:
     """Of the results, and then of the operands that it has `written` to."""
     written: tuple[int, ...]
     differentiable: frozenset[int]
+    sharing: tuple[tuple[int, ...], ...] = ()
+    """Each set of tensors that share memory, by their places among the operands and then the results."""
 
     def covers(self, other: "Form | None") -> bool:
         return other is not None and self == replace(other, differentiable=other.differentiable | self.differentiable)
@@ -119,13 +121,17 @@ class Invocation:
                 if place < state.parameters:
                     _torch.pass_for_parameter(x)
             args, kwargs, values = everything = self.arguments.mapped(resolve).fill(given)
-            before, watch = _contents(everything), Watch()
+            before, watch, others = _contents(everything), Watch(), Watch()
+            tables = self.tables
             with contextlib.ExitStack() as stack:
                 stack.enter_context(state.swapped(own))
                 stack.enter_context(refusing_collectives())
                 for (container, key), value in zip(self.pending, values, strict=True):
                     stack.enter_context(_assigned(container, key, value))
-                for index, table in enumerate(self.tables):
+                for container, key in self.pending:
+                    if not any(container is table for table in tables):
+                        others.anything(container, key)
+                for index, table in enumerate(tables):
                     watch.table(str(index), table)
                 try:
                     with self.autocast.entered(), _Redirector(self, state, given, see) as redirector:
@@ -134,9 +140,16 @@ class Invocation:
                     changes = [] if watch.is_unchanged() else watch.changes()
                     for change in reversed(changes):
                         stack.callback(change.undo)
+                if others.changes():
+                    raise CaptureError(f"{self.function.name} changes what the forward pass has changed before it")
         if _contents(everything) != before:
             raise CaptureError(f"{self.function.name} changes one of its arguments")
-        written = tuple(i for i, x in enumerate(given) if _torch.version(x) != versions[i] or i in self.writes)
+        unseen = redirector.side_doors.written()
+        written = tuple(
+            i
+            for i, x in enumerate(given)
+            if _torch.version(x) != versions[i] or i in self.writes or _torch.storage_id(x) in unseen
+        )
         if any(self.read_only[i] for i in written):
             raise CaptureError(f"{self.function.name} changes a parameter in place")
         changed = tuple((int(change.path), change.key) for change in changes)
@@ -159,8 +172,17 @@ def _outcome(pair: Any, changed: Any, given: list[Tensor], written: tuple[int, .
         tuple((x.dtype, x.ndim) for x in results),
         written,
         frozenset(index for index, x in enumerate(results) if x.requires_grad),
+        _sharing(given, results[: len(results) - len(written)]),
     )
     return Outcome(Answer((*numbers, *(size for x in results for size in x.shape)), form), results, leaves)
+
+
+def _sharing(given: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
+    groups: dict[int, list[int]] = {}
+    for place, x in enumerate((*given, *results)):
+        if x.layout == torch.strided and x.numel():
+            groups.setdefault(_torch.storage_id(x), []).append(place)
+    return tuple(tuple(places) for places in groups.values() if len(places) > 1 and places[-1] >= len(given))
 
 
 def keeping_nothing() -> contextlib.AbstractContextManager[None]:
@@ -193,6 +215,28 @@ def _assigned(container: Any, key: Any, value: Any) -> Any:
             change.undo()
 
 
+class _SideDoors:
+    """Aliases of the operands through which a write does not count in their versions: `.data`, and NumPy arrays."""
+
+    def __init__(self, given: Sequence[Tensor]) -> None:
+        self._storages = {_torch.storage_id(x) for x in given}
+        self._tensors: list[tuple[Tensor, int]] = []
+        self._arrays: list[tuple[int, np.ndarray, bytes]] = []
+
+    def see(self, name: str, x: Tensor, result: Any) -> None:
+        """After a torch function whose first argument was `x`."""
+        if name == "data" and isinstance(result, Tensor) and result.layout == torch.strided:
+            if _torch.storage_id(result) in self._storages:
+                self._tensors.append((result, _torch.version(result)))
+        elif isinstance(result, np.ndarray) and (storage := _torch.storage_id(x)) in self._storages:
+            self._arrays.append((storage, result, result.tobytes()))
+
+    def written(self) -> set[int]:
+        """The storages that have been written to through them."""
+        found = {_torch.storage_id(x) for x, version in self._tensors if _torch.version(x) != version}
+        return found | {storage for storage, array, before in self._arrays if array.tobytes() != before}
+
+
 class _Redirector(TorchFunctionMode):
     """Gives the function its operands for the model's tensors, also where it reaches them by a side path."""
 
@@ -203,7 +247,7 @@ class _Redirector(TorchFunctionMode):
         self._places, self._autocast, self._see = state.every_place, call.autocast, see
         self._own = dict(zip(call.places, given[len(given) - len(call.places) :], strict=True))
         self._given, self._is_whole = set(map(id, given)), call.function is MODEL
-        self.has_hooks = False
+        self.has_hooks, self.side_doors = False, _SideDoors(given)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         surface.check_call(func, args, self._is_given)
@@ -245,7 +289,14 @@ class _Redirector(TorchFunctionMode):
             torch.autograd.graph.increment_version([x for x in found if x is not None])
         if (generator := kwargs.get("generator")) is not None:
             self._see(generator)
-        if not (self._autocast.cuda_policy and (narrow := self._autocast.current())) or "autocast" in name:
+        result = self._under_autocast(func, args, kwargs)
+        if args and isinstance(args[0], Tensor):
+            self.side_doors.see(surface.name_of(func), args[0], result)
+        return result
+
+    def _under_autocast(self, func: Any, args: Any, kwargs: Any) -> Any:
+        narrow = self._autocast.cuda_policy and self._autocast.current()
+        if not narrow or "autocast" in getattr(func, "__name__", ""):
             return func(*args, **kwargs)
         args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast():

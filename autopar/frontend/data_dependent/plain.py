@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
+from autopar.frontend.aliasing import Sharing
 from autopar.frontend.callers import MODEL, Function, running
 from autopar.frontend.data_dependent import chance, loops
 from autopar.frontend.data_dependent.guards import Guard, Guards
@@ -25,8 +27,9 @@ from autopar.frontend.data_dependent.invocation import Form, Invocation, Missing
 from autopar.frontend.data_dependent.meter import Cost, Meter
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.gradients import is_one_behind_another, leaves_of
-from autopar.frontend.hints import Answer, Reason, Retrace
+from autopar.frontend.hints import Answer, Escape, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
+from autopar.frontend.origin import origin
 from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
@@ -77,6 +80,7 @@ class Plain:
         self._guards, self._around, self._hints = guards, around, guards.hints
         self._studies: dict[Hashable, loops.Study] = {}
         self.is_trying = False
+        self.sharing: list[Sharing] = []
 
     def call(self, function: Function, original: Any, args: Any, kwargs: Any, reason: Reason | None = None) -> Any:
         """In place of `original(*args, **kwargs)`."""
@@ -99,10 +103,20 @@ class Plain:
             if reason.is_optional or self._hints.run_plain(outer, reason):
                 raise Retrace from error
             raise Refused from error
+        self._watch_containers(invocation.modules)
         guard = Guard(key, self._guards.callers(frames), (), call=invocation)
         if isinstance(trial, loops.Study):
             return self._loop(guard, operands, trial)
         return self._once(guard, operands, *trial)
+
+    def _watch_containers(self, modules: Sequence[nn.Module]) -> None:
+        """On other values than the trial's, the function may change any that it names. The runtime must see that."""
+        reader = self._around.reader
+        names = reader.reads(()).script_names if modules else frozenset()
+        for module in modules:
+            for name in names & vars(module).keys():
+                if isinstance(vars(module)[name], list | dict | set | deque):
+                    reader.count_as_read(module, name)
 
     def _invocation(
         self, function: Function, reason: Reason, original: Any, args: Any, kwargs: Any
@@ -300,8 +314,13 @@ class Plain:
         """What the function returns, with what else it does done to the trace."""
         rest, remaining = iter(results), iter(numbers)
         tensors = [next(rest) if alias is None else operands[alias] for alias in form.aliases]
+        storages = [_torch.storage_id(x) for x in (*operands, *results)]
         for index, new in zip(form.written, rest, strict=True):
+            if storages.count(storages[index]) > 1:
+                raise Escape(f"{invocation.function.name} cannot be traced, and writes to memory that it gets twice")
             operands[index].copy_(new)
+        position = origin(_torch.GraphBuilder().last_node()).position + 1
+        self.sharing += [Sharing(position, frozenset(storages[i] for i in places)) for places in form.sharing]
         result, values = form.result.mapped(lambda x: next(remaining) if x is Number else x).fill(tensors)
         for (table, name), value in zip(form.changed, values, strict=True):
             assign(invocation.tables[table], name, value)

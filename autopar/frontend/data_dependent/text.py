@@ -1,4 +1,4 @@
-"""What Python can tell of a symbol other than by arithmetic: its text and its type.
+"""What Python can tell of a symbol other than by algebra: its text, its type, and how floats round.
 
 `f"len{x.size(1)}"` may be a key, so the symbol becomes a constant, under a guard. Only in a message does it stay open.
 """
@@ -68,6 +68,8 @@ def symbols_as_numbers(field: Callable[[Any, str], str]) -> Iterator[None]:
             stack.enter_context(_overridden(kind, "__repr__", _text(kind.__repr__, number, field)))
             stack.enter_context(_overridden(kind, "__format__", _text(kind.__repr__, number, field)))
             stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
+        for name, method in _FLOAT_ARITHMETIC.items():
+            stack.enter_context(_overridden(torch.SymFloat, name, method(getattr(torch.SymFloat, name))))
         yield
 
 
@@ -82,6 +84,34 @@ def _text(original: Callable[..., str], number: type, field: Callable[[Any, str]
         return format(hint(symbol), spec) if spec else original(symbol)
 
     return text
+
+
+def _in_order(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Sympy would make `n * 0.1 * 10` into `n`, whose ceiling differs. It leaves a quotient as it is."""
+
+    def sealed(x: Any) -> Any:
+        return x / 1.0 if isinstance(x, torch.SymFloat) and (x.node.expr.is_Add or x.node.expr.is_Mul) else x
+
+    def method(a: Any, b: Any) -> Any:
+        return original(sealed(a), sealed(b)) if is_users(sys._getframe(1).f_code.co_filename) else original(a, b)
+
+    return method
+
+
+def _floor_division(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's gives an integer, and rounds the quotient first. For Python, `1 // 0.1` is 9.0."""
+
+    def method(a: Any, b: Any) -> Any:
+        is_whole = type(b) is int or (type(b) is float and b.is_integer())
+        return torch.sym_float(original(a, b)) if is_whole else float(a) // b
+
+    return method
+
+
+_FLOAT_ARITHMETIC = {
+    **dict.fromkeys(("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__"), _in_order),
+    "__floordiv__": _floor_division,
+}
 
 
 def _attribute(number: type) -> Callable[[Any, str], Any]:

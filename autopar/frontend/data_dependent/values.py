@@ -77,8 +77,12 @@ class Values:
 
     def writes_to_state(self) -> int:
         """How many operators have written to the model's own tensors so far."""
+        return sum(map(self.writes_to, self._state))
+
+    def writes_to(self, storage: int) -> int:
+        """How many operators have so far. A tensor's version misses some, as batch norm's of its statistics."""
         self._catch_up()
-        return sum(len(self._writes.get(storage, ())) for storage in self._state)
+        return len(self._writes.get(storage, ()))
 
     def is_drawn(self, x: Tensor) -> bool:
         return any(node.meta.get("is_drawn") for node in self._needed(_torch.node_of(x)))

@@ -34,6 +34,9 @@ def layers(kind: str, autocast: Autocast, *args: Any, **kwargs: Any) -> Any:
     states = [hx] if isinstance(hx, Tensor) else list(hx)
     if not x.is_floating_point() or any(y.dtype != x.dtype for y in (*states, *weights)):
         return NotImplemented
+    steps = batch_sizes.size(0) if is_packed else x.size(int(batch_first))
+    if torch.is_grad_enabled() and is_same([steps], [1]) and states[0].shape != states[-1].shape:
+        return NotImplemented  # a single step's cell state gives its projection no gradient, not one of zeros
     if is_packed:
         padded, lengths = _unpacked(x, batch_sizes, states[0].size(1), 0.0)
         output, *last = _stack(kind, padded, lengths, states, weights, *settings)
@@ -41,8 +44,6 @@ def layers(kind: str, autocast: Autocast, *args: Any, **kwargs: Any) -> Any:
     x = x.transpose(0, 1) if batch_first else x
     if x.ndim != 3 or not x.numel() or not is_same([x.size(1)], states[0].shape[1:2]):
         return NotImplemented
-    if torch.is_grad_enabled() and is_same([x.size(0)], [1]) and states[0].shape != states[-1].shape:
-        return NotImplemented  # a single step's cell state gives its projection no gradient, not one of zeros
     output, *last = _stack(kind, x, None, states, weights, *settings)
     return output.transpose(0, 1) if batch_first else output, *last
 

@@ -5,6 +5,7 @@ The tracer undoes it, and the runtime repeats it after each call, with that call
 
 import contextlib
 import copy
+import enum
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -12,11 +13,13 @@ from dataclasses import dataclass, is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
+from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.python_state.identities import Held
 from autopar.frontend.python_state.state import LIBRARY, State
 from autopar.frontend.structure import Template, split
@@ -59,21 +62,26 @@ class Effect:
 def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]) -> tuple[Effect, list[Tensor]]:
     """The effect that repeats a change, and the tensors that the graph must return for it.
 
-    `places` has the state's fakes by id, and `old` the objects that were there before the call. Those are not copied.
+    `places` has the state's fakes by id. `old` has the objects that were there before the call, or that an earlier
+    effect has stored. Those are not copied.
     """
-    if isinstance(change.container, Slot) and change.container.write is None:
+    if not change.can_be_undone:
         raise CaptureError(f"the forward pass changes {change.name}, which a graph cannot repeat. Do that outside.")
     if isinstance(change.container, Slot) and change.container.is_opaque:
         raise Escape(f"it changes {change.name} from inside, as a draw does to a random generator")
     with contextlib.suppress(CaptureError):  # what cannot be copied, such as a hook's handle, is stored as it is
         template, tensors = split(change.new, known=old)
-        if any(isinstance(x, _torch.FakeTensor) for x in tensors) or any(map(is_symbolic, template.references)):
+        if any(isinstance(x, _torch.FakeTensor) for x in tensors) or any(map(_varies, template.references)):
             aliases = tuple(places.get(id(x)) for x in tensors)
             return Effect(
                 replace(change, old=None, new=None), template, len(tensors), aliases, None, is_symbolic(change.new)
             ), tensors
     is_librarys = change.path.startswith(LIBRARY)
     return Effect(change, fresh=frozenset(() if is_librarys else _fresh(change.new, old, set()))), []
+
+
+def _varies(reference: Any) -> bool:
+    return is_symbolic(reference) or (isinstance(reference, Held) and reference.key is not MISSING)
 
 
 def _fresh(item: Any, old: Container[int], found: set[int]) -> set[int]:
@@ -85,13 +93,16 @@ def _fresh(item: Any, old: Container[int], found: set[int]) -> set[int]:
 
 
 def _children(item: Any) -> Iterable[Any] | None:
-    """What a container or a record holds. None for any other object."""
+    """What a container, an array or a record holds. None for any other object."""
     if isinstance(item, dict):
         return dict.values(item)
     if isinstance(item, list | tuple | set | deque):
         return item
-    is_record = isinstance(item, SimpleNamespace) or (is_dataclass(item) and not isinstance(item, type))
-    return vars(item).values() if is_record and hasattr(item, "__dict__") else None
+    if isinstance(item, np.ndarray):
+        return ()
+    is_record = isinstance(item, SimpleNamespace) or is_dataclass(item) or is_scripts_class(type(item))
+    is_shared = isinstance(item, type | enum.Enum | nn.Module | Tensor)
+    return vars(item).values() if is_record and not is_shared and hasattr(item, "__dict__") else None
 
 
 def _copied(item: Any, fresh: Container[int]) -> Any:

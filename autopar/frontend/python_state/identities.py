@@ -75,9 +75,13 @@ def passed_in(item: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[int, Pass
 
 def held_by(before: State, changes: Sequence[Change]) -> dict[int, Held]:
     """The same for the objects that the model held before a call, and for those that the call has stored."""
+    return stored_by(changes) | {id(item): Held(item) for item in before.objects.values()}
+
+
+def stored_by(changes: Sequence[Change]) -> dict[int, Held]:
+    """Of those, only the ones that the call has stored."""
     stored = (change for change in changes if isinstance(change.container, dict) and _is_mutable(change.new))
-    found = {id(change.new): Held(change.container, change.key) for change in stored}
-    return found | {id(item): Held(item) for item in before.objects.values()}
+    return {id(change.new): Held(change.container, change.key) for change in stored}
 
 
 def check_callables(references: Sequence[Any], before: State) -> None:

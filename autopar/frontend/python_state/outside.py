@@ -22,8 +22,12 @@ _RANDOM_STATE = frozenset(
     for name in ("get_rng_state", "set_rng_state", "manual_seed", "seed", "initial_seed")
 )
 """A program draws from one seed for each call, and knows nothing of these."""
-_CLOCKS = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time localtime strftime"
-_READERS = frozenset((*(getattr(time, name) for name in _CLOCKS.split()), builtins.open, os.stat, os.listdir))
+_SYSTEM = frozenset(("posix", "time", "resource"))
+"""The modules through which Python asks the system."""
+_CONSTANT = frozenset("fspath _path_normpath _path_splitroot_ex getpid cpu_count uname sleep".split())
+"""Those of their functions on which no graph depends."""
+_READERS = frozenset("stat lstat access listdir scandir readlink getcwd times getloadavg getrusage".split())
+"""With the clocks, those that change nothing, and so may be tried out."""
 _KNOWN = frozenset(
     """builtins collections torch numpy re array decimal datetime functools weakref _thread _contextvars _random
     _struct _hashlib""".split()
@@ -82,8 +86,14 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             raise Escape("it asks whether a tensor overrides torch's functions")
         if function is os.urandom and _is_for_script(frame):
             raise Escape("it draws from the system's entropy")
-        is_reader = function in _READERS or function.__qualname__.endswith((".now", ".today"))
-        if is_reader and (_loads_for_script if function is builtins.open else _is_for_script)(frame):
+        is_system = type(owner) is ModuleType and owner.__name__ in _SYSTEM and function.__name__ not in _CONSTANT
+        if is_system and _is_for_script(frame):
+            if owner is not time and function.__name__ not in _READERS:
+                raise Escape(f"it acts on the system, through `{function.__name__}`")
+            on_read()
+        if function is builtins.open and _loads_for_script(frame):
+            on_read()
+        if function.__qualname__.endswith((".now", ".today")) and _is_for_script(frame):
             on_read()
 
     return see

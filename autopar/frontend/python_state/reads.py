@@ -35,6 +35,8 @@ class Mentions:
     """Of globals, attributes and a closure's variables, and strings, which `getattr` may be given."""
     appended: frozenset[str]
     """Variables and attributes that it calls `append` on, or on an item of which it does."""
+    indexed: frozenset[str]
+    """The second kind alone."""
     used: frozenset[str]
     """Those that it does anything else with."""
     compares_identities: bool
@@ -51,12 +53,14 @@ class Mentions:
 def mentions(code: CodeType) -> Mentions:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
-    appended, used = set[str](), set(strings)
+    appended, indexed, used = set[str](), set[str](), set(strings)
     for index, each in enumerate(instructions):
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
             after = instructions[index + 1 : index + 4]
             method = after[-1] if len(after) == 3 and after[1].opname == "BINARY_SUBSCR" else after[0]
             (appended if method.argval == "append" else used).add(each.argval)
+            if method.argval == "append" and method is not after[0]:
+                indexed.add(each.argval)
     names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
     tests = (instructions[index - 2 : index] for index, x in enumerate(instructions) if x.opname == "IS_OP")
     is_own = is_script(code.co_filename)
@@ -74,6 +78,7 @@ def mentions(code: CodeType) -> Mentions:
         tuple(names),
         everything,
         frozenset(appended),
+        frozenset(indexed),
         frozenset(used),
         compares,
         types,
@@ -135,6 +140,8 @@ class Reads:
     """Of the environment."""
     counters: frozenset[tuple[int, str]] = frozenset()
     """Numbers that the program reads when it runs, by the id of their dict and their key."""
+    methods: Mapping[str, frozenset[str]] = field(default_factory=dict, compare=False)
+    """The names in the methods of Python's and torch's own classes that ran, by the class's name."""
 
     def __hash__(self) -> int:
         return len(self.codes)
@@ -166,6 +173,15 @@ class Reads:
         return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
 
     @functools.cached_property
+    def indexed(self) -> frozenset[str]:
+        """A list under such a name has lists in it that are appended to."""
+        return frozenset[str]().union(*(mentions(code).indexed for code in self.codes))
+
+    def names_in(self, kind: type) -> frozenset[str]:
+        """Those by which the methods of Python's or torch's own may have read an object of this class."""
+        return frozenset[str]().union(*(self.methods.get(base.__qualname__, ()) for base in kind.__mro__))
+
+    @functools.cached_property
     def by_class(self) -> Mapping[type, set[str]]:
         found = defaultdict(set)
         for kind, name in self.attributes:
@@ -185,6 +201,7 @@ class Reader:
         self._codes: list[tuple[CodeType, Namespace]] = []
         self._attributes: set[tuple[type, str]] = set()
         self._variables: set[str] = set()
+        self._methods: dict[str, frozenset[str]] = {}
 
     def has_read(self, module: nn.Module, name: str) -> bool:
         return not self._attributes.isdisjoint([(type(module), name), (type(module), "__dict__")])
@@ -201,7 +218,8 @@ class Reader:
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
         attributes, variables = frozenset(self._attributes), frozenset(self._variables)
-        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables)  # type: ignore[arg-type]
+        methods = dict(self._methods)
+        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, methods=methods)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -244,6 +262,8 @@ class Reader:
                 self._codes.append((code, frame.f_globals))
                 self._on_new_code(code, frame.f_globals)
                 self._handling |= {id(code)} if code.co_exceptiontable else set()
+            elif owner := code.co_qualname.partition(".<locals>")[0].rpartition(".")[0]:
+                self._methods[owner] = self._methods.get(owner, frozenset()).union(code.co_names)
         debugger = self._debugger and self._debugger(frame, event, argument)
         if id(code) not in self._handling:
             return debugger

@@ -6,6 +6,7 @@ Its `key` says whether a trace still holds.
 """
 
 import argparse
+import builtins
 import contextlib
 import contextvars
 import enum
@@ -28,6 +29,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopar import _torch
@@ -77,6 +79,9 @@ class State:
         self.has_optimizer = False
         self.caches: list[Any] = []
         """Memoized functions."""
+        self.logs: list[list[Any]] = []
+        """The lists that the model only appends to. What they hold is not watched."""
+        self._modules: list[nn.Module] = []
         self._homes: list[tuple[Any, Any, int]] = []
         self._paths: dict[int, str] = {}
         self._handles: dict[int, int] = {}
@@ -84,6 +89,7 @@ class State:
         self._visits: set[tuple[int, int]] = set()
         self._nearby: frozenset[str] = frozenset()
         """The names in the code whose globals are being walked."""
+        self._is_script_nearby = False
         self._ran = set(map(id, reads.codes)) if reads else set()
         self._registered = set(map(id, chain(model.parameters(), self.buffers)))
         for name, parameter in model.named_parameters():
@@ -137,24 +143,35 @@ class State:
                 container[key] = old
 
     def walk_globals(self, code: types.CodeType, namespace: Namespace, depth: int = 1) -> None:
-        outer, self._nearby = self._nearby, mentions(code).names
-        for name in mentions(code).globals:
-            self._walk_entry(namespace, name, _namespace_path(namespace), depth)
-        if is_script(code.co_filename):
-            for name in mentions(code).imports:
-                name = importlib.util.resolve_name(name, namespace.get("__package__") or "__main__")
-                self._walk(sys.modules.get(name), join("(imports)", name), depth)
-            for name, slot in flags.named(self._nearby):
-                if f"{name}()" not in self.watch.containers:
-                    self._walk_slot(slot, name, depth)
-        self._nearby = outer
+        with self._near(code):
+            for name in mentions(code).globals:
+                self._walk_entry(namespace, name, _namespace_path(namespace), depth)
+                if name not in namespace and not callable(
+                    vars(builtins).get(name, print)
+                ):  # the script has put it there
+                    self._walk_entry(vars(builtins), name, "(builtins)", depth)
+            if is_script(code.co_filename):
+                for name in mentions(code).imports:
+                    name = importlib.util.resolve_name(name, namespace.get("__package__") or "__main__")
+                    self._walk(sys.modules.get(name), join("(imports)", name), depth)
+                for name, slot in flags.named(self._nearby):
+                    if f"{name}()" not in self.watch.containers:
+                        self._walk_slot(slot, name, depth)
+
+    @contextlib.contextmanager
+    def _near(self, code: types.CodeType) -> Iterator[None]:
+        outer = self._nearby, self._is_script_nearby
+        self._nearby, self._is_script_nearby = mentions(code).names, is_script(code.co_filename)
+        yield
+        self._nearby, self._is_script_nearby = outer
 
     def walk_passed(self, references: Sequence[Any]) -> None:
         """Add the functions, modules and objects among a call's arguments."""
         self._walk(tuple(x.item if isinstance(x, Identity) else x for x in references), "(arguments)", 1)
 
     def _read_types(self) -> list[Any]:
-        return [(t.shape, t.dtype, t.requires_grad, t.device, _codec(t)) for t in self.tensors]
+        tensors = ((t.shape, t.dtype, t.requires_grad, t.device, _codec(t)) for t in self.tensors)
+        return [*tensors, *map(type, self._modules)]
 
     def _number(self, tensor: Tensor, path: str) -> int:
         current = successors.current(tensor, self._registered)
@@ -170,6 +187,8 @@ class State:
         self.walk_passed(reads.passed)
         for name, hooks in _torch.global_hooks().items():
             self._walk(hooks, name, 1)
+        for name in sorted(name for name in reads.script_names if hasattr(Tensor, name) and name[0] != "_"):
+            self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)  # a script may add or replace methods
         for name in sorted(reads.variables):
             self._walk_slot(Slot(functools.partial(os.environ.get, name)), f"${name}", 0)
         if _LOGGING & reads.script_names or {"logging", "level"} <= reads.script_names:
@@ -185,6 +204,7 @@ class State:
             if buffer is not None:
                 self._number(buffer, join(path, name))
         self.facts[path], table = type(module), vars(module)
+        self._modules.append(module)
         if self.reads is None:
             self._walk_dict(table, path, 0)
             self._walk(inspect.unwrap(type(module).forward), join(path, "forward()"), 1)
@@ -219,13 +239,27 @@ class State:
     def _walk_named(self, name: Any, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
         if not (self.reads and name in self.reads.only_appended and isinstance(item, list | dict)):
             self._walk(item, path, depth, home, is_named=True)
-        elif isinstance(item, list):
-            self.watch.containers[path], self.facts[path] = item, list
-        else:
+        elif isinstance(item, dict):
             self.watch.table(path, item)
             self.facts[path] = tuple(item)
-            for key, child in item.items():
-                self._walk_named(name, child, join(path, key), depth)
+            self._walk_logs(item.items(), path, depth)
+        elif name in self.reads.indexed and item and isinstance(item[0], list):
+            self.watch.sequence(path, item)
+            self.facts[path] = len(item)
+            self._walk_logs(enumerate(item), path, depth)
+        else:
+            self._note_log(item, path)
+
+    def _walk_logs(self, children: Iterable[tuple[Any, Any]], path: str, depth: int) -> None:
+        for key, child in children:
+            if isinstance(child, list):
+                self._note_log(child, join(path, key))
+            else:
+                self._walk(child, join(path, key), depth)
+
+    def _note_log(self, log: list[Any], path: str) -> None:
+        self.watch.containers[path], self.facts[path] = log, list
+        self.logs.append(log)
 
     def _walk_dict(self, items: dict[Any, Any], path: str, depth: int) -> object:
         """A hook's number changes whenever it is registered again, so hooks are numbered anew."""
@@ -389,9 +423,10 @@ class State:
         ]
         if isinstance(table, dict):
             self.watch.table(path, table)
+            inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
             for name, child in table.items():
                 is_data = issubclass(type(child), _DATA) or self._may_be_computed(name, child)
-                if self.reads is None or is_data or name in self.reads.names:
+                if self.reads is None or is_data or name in self.reads.names or name in inner:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
             slot = Slot(_reader(functools.partial(member.__get__, item)), functools.partial(member.__set__, item))
@@ -422,16 +457,17 @@ class State:
                         self._walk_callees(item)
 
     def _walk_callees(self, method: types.FunctionType) -> None:
-        """Of a method of one of torch's layers. A script may replace them, as in `F.gelu = ...`."""
+        """Of one of torch's layers or functions. A script may replace them, as in `F.gelu = ...`."""
         code, namespace = method.__code__, method.__globals__
-        outer, self._nearby = self._nearby, mentions(code).names
-        for name in mentions(code).globals:
-            if isinstance(module := namespace.get(name), types.ModuleType):
-                self._walk_python_module(module, 1)
-        self._nearby = outer
+        with self._near(code):
+            for name in mentions(code).globals:
+                if isinstance(item := namespace.get(name), types.ModuleType):
+                    self._walk_python_module(item, 1)
+                elif namespace is vars(F) and callable(item):
+                    self._walk_entry(namespace, name, _namespace_path(namespace), 1)
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
-        """Of a library, only the functions, constants and submodules that the code at hand names."""
+        """Of a library, only what the code at hand names. Its objects, such as a `config`, if that is the script."""
         table = vars(module)
         is_own = (
             is_script(table.get("__file__"))
@@ -446,8 +482,9 @@ class State:
             self._walk_flags(module, _namespace_path(table), names)
         if is_own and self.reads and self.reads.computes_names:
             names = names.union(name for name, item in table.items() if self._may_be_computed(name, item))
+        has_data = is_own or (self._is_script_nearby and is_users(table.get("__file__") or "<built in>"))
         for name in sorted(names & table.keys()):
-            if is_own or callable(item := table[name]) or isinstance(item, (*_ATOMS, *_NUMBERS, types.ModuleType)):
+            if has_data or callable(item := table[name]) or isinstance(item, (*_ATOMS, *_NUMBERS, types.ModuleType)):
                 self._walk_entry(table, name, _namespace_path(table), depth + 1)
 
     def _walk_flags(self, owner: Any, path: str, names: frozenset[str]) -> None:
@@ -463,6 +500,8 @@ class State:
         if self.reads and is_script(function.__code__.co_filename):  # a notebook's reload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self.watch.slot(join(path, name), Slot(functools.partial(getattr, function, name)))
+        if self.reads and function.__globals__ is vars(F):
+            self._walk_callees(function)
         if self.reads and id(function.__code__) not in self._ran and is_users(function.__code__.co_filename):
             return
         self._walk(
@@ -514,6 +553,9 @@ def _parts(item: Any) -> Iterable[Any] | None:
     """Of an object that only wraps a function."""
     if isinstance(item, types.MethodType):
         return item.__func__, item.__self__
+    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):  # such as a list's `append`
+        is_bound = not isinstance(item.__self__, type | types.ModuleType | None)
+        return (item.__name__, item.__self__) if is_bound else None
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
     if isinstance(item, staticmethod | classmethod):
