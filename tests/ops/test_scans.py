@@ -140,3 +140,10 @@ def test_scratch_is_what_the_plan_counts(kind, length):
                 results = run()
             counted = operator_of(op).scratch("cpu", results, **_torch.named_arguments(op, (*gradients, *tensors), {}))
         assert counted / 2 <= meter.cost.peak - sum(x.nbytes for x in results) <= counted
+
+
+@pytest.mark.parametrize("kind", ["ssd", "delta"])
+def test_the_last_state_gives_no_gradient_to_what_only_reads_it(kind):
+    tensors = [x.requires_grad_() for x in OPERANDS[kind]()]
+    lasts = Scan.apply(OPS[kind], *tensors)[1], STEPS[kind](*tensors)[1]
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), tensors, allow_unused=True) for x in lasts))

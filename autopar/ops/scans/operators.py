@@ -35,6 +35,8 @@ class Recurrence:
     chunk: Callable[[Shapes], int]
     constrain: Callable[..., Sequence[Tensor]]
     """Turns normal random numbers into operands on which the recurrence is stable."""
+    reader: int
+    """The place of the operand that only reads the state, so that the last state gives it no gradient."""
 
     def state(self, operands: Sequence[Tensor], given: Tensor | None) -> Tensor:
         """The first state, or its gradient: zeros unless it is given."""
@@ -87,6 +89,7 @@ SSD = Recurrence(
     lambda shapes: (shapes[0][0], *shapes[0][2:], shapes[3][3]),
     lambda _: ssd.CHUNK,
     _stable_ssd,
+    reader=4,
 )
 DELTA_RULE = Recurrence(
     delta.MATMULS,
@@ -94,6 +97,7 @@ DELTA_RULE = Recurrence(
     lambda shapes: (shapes[0][0], shapes[0][2], shapes[2][3], shapes[0][3]),
     lambda shapes: delta.chunk_of(shapes[3][3]),
     _stable_delta,
+    reader=1,
 )
 
 
@@ -145,4 +149,6 @@ class Scan(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, dlast: Tensor | None) -> Any:
         tensors = ctx.saved_tensors
         found = BACKWARDS[ctx.op](torch.zeros_like(tensors[0]) if grad is None else grad, dlast, *tensors)
-        return None, *(x if is_needed else None for x, is_needed in zip(found, ctx.needs_input_grad[1:], strict=True))
+        needed = list(ctx.needs_input_grad[1:])
+        needed[RECURRENCES[ctx.op].reader] &= grad is not None
+        return None, *(x if is_needed else None for x, is_needed in zip(found, needed, strict=True))
