@@ -21,7 +21,7 @@ from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
 from autopar.ops.prepared import Prepared
 from autopar.runtime import boundary
-from autopar.runtime.copies import watch_copies
+from autopar.runtime.copies import Copies
 from autopar.runtime.debugging.finite import Inspector
 from autopar.runtime.debugging.mode import Debugging, debugging
 from autopar.runtime.execution import Execution
@@ -65,6 +65,7 @@ class Feeder:
         self._owner, self._gathers_outputs = owner, False
         self.accumulation = Accumulation(owner.options.accumulate)
         self._lookaheads = weakref.WeakKeyDictionary[Program, Lookahead]()
+        self.copies = Copies()
 
     @property
     def _world(self) -> World:
@@ -134,7 +135,7 @@ class Feeder:
             else:
                 outputs[port] = view.of(base, host.lengths, is_own)
         if local:
-            watch_copies(outputs, traced.capture.views, own_ports)
+            self.copies.watch(outputs, traced.capture.views, own_ports, {i: tensors[i] for i in with_rows})
         return outputs
 
     def _looked_ahead(

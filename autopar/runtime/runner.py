@@ -353,6 +353,7 @@ class Runner:
         if self.options.batch == "global" or self.world.process_group is None:
             return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self._agreement)
+        self._feeder.copies.compare(self.world)
         if batch.is_ragged and self.needs_one_length:
             raise batch.refusal(self.needs_one_length)
         return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)

@@ -730,3 +730,44 @@ def reads_after_a_write():
 
 def test_reading_a_copy_that_has_missed_a_write_is_refused_and_a_scalar_is_no_copy(two):
     two.run(reads_after_a_write)
+
+
+def writes_that_no_counter_here_shows():
+    def stores_its_argument(m, x):
+        m.first = x[:, 0]
+        return m.a(x)
+
+    def local(forward):
+        options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "fsdp", "batch": "local"}
+        return autopar.compile(Lambda(forward, a=nn.Linear(8, 8)), **options)
+
+    refused = functools.partial(pytest.raises, autopar.UsageError, match="both returns and stores")
+    model, x = local(stores_what_it_returns), rows(dist.get_rank(), 3)
+    array = model(x).detach().numpy()
+    assert model.state.isfinite().all()
+    array[0] = 0
+    with refused():
+        model.state.sum()
+    for is_read in (False, True):
+        out, state = model(x), model.state
+        if dist.get_rank():
+            out.detach()[0] = 0
+        elif is_read:
+            state.sum()
+        with refused() if is_read else contextlib.nullcontext():
+            model(x)
+        with refused():
+            state.sum()
+    model = local(stores_its_argument)
+    for write in (torch.Tensor.neg_, lambda y: y.numpy().fill(1)):
+        model(x)
+        assert torch.equal(model.first.chunk(2)[dist.get_rank()], x[:, 0])
+        with refused():
+            model.first.zero_()
+        write(x)
+        with refused():
+            model.first.sum()
+
+
+def test_a_copy_misses_no_write_by_numpy_by_another_rank_or_to_an_argument(two):
+    two.run(writes_that_no_counter_here_shows)
