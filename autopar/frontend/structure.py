@@ -111,7 +111,8 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
 
 def lost_in_a_copy(item: Any) -> set[str]:
     """The attributes that an object's own `__getstate__` leaves out or replaces."""
-    if type(item).__getstate__ is object.__getstate__ or not isinstance(kept := item.__getstate__(), dict):
+    kind: Any = type(item)
+    if kind.__getstate__ is object.__getstate__ or not isinstance(kept := item.__getstate__(), dict):
         return set()
     return {name for name, value in getattr(item, "__dict__", {}).items() if kept.get(name, item) is not value}
 
