@@ -1,6 +1,9 @@
 """Under DDP each rank has tensors of its own. What makes them differ gives DDP's numbers, or an error on all ranks."""
 
 import copy
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar
+from autopar.distributed.world import all_hosts
 from tests.ddp_twins import HARDWARE, Net, own_rows, same_as_ddp, train
 from tests.test_ddp import gradients
 
@@ -166,3 +170,24 @@ def two_passes_after_two_calls():
 
 def test_each_pass_through_a_call_that_syncs_is_averaged(two):
     two.run(two_passes_after_two_calls)
+
+
+def collected_during_a_sync():
+    models, world = [sharded()], all_hosts()
+    train(models[0], steps=1)
+    group, dropped = world.control_group, weakref.ref(models[0])
+    all_reduce = group.tree.all_reduce
+
+    def collecting(*args):
+        models.clear()
+        gc.collect()
+        return all_reduce(*args)
+
+    with mock.patch.object(group.tree, "all_reduce", collecting):
+        assert world.gather(world.rank) == [0, 1]
+    gc.collect()
+    assert dropped() is None
+
+
+def test_a_dropped_model_may_be_collected_during_a_sync(two):
+    two.run(collected_during_a_sync)

@@ -15,6 +15,7 @@ import pickle
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -90,6 +91,8 @@ class ControlGroup:
         self.mirror: Mirror | None = None
         self.standings = Standings(self.tree.rank)
         self.services: dict[str, Service] = {}
+        self.models_services = weakref.WeakValueDictionary[str, Service]()
+        """Those that end with a model. A pass holds them, as the collector may run at any time."""
         self.carriers: set[dist.ProcessGroup] = set()
         """The groups that carry tensors, which a rank may be stuck in."""
         self.deputy = Deputy(self.tree.rank, len(ranks), self._stand_in)
@@ -215,7 +218,9 @@ class ControlGroup:
             self.errand = errand
             if Errand.READ < errand < Errand.DEPUTY and not (self._is_serving or _torch.is_in_backward()):
                 self._trainer = threading.get_ident()
-            services = {} if self._is_serving or errand >= Errand.END else dict(sorted(self.services.items()))
+            services = dict(sorted([*self.services.items(), *self.models_services.items()]))
+            if self._is_serving or errand >= Errand.END:
+                services = {}
             own, notes = self.deputy.claim(errand), {name: service.note() for name, service in services.items()}
             message = [(1, row)], [(1, own)], [(1, notes)], (*self.standings.own, *maxima)
             is_the_script_waiting = self._is_scripts and errand is not Errand.DEPUTY

@@ -75,8 +75,7 @@ class Averager:
         self._hooked: set[int] = set()
         self._is_offering = False
         self._stream, self._in_flight = SideStream(self._world.device), list[Tensor]()
-        group.services[self._name] = weakref.proxy(self)
-        weakref.finalize(self, group.services.pop, self._name)
+        group.models_services[self._name] = self
         for x in self._parameters:
             x.on_gradient = functools.partial(_see_gradient, weakref.ref(self), self._indices[id(x)])
 
