@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -76,6 +77,10 @@ def test_failures_signals_and_another_sitecustomize(start, tmp_path):
     while not (tmp_path / "ready").exists():
         assert process.is_alive()
         time.sleep(0.05)
+    for _ in range(5):  # torchrun passes a signal on only once it has noted its workers, and idles
+        time.sleep(0.05)
+        while psutil.Process(process.pid).status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
     os.kill(process.pid, signal.SIGUSR1)
     assert code_of(process) == 1 and (tmp_path / "got").exists()
 
