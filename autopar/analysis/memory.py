@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from autopar.ir.options import Options
 from autopar.ir.units import show_bytes
 
@@ -31,7 +33,7 @@ class Footprint:
         return ", ".join(f"{kind} {show_bytes(size)}" for kind, size in self.kinds.items() if size)
 
 
-def optimizer_scratch(sizes: Sequence[int], options: Options, device: str) -> list[int]:
+def optimizer_scratch(sizes: Sequence[int], dtypes: Sequence[torch.dtype], options: Options, device: str) -> list[int]:
     """How many copies of each trained parameter the optimizer's step holds at its peak."""
     if (ratio := options.outside.optimizer_copies) is not None:  # the largest stand for what is not a whole copy of all
         copies, left = [int(ratio)] * len(sizes), ratio % 1 * sum(sizes)
@@ -41,8 +43,9 @@ def optimizer_scratch(sizes: Sequence[int], options: Options, device: str) -> li
         return copies
     if not sizes or not options.optimizer_bytes(4):
         return [0] * len(sizes)
-    if device == "cuda":  # the foreach form makes every denominator at once
-        return [1] * len(sizes)
+    if device == "cuda":  # the foreach form makes every denominator at once, and the fused one none
+        is_fused = options.optimizer == "adamw" and options.backend == "inductor"
+        return [0 if is_fused and dtype == torch.float32 else 1 for dtype in dtypes]
     # The plain form makes two temporaries for one parameter while it still holds the last one's denominator.
     worst = max(range(len(sizes)), key=lambda i: 2 * sizes[i] + (sizes[i - 1] if i else 0))
     return [{worst: 2, worst - 1: 1}.get(i, 0) for i in range(len(sizes))]

@@ -151,7 +151,7 @@ class _Space:
             return
         workload, devices = self._workload, math.prod(mesh)
         state = workload.state / (1 if self._options.strategy == "ddp" else devices)
-        gathered = workload.weights / (mesh[-1] if len(mesh) > 1 else 1)
+        gathered = workload.gathered(mesh)
         holds = devices > 1 and microbatches > 1 and (state + gathered) / stages < 0.95 * self._constraints.cap
 
         schedules = ["1f1b"]

@@ -46,7 +46,7 @@ class Estimator:
         busy = self._compute(candidate) + fitting
         if candidate.is_split:
             launches = workload.kernels * self._hardware.kernel_latency / stages
-            weight_passes = WEIGHT_PASSES * self._gathered(candidate) / self._hardware.memory_bandwidth
+            weight_passes = WEIGHT_PASSES * workload.read(candidate.mesh) / stages / self._hardware.memory_bandwidth
             busy += (count - 1) * (launches + weight_passes) + 3 * tasks * TASK
         runs_again = candidate.is_split and not (self._has_its_loss or candidate.keeps_activations)
         if workload.activations and runs_again:
@@ -127,16 +127,11 @@ class Estimator:
     def _regathering(self, candidate: Candidate) -> Saving:
         """Gathering weights and reducing gradients for each microbatch, or else sending activations in their place."""
         workload, hardware, count = self._workload, self._hardware, candidate.microbatches
-        bandwidth, weights = hardware.link(candidate.mesh, 0)[0], self._gathered(candidate)
+        bandwidth, weights = hardware.link(candidate.mesh, 0)[0], workload.gathered(candidate.mesh) / candidate.stages
         sending = 2 * weights / bandwidth
         by_weights = (count - 1) * max(sending * (1 - hardware.overlap), sending - self._compute(candidate) / count)
         by_activations = 2 * workload.blocks * workload.block_input / candidate.stages / bandwidth
         return Saving(GATHERED * weights, min(by_weights, by_activations))
-
-    def _gathered(self, candidate: Candidate) -> float:
-        """The bytes of a stage's weights, if only the last of several axes splits them."""
-        mesh = candidate.mesh
-        return self._workload.weights / candidate.stages / (mesh[-1] if len(mesh) > 1 else 1)
 
     def _in_flight(self, candidate: Candidate) -> float:
         """The share of the microbatches whose activations the first stage holds at a time."""

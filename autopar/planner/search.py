@@ -47,6 +47,8 @@ LEAST_GAIN = 0.005
 """A candidate is worked on only if it may save this share of the best plan's time."""
 BEHIND = 1.01
 """Where a plan without offload is this much slower than its bound, the one with offload is expected to be too."""
+STAYS_BEHIND = 0.25
+"""Apart from its loops' cost, this share of what a plan is behind its bound is expected to outlast refining."""
 OUT_OF_REACH = 1.25
 """If the integer program counts this many times the cap, the simulation will not find less than the cap."""
 MAY_FIT_FREELY = 1.5
@@ -224,7 +226,12 @@ class _Search:
                 self._bounds.note_too_large(trial.candidate, result.peak)
 
     def _is_promising(self, trial: _Trial) -> bool:
-        return not trial.outcome and self._bound(trial) * trial.handicap <= self._to_beat() * (1 - LEAST_GAIN)
+        if trial.outcome:
+            return False
+        seconds, result = self._bound(trial), trial.result
+        if result and result.fits and trial is not self._best:
+            seconds += STAYS_BEHIND * max(0.0, result.seconds - result.timing.kinds["chunking"] - seconds)
+        return seconds * trial.handicap <= self._to_beat() * (1 - LEAST_GAIN)
 
     def _priority(self, trial: _Trial) -> tuple[bool, float, float]:
         """The lowest bound comes first. What cannot fit by its state alone comes last, the smallest first.

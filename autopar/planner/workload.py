@@ -1,15 +1,19 @@
 """A step summed up in a few numbers, from which candidates are listed and estimated without solving."""
 
 import functools
+import math
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.memory import optimizer_scratch
+from autopar.analysis.weights import expert_weights
 from autopar.ir.decisions import Offload
 from autopar.ir.layout import R
+from autopar.ir.mesh import Mesh
 from autopar.planner.meshes import Matmuls, matmuls_of
 from autopar.planner.stages import seconds_unsplit
 from autopar.schedule.timing import stepping
@@ -43,6 +47,9 @@ class Workload:
     """The bytes that enter a typical region."""
     weights: int
     """Bytes of all parameters, offloaded or not."""
+    expert_weights: int
+    """Those of them that routed experts read."""
+    devices_per_node: int
     parameters: float
     gradients: float
     optimizer_state: float
@@ -56,6 +63,20 @@ class Workload:
     def state(self) -> float:
         return self.parameters + self.gradients + self.optimizer_state
 
+    def read(self, mesh: Mesh) -> float:
+        """The bytes of weights that a device computes with.
+
+        Only the last of several axes is taken to split them. Experts are split at least among the devices of a node.
+        """
+        ways = mesh[-1] if len(mesh) > 1 else 1
+        expert_ways = max(ways, min(math.prod(mesh), self.devices_per_node))
+        return (self.weights - self.expert_weights) / ways + self.expert_weights / expert_ways
+
+    def gathered(self, mesh: Mesh) -> float:
+        """Those of them that it must gather. Inside one node, the tokens go to the experts instead."""
+        devices = math.prod(mesh)
+        return self.read(mesh) - (self.expert_weights / devices if devices <= self.devices_per_node else 0)
+
 
 def workload_of(problem: Problem) -> Workload:
     """`problem` is for one device and no microbatches."""
@@ -66,6 +87,7 @@ def workload_of(problem: Problem) -> Workload:
     stepped = [node for node in graph.parameters.values() if node in problem.trained]
     with_state = [node for node in stepped if node.name not in offload.optimizer]
     sizes = [node.type.nbytes for node in with_state]
+    copies = optimizer_scratch(sizes, [node.type.dtype for node in with_state], options, problem.hardware.device)
     on_host = offload | Offload(frozenset(node.name for node in stepped))
     tradeoff = None if offload.activations else Tradeoff(problem)
 
@@ -83,10 +105,12 @@ def workload_of(problem: Problem) -> Workload:
         blocks=sum(len(group) for i, group in problem.blocks.groups.items() if any(map(is_heavy, graph.phases[i]))),
         block_input=statistics.median(max((x.type.nbytes for x in r.inputs), default=0) for r in graph.regions),
         weights=sum(node.type.nbytes for node in graph.parameters.values()),
+        expert_weights=sum(node.type.nbytes for node in expert_weights(graph)),
+        devices_per_node=problem.hardware.devices_per_node or sys.maxsize,
         parameters=sum(node.type.nbytes for node in resident),
         gradients=sum(node.type.nbytes for node in resident if node in problem.trained),
         optimizer_state=sum(node.type.nbytes * problem.state_ratio(node) for node in with_state),
-        optimizer_scratch=sum(map(int.__mul__, sizes, optimizer_scratch(sizes, options, problem.hardware.device))),
+        optimizer_scratch=sum(map(int.__mul__, sizes, copies)),
         activations=tradeoff.fastest.kept if tradeoff else 0,
         recomputable=functools.cache(recomputable),
     )

@@ -126,7 +126,8 @@ class Liveness:
         # The scratch is linear in the sizes wherever the largest parameter stays the largest.
         trained = (node for node in sources if node in problem.trained)
         stepped = [node for node in trained if node.name not in problem.offload.optimizer]
-        copies = optimizer_scratch([node.type.nbytes for node in stepped], problem.options, problem.hardware.device)
+        sizes, dtypes = [node.type.nbytes for node in stepped], [node.type.dtype for node in stepped]
+        copies = optimizer_scratch(sizes, dtypes, problem.options, problem.hardware.device)
         for node, count in self._by_leader(zip(stepped, copies, strict=True)):
             self._add(stage, self._size(node) - offloading.state(node), end, end, count)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 import autopar
 from autopar.ir.hardware import PRESETS
@@ -128,3 +129,14 @@ def test_the_loop_around_a_loss_waits_for_a_cap_if_it_is_costly():
     tight = autopar.plan(model, 1, memory=roomy.peak_memory * 3 // 4, microbatches=1, offload="none", **options)
     assert not any(region.chunks for region in roomy.regions) and any(region.chunks for region in tight.regions)
     assert tight.step_time > 1.03 * roomy.step_time
+
+
+def test_estimates_know_that_a_microbatch_reads_only_its_devices_experts():
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 2048, "num_hidden_layers": 1, "vocab_size": 1024}
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, use_cache=False))
+    ids = dict.fromkeys(("input_ids", "labels"), torch.zeros(128, 1024, dtype=torch.long))
+    options = {"example_kwargs": ids, "hardware": "h100", "precision": "bf16"}
+    free, forced = (autopar.plan(model, (8,), microbatches=count, **options) for count in ("auto", 16))
+    estimates = [x.estimate for x in free.candidates if (x.stages, x.microbatches, x.is_smallest) == (1, 16, False)]
+    assert estimates and max(estimates) <= 1.25 * forced.step_time

@@ -90,3 +90,18 @@ def test_bad_optimizers_are_refused():
         with pytest.raises(autopar.UsageError, match=message):
             planned(optimizer, model)
     assert torch.equal(model[0].weight, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "copies"),
+    [
+        ({}, torch.float32, 4),
+        ({}, torch.bfloat16, 5),
+        ({"backend": "eager"}, torch.float32, 5),
+        ({"optimizer": partial(optim.AdamW, foreach=True)}, torch.float32, 5),
+    ],
+)
+def test_on_a_gpu_only_the_fused_step_has_no_temporaries(options, dtype, copies):
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(16))).to(dtype)
+    plan = autopar.plan(model, example_args=X.to(dtype), hardware="h100", **options)
+    assert plan.peak_memory / sum(x.nbytes for x in model.parameters()) == pytest.approx(copies, abs=0.2)

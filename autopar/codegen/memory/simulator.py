@@ -105,13 +105,14 @@ class Simulator:
         offloaded = [local for local in trained if ends[local].name in offload.optimizer]
         resident = [local for local in trained if ends[local].name not in offload.optimizer]
         if self._device == "cuda":  # it steps all parameters at once, and a CPU one after another
-            sizes, streaming = [self._total(schedule, resident)], 0
+            sizes, streaming = [self._total(schedule, [local]) for local in resident], 0
         else:
             sizes = list(map(self._size, resident))
             pieces = (min(self._size(x), PIECE * x.value.type.dtype.itemsize) for x in offloaded)
             streaming = PIECES_IN_FLIGHT * max(pieces, default=0)
         if (outside := self._options.outside).optimizer_copies is None:
-            scratch = sum(map(operator.mul, sizes, optimizer_scratch(sizes, self._options, self._device)))
+            dtypes = [local.value.type.dtype for local in resident]
+            scratch = sum(map(operator.mul, sizes, optimizer_scratch(sizes, dtypes, self._options, self._device)))
         else:
             scratch = int(outside.optimizer_copies * self._total(schedule, resident))
         ledger.reach(-1, max(streaming, scratch) + (outside.optimizer_workspace if trained else 0))
