@@ -1,5 +1,6 @@
 """Tokens that cannot reach the loss are left out of matmuls, but only where nothing changes by that."""
 
+import contextlib
 from collections import Counter
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.codegen.backend import live
-from autopar.ops import mirrors
+from autopar.ops import mirrors, tiles
 from autopar.passes import live_tokens
 from tests.cards import as_on_a_gpu, winning
 from tests.models import Lambda, llama
@@ -87,14 +88,21 @@ def test_it_works_sharded_and_at_any_length(two, strategy, lengths):
     assert two.run(sharded, strategy, lengths) == [8, 8]
 
 
+@contextlib.contextmanager
+def on_cards(way, record=None):
+    """Without Triton's kernels, which are slow to interpret."""
+    with (
+        as_on_a_gpu(kernels_win=False, record=record),
+        winning(way),
+        mock.patch.object(tiles, "takes", return_value=False),
+        mock.patch.object(live_tokens, "MIN_WEIGHT", 1),
+    ):
+        yield
+
+
 def on_a_gpu(way, is_on_host=False, lengths=(24,), sizes=None, **options):
     """The transfers to the host in a step, and its multiplications over those that the live tokens need."""
-    with (
-        as_on_a_gpu(),
-        winning(way),
-        mock.patch.object(live_tokens, "MIN_WEIGHT", 1),
-        mock.patch("autopar.runtime.lookahead.is_remote", lambda _: not is_on_host),
-    ):
+    with on_cards(way), mock.patch("autopar.runtime.lookahead.is_remote", lambda _: not is_on_host):
         compiled, plain = pair(llama(num_hidden_layers=1, **sizes or {}), **options)
         for batch in map(padded, lengths):
             batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -115,8 +123,8 @@ def on_a_gpu(way, is_on_host=False, lengths=(24,), sizes=None, **options):
         ("gathered", False, {"backend": "inductor", "precision": "bf16", "sizes": {"vocab_size": 1027}}),
     ],
 )
-def test_a_gpu_leaves_padding_out_for_one_wait_or_none(interpreter, way, is_on_host, options):
-    transfers, work = interpreter(on_a_gpu, way, is_on_host, recompute="none", **options)
+def test_a_gpu_leaves_padding_out_for_one_wait_or_none(way, is_on_host, options):
+    transfers, work = on_a_gpu(way, is_on_host, recompute="none", **options)
     assert transfers == (0 if is_on_host else 1)
     assert 0.85 < work <= 1.15
 
@@ -124,10 +132,28 @@ def test_a_gpu_leaves_padding_out_for_one_wait_or_none(interpreter, way, is_on_h
 @pytest.mark.parametrize(
     ("is_on_host", "options"), [(False, {"strategy": "fsdp"}), (True, {"stages": 2, "microbatches": 2})]
 )
-def test_two_gpus_leave_padding_out(two_interpreters, is_on_host, options):
-    transfers, work = two_interpreters(on_a_gpu, "runs", is_on_host, recompute="none", **options)
-    assert transfers == (0 if is_on_host else 1)
-    assert 0 < work < (0.6 if "strategy" in options else 1)
+def test_two_gpus_leave_padding_out(two, is_on_host, options):
+    transfers, work = zip(*two.run(on_a_gpu, "runs", is_on_host, recompute="none", **options), strict=True)
+    assert set(transfers) == {0 if is_on_host else 1}
+    assert 0.85 < sum(work) <= 1.15
+
+
+def test_a_cuda_graph_serves_other_padding_than_it_was_recorded_with():
+    """The stand-in repeats the run with the same tensors, and fails if that reads the flags."""
+    replays = []
+
+    def record(run):
+        def replay():
+            with mock.patch.object(live, "_Tokens", side_effect=AssertionError):
+                replays.append([old.copy_(new) for old, new in zip(results, run(), strict=True)])
+
+        return replay, (results := run())
+
+    with on_cards("a CUDA graph", record):
+        compiled, plain = pair(llama(num_hidden_layers=1), backend="inductor", hardware="h100")
+        for step in range(6):
+            assert_same_step(compiled, plain, **padded(left=step % 2))
+    assert replays
 
 
 def classified(between):
