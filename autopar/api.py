@@ -16,6 +16,7 @@ from autopar.distributed.world import MeshLike, World, join
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
+from autopar.garbage import collecting_seldom
 from autopar.integrations.bitsandbytes import take_over_codes, with_codes_taken_over
 from autopar.integrations.transformers.model import TRANSFORMERS, plan_generation
 from autopar.ir.hardware import Hardware, this_machine
@@ -58,7 +59,8 @@ def compile(
     given: dict[str, Any] = {"mesh": mesh, "hardware": hardware, "plan": plan, "pin": pin, "weights": weights}
     given |= {"example_args": example_args, "example_kwargs": example_kwargs}
     arguments = dict(options) | {name: x for name, x in given.items() if x is not None}
-    return wrap(runner_for(model, arguments), TRANSFORMERS)
+    with collecting_seldom():
+        return wrap(runner_for(model, arguments), TRANSFORMERS)
 
 
 def runner_for(

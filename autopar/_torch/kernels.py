@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,6 +72,13 @@ def _keyed_by_vector_width() -> contextlib.AbstractContextManager[None]:
 
     config: Any = torch.compiler.config
     return config.patch(cache_key_tag=f"{config.cache_key_tag} {pick_vec_isa()}")  # type: ignore[no-any-return]
+
+
+def share_triton_cache() -> None:
+    """Inductor would give each GPU a folder of its own, and so compile each kernel once for every rank."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(0)  # the script's own, if it has set one
 
 
 def inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -16,7 +16,7 @@ from autopar.codegen.build import build_program
 from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.compiler.call import ModelCall
-from autopar.compiler.kernels import choose_kernels
+from autopar.compiler.kernels import choose_kernels, compile_share
 from autopar.compiler.planning import Planner, Room
 from autopar.compiler.settings import Settings
 from autopar.distributed import gpus
@@ -118,6 +118,7 @@ class Compiler:
             )
             program = build(self.settings.options.backend, library=self._library if will_vary else None)
             program.watched = functools.cache(lambda: build("eager", is_watched=True))
+            compile_share(program)
         choose_kernels(program, world, self._kernels.get(mode))
         if lengths is None:
             self._kernels.setdefault(mode, program.linker.kernels_used)

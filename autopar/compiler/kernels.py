@@ -1,11 +1,24 @@
-"""Which Triton kernels a program uses: those that each stage's first rank finds right, and faster than Inductor."""
+"""A program's kernels: which rank compiles each, and which of Triton's are right, and faster than Inductor's."""
 
 from collections.abc import Container
 from typing import Any
 
+from autopar._torch.kernels import share_triton_cache
+from autopar.codegen.backend.compiled import Compiled
 from autopar.codegen.backend.cuda.tuning import is_better
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
+from autopar.ir.node import local_rank, local_ranks
+
+
+def compile_share(program: Program) -> None:
+    """Compile this rank's share of the groups now. The machine's other ranks leave the rest in the caches on disk."""
+    modules = (child for module in program.linker.graphs for child in module.children())
+    groups = list(dict.fromkeys(module for module in modules if isinstance(module, Compiled)))
+    if local_ranks() > 1 and groups:
+        share_triton_cache()
+        for group in groups[local_rank() :: local_ranks()]:
+            group.compile_ahead(program.linker.device)
 
 
 def choose_kernels(program: Program, world: World, earlier: Container[Any] | None = None) -> None:

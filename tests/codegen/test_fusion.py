@@ -1,5 +1,7 @@
 """What Inductor is given, and what it makes of it."""
 
+import copy
+import os
 from unittest import mock
 
 import pytest
@@ -77,3 +79,21 @@ def test_on_a_cpu_a_pointwise_convolution_is_a_matmul_and_a_lone_gelu_is_compile
 def test_a_cast_that_the_model_widens_again_rounds():
     model, x = Lambda(lambda _, x: (x - x.bfloat16().float()) * 256), torch.randn(4, 8)
     torch.testing.assert_close(autopar.compile(model, inference=True)(x), model(x))
+
+
+def test_the_ranks_of_a_machine_each_compile_a_share_of_the_groups_ahead(monkeypatch):
+    def compiled_by(rank):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        compile_boxed = mock.Mock(side_effect=lambda module, _: lambda inputs: module(*inputs))
+        with mock.patch.multiple(_torch, compile_boxed=compile_boxed, bytes_allocated_by=lambda _: 0):
+            plain, x = Stack(64, 256, depth=2), torch.randn(128, 64)
+            compiled = autopar.compile(copy.deepcopy(plain), example_args=x, recompute="full")
+            count = compile_boxed.call_count
+            assert_same_step(compiled, plain, x)
+        codes = [call.args[0].code for call in compile_boxed.call_args_list]
+        return codes[:count], codes
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with mock.patch.dict(os.environ):
+        (first, everything), (second, _) = map(compiled_by, range(2))
+    assert first and second and sorted(first + second) == sorted(everything)

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import _torch
+from autopar.garbage import collecting_seldom
 from autopar.ir.graph import TensorType
 
 log = logging.getLogger("autopar")
@@ -21,6 +23,14 @@ class Compiled(nn.Module):
         super().__init__()
         self.module, self._types, self._allowance = module, types, allowance
         self._compiled: dict[Any, tuple[Callable[[list[Tensor]], Sequence[Tensor]], set[int]]] = {}
+        self._ahead: dict[Any, Any] = {}
+
+    def compile_ahead(self, device: torch.device) -> None:
+        """Compile for the strides that the inputs were traced with, which nearly always are the real ones."""
+        traced = [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+        with _torch.clean_slate(), _torch.fake_mode():
+            inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in traced]
+        self._ahead[tuple(x.stride() for x in traced)] = self._compile(inputs)
 
     def forward(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         key = tuple(map(Tensor.stride, inputs))
@@ -28,7 +38,8 @@ class Compiled(nn.Module):
             compiled, aliases = self._compiled[key]
             outputs = compiled(inputs)
         else:
-            compiled, storages = _torch.compile_boxed(self.module, inputs), set(map(_weak_storage, inputs))
+            compiled = self._ahead.pop(key, None) or self._compile(inputs)
+            storages = set(map(_weak_storage, inputs))
             if (excess := _torch.bytes_allocated_by(compiled) - self._allowance) > 0:
                 log.warning(
                     "autopar: Inductor needs more memory than planned, and may pass the cap by %d bytes", excess
@@ -38,6 +49,10 @@ class Compiled(nn.Module):
             aliases = set(_aliases(outputs, storages))
             self._compiled[key] = _torch.after_first_call(compiled), aliases
         return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
+
+    @collecting_seldom()
+    def _compile(self, inputs: Sequence[Tensor]) -> Any:
+        return _torch.compile_boxed(self.module, inputs)
 
 
 def unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
