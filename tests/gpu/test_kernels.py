@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autopar_kernels as kernels
-from tests.kernels.cases import ATTENTIONS, attend, check, decode, route
+from tests.kernels.cases import ATTENTIONS, attend, check, choose, decode, route
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
@@ -12,6 +12,11 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.b
 @DTYPES
 def test_the_operators(dtype):
     assert check(dtype, "cuda") == set(map(str, kernels.REFERENCES))
+
+
+@DTYPES
+def test_chosen_experts(dtype):
+    torch.testing.assert_close(*choose(dtype, "cuda"))
 
 
 @DTYPES

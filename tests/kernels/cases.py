@@ -74,6 +74,23 @@ def route(dtype, device="cpu"):
     return found, wanted
 
 
+def choose(dtype, device="cpu"):
+    """Both products of the chosen experts, and what they should be. The expert that nobody chooses is all NaN."""
+    from autopar_kernels.experts import times_chosen
+
+    def normal(*shape):
+        return (torch.randn(shape, device=device) / 4).to(dtype)
+
+    choices, gates = torch.tensor([[2, 0], [-1, 2], [4, 3]], device=device), torch.rand(3, 2, device=device)
+    x, up, down, biases = normal(3, 530), normal(4, 11, 530).mT, normal(4, 11, 37), normal(4, 37)
+    up[1] = down[1] = biases[1] = torch.nan
+    own, is_chosen = choices.clamp(0, 3), ((choices >= 0) & (choices < 4))[..., None]
+    hidden = (torch.einsum("td,tcdw->tcw", x.float(), up.float()[own]) * is_chosen).to(dtype)
+    rows = torch.einsum("tcd,tcdw->tcw", hidden.float(), down.float()[own]) + biases[own]
+    found = times_chosen(x, up, None, choices), times_chosen(hidden.flatten(0, 1), down, biases, choices, gates)
+    return found, (hidden.flatten(0, 1), (rows * is_chosen * gates[..., None]).sum(1).to(dtype))
+
+
 def decode(dtype, device="cpu"):
     """Over spans with nothing to see, a width that is no power of two, and queries that see different keys."""
     from autopar_kernels.decoding import attend

@@ -11,8 +11,10 @@ import autopar
 import autopar_kernels as kernels
 from autopar.codegen.backend.cuda import tuning
 from autopar.ops import autotune, tiles
-from tests.kernels.cases import cases, check, decode, route
+from autopar.ops.scans import ssd
+from tests.kernels.cases import cases, check, choose, decode, route
 from tests.kernels.compiling import compiled_for, spilled_bytes
+from tests.scans import OPERANDS
 
 triton = pytest.importorskip("triton", reason="Triton is built for Linux only")
 
@@ -30,6 +32,11 @@ def test_permute_unpermute_and_combine(interpreter, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)], ids=str)
 def test_decoding_attention(interpreter, dtype, tolerance):
     torch.testing.assert_close(*interpreter(decode, dtype), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_only_the_chosen_experts_are_read(interpreter, dtype):
+    torch.testing.assert_close(*interpreter(choose, dtype))
 
 
 def rows_shared_unevenly():
@@ -52,7 +59,7 @@ def test_opcheck(interpreter):
     interpreter(opcheck)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_each_kernel_compiles(architecture):
     with compiled_for(architecture) as built:
         for op, args in dict(cases(torch.bfloat16)).items():
@@ -61,7 +68,16 @@ def test_each_kernel_compiles(architecture):
         tiles._BOTH_PASSES["tiles"](*tiles._sample(torch.device("cpu"), form))
         route(torch.bfloat16)
         decode(torch.bfloat16)
-    assert len(built) == len(kernels.REFERENCES) + 6 and all(x.asm["cubin"] for x in built.values())
+        choose(torch.bfloat16)
+    assert len(built) == len(kernels.REFERENCES) + 7 and all(x.asm["cubin"] for x in built.values())
+
+
+def test_the_scans_kernels_compile_for_blackwell():
+    tensors = OPERANDS["ssd"](length=128, heads=16, width=64, features=128, dtype=torch.bfloat16)
+    with compiled_for(100) as built:
+        ssd.TRITON.forward(*tensors)
+        ssd.TRITON.backward(tensors[0], tensors[-1], *tensors)
+    assert len(built) == 3 and all(x.asm["cubin"] and x.metadata.shared <= 227 * 1024 for x in built.values())
 
 
 @pytest.mark.parametrize("width", [128, 256])

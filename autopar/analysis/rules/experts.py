@@ -9,6 +9,7 @@ inner     each has all tokens and a part of every expert's inner dim, and the re
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import P, Placement, R, Shard, with_placement
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
-from autopar.ops.experts import blocks
+from autopar.ops.experts import blocks, few
 from autopar.ops.experts.activation import Pairing, activation_of
 
 WEIGHTS = ("up", "up_bias", "down", "down_bias")
@@ -85,6 +86,32 @@ def _shuffled(call: Call) -> int:
 def _devices(factors: Sequence[str | None], mesh: Mesh, *names: str) -> int:
     """How many share out the work by these factors."""
     return math.prod(size for size, name in zip(mesh, factors, strict=True) if name in names)
+
+
+def _pairs(call: Call, factors: Sequence[str | None], mesh: Mesh) -> int:
+    """The pairs that are shared out among one set of all experts."""
+    return math.ceil(_sizes(call.at(hint))[0] / _devices(factors, mesh, "token"))
+
+
+def _busiest(pairs: int, devices: int) -> float:
+    """About how many pairs the busiest of these devices gets, on average, if choices are independent and even."""
+    chances = (math.comb(pairs, k) * (devices - 1) ** (pairs - k) / devices**pairs for k in range(pairs))
+    return max(1, sum(1 - at_most**devices for at_most in accumulate(chances)))
+
+
+def shares_moved(call: Call, factors: Sequence[str | None], mesh: Mesh) -> list[float]:
+    """For each operand and result, the share of a device's part that it touches. Only chosen experts are read."""
+    pairs, experts = _pairs(call, factors, mesh), call.named["up"].shape[0]
+    devices = _devices(factors, mesh, *BY_EXPERT)
+    share = min(1, _busiest(pairs, devices) * devices / experts) if pairs < experts else 1
+    return [share if name in WEIGHTS else 1 for name in tensor_names(call)]
+
+
+def has_few_pairs(call: Call, factors: Sequence[str | None] = (), mesh: Mesh = ()) -> bool:
+    """Whether a GPU runs the call as ops/experts/few.py does."""
+    experts, dtype = call.named["up"].shape[0] // _devices(factors, mesh, "expert"), call.named["x"].dtype
+    is_alone = call.op is ops.routed_experts and "exchange" not in factors
+    return is_alone and few.are_few(_pairs(call, factors, mesh), experts, dtype, call.named["float8"])
 
 
 def _exchange(call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool) -> Exchange:

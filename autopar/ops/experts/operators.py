@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autopar.ops import autotune
 from autopar.ops.defining import define
+from autopar.ops.experts import few
 from autopar.ops.experts.dispatch import Dispatch, Round
 from autopar.ops.experts.layer import Layer
 from autopar.ops.experts.pairs import new_total
@@ -35,6 +37,8 @@ def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int)
 
 def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     (*weights, activation, transposed, shape), settings = rest[:7], _Settings(*rest[7:])
+    if settings.has_few(x, choices, weights[0]):
+        return _of_few(x, choices, gates, weights, activation, transposed, settings), x.new_empty(shape)
     layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), settings.tuned, settings.float8)
     choices = settings.in_range(choices, layer)
     if settings.ranks == 1:
@@ -46,8 +50,32 @@ def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Ten
     return total.to(x.dtype), kept
 
 
+def _of_few(
+    x: Tensor,
+    choices: Tensor,
+    gates: Tensor,
+    weights: Sequence[Any],
+    activation: str,
+    transposed: bool,
+    settings: "_Settings",
+) -> Any:
+    """The faster of two ways, neither of which keeps anything for backward."""
+
+    def by_expert(x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
+        layer = Layer(weights, activation, transposed, None, True, False)
+        return layer.forward(x, settings.in_range(choices, layer), gates, settings.pair_count(choices))
+
+    ways: autotune.Kernels = {
+        "sorted experts": by_expert,
+        "chosen experts": lambda x, choices, gates: few.forward(x, choices, gates, weights, activation, transposed),
+    }
+    key = ("few experts", choices.shape, *(y is not None and y.shape for y in weights), x.dtype, transposed)
+    return autotune.fastest(key, ways, lambda: (x, choices, gates))(x, choices, gates)
+
+
 def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> Any:
     (*weights, activation, transposed, wanted, dtype), settings = rest[:8], _Settings(*rest[8:])
+    kept = None if settings.has_few(x, choices, weights[0]) else kept
     layer = Layer(weights, activation, transposed, kept, settings.tuned, settings.float8)
     choices, sums = settings.in_range(choices, layer), layer.sums(wanted, dtype)
     if settings.ranks == 1:
@@ -73,6 +101,10 @@ class _Settings(NamedTuple):
     ranks: int = 1
     tuned: bool = False
     together: int = 1
+
+    def has_few(self, x: Tensor, choices: Tensor, up: Tensor) -> bool:
+        is_alone = self.tuned and self.ranks == 1 and autotune.on_gpu(x)
+        return is_alone and few.are_few(choices.numel(), len(up), x.dtype, self.float8)
 
     def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
         """The choices, with the number of experts in place of each that names none."""
