@@ -1,9 +1,9 @@
-"""Milliseconds for a token of `generate()`, on one prompt and one thread a rank. The tokens must be the plain ones.
+"""The time of a whole call of `generate()`, on one prompt and one thread a rank. The tokens must be the plain ones.
 
     torchrun --nproc-per-node 1 --standalone --local-addr 127.0.0.1 benchmarks/decoding.py [MODEL] [--against ...]
 
-A token's time is the difference between generating 2 and 34. The set-ups take turns. All but autopar's run on the
-first rank alone.
+A call makes 48 tokens, and its time includes the prompt and all fixed costs. The set-ups take turns. All but autopar's
+run on the first rank alone.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from torch import Tensor
 import autopar
 from autopar.distributed.profile import profile
 
-PROMPT, FEW, MANY = "The three laws of motion were first stated by", 2, 34
+PROMPT, TOKENS = "The three laws of motion were first stated by", 48
 
 
 def generating(name: str, model: Any, ids: Tensor) -> Callable[..., Any]:
@@ -48,27 +48,23 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=20))
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = copy.deepcopy(model)  # its weights were mapped from the file, which is slower to read than memory
     ids = transformers.AutoTokenizer.from_pretrained(args.model)(PROMPT, return_tensors="pt").input_ids
     ways = {name: generating(name, model, ids) for name in ("plain", "autopar", *filter(None, args.against.split(",")))}
-    for settings in ({"max_new_tokens": MANY}, {"max_new_tokens": 12, "num_beams": 3}):
+    for settings in ({"max_new_tokens": TOKENS}, {"max_new_tokens": 12, "num_beams": 3}):
         ours, wanted = ways["autopar"](**settings), ways["plain"](**settings)
         assert dist.get_rank() or torch.equal(ours, wanted), settings
-    steps = {f"{name} {n}": functools.partial(way, max_new_tokens=n) for name, way in ways.items() for n in (FEW, MANY)}
+    steps = {name: functools.partial(way, max_new_tokens=TOKENS) for name, way in ways.items()}
     take_turns(steps, 1)  # type: ignore[arg-type]
     times = take_turns(steps, args.rounds)  # type: ignore[arg-type]
-    tokens = {
-        x: [(b - a) / (MANY - FEW) for a, b in zip(times[f"{x} {FEW}"], times[f"{x} {MANY}"], strict=True)]
-        for x in ways
-    }
     least = sum(p.nbytes for p in model.parameters()) / dist.get_world_size() / profile("cpu", 10).memory_bandwidth
     if dist.get_rank() == 0:
-        print("| set-up | a token | speed, plain = 1 |\n|---|---|---|")
-        for name, own in tokens.items():
-            ratio = statistics.median(a / b for a, b in zip(tokens["plain"], own, strict=True))
-            print(f"| {name} | {1e3 * statistics.median(own):.1f} ms | {ratio:.2f}x |")
-        print(
-            f"autopar reads its weights at {least / statistics.median(tokens['autopar']):.0%} of the memory bandwidth."
-        )
+        print("| set-up | a call | speed, plain = 1 |\n|---|---|---|")
+        for name, own in times.items():
+            ratio = statistics.median(a / b for a, b in zip(times["plain"], own, strict=True))
+            print(f"| {name} | {statistics.median(own):.2f} s | {ratio:.2f}x |")
+        share = TOKENS * least / statistics.median(times["autopar"])
+        print(f"autopar reads its weights at {share:.0%} of the memory bandwidth.")
     dist.destroy_process_group()
 
 

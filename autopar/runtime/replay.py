@@ -2,8 +2,7 @@
 
 A CUDA graph reads and writes fixed addresses. So inputs are copied in and results are copied out, but for the
 parameters and the activations. A call whose tensors lie elsewhere, or that comes while an earlier call's activations
-are still needed, runs the plain modules. If the tensors stay where they have moved, as a new `generate`'s cache does,
-the graph is recorded again.
+are still needed, runs the plain modules. If the tensors stay where they have moved, the graph is recorded again.
 """
 
 import functools
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch.cuda_graphs import record
+from autopar.analysis.rules.experts import has_few_pairs, is_experts
 from autopar.codegen.program import Program
 from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
@@ -40,15 +40,18 @@ class Lease:
 def suits(program: Program) -> bool:
     """Whether a program can gain from being replayed.
 
-    A library's own operator may do work on the host, which a replay would leave out. So may experts, also in a loop.
+    A library's own operator may do work on the host, which a replay would leave out. So may experts, also in a loop,
+    unless they have only a few tokens and no backward pass.
     """
     plan, graph = program.plan, program.schedule.graph
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
     is_small = (
         plan.step_time <= MAX_SECONDS and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
     )
-    is_ours = not (plan.experts or plan.pipeline or plan.offload) and all(
-        node.call.op.namespace in ("aten", "autopar") and node.call.op is not on_selected
+    is_ours = not (plan.pipeline or plan.offload) and all(
+        node.call.op.namespace in ("aten", "autopar")
+        and node.call.op is not on_selected
+        and (not is_experts(node) or has_few_pairs(node.call))
         for node in graph.nodes
         if node.call
     )
@@ -58,7 +61,9 @@ def suits(program: Program) -> bool:
 class Replay:
     """Stands in for a program's forward and backward modules."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, peers: "weakref.WeakSet[Replay]") -> None:
+        """It joins the `peers`, of which only one has its graphs at a time."""
+
         def parameters(ports: Sequence[int]) -> set[int]:
             return {
                 index for index, port in enumerate(ports) if port < len(program.layouts) and port not in program.updates
@@ -75,9 +80,13 @@ class Replay:
             len(program.gradients),
         )
         self._lease: Callable[[], Lease | None] = lambda: None
+        self._peers = peers
+        peers.add(self)
 
     def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Lease | None]:
         """The forward pass's results and, if the graph ran, a lease to hold for as long as backward may follow."""
+        for peer in (peer for peer in self._peers if peer is not self):
+            peer._forward.forget()
         if self._lease() is not None or not self._forward.takes(inputs):
             return self._forward.plain(inputs), None
         self._lease = weakref.ref(lease := Lease())
@@ -97,6 +106,10 @@ class _Graph:
         self._addresses: list[int] = []
         self._calls = 0
         """How many calls in a row have had their borrowed inputs at those addresses."""
+
+    def forget(self) -> None:
+        """Free the graph's memory."""
+        self._recording, self._calls = None, 0
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         if self._is_useless:
@@ -126,6 +139,7 @@ class _Graph:
     def _others(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [x for i, x in enumerate(inputs) if i not in self._borrowed]
 
+    @_torch.clean_slate()  # a later call, which writes to the graph's tensors, may be outside inference mode
     def _record(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the graph can be recorded, agrees with the plain module, and is faster."""
         fixed = [x.detach() if i in self._borrowed else x.detach().clone() for i, x in enumerate(inputs)]

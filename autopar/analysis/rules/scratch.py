@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ir.sizes import hint
+from autopar.ops.decoding import are_few
 from autopar.ops.query_blocks import BLOCK
 from autopar.ops.tiles import MAX_WIDTH
 
 _GLOO_RING_BUFFERS = 2 * 2**20
+DECODING_PROGRAMS = 512
+"""As in the Triton kernel, which cannot be imported without Triton."""
 
 
 def matmul(_device: str, _result: Tensor, /, **arguments: Any) -> int:
@@ -76,6 +80,9 @@ def attention(
     """Forward, or with `grad` backward."""
     if "draws" in rest:
         return _general_attention(q, k, mask, grad is not None, device, **rest)
+    is_a_token = device != "cpu" and grad is None and q.size(2) == 1 and q.size(3) % 8 == 0 and q.element_size() <= 4
+    if is_a_token and are_few(q, k, query_marks, key_marks, mask, rest["causal"], rest["scale"]):
+        return _attention_of_a_token(q, k, key_marks)
     if query_marks is not None:
         return _attention_by_blocks(q, k, query_marks, key_marks, mask, grad is not None, device)
     bias = mask.numel() * q.element_size() if mask is not None and (mask.dtype == torch.bool or device != "cpu") else 0
@@ -133,6 +140,13 @@ def _attention_by_blocks(
         return int(visible + _dense(q) * rows // q.size(2))
     wide_keys = k.numel() * 4 if k.element_size() < 4 else 0
     return int(visible + 2 * _dense(q) * rows // q.size(2) + 2 * (_dense(k) + wide_keys))
+
+
+def _attention_of_a_token(q: Tensor, k: Tensor, key_marks: Tensor) -> int:
+    """Either kernel reads the cache where it lies. They need masks, and one a sum for each span of keys."""
+    masks = q.size(0) * k.size(2) * (key_marks.size(-1) + 1 + 2 * q.element_size())
+    spans = max(1, DECODING_PROGRAMS // hint(k.size(0) * k.size(1)))
+    return int(masks + 8 * (spans + 1) * q.numel())
 
 
 def _tensors(arguments: dict[str, Any]) -> list[Tensor]:

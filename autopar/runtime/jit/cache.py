@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -58,6 +59,7 @@ class VariantCache:
         self._histories: dict[tuple[Hashable, ...], ShapeHistory] = {}
         self._history_serials = itertools.count(1)
         self._reported: set[str] = set()
+        self._replays = weakref.WeakSet[Replay]()
 
     @property
     def _world(self) -> World:
@@ -66,6 +68,8 @@ class VariantCache:
     def find(self, request: Request, stopped: Sequence[Variant]) -> Variant | None:
         """A variant for the call that no guard has `stopped` in it, and that none would for the same answers."""
         for reads, state in reversed(list(self._states.items())):
+            if len(self._states) > 1 and not self._has_traced(reads, request.kind):
+                continue  # looking the model over takes milliseconds
             if not (self.is_trusted and state is self.state) and not state.is_current():
                 state = self._states[reads] = State(self._model, reads)
             key = (reads, state.key, request.kind)
@@ -94,10 +98,14 @@ class VariantCache:
         self._report(traced)
         variant = None if request.ragged else self._with_same_graph(traced)
         if variant is None:
-            variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped))
+            variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped), request)
         self.hints = request.call_hints.learned
         self.hints.latest |= traced.capture.answers
         return self._keep((self._key(request), (request.shapes, request.counts)), variant)
+
+    def _has_traced(self, reads: Reads | None, kind: Hashable) -> bool:
+        keys = itertools.chain((key for key, _ in self._known), self._histories)
+        return any((key[-1], key[0]) == (kind, reads) for key in keys)
 
     def _dynamic(self, history: ShapeHistory | None, request: Request) -> Iterator[Variant]:
         for variant in history.variants if history else ():
@@ -138,13 +146,18 @@ class VariantCache:
         serials = set(self._world.gather(found and found.serial))
         return replace(found, traced=traced, lengths=initial_lengths(traced)) if found and len(serials) == 1 else None
 
-    def _with_cuda_graph(self, variant: Variant) -> Variant:
-        """The first program for one shape on one GPU is replayed as a CUDA graph. The cap has room for one."""
+    def _with_cuda_graph(self, variant: Variant, request: Request) -> Variant:
+        """On one GPU, the first program for one shape is replayed as a CUDA graph, and so is each token's.
+
+        The cap has room for one graph, so the tokens take turns.
+        """
         world, capture = self._world, variant.traced.capture
         if world.place.device != "cuda" or world.size > 1 or variant.planned or capture.guards or capture.rebound:
             return variant
-        is_first = not any(other.replay for other in self._all())
-        return replace(variant, replay=Replay(variant.program)) if is_first and suits(variant.program) else variant
+        is_due = request.is_repeated or not any(other.replay for other in self._all())
+        if not (is_due and suits(variant.program)):
+            return variant
+        return replace(variant, replay=Replay(variant.program, self._replays))
 
     def _history(self, request: Request) -> ShapeHistory:
         """The call's history. If the ranks' differ, say as one has changed the config, all start a new one."""

@@ -108,6 +108,8 @@ class Tenant:
         """Under DDP: its state, and that with the buffers of its exchanges. Its plans do not count those."""
         self.has_news = False
         """Whether it has seen a larger loss, or there has been a plan for a shared cap. Its reader resets it."""
+        self._free_idle: Callable[[], None] | None = None
+        self._free_idle_memory()
         _tenants().add(self)
 
     @property
@@ -139,7 +141,28 @@ class Tenant:
     def start_afresh(self) -> None:
         self._needs, self._is_stale, self._is_cornered = Needs(), False, False
 
+    def keep_while_idle(self, free: Callable[[], None]) -> None:
+        """Leave memory that no plan counts in place, for as long as no compiled model needs any. Then call `free`."""
+        self._free_idle = free
+        tenants = list(_tenants())
+        if any(x._is_waiting or any(p.grad is not None for p in x._owner.store.parameters) for x in tenants):
+            self._free_idle_memory()  # a backward pass or an optimizer's step is to come
+
+    def take_back(self, free: Callable[[], None]) -> None:
+        """Have all idle memory freed, but for what was kept with `free`, which is in use again."""
+        if self._free_idle == free:
+            self._free_idle = None
+        self._free_idle_memory()
+
+    @staticmethod
+    def _free_idle_memory() -> None:
+        for tenant in _tenants():
+            free, tenant._free_idle = tenant._free_idle, None
+            if free:
+                free()
+
     def begin_call(self) -> None:
+        self._free_idle_memory()
         for gauge in _gauges():
             gauge.pause()
         for other in _tenants():

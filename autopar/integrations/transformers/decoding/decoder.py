@@ -139,6 +139,11 @@ class Decoder(nn.Module):
         if has_more or self.cache is None or (slots, capacity) != (self.slots, self.capacity):
             self.cache, self.slots, self.capacity = with_layers(cache, dict.fromkeys(slots)), slots, capacity
 
+    def drop_state(self) -> None:
+        """After a call: let go of what its cache held besides keys and values."""
+        if self.cache is not self_attention(self.cache) or any(getattr(self.cache, "layers", ())):
+            self.cache = None
+
     def shapes(self, batch: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         return {
             f"{kind}{index}": ((batch, heads, slots.ring or self.capacity, width), slots.dtype)

@@ -114,14 +114,13 @@ class Generation:
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
-        """Around a call. Then the cache is freed, and the weights go back before an optimizer can step."""
+        """Around a call. Then the cache is given up, and the weights go back before an optimizer can step."""
         try:
             yield
         finally:
             self._call, self._joined = GenerateCall(), None
             if self._made:
-                with _torch.without_dispatch_modes():
-                    self._graphs.storage.release()
+                self._graphs.close()
         with _torch.without_dispatch_modes():
             self._trainer.reclaim()
 

@@ -19,11 +19,14 @@ from autopar.integrations.transformers.decoding.storage import CacheStorage
 from autopar.ir.plan import PlanData
 from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.aliases import with_aliases_whole
+from autopar.runtime.replay import suits
 from autopar.runtime.runner import Runner
 
 LEAST_CAPACITY = 128
 MAX_SHAPES = 8
 """A token's graph is compiled for this many shapes of the cache. Calls with others run in plain PyTorch."""
+KEPT_SHARE = 0.1
+"""A cache stays between calls only if it takes at most this share of the cap. The script may have other uses for it."""
 
 
 class TooManyShapes(Exception):
@@ -57,10 +60,14 @@ class Graphs:
         self._shapes: set[object] = set()
         self._tight: set[object] = set()
         """Sizes that have no room for a larger cache than they need."""
+        self._latest: Program | None = None
+        """The token for which the cache was last allocated."""
 
     def open(self, rest: Remainder) -> None:
         """Compile what is missing, allocate the cache, and move the call's entries into it."""
         runner = self.runner
+        if tenant := self._trainer.tenant:
+            tenant.take_back(self.storage.release)
         try:
             token = self._fit(rest)
         except InfeasibleError as error:
@@ -69,6 +76,17 @@ class Graphs:
             raise InfeasibleError(message, error.min_memory + self._trainer.memory_held()) from None
         self.storage.allocate(token.layouts, self.runner.world)
         self.storage.take_over(rest.cache)
+        self._latest = token
+
+    def close(self) -> None:
+        """After a call. A CUDA graph reads the cache at one address, so a small one stays until its room is needed."""
+        self.decoder.drop_state()
+        token, tenant, world = self._latest, self._trainer.tenant, self.runner.world
+        is_replayed = token and world.place.device == "cuda" and world.size == 1 and suits(token)
+        if tenant and token and is_replayed and self.storage.nbytes <= KEPT_SHARE * token.plan.predicted.memory_cap:
+            tenant.keep_while_idle(self.storage.release)
+        else:
+            self.storage.release()
 
     def _fit(self, rest: Remainder) -> Program:
         """Best is a cache with room for later calls, in the layouts so far. Failing that, both are cut to fit."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from autopar import _torch
 from autopar.distributed.world import World
 from autopar.integrations.transformers.decoding.decoder import Decoder, Layer, Slots, self_attention
 from autopar.ir.layout import Shard, local_shape, replicated
@@ -19,34 +20,43 @@ class CacheStorage:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self.length = decoder, 0
+        self.nbytes = 0
+        """Those that it holds on this device."""
 
+    @_torch.clean_slate()  # the tensors outlast a call, which may be in inference mode
     def declare(self, batch: int, world: World) -> None:
         """Give the decoder tensors of the right shapes, with no memory until there is a plan."""
         tensors, wanted = self._decoder.tensors, self._decoder.shapes(batch)
         if {name: (x.shape, x.dtype) for name, x in tensors.items()} == wanted:
             return
         tensors.clear()
+        self.nbytes = 0
         for name, (shape, dtype) in wanted.items():
             nothing = torch.zeros((), dtype=dtype, device=world.device).expand(shape)
             share = Share(nothing, Form(shape, replicated(world.mesh), world))
             tensors[name] = nn.Parameter(Sharded(share) if world.device_mesh else nothing, False)
 
+    @_torch.clean_slate()
     def release(self) -> None:
         """Free the memory between calls."""
-        decoder = self._decoder
-        for x in decoder.tensors.values():
+        for x in self._decoder.tensors.values():
             _hold(x, _local(x).new_zeros(()).expand(_local(x).shape))
-        if decoder.cache is not self_attention(decoder.cache) or any(getattr(decoder.cache, "layers", ())):
-            decoder.cache = None
+        self.nbytes = 0
 
+    @_torch.clean_slate()
     def allocate(self, layouts: Sequence[Any], world: World) -> None:
-        """Give the cache zeros, which a mask can hide. `layouts` has one for each of the decoder's parameters."""
-        tensors = self._decoder.tensors.values()
-        for x, layout in zip(tensors, layouts[len(layouts) - len(self._decoder.tensors) :], strict=True):
+        """Give the cache zeros, which a mask can hide. `layouts` has one for each of the decoder's parameters.
+
+        Memory that it has kept stays where it is, which is where a CUDA graph reads it.
+        """
+        tensors = list(self._decoder.tensors.values())
+        for x, layout in zip(tensors, layouts[len(layouts) - len(tensors) :], strict=True):
             shape = local_shape(tuple(x.shape), layout, world.mesh, world.place.coordinate)
-            _hold(x, torch.zeros(shape, dtype=x.dtype, device=world.device))
+            is_kept = self.nbytes and (_local(x).shape, _local(x).device) == (shape, world.device)
+            _hold(x, _local(x).zero_() if is_kept else torch.zeros(shape, dtype=x.dtype, device=world.device))
             if isinstance(x, Sharded):
                 x.share.form = Form(tuple(x.shape), layout, world)
+        self.nbytes = sum(_local(x).nbytes for x in tensors)
 
     def take_over(self, cache: Any) -> None:
         """Move the entries of a cache of transformers here, and leave stand-ins in its layers."""

@@ -1,0 +1,107 @@
+"""`generate()` by the code that a GPU would get: a token is replayed, and reads only the experts that it chooses."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+import transformers as hf
+
+import autopar
+from autopar.ops.experts import few
+from tests.cards import as_on_a_gpu, winning
+from tests.huggingface.test_generate import SMALL, assert_generates_alike, prompts
+from tests.models import Stack, llama, text
+from tests.parity import assert_same_step
+
+
+class StandIn:
+    """For CUDA graphs: a replay reads and fills the tensors that it was recorded with."""
+
+    def __init__(self):
+        self.recorded = self.replayed = 0
+
+    def __call__(self, run):
+        results, self.recorded = run(), self.recorded + 1
+
+        def replay():
+            self.replayed += 1
+            for old, new in zip(results, run(), strict=True):
+                old.copy_(new)
+
+        return replay, results
+
+    def counts(self, compiled, plain, inputs):
+        """How often one call of 7 tokens records and replays. The prompt gives the first token."""
+        self.recorded = self.replayed = 0
+        assert_generates_alike(compiled, plain, inputs, return_dict_in_generate=True, output_scores=True)
+        return self.recorded, self.replayed
+
+
+@contextlib.contextmanager
+def on_a_card(plain, **options):
+    with (
+        as_on_a_gpu(False, graphs := StandIn()),
+        winning("a CUDA graph"),
+        winning("chosen experts"),
+        winning("torch's attention"),  # the interpreter is slow
+    ):
+        yield autopar.compile(copy.deepcopy(plain), hardware="h100", **options), graphs
+
+
+def cache_bytes(compiled):
+    return sum(x.untyped_storage().nbytes() for x in compiled.generate.func._graphs.decoder.tensors.values())
+
+
+def later_calls():
+    plain, inputs = llama(num_hidden_layers=1, eos_token_id=None).eval(), prompts()
+    with on_a_card(plain) as (compiled, graphs):
+        with torch.inference_mode():
+            assert graphs.counts(compiled, plain, inputs)[0] == 1
+        for x in compiled.generate.func._graphs.decoder.tensors.values():
+            x.fill_(torch.nan)
+        assert [graphs.counts(compiled, plain, prompts()) for _ in range(2)] == [(0, 6), (0, 6)]
+
+        one_row = {name: x[:1] for name, x in inputs.items()}
+        assert graphs.counts(compiled, plain, one_row)[0] == 1
+        assert graphs.counts(compiled, plain, one_row) == (0, 6)
+
+        assert cache_bytes(compiled) > 1000
+        other = autopar.compile(Stack(), backend="eager")
+        assert cache_bytes(compiled) < 100
+        graphs.counts(compiled, plain, one_row)
+        assert cache_bytes(compiled) > 1000
+        loss = other(torch.randn(6, 8)).sum()
+        assert cache_bytes(compiled) < 100
+        for then in (loss.backward, other.zero_grad):  # its plan has the whole cap until its step is over
+            graphs.counts(compiled, plain, one_row)
+            assert cache_bytes(compiled) < 100
+            then()
+
+
+def test_later_calls_replay_every_token_and_the_cache_gives_way_to_other_work(interpreter):
+    interpreter(later_calls)
+
+
+def with_experts():
+    plain = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL | {"num_hidden_layers": 1}, num_local_experts=4)).eval()
+    for parameter in plain.parameters():
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    with on_a_card(plain) as (compiled, graphs), mock.patch.object(few, "forward", side_effect=few.forward) as forward:
+        assert graphs.counts(compiled, plain, inputs := prompts())[0] == 1
+        forward.reset_mock()
+        assert graphs.counts(compiled, plain, inputs) == (0, 6)
+        assert forward.call_count >= 6
+        forward.reset_mock()
+        assert_same_step(compiled, plain, **text(1, 2))  # backward finds nothing kept
+        assert forward.called
+
+
+def test_a_token_of_a_mixture_of_experts_is_replayed(interpreter):
+    interpreter(with_experts)
+
+
+def test_a_token_is_planned_without_room_for_a_copy_of_the_cache():
+    model, ids = llama(num_hidden_layers=1, num_key_value_heads=4).eval(), torch.zeros(64, 2, dtype=torch.long)
+    plan = autopar.plan(model, 1, example_kwargs={"input_ids": ids}, hardware="a100", decode=4094)
+    assert plan.predicted.memory["temporaries"] < plan.decode.cache_bytes / 4
