@@ -12,7 +12,13 @@ from autopar import _torch, ops
 from autopar.analysis.compression import as_deferred, as_sent
 from autopar.analysis.conversions import Hop, Move, convert
 from autopar.analysis.rules import Bottleneck, Fusion, Traffic, fusion_of, operator_of
-from autopar.analysis.rules.experts import hidden_in_backward, share_for_backward
+from autopar.analysis.rules.experts import (
+    has_few_pairs,
+    hidden_in_backward,
+    is_experts,
+    share_for_backward,
+    shares_moved,
+)
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.rules.ring import RING, RingLoad, has_uneven_work, ring_load
 from autopar.analysis.strategies import read_through
@@ -23,6 +29,7 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shard, local_shape
 from autopar.ir.mesh import Mesh, with_stages
 from autopar.ir.sizes import hint
+from autopar.ops.experts import few
 from autopar.ops.query_blocks import BLOCK
 from autopar.ops.tiles import TILE
 
@@ -124,10 +131,15 @@ class Costs:
         bottleneck = operator_of(node.call.op).bottleneck
         if bottleneck is Bottleneck.LOOKUP:
             sizes[0] = min(sizes[0], sizes[-1])
+        if is_experts(node):
+            shares = shares_moved(node.call, strategy.factors, self.mesh)
+            sizes = [int(size * share) for size, share in zip(sizes, shares, strict=True)]
         moved = sum(size * (FUSED_SHARE / 2 if v in self.fused else 1) for v, size in zip(values, sizes, strict=True))
         passes, kernels = _unfused(node.call) if node.call.op in ops.DEFINITIONS and not self._fuses else (1, 1)
         if effort := operator_of(node.call.op).effort:
             passes, kernels = effort(node.call)
+        if self._is_tuned and is_experts(node) and has_few_pairs(node.call, strategy.factors, self.mesh):
+            kernels = few.KERNELS
         dtype = next((v.type.dtype for v in values if v.type.dtype.is_floating_point), values[0].type.dtype)
         rate = self.hardware.matmul_rate(torch.float8_e4m3fn if bottleneck is Bottleneck.FLOAT8 else dtype)
         if float8_share := operator_of(node.call.op).float8_share:

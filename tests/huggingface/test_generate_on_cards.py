@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 import transformers as hf
 
 import autopar
+from autopar.ir.hardware import PRESETS
 from autopar.ops.experts import few
 from tests.cards import as_on_a_gpu, winning
 from tests.huggingface.test_generate import SMALL, assert_generates_alike, prompts
@@ -99,6 +102,19 @@ def with_experts():
 
 def test_a_token_of_a_mixture_of_experts_is_replayed(interpreter):
     interpreter(with_experts)
+
+
+def test_a_tokens_time_counts_only_the_chosen_experts():
+    def seconds(experts, choices):
+        sizes = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 2**14}
+        with torch.device("meta"):
+            config = hf.MixtralConfig(**SMALL | sizes, num_local_experts=experts, num_experts_per_tok=choices)
+            model = hf.MixtralForCausalLM(config).bfloat16().eval()
+        hardware, ids = dataclasses.replace(PRESETS["a100"], kernel_latency=0), torch.zeros(1, 4, dtype=torch.long)
+        return autopar.plan(model, 1, example_kwargs={"input_ids": ids}, hardware=hardware, decode=4).step_time
+
+    one_expert = 3 * 1024 * 2**14 * 2 / PRESETS["a100"].memory_bandwidth
+    assert [seconds(16, 2), seconds(8, 4)] == pytest.approx([2 * one_expert, 4 * one_expert], rel=0.02)
 
 
 def test_a_token_is_planned_without_room_for_a_copy_of_the_cache():
