@@ -132,6 +132,18 @@ def _leaves(output: Tensor, ports: dict[int, int]) -> list[Tensor]:
 
 
 def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that would collect a gradient from these."""
+    """The tensors that would collect a gradient from these.
+
+    One of autopar's operators may name, by result, an operand that is `unreached` from that one.
+    """
     found = [x for x in outputs if x.is_leaf and x.requires_grad]
-    return found + [function.variable for function in functions_behind(outputs) if hasattr(function, "variable")]
+    stack: list[tuple[Any, int]] = [(x.grad_fn, x.output_nr) for x in outputs]
+    seen: set[tuple[Any, int | None]] = set()
+    while stack:
+        function, result = stack.pop()
+        skipped = function.unreached.get(result) if isinstance(getattr(function, "unreached", None), dict) else None
+        if function is not None and (function, skipped) not in seen:
+            seen.add((function, skipped))
+            stack += [edge for place, edge in enumerate(function.next_functions) if place != skipped]
+            found += [function.variable] if hasattr(function, "variable") else []
+    return found

@@ -353,13 +353,13 @@ def rare_flag_of_a_plain_function(wrap):
 
 
 def adds_to_the_total(m, h):
-    m.totals["rows"] += len(h.detach().numpy())
+    m.totals["sum"] = m.totals["sum"] + len(h.detach().numpy())
     return h * 1
 
 
 def entry_that_forward_and_a_plain_function_set(wrap):
     def forward(m, x):
-        m.totals["rows"] = 1
+        m.totals["sum"] = x.sum()
         return m.b(adds_to_the_total(m, m.a(x)))
 
     return train(wrap(model(forward, totals={})), 2, after=lambda m, _: m.totals)

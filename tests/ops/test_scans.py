@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import autopar
 from autopar import _torch
 from autopar.analysis.rules import operator_of
 from autopar.frontend.data_dependent.meter import Meter
@@ -12,6 +13,8 @@ from autopar.ops.scans import libraries, segments, ssd
 from autopar.ops.scans.operators import BACKWARDS, RECURRENCES, Scan, delta_rule, ssd_scan
 from tests.cards import as_on_a_gpu, winning
 from tests.kernels.compiling import compiled_for, spilled_bytes
+from tests.models import Lambda
+from tests.parity import SLOW_CHIPS
 from tests.scans import OPERANDS, delta_by_steps, ssd_by_steps
 
 STEPS = {"ssd": ssd_by_steps, "delta": delta_by_steps, "delta by feature": delta_by_steps}
@@ -145,5 +148,10 @@ def test_scratch_is_what_the_plan_counts(kind, length):
 @pytest.mark.parametrize("kind", ["ssd", "delta"])
 def test_the_last_state_gives_no_gradient_to_what_only_reads_it(kind):
     tensors = [x.requires_grad_() for x in OPERANDS[kind]()]
-    lasts = Scan.apply(OPS[kind], *tensors)[1], STEPS[kind](*tensors)[1]
-    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), tensors, allow_unused=True) for x in lasts))
+    model = autopar.compile(Lambda(lambda _, *x: Scan.apply(OPS[kind], *x)), backend="eager", hardware=SLOW_CHIPS)
+    wanted = STEPS[kind](*tensors)[1]
+    for last in (Scan.apply(OPS[kind], *tensors)[1], model(*tensors)[1]):
+        found = (
+            torch.autograd.grad(x.square().sum(), tensors, retain_graph=True, allow_unused=True) for x in (last, wanted)
+        )
+        torch.testing.assert_close(*found)

@@ -139,7 +139,7 @@ class Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Any, *tensors: Tensor | None) -> Any:
-        ctx.op = op
+        ctx.op, ctx.unreached = op, {1: RECURRENCES[op].reader}
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return op(*tensors)
