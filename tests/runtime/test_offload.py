@@ -3,6 +3,9 @@
 import copy
 import errno
 import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -14,6 +17,7 @@ from torch import nn
 
 import autopar
 from autopar.ir.hardware import PRESETS
+from autopar.runtime.offload.background import started
 from autopar.runtime.offload.folder import Folder
 from tests.models import VOCAB, Lambda, Stack, llama, text
 from tests.parity import assert_same_state, assert_trains_alike, pair
@@ -182,3 +186,22 @@ def together(folder, options):
 @pytest.mark.parametrize("options", [{"strategy": "ep"}, {"stages": 2, "microbatches": 2}])
 def test_offload_with_experts_and_with_stages(two, tmp_path, options):
     two.run(together, tmp_path, options)
+
+
+def test_a_thread_that_is_slow_to_go_on_keeps_no_tensor_alive():
+    may_start, may_go_on = threading.Event(), threading.Event()
+
+    class Slow(ThreadPoolExecutor):
+        def submit(self, *args):
+            (future := super().submit(*args)).add_done_callback(lambda _: may_go_on.wait(60))
+            return future
+
+    with Slow(1) as thread:
+        given = torch.ones(4)
+        wait = started(thread, lambda x: may_start.wait(60) and x + 1, given)
+        may_start.set()
+        tensors = [weakref.ref(given), weakref.ref(wait())]
+        del given, wait
+        alive = [x() is not None for x in tensors]
+        may_go_on.set()
+    assert alive == [False, False]

@@ -24,6 +24,7 @@ from autopar import _torch
 from autopar.errors import UsageError
 from autopar.ir.layout import Shape
 from autopar.ir.units import show_bytes
+from autopar.runtime.offload.background import started
 from autopar.runtime.offload.space import Space, aligned
 from autopar.runtime.offload.tier import Slab, Tier, spanned
 
@@ -172,17 +173,13 @@ class Folder(Tier):
 
     def fetch(self, slab: Slab, narrow: torch.dtype | None = None) -> Callable[[], Tensor]:
         assert isinstance(slab, _Filed)
-        reading = self._reader.submit(slab.read)
-        return (
-            reading.result
-            if self.device.type == "cpu"
-            else lambda: slab.shaped(spanned(reading.result()).to(self.device))
-        )
+        read = started(self._reader, slab.read)
+        return read if self.device.type == "cpu" else lambda: slab.shaped(spanned(read()).to(self.device))
 
     def stash(self, tensor: Tensor) -> Callable[[], Slab]:
         slab = self.allocate(tuple(tensor.shape), tensor.dtype, tensor.stride())
         _ = slab.place  # on this thread
-        return self._writer.submit(slab.write, spanned(tensor).cpu()).result
+        return started(self._writer, slab.write, spanned(tensor).cpu())
 
     @contextlib.contextmanager
     def explained(self, size: int) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.runtime.offload.background import started
 from autopar.runtime.offload.cores import using_the_hosts_cores
 from autopar.runtime.offload.tier import Slab, pieces
 from autopar.runtime.parameters.shards import Share
@@ -38,13 +39,13 @@ def in_pieces(shares: Sequence[Share], written: Collection[Share]) -> Iterator[t
             parts = [own[i] if i in own else offloaded[i] for i in range(len(held))]
             done.synchronize()
             if following:
-                coming, (own, done) = _reader().submit(mapped, *following), copied(*following)
+                coming, (own, done) = started(_reader(), mapped, *following), copied(*following)
             yield start, stop, parts
             with _torch.clean_slate():
                 for i in (i for i, x in resident.items() if shares[i] in written and not x.is_cpu):
                     resident[i][start:stop].copy_(parts[i], non_blocking=True)
             parts.clear()
-            offloaded = coming.result() if following else {}
+            offloaded = coming() if following else {}
 
 
 @functools.cache
