@@ -46,15 +46,15 @@ def measure(rank: int, size: int) -> tuple[float, ...]:
     layers, x = nn.Sequential(nn.Linear(16, 16), nn.Dropout()), torch.randn(16 * size, 16)
     model = autopar.compile(layers, (size,), strategy="fsdp", backend="eager", hardware="h100")
     optimizer, world = torch.optim.SGD(model.parameters(), 0.1), join((size,), "cpu")
-    assert world.sync is not None
-    tree = world.group.tree
+    assert world.control_group is not None
+    tree = world.control_group.tree
     for step in range(2 + STEPS):
         if step == 2:
-            before = world.group.count, tree.messages, tree.bytes
+            before = world.control_group.count, tree.messages, tree.bytes
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    after, times = (world.group.count, tree.messages, tree.bytes), []
+    after, times = (world.control_group.count, tree.messages, tree.bytes), []
     for _ in range(SYNCS):
         start = time.perf_counter()
         world.sync("timing", 1, 2, 3)
