@@ -81,7 +81,10 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
         model.to(memory_format=torch.channels_last if kind != "FSDP2" else torch.contiguous_format)
         batch["images"] = batch["images"].contiguous(memory_format=torch.channels_last)
     if kind in ("DDP", "FSDP2", "EP", "drop-in"):
-        batch = {key: value.chunk(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
+        whole, ranks = batch, dist.get_world_size()
+        batch = {key: value.chunk(ranks)[dist.get_rank()] for key, value in whole.items()}
+        if "attention_mask" in batch:  # each token weighs the same, however many its rank has
+            batch["num_items_in_batch"] = (whole["labels"][:, 1:] != -100).sum() / ranks
     if name == "autopar+MKL":
         with mock.patch("autopar.codegen.backend.cpu.matmuls.prefers_onednn", return_value=False):
             return trainer(autopar.compile(model, example_kwargs=batch), model, batch)
