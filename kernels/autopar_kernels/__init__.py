@@ -8,6 +8,7 @@ Triton is imported when one first runs, so graphs that call them can be traced w
 from autopar_kernels.operators import (
     ALIGNMENT,
     MAX_ROW,
+    PROGRAMS,
     REFERENCES,
     empty_aligned,
     gated,
@@ -23,6 +24,7 @@ from autopar_kernels.operators import (
 __all__ = [
     "ALIGNMENT",
     "MAX_ROW",
+    "PROGRAMS",
     "REFERENCES",
     "empty_aligned",
     "gated",

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autopar_kernels.operators import PROGRAMS
+
 BLOCK = 64
-PROGRAMS = 512
-"""About this many run at once."""
 
 
 @triton.jit(do_not_specialize=["length", "span"])

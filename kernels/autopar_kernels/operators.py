@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+PROGRAMS = 512
+"""A kernel that divides its work aims at this many programs, which run at once."""
 MAX_ROW = 2**14
 """The longest row that the norms take, as they hold one in registers."""
 

@@ -16,10 +16,9 @@ from autopar.ir.sizes import hint
 from autopar.ops.decoding import are_few
 from autopar.ops.query_blocks import BLOCK
 from autopar.ops.tiles import MAX_WIDTH
+from autopar_kernels import PROGRAMS
 
 _GLOO_RING_BUFFERS = 2 * 2**20
-DECODING_PROGRAMS = 512
-"""As in the Triton kernel, which cannot be imported without Triton."""
 
 
 def matmul(_device: str, _result: Tensor, /, **arguments: Any) -> int:
@@ -145,7 +144,7 @@ def _attention_by_blocks(
 def _attention_of_a_token(q: Tensor, k: Tensor, key_marks: Tensor) -> int:
     """Either kernel reads the cache where it lies. They need masks, and one a sum for each span of keys."""
     masks = q.size(0) * k.size(2) * (key_marks.size(-1) + 1 + 2 * q.element_size())
-    spans = max(1, DECODING_PROGRAMS // hint(k.size(0) * k.size(1)))
+    spans = max(1, PROGRAMS // hint(k.size(0) * k.size(1)))
     return int(masks + 8 * (spans + 1) * q.numel())
 
 

@@ -146,9 +146,8 @@ class State:
         with self._near(code):
             for name in mentions(code).globals:
                 self._walk_entry(namespace, name, _namespace_path(namespace), depth)
-                if name not in namespace and not callable(
-                    vars(builtins).get(name, print)
-                ):  # the script has put it there
+                is_scripts_builtin = name in vars(builtins) and not callable(vars(builtins)[name])
+                if is_scripts_builtin and name not in namespace:
                     self._walk_entry(vars(builtins), name, "(builtins)", depth)
             if is_script(code.co_filename):
                 for name in mentions(code).imports:
