@@ -21,7 +21,8 @@ from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.python_state.identities import Held
-from autopar.frontend.python_state.state import LIBRARY, State
+from autopar.frontend.python_state.namespaces import LIBRARY
+from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import APPENDED, MISSING, Change, Slot, assign
 from autopar.ir.sizes import Lengths, is_symbolic

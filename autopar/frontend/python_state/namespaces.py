@@ -1,0 +1,227 @@
+"""What code can reach by name: its globals and closures, and the attributes of classes and of Python modules."""
+
+import abc
+import argparse
+import builtins
+import contextlib
+import enum
+import functools
+import importlib.util
+import logging
+import os
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, is_users
+from autopar.frontend.python_state import flags
+from autopar.frontend.python_state.reads import Namespace, Reads, mentions
+from autopar.frontend.structure import Identity
+from autopar.frontend.watch import MISSING, Slot, Watch, join
+
+NEAR, FAR = 3, 48
+"""How many objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
+LIBRARY = "(library "
+"""How the path of a library's global begins."""
+
+ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum, range)
+NUMBERS = (float, complex, slice, np.generic)
+DATA = (*ATOMS, *NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
+_LOGGING = frozenset(("isEnabledFor", "getEffectiveLevel", "debug", "info", "warning", "error"))
+
+
+class CodeWalk(abc.ABC):
+    """The half of a `State`'s walk that goes from code to objects. The other half looks into those."""
+
+    def __init__(self, reads: Reads | None) -> None:
+        self.reads, self.watch = reads, Watch()
+        self._classes: set[type] = set()
+        self._visits: set[tuple[int, int]] = set()
+        self._nearby: frozenset[str] = frozenset()
+        """The names in the code whose globals are being walked."""
+        self._is_script_nearby = False
+        self._ran = set(map(id, reads.codes)) if reads else set()
+
+    @abc.abstractmethod
+    def _walk(self, item: Any, path: str, depth: int) -> None: ...
+
+    @abc.abstractmethod
+    def _walk_entry(self, container: Any, key: str, path: str, depth: int) -> None: ...
+
+    @abc.abstractmethod
+    def _walk_slot(self, slot: Slot, path: str, depth: int, name: str = "") -> None: ...
+
+    def walk_globals(self, code: types.CodeType, namespace: Namespace, depth: int = 1) -> None:
+        with self._near(code):
+            for name in mentions(code).globals:
+                self._walk_entry(namespace, name, _namespace_path(namespace), depth)
+                is_scripts_builtin = name in vars(builtins) and not callable(vars(builtins)[name])
+                if is_scripts_builtin and name not in namespace:
+                    self._walk_entry(vars(builtins), name, "(builtins)", depth)
+            if is_script(code.co_filename):
+                for name in mentions(code).imports:
+                    name = importlib.util.resolve_name(name, namespace.get("__package__") or "__main__")
+                    self._walk(sys.modules.get(name), join("(imports)", name), depth)
+                for name, slot in flags.named(self._nearby):
+                    if f"{name}()" not in self.watch.containers:
+                        self._walk_slot(slot, name, depth)
+
+    def walk_passed(self, references: Sequence[Any]) -> None:
+        """Add the functions, modules and objects among a call's arguments."""
+        self._walk(tuple(x.item if isinstance(x, Identity) else x for x in references), "(arguments)", 1)
+
+    @contextlib.contextmanager
+    def _near(self, code: types.CodeType) -> Iterator[None]:
+        outer = self._nearby, self._is_script_nearby
+        self._nearby, self._is_script_nearby = mentions(code).names, is_script(code.co_filename)
+        yield
+        self._nearby, self._is_script_nearby = outer
+
+    def _walk_beyond(self, reads: Reads) -> None:
+        for code, namespace in zip(reads.codes, reads.namespaces, strict=True):
+            self.walk_globals(code, namespace)
+        self.walk_passed(reads.passed)
+        for name, hooks in _torch.global_hooks().items():
+            self._walk(hooks, name, 1)
+        for name in sorted(name for name in reads.script_names if hasattr(Tensor, name) and name[0] != "_"):
+            self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)  # a script may add or replace methods
+        for name in sorted(reads.variables):
+            self._walk_slot(Slot(functools.partial(os.environ.get, name)), f"${name}", 0)
+        if _LOGGING & reads.script_names or {"logging", "level"} <= reads.script_names:
+            self._walk_slot(Slot(_logging_levels), "(logging).levels", 0)
+
+    def _walk_methods(self, kind: type) -> None:
+        """The script's own, whose closures a trace may change."""
+        for base in filter(is_scripts_class, kind.__mro__):
+            for name, item in vars(base).items():
+                if isinstance(item, types.FunctionType) and item.__closure__ and not name.startswith("__"):
+                    self._walk(item, self._unique(f"{base.__module__}.{base.__qualname__}.{name}", item), 1)
+
+    def _walk_class(self, kind: type) -> None:
+        names = self.reads.names if self.reads else self._nearby
+        for base in kind.__mro__ if names else ():
+            if base in self._classes or base is nn.Module or not is_watched(base):
+                continue
+            if self.reads:
+                self._classes.add(base)
+                self.watch.slot(f"len({id(base)})", Slot(vars(base).__len__))  # a new attribute may hide a base's
+            path = self._unique(f"{base.__module__}.{base.__qualname__}", base)
+            for name, item in list(vars(base).items()):
+                is_named = name in names and (not name.startswith("__") or isinstance(item, types.FunctionType))
+                if is_named or (self._may_be_computed(name, item) and is_scripts_class(base)):
+                    self._walk_entry(base, name, path, 1)
+                    if self.reads and isinstance(item, types.FunctionType) and is_machinery(item.__code__.co_filename):
+                        self._walk_callees(item)
+
+    def _walk_callees(self, method: types.FunctionType) -> None:
+        """Of one of torch's layers or functions. A script may replace them, as in `F.gelu = ...`."""
+        code, namespace = method.__code__, method.__globals__
+        with self._near(code):
+            for name in mentions(code).globals:
+                if isinstance(item := namespace.get(name), types.ModuleType):
+                    self._walk_python_module(item, 1)
+                elif namespace is vars(F) and callable(item):
+                    self._walk_entry(namespace, name, _namespace_path(namespace), 1)
+
+    def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
+        """Of a library, only what the code at hand names. Its objects, such as a `config`, if that is the script."""
+        table = vars(module)
+        is_own = (
+            is_script(table.get("__file__"))
+            if "__file__" in table
+            else type(module) is types.ModuleType and not module.__spec__
+        )
+        names = self.reads.names if self.reads and is_own else self._nearby
+        if (visit := (id(module), id(names))) in self._visits or depth >= FAR:
+            return
+        self._visits.add(visit)
+        if self.reads and table.get("__name__", "").startswith("torch.backends."):
+            self._walk_flags(module, _namespace_path(table), names)
+        if is_own and self.reads and self.reads.computes_names:
+            names = names.union(name for name, item in table.items() if self._may_be_computed(name, item))
+        has_data = is_own or (self._is_script_nearby and is_users(table.get("__file__") or "<built in>"))
+        for name in sorted(names & table.keys()):
+            if has_data or callable(item := table[name]) or isinstance(item, (*ATOMS, *NUMBERS, types.ModuleType)):
+                self._walk_entry(table, name, _namespace_path(table), depth + 1)
+
+    def _walk_flags(self, owner: Any, path: str, names: frozenset[str]) -> None:
+        """Torch keeps its backends' flags in C++, behind properties."""
+        for name in sorted(name for name in names if not name.startswith("_")):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                if isinstance(item := getattr(owner, name), bool | str):
+                    self._walk_slot(Slot(functools.partial(getattr, owner, name)), join(path, name), 0)
+                elif type(item).__module__.startswith("torch.backends.") and not isinstance(item, types.ModuleType):
+                    self._walk_flags(item, join(path, name), names)
+
+    def _walk_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        if self.reads and is_script(function.__code__.co_filename):  # a notebook's reload replaces these in place
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self.watch.slot(join(path, name), Slot(functools.partial(getattr, function, name)))
+        if self.reads and function.__globals__ is vars(F):
+            self._walk_callees(function)
+        if self.reads and id(function.__code__) not in self._ran and is_users(function.__code__.co_filename):
+            return
+        self._walk(
+            (function.__defaults__, function.__kwdefaults__, vars(function) or None), join(path, "defaults"), depth
+        )
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            read, write = (
+                functools.partial(getattr, cell, "cell_contents"),
+                functools.partial(setattr, cell, "cell_contents"),
+            )
+            self._walk_slot(Slot(or_missing(read), write), join(path, name), depth, name)
+        if self.reads is None and is_users(function.__code__.co_filename):
+            self.walk_globals(function.__code__, function.__globals__, depth)
+
+    def _may_be_computed(self, name: str, item: Any) -> bool:
+        """Whether the script may have read this setting by a name that is not in its code."""
+        if self.reads is None or not self.reads.computes_names or name.startswith("__"):
+            return False
+        return issubclass(type(item), DATA) or is_scripts_object(item)
+
+    def _unique(self, path: str, owner: object) -> str:
+        while self.watch.containers.get(path, owner) is not owner:
+            path += "'"
+        return path
+
+
+def _logging_levels() -> str:
+    loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
+    return repr(
+        (logging.root.manager.disable, [(x.name, x.level, x.disabled) for x in loggers if x.level or x.disabled])
+    )
+
+
+def _namespace_path(namespace: Namespace) -> str:
+    name = namespace.get("__name__", id(namespace))
+    return f"({name})" if is_script(namespace.get("__file__", "<string>")) else f"{LIBRARY}{name})"
+
+
+def or_missing(read: Callable[[], Any]) -> Callable[[], Any]:
+    def guarded() -> Any:
+        try:
+            return read()
+        except (LookupError, AttributeError, ValueError):
+            return MISSING
+
+    return guarded
+
+
+def is_scripts_object(item: Any) -> bool:
+    return type(item) in (types.SimpleNamespace, argparse.Namespace) or is_scripts_class(type(item))
+
+
+def is_watched(kind: type) -> bool:
+    """Python's own classes, and torch's other than its layers, are taken to stay as they are."""
+    package = kind.__module__.partition(".")[0] if isinstance(kind.__module__, str) else ""
+    return issubclass(kind, nn.Module) or not (
+        package in sys.stdlib_module_names or package in ("torch", "numpy", "autopar")
+    )
