@@ -39,6 +39,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "microbatches": ("auto", 1),
     "stages": ("auto", 1),
     "schedule": ("auto",),
+    "tune": (False,),
     **dict.fromkeys(("batch", "compress", "pin", "plan", "example_args", "example_kwargs"), (None,)),
     **dict.fromkeys(("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision"), (None,)),
 }

@@ -42,6 +42,8 @@ class CompileOptions(TypedDict, total=False):
     """Seconds that a rank waits for the others."""
     verify: bool
     """Whether each new program is compared with plain PyTorch."""
+    tune: bool
+    """Whether the best few plans are timed before the first step, and the fastest is kept."""
 
 
 class PlanOptions(CompileOptions, total=False):

@@ -7,7 +7,7 @@ import typing
 from pathlib import Path
 
 import autopar
-from autopar.ir.options import CHOICES, Options
+from autopar.ir.options import CHOICES, SWITCHES, Options
 from autopar.options import PlanOptions
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +43,6 @@ def test_troubleshooting_quotes_messages_that_exist():
 
 def test_an_editor_shows_the_options_that_there_are():
     shown = typing.get_type_hints(PlanOptions)
-    assert shown.keys() == {field.name for field in dataclasses.fields(Options)} - {"outside"} | {"verify"}
+    assert shown.keys() == {field.name for field in dataclasses.fields(Options)} - {"outside"} | {*SWITCHES}
     for name in CHOICES.keys() - {"inference"}:
         assert set(re.findall(r"'([\w-]+)'", str(shown[name]))) == set(CHOICES[name]) - {None}

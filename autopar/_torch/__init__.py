@@ -28,6 +28,7 @@ from autopar._torch.autograd import (
     view_replay,
     with_autograd,
     without_autocast,
+    without_hooks,
 )
 from autopar._torch.fake_cache import call_on_fakes
 from autopar._torch.groups import (

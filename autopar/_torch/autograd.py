@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -52,6 +52,19 @@ def backward_number() -> int:
 
 def hooks_of(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
+
+
+@contextlib.contextmanager
+def without_hooks(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Those that `register_hook` has put on their gradients do not run meanwhile."""
+    tables = [(hooks, dict(hooks)) for leaf in leaves if (hooks := hooks_of(leaf))]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in tables:
+            hooks.update(entries)
 
 
 def hook_tables(tensor: torch.Tensor) -> list[Any]:

@@ -23,7 +23,7 @@ from autopar.errors import UsageError
 from autopar.files import expanded
 from autopar.ir.hardware import PRESETS, load_hardware
 from autopar.ir.mesh import parse_mesh
-from autopar.ir.options import CHOICES, Options
+from autopar.ir.options import CHOICES, SWITCHES, Options
 from autopar.planner.plan import Plan
 
 _SITE = Path(__file__).with_name("site")
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plan", metavar="PLAN.json")
     add("--pin", action="append", metavar="PATTERN=LAYOUT")
     add("--verify", action="store_true", help="compare each new program with plain PyTorch")
+    add("--tune", action="store_true", help="time the best few plans before the first step, and keep the fastest")
     for name in _OPTIONS:
         flag, default = f"--{name.replace('_', '-')}", getattr(Options, name)
         if isinstance(default, bool):
@@ -112,8 +113,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     if args.plan:
         Plan.load(args.plan)
         options["plan"] = str(expanded(args.plan).absolute())
-    if args.verify:
-        options["verify"] = True
+    options |= {name: True for name in SWITCHES if getattr(args, name)}
     if args.mesh:
         options["mesh"] = args.mesh
     for pin in args.pin or ():

@@ -136,9 +136,9 @@ class Compiler:
         other.planner, other._library, other._kernels = copy.copy(self.planner), Library(), {}
         return other
 
-    def forget_plans(self) -> None:
+    def forget_plans(self, resumed: Plan | None) -> None:
         """The next plan is a first one again, and so may lay the parameters out anew."""
-        resumed, self.planner = self.planner.resumed, Planner(self.settings, self._is_dry_run)
+        self.planner = Planner(self.settings, self._is_dry_run)
         self.planner.resumed, self._library, self._kernels = resumed, Library(), {}
 
     def _solved(

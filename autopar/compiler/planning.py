@@ -24,6 +24,7 @@ from autopar.planner.by_batch import split_by_batch
 from autopar.planner.constraints import Commitments, Constraints
 from autopar.planner.plan import Plan
 from autopar.planner.reuse import reuse
+from autopar.planner.rivals import rivals
 from autopar.planner.rows import ranks_sharing_rows
 from autopar.planner.search import search, search_or_smallest
 
@@ -53,7 +54,7 @@ class Planner:
         self.first = settings.given
         """The plan that laid the parameters out, or once there is one, the first that trains."""
         self.resumed: Plan | None = None
-        """A checkpoint's. The run goes on with it, and so bit for bit, if nothing that it depends on has changed."""
+        """A checkpoint's, or one that was timed. Its call takes it, if nothing that it depends on has changed."""
         self._first_run: tuple[Plan, Graph] | None = None
         """As `first`, among the plans that a call has had."""
         self._has_given_run = False
@@ -128,6 +129,12 @@ class Planner:
             plan = self._search_within_stages(traced, constraints)
         self._found = (plan,)
         return plan
+
+    def rivals(self, plan: Plan, traced: Traced) -> list[Plan]:
+        """Plans that may be faster than this one, within its cap, if the parameters were laid out anew."""
+        options = replace(plan.options, memory=plan.predicted.memory_cap)
+        constraints = Constraints(self._settings.mesh, plan.hardware, options, self._settings.pins)
+        return rivals(plan, constraints, lambda narrowed: self._search(traced, narrowed, search))
 
     def keep_to(self, plan: Plan, traced: Traced) -> None:
         """Note on every rank that a call has got this plan."""

@@ -29,6 +29,8 @@ class Settings:
     """Whether the calls are the prompt and the tokens of `generate()`."""
     verify: bool = False
     """Whether each new program is compared with plain PyTorch."""
+    tune: bool = False
+    """Whether the first plan that trains is timed against its rivals."""
 
     def mode(self, device_type: str, grad: bool, target: str) -> Mode:
         """The mode of a call whose tensors are on `device_type`, under the caller's autocast.

@@ -24,6 +24,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
     "offload": ("auto", "none", "optimizer", "parameters", "activations", "all"),
 }
+SWITCHES = ("verify", "tune")
+"""Options of `compile` that a plan does not record."""
 MAX_MICROBATCHES = 4096
 
 
@@ -106,7 +108,7 @@ class Options:
         known = [each.name for each in fields(Options)]
         for name in sorted(given.keys() - set(known)):
             similar = difflib.get_close_matches(
-                name, [*known, "pin", "weights", "hardware", "plan", "example_args", "example_kwargs", "verify"], 1
+                name, [*known, "pin", "weights", "hardware", "plan", "example_args", "example_kwargs", *SWITCHES], 1
             )
             raise UsageError(f"unknown option {name!r}" + "".join(f"; did you mean {s!r}?" for s in similar))
         sized: dict[str, Any] = {} if given.get("memory") is None else {"memory": parse_bytes(given["memory"])}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable
+from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.state import State
@@ -31,7 +33,7 @@ from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
-from autopar.runtime import malloc, uncompiled
+from autopar.runtime import malloc, tuning, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.copies import refuse_stale
 from autopar.runtime.debugging.mode import Debugging, debugging
@@ -52,6 +54,7 @@ from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
+from autopar.runtime.rehearsal import copied, undone
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
 
@@ -99,6 +102,7 @@ class Runner:
         self.recorder = Recorder(self.store)
         self.store.on_stepped = self.recorder.see_optimizer_step
         self._verified = weakref.WeakSet[Program]()
+        self._may_tune = compiler.settings.tune
         self._start(compiler)
 
     def _start(self, compiler: Compiler) -> None:
@@ -136,6 +140,9 @@ class Runner:
             return module.forward(*args, **kwargs)
         if (self.options.inference or not torch.is_grad_enabled()) and self.is_alone("calling the model"):
             return self.by_itself(module.forward, *args, **kwargs)
+        if self._may_tune and torch.is_grad_enabled() and not self.options.inference and not debugging():
+            self._may_tune = False
+            self._tune(module, args, kwargs)
         if self.tenant:
             self.tenant.begin_call()
         if self._is_the_scripts:
@@ -214,6 +221,36 @@ class Runner:
         ).verify(variant)
         self._verified.add(variant.program)
         self._lay_out(variant.program)
+
+    def _tune(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Before the first call that trains: time its plan against the closest others, and go on with the fastest."""
+        is_joined = self.world.control_group and self.world.control_group.mirror
+        if self.settings.given or self.compiler.planner.resumed or self.options.compress or is_joined:
+            return
+        chance = Chance.now(self.world.device)
+        try:
+            arguments, request = self._request(module, args, kwargs, grad=True)
+            first, _ = self._prepare(arguments, request, Attempts())
+        except Uncompilable:  # the call itself will say so
+            return
+        finally:
+            chance.restore()
+        predicted = first.program.plan
+        assert isinstance(predicted, Plan)
+        if first.planned or first.counts or predicted.plain:
+            return
+
+        def seconds_of(plan: Plan) -> float:
+            self._start_afresh(plan)
+            with undone(self.model, self.state, first, self.world):
+                return tuning.seconds_of_passes(self.model, rehearse, self.world)
+
+        def rehearse() -> Any:
+            return self._call(module, *(given := copied(arguments)).fill(given.tensors))[1]
+
+        rivals = functools.partial(self.compiler.planner.rivals, predicted, first.traced)
+        self._start_afresh(tuning.fastest(predicted, rivals, seconds_of, self.world))
+        self.recorder.forget_traces()
 
     def is_alone(self, what: str) -> bool:
         """Whether this rank does something without gradients that the others do not, or with other weights."""
@@ -421,13 +458,18 @@ class Runner:
         starts_afresh = any(self.world.largest(is_stale))
         while True:
             if starts_afresh and self.tenant:
-                self.tenant.start_afresh()
-                self.compiler.forget_plans()
-                self._variants, self.program = VariantCache(self.model, self.compiler, self._agreement), None
+                self._start_afresh(self.compiler.planner.resumed)
             try:
                 return self._variants.add(request, stopped)
             except Outgrown:
                 starts_afresh = True
+
+    def _start_afresh(self, preferred: Plan | None) -> None:
+        """Drop all plans and programs. The next call takes the `preferred` plan, if that is one for it."""
+        assert self.tenant is not None
+        self.tenant.start_afresh()
+        self.compiler.forget_plans(preferred)
+        self._variants, self.program = VariantCache(self.model, self.compiler, self._agreement), None
 
     def _check_inputs(self, traced: Traced, arguments: Arguments) -> None:
         uncompiled.check_inputs(traced.capture, self.state, arguments.tensors)

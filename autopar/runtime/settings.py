@@ -16,7 +16,7 @@ from autopar.ir.graph import TensorType
 from autopar.ir.hardware import Hardware, load_hardware
 from autopar.ir.layout import parse_layout, stored_dims
 from autopar.ir.mesh import show_mesh
-from autopar.ir.options import Options
+from autopar.ir.options import SWITCHES, Options
 from autopar.ir.pins import Storage, resolve
 from autopar.ir.units import show_bytes
 from autopar.planner.bind import check_parameters
@@ -42,11 +42,12 @@ def parse_settings(
     wanted, machine = wanted_mesh(mesh), None if hardware is None else load_hardware(hardware)
     pins = with_aliases_whole(pins, model, wanted)
     options = with_optimizer_measured(options, model, wanted if isinstance(wanted, int) else math.prod(wanted))
-    options, verify = {name: x for name, x in options.items() if name != "verify"}, options.get("verify", False)
-    if not isinstance(verify, bool):
-        raise UsageError(f"verify must be True or False, not {verify!r}")
+    switches = {name: options.get(name, False) for name in SWITCHES}
+    options = {name: x for name, x in options.items() if name not in switches}
+    for name in (name for name, x in switches.items() if not isinstance(x, bool)):
+        raise UsageError(f"{name} must be True or False, not {switches[name]!r}")
     if plan is None:
-        return Settings(wanted, Options.parse(options), pins, machine, verify=verify)
+        return Settings(wanted, Options.parse(options), pins, machine, **switches)
     if not isinstance(plan, Plan | str | os.PathLike):
         raise UsageError(f"plan must be an autopar.Plan or a path, not a {type(plan).__name__}")
     given = plan if isinstance(plan, Plan) else Plan.load(plan)
@@ -58,7 +59,7 @@ def parse_settings(
     packed = {name: TensorType(*x.packed(types[name].shape)) for name, x in codecs_of(model, merged.quantize).items()}
     check_parameters(given, types | packed)
     _check_plan_obeys(given, merged, pins)
-    return Settings(given.mesh.shape, merged, pins, machine, given, verify=verify)
+    return Settings(given.mesh.shape, merged, pins, machine, given, **switches)
 
 
 def _check_plan_obeys(plan: Plan, options: Options, pins: Storage) -> None:
@@ -86,7 +87,7 @@ def check_ranks_agree(world: World, model: nn.Module, settings: Settings) -> Non
         "the pin": repr(settings.pins),
         "the hardware": "missing" if settings.hardware is None else "given",
         "the mesh": str(settings.mesh),
-        "the option verify": str(settings.verify),
+        **{f"the option {name}": str(getattr(settings, name)) for name in SWITCHES},
     }
     first = world.from_first(lambda: facts)
 

@@ -7,7 +7,7 @@ whole, node by node, and each operator is also run as its rule would split it.
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from autopar.codegen.checking import interpret, pieces_of
 from autopar.distributed.world import World
 from autopar.errors import VerificationError
-from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, scalars_only, split
 from autopar.ir.graph import Call, Graph, Node, Role
@@ -25,9 +24,8 @@ from autopar.ops import host
 from autopar.runtime.debugging.plain import whole_inputs
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch
-from autopar.runtime.outputs.tensors import SplitTensor
 from autopar.runtime.parameters.quantized import Quantized
-from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.rehearsal import copied, gradients, undone, whole
 
 log = logging.getLogger("autopar")
 
@@ -53,14 +51,14 @@ class Trial:
     def verify(self, first: Variant) -> None:
         """After the `first` has served the call. Raises VerificationError, on all ranks, if the two ways differ."""
         with self._undone(first):
-            variant, result = self.compiled(self._fresh_arguments())
+            variant, result = self.compiled(copied(self.arguments))
             if variant is None or variant.program.seed_count:
                 log.warning("autopar: this call is not verified, as it draws random numbers in eval mode too")
                 return
             has_gradients = not variant.program.plan.options.compress
             ours = self._tensors(result, has_gradients)
         with self._undone(first):
-            result = self.plain(self._fresh_arguments())
+            result = self.plain(copied(self.arguments))
             theirs = self._tensors(scalars_only(result)[0] if variant.traced.capture.blanked else result, has_gradients)
         options, graph = variant.program.plan.options, variant.traced.graph
         widths = [x.dtype.itemsize for x in graph.types if x.dtype.is_floating_point]
@@ -73,41 +71,26 @@ class Trial:
     @contextlib.contextmanager
     def _undone(self, first: Variant) -> Iterator[None]:
         """Around one of the two ways. Their draws would differ, so a model that draws runs in eval mode."""
-        state, chance = State(self.model), Chance.now(self.world.device)
-        for effect in (effect for effect in first.traced.capture.effects if not effect.is_message):
-            state.watch.anything(effect.change.container, effect.change.key)
-        others = self.state.tensors[self.state.parameters :]
-        buffers = [(x, x.detach().clone()) for x in others if not isinstance(x, Spread)]
         modes = {module: module.training for module in self.model.modules()}
-        try:
-            for module in modes if first.program.seed_count else ():
-                module.training = False
-            yield
-        finally:
-            for change in reversed(state.watch.changes()):
-                change.undo()
-            for x, before in buffers:
-                x.data.copy_(before)
-            for module, was_training in modes.items():
-                module.training = was_training
-            chance.restore()
-
-    def _fresh_arguments(self) -> Arguments:
-        """Copies, as the model may write to them."""
-        copies = [_whole(x).detach().requires_grad_(x.requires_grad).clone() for x in self.arguments.tensors]
-        return replace(self.arguments, tensors=self.arguments.shared(copies))
+        with undone(self.model, self.state, first, self.world):
+            try:
+                for module in modes if first.program.seed_count else ():
+                    module.training = False
+                yield
+            finally:
+                for module, was_training in modes.items():
+                    module.training = was_training
 
     def _tensors(self, result: Any, has_gradients: bool) -> dict[str, Tensor | None]:
         """By description: the outputs, then the gradients from the last parameter to the first."""
-        outputs = list(map(_whole, split(result)[1]))
+        outputs = list(map(whole, split(result)[1]))
         found: dict[str, Tensor | None] = {f"output {index}": x.detach() for index, x in enumerate(outputs)}
         leaves = {name: x for name, x in reversed(list(self.model.named_parameters())) if x.requires_grad}
         roots = [x for x in outputs if x.requires_grad]
         if has_gradients and roots and leaves:
             tangents = [torch.linspace(1, 2, x.numel()).to(x).view(x.shape) for x in roots]
-            gradients = torch.autograd.grad(roots, list(leaves.values()), tangents, allow_unused=True)
-            for name, gradient in zip(leaves, gradients, strict=True):
-                found[f"the gradient of {name}"] = None if gradient is None else _whole(gradient).cpu()
+            for name, gradient in zip(leaves, gradients(roots, list(leaves.values()), tangents), strict=True):
+                found[f"the gradient of {name}"] = None if gradient is None else whole(gradient).cpu()
         return found
 
     def _culprit(self, variant: Variant, tolerance: float) -> str:
@@ -117,7 +100,7 @@ class Trial:
         if has_python or variant.counts or any(isinstance(x, Quantized) for x in state):
             return ""
         inputs = whole_inputs(self.arguments, self.batch, self.world) if self.batch else self.arguments.tensors
-        ports = traced.ports([_whole(x).detach().cpu() for x in (*state, *inputs)])
+        ports = traced.ports([whole(x).detach().cpu() for x in (*state, *inputs)])
         sizes = sorted({2, *variant.program.plan.stage_mesh} - {1})
         graph = traced.at(variant.lengths).graph
         return self.world.from_first(lambda: _first_wrong_rule(graph, ports, sizes, tolerance))
@@ -143,8 +126,8 @@ def _first_wrong_rule(graph: Graph, ports: Sequence[Tensor], sizes: Sequence[int
 
 
 def _difference(ours: dict[str, Tensor | None], theirs: dict[str, Tensor | None], tolerance: float) -> str:
-    gradients = [x for name, x in theirs.items() if x is not None and "gradient" in name]
-    floor = FLOOR * max((float(_flat(x).norm()) for x in gradients), default=0.0)
+    norms = [float(_flat(x).norm()) for name, x in theirs.items() if x is not None and "gradient" in name]
+    floor = FLOOR * max(norms, default=0.0)
     for name in ours | theirs:
         got, wanted = ours.get(name), theirs.get(name)
         if got is None and wanted is None:
@@ -167,9 +150,3 @@ def _error(got: Tensor, wanted: Tensor, floor: float) -> float:
 def _flat(x: Tensor) -> Tensor:
     x = x.to_dense().cpu()
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double().flatten()
-
-
-def _whole(x: Tensor) -> Tensor:
-    if isinstance(x, SplitTensor):
-        return x.plain()
-    return x.full_tensor() if isinstance(x, Spread) else x

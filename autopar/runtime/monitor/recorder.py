@@ -103,6 +103,11 @@ class Recorder:
         if self._step:
             self._step.is_typical = False
 
+    def forget_traces(self) -> None:
+        """The next is the model's first."""
+        self.traces.clear()
+        self._has_compiled = False
+
     def see_call(self, plan: PlanData, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """After a program's forward pass on these `tensors`."""
         if step := self._step:

@@ -139,7 +139,7 @@ class Tenant:
         return [x for x in others if x._owner.compiler.world.device == device]
 
     def start_afresh(self) -> None:
-        self._needs, self._is_stale, self._is_cornered = Needs(), False, False
+        self._needs, self._is_stale, self._is_cornered, self._measured_outputs = Needs(), False, False, 0
 
     def keep_while_idle(self, free: Callable[[], None]) -> None:
         """Leave memory that no plan counts in place, for as long as no compiled model needs any. Then call `free`."""
