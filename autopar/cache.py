@@ -31,22 +31,22 @@ def cached(kind: str, key: object, make: Callable[[], str], parse: Callable[[str
     return parse(text)
 
 
-def load(kind: str, key: object, parse: Callable[[str], T]) -> T | None:
-    """A damaged file counts as none."""
+def load(kind: str, key: object, parse: Callable[[str], T], root: Path | None = None) -> T | None:
+    """A damaged file counts as none. Our own folder holds only data, so code has another `root`."""
     with contextlib.suppress(OSError, ValueError, AutoparError):
-        return None if (path := _path(kind, key)) is None else parse(read_text(path))
+        return None if (path := _path(kind, key, root)) is None else parse(read_text(path))
     return None
 
 
-def store(kind: str, key: object, text: str) -> None:
-    if path := _path(kind, key):
+def store(kind: str, key: object, text: str, root: Path | None = None) -> None:
+    if path := _path(kind, key, root):
         with contextlib.suppress(OSError):  # a full or read-only disk only costs time
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, text)
 
 
-def _path(kind: str, key: object) -> Path | None:
-    root = folder()
+def _path(kind: str, key: object, root: Path | None) -> Path | None:
+    root = root or folder()
     return root and root / kind / f"{hashlib.sha256(f'{_version()}{key!r}'.encode()).hexdigest()[:32]}.json"
 
 

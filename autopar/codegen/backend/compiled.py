@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import _torch
+from autopar.codegen.backend.stored import compile_once
 from autopar.garbage import collecting_seldom
 from autopar.ir.graph import TensorType
 
@@ -52,7 +53,7 @@ class Compiled(nn.Module):
 
     @collecting_seldom()
     def _compile(self, inputs: Sequence[Tensor]) -> Any:
-        return _torch.compile_boxed(self.module, inputs)
+        return compile_once(self.module, inputs)
 
 
 def unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
