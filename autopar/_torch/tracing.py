@@ -269,21 +269,22 @@ def global_hooks() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def checkpointing_ignored(
-    around: Callable[[], contextlib.AbstractContextManager[None]], reentrant: Callable[[Any, Any], Any]
+    around: Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]], reentrant: Callable[[Any, Any], Any]
 ) -> Iterator[None]:
-    """Make both forms of `torch.utils.checkpoint` plain calls in `around()`, even through references taken earlier.
+    """Make both forms of `torch.utils.checkpoint` plain calls in `around`, even through references taken earlier.
 
-    The reentrant form is `reentrant(function, args)`.
+    `around` gets the contexts of a `context_fn`. The reentrant form is `reentrant(function, args)`.
     """
 
     class Reentrant:
         @staticmethod
         def apply(function: Callable[..., Any], _preserve_rng: bool, *args: Any) -> Any:
-            with around():
+            with around(()):
                 return reentrant(function, args)
 
-    def non_reentrant(*_args: Any, **_kwargs: Any) -> Iterator[None]:
-        with around():
+    def non_reentrant(*args: Any, context_fn: Any = None, **_kwargs: Any) -> Iterator[None]:
+        context_fn = context_fn or (args[2] if len(args) > 2 and callable(args[2]) else tuple)  # it is third, or named
+        with around(context_fn()):
             yield
 
     names = vars(torch.utils.checkpoint)

@@ -22,7 +22,7 @@ from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, T
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
-from autopar.frontend.python_state.identities import Held
+from autopar.frontend.python_state.identities import Held, check_lookups
 from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, split
@@ -118,7 +118,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], hints: TraceHi
     assignments = frozenset(_described(change) for change in _constant_changes(captured))
     if assignments:
         captured, near = _past_set_up(captured, near, trace, model, hints)
-    state = State(model, captured.reads)
+    check_lookups(state := State(model, captured.reads))
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
     paths = {id(container): path for path, container in state.watch.containers.items()}

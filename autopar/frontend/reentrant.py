@@ -23,6 +23,10 @@ class Reentrant:
         self._results: dict[int, tuple[Tensor, int]] = {}
         """By id, with the number of the first autograd node after the last checkpoint that has returned each."""
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._ended)
+
     def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         if not any(isinstance(x, Tensor) and x.requires_grad for x in args):
             with torch.no_grad():

@@ -23,6 +23,7 @@ from autopar.errors import CaptureError
 from autopar.frontend.origin import is_scripts_class
 
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, torch.Generator)
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,10 @@ class _Splitter(pickle.Pickler):
         if id(item) in self._known:
             self.references.append(self._known[id(item)])
             return -len(self.references)
-        if is_scripts_class(type(item)) and not isinstance(item, enum.Enum):
+        if is_scripts_class(type(item)) and isinstance(item, enum.Enum):  # its attributes may change
+            self.references.append(item)
+            return -len(self.references)
+        if is_scripts_class(type(item)):
             self.copied.append(item)
         return None
 
@@ -110,11 +114,20 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
 
 
 def lost_in_a_copy(item: Any) -> set[str]:
-    """The attributes that an object's own `__getstate__` leaves out or replaces."""
-    kind: Any = type(item)
-    if kind.__getstate__ is object.__getstate__ or not isinstance(kept := item.__getstate__(), dict):
+    """The attributes that an object's own way of pickling leaves out or replaces."""
+    if all(getattr(type(item), name) is getattr(object, name) for name in _PICKLING):
         return set()
-    return {name for name, value in getattr(item, "__dict__", {}).items() if kept.get(name, item) is not value}
+    if isinstance(reduced := item.__reduce_ex__(pickle.DEFAULT_PROTOCOL), str):  # a global, which is not copied
+        return set()
+    _, given, state, *_ = *reduced, None
+    parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple | list) else [state]
+    kept = {*map(id, given), *map(id, parts)}
+    return {name for name, value in getattr(item, "__dict__", {}).items() if id(value) not in kept}
+
+
+def lost_in_copies(item: Any, known: Mapping[int, Any]) -> set[str]:
+    """The same for all that `split` would copy."""
+    return {f"`{name}` of a {type(x).__name__}" for x in _split(item, (), known)[2] for name in lost_in_a_copy(x)}
 
 
 def without_tensors(items: Sequence[Any]) -> list[Any]:
@@ -142,6 +155,8 @@ class Arguments:
     """The place of each tensor that is passed again, with the place where it first was."""
     copied: tuple[Any, ...] = ()
     """The objects of the script's classes of which a trace would get copies."""
+    containers: tuple[int, ...] = ()
+    """The ids of the arguments that are dicts or lists. A trace gets a copy of each, too."""
 
     @staticmethod
     def of(
@@ -167,7 +182,9 @@ class Arguments:
             tensors += found
         firsts: dict[int, int] = {}
         places = [(place, firsts.setdefault(id(x), place)) for place, x in enumerate(tensors)]
-        return Arguments(tuple(parts), tensors, tuple(pair for pair in places if pair[0] != pair[1]), tuple(copied))
+        repeats = tuple(pair for pair in places if pair[0] != pair[1])
+        containers = tuple(id(item) for _, _, item in given if isinstance(item, dict | list))
+        return Arguments(tuple(parts), tensors, repeats, tuple(copied), containers)
 
     @property
     def references(self) -> list[Any]:

@@ -1,6 +1,6 @@
 """Tensors that `compile` has replaced, which an optimizer, a closure or the caller may still hold."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from autopar import _torch
 from autopar.frontend.lowerings.autocast import map_tensors
 
 _SUCCESSORS = WeakIdKeyDictionary()
+_FORMER_IDS = WeakIdKeyDictionary()
 
 
 class Alias(nn.Parameter):
@@ -24,11 +25,16 @@ class Alias(nn.Parameter):
 
 def retire(old: Tensor, new: Tensor) -> None:
     """A frozen parameter keeps its values, as a model that is not compiled may share it."""
-    _SUCCESSORS[old] = new
+    _SUCCESSORS[old], _FORMER_IDS[new] = new, (*_FORMER_IDS.get(old, ()), id(old))
     if type(old) is nn.Parameter and old.requires_grad:
         with _torch.clean_slate():
             old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
         old.__class__ = Alias
+
+
+def former_ids(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of the tensors that these have replaced."""
+    return {each for tensor in tensors for each in _FORMER_IDS.get(tensor, ())}
 
 
 def latest(tensor: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
 from autopar.frontend.python_state import memoized
+from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
 from autopar.frontend.python_state.identities import (
     Held,
@@ -46,10 +47,12 @@ from autopar.frontend.python_state.identities import (
     stored_by,
 )
 from autopar.frontend.python_state.messages import Messages
+from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
+from autopar.frontend.python_state.recomputed import same_if_run_again
 from autopar.frontend.python_state.state import State
 from autopar.frontend.reentrant import Reentrant
-from autopar.frontend.structure import Arguments, Identity, Template, scalars_only, split
+from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, scalars_only, split
 from autopar.frontend.views import View, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
@@ -59,6 +62,8 @@ from autopar.ir.sizes import Symbols, fake_mode, is_same, symbols_of
 from autopar.ops import host
 
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
+_REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
+"""These reach what no code names."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,7 @@ class Tracer:
     """It leaves Python state, and the random generators, as they were."""
 
     _plain: Plain
+    _watch: Watch
     _blocks: Blocks
     _interceptor: Interceptor
     _arrays: list[np.ndarray]
@@ -234,6 +240,7 @@ class Tracer:
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
         with self._substituted(inputs), _undoing(before := State(self._model)), self._reader(before) as reader:
             before.walk_passed(arguments.references)
+            self._watch = before.watch
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, reader, recorder, self.guards)
             self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
@@ -252,13 +259,14 @@ class Tracer:
                     result = _run_model(forward, args, kwargs)
                 updates = Updates(passed.updates(), self._rewritten(inputs))
                 self._note_marks(inputs, before.watch)
+                self._check_rest(before, reader)
                 changes = before.watch.changes()
                 outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
                 check_callables(captured.result.references, before)
                 recurrent.check_result(captured.result, mode.device)
                 stored = (x.template or x.change.new for x in captured.effects if not x.is_message)
-                check_no_fakes([captured.result, *stored], before)
+                check_no_fakes([captured.result, *stored, *(x.change.key for x in captured.effects)], before)
                 self._keep_reassignments(changes, before, reader)
                 outputs, returned = list(map(interceptor.own, outputs)), len(outputs) - captured.stored
                 bases = shared_bases(outputs, inputs, returned)
@@ -309,6 +317,15 @@ class Tracer:
             self.has_acted = any(changes) or bool(self._messages.lines or self.guards.values.writes_to_state())
             raise
 
+    def _check_rest(self, before: State, reader: Reader) -> None:
+        """After the forward pass: what no effect repeats must be as it was."""
+        if torch.is_grad_enabled() != self._mode.grad:
+            raise Escape("it leaves the grad mode changed")
+        for path, _, _ in _reordered(before):
+            raise Escape(f"it changes the order of {path}")
+        if self._interceptor.reentrant.has_run and "is_grad_enabled" in reader.reads(()).script_names:
+            raise Escape("it may ask for the grad mode under a reentrant `checkpoint`, which runs once in each")
+
     def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the tensors that the effects store."""
         places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
@@ -316,6 +333,7 @@ class Tracer:
         for change in filter(matters, changes):
             found.append(effect_of(change, places, old))
             if found[-1][0].template:
+                _check_copies(change.new, old)
                 old = stored_by([change]) | old
         self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
@@ -350,17 +368,20 @@ class Tracer:
         subclasses = {name for x in self._state.tensors for name in surface.of_subclass(x)}
 
         def see(code: CodeType, namespace: Namespace) -> None:
-            before.walk_globals(code, namespace)
+            before.follow(code, namespace)
+            classes.see(code, namespace)
             names = mentions(code).names
             for path in before.iterators.values():
                 if name_in(path) in names or ("next" in names and not names.isdisjoint(re.findall(r"\w+", path))):
                     raise Escape(f"it uses the iterator {path}, which no trace can look ahead in")
+            for path in before.unknown if is_script(code.co_filename) else ():
+                if name_in(path) in names:
+                    raise Escape(f"it uses {path}, whose state only C code knows")
             for name in sorted(names & subclasses):
                 raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
             if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
                 self._ban_patterns()
-            hidden = {"Tensor", "Parameter", *(("int", "float") if self._captured.symbols else ())}
-            is_opaque = mentions(code).types & hidden or {"eval", "exec", "globals"} & {*mentions(code).globals}
+            is_opaque = "__subclasses__" in names or _REFLECTION.intersection(mentions(code).globals)
             if is_opaque and is_script(code.co_filename):
                 leave()
 
@@ -370,7 +391,8 @@ class Tracer:
 
         reader = Reader(see, leave)
         try:
-            yield reader
+            with RealClasses() as classes:
+                yield reader
         finally:
             after = State(self._model, reader.reads([]))
             kept = [x for cache in after.caches for x in memoized.take_fakes(cache)]
@@ -431,18 +453,10 @@ class Tracer:
         self._captured.copied = places(aliasing.copied(graph) | unsaved)
         self._captured.rebound = places(aliasing.rebound(graph))
 
-    @contextlib.contextmanager
-    def _checkpointed(self) -> Iterator[None]:
-        """Torch would run the function again in backward, and so update its buffers twice."""
+    def _checkpointed(self, contexts: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         if self._plain.is_trying or not (self.guards.is_open and torch.is_grad_enabled()):
-            yield
-            return
-        writes = self.guards.values.writes_to_state()
-        counters = [(table, name, table.get(name)) for (_, name), table in self._hints.counters.items()]
-        yield
-        has_counted = any(table.get(name) is not old for table, name, old in counters)
-        if has_counted or self.guards.values.writes_to_state() > writes:
-            raise Escape("it updates a buffer or a counter under `checkpoint`, which does that again in backward")
+            return contextlib.nullcontext()
+        return same_if_run_again(self._watch, self.guards, self._messages, contexts)
 
     def _call_reentrant(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         reentrant = Reentrant() if self._plain.is_trying else self._interceptor.reentrant
@@ -488,6 +502,8 @@ class Tracer:
     def _read_counters(self, plain: Plain, before: State) -> None:
         for (_, name), table in self._hints.counters.items():
             if type(table.get(name)) in (int, float):
+                if not any(table is watched for watched in before.watch.containers.values()):
+                    before.watch.table(f"({id(table)})", table)  # a later walk would find the symbol there
                 before.watch.entry("", table, name)
                 read = functools.partial(table.__getitem__, name)
                 table[name] = plain.call(Function(f"the counter {name}"), read, (), {}, Reason.COUNTER)
@@ -606,10 +622,24 @@ def _keep_result(
     captured.updates_arguments = any(updates.entries) or bool(updates.tensors)
     result = (result, tuple(updates)) if captured.updates_arguments else result
     captured.result, outputs = split(result)
+    _check_copies(result, known)
     shared = split((outputs, result), known=known)[0]
     if any(isinstance(item, Held | Passed) for item in shared.references):
         captured.shared_result = shared.mapped(lambda item: item.inspected() if isinstance(item, Held) else item)
     return outputs
+
+
+def _check_copies(item: Any, known: Mapping[int, Any]) -> None:
+    for lost in sorted(lost_in_copies(item, known)):
+        raise Escape(f"it returns or stores {lost}, which that does not pickle")
+
+
+def _reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
+    """Of the dicts that are neither tables of attributes nor a library's caches."""
+    for path, table, keys in state.watch.reordered():
+        is_apart = path.startswith(LIBRARY) or name_in(path) in ("_parameters", "_buffers")
+        if state.objects.get(path) is table and not is_apart:
+            yield path, table, keys
 
 
 def _check_outputs(outputs: Sequence[Tensor], exempt: Container[int]) -> None:
@@ -629,6 +659,9 @@ def _undoing(state: State) -> Iterator[None]:
         for change in state.watch.changes():
             with contextlib.suppress(AssertionError):  # one that cannot be undone has been refused
                 change.undo()
+        for _, table, keys in list(_reordered(state)):
+            for key in keys:
+                table[key] = table.pop(key)
 
 
 def _refuse_later_changes(forward: Sequence[Change], both: Sequence[Change]) -> None:

@@ -164,6 +164,14 @@ class Watch:
                 stack.callback(assign, change.container, change.key, change.new)
             yield
 
+    def reordered(self) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
+        """The dicts whose remaining keys have changed places, each with its path and its old keys."""
+        for path, table, old in self._tables:
+            if len(old) > 1 and not _are_identical(now := entries_of(table), old):
+                places = {key: place for place, key in enumerate(old)}
+                if (order := [places.get(key, len(old)) for key in now]) != sorted(order):
+                    yield path, table, list(old)
+
     def changes(self) -> list[Change]:
         found: dict[tuple[int, Any], Change] = {}
         for change in self._changes():

@@ -239,7 +239,8 @@ class Host:
     def _leaving_state(self, call: Invocation) -> Iterator[None]:
         """The script's function may take a branch that its trial did not, and change what the graph depends on."""
         code, watch = call.function.code, self._state.watch
-        is_watched = (call.function is MODEL or (code and is_script(code.co_filename))) and watch.is_unchanged()
+        is_scripts = call.function is MODEL or (code and is_script(code.co_filename))
+        is_watched = is_scripts and self._state.named_by_script.is_unchanged()  # another thread's change must stay
         try:
             yield
         finally:

@@ -78,6 +78,12 @@ def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
     for item in arguments.copied:
         for name in sorted(lost_in_a_copy(item) & capture.reads.names):
             raise Uncompilable(f"it may use `{name}` of a {type(item).__name__}, which that does not pickle")
+    if passed := arguments.containers:
+        changed = {id(state.watch.containers.get(x.path or "", x.change.container)) for x in capture.effects}
+        is_passed_twice = capture.updates_arguments and len(set(passed)) < len(passed)
+        is_held = (capture.updates_arguments or capture.assignments) and any(map(state.holds_id, passed))
+        if is_passed_twice or is_held or changed.intersection(passed):
+            raise Uncompilable("it may change a dict or a list that it is passed, and can reach in two ways")
     for item in without_tensors(list(filter(state.holds, arguments.copied))):
         raise Uncompilable(f"it is passed a {type(item).__name__} that it holds, and may test for that with `is`")
 
@@ -109,7 +115,8 @@ def as_compiled(options: Options, world: World) -> Iterator[None]:
 def in_precision(options: Options, device: torch.device) -> Iterator[None]:
     """The precision and grad mode that a program would have."""
     with without_dynamo(), contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled() and not options.inference))
+        if options.inference:
+            stack.enter_context(torch.no_grad())
         if options.precision:
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
         yield

@@ -132,6 +132,8 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return function(tree)
     if type(tree) in (list, tuple):
         return type(tree)(map_tensors(item, function) for item in tree)
+    if type(tree) is slice:
+        return slice(*map_tensors((tree.start, tree.stop, tree.step), function))
     if type(tree) is dict:
         return {key: map_tensors(item, function) for key, item in tree.items()}
     return tree

@@ -16,6 +16,20 @@ from autopar.frontend.origin import is_users
 from autopar.frontend.watch import Slot
 
 _BUFFERS: Any = (bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
+KINDS: Any = (np.ndarray, *_BUFFERS, random.Random, np.random.RandomState, np.random.Generator)
+"""Those that have a slot."""
+_CONSTANT = frozenset(
+    """builtins torch re datetime zoneinfo decimal fractions pathlib operator types typing functools _abc _struct
+    _thread _contextvars""".split()
+)
+"""The packages whose objects without attributes never change, or show it only through methods that a trace hears of."""
+
+
+def may_change(item: Any) -> bool:
+    """Of an object that has neither attributes nor a slot."""
+    if isinstance(item, np.dtype) or callable(item) or "__slots__" in vars(type(item)):
+        return False
+    return isinstance(item, memoryview) or str(type(item).__module__).partition(".")[0] not in _CONSTANT
 
 
 def slot_for(item: Any) -> Slot | None:

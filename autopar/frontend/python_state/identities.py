@@ -12,11 +12,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.errors import CaptureError, Uncompilable
 from autopar.frontend.hints import Escape
+from autopar.frontend.origin import is_script
+from autopar.frontend.python_state.reads import mentions
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.surface import is_ours
-from autopar.frontend.watch import MISSING, Change
+from autopar.frontend.watch import MISSING, Change, name_in
 from autopar.ir.sizes import is_symbolic
 
 MAX_DEPTH = 10
@@ -103,6 +106,21 @@ def check_no_fakes(kept: Sequence[Any], before: State) -> None:
             raise Escape("it returns or stores a function or an object that holds one of the call's tensors")
         seen.update(new)
         items = [child for item in new.values() for child in _referents(item)]
+
+
+def check_lookups(state: State) -> None:
+    """A fake is not the tensor that it stands for. That shows where the model holds the real one all the same."""
+    reads = state.reads
+    assert reads is not None
+    compares = any(mentions(code).compares_identities for code in reads.codes if is_script(code.co_filename))
+    places = state.keyed | (state.fixed if compares else {})
+    for path in sorted((path for path in places if name_in(path) in reads.script_names), key=lambda x: not places[x]):
+        if places[path]:
+            raise CaptureError(
+                f"the model may look for a parameter in {path}, and `compile` has replaced that parameter by a sharded"
+                " one. Go by its name instead."
+            )
+        raise Uncompilable(f"it may look for a parameter or a buffer in {path}")
 
 
 def _referents(item: Any) -> Sequence[Any]:

@@ -7,12 +7,13 @@ import contextlib
 import enum
 import functools
 import importlib.util
+import itertools
 import logging
 import os
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,12 @@ class CodeWalk(abc.ABC):
         self._nearby: frozenset[str] = frozenset()
         """The names in the code whose globals are being walked."""
         self._is_script_nearby = False
+        self._followed: set[str] = set()
+        """During a trace: the names in the code that has run."""
+        self._assignable: set[str] = set()
+        """Of those, the attributes that the script's code may assign to."""
+        self._owners: dict[int, tuple[Any, str]] = {}
+        """The script's classes, and the globals of its Python modules, by id and with their paths."""
         self._ran = set(map(id, reads.codes)) if reads else set()
 
     @abc.abstractmethod
@@ -73,6 +80,20 @@ class CodeWalk(abc.ABC):
                 for name, slot in flags.named(self._nearby):
                     if f"{name}()" not in self.watch.containers:
                         self._walk_slot(slot, name, depth)
+
+    def _note_owner(self, owner: Any, path: str) -> None:
+        """Before a trace. Whatever the script assigns to there must be watched, also if it is not there yet."""
+        if self.reads is None and id(owner) not in self._owners:
+            self._owners[id(owner)] = owner, self._unique(path, owner)
+            self._walk_assignable([self._owners[id(owner)]], self._assignable)
+
+    def _walk_assignable(self, owners: Sequence[tuple[Any, str]], names: Iterable[str]) -> None:
+        for (owner, path), name in itertools.product(owners, sorted(names)):
+            self._walk_entry(owner, name, path, 1)
+
+    def _watch_length(self, table: Sized) -> None:
+        """Of a table of which only some entries are watched. A new one may be one that the code has asked for."""
+        self.watch.slot(f"len({id(table)})", Slot(table.__len__, lambda _: None))
 
     def walk_passed(self, references: Sequence[Any]) -> None:
         """Add the functions, modules and objects among a call's arguments."""
@@ -101,13 +122,17 @@ class CodeWalk(abc.ABC):
     def _walk_methods(self, kind: type) -> None:
         """The script's own, whose closures a trace may change."""
         for base in filter(is_scripts_class, kind.__mro__):
+            self._note_owner(base, f"{base.__module__}.{base.__qualname__}")
             for name, item in vars(base).items():
                 if isinstance(item, types.FunctionType) and item.__closure__ and not name.startswith("__"):
                     self._walk(item, self._unique(f"{base.__module__}.{base.__qualname__}.{name}", item), 1)
 
     def _walk_class(self, kind: type) -> None:
         names = self.reads.names if self.reads else self._nearby
-        for base in kind.__mro__ if names else ():
+        bases = (*kind.__mro__, *filter(is_scripts_class, type(kind).__mro__))
+        for base in filter(is_scripts_class, bases) if self.reads is None else ():
+            self._note_owner(base, f"{base.__module__}.{base.__qualname__}")
+        for base in bases if names else ():
             if base in self._classes or base is nn.Module or not is_watched(base):
                 continue
             if self.reads:
@@ -143,13 +168,18 @@ class CodeWalk(abc.ABC):
         if (visit := (id(module), id(names))) in self._visits or depth >= FAR:
             return
         self._visits.add(visit)
+        if is_own:
+            self._note_owner(table, _namespace_path(table))
+        if is_own and self.reads:
+            self._watch_length(table)
         if self.reads and table.get("__name__", "").startswith("torch.backends."):
             self._walk_flags(module, _namespace_path(table), names)
         if is_own and self.reads and self.reads.computes_names:
             names = names.union(name for name, item in table.items() if self._may_be_computed(name, item))
         has_data = is_own or (self._is_script_nearby and is_users(table.get("__file__") or "<built in>"))
         for name in sorted(names & table.keys()):
-            if has_data or callable(item := table[name]) or isinstance(item, (*ATOMS, *NUMBERS, types.ModuleType)):
+            is_plain = isinstance(item := table[name], (*ATOMS, *NUMBERS, types.ModuleType))
+            if has_data or is_plain or callable(item) or (self._is_script_nearby and isinstance(item, list)):
                 self._walk_entry(table, name, _namespace_path(table), depth + 1)
 
     def _walk_flags(self, owner: Any, path: str, names: frozenset[str]) -> None:
@@ -162,16 +192,17 @@ class CodeWalk(abc.ABC):
                     self._walk_flags(item, join(path, name), names)
 
     def _walk_function(self, function: types.FunctionType, path: str, depth: int) -> None:
-        if self.reads and is_script(function.__code__.co_filename):  # a notebook's reload replaces these in place
+        if is_own := is_script(function.__code__.co_filename):
+            self._walk(vars(function), join(path, "vars()"), depth)
+        if self.reads and is_own:  # a notebook's reload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self.watch.slot(join(path, name), Slot(functools.partial(getattr, function, name)))
         if self.reads and function.__globals__ is vars(F):
             self._walk_callees(function)
         if self.reads and id(function.__code__) not in self._ran and is_users(function.__code__.co_filename):
             return
-        self._walk(
-            (function.__defaults__, function.__kwdefaults__, vars(function) or None), join(path, "defaults"), depth
-        )
+        table = None if is_own else vars(function) or None
+        self._walk((function.__defaults__, function.__kwdefaults__, table), join(path, "defaults"), depth)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             read, write = (
                 functools.partial(getattr, cell, "cell_contents"),

@@ -1,8 +1,10 @@
 """What a model can read that lies in no Python object: the clock, files, entropy, and torch's random state."""
 
 import builtins
+import functools
 import inspect
 import io
+import logging
 import os
 import random
 import time
@@ -36,7 +38,14 @@ _OF_ANY_FILE = frozenset(("flush", "close", "__enter__", "__exit__", "isatty"))
 _OVERRIDE_TESTS = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 """They are true of any tensor in a trace, which runs under a torch function mode."""
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
-WATCHED = _RANDOM_STATE | {id(random.Random.seed.__code__), id(_GET_VARIABLE)}
+_UNSEEN = {
+    id(type(os.environ).__iter__.__code__): "lists the environment",
+    id(logging.Logger.setLevel.__code__): "sets a logger's level",
+    id(inspect.unwrap(torch.save).__code__): "writes a file, through `torch.save`",
+}
+"""By the id of their code, functions that read or change what no watch covers."""
+_DISPATCH = functools.singledispatch(len).__code__
+WATCHED = {*_RANDOM_STATE, *_UNSEEN, id(_DISPATCH), id(random.Random.seed.__code__), id(_GET_VARIABLE)}
 """The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
 _CONSOLES = ("rich", "loguru")
@@ -55,6 +64,10 @@ def see_call(frame: FrameType) -> None:
     code = frame.f_code
     if id(code) in _RANDOM_STATE and not _module_of(frame.f_back).startswith("autopar."):
         raise Escape(f"it uses the state of torch's random generator, through `{code.co_name}`")
+    if id(code) in _UNSEEN and _is_for_script(frame.f_back):
+        raise Escape(f"it {_UNSEEN[id(code)]}")
+    if code is _DISPATCH and any(isinstance(x, torch.nn.Parameter) for x in frame.f_locals["args"][:1]):
+        raise Escape("it dispatches on a parameter's class")
     if code is random.Random.seed.__code__ and frame.f_locals["a"] is None and _is_for_script(frame):
         raise Escape("it makes a random generator without a seed")
 
@@ -108,6 +121,8 @@ def _is_known(owner: object, method: str) -> bool:
     """Whether an object is watched or cannot change, or the method does not touch its contents."""
     if owner is None or isinstance(owner, type | ModuleType):
         return True
+    if method == "locked":  # the one thing that a lock tells
+        return False
     kind = next((base for base in reversed(type(owner).__mro__) if method in vars(base)), type(owner))
     return kind.__module__.partition(".")[0] in _KNOWN or (isinstance(owner, io.IOBase) and method in _OF_ANY_FILE)
 

@@ -19,8 +19,6 @@ from autopar.frontend.python_state import outside
 
 Namespace = dict[str, Any]
 
-_TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
-_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR")
 _SYMBOLS = re.compile(r"Sym(Int|Float|Bool)")
 _REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
 """These read attributes that the code does not name."""
@@ -41,8 +39,8 @@ class Mentions:
     """Those that it does anything else with."""
     compares_identities: bool
     """Whether it may ask if two tensors are one."""
-    types: frozenset[str]
-    """The classes that it may compare a `type(x)` with. A fake's is not `Tensor`, nor a symbol's `int`."""
+    assigned: frozenset[str]
+    """The attributes that it may set or delete."""
     computes_names: bool
     """Whether it may reach an attribute by a name that is not in it."""
     imports: tuple[str, ...]
@@ -67,7 +65,7 @@ def mentions(code: CodeType) -> Mentions:
     compares = (is_own and ("id" in names or any(x.opname == "BUILD_SET" for x in instructions))) or any(
         _may_be_tensors(pair, is_own) for pair in tests
     )
-    types = frozenset(x.argval for span in _after(instructions, "type", _TESTS) for x in span if x.opname in _LOADS)
+    assigned = {x.argval for x in instructions if x.opname in ("STORE_ATTR", "DELETE_ATTR")}
     computes = (
         "vars" in names
         or not _REFLECTION.isdisjoint(code.co_names)
@@ -81,7 +79,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(indexed),
         frozenset(used),
         compares,
-        types,
+        frozenset(assigned | strings if "setattr" in names else assigned),
         computes,
         tuple(dict.fromkeys(_imports(instructions))),
     )

@@ -17,7 +17,7 @@ import pickle
 import threading
 import types
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from itertools import chain
 from typing import Any
@@ -31,6 +31,7 @@ from autopar.errors import CaptureError
 from autopar.frontend import successors, surface
 from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.frontend.python_state import contents, memoized
+from autopar.frontend.python_state.classes import is_builtin_type_in
 from autopar.frontend.python_state.namespaces import (
     ATOMS,
     DATA,
@@ -43,9 +44,9 @@ from autopar.frontend.python_state.namespaces import (
     is_watched,
     or_missing,
 )
-from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.python_state.reads import Namespace, Reads, mentions
 from autopar.frontend.structure import Identity
-from autopar.frontend.watch import MISSING, Slot, entries_of, join, name_in
+from autopar.frontend.watch import MISSING, Slot, Watch, entries_of, join, name_in
 
 NEAR_IN_SCRIPT = 8
 MAX_ITEMS = 10_000
@@ -54,6 +55,12 @@ MAX_COPIED = 2**26
 """In bytes."""
 
 _OPAQUE = (logging.Logger, torch.distributed.ProcessGroup, type(os.environ), io.IOBase, torch.Generator)
+_BOOKKEEPERS = (logging.Logger, torch.optim.Optimizer)
+_BOOKKEEPING = frozenset(("manager", "parent", "handlers", "state", "param_groups"))
+"""Their attributes that are large, or are watched in another way."""
+_WITH_EXTRAS: Any = (*ATOMS, *NUMBERS, *_BOOKKEEPERS, *contents.KINDS, tuple, frozenset, dict, list, set, deque)
+_WITH_EXTRAS += (functools.partial, io.IOBase)
+"""Objects of these kinds are not looked into by their attributes."""
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
@@ -72,6 +79,12 @@ class State(CodeWalk):
         self.buffers = list(model.buffers())
         self.iterators: dict[int, str] = {}
         """The path of each, by its id."""
+        self.unknown: list[str] = []
+        """The paths of objects that may change where no watch can see it."""
+        self.keyed: dict[str, bool] = {}
+        """The paths of dicts and sets whose keys are the model's own tensors, and of the ids of those."""
+        self.fixed: dict[str, bool] = {}
+        """The paths of its own tensors in a tuple or a closure. Both say whether `compile` has replaced one since."""
         self.objects: dict[str, Any] = {}
         """The mutable objects that were looked into, by path."""
         self.has_optimizer = False
@@ -83,7 +96,12 @@ class State(CodeWalk):
         self._homes: list[tuple[Any, Any, int]] = []
         self._paths: dict[int, str] = {}
         self._handles: dict[int, int] = {}
+        self._beyond: dict[str, list[tuple[Any, str, int]]] = {}
+        """Before a trace: by name, the objects that lay too deep, with their paths and depths."""
+        self._unopened: set[int] = set()
+        """The ids of those that no other way has led into since."""
         self._registered = set(map(id, chain(model.parameters(), self.buffers)))
+        self._former_ids = successors.former_ids(model.parameters()) if reads and "id" in reads.script_names else set()
         for name, parameter in model.named_parameters():
             self._number(parameter, name)
         self.parameters = len(self.tensors)
@@ -100,9 +118,30 @@ class State(CodeWalk):
         """Whether nothing was touched since this was taken. Far cheaper than taking a new one."""
         return self.watch.is_unchanged() and self._read_types() == self._types
 
+    @functools.cached_property
+    def named_by_script(self) -> Watch:
+        """The part of the watch that the script's own code names. It is far quicker to check than the whole."""
+        is_known = self.reads and self.watch.is_unchanged()
+        return self.watch.narrowed(self.reads.script_names) if self.reads and is_known else self.watch
+
+    def follow(self, code: types.CodeType, namespace: Namespace) -> None:
+        """In a trace, before code first runs: watch all that it may change, however far away that is."""
+        found = mentions(code)
+        self._followed |= found.names
+        if is_script(code.co_filename) and (names := found.assigned - self._assignable):
+            self._assignable |= names
+            self._walk_assignable(list(self._owners.values()), names)
+        self.walk_globals(code, namespace)
+        for name in sorted(self._beyond.keys() & found.names):
+            for item, path, depth in self._beyond.pop(name):
+                self._walk(item, path, depth)
+
     def holds(self, item: Any) -> bool:
         """Whether the model can reach this object."""
-        return id(item) in self._paths
+        return self.holds_id(id(item))
+
+    def holds_id(self, key: int) -> bool:
+        return key in self._paths
 
     def differences(self, other: "State") -> list[str]:
         return sorted({path for path, _ in self.key ^ other.key}, key=len)
@@ -171,6 +210,8 @@ class State(CodeWalk):
         self._walk_class(type(module))
 
     def _walk_entry(self, container: Any, key: str, path: str, depth: int) -> None:
+        if key == "type" and is_builtin_type_in(container):
+            return
         is_new, table = (
             self.watch.entry(path, container, key),
             vars(container) if isinstance(container, type) else container,
@@ -221,13 +262,18 @@ class State(CodeWalk):
     ) -> None:
         """A library's class that is only an item of a registry, and not named by the code, is not looked into."""
         kind = type(item)
-        if kind in (dict, OrderedDict) and not item and id(item) not in self._paths:  # as most tables of hooks are
+        is_empty = (
+            kind in (dict, OrderedDict) and not item and ("_hooks" in path or not getattr(item, "__dict__", None))
+        )
+        if is_empty and id(item) not in self._paths:  # as most tables of hooks are
             self._paths[id(item)], self.objects[path], self.facts[path] = path, item, ()
             self.watch.table(path, item)
             return
         if item is None or kind in (bool, str):
             self.facts[path] = (kind, item)
             return
+        if kind is int:
+            self._note_key(item, path)
         counters = self.reads.counters if self.reads and type(item) in (int, float) else ()
         if counters and home and (id(home[0]), home[1]) in counters:
             self.facts[path] = type(item)
@@ -235,13 +281,17 @@ class State(CodeWalk):
             self._walk_weakly(item, path, depth)
         elif isinstance(item, ATOMS):
             self.facts[path] = (type(item), item)
+            self._walk_extras(item, path, depth)
         elif isinstance(item, NUMBERS):
             self.facts[path] = repr(item)
+            self._walk_extras(item, path, depth)
         elif isinstance(item, Tensor):
             index = self._number(item, path)
             self.facts[path] = (index, item.shape, item.dtype, item.requires_grad, _codec(item))
             if home:
                 self._homes.append((*home, index))
+            elif id(self.tensors[index]) in self._registered:
+                self.fixed[path] = self.tensors[index] is not item
             self._walk_attributes(self.tensors[index], path, depth)
         elif isinstance(item, type | types.ModuleType):
             self.facts[path] = Identity(item)
@@ -251,15 +301,52 @@ class State(CodeWalk):
                 self._walk_class(item)
         elif isinstance(item, tuple | frozenset) and (len(item) <= MAX_ITEMS or self._is_named(path)):
             self.facts[path] = (type(item), len(item))
+            self._note_keys(item, path)
+            self._walk_extras(item, path, depth)
             for index, child in enumerate(item):
                 self._walk(child, join(path, index), depth)
-        elif id(item) in self._paths:
+        elif id(item) in self._paths and id(item) not in self._unopened:
             self.facts[path] = ("same as", self._paths[id(item)])
         else:
             self._paths[id(item)] = path
+            self._unopened.discard(id(item))
             self.facts[path] = fact = self._walk_inside(item, path, depth)
             if not isinstance(fact, Identity):
                 self.objects[path] = item
+            self._walk_extras(item, path, depth)
+
+    def _walk_extras(self, item: Any, path: str, depth: int) -> None:
+        """Whatever kind an object is of, it may have attributes too. Those that the script's code names count."""
+        table = vars(item) if type(item).__dictoffset__ and isinstance(item, _WITH_EXTRAS) else None
+        if table is None or id(table) in self._paths or not (table or is_scripts_class(type(item))) or depth >= FAR:
+            return
+        is_named = name_in(path) in self.reads.script_names if self.reads else isinstance(item, dict | list)
+        if not (is_named or is_scripts_class(type(item)) or (self.reads and self.reads.script_names & table.keys())):
+            return
+        self._paths[id(table)] = path = join(path, "vars()")
+        names = table.keys() & self.reads.script_names if self.reads else {x for x in table if x[:1] != "_"}
+        if self.reads:
+            self._watch_length(table)
+        else:
+            self.watch.table(path, table)
+        for name in sorted(names - _BOOKKEEPING if isinstance(item, _BOOKKEEPERS) else names):
+            self._walk_entry(table, name, path, depth + 1)
+        if is_scripts_class(type(item)):
+            self._walk_class(type(item))
+
+    def _note_keys(self, container: Any, path: str) -> None:
+        keys = dict.keys(container) if isinstance(container, dict) else container
+        for key in keys if isinstance(container, dict | set | frozenset) else ():
+            if type(key) is int or isinstance(key, Tensor):
+                self._note_key(key, path)
+
+    def _note_key(self, key: Tensor | int, path: str) -> None:
+        if isinstance(key, Tensor):
+            own, now = id(key), id(successors.current(key, self._registered))
+        else:
+            own = now = key
+        if now in self._registered or own in self._former_ids:
+            self.keyed[path] = self.keyed.get(path, False) or own not in self._registered
 
     def _walk_inside(self, item: Any, path: str, depth: int) -> object:
         if isinstance(item, dict | list | set | deque):
@@ -277,11 +364,12 @@ class State(CodeWalk):
         if isinstance(item, nn.Module):  # one that the model uses without registering it
             self._walk_module(item, path)
             return type(item)
-        if (
-            depth >= (FAR if self.reads else NEAR_IN_SCRIPT if is_scripts_object(item) else NEAR)
-            or isinstance(item, _OPAQUE)
-            or surface.is_ours(type(item))
-        ):
+        if depth >= FAR or isinstance(item, _OPAQUE) or surface.is_ours(type(item)):
+            return Identity(item)
+        is_far = self.reads is None and depth >= (NEAR_IN_SCRIPT if is_scripts_object(item) else NEAR)
+        if is_far and name_in(path) not in self._followed:
+            self._unopened.add(id(item))
+            self._beyond.setdefault(name_in(path), []).append((item, path, depth))
             return Identity(item)
         if isinstance(item, types.FunctionType):
             self._walk_function(item, path, depth + 1)
@@ -299,6 +387,7 @@ class State(CodeWalk):
         elif (parts := _parts(item)) is not None:
             self._walk(parts, join(path, "()"), depth)
         elif not self._walk_object(item, path, depth + 1):
+            self.unknown += [path] if contents.may_change(item) else []
             return Identity(item)
         return type(item)
 
@@ -312,11 +401,15 @@ class State(CodeWalk):
     def _walk_container(self, item: Any, path: str, depth: int) -> object:
         if is_scripts_class(type(item)):
             self._walk_object(item, join(path, "vars()"), depth + 1)
+            self._paths.update({id(vars(item)): path} if hasattr(item, "__dict__") else {})
+        if isinstance(item, defaultdict) and isinstance(item.default_factory, types.FunctionType):
+            self._walk(item.default_factory, join(path, "default_factory"), depth)
         count = (dict if isinstance(item, dict) else type(item)).__len__
         if count(item) > MAX_ITEMS and not self._is_named(path):
             if self.reads is None:
                 (self.watch.table if isinstance(item, dict) else self.watch.sequence)(path, item)
             return Identity(item), self.watch.slot(f"len({path})", Slot(functools.partial(count, item), lambda _: None))
+        self._note_keys(item, path)
         if isinstance(item, dict):
             return self._walk_dict(item, path, depth)
         self.watch.sequence(path, item)
@@ -351,6 +444,7 @@ class State(CodeWalk):
         self._walk_slot(Slot(lambda: id(optimizer.param_groups)), join(path, "param_groups"), depth)
         self.watch.sequence(path, optimizer.param_groups)
         for index, group in enumerate(optimizer.param_groups):
+            self._watch_length(group)
             for name in (name for name in group if name != "params"):
                 self._walk_entry(group, name, join(path, index), depth)
 
@@ -370,7 +464,8 @@ class State(CodeWalk):
             self.watch.table(path, table)
             inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
             for name, child in table.items():
-                is_data = issubclass(type(child), DATA) or self._may_be_computed(name, child)
+                is_section = type(child) is type(item)  # of a nested config
+                is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
                 if self.reads is None or is_data or name in self.reads.names or name in inner:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
@@ -396,4 +491,4 @@ def _parts(item: Any) -> Iterable[Any] | None:
         return item.func, item.args, item.keywords
     if isinstance(item, staticmethod | classmethod):
         return (item.__func__,)
-    return (item.fget,) if isinstance(item, property) else None
+    return (item.fget, item.fset) if isinstance(item, property) else None
