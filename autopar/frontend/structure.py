@@ -119,7 +119,7 @@ def lost_in_a_copy(item: Any) -> set[str]:
         return set()
     if isinstance(reduced := item.__reduce_ex__(pickle.DEFAULT_PROTOCOL), str):  # a global, which is not copied
         return set()
-    _, given, state, *_ = *reduced, None
+    given, state = reduced[1], reduced[2] if len(reduced) > 2 else None
     parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple | list) else [state]
     kept = {*map(id, given), *map(id, parts)}
     return {name for name, value in getattr(item, "__dict__", {}).items() if id(value) not in kept}

@@ -44,7 +44,7 @@ _UNSEEN = {
     id(inspect.unwrap(torch.save).__code__): "writes a file, through `torch.save`",
 }
 """By the id of their code, functions that read or change what no watch covers."""
-_DISPATCH = functools.singledispatch(len).__code__
+_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 WATCHED = {*_RANDOM_STATE, *_UNSEEN, id(_DISPATCH), id(random.Random.seed.__code__), id(_GET_VARIABLE)}
 """The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
