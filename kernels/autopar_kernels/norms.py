@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autopar_kernels.operators import PROGRAMS
 from autopar_kernels.strides import load_row, strided, warps
-
-PROGRAMS = 512
-"""At most this many programs share the rows in backward. Each sums its own part of the weight's gradient."""
 
 
 @triton.jit

@@ -101,7 +101,7 @@ def ctc(_device: str, _result: Any, /, log_probs: Tensor, targets: Tensor, **_: 
 
 def norm_kernel_backward(_device: str, _result: Any, /, x: Tensor, **_: Any) -> int:
     """Each Triton program's share of the weight's and the bias's gradients."""
-    return 8 * x.size(-1) * min(512, x.numel() // x.size(-1))
+    return 8 * x.size(-1) * min(PROGRAMS, x.numel() // x.size(-1))
 
 
 def gloo_copy(device: str, result: Tensor, /, input: Tensor, **_: Any) -> int:
