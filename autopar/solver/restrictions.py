@@ -9,7 +9,7 @@ from autopar import ops
 from autopar.analysis.conversions import Move, convert
 from autopar.analysis.cost import is_heavy
 from autopar.analysis.rules.decoding import caches
-from autopar.analysis.rules.experts import BY_EXPERT, is_experts
+from autopar.analysis.rules.experts import BY_EXPERT, is_experts, tensor_names
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through
 from autopar.analysis.weights import expert_weights, is_cast, is_gradient, is_weights_gradient, weights
@@ -35,6 +35,7 @@ class Restrictions:
             for value, parameter in self._weights.items()
             if parameter.results[0].type.ndim > 1 and any(map(_multiplies, self._graph.consumers[value]))
         }
+        self._matrices -= _routers(self._graph)
         self._experts = expert_weights(self._graph) if self._options.strategy == "ep" else set()
         self._narrow_gradients = _narrow_gradients(self._graph) if self._options.precision else frozenset()
 
@@ -124,6 +125,20 @@ def _narrow_gradients(graph: Graph) -> frozenset[Value]:
             found.update(use.value for use in producer.uses if use.type.dtype.itemsize < 4 <= value.type.dtype.itemsize)
         seen.add(value)
     return frozenset(found)
+
+
+@once_per_graph
+def _routers(graph: Graph) -> frozenset[Node]:
+    """The weights that choose experts. Tensor parallelism may leave them whole, as each device needs all scores."""
+    layers = (zip(tensor_names(x.call), x.uses, strict=False) for x in graph.nodes if x.call and is_experts(x))
+    stack = [graph.producer[use.value] for layer in layers for name, use in layer if name == "choices"]
+    seen = set[Node]()
+    while stack:
+        if (node := stack.pop()) not in seen and not is_heavy(node):
+            stack += [graph.producer[use.value] for use in node.uses]
+        seen.add(node)
+    read = (use.value for node in seen if is_heavy(node) for use in node.uses)
+    return frozenset(weights(graph)[value] for value in read if value in weights(graph))
 
 
 def _multiplies(node: Node) -> bool:

@@ -13,8 +13,11 @@ from autopar.compiler.call import ModelCall
 from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
 from autopar.errors import InfeasibleError, UsageError
+from autopar.frontend.capture import capture
+from autopar.frontend.hints import CallHints
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
+from autopar.frontend.tracer import Mode
+from autopar.integrations.transformers.decoding.decoder import Decoder, Slots, slots_of
 from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape, parse_layout
@@ -63,8 +66,8 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
         raise UsageError("decode= plans a decoder's text: pass its prompt as example_kwargs={'input_ids': ...}")
     roomy = hardware.memory - min(hardware.reserve, CONTEXT * (1 if settings.mesh in (1, (1,)) else 2))
     own = Settings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware, is_decoding=True)
-    decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, asked), ids.shape
     mode = replace(own.mode("cpu", False, hardware.device), quantize=asked.quantize)
+    decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, mode, asked), ids.shape
     last = {"logits_to_keep": 1} if "logits_to_keep" in positional_names(model.forward) else {}
 
     def call(position: torch.Tensor | None, count: int, mask: torch.Tensor) -> ModelCall:
@@ -100,19 +103,22 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
     ), one_token.trace()
 
 
-def _decoder(model: Any, batch: int, capacity: int, options: Options) -> Decoder:
+def _decoder(model: Any, batch: int, capacity: int, mode: Mode, options: Options) -> Decoder:
+    """With a cache on the meta device. A trace shows its sizes, as not every model can run without values."""
     name = "cache" if "cache" in positional_names(model.forward) else "past_key_values"
-    decoder, first = Decoder(model, model.forward, name), next(model.parameters())
-    with torch.no_grad():
-        ids, probe = (
-            torch.zeros(batch if first.is_meta else 1, 1, dtype=torch.long, device=first.device),
-            DynamicCache(config=model.config),
-        )
-        model(input_ids=ids, use_cache=True, **{name: probe})
+    decoder = Decoder(model, model.forward, name)
     decoder.capacity, decoder.cache = capacity, DynamicCache(config=model.config)
-    decoder.slots = slots_of(probe, model.config, capacity, torch.bfloat16 if options.precision else None)
-    if not all(hasattr(layer, "keys") for layer in probe.layers):
+    if not all(hasattr(layer, "keys") for layer in decoder.cache.layers):
         raise UsageError("decode= plans models whose cache has only keys and values")
+
+    def probe(ids: torch.Tensor) -> tuple[torch.Tensor, dict[int, Slots]]:
+        cache = DynamicCache(config=model.config)
+        logits = model.forward(input_ids=ids, use_cache=True, **{name: cache}).logits
+        return logits, slots_of(cache, model.config, capacity, torch.bfloat16 if options.precision else None)
+
+    one_token = Arguments.of(("ids",), (torch.zeros(batch, 1, dtype=torch.long, device="cpu"),), {})
+    result = capture(model, probe, one_token, mode, CallHints(arguments=one_token.tensors))[0].result
+    _, decoder.slots = result.fill(one_token.tensors)
     for key, (shape, dtype) in decoder.shapes(batch).items():
         decoder.tensors[key] = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
     return decoder
