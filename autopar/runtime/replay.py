@@ -3,6 +3,8 @@
 A CUDA graph reads and writes fixed addresses. So inputs are copied in and results are copied out, but for the
 parameters and the activations. A call whose tensors lie elsewhere, or that comes while an earlier call's activations
 are still needed, runs the plain modules. If the tensors stay where they have moved, the graph is recorded again.
+
+On several GPUs only a token of `generate()` is replayed, with its collectives.
 """
 
 import functools
@@ -12,12 +14,14 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from autopar import _torch
 from autopar._torch.cuda_graphs import record
 from autopar.analysis.rules.experts import has_few_pairs, is_experts
 from autopar.codegen.program import Program
+from autopar.distributed.world import World
 from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
 from autopar.ops.selected import on_selected
@@ -43,7 +47,7 @@ def suits(program: Program) -> bool:
     A library's own operator may do work on the host, which a replay would leave out. So may experts, also in a loop,
     unless they have only a few tokens and no backward pass.
     """
-    plan, graph = program.plan, program.schedule.graph
+    plan, graph, decisions = program.plan, program.schedule.graph, program.schedule.decisions
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
     is_small = (
         plan.step_time <= MAX_SECONDS and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
@@ -51,17 +55,23 @@ def suits(program: Program) -> bool:
     is_ours = not (plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar")
         and node.call.op is not on_selected
-        and (not is_experts(node) or has_few_pairs(node.call))
+        and (not is_experts(node) or has_few_pairs(node.call, decisions.strategies[node].factors, decisions.mesh))
         for node in graph.nodes
         if node.call
     )
     return is_small and is_ours and graph.symbols is None and plan.options.backend == "inductor"
 
 
+def can_record(world: World) -> bool:
+    """Whether the ranks are on GPUs whose collectives a graph can hold. gloo's need the host."""
+    groups = world.device_mesh.get_all_groups() if world.device_mesh and world.device.type == "cuda" else ()
+    return world.place.device == "cuda" and all(_torch.backend_name(group, "cuda") == "nccl" for group in groups)
+
+
 class Replay:
     """Stands in for a program's forward and backward modules."""
 
-    def __init__(self, program: Program, peers: "weakref.WeakSet[Replay]") -> None:
+    def __init__(self, program: Program, peers: "weakref.WeakSet[Replay]", world: World) -> None:
         """It joins the `peers`, of which only one has its graphs at a time."""
 
         def parameters(ports: Sequence[int]) -> set[int]:
@@ -72,22 +82,27 @@ class Replay:
         returned, first_kept = len(program.outputs) + len(program.updates), len(program.rereads) + len(program.reseeds)
         kept = range(first_kept, first_kept + len(program.schedule.kept))
         name = program.plan.model.fingerprint
-        self._forward = _Graph(f"{name} forward", program.forward, parameters(program.reads), returned)
+        kind = _Graph if world.size == 1 else _SharedGraph
+        self._forward = kind(f"{name} forward", program.forward, parameters(program.reads), returned, world)
         self._backward = _Graph(
             f"{name} backward",
             program.backward(frozenset()),
             {*parameters(program.rereads), *kept},
             len(program.gradients),
+            world,
         )
         self._lease: Callable[[], Lease | None] = lambda: None
         self._peers = peers
         peers.add(self)
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Lease | None]:
-        """The forward pass's results and, if the graph ran, a lease to hold for as long as backward may follow."""
+    def forward(self, inputs: list[Tensor], is_in_place: bool = False) -> tuple[Sequence[Tensor], Lease | None]:
+        """The forward pass's results and, if the graph ran, a lease to hold for as long as backward may follow.
+
+        With `is_in_place`, all ranks vouch that the parameters lie where they did in the last call.
+        """
         for peer in (peer for peer in self._peers if peer is not self):
             peer._forward.forget()
-        if self._lease() is not None or not self._forward.takes(inputs):
+        if self._lease() is not None or not self._forward.takes(inputs, is_in_place):
             return self._forward.plain(inputs), None
         self._lease = weakref.ref(lease := Lease())
         return self._forward(inputs), lease
@@ -96,14 +111,21 @@ class Replay:
         """The backward pass's results, after a forward pass that gave a lease."""
         return (self._backward if self._backward.takes(inputs) else self._backward.plain)(inputs)
 
+    def release(self) -> None:
+        """Destroy the forward graph until the next call, which records it again without a warm-up."""
+        self._forward.release()
+
 
 class _Graph:
-    def __init__(self, name: str, plain: Boxed, borrowed: Container[int], copied: int) -> None:
+    def __init__(self, name: str, plain: Boxed, borrowed: Container[int], copied: int, world: World) -> None:
         """It reads the `borrowed` inputs where they lie, and returns copies of the first `copied` results."""
         self.plain, self._name, self._borrowed, self._copied = plain, name, borrowed, copied
+        self._world = world
         self._recording: _Recording | None = None
         self._is_useless = False
-        self._addresses: list[int] = []
+        self._is_elsewhere = True
+        """Whether any rank's borrowed inputs, in the last call, were not where its recording reads them."""
+        self._addresses: list[int] | None = None
         self._calls = 0
         """How many calls in a row have had their borrowed inputs at those addresses."""
 
@@ -111,17 +133,23 @@ class _Graph:
         """Free the graph's memory."""
         self._recording, self._calls = None, 0
 
-    def takes(self, inputs: Sequence[Tensor]) -> bool:
+    def release(self) -> None:
+        """As `forget`, but the calls so far count as a warm-up for wherever the inputs lie next."""
+        self._recording = self._addresses = None
+
+    def takes(self, inputs: Sequence[Tensor], is_in_place: bool = False) -> bool:
+        """Whether the call is replayed. All ranks give one answer."""
         if self._is_useless:
             return False
-        addresses = [x.data_ptr() for i, x in enumerate(inputs) if i in self._borrowed]
-        self._calls, self._addresses = self._calls + 1 if addresses == self._addresses else 1, addresses
-        if self._recording and self._recording.addresses == addresses:
+        if not is_in_place:
+            self._locate(inputs)
+        self._calls += 1
+        if self._recording and not self._is_elsewhere:
             return True
         if self._calls <= WARM_UP:
             return False
         self._recording = None  # its memory is freed first
-        self._is_useless = not inputs or not self._record(inputs)
+        self._is_elsewhere, self._is_useless = False, not inputs or not self._record(inputs)
         if self._is_useless:
             self._recording = None
         return not self._is_useless
@@ -136,32 +164,76 @@ class _Graph:
         _copy(copies, recording.results[: self._copied])
         return [*copies, *recording.results[self._copied :]]
 
+    def _locate(self, inputs: Sequence[Tensor]) -> None:
+        addresses = [x.data_ptr() for i, x in enumerate(inputs) if i in self._borrowed]
+        is_recorded = self._recording and self._recording.addresses == addresses
+        has_moved, is_elsewhere = self._world.largest(self._addresses not in (None, addresses), not is_recorded)
+        self._addresses, self._is_elsewhere = addresses, bool(is_elsewhere)
+        if has_moved:
+            self._calls = 0
+
     def _others(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [x for i, x in enumerate(inputs) if i not in self._borrowed]
 
-    @_torch.clean_slate()  # a later call, which writes to the graph's tensors, may be outside inference mode
     def _record(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the graph can be recorded, agrees with the plain module, and is faster."""
+        if not self._capture(inputs, warms_up=True):
+            return False
+        ways = {
+            "plain calls": functools.partial(self._returned, self.plain),
+            "a CUDA graph": functools.partial(self._returned, self),
+        }
+        return autotune.name_of_fastest(self._name, ways, lambda: inputs) == "a CUDA graph"
+
+    @_torch.clean_slate()  # a later call, which writes to the graph's tensors, may be outside inference mode
+    def _capture(self, inputs: Sequence[Tensor], warms_up: bool) -> bool:
         fixed = [x.detach() if i in self._borrowed else x.detach().clone() for i, x in enumerate(inputs)]
-
-        def run() -> Sequence[Tensor]:
-            with Prepared(may_wait=False).shared():
-                return self.plain(list(fixed))
-
-        def returned(call: Boxed, *tensors: Tensor) -> Sequence[Tensor]:
-            return call(list(tensors))[: self._copied]
-
+        run = functools.partial(self._without_waiting, fixed)
         try:
-            run()
+            if warms_up:
+                run()
             self._recording = _Recording(*record(run), self._others(fixed), self._addresses)
         except RuntimeError as error:  # an operator waits for the GPU, or memory is short
             log.info("this step is not replayed as a CUDA graph: %s", error)
+        return self._recording is not None
+
+    def _without_waiting(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with Prepared(may_wait=False).shared():
+            return self.plain(list(inputs))
+
+    def _returned(self, call: Boxed, *tensors: Tensor) -> Sequence[Tensor]:
+        return call(list(tensors))[: self._copied]
+
+
+class _SharedGraph(_Graph):
+    """A graph with collectives, which NCCL needs all ranks to record together, and to replay together.
+
+    It is not raced against plain calls, as each rank would make its own number of them.
+    """
+
+    _is_checked = False
+
+    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """NCCL's watchdog sees no replayed collective. So a plain one follows, which times out if the graph hangs."""
+        results, world = super().__call__(inputs), self._world
+        assert world.device_mesh is not None
+        group = world.device_mesh.get_group(world.mesh.index(max(world.mesh)))
+        dist.all_reduce(torch.zeros(1, device=world.device), group=group)
+        return results
+
+    def _record(self, inputs: Sequence[Tensor]) -> bool:
+        """Recording sends nothing, so it may fail on one rank. The warm-up may not, as the others wait for it."""
+        wanted = None
+        if not self._is_checked:
+            wanted = self._returned(self.plain, *inputs)
+            self._without_waiting(inputs)
+        if not all(self._world.gather(self._capture(inputs, warms_up=False))):
             return False
-        ways = {
-            "plain calls": functools.partial(returned, self.plain),
-            "a CUDA graph": functools.partial(returned, self),
-        }
-        return autotune.name_of_fastest(self._name, ways, lambda: inputs) == "a CUDA graph"
+        if wanted is not None:
+            self._is_checked = all(self._world.gather(autotune.agree(self._returned(self, *inputs), wanted, inputs)))
+        if not self._is_checked and self._world.is_first:
+            log.warning("autopar: a CUDA graph differs from plain calls, and is not used")
+        return self._is_checked
 
 
 @dataclass(frozen=True)
@@ -170,7 +242,7 @@ class _Recording:
     results: Sequence[Tensor]
     inputs: Sequence[Tensor]
     """Those that are copied in."""
-    addresses: list[int]
+    addresses: list[int] | None
     """Of the borrowed inputs, which it does not keep alive."""
 
 

@@ -55,6 +55,7 @@ from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
 from autopar.runtime.rehearsal import copied, undone
+from autopar.runtime.repeat import Repeat, can_repeat
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
 
@@ -286,6 +287,28 @@ class Runner:
             return self.call(self.model, args, kwargs)
         finally:
             self._variants.is_trusted = False
+
+    def bound(self, calls: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        """`repeat` for the rest of a loop, which all ranks are in. Calls like this one go straight to their program."""
+        arguments, request = self._request(self.model, args, kwargs, grad=False)
+        variant, usual = self._variants.find(request, ()), functools.partial(self.repeat, calls)
+        is_calm = self._variants.calm >= calls and not (self.store.have_moved() or debugging())
+        is_ready = variant is not None and variant.program is self.program and can_repeat(variant)
+        if not all(self.world.gather(is_calm and is_ready)) or variant is None:
+            return usual
+        repeat: Repeat | None = Repeat(variant, arguments, self, self._feeder, self._agreement)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal repeat
+            given = Arguments.of(self.entry(self.model).names, args, kwargs, self.state.holds)
+            repeat = repeat if repeat and repeat.takes(given) else None  # another call may move the parameters
+            return repeat(given) if repeat else usual(*args, **kwargs)
+
+        return call
+
+    def release_graphs(self) -> None:
+        """Destroy its CUDA graphs. Each is recorded again when it is next needed."""
+        self._variants.release_graphs()
 
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(Uncompilable):  # the call itself will say so

@@ -1,14 +1,19 @@
 """Sharded plans over NCCL, in a process group that the script has made with `device_id`."""
 
 import dataclasses
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import autopar
+from tests.cards import winning
 from tests.gpu.twins import padded, pair, trains
-from tests.huggingface.test_experts import qwen
+from tests.huggingface.test_experts import mixtral, qwen
+from tests.huggingface.test_generate_on_cards import SLOW_MEMORY
 from tests.models import VOCAB, gpt2, llama
 from tests.parity import SLOW_CHIPS, assert_same_state, whole
 
@@ -52,6 +57,27 @@ def test_on_two_ranks(two_gpus, name):
 def test_on_two_axes(four_gpus):
     for options in ({"strategy": "tp"}, {"stages": 2, "microbatches": 2, "strategy": "fsdp"}):
         four_gpus.run(alike, llama, EAGER | options, (2, 2))
+
+
+def replaying(build):
+    compiled, plain = pair(build(eos_token_id=None).eval(), strategy="tp", inference=True, hardware=SLOW_MEMORY)
+    ids, settings = torch.randint(3, VOCAB, (1, 9)).cuda(), {"return_dict_in_generate": True, "output_scores": True}
+    with winning("chosen experts"), mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replayed:
+        replayed.side_effect = torch._C._CUDAGraph.replay
+        for _ in range(3):
+            replayed.reset_mock()
+            scores = [model.generate(ids, max_new_tokens=9, **settings).scores for model in (compiled, plain)]
+            torch.testing.assert_close(*scores, atol=1e-3, rtol=1e-3)
+        assert replayed.call_count == 8
+        graph = weakref.ref(replayed.call_args.args[0])
+        replayed.reset_mock()
+    gc.collect()
+    assert graph() is None, "destroy_process_group would wait for it"
+
+
+@pytest.mark.parametrize("build", [llama, mixtral])
+def test_a_token_is_one_graph_with_its_collectives(two_gpus, build):
+    two_gpus.run(replaying, build)
 
 
 def scripted(folder):

@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,9 +14,13 @@ import transformers as hf
 from accelerate.utils import convert_outputs_to_fp32
 
 import autopar
+from autopar import ops
 from autopar.compiler.driver import Compiler
 from autopar.integrations.transformers.decoding.generation import Generation
 from autopar.ops import sdpa
+from autopar.ops.experts import halves
+from autopar.ops.experts.activation import describe
+from autopar.runtime.feeding import Feeder
 from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole
 
@@ -68,6 +74,71 @@ def each_kind(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_and_beam_search_on_two_ranks(two, name):
     two.run(each_kind, name)
+
+
+def by_halves(ranks):
+    """With biases, and on three ranks with one that holds a part of each half."""
+    torch.manual_seed(0)
+    x, gates, choices = torch.randn(5, 4), torch.rand(5, 2), torch.randint(-1, 4, (5, 2))
+    weights = torch.randn(3, 12, 4), torch.randn(3, 12), torch.randn(3, 4, 6), torch.randn(3, 4)
+    activation = describe(lambda h: h[:, :6].sigmoid() * h[:, 6:], 12, torch.float32)
+    rank, group = torch.distributed.get_rank(), torch.distributed.group.WORLD.group_name
+    own = [*(w.chunk(ranks, dim)[rank] for w, dim in zip(weights, (1, 1, 2), strict=False)), weights[3] / ranks]
+    with mock.patch.object(halves, "ELEMENTS", 48):
+        found = halves.experts_by_halves(x, choices, gates, *own, activation, False, group, ranks, rank)
+    torch.distributed.all_reduce(found)
+    torch.testing.assert_close(found, ops.routed_experts(x, choices, gates, *weights, activation, False, [0])[0])
+
+
+def test_experts_whose_joined_weight_is_split_in_runs_exchange_hidden_values(three):
+    three.run(by_halves, 3)
+
+
+def with_clocks_apart():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval(), inference=True)
+    ids, rank = torch.arange(3, 9)[None], torch.distributed.get_rank()
+    wanted, streamer = plain.generate(ids, max_new_tokens=8), None if rank else mock.Mock()
+    assert torch.equal(compiled.generate(ids, max_new_tokens=8, streamer=streamer), wanted)
+    assert rank or streamer.put.call_count == 9
+
+    def is_late(_, ids, *rest, **__):
+        return torch.full((len(ids),), ids.size(1) > 12 - 2 * rank)
+
+    with mock.patch.object(hf.MaxTimeCriteria, "__call__", is_late):
+        assert torch.equal(compiled.generate(ids, max_new_tokens=8, max_time=1.0), wanted[:, :11])
+
+    drawn = itertools.count()
+    with mock.patch("torch.argmax", lambda x, dim: torch.tensor([3 + rank * (next(drawn) > 4)])):
+        pytest.raises(autopar.UsageError, compiled.generate, ids, max_new_tokens=8).match("different batches")
+
+
+def test_ranks_may_differ_in_their_streamers_and_clocks_but_not_in_their_tokens(two):
+    two.run(with_clocks_apart)
+
+
+def test_a_call_may_come_from_inside_another_or_from_another_thread():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval(), inference=True)
+    inputs, found = [prompts(), prompts()], []
+    for model in (compiled, plain):
+
+        def look_ahead(ids, scores, model=model):
+            return scores.scatter(1, model.generate(ids[:, -3:], max_new_tokens=2)[:, -1:], -torch.inf)
+
+        found.append([model.generate(**inputs[0], max_new_tokens=5, logits_processor=[look_ahead])])
+        with ThreadPoolExecutor(2) as pool:
+            found[-1] += pool.map(lambda x, model=model: model.generate(**x, max_new_tokens=30), inputs)
+    torch.testing.assert_close(*found)
+
+
+def test_later_tokens_go_straight_to_their_program():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval(), inference=True)
+    for count in (7, 20):
+        with mock.patch.object(Feeder, "run", autospec=True, side_effect=Feeder.run) as fed:
+            settings = {"return_dict_in_generate": True, "output_scores": True}
+            assert_generates_alike(compiled, plain, prompts(), max_new_tokens=count, **settings)
+        assert fed.call_count == 3
+        for model in (compiled, plain):
+            model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
 
 
 def quantized():

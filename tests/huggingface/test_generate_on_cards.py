@@ -3,19 +3,24 @@
 import contextlib
 import copy
 import dataclasses
+import weakref
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers as hf
 
 import autopar
 from autopar.ir.hardware import PRESETS
 from autopar.ops.experts import few
+from autopar.runtime import replay
 from tests.cards import as_on_a_gpu, winning
 from tests.huggingface.test_generate import SMALL, assert_generates_alike, prompts
 from tests.models import Stack, llama, text
 from tests.parity import assert_same_step
+
+SLOW_MEMORY = dataclasses.replace(PRESETS["h100"], memory_bandwidth=1e7)
 
 
 class StandIn:
@@ -23,6 +28,7 @@ class StandIn:
 
     def __init__(self):
         self.recorded = self.replayed = 0
+        self.alive = weakref.WeakSet()
 
     def __call__(self, run):
         results, self.recorded = run(), self.recorded + 1
@@ -32,12 +38,13 @@ class StandIn:
             for old, new in zip(results, run(), strict=True):
                 old.copy_(new)
 
+        self.alive.add(replay)
         return replay, results
 
-    def counts(self, compiled, plain, inputs):
+    def counts(self, compiled, plain, inputs, **settings):
         """How often one call of 7 tokens records and replays. The prompt gives the first token."""
         self.recorded = self.replayed = 0
-        assert_generates_alike(compiled, plain, inputs, return_dict_in_generate=True, output_scores=True)
+        assert_generates_alike(compiled, plain, inputs, return_dict_in_generate=True, output_scores=True, **settings)
         return self.recorded, self.replayed
 
 
@@ -49,7 +56,7 @@ def on_a_card(plain, **options):
         winning("chosen experts"),
         winning("torch's attention"),  # the interpreter is slow
     ):
-        yield autopar.compile(copy.deepcopy(plain), hardware="h100", **options), graphs
+        yield autopar.compile(copy.deepcopy(plain), **{"hardware": "h100"} | options), graphs
 
 
 def cache_bytes(compiled):
@@ -102,6 +109,49 @@ def with_experts():
 
 def test_a_token_of_a_mixture_of_experts_is_replayed(interpreter):
     interpreter(with_experts)
+
+
+def on_two_cards():
+    plain = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL | {"num_hidden_layers": 1}, num_local_experts=4)).eval()
+    for parameter in plain.parameters():
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    inputs = {"input_ids": torch.arange(3, 9)[None]}
+    with on_a_card(plain, strategy="tp", hardware=SLOW_MEMORY) as (compiled, graphs):
+        assert graphs.counts(compiled, plain, inputs) == (1, 5)  # after two tokens, and once more for a check
+        assert compiled.generate.func._graphs.runner.program.plan.experts[0].splits == ("halves",)
+        for _ in range(2):
+            assert not graphs.alive, "destroy_process_group would wait for it"
+            assert graphs.counts(compiled, plain, inputs) == (1, 6)
+
+        def move_on_one_rank(ids, scores):
+            if ids.size(1) == 9 and dist.get_rank():
+                compiled.lm_head.weight.share.held = compiled.lm_head.weight.share.held.clone()
+            return scores
+
+        assert graphs.counts(compiled, plain, inputs, logits_processor=[move_on_one_rank]) == (2, 4)
+
+        def fail_on_one_rank(run):
+            recording = graphs(run)
+            if dist.get_rank():
+                raise RuntimeError
+            return recording
+
+        with mock.patch.object(replay, "record", fail_on_one_rank):
+            assert graphs.counts(compiled, plain, inputs) == (1, 0)
+
+
+def test_on_several_cards_all_ranks_replay_a_token_or_none_does(two_interpreters):
+    two_interpreters(on_two_cards)
+
+
+def test_every_card_reads_a_part_of_each_chosen_expert_and_all_of_the_router():
+    with torch.device("meta"):  # in float32, transformers' own experts cannot run there
+        model = hf.MixtralForCausalLM(hf.MixtralConfig(num_hidden_layers=1)).eval()
+    ids = torch.zeros(1, 4, dtype=torch.long)
+    plan = autopar.plan(model, (4,), example_kwargs={"input_ids": ids}, hardware="a100", strategy="tp", decode=4)
+    layouts = {name.rpartition("mlp.")[2]: entry.layout for name, entry in plan.parameters.items() if "mlp." in name}
+    assert layouts == {"gate.weight": "R", "experts.gate_up_proj": "S1", "experts.down_proj": "S2"}
+    assert (plan.experts[0].splits, plan.experts[0].bytes) == (("halves",), 2 * 2 * 14336 // 4 * 4)
 
 
 def test_a_tokens_time_counts_only_the_chosen_experts():

@@ -21,7 +21,7 @@ from autopar.runtime.jit.history import ShapeHistory
 from autopar.runtime.jit.policy import ShapePolicy
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant, initial_lengths
-from autopar.runtime.replay import Replay, suits
+from autopar.runtime.replay import Replay, can_record, suits
 
 log = logging.getLogger("autopar")
 
@@ -85,6 +85,10 @@ class VariantCache:
         """Look the model's state up again, after its parameters have been replaced."""
         self.state = self._states[self.state.reads] = State(self._model, self.state.reads)
 
+    def release_graphs(self) -> None:
+        for replay in self._replays:
+            replay.release()
+
     @collecting_seldom()
     def add(self, request: Request, stopped: Sequence[Variant]) -> Variant:
         """Trace the call, and compile it unless a program has that very graph."""
@@ -147,17 +151,17 @@ class VariantCache:
         return replace(found, traced=traced, lengths=initial_lengths(traced)) if found and len(serials) == 1 else None
 
     def _with_cuda_graph(self, variant: Variant, request: Request) -> Variant:
-        """On one GPU, the first program for one shape is replayed as a CUDA graph, and so is each token's.
+        """On one GPU, the first program for one shape is replayed as a CUDA graph. On any number, each token's is.
 
         The cap has room for one graph, so the tokens take turns.
         """
         world, capture = self._world, variant.traced.capture
-        if world.place.device != "cuda" or world.size > 1 or variant.planned or capture.guards or capture.rebound:
+        if not can_record(world) or variant.planned or capture.guards or capture.rebound:
             return variant
-        is_due = request.is_repeated or not any(other.replay for other in self._all())
+        is_due = request.is_repeated or (world.size == 1 and not any(other.replay for other in self._all()))
         if not (is_due and suits(variant.program)):
             return variant
-        return replace(variant, replay=Replay(variant.program, self._replays))
+        return replace(variant, replay=Replay(variant.program, self._replays, world))
 
     def _history(self, request: Request) -> ShapeHistory:
         """The call's history. If the ranks' differ, say as one has changed the config, all start a new one."""

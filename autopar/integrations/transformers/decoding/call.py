@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria
+from transformers import EosTokenCriteria, MaxTimeCriteria
+
+from autopar.distributed.world import World
 
 
 class GenerateCall:
@@ -18,6 +20,10 @@ class GenerateCall:
         """Whether nothing but transformers' own loop runs between two tokens."""
         self.tokens = 0
         """How many it has generated since the cache was allocated."""
+        self.run: Callable[..., Tensor] | None = None
+        """The token's pass, once the model is no longer looked over."""
+        self.between = contextlib.ExitStack()
+        """Lasts from one forward pass to the next."""
         self._new_tokens, self._length, self._total = new_tokens, length, 0
         self.cache: Any = None
         self.is_held = False
@@ -46,6 +52,18 @@ class GenerateCall:
     def finish(self, rows: Tensor | None) -> None:
         if rows is not None:
             self.finished = rows if self.finished is None else self.finished | rows
+
+
+def with_one_clock(world: World, make_criteria: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The stopping criteria, in which `max_time` ends the call on all ranks at the same token."""
+
+    def shared(own: MaxTimeCriteria, *args: Any, **kwargs: Any) -> Tensor:
+        is_late: Tensor = own(*args, **kwargs)
+        return is_late.fill_(*world.largest(bool(is_late.any())))
+
+    criteria = make_criteria(*args, **kwargs)
+    criteria[:] = [functools.partial(shared, x) if isinstance(x, MaxTimeCriteria) else x for x in criteria]
+    return criteria
 
 
 @contextlib.contextmanager

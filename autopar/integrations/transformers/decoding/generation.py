@@ -10,21 +10,23 @@ import contextlib
 import copy
 import functools
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TextIteratorStreamer, TextStreamer
 from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput
 
 from autopar import _torch
+from autopar._torch.modes import without_innermost_mode
 from autopar.codegen.program import Program
 from autopar.errors import CaptureError, PlanError, UsageError
 from autopar.frontend.structure import split
-from autopar.integrations.transformers.decoding.call import GenerateCall, intercepting
+from autopar.integrations.transformers.decoding.call import GenerateCall, intercepting, with_one_clock
 from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
 from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
 from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
@@ -62,6 +64,7 @@ class Generation:
         self._proofs = weakref.WeakKeyDictionary[Program, Proof]()
         self._call = GenerateCall()
         self._joined: Joined | None = None
+        self._turn, self._is_running = threading.RLock(), False
         ModelOutput()  # the first one changes a table of transformers that traces read
 
     @property
@@ -70,10 +73,25 @@ class Generation:
         return self._made
 
     def __call__(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """There is one cache, so threads take turns, and a call from inside another is a plain one."""
         kwargs.pop("synced_gpus", None)
-        if self._trainer.is_alone("generating"):
-            return self._trainer.by_itself(generate, *args, **kwargs)
-        return self._trainer.gathered(functools.partial(self._generate, generate), *args, **kwargs)
+        with self._turn:
+            if self._is_running:
+                return generate(*args, **kwargs)
+            if self._trainer.is_alone("generating"):
+                return self._trainer.by_itself(generate, *args, **kwargs)
+            own = {"streamer": kwargs.pop("streamer")} if "streamer" in kwargs else {}  # one rank may print for all
+            self._is_running = True
+            try:
+                return self._trainer.gathered(functools.partial(self._on_all_ranks, generate, **own), *args, **kwargs)
+            finally:
+                self._is_running = False
+
+    def _on_all_ranks(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._trainer.world.size == 1 or kwargs.get("synced_gpus") or not hasattr(self._model, _CRITERIA):
+            return self._generate(generate, *args, **kwargs)
+        with intercepting(self._model, _CRITERIA, functools.partial(with_one_clock, self._trainer.world)):
+            return self._generate(generate, *args, **kwargs)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run transformers' loop with our forward pass. `synced_gpus` is set if the ranks' arguments differ."""
@@ -99,7 +117,9 @@ class Generation:
         with self._ending(), intercepting(self._model, "forward", forward), contextlib.ExitStack() as stack:
             if hasattr(self._model, _CRITERIA) and not is_observed:
                 stack.enter_context(intercepting(self._model, _CRITERIA, self._call.watch))
-            result = generate(*args, **kwargs)
+            with self._call.between:
+                result = generate(*args, **kwargs)
+            self._trainer.world.sync("ending a call of generate()")
             if largest(shows_cache or isinstance(result, ModelOutput)):
                 self._hand_back()
                 if self._joined:
@@ -144,12 +164,16 @@ class Generation:
 
     def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, cache, inputs = _without_cache(kwargs)
+        self._call.between.close()
         if args or not name:
             self._warn("it runs without a cache of transformers")
             return original(*args, **kwargs)
         if cache is self._call.cache and (ids := inputs.get(self._key("input_ids"))) is not None:
             self._call.finish(self._call.ends(ids))
-        return self._whole_forward(original, kwargs)
+        output = self._whole_forward(original, kwargs)
+        if self._call.run and self._trainer.world.size > 1:  # transformers' loop reads no weight, so needs no Gathering
+            self._call.between.enter_context(without_innermost_mode())
+        return output
 
     def _whole_forward(self, original: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         """The model's forward pass on arguments that all ranks share: compiled if it can be, and else `original`."""
@@ -207,8 +231,9 @@ class Generation:
         runner, at, padded = self._graphs.runner, position(storage.length), self._padded(inputs, storage.length)
         if not call.tokens:
             self._prove(runner.program_for((at,), padded, is_repeated=True), at, padded)
-        run = functools.partial(runner.repeat, CALM) if call.is_alone and call.tokens > CALM else runner
-        logits: Tensor = run(at, **padded)
+        if call.tokens == CALM and all(runner.world.gather(call.is_alone)):
+            call.run = runner.bound(CALM, (at,), padded)
+        logits: Tensor = (call.run or runner)(at, **padded)
         try:
             self._prove(runner.program, at, padded)
         except (CaptureError, _TooShort) as error:  # the token has changed the cache, so it cannot run again
@@ -256,7 +281,7 @@ class Generation:
             with _torch.without_dispatch_modes():
                 for index in self._graphs.decoder.slots:
                     self_attention(self._call.cache).layers[index] = self._graphs.storage.exported(index)
-            self._call.is_held = False
+            self._call.is_held, self._call.run = False, None  # which holds the cache's memory
 
     def _output(self, logits: Tensor, name: str) -> ModelOutput:
         return ModelOutput({"logits": logits, name: self._call.cache})
@@ -268,10 +293,11 @@ class Generation:
 
 
 def _is_alone(model: Any, arguments: list[Any]) -> bool:
-    """Whether `generate` runs no code of the script's, such as a logits processor, a streamer or a hook."""
+    """Whether `generate` runs no code of the script's, such as a logits processor, a hook or a streamer of its own."""
     is_stock = type(model).__module__.startswith("transformers.") and not _torch.has_hooks(model)
     items = (x for each in arguments for x in (each if isinstance(each, list | tuple) else [each]))
-    return is_stock and not any(callable(x) or hasattr(x, "put") for x in items if not isinstance(x, Tensor))
+    others = (x for x in items if not (isinstance(x, Tensor) or type(x) in (TextStreamer, TextIteratorStreamer)))
+    return is_stock and not any(callable(x) or hasattr(x, "put") for x in others)
 
 
 def _can_be_probed(model: Any) -> bool:

@@ -79,9 +79,14 @@ class Graphs:
         self._latest = token
 
     def close(self) -> None:
-        """After a call. A CUDA graph reads the cache at one address, so a small one stays until its room is needed."""
+        """After a call. A CUDA graph reads the cache at one address, so a small one stays until its room is needed.
+
+        A graph with collectives does not outlast the call, as `destroy_process_group` would wait for it for ever.
+        """
         self.decoder.drop_state()
         token, tenant, world = self._latest, self._trainer.tenant, self.runner.world
+        if world.size > 1:
+            self.runner.release_graphs()
         is_replayed = token and world.place.device == "cuda" and world.size == 1 and suits(token)
         if tenant and token and is_replayed and self.storage.nbytes <= KEPT_SHARE * token.plan.predicted.memory_cap:
             tenant.keep_while_idle(self.storage.release)
@@ -97,6 +102,7 @@ class Graphs:
             self._prompt(rest)
             return token
         self._tight.add(sizes)
+        self.runner.release_graphs()  # `close` reaches only the new runner's
 
         def anew(spare: int) -> PlanData:
             self.runner = self._new_runner(spare)
