@@ -37,6 +37,7 @@ from workloads import (
     mamba2,
     padded,
     qwen_moe,
+    skewed,
     trainer,
     vit,
 )
@@ -55,7 +56,8 @@ WORKLOADS = {
 }
 PADDED = {"llama-lopsided": lopsided(llama(hidden=384, layers=3, vocab=32000, batch=4, seq=384))}
 """Run only when named."""
-EXPERTS = {"qwen-moe": qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)}
+_QWEN = qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)
+EXPERTS = {"qwen-moe": _QWEN, "qwen-moe-skewed": skewed(_QWEN)}
 """Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared."""
 WRITTEN_OUT = {
     "gpt-oss": gpt_oss(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),

@@ -64,6 +64,19 @@ def qwen_moe(hidden: int, layers: int, vocab: int, batch: int, seq: int, experts
     return Workload(lambda: transformers.Qwen3MoeForCausalLM(config), tokens(vocab, batch, seq))
 
 
+def skewed(workload: Workload) -> Workload:
+    """A mixture of experts whose routers favour the first quarter of them, by doubling their logits."""
+
+    def build() -> nn.Module:
+        model = workload.build()
+        for name, weight in model.named_parameters():
+            if name.endswith("mlp.gate.weight"):
+                weight.detach()[: len(weight) // 4].mul_(2)
+        return model
+
+    return Workload(build, workload.draw)
+
+
 def gpt_oss(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
     """Its attention has sinks, and in every other layer a window of 128."""
     sizes = {"hidden_size": hidden, "intermediate_size": hidden, "num_hidden_layers": layers, "vocab_size": vocab}

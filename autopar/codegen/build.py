@@ -42,7 +42,7 @@ def build_program(
         place = replace(place, mesh=plan.stage_mesh, coordinate=place.coordinate[1:] or (0,), groups=place.groups[1:])
     spare = max(0, plan.predicted.memory_cap - plan.peak_memory + plan.predicted.memory.get("slack", 0))
     is_symbolic = schedules[0].graph.symbols is not None
-    emitter = Emitter(replace(place, per_node=plan.hardware.devices_per_node), backend, is_watched)
+    emitter = Emitter(replace(place, hardware=plan.hardware), backend, is_watched)
     regions = [region.name for region in schedules[0].graph.regions]
     has_mirrors = any(is_marker(node, ops.mirrored) for node in schedules[0].graph.nodes)
     linker = Linker(device, spare, library, backend, is_symbolic, tier, place.shares_memory, regions, has_mirrors)

@@ -27,7 +27,7 @@ def run(
 ) -> list[Tensor]:
     rule = find_rule(call)
     parts = _parts(call.operands, given, place), _parts(call.results, wanted, place)
-    piece = Piece(*parts, place.groups, place.per_node)
+    piece = Piece(*parts, place.groups, place.hardware)
     if rule is None or call.op.namespace not in ("aten", "autopar"):
         # Nothing is known of the strides that the operator can take, or of whether its result is a view.
         operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]

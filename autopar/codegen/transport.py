@@ -13,6 +13,7 @@ from autopar.analysis.conversions import Move
 from autopar.analysis.cost import BUCKETED_BYTES
 from autopar.codegen.backend.cpu import immediate
 from autopar.ir.graph import TensorType
+from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Window
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
@@ -34,8 +35,8 @@ class Place:
     device: str = "cpu"
     window: Window | None = None
     """Inside a chunk loop, the turn that is running."""
-    per_node: int | None = None
-    """How many devices share a node, by the plan. None if all do."""
+    hardware: Hardware | None = None
+    """The plan's, if there is one."""
 
     @property
     def shares_memory(self) -> bool:
@@ -44,9 +45,9 @@ class Place:
         return {name.startswith(immediate.SHARED) for name, size in pairs if size > 1} == {True}
 
     @staticmethod
-    def first(mesh: Mesh, device: str = "cpu", per_node: int | None = None) -> "Place":
+    def first(mesh: Mesh, device: str = "cpu", hardware: Hardware | None = None) -> "Place":
         groups = tuple(f"axis{axis}" for axis in range(len(mesh)))
-        return Place(mesh, (0,) * len(mesh), groups, device, per_node=per_node)
+        return Place(mesh, (0,) * len(mesh), groups, device, hardware=hardware)
 
 
 @dataclass(frozen=True)

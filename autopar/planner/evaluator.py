@@ -143,7 +143,7 @@ def problem_for(traced: Traced, constraints: Constraints, mesh: Mesh) -> Problem
 def simulator_for(constraints: Constraints, mesh: Mesh) -> Simulator:
     options, hardware = constraints.options, constraints.hardware
     sends_16_bits = hardware.sends_16_bits and not options.offload_to
-    return Simulator(mesh, options, hardware.device, constraints.resident, sends_16_bits, hardware.devices_per_node)
+    return Simulator(mesh, options, hardware.device, constraints.resident, sends_16_bits, hardware)
 
 
 def _required_offload(constraints: Constraints, graph: Graph) -> Offload:

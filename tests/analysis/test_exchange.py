@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from autopar.analysis.rules.exchange import Exchange, relayed_among
+from autopar.analysis.rules.exchange import Exchange, price_of_a_copy, relayed_among
 from autopar.ir.hardware import PRESETS
 
 H100 = PRESETS["h100"]
@@ -18,6 +19,12 @@ LARGE = Exchange(8192, 7168, 8, 2, ranks=32, together=1, overlaps=True, is_backw
 def test_tokens_are_relayed_where_many_would_cross_to_one_node_twice(mesh, axis, choices, together):
     assert relayed_among(mesh, axis, 8, choices) == together
     assert relayed_among(mesh, axis, None, choices) == 1
+
+
+def test_a_copy_of_an_expert_costs_more_pairs_on_a_slower_link():
+    places = [(H100, (8,)), (H100, (32,)), (PRESETS["l40s"], (8,))]
+    within, across, pcie = (price_of_a_copy(3 * 4096 * 14336, torch.bfloat16, False, *place, 0) for place in places)
+    assert within == 2048 and min(across, pcie) == 16384  # 8 bytes at 360 GB/s take as long as 14,000 FLOPs
 
 
 def test_a_relay_sends_more_bytes_in_less_time():

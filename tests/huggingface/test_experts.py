@@ -15,7 +15,7 @@ from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
-from autopar.ops.experts import dispatch
+from autopar.ops.experts import dispatch, guests
 from tests.models import VOCAB, one_layer, text
 from tests.parity import SLOW_CHIPS, assert_same_state, assert_same_step, pair
 from tests.random_graphs import random_plan
@@ -105,6 +105,24 @@ def skewed():
 
 def test_skew_takes_more_rounds_and_idle_experts_get_zeros(four):
     assert four.run(skewed) == [[2, 2]] * 4
+
+
+def with_guests(factor, **options):
+    with (
+        mock.patch.object(guests.Guests, "settle", autospec=True, side_effect=guests.Guests.settle) as settle,
+        mock.patch("autopar.solver.restrictions.BY_EXPERT", [factor]),
+    ):
+        expert_parallel(lambda: qwen(num_experts_per_tok=1), draw=one_token, **options)
+    return settle.call_count
+
+
+@pytest.mark.parametrize(("factor", "recompute"), [("exchange", "full"), ("expert", "none")])
+def test_an_idle_rank_hosts_a_busy_ranks_expert(two, factor, recompute):
+    assert two.run(with_guests, factor, recompute=recompute) == [1, 1]
+
+
+def test_on_a_slow_link_no_expert_travels(two):
+    assert two.run(with_guests, "exchange", hardware=replace(SLOW_CHIPS, link_bandwidth=1e3)) == [0, 0]
 
 
 def split_by(factors, build):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from autopar import ops
 from autopar.analysis.conversions import Move
-from autopar.analysis.rules.exchange import Exchange, relayed_among
+from autopar.analysis.rules.exchange import Exchange, price_of_a_copy, relayed_among
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Factor, Rule, Traffic
 from autopar.analysis.rules.table import describe, register_rule
@@ -27,9 +27,10 @@ from autopar.ir.hardware import Hardware
 from autopar.ir.layout import P, Placement, R, Shard, digits, with_placement
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
-from autopar.ops.experts import blocks, few
+from autopar.ops.experts import blocks, few, guests
 from autopar.ops.experts.activation import Pairing, activation_of
 from autopar.ops.experts.halves import experts_by_halves, tokens_at_a_time
+from autopar.ops.experts.local import may_host
 
 WEIGHTS = ("up", "up_bias", "down", "down_bias")
 BY_EXPERT = ("exchange", "expert")
@@ -113,8 +114,8 @@ def shares_moved(call: Call, factors: Sequence[str | None], mesh: Mesh) -> list[
 def has_few_pairs(call: Call, factors: Sequence[str | None] = (), mesh: Mesh = ()) -> bool:
     """Whether a GPU runs the call as ops/experts/few.py does."""
     experts, dtype = call.named["up"].shape[0] // _devices(factors, mesh, "expert"), call.named["x"].dtype
-    is_alone = call.op is ops.routed_experts and "exchange" not in factors
-    return is_alone and few.are_few(_pairs(call, factors, mesh), experts, dtype, call.named["float8"])
+    pairs, ranks = _pairs(call, factors, mesh), _devices(factors, mesh, "exchange")
+    return call.op is ops.routed_experts and few.are_few(pairs, experts, dtype, call.named["float8"], ranks)
 
 
 def _exchange(call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool) -> Exchange:
@@ -183,6 +184,15 @@ def hidden_in_backward(
     )
 
 
+def _for_guests(up: Tensor, down: Tensor, ranks: int, rest: dict[str, Any]) -> int:
+    """The bytes of the copies of experts that a device may send or receive, and of the tables of all experts."""
+    weights = (up, down, rest["up_bias"], rest["down_bias"])
+    elements = guests.most_copies(len(up)) * sum(x[0].numel() for x in weights if x is not None)
+    gradient = rest["dtype"].itemsize if any(rest.get("wanted", ())) else 0
+    tables = 8 * (len(up) * ranks * rest["sharing"] + 1) * (guests.SHARES + 8 * ranks)
+    return int(elements * (up.element_size() + gradient + 2 * rest["float8"]) + tables)
+
+
 def _scratch(
     _device: str, _result: Any, /, x: Tensor, choices: Tensor, up: Tensor, down: Tensor, ranks: int, **rest: Any
 ) -> int:
@@ -193,6 +203,8 @@ def _scratch(
     if ranks > 1:
         exchange = Exchange(tokens, features, width, size, ranks, rest["together"], rest["tuned"], is_backward)
         total, rows = total + exchange.buffers(), ranks * exchange.quota
+    if ranks > 1 or may_host(tokens * width, len(up), rest["sharing"]):
+        total += _for_guests(up, down, ranks, rest)
     is_grouped = rest["tuned"] and size == 2
     pairs = min(rows * width, blocks.grouped_pairs(features, hidden) if is_grouped else blocks.ONE_EXPERTS_PAIRS)
     each = (4 * features + 3 * hidden + 2 * inner if is_backward else 3 * features + hidden + 2 * inner) * size
@@ -265,7 +277,7 @@ def routed_experts(call: Call, *_: Any) -> Rule:
 
     def local(piece: Piece, *args: Any) -> Any:
         parts = dict(zip(names, (*piece.operands, *piece.results), strict=True))
-        given = dict(zip(named, args, strict=False)) | _settings(parts, piece)
+        given = dict(zip(named, args, strict=False)) | _settings(call, parts, piece)
         given["choices"] = _own_choices(given["choices"], parts["x"], parts["up"], piece.groups)
         if halves == 2 and Shard(hidden_dim) in parts["up"].layout:
             return _by_halves(given, parts["up"], hidden_dim, piece.groups)
@@ -292,20 +304,45 @@ def _within_reach(x: Part, up: Part) -> Part:
     return up if axis is None else replace(up, layout=with_placement(up.layout, axis, R))
 
 
-def _settings(parts: dict[str, Part], piece: Piece) -> dict[str, Any]:
-    x, up = parts["x"], parts["up"]
-    settings = {"sparse": _within_reach(x, up).is_split(0)}
-    if (axis := _exchange_axis(x, up)) is None or not piece.groups:
+def _sharing_axis(x: Part, up: Part, groups: Sequence[str]) -> int | None:
+    """Without an exchange, the last axis along which devices have the same tokens and equal runs of the experts."""
+    axes = [axis for axis, placement in enumerate(up.layout) if isinstance(placement, Shard) and placement.dim == 0]
+    is_plain = all(up.layout[axis] == Shard(0) and axis < len(groups) for axis in axes)
+    if not is_plain or _exchange_axis(x, up) is not None or up.whole[0] % math.prod(up.mesh[axis] for axis in axes):
+        return None
+    return max((axis for axis in axes if up.mesh[axis] > 1), default=None)
+
+
+def _settings(call: Call, parts: dict[str, Part], piece: Piece) -> dict[str, Any]:
+    x, up, hardware = parts["x"], parts["up"], piece.hardware
+    settings: dict[str, Any] = {"sparse": _within_reach(x, up).is_split(0)}
+    if (axis := _sharing_axis(x, up, piece.groups)) is not None:
+        settings["sharing"] = x.mesh[axis]
+    elif (axis := _exchange_axis(x, up)) is not None and piece.groups:
+        together = relayed_among(x.mesh, axis, hardware and hardware.devices_per_node, hint(parts["choices"].whole[1]))
+        settings |= {"ranks": x.mesh[axis], "together": together}
+    else:
         return settings
-    together = relayed_among(x.mesh, axis, piece.per_node, hint(parts["choices"].whole[1]))
-    return settings | {"group": piece.groups[axis], "ranks": x.mesh[axis], "together": together}
+    if hardware:
+        elements = hint(math.prod(up.shape[1:]) + math.prod(parts["down"].shape[1:]))
+        settings["price"] = price_of_a_copy(
+            elements, call.named["x"].dtype, call.named["float8"], hardware, x.mesh, axis
+        )
+    return settings | {"group": piece.groups[axis]}
 
 
 def _own_choices(choices: Tensor, x: Part, up: Part, groups: Sequence[str]) -> Tensor:
-    """The choices, as indices of the experts within reach. A device that runs alone takes its own for all."""
-    if (reachable := _within_reach(x, up)).is_split(0):
+    """The choices, as indices of the experts within reach. A device that runs alone takes its own for all.
+
+    Along a sharing axis the count runs on to both sides, as the other devices' experts may come as guests.
+    """
+    axis = _sharing_axis(x, up, groups)
+    reachable = _within_reach(x, up) if axis is None else replace(up, layout=with_placement(up.layout, axis, R))
+    if reachable.is_split(0):
         index, is_own = reachable.locate(0, choices)
         choices = torch.where(is_own, index, -1)
+    if axis is not None:
+        return torch.where(choices < 0, up.whole[0], choices.long() - up.coordinate[axis] * up.shape[0])
     if groups or _exchange_axis(x, up) is None:
         return choices
     return torch.where(choices < 0, -1, choices % choices.new_full((), up.shape[0]))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ir.hardware import Hardware
 from autopar.ir.layout import Layout, Shape, Shard, Window, digits, local_shape
 from autopar.ir.mesh import Mesh
 
@@ -71,8 +72,8 @@ class Piece:
     results: tuple[Part, ...]
     groups: tuple[str, ...] = ()
     """The name of the process group along each axis. With none, the device runs alone."""
-    per_node: int | None = None
-    """How many devices share a node. None if all do."""
+    hardware: Hardware | None = None
+    """The plan's, if there is one."""
 
     @property
     def shape(self) -> list[int]:

@@ -16,6 +16,7 @@ from autopar.codegen.memory.pipeline import follow_actions
 from autopar.codegen.memory.storages import profile
 from autopar.codegen.transport import Place
 from autopar.ir.graph import Graph, Node, Role
+from autopar.ir.hardware import Hardware
 from autopar.ir.layout import local_shape
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options
@@ -39,12 +40,12 @@ class Simulator:
         device: str,
         resident: int,
         sends_16_bits: bool = False,
-        per_node: int | None = None,
+        hardware: Hardware | None = None,
     ) -> None:
         """`resident` is the bytes of optimizer state that no gradient of this graph accounts for."""
         self._mesh, self._options, self._device, self._resident = mesh, options, device, resident
         self._sends_16_bits = sends_16_bits
-        self._emitter = Emitter(Place.first(mesh, device, per_node), options.backend)
+        self._emitter = Emitter(Place.first(mesh, device, hardware), options.backend)
         self._profile = functools.cache(functools.partial(profile, device=device))
 
     def __call__(self, schedule: Schedule) -> Footprint:

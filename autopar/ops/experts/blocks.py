@@ -1,8 +1,8 @@
 """Cutting the pairs, sorted by expert, into blocks of a bounded size, and multiplying those by the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ class Sum:
     def finished(self) -> Tensor:
         for expert in self.unwritten:
             self.tensor[expert].zero_()
+        self.unwritten.clear()
         return self.tensor
 
 
@@ -104,22 +105,31 @@ def grouped_pairs(features: int, hidden: int) -> int:
     return max(ONE_EXPERTS_PAIRS, GROUPED_ELEMENTS // (features + hidden))
 
 
-def blocks(choices: Tensor, experts: int, count: int | None, grouped: int) -> Iterator[Block]:
-    """The pairs of these choices, sorted by expert and cut into blocks.
+def blocks(
+    choices: Tensor, banks: Sequence[int], counts: Sequence[int] | None, grouped: int
+) -> Iterator[tuple[int, Block]]:
+    """The pairs of these choices, sorted by expert and cut into blocks, each with the index of its bank.
 
-    A choice of `experts` or more is left out. At most `count` are less; if that is None, the host waits to learn it.
+    `banks` has the number of experts in each, and choices count through them. Those beyond are left out. `counts` has
+    each bank's pairs, or for the last a bound. If it is None, the host waits to learn them.
     `grouped` is the size of grouped blocks. With 0 each block has one expert, and the host waits for their sizes.
     """
     chosen, order = choices.flatten().sort(stable=True)
-    ends = torch.searchsorted(chosen, torch.arange(experts, device=choices.device), right=True, out_int32=True)
-    pairs = Pairs.of(order, choices < experts, bool(grouped))
+    ends = torch.searchsorted(chosen, torch.arange(sum(banks), device=choices.device), right=True, out_int32=True)
+    pairs = Pairs.of(order, choices < sum(banks), bool(grouped))
     if not grouped:
-        for expert, (first, last) in enumerate(pairwise([0, *ends.tolist()])):
-            yield from (OneExpert(pairs.part(a, b), expert) for a, b in _runs(first, last, ONE_EXPERTS_PAIRS))
+        experts = ((bank, expert) for bank, size in enumerate(banks) for expert in range(size))
+        for (bank, expert), run in zip(experts, pairwise([0, *ends.tolist()]), strict=True):
+            yield from ((bank, OneExpert(pairs.part(a, b), expert)) for a, b in _runs(*run, ONE_EXPERTS_PAIRS))
         return
-    chosen = chosen.clamp(max=experts - 1)
-    for a, b in _runs(0, int(ends[-1]) if count is None else count, grouped):
-        yield Grouped(pairs.part(a, b), chosen[a:b], ends.clamp(a, b) - a)
+    if counts is None:
+        stops = [0, *ends.tolist()]
+        counts = [stops[high] - stops[low] for low, high in pairwise(accumulate(banks, initial=0))]
+    for bank, size in enumerate(banks):
+        low, first = sum(banks[:bank]), sum(counts[:bank])
+        for a, b in _runs(first, first + counts[bank], grouped):
+            own = (chosen[a:b] - low).clamp(max=size - 1)
+            yield bank, Grouped(pairs.part(a, b), own, ends[low : low + size].clamp(a, b) - a)
 
 
 def _runs(first: int, last: int, most: int) -> Iterator[tuple[int, int]]:

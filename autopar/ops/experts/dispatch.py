@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.ops.experts.guests import loads_of
 from autopar.ops.experts.pairs import Pairs, new_total
 
 MAX_ROUNDS = 256
@@ -26,8 +27,8 @@ ROUND_ELEMENTS = {True: 2**27, False: 2**23}
 SLACK = 1.25
 """How far above an even share a rank's load may be before it takes another round."""
 
-Compute = Callable[[Sequence[Tensor], Tensor, Tensor, int], Sequence[Tensor]]
-"""From the rows that arrive, their choices, their gates and the number of pairs, to the rows that go back."""
+Compute = Callable[[Sequence[Tensor], Tensor, Tensor, Sequence[int]], Sequence[Tensor]]
+"""From the rows that arrive, their choices, their gates and the round's `pairs`, to the rows that go back."""
 Counts = tuple[list[int], list[int]]
 """The rows that go to each peer of a hop, and that come from each."""
 
@@ -37,8 +38,8 @@ class Round:
     """One exchange of tokens, as this rank sees it."""
 
     hops: list[Counts]
-    pairs: int
-    """That the received tokens make with this rank's experts."""
+    pairs: list[int]
+    """How many the received tokens make with this rank's own experts, and with its guests."""
 
 
 def reach(choices: int, ranks: int) -> float:
@@ -105,8 +106,9 @@ class _Hop:
 
 
 class Dispatch:
-    """The all-to-alls of one pass. Each of the group's `ranks` holds a run of `experts`, and any number of tokens.
+    """The all-to-alls of one pass. Each of the group's `ranks` holds any number of tokens, and a run of `experts`.
 
+    The last `guests` of each run are not the rank's own.
     If runs of `together` ranks share a node, and that is more than one, tokens are relayed.
     """
 
@@ -115,6 +117,7 @@ class Dispatch:
         choices: Tensor,
         features: int,
         experts: int,
+        guests: int,
         group: str,
         ranks: int,
         together: int,
@@ -122,6 +125,7 @@ class Dispatch:
         is_tuned: bool,
     ) -> None:
         self._choices, self._overlaps, self._is_tuned = choices, overlaps, is_tuned
+        self._experts = experts * ranks
         node, place = divmod(_torch.group_named(group).rank(), together)
         self._across = _Hop(group, ranks, range(place, ranks, together), experts * together)
         self._within = _Hop(group, ranks, range(node * together, (node + 1) * together), experts)
@@ -129,14 +133,16 @@ class Dispatch:
 
         owners, order, is_sent = self._across.sort(choices)
         places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
-        local = self._across.renumbered(choices[order // choices.size(1)], owners) // experts
-        loads = local.new_zeros(len(local), together + 1).scatter_add_(1, local, torch.ones_like(local))[:, :-1]
+        local = self._across.renumbered(choices[order // choices.size(1)], owners)
+        banks = local // experts + (local + guests) // experts  # twice the rank's place, and one more for a guest
+        loads = local.new_zeros(len(local), 2 * together + 1).scatter_add_(1, banks, torch.ones_like(banks))
+        loads = loads[:, :-1].unflatten(1, (together, 2))
         limit = quota(len(choices), features, choices.size(1), ranks, overlaps)
-        length = self._relayed_length(limit, owners, places, loads) if self._is_relayed else limit
+        length = self._relayed_length(limit, owners, places, loads.sum(2)) if self._is_relayed else limit
         keys = torch.where(owners < nodes, places // length * nodes + owners, MAX_ROUNDS * nodes)
         self._keys, by_round = keys.sort(stable=True)
         self._owners, self._loads = owners[by_round], loads[by_round]
-        """For each row that is sent: its node, and how many of its experts each rank of that has."""
+        """For each row that is sent: its node, and its pairs with the own experts and the guests of each rank there."""
         self._pairs = Pairs.of(order[by_round], is_sent, is_tuned)
 
     def _relayed_length(self, limit: int, owners: Tensor, places: Tensor, loads: Tensor) -> Tensor:
@@ -152,28 +158,35 @@ class Dispatch:
         )
         return (runs * run).clamp(min=limit)
 
-    def agree(self) -> list[Round]:
-        """The rounds, of which all ranks get the same number. The host waits for the device here, and nowhere else."""
+    def agree(self) -> tuple[list[Round], list[int]]:
+        """The rounds, of which all ranks get the same number, and how often all ranks' tokens chose each expert.
+
+        The host waits for the device here, and nowhere else.
+        """
         nodes, loads = len(self._across.peers), self._loads
-        counts = torch.stack([torch.ones_like(loads), loads.clamp(max=1), loads], -1)
+        is_reached = loads.sum(2, keepdim=True).clamp(max=1)
+        counts = torch.cat([torch.ones_like(is_reached), is_reached, loads], -1)
         table = counts.new_zeros(MAX_ROUNDS * nodes + 1, *counts.shape[1:]).index_add_(0, self._keys, counts)
         table = table[:-1].unflatten(0, (MAX_ROUNDS, nodes)).permute(1, 2, 0, 3)
         is_busy = table[..., :1].amax(0, keepdim=True).expand(nodes, -1, -1, -1)
-        # By peer and round: the node's rows, the rank's rows, the rank's pairs, and whether the sender has any.
-        ours = torch.cat([table, is_busy], -1)
+        # By peer and round: the node's rows, the rank's rows, its two kinds of pairs, and whether the sender has any.
+        table = torch.cat([table, is_busy], -1).flatten(2)
+        ours = torch.cat([table, loads_of(self._choices, self._experts).expand(*table.shape[:2], -1)], -1)
         theirs = self._across.swapped(ours)
         found = [ours[:, 0], theirs[:, 0]]
         if self._is_relayed:
             found += [passed_on := theirs.sum(0), self._within.swapped(passed_on)]
         found = list(torch.cat(found).cpu().split([len(x) for x in found]))
-        hops = list(zip(found[::2], found[1::2], strict=True))
-        return [
+        tables = [x[:, : -self._experts].unflatten(1, (MAX_ROUNDS, -1)) for x in found]
+        hops = list(zip(tables[::2], tables[1::2], strict=True))
+        rounds = [
             Round(
                 [(out[:, index, hop].tolist(), back[:, index, hop].tolist()) for hop, (out, back) in enumerate(hops)],
-                int(found[-1][:, index, 2].sum()),
+                tables[-1][:, index, 2:4].sum(0).tolist(),
             )
-            for index in range(int(found[-1][..., 3].any(0).sum()))
+            for index in range(int(tables[-1][..., 4].any(0).sum()))
         ]
+        return rounds, found[-1][:, -self._experts :].sum(0).tolist()
 
     def run(
         self,

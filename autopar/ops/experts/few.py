@@ -13,9 +13,12 @@ from autopar.ops.experts.activation import activation_of
 KERNELS = 3
 
 
-def are_few(pairs: int, experts: int, dtype: torch.dtype, float8: bool) -> bool:
-    """Whether so few pairs come to a device's experts that sorting them would share little."""
-    return 0 < pairs <= experts and dtype.itemsize <= 4 and not float8
+def are_few(pairs: int, experts: int, dtype: torch.dtype, float8: bool, ranks: int = 1) -> bool:
+    """Whether a GPU takes this way. The planner's prices, the choice to replay, and the operators all ask here.
+
+    It does if a device's experts get so few pairs that sorting would share little, and no `ranks` exchange them.
+    """
+    return ranks == 1 and 0 < pairs <= experts and dtype.itemsize <= 4 and not float8
 
 
 def forward(

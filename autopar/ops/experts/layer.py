@@ -12,6 +12,20 @@ from autopar.ops.experts.float8 import by_row, has_scaled_kernel
 from autopar.ops.experts.pairs import new_total
 from autopar.ops.grouped import has_kernel
 
+Sums = Sequence[Sum | None]
+"""Where backward adds up the gradient of each of a bank's weights, if that is wanted."""
+
+
+class Bank:
+    """Experts whose weights are stacked: a device's own, or its guests."""
+
+    def __init__(self, weights: Sequence[Tensor | None], transposed: bool) -> None:
+        """`weights` are the first matmul's, its bias, the second's, and its bias."""
+        up, self.up_bias, down, self.down_bias = self.weights = weights
+        assert up is not None and down is not None
+        up, down = (x if x.is_contiguous() or x.mT.is_contiguous() else x.contiguous() for x in (up, down))
+        self.up, self.down = (up, down) if transposed else (up.mT, down.mT)
+
 
 class Layer:
     """One pass, which may take its tokens in several calls.
@@ -29,47 +43,57 @@ class Layer:
         tuned: bool,
         float8: bool,
     ) -> None:
-        """`weights` are the first matmul's, its bias, the second's, and its bias."""
-        up, self._up_bias, down, self._down_bias = self._weights = weights
-        assert up is not None and down is not None
-        up, down = (x if x.is_contiguous() or x.mT.is_contiguous() else x.contiguous() for x in (up, down))
-        self._up, self._down = (up, down) if transposed else (up.mT, down.mT)
-        self._transposed, (self.experts, features, hidden) = transposed, self._up.shape
-        widths = (features, hidden, self._down.size(1))
+        self.banks, self._transposed = [own := Bank(weights, transposed)], transposed
+        self.experts, self.features, hidden = (up := own.up).shape
+        widths = (self.features, hidden, own.down.size(1))
         self.is_tuned = tuned and has_kernel(up, *widths)
         self._float8 = float8 and (has_scaled_kernel(up.device, *widths) if self.is_tuned else not up.is_cuda)
         self._cast = cast = compiled(by_row) if self._float8 and self.is_tuned else by_row
         self._cast_weights = functools.cache(lambda weights, back: cast(weights if back else weights.mT))
         self._put_off: Callable[[], None] | None = None
-        self._grouped = grouped_pairs(features, hidden) if self.is_tuned else 0
+        self._grouped = grouped_pairs(self.features, hidden) if self.is_tuned else 0
         self._activation = activation_of(activation, self.is_tuned)
         flat = up.new_empty(0) if kept is None else kept.view(-1)
         self._room = flat[: len(flat) // hidden * hidden].view(-1, hidden)
 
-    def forward(self, x: Tensor, choices: Tensor, gates: Tensor, count: int | None) -> Tensor:
+    def host(self, weights: Sequence[Tensor | None]) -> None:
+        """Take in guests, which choices number after the device's own experts."""
+        self.banks.append(Bank(weights, self._transposed))
+
+    def forward(self, x: Tensor, choices: Tensor, gates: Tensor, counts: Sequence[int] | None) -> Tensor:
         total = new_total(x)
-        for block, kept in self._blocks(choices, count):
-            hidden = self._times(block, block.pairs.rows_of(x), self._up, self._up_bias)
+        for index, block, kept in self._blocks(choices, counts):
+            bank = self.banks[index]
+            hidden = self._times(block, block.pairs.rows_of(x), bank.up, bank.up_bias)
             kept.copy_(hidden[: len(kept)])
             active = self._activation.forward(hidden)
-            block.pairs.add(total, self._times(block, active, self._down, self._down_bias), gates)
+            block.pairs.add(total, self._times(block, active, bank.down, bank.down_bias), gates)
             del hidden, active
         return total.to(x.dtype)
 
-    def sums(self, wanted: Sequence[bool], dtype: torch.dtype) -> list[Sum | None]:
-        """Where `backward` adds up the weights' gradients."""
-        pairs = zip(self._weights, wanted, strict=True)
-        return [Sum(x.new_empty(x.shape, dtype=dtype)) if want and x is not None else None for x, want in pairs]
+    def sums(self, wanted: Sequence[bool], dtype: torch.dtype) -> list[Sums]:
+        """One for each bank."""
+
+        def new(weight: Tensor | None, is_wanted: bool) -> Sum | None:
+            return Sum(weight.new_empty(weight.shape, dtype=dtype)) if is_wanted and weight is not None else None
+
+        return [list(map(new, bank.weights, wanted)) for bank in self.banks]
 
     def backward(
-        self, grad: Tensor, x: Tensor, choices: Tensor, gates: Tensor, count: int | None, sums: Sequence[Sum | None]
+        self,
+        grad: Tensor,
+        x: Tensor,
+        choices: Tensor,
+        gates: Tensor,
+        counts: Sequence[int] | None,
+        sums: Sequence[Sums],
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` and of `gates`. Those of the weights are complete only after `finish`."""
+        """The gradients of `x` and of `gates`. Each bank's `sums` are complete only after `finish`."""
         dx, dgates = new_total(x), new_total(gates)
-        for block, kept in self._blocks(choices, count):
+        for index, block, kept in self._blocks(choices, counts):
             self.finish()
-            self._differentiate(block, kept, grad, x, gates, dx, dgates, sums)
-        return dx.to(x.dtype), torch.where(choices < self.experts, dgates, 0).to(gates.dtype)
+            self._differentiate(self.banks[index], block, kept, grad, x, gates, dx, dgates, sums[index])
+        return dx.to(x.dtype), torch.where(choices < sum(self._sizes), dgates, 0).to(gates.dtype)
 
     def finish(self) -> None:
         """Add the last block's part to the weights' gradients. No other rank waits for that, so it is put off."""
@@ -79,6 +103,7 @@ class Layer:
 
     def _differentiate(
         self,
+        bank: Bank,
         block: Block,
         kept: Tensor,
         grad: Tensor,
@@ -86,20 +111,18 @@ class Layer:
         gates: Tensor,
         dx: Tensor,
         dgates: Tensor,
-        sums: Sequence[Sum | None],
+        sums: Sums,
     ) -> None:
         rows, dout, gate = block.pairs.rows_of(x), block.pairs.rows_of(grad), block.pairs.entries_of(gates)
         hidden = kept
         if len(kept) < len(rows):
-            rest = self._times(block.after(len(kept)), rows[len(kept) :], self._up, self._up_bias)
+            rest = self._times(block.after(len(kept)), rows[len(kept) :], bank.up, bank.up_bias)
             hidden = torch.cat([kept, rest]) if len(kept) else rest
-        active, dhidden, dgate = self._activation.backward(
-            self._times(block, dout, self._down, back=True), hidden, gate
-        )
-        if self._down_bias is not None:
-            dgate = dgate + (dout * block.own(self._down_bias)).sum(-1, dtype=dgate.dtype)
+        active, dhidden, dgate = self._activation.backward(self._times(block, dout, bank.down, back=True), hidden, gate)
+        if bank.down_bias is not None:
+            dgate = dgate + (dout * block.own(bank.down_bias)).sum(-1, dtype=dgate.dtype)
         dgates.view(-1)[block.pairs.positions] = dgate.to(dgates.dtype)
-        block.pairs.add(dx, self._times(block, dhidden, self._up, back=True))
+        block.pairs.add(dx, self._times(block, dhidden, bank.up, back=True))
 
         def add_to_sums() -> None:
             dup, dup_bias, ddown, ddown_bias = sums
@@ -122,8 +145,12 @@ class Layer:
         result = block.scaled_times(self._cast(rows), self._cast_weights(weights, back))
         return result if biases is None else result.add_(block.own(biases))
 
-    def _blocks(self, choices: Tensor, count: int | None) -> Iterator[tuple[Block, Tensor]]:
-        """The blocks of pairs, each with its part of `kept`, which may have fewer rows than it has pairs."""
-        for block in blocks(choices, self.experts, count, self._grouped):
+    @property
+    def _sizes(self) -> list[int]:
+        return [len(bank.up) for bank in self.banks]
+
+    def _blocks(self, choices: Tensor, counts: Sequence[int] | None) -> Iterator[tuple[int, Block, Tensor]]:
+        """The blocks of pairs, each with its bank's index and its part of `kept`, which may be too short."""
+        for index, block in blocks(choices, self._sizes, counts, self._grouped):
             kept, self._room = self._room[: len(block.pairs)], self._room[len(block.pairs) :]
-            yield block, kept
+            yield index, block, kept

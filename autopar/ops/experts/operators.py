@@ -2,31 +2,33 @@
 
 `up` is (experts, hidden, features) and `down` (experts, features, inner), or if `transposed` the other way round. A
 choice that names no expert adds nothing. The second result, `kept`, has a meaning only for a backward that is split as
-its forward was. With `float8`, the tokens' matmuls are scaled float8 ones. The last five arguments are codegen's:
+its forward was. With `float8`, the tokens' matmuls are scaled float8 ones. The last seven arguments are codegen's:
 
     sparse        the device holds only some of the experts, and the other choices are out of range
     group, ranks  the experts are divided among these ranks, which exchange their tokens
     tuned         it is on a GPU: it may use the kernels, and overlap its rounds
     together      so many of the ranks share a node, and tokens are relayed if that is more than one
+    price         a copy of an expert on another rank costs as much time as so many pairs. With 0, none is made
+    sharing       without an exchange: the group has so many ranks, with the same tokens and a run of experts each
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from autopar.ops import autotune
 from autopar.ops.defining import define
 from autopar.ops.experts import few
-from autopar.ops.experts.dispatch import Dispatch, Round
+from autopar.ops.experts.exchange import Exchange
 from autopar.ops.experts.layer import Layer
-from autopar.ops.experts.pairs import new_total
+from autopar.ops.experts.local import Local
 
 _LAYER = """Tensor x, Tensor choices, Tensor gates, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias,
     str activation, bool transposed"""
-_SETTINGS = 'bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False, int together=1'
+_SETTINGS = """bool float8=False, bool sparse=False, str group="", int ranks=1, bool tuned=False, int together=1,
+    int price=0, int sharing=1"""
 
 
 def kept_shape(tokens: int, choices: int, experts: int, hidden: int, inner: int) -> list[int]:
@@ -40,14 +42,9 @@ def _forward(x: Tensor, choices: Tensor, gates: Tensor, *rest: Any) -> tuple[Ten
     if settings.has_few(x, choices, weights[0]):
         return _of_few(x, choices, gates, weights, activation, transposed, settings), x.new_empty(shape)
     layer = Layer(weights, activation, transposed, kept := x.new_empty(shape), settings.tuned, settings.float8)
-    choices = settings.in_range(choices, layer)
-    if settings.ranks == 1:
-        return layer.forward(x, choices, gates, settings.pair_count(choices)), kept
-    dispatch, total = settings.dispatch(x, choices, layer), new_total(x)
-    rounds = dispatch.agree()
-    dispatch.run(rounds, [x], gates, lambda rows, *rest: [layer.forward(*rows, *rest)], layer.finish, [total])
-    kept.untyped_storage().rounds = rounds  # type: ignore[attr-defined]  # so that backward need not wait for them
-    return total.to(x.dtype), kept
+    work = settings.start(layer, choices)
+    kept.untyped_storage().agreed = work.agreed  # type: ignore[attr-defined]  # so that backward need not wait for it
+    return work.forward(x, gates), kept
 
 
 def _of_few(
@@ -63,7 +60,7 @@ def _of_few(
 
     def by_expert(x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         layer = Layer(weights, activation, transposed, None, True, False)
-        return layer.forward(x, settings.in_range(choices, layer), gates, settings.pair_count(choices))
+        return Local(layer, choices, settings.sparse).forward(x, gates)
 
     ways: autotune.Kernels = {
         "sorted experts": by_expert,
@@ -77,19 +74,9 @@ def _backward(grad: Tensor, kept: Tensor | None, x: Tensor, choices: Tensor, gat
     (*weights, activation, transposed, wanted, dtype), settings = rest[:8], _Settings(*rest[8:])
     kept = None if settings.has_few(x, choices, weights[0]) else kept
     layer = Layer(weights, activation, transposed, kept, settings.tuned, settings.float8)
-    choices, sums = settings.in_range(choices, layer), layer.sums(wanted, dtype)
-    if settings.ranks == 1:
-        dx, dgates = layer.backward(grad, x, choices, gates, settings.pair_count(choices), sums)
-        layer.finish()
-    else:
-        dispatch, dx, dgates = settings.dispatch(x, choices, layer), new_total(x), new_total(gates)
-        rounds: Sequence[Round] | None = None if kept is None else getattr(kept.untyped_storage(), "rounds", None)
-
-        def work(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, count: int) -> Sequence[Tensor]:
-            return layer.backward(rows[0], rows[1], choices, gates, count, sums)
-
-        dispatch.run(dispatch.agree() if rounds is None else rounds, [grad, x], gates, work, layer.finish, [dx, dgates])
-    return dx.to(x.dtype), dgates.to(gates.dtype), *(total and total.finished() for total in sums)
+    agreed = None if kept is None else getattr(kept.untyped_storage(), "agreed", None)
+    dx, dgates, sums = settings.start(layer, choices, agreed).backward(grad, x, gates, wanted, dtype)
+    return dx, dgates, *(total and total.finished() for total in sums)
 
 
 class _Settings(NamedTuple):
@@ -101,22 +88,18 @@ class _Settings(NamedTuple):
     ranks: int = 1
     tuned: bool = False
     together: int = 1
+    price: int = 0
+    sharing: int = 1
 
     def has_few(self, x: Tensor, choices: Tensor, up: Tensor) -> bool:
-        is_alone = self.tuned and self.ranks == 1 and autotune.on_gpu(x)
-        return is_alone and few.are_few(choices.numel(), len(up), x.dtype, self.float8)
+        is_on_gpu = self.tuned and autotune.on_gpu(x)
+        return is_on_gpu and few.are_few(choices.numel(), len(up), x.dtype, self.float8, self.ranks)
 
-    def in_range(self, choices: Tensor, layer: Layer) -> Tensor:
-        """The choices, with the number of experts in place of each that names none."""
-        count = layer.experts * self.ranks
-        return torch.where(choices >= 0, choices.long(), count).clamp(max=count)
-
-    def pair_count(self, choices: Tensor) -> int | None:
-        return None if self.sparse else choices.numel()
-
-    def dispatch(self, x: Tensor, choices: Tensor, layer: Layer) -> Dispatch:
-        peers = (self.group, self.ranks, self.together)
-        return Dispatch(choices, x.size(1), layer.experts, *peers, self.tuned, layer.is_tuned)
+    def start(self, layer: Layer, choices: Tensor, agreed: Any = None) -> Local | Exchange:
+        """Begin a pass. Backward may be given what forward has `agreed` with the other ranks."""
+        if self.ranks == 1:
+            return Local(layer, choices, self.sparse, self.group, self.sharing, self.price, agreed)
+        return Exchange(layer, choices, self.group, self.ranks, self.together, self.tuned, self.price, agreed)
 
 
 def _forward_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -59,3 +59,8 @@ def new_total(like: Tensor, rows: int | None = None) -> Tensor:
     """Zeros to add rows to, in at least 32 bits."""
     shape = (len(like) if rows is None else rows, like.size(1))
     return like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def in_range(choices: Tensor, experts: int) -> Tensor:
+    """The choices, with the number of experts in place of each that names none."""
+    return torch.where(choices >= 0, choices.long(), experts).clamp(max=experts)
