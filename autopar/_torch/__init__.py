@@ -31,6 +31,7 @@ from autopar._torch.autograd import (
     without_hooks,
 )
 from autopar._torch.fake_cache import call_on_fakes
+from autopar._torch.fakes import FakeMaker, pass_for_parameter, without_function_modes
 from autopar._torch.groups import (
     arrived,
     backend_name,
@@ -57,12 +58,10 @@ from autopar._torch.kernels import (
 )
 from autopar._torch.recording import Recording, graph_module
 from autopar._torch.replaying import (
-    FakeMaker,
     GraphBuilder,
     ambient_state,
     has_saved_tensors_hooks,
     insert_before,
-    without_function_modes,
     without_saved_tensors_hooks,
 )
 from autopar._torch.sizes import SizeEnvironment, environment_of
@@ -110,7 +109,6 @@ from autopar._torch.tracing import (
     out_of_place,
     outside_trace,
     overload_of,
-    pass_for_parameter,
     schema,
     stand_in,
     to_functional,

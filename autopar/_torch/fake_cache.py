@@ -15,8 +15,11 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._mode_utils import no_dispatch
 
+from autopar._torch.fakes import FakeMaker
+
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _MOST_ENTRIES = 2**16
 
 
@@ -47,14 +50,14 @@ def call_on_fakes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         key = op, _key(args, operands), *kwargs, _key(list(kwargs.values()), operands), torch.get_default_dtype()
     except _Uncachable:
         return op(*args, **kwargs)
-    if not operands or not _depends_only_on_arguments(op):
+    if not operands or torch.is_inference_mode_enabled() or not _depends_only_on_arguments(op):
         return op(*args, **kwargs)
     storages = [x.untyped_storage() for x in operands]
     key += tuple(map(storages.index, storages))
     if (known := _RESULTS.get(key)) is not None:
         with no_dispatch():
             return _rebuilt(known, operands, storages)
-    result = _view(*args) if op is torch.ops.aten.view.default and min(args[1], default=0) > 1 else op(*args, **kwargs)
+    result = _view(*args) if op in _VIEWS and min(args[1], default=0) > 1 else op(*args, **kwargs)
     if len(_RESULTS) == _MOST_ENTRIES:
         _RESULTS.clear()
     with contextlib.suppress(_Uncachable):
@@ -81,27 +84,30 @@ def _meta(storage: Any, offset: Any, shape: Sequence[int], strides: Sequence[int
     return torch.empty_strided((0,), (1,), dtype=dtype, device=_META).set_(storage, offset, shape, strides)
 
 
-def _fake(meta: Tensor, like: Tensor) -> Tensor:
-    """FakeTensor's constructor checks so much that it would take most of the time."""
-    x = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)
-    torch._C._set_throw_on_mutable_data_ptr(x)
-    vars(x).update(vars(like))
-    return x
+def _fake(meta: Tensor, like: Any) -> Tensor:
+    return FakeMaker.of(like.fake_mode).over(meta)
 
 
-def _is_plain_fake(x: Any) -> bool:
+def detached(x: Tensor) -> Tensor:
+    """Another fake with the sizes and the storage of a plain one."""
+    with no_dispatch():
+        return _fake(_meta(x.untyped_storage(), x.storage_offset(), x.shape, x.stride(), x.dtype), like=x)
+
+
+def is_plain_fake(x: Any) -> bool:
+    """Whether its sizes, strides, dtype and storage say all about it."""
     if type(x) is not FakeTensor or x.fake_mode.shape_env is not None or x.constant is not None:
         return False
-    return x.fake_device == _CPU and not (x.requires_grad or x.is_sparse or x.dtype.is_complex)
+    return x.fake_device == _CPU and FakeMaker.of(x.fake_mode).could_make(x) and not x.dtype.is_complex
 
 
 def _key(item: Any, operands: list[Tensor]) -> tuple[Any, ...]:
     """All of an argument that an operator's result can depend on. It adds the tensors to `operands`."""
-    if type(item) in _PLAIN:
+    if type(item) in PLAIN:
         return type(item), item
     if isinstance(item, list | tuple):
         return tuple([_key(each, operands) for each in item])
-    if not _is_plain_fake(item):
+    if not is_plain_fake(item):
         raise _Uncachable
     operands.append(item)
     return item.shape, item.stride(), item.storage_offset(), item.dtype
@@ -113,7 +119,7 @@ def _described(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
         return None
     if type(result) in (list, tuple):
         return type(result)(_described(each, operands, storages) for each in result)
-    if not _is_plain_fake(result):
+    if not is_plain_fake(result):
         raise _Uncachable
     if (storage := result.untyped_storage()) not in storages:
         storages.append(storage)

@@ -1,53 +1,16 @@
-"""Fake tensors and traced nodes that are made by hand, at a small part of what an operator costs under `make_fx`."""
+"""Traced nodes that are made by hand, at a small part of what an operator costs under `make_fx`."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.utils._mode_utils import no_dispatch
 
-from autopar._torch.tracing import pass_for_parameter
-
-without_function_modes = torch._C.DisableTorchFunction
-
-_CPU = torch.device("cpu")
-
-
-class FakeMaker:
-    """Makes the fake CPU tensors of one mode, without dispatching an operator to it."""
-
-    def __init__(self, mode: FakeTensorMode) -> None:
-        self._mode = mode
-        self._attributes = vars(FakeTensor(mode, self.meta((), (), torch.float32), _CPU))
-
-    @staticmethod
-    def meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with no_dispatch(), without_function_modes():
-            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-
-    def like(self, x: Tensor) -> Tensor:
-        """A contiguous leaf of this tensor's type, which passes for a parameter if that is one."""
-        shape, dtype = x.shape, x.dtype
-        if all(type(size) is int for size in shape):
-            with no_dispatch(), without_function_modes():
-                fake = self.over(torch.empty(shape, dtype=dtype, device="meta"))
-        else:
-            with self._mode:
-                fake = torch.empty(shape, dtype=dtype, device="cpu")
-        if isinstance(x, torch.nn.Parameter):
-            pass_for_parameter(fake)
-        return fake.requires_grad_(x.requires_grad)
-
-    def over(self, meta: Tensor, requires_grad: bool = False) -> Tensor:
-        """A new leaf that has this meta tensor's sizes and shares its storage."""
-        x = Tensor._make_subclass(FakeTensor, meta, requires_grad, dispatch_device=True, device_for_backend_keys=_CPU)
-        torch._C._set_throw_on_mutable_data_ptr(x)
-        vars(x).update(self._attributes)
-        return x
+from autopar._torch.fakes import FakeMaker
 
 
 class GraphBuilder:
@@ -57,9 +20,7 @@ class GraphBuilder:
         self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
 
     def fake_maker(self) -> FakeMaker:
-        mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        with without_function_modes():
-            return FakeMaker(mode)
+        return FakeMaker.of(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE))
 
     def last_node(self) -> fx.Node:
         return self._tracer.graph._root.prev  # type: ignore[no-any-return]

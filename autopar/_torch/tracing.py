@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 from autopar._torch.autograd import without_autocast
+from autopar._torch.quick_nodes import make_nodes_quickly
 from autopar._torch.sizes import SizeEnvironment, environment_of
 
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -56,9 +57,13 @@ def trace(
     """`make_fx`, under the fakes' mode or else `mode`. Symbolic sizes stay in the graph as constants, not as nodes."""
     mode = fakes[0].fake_mode if fakes else mode or fake_mode()
     symbols = list(environment.symbols.values()) if (environment := environment_of(mode.shape_env)) else []
-    tracer = make_fx(
-        lambda *args: function(*args[len(symbols) :]), decompositions, tracing_mode="real", _allow_non_fake_inputs=True
-    )
+
+    def traced(*args: Any) -> Any:
+        if mode.shape_env is None:
+            make_nodes_quickly()
+        return function(*args[len(symbols) :])
+
+    tracer = make_fx(traced, decompositions, tracing_mode="real", _allow_non_fake_inputs=True)
     with on_fakes(mode):
         module: GraphModule = tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
@@ -161,11 +166,6 @@ def fake_attributes() -> frozenset[str]:
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that autograd takes it to be a view of, if any."""
     return tensor._base
-
-
-def pass_for_parameter(tensor: torch.Tensor) -> None:
-    """`isinstance` takes it for one from now on."""
-    tensor._is_param = True  # type: ignore[attr-defined]
 
 
 def stand_in(like: Any, shape: Sequence[int]) -> torch.Tensor:
