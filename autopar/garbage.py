@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 
@@ -14,3 +15,25 @@ def collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
+def noting_collections() -> Iterator[None]:
+    """Meanwhile `is_collecting` can tell."""
+    gc.callbacks.append(_note)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(_note)
+
+
+def is_collecting() -> bool:
+    """Whether the collector is at work on this thread, so that the code which runs is some object's finalizer."""
+    return getattr(_collector, "phase", "stop") == "start"
+
+
+_collector = threading.local()
+
+
+def _note(phase: str, _counts: object) -> None:
+    _collector.phase = phase

@@ -3,15 +3,25 @@
 import argparse
 import collections
 import contextlib
+import copy
+import decimal
 import enum
 import functools
+import gc
 import hashlib
+import heapq
+import inspect
+import json
 import logging
 import os
 import random
+import socket
+import statistics
 import sys
+import tempfile
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -249,6 +259,64 @@ def first_run_of_a_reentrant_checkpoint(wrap):
 )
 def test_a_script_that_may_run_uncompiled_agrees_with_its_twin(script):
     same(script, compiles=False)
+
+
+def swapped(module, name, value):
+    """Calls that make a setting of Python's own differ, and then put it back."""
+    get, put = getattr(module, f"get{name}"), getattr(module, f"set{name}")
+    return functools.partial(put, value), functools.partial(put, get())
+
+
+ASKED = {
+    "gc": (lambda: gc.isenabled(), gc.disable, gc.enable),
+    "sys": (lambda: sys.getswitchinterval() > 0.01, *swapped(sys, "switchinterval", 0.02)),
+    "socket": (lambda: socket.getdefaulttimeout() is None, *swapped(socket, "defaulttimeout", 500)),
+    "decimal": (lambda: decimal.getcontext().prec > 5, *swapped(decimal, "context", decimal.Context(prec=3))),
+    "logging": (
+        lambda: logging.getLoggerClass() is logging.Logger,
+        *swapped(logging, "LoggerClass", logging.RootLogger),
+    ),
+}
+
+
+@pytest.mark.parametrize("module", ASKED)
+def test_what_python_itself_is_asked_is_asked_at_each_call(module):
+    ask, change, restore = ASKED[module]
+
+    def script(wrap):
+        try:
+            return scaled(wrap, lambda _: 1 + ask(), lambda _, step: step == 1 and change())
+        finally:
+            restore()
+
+    same(script, compiles=False)
+
+
+def test_a_thread_that_the_model_starts_runs_at_each_call():
+    def script(wrap):
+        def start(_):
+            (thread := threading.Thread(target=runs.append, args=(1,))).start()
+            return thread.join() or 1
+
+        runs = []
+        return scaled(wrap, start), runs
+
+    same(script, compiles=False)
+
+
+def test_pure_parts_of_python_compile_also_while_a_finalizer_asks_the_system():
+    def scale(_):
+        gc.collect()
+        pair = collections.namedtuple("Pair", "a b")(*heapq.nlargest(2, json.loads("[1, 3, 2]")))
+        logging.getLogger("model").debug("%s", pair)
+        with warnings.catch_warnings(), contextlib.suppress(KeyError):
+            return statistics.fmean(copy.deepcopy(pair)) + len(inspect.signature(net).parameters)
+
+    def leave_garbage(*_):
+        cycle = types.SimpleNamespace(file=tempfile.NamedTemporaryFile())  # noqa: SIM115
+        cycle.itself = cycle
+
+    same(lambda wrap: scaled(wrap, scale, leave_garbage))
 
 
 def test_a_checkpointed_function_prints_as_often_as_torchs(capsys):

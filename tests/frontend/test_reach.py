@@ -4,6 +4,7 @@ import builtins
 import collections
 import configparser
 import copy
+import functools
 import itertools
 import math
 import os
@@ -450,9 +451,10 @@ def test_a_signal_that_arrives_in_a_trace_is_handled_after_it():
         seen.append(float(m.a.weight.detach().sum()))
 
     def forward(m, x):
-        signal.raise_signal(signal.SIGUSR2)
+        arrive()
         return net(m, x)
 
+    arrive = functools.partial(signal.raise_signal, signal.SIGUSR2)  # as if from outside: no trace sees that call
     seen, m, before = [], compiled(model(forward)), signal.signal(signal.SIGUSR2, handle)
     try:
         m(rows(0))

@@ -4,10 +4,9 @@ import builtins
 import functools
 import inspect
 import io
-import logging
 import os
 import random
-import time
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
@@ -17,6 +16,8 @@ from torch.overrides import has_torch_function, has_torch_function_unary, has_to
 
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_machinery, is_script, is_users
+from autopar.frontend.python_state.standard import HARMLESS, PURE, READERS, THIN, package_of
+from autopar.garbage import is_collecting
 
 _RANDOM_STATE = frozenset(
     id(inspect.unwrap(getattr(library, name)).__code__)
@@ -24,12 +25,6 @@ _RANDOM_STATE = frozenset(
     for name in ("get_rng_state", "set_rng_state", "manual_seed", "seed", "initial_seed")
 )
 """A program draws from one seed for each call, and knows nothing of these."""
-_SYSTEM = frozenset(("posix", "time", "resource"))
-"""The modules through which Python asks the system."""
-_CONSTANT = frozenset("fspath _path_normpath _path_splitroot_ex getpid cpu_count uname sleep".split())
-"""Those of their functions on which no graph depends."""
-_READERS = frozenset("stat lstat access listdir scandir readlink getcwd times getloadavg getrusage".split())
-"""With the clocks, those that change nothing, and so may be tried out."""
 _KNOWN = frozenset(
     """builtins collections torch numpy re array decimal datetime functools weakref _thread _contextvars _random
     _struct _hashlib""".split()
@@ -40,7 +35,6 @@ _OVERRIDE_TESTS = (has_torch_function, has_torch_function_unary, has_torch_funct
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 _UNSEEN = {
     id(type(os.environ).__iter__.__code__): "lists the environment",
-    id(logging.Logger.setLevel.__code__): "sets a logger's level",
     id(inspect.unwrap(torch.save).__code__): "writes a file, through `torch.save`",
 }
 """By the id of their code, functions that read or change what no watch covers."""
@@ -57,6 +51,23 @@ def see_first_call(frame: FrameType) -> None:
     library = _module_of(frame).partition(".")[0]
     if library in _CONSOLES and frame.f_back and is_script(frame.f_back.f_code.co_filename):
         raise Escape(f"it writes through {library}")
+
+
+def is_unlisted(frame: FrameType) -> bool:
+    """Whether this is a function of Python's library that the script may not call. Finalizers are not its calls."""
+    module, name = package_of(_module_of(frame)), frame.f_code.co_name
+    is_listed = module in PURE or module in THIN or (module, name) in HARMLESS or name in ("__del__", "<module>")
+    is_pythons = _module_of(frame).partition(".")[0] in sys.stdlib_module_names
+    return is_pythons and not is_listed and not is_users(frame.f_code.co_filename)
+
+
+def see_unlisted(frame: FrameType) -> None:
+    """Of a call of such a function."""
+    caller = frame.f_back
+    while caller and package_of(_module_of(caller)) == "contextlib":
+        caller = caller.f_back
+    if caller and is_script(caller.f_code.co_filename) and not is_collecting():
+        raise Escape(f"it calls `{_module_of(frame)}.{frame.f_code.co_qualname}`, which a graph cannot stand for")
 
 
 def see_call(frame: FrameType) -> None:
@@ -86,6 +97,8 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
     def see(frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or (function is not builtins.open and is_machinery(frame.f_code.co_filename)):
             return
+        if is_collecting():
+            return
         owner = function.__self__
         if isinstance(owner, torch.Generator) and is_users(frame.f_code.co_filename):
             raise Escape(f"it uses the state of a random generator, through `{function.__name__}`")
@@ -97,12 +110,9 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             raise Escape(f"it calls `{function.__qualname__}` on an object whose state only C code knows")
         if function in _OVERRIDE_TESTS and is_script(frame.f_code.co_filename) and not _hands_over(frame):
             raise Escape("it asks whether a tensor overrides torch's functions")
-        if function is os.urandom and _is_for_script(frame):
-            raise Escape("it draws from the system's entropy")
-        is_system = type(owner) is ModuleType and owner.__name__ in _SYSTEM and function.__name__ not in _CONSTANT
-        if is_system and _is_for_script(frame):
-            if owner is not time and function.__name__ not in _READERS:
-                raise Escape(f"it acts on the system, through `{function.__name__}`")
+        if type(owner) is ModuleType and _asks_the_system(frame, owner.__name__, function.__name__):
+            if (owner.__name__, function.__name__) not in READERS:
+                raise Escape(f"it calls `{owner.__name__}.{function.__name__}`, which a graph cannot stand for")
             on_read()
         if function is builtins.open and _loads_for_script(frame):
             on_read()
@@ -110,6 +120,19 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             on_read()
 
     return see
+
+
+def _asks_the_system(frame: FrameType, module: str, name: str) -> bool:
+    """Of a call of a module's C function: whether that is Python's, is not known to be harmless, and is for the script.
+
+    Pure modules look at frames and the like for their own ends, which counts only if they turn to the system.
+    """
+    package = package_of(module)
+    if package in PURE or (package, name) in HARMLESS or module not in sys.stdlib_module_names:
+        return False
+    if package == "io" or (package != "posix" and package_of(_module_of(frame)) in PURE):
+        return False
+    return _is_for_script(frame)
 
 
 def _hands_over(frame: FrameType) -> bool:

@@ -16,6 +16,7 @@ from torch import nn
 from autopar.frontend.callers import may_catch
 from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.python_state import outside
+from autopar.garbage import noting_collections
 
 Namespace = dict[str, Any]
 
@@ -196,6 +197,8 @@ class Reader:
         self._seen: dict[int, CodeType] = {}
         self._handling: set[int] = set()
         """The ids of the model's code that has a `try` or a `with`."""
+        self._unlisted: set[int] = set()
+        """The ids of Python's own code that the script may not call."""
         self._codes: list[tuple[CodeType, Namespace]] = []
         self._attributes: set[tuple[type, str]] = set()
         self._variables: set[str] = set()
@@ -229,7 +232,7 @@ class Reader:
 
         nn.Module.__getattribute__ = spy  # type: ignore[method-assign, assignment]
         try:
-            with self.resumed():
+            with noting_collections(), self.resumed():
                 yield
         finally:
             del nn.Module.__getattribute__
@@ -262,6 +265,10 @@ class Reader:
                 self._handling |= {id(code)} if code.co_exceptiontable else set()
             elif owner := code.co_qualname.partition(".<locals>")[0].rpartition(".")[0]:
                 self._methods[owner] = self._methods.get(owner, frozenset()).union(code.co_names)
+            if outside.is_unlisted(frame):
+                self._unlisted.add(id(code))
+        if id(code) in self._unlisted:
+            outside.see_unlisted(frame)
         debugger = self._debugger and self._debugger(frame, event, argument)
         if id(code) not in self._handling:
             return debugger
