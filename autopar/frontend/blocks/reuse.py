@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
 
 from autopar import _torch
 from autopar.frontend.blocks import boundary, expansion
@@ -246,8 +248,12 @@ class Blocks:
             return output
 
         with torch.enable_grad():
-            backward = functools.partial(self._repeat_backward, index)
-            _Repeat.apply(forward, backward, *(inputs[port.input][0] for port in template.ports))
+            _Repeat.apply(
+                forward,
+                weakref.WeakMethod(self._repeat_backward),
+                index,
+                *(inputs[port.input][0] for port in template.ports),
+            )
         call = BlockCall(type(running.module), running.start, running.stacks, inputs, output, self._builder.last_node())
         self._recorder.position = running.start + template.positions
         self._stand_ins.update((id(x), (x, call.kind)) for x in follower.stand_ins if x is not output)
@@ -270,8 +276,8 @@ class Blocks:
                 gradients.append(self._value_of(node, gradient if is_passed_on else x, x.dtype))
             return gradients
 
-    def _watch_gradients(self, template: Template) -> None:
-        """Have the backward pass note the gradient that enters a template, and mark those that leave it."""
+    def _watch_gradients(self, template: Template) -> Iterator[RemovableHandle]:
+        """Hooks that note the gradient which enters a template, and mark those that leave it."""
         call, indices = template.call, defaultdict[Any, list[int]](list)
 
         def enter(gradients: Sequence[Tensor | None]) -> None:
@@ -291,9 +297,9 @@ class Blocks:
         for index, port in enumerate(template.ports):
             indices[port.function].append(index)
         for function, own in indices.items():
-            function.register_hook(functools.partial(leave, own))
+            yield function.register_hook(functools.partial(leave, own))
         if template.ports:
-            template.entry[0].register_prehook(enter)
+            yield template.entry[0].register_prehook(enter)
 
     def _value_of(self, marker: fx.Node, like: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor with these sizes and strides, as the marker's result."""
@@ -310,14 +316,16 @@ class Blocks:
         reads = self._guards.reads
         with self._checking():
             boundary.check_readers(self._used, outputs, self.check_use)
-            for template in self._used:
-                self._watch_gradients(template)
+        hooks = [hook for template in self._used for hook in self._watch_gradients(template)]
         try:
             yield
         except Exception:
             if self._repeats:  # a guess of strides may be at fault; if not, the next trace raises again
                 self._give_up(self._repeats[0][1].kind, "the backward pass raises")
             raise
+        finally:
+            for hook in hooks:
+                hook.remove()
         with self._checking():
             for template in self._used:
                 if self._guards.reads != reads:
@@ -362,12 +370,14 @@ class Blocks:
 
 
 class _Repeat(torch.autograd.Function):
+    """It holds `backward` weakly. A cycle through autograd's graph is never collected, and would keep the model."""
+
     @staticmethod
-    def forward(ctx: Any, forward: Callable[[], Tensor], backward: Callable[..., Any], *_inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, forward: Callable[[], Tensor], backward: Callable[[], Any], index: int, *_: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.backward = backward
+        ctx.backward, ctx.index = backward, index
         return forward()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        return None, None, *ctx.backward(gradient)
+        return None, None, None, *ctx.backward()(ctx.index, gradient)
