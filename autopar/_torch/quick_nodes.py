@@ -76,7 +76,7 @@ class _QuickMode(ProxyTorchDispatchMode):
     def _recorded(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], given: Any) -> Any:
         tracer = self.tracer
         name = tracer.graph._target_to_str(op.overloadpacket.__name__)
-        proxy = fx.Proxy(tracer.create_node("call_function", op, *given, name), tracer)
+        proxy = fx.Proxy(tracer.create_node("call_function", op, given[0], given[1], name), tracer)
         if is_plain_fake(result := call_on_fakes(op, args, kwargs)):
             proxy.node.meta["val"] = detached(result)
             set_proxy_slot(result, tracer, _ProxyTensor(proxy, None))
