@@ -47,21 +47,30 @@ def promotions(device: str, result: Any, /, **arguments: Any) -> int:
 
 def convolution(device: str, result: Tensor, /, input: Tensor, weight: Tensor, **_: Any) -> int:
     """oneDNN copies tensors to and from blocked layouts, except an input of few channels. float64 unfolds the input."""
+    reordered = _reordered(weight, input)
     if device != "cpu":
-        return 0
+        return reordered
     if input.dtype == torch.float64:
         return _unfolded(weight, result)
-    return max(_blocked(input) + _dense(weight), _dense(result))
+    return max(_blocked(input) + _dense(weight), _dense(result), 2 * reordered)
 
 
 def convolution_backward(
     device: str, _result: Any, /, grad_output: Tensor, input: Tensor, weight: Tensor, stride: Sequence[int], **_: Any
 ) -> int:
+    reordered = _reordered(weight, input)
     if device != "cpu":
-        return 0
+        return reordered
     if input.dtype == torch.float64:
         return _unfolded(weight, grad_output)
-    return _blocked(input) + _dense(weight) + max(_dense(grad_output), _blocked(input) if max(stride) > 1 else 0)
+    images = _blocked(input) + max(_dense(grad_output), _blocked(input) if max(stride) > 1 else 0)
+    return max(images + _dense(weight), 3 * reordered)
+
+
+def _reordered(weight: Tensor, image: Tensor) -> int:
+    """The copy of a weight with its channels last, for such an image. oneDNN makes one more, and in backward two."""
+    is_channels_last = image.ndim > 3 and image.stride(1) < image.stride(-1)
+    return _dense(weight) if is_channels_last else 0
 
 
 def attention(
