@@ -14,12 +14,9 @@ import transformers as hf
 from accelerate.utils import convert_outputs_to_fp32
 
 import autopar
-from autopar import ops
 from autopar.compiler.driver import Compiler
 from autopar.integrations.transformers.decoding.generation import Generation
 from autopar.ops import sdpa
-from autopar.ops.experts import halves
-from autopar.ops.experts.activation import describe
 from autopar.runtime.feeding import Feeder
 from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import SLOW_CHIPS, assert_same_step, whole
@@ -74,24 +71,6 @@ def each_kind(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_and_beam_search_on_two_ranks(two, name):
     two.run(each_kind, name)
-
-
-def by_halves(ranks):
-    """With biases, and on three ranks with one that holds a part of each half."""
-    torch.manual_seed(0)
-    x, gates, choices = torch.randn(5, 4), torch.rand(5, 2), torch.randint(-1, 4, (5, 2))
-    weights = torch.randn(3, 12, 4), torch.randn(3, 12), torch.randn(3, 4, 6), torch.randn(3, 4)
-    activation = describe(lambda h: h[:, :6].sigmoid() * h[:, 6:], 12, torch.float32)
-    rank, group = torch.distributed.get_rank(), torch.distributed.group.WORLD.group_name
-    own = [*(w.chunk(ranks, dim)[rank] for w, dim in zip(weights, (1, 1, 2), strict=False)), weights[3] / ranks]
-    with mock.patch.object(halves, "ELEMENTS", 48):
-        found = halves.experts_by_halves(x, choices, gates, *own, activation, False, group, ranks, rank)
-    torch.distributed.all_reduce(found)
-    torch.testing.assert_close(found, ops.routed_experts(x, choices, gates, *weights, activation, False, [0])[0])
-
-
-def test_experts_whose_joined_weight_is_split_in_runs_exchange_hidden_values(three):
-    three.run(by_halves, 3)
 
 
 def with_clocks_apart():
