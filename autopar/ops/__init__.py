@@ -19,7 +19,7 @@ from autopar.ops.layers import (
     sum_exp,
     top_logit,
 )
-from autopar.ops.live import live_mm, live_outer, live_outer_, seen_tokens
+from autopar.ops.live import blind_rows, live_mm, live_outer, live_outer_, seen_tokens
 from autopar.ops.markers import tangent, uniform
 from autopar.ops.mirrors import mirrored
 from autopar.ops.selected import on_selected

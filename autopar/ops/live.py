@@ -1,4 +1,4 @@
-"""Matmuls that may leave out tokens which cannot reach the loss. passes/live_tokens.py proves where that is exact.
+"""Matmuls that may leave out tokens which cannot reach the loss. passes/dead_tokens.py proves where that is exact.
 
 `live` has a flag for each token. An operator is free to ignore it, as these definitions do. The linker puts
 codegen/backend/live.py in their place.
@@ -19,6 +19,17 @@ def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | N
     return live | seen
 
 
+def _blind_rows(live: Tensor, query_marks: Tensor, key_marks: Tensor, is_own: bool) -> Tensor:
+    """`live`, and each row in which a query may see no key, as under a finite fill it then attends to all.
+
+    If the queries are the tokens' own, only the live ones count. The keys that are tried are the first and that own one.
+    """
+    blind = (query_marks < key_marks[:, :1]).any(-1)
+    if is_own:
+        blind = blind & (query_marks < key_marks).any(-1) & live
+    return live | blind.any(1, keepdim=True)
+
+
 def _live_mm(
     bias: Tensor | None, a: Tensor, b: Tensor, _live: Tensor, transposed: bool = False, aligned: bool = False
 ) -> Tensor:
@@ -30,6 +41,7 @@ def _live_mm(
 seen_tokens = define(
     "seen_tokens(Tensor live, Tensor? query_marks, Tensor? key_marks, bool causal) -> Tensor", _seen_tokens
 )
+blind_rows = define("blind_rows(Tensor live, Tensor query_marks, Tensor key_marks, bool is_own) -> Tensor", _blind_rows)
 # The rows of `a` are tokens. The result's other rows may be zero. Emitted code may give `b` as it is stored,
 # `transposed`, and ask for an `aligned` result, as in ops/matmuls.py.
 live_mm = define(

@@ -1,6 +1,7 @@
 """Attention for one block of queries at a time, where the Triton kernel does not serve.
 
-On a CPU a block meets only the range of keys that it may see. On a GPU the host would have to wait to learn that range.
+On a CPU a block meets only the range of keys that it may see, and queries that see none are left out at either end of
+a row. On a GPU the host would have to wait to learn those ranges.
 A block goes to the device's fused kernel if that can compute its scores, and otherwise to plain operators.
 """
 
@@ -17,6 +18,8 @@ from autopar.ops.scoring import Scoring, with_mark
 from autopar.ops.sdpa import empty_token_major
 
 BLOCK = 256
+FEW_SCORES = 2**16
+"""If the batch's rows have marks of their own, a CPU takes as many at a time as have so many scores."""
 PRECISE = 1e3
 """A fused kernel keeps only the sum of a query's two statistics. Beyond this, that has lost digits of the second."""
 
@@ -29,11 +32,11 @@ _ALL = slice(None)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Results:
-    out, top, log_total = empty_results(q)
+    out, top, log_total = (x.zero_() for x in empty_results(q))
     scoring = scoring.with_one_bias()
     floor = scoring.floor(q, k) if scoring.has_fill else None
     for block in _blocks(q, k, v, scoring):
-        rows, is_fused = (_ALL, _ALL, block.rows), block.can_fuse
+        rows, is_fused = (block.batch, _ALL, block.rows), block.can_fuse
         found = block.fused_forward() if is_fused else block.plain_forward()
         if floor is not None and not block.suffices(found[1], floor, is_fused):
             found = replace(block, keys=_ALL).plain_forward()
@@ -46,11 +49,11 @@ def backward(
 ) -> Gradients:
     """The gradients of q, k and v, and of the bias if it `learns`."""
     wide, bias, scoring = results[1].dtype, scoring.bias if learns else None, scoring.with_one_bias()
-    dq, dk, dv = empty_token_major(q), *(empty_token_major(x, wide).zero_() for x in (k, v))
+    dq, dk, dv = empty_token_major(q).zero_(), *(empty_token_major(x, wide).zero_() for x in (k, v))
     dbias = None if bias is None else bias.new_zeros(bias.shape, dtype=wide)
     floor = scoring.floor(q, k) if scoring.has_fill else None
     for block in _blocks(q, k, v, scoring):
-        given, out, top, log_total = (x[:, :, block.rows] for x in (grad, *results))
+        given, out, top, log_total = (x[block.batch, :, block.rows] for x in (grad, *results))
         is_fused = block.can_fuse and dbias is None
         if floor is not None and not block.suffices(top, floor, is_fused):
             block, is_fused = replace(block, keys=_ALL), False
@@ -58,9 +61,9 @@ def backward(
             parts = block.fused_backward(given, out, top + log_total)
         else:
             parts = block.plain_backward(given, (out, top, log_total), dbias)
-        dq[:, :, block.rows] = parts[0]
-        dk[:, :, block.keys].add_(parts[1])
-        dv[:, :, block.keys].add_(parts[2])
+        dq[block.batch, :, block.rows] = parts[0]
+        dk[block.batch, :, block.keys].add_(parts[1])
+        dv[block.batch, :, block.keys].add_(parts[2])
         del parts
     return dq, dk.to(k.dtype), dv.to(v.dtype), None if dbias is None or bias is None else dbias.to(bias.dtype)
 
@@ -79,6 +82,7 @@ class _Block:
     v: Tensor
     scoring: Scoring
     """Without the causal flag or an additive mask."""
+    batch: slice
     rows: slice
     keys: slice
 
@@ -142,15 +146,15 @@ class _Block:
         return torch.promote_types(self.q.dtype, torch.float32)
 
     def _operands(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.q[:, :, self.rows], self.k[:, :, self.keys], self.v[:, :, self.keys]
+        return self.q[self.batch, :, self.rows], self.k[self.batch, :, self.keys], self.v[self.batch, :, self.keys]
 
     def _cut(self, x: Tensor) -> Tensor:
         """The block's part of a tensor that broadcasts to the scores."""
-        return x[:, :, self.rows if x.size(2) > 1 else _ALL, self.keys if x.size(3) > 1 else _ALL]
+        return _of(x, self.batch)[:, :, self.rows if x.size(2) > 1 else _ALL, self.keys if x.size(3) > 1 else _ALL]
 
     def _visible(self) -> Tensor | None:
         visible = None if self.scoring.mask is None else self._cut(self.scoring.mask)
-        if marks := self.scoring.marks:
+        if marks := [_of(x, self.batch) for x in self.scoring.marks or ()]:
             queries, keys = marks[0][:, None, self.rows, None], marks[1][:, None, None, self.keys]
             for query, key in zip(queries.unbind(-1), keys.unbind(-1), strict=True):
                 visible = query >= key if visible is None else visible & (query >= key)
@@ -186,7 +190,7 @@ class _Block:
     def _kept(self) -> Tensor:
         """What dropout keeps. Each flag hashes its query's draw and its key's position, so any split repeats it."""
         assert self.scoring.draws is not None
-        rows = mix((self.scoring.draws[:, :, self.rows] * 2**24).long())
+        rows = mix((self.scoring.draws[self.batch, :, self.rows] * 2**24).long())
         columns = mix(torch.arange(self.k.size(2), device=rows.device)[self.keys] + 2**24)
         samples = mix_32(rows.int()[..., None] ^ columns.int()).bitwise_right_shift_(8).bitwise_and_(2**24 - 1)
         return samples >= math.ceil(self.scoring.dropout * 2**24)
@@ -197,21 +201,42 @@ def _blocks(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterator[_Bloc
         positions = (torch.arange(x.size(2), device=q.device)[None] for x in (q, k))
         query_marks, key_marks = with_mark(scoring.marks, *positions)
         scoring = scoring._replace(query_marks=query_marks, key_marks=key_marks, causal=False)
-    for start in range(0, q.size(2), BLOCK):
-        rows = slice(start, start + BLOCK)
-        yield _Block(q, k, v, scoring, rows, _seen(scoring, rows, k.size(2)) if q.is_cpu else _ALL)
+    for batch, queries in _parts(q, k, scoring):
+        for start in queries[::BLOCK]:
+            rows = slice(start, min(start + BLOCK, queries.stop))
+            yield _Block(q, k, v, scoring, batch, rows, _seen(scoring, batch, rows, k.size(2)) if q.is_cpu else _ALL)
 
 
-def _seen(scoring: Scoring, rows: slice, keys: int) -> slice:
+def _parts(q: Tensor, k: Tensor, scoring: Scoring) -> Iterator[tuple[slice, range]]:
+    """Some of the batch's rows, and a range with all their queries whose results may not be zero."""
+    if not (q.is_cpu and (marks := scoring.marks) and max(map(len, marks)) > 1):
+        yield _ALL, range(q.size(2))
+        return
+    sees = (marks[0] >= marks[1].amin(1, keepdim=True)).all(-1) | scoring.has_fill
+    count = max(1, FEW_SCORES // (q.size(1) * q.size(2) * k.size(2)))
+    for batch in (slice(start, start + count) for start in range(0, len(q), count)):
+        yield batch, _range_of(sees[batch].any(0).expand(q.size(2)))
+
+
+def _seen(scoring: Scoring, batch: slice, rows: slice, keys: int) -> slice:
     """A range with all the keys that these queries may see."""
     seen = torch.ones(keys, dtype=torch.bool, device="cpu")
-    if marks := scoring.marks:
+    if marks := [_of(x, batch) for x in scoring.marks or ()]:
         seen &= (marks[1] <= marks[0][:, rows].amax(1, keepdim=True)).all(-1).any(0)
     if (mask := scoring.mask) is not None:
-        seen &= mask[:, :, rows if mask.size(2) > 1 else _ALL].view(torch.uint8).amax((0, 1, 2)).bool()
-    places = seen.nonzero()
-    first, end = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 1)
-    return _ALL if end - first == keys else slice(first, end)
+        seen &= _of(mask, batch)[:, :, rows if mask.size(2) > 1 else _ALL].view(torch.uint8).amax((0, 1, 2)).bool()
+    found = _range_of(seen) or range(1)
+    return _ALL if len(found) == keys else slice(found.start, found.stop)
+
+
+def _range_of(flags: Tensor) -> range:
+    places = flags.nonzero()
+    return range(int(places[0]), int(places[-1]) + 1) if len(places) else range(0)
+
+
+def _of(x: Tensor, batch: slice) -> Tensor:
+    """Some rows of a tensor that may have one for all."""
+    return x[batch] if len(x) > 1 else x
 
 
 def _matmul(x: Tensor, kv: Tensor) -> Tensor:

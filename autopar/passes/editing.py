@@ -4,7 +4,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from autopar.frontend.origin import Origin
 from autopar.ir.graph import Call, Graph, Node, Role, Slot, TensorType, Use, Value
+from autopar.ops.host import BARRIERS
+
+aten = torch.ops.aten
+
+_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default, *BARRIERS)
+
+
+def without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
+    """The nodes that a sink or a check depends on, and all parameters."""
+    needed: set[Value] = set()
+    alive = []
+    for node in reversed(nodes):
+        is_sink = node.role is not Role.COMPUTE and not node.results
+        is_check = node.call is not None and node.call.op in _CHECKS
+        if is_sink or is_check or node.role is Role.PARAMETER or not needed.isdisjoint(node.results):
+            needed.update(use.value for use in node.uses)
+            alive.append(node)
+    return {node: nodes[node] for node in reversed(alive)}
 
 
 def edited(graph: Graph, edit: Callable[[Node], Iterable[Node]]) -> Graph:

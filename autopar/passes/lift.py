@@ -23,9 +23,9 @@ from autopar.frontend.origin import Origin
 from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
 from autopar.ir.sizes import Symbols, fake_mode, is_same
-from autopar.ops.host import BARRIERS
 from autopar.passes.attention import with_mask_read
 from autopar.passes.calls import describe_call, with_defaults
+from autopar.passes.editing import without_dead
 from autopar.passes.masks import MaskReader, Reading, stack_marks
 from autopar.passes.rewrites import REWRITES
 from autopar.passes.strided import STRIDED, without_strides
@@ -37,7 +37,6 @@ _FILLS = dict.fromkeys(("zeros", "empty", "empty_strided", "empty_permuted", "ze
 _FILLS_BY_ARGUMENT = frozenset(("full", "scalar_tensor", "fill"))
 _DETERMINISTIC = ("aten", "autopar")
 """Another library's operator may draw random numbers without saying so."""
-_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default, *BARRIERS)
 
 
 @dataclass
@@ -96,7 +95,7 @@ class _Lifter:
         for port, use in enumerate(gradients):
             if use is not None:
                 self.sink(f"{capture.names[port]}.grad", Role.GRADIENT, use, port)
-        nodes = _without_dead(self.lifted.nodes)
+        nodes = without_dead(self.lifted.nodes)
         by_input = [node for node in nodes if node.role in (Role.PARAMETER, Role.INPUT, Role.UPDATE, Role.GRADIENT)]
         used = sorted({node.port for node in by_input})
         number = {port: index for index, port in enumerate(used)}
@@ -355,16 +354,3 @@ def _trace_on(function: Callable[..., Any], types: Sequence[TensorType], symbols
             if symbols is None:
                 raise
             raise CaptureError(f"PyTorch cannot trace an operator's rewrite with symbolic sizes: {error}") from error
-
-
-def _without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
-    """The nodes that a sink or a check depends on, and all parameters."""
-    needed: set[Value] = set()
-    alive = []
-    for node in reversed(nodes):
-        is_sink = node.role is not Role.COMPUTE and not node.results
-        is_check = node.call is not None and node.call.op in _CHECKS
-        if is_sink or is_check or node.role is Role.PARAMETER or not needed.isdisjoint(node.results):
-            needed.update(use.value for use in node.uses)
-            alive.append(node)
-    return {node: nodes[node] for node in reversed(alive)}

@@ -4,14 +4,18 @@ The rows are propagated as if each had a device of its own. Every node that read
 it lies, and read nothing else that differs from row to row. They may end only in sums and maxima:
 
     mm(x, w)  ->  sum(losses)         any order gives the same loss
-    x + arange(rows)[:, None]         a row's place matters, as it does under dropout, and if rows are returned
+    x + arange(rows)[:, None]         a row's place matters, as it does if rows are returned
+
+Random samples count as one more input with rows. In any order they have the same distribution, and so have the results.
 """
 
 from collections.abc import Collection, Iterator
 
 import torch
 
+from autopar import ops
 from autopar.analysis.propagation import Propagation, strategies_keeping
+from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import across
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Graph, Node, Role, Use
@@ -36,8 +40,9 @@ class _Proof:
         rows = self._rows
         with_rows = [i for i, use in enumerate(node.uses) if isinstance(rows.placements[use.value], Shard)]
         if not with_rows:
-            rows.place(node, Shard(0) if node.role is Role.INPUT and node.port in self._batched else R)
-            return node.role is not Role.SEED
+            is_drawn = is_marker(node, ops.uniform) and any(n % rows.size == 0 for n in node.results[0].type.shape[:1])
+            rows.place(node, Shard(0) if is_drawn or (node.role is Role.INPUT and node.port in self._batched) else R)
+            return True
         given = rows.given(node)
         for strategy in self._alike_for_all(node, with_rows[0], given[with_rows[0]]):
             operands = enumerate(zip(node.uses, strategy.operands, strict=True))
@@ -70,7 +75,7 @@ class _Proof:
             before = across(view, shard, self._rows.size, backwards=True)
             return isinstance(before, Shard) and self._is_uniform(Use(use.value, use.views[:-1]), before)
         maker = self._graph.producer[use.value]
-        return any(
+        return not is_marker(maker, ops.uniform) and any(
             all(self._is_uniform(other, at) for other, (at,) in zip(maker.uses, strategy.operands, strict=True))
             for strategy in self._alike_for_all(maker, len(maker.uses) + maker.results.index(use.value), shard)
         )

@@ -46,6 +46,8 @@ class Lookahead:
         """That of one stage."""
         self._spare = program.plan.predicted.memory_cap - program.plan.peak_memory
         self._microbatches = planned.microbatches
+        self._draws_again = bool(traced.capture.intermediates.sources and program.seed_count)
+        """Whether the intermediates' gradients may need the call's random numbers, for the rows in the given order."""
         first = len(traced.capture.names) - len(traced.inputs)
         arguments = [port for port, index in enumerate(traced.used) if first <= index < len(traced.capture.names)]
         self._batched, self._rows = batch_of(graph, arguments)
@@ -121,7 +123,7 @@ class Lookahead:
     @functools.cached_property
     def _may_permute(self) -> bool:
         graph = specialize(self._graph, hint) if self._graph.symbols else self._graph
-        return ignores_row_order(graph, self._batched, hint(self._rows))
+        return not self._draws_again and ignores_row_order(graph, self._batched, hint(self._rows))
 
     def _evaluate(self, inputs: Mapping[int, Tensor], size: Size) -> dict[Value, Tensor] | None:
         """None for inputs that the nodes cannot take. The program stops at a guard then, or raises the error itself."""

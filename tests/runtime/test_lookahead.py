@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autopar.codegen.backend import live
-from autopar.passes import live_tokens
+from autopar.passes import dead_tokens
 from autopar.runtime import lookahead
 from tests.models import Lambda, llama
 from tests.parity import assert_same_step, pair
@@ -25,7 +25,7 @@ def lopsided(length=24):
 
 def work_of_a_step(model, *batches, **options):
     """This rank's multiplications, after steps that are compared with the plain model's."""
-    with mock.patch.object(live_tokens, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
+    with mock.patch.object(dead_tokens, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
         compiled, plain = pair(model, strategy="ddp", recompute="none", **options)
         for batch in batches:
             given = {name: x.clone() for name, x in batch.items()}
@@ -81,7 +81,7 @@ def with_and_without_dealing(returns_rows):
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         return {"loss": loss, "rows": h.detach() if returns_rows else None}
 
-    with mock.patch.object(live_tokens, "MIN_WEIGHT", 1):
+    with mock.patch.object(dead_tokens, "MIN_WEIGHT", 1):
         model = Lambda(forward, embed=nn.Embedding(20, 8), head=nn.Linear(8, 20))
         compiled, batch, results = pair(model, strategy="ddp")[0], lopsided(), []
         for dealt in (lookahead.dealt, lambda *_: None):

@@ -40,7 +40,8 @@ _LINEAR = {
 _FINITE = """_to_copy add sub rsub mul neg sum where cat constant_pad_nd gather mm addmm bmm tanh sigmoid relu gelu silu
     tanh_backward sigmoid_backward threshold_backward gelu_backward silu_backward native_layer_norm
     native_layer_norm_backward rms_norm rms_norm_backward rotary rotary_backward gated gated_backward top_logit sum_exp
-    logits_gradient"""
+    logits_gradient masked_fill scatter scatter_add _softmax _softmax_backward_data _log_softmax
+    _log_softmax_backward_data topk routed_experts routed_experts_backward"""
 
 
 def _operators(names: str) -> list[object]:

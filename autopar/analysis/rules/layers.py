@@ -49,7 +49,7 @@ def live_outer(*_: Any) -> str:
     return "m k, k n, k -> m n"
 
 
-@register_rule(ops.seen_tokens)
+@register_rule(ops.seen_tokens, ops.blind_rows)
 def seen_tokens(_call: Call, _live: TensorType, queries: TensorType | None, keys: TensorType | None, *_: Any) -> str:
     first, second = ("b" if marks and marks.shape[0] != 1 else "_" for marks in (queries, keys))
     return f"b, {first}, {second} -> b"

@@ -1,6 +1,7 @@
 """Attention as autopar's operators, with their backward."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -74,8 +75,10 @@ def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return (q, scale) if scale > 0 else (-q, -scale) if scale else (q * 0, 1.0)
 
 
-def is_worth_fusing(device: str, keys: int, needs_plain_operators: bool) -> bool:
-    return device != "cpu" or not needs_plain_operators or hint(keys) > LONG_ON_A_CPU
+def is_worth_fusing(device: str, keys: int, needs_plain_operators: bool, masks: Iterable[Tensor]) -> bool:
+    """A mask that differs by row may hide padding, which is left out only if attention is one operator."""
+    is_padded = any(x.ndim == 4 and hint(x.size(0)) > 1 and hint(x.stride(0)) and not x.requires_grad for x in masks)
+    return device != "cpu" or not needs_plain_operators or is_padded or hint(keys) > LONG_ON_A_CPU
 
 
 def scaled_dot_product_attention(
@@ -116,7 +119,8 @@ def _of_equal_widths(
     )
     learns = mask is not None and mask.requires_grad
     is_usual = dropout_p == 0 and not learns
-    if not (fits_kernel and 0 <= dropout_p < 1 and is_worth_fusing(device, k.size(2), not is_usual)):
+    masks = [] if mask is None else [mask]
+    if not (fits_kernel and 0 <= dropout_p < 1 and is_worth_fusing(device, k.size(2), not is_usual, masks)):
         return unfused_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
     if mask is not None:
         mask.expand(*q.shape[:3], k.size(2))  # raises if it does not broadcast

@@ -135,7 +135,8 @@ class _Match:
         path = [*path, parts.total] if parts.total else path
         keys, is_learned = axes.size_of(parts.keys), any(self._value(x.node).requires_grad for x in parts.terms)
         require(hint(keys) >= MIN_KEYS and all(map(trace.is_ordinary, path)))
-        require(is_worth_fusing(trace.device, keys, bool(parts.dropout or parts.cap or is_learned)))
+        masks = (self._value(x.node) for x in (*parts.terms, *parts.masks))
+        require(is_worth_fusing(trace.device, keys, bool(parts.dropout or parts.cap or is_learned), masks))
         require(not (parts.ignored and self._value(parts.ignored).requires_grad))  # its gradient is zero, not None
         dtypes = {path[0].meta["val"].dtype, self._dtype, torch.promote_types(self._dtype, torch.float32)}
         require(dtypes <= set(_FLOATS) and all(node.meta["val"].dtype in dtypes for node in path))
