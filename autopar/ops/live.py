@@ -22,7 +22,7 @@ def _seen_tokens(live: Tensor, query_marks: Tensor | None, key_marks: Tensor | N
 def _blind_rows(live: Tensor, query_marks: Tensor, key_marks: Tensor, is_own: bool) -> Tensor:
     """`live`, and each row in which a query may see no key, as under a finite fill it then attends to all.
 
-    If the queries are the tokens' own, only the live ones count. The keys that are tried are the first and that own one.
+    If the queries are the tokens' own, only the live ones count. Each is tried with the first key, and its own.
     """
     blind = (query_marks < key_marks[:, :1]).any(-1)
     if is_own:

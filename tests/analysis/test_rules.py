@@ -226,6 +226,7 @@ CASES = {
             ops.live_mm(c, a, b, live.flatten()),
             ops.live_outer(a.T, a, live.flatten()),
             ops.seen_tokens(live, marks, marks[:1], True),
+            ops.blind_rows(live, marks[:1], marks, True),
             ops.mirrored(marks, 0),
         ),
         *(r(12, 6).detach(), r(6, 6).detach(), r(6).detach(), i(2, 6, 2).bool(), i(3, 6, 2, 2)),

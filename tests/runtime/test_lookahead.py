@@ -74,27 +74,45 @@ def test_rows_keep_their_order_where_it_matters(two, between):
         assert 0.8 < first / second < 1.25
 
 
-def with_and_without_dealing(returns_rows):
+def is_dealt(between, returned):
+    """The results must be those of the rows in the given order, or else in the new one."""
+
     def forward(m, input_ids, attention_mask, labels):
         h = m.embed(input_ids)
-        logits = m.head(h if returns_rows else F.dropout(h))
-        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-        return {"loss": loss, "rows": h.detach() if returns_rows else None}
+        loss = F.cross_entropy(m.head(RANDOM[between](h)).flatten(0, 1), labels.flatten())
+        return {"loss": loss, "more": RETURNED[returned](h, loss)}
 
-    with mock.patch.object(dead_tokens, "MIN_WEIGHT", 1):
+    with (
+        mock.patch.object(dead_tokens, "MIN_WEIGHT", 1),
+        mock.patch.object(lookahead.Lookahead, "_share", return_value=2),
+    ):
         model = Lambda(forward, embed=nn.Embedding(20, 8), head=nn.Linear(8, 20))
-        compiled, batch, results = pair(model, strategy="ddp")[0], lopsided(), []
-        for dealt in (lookahead.dealt, lambda *_: None):
+        compiled, batch, results = pair(model, strategy="ddp", outputs="all")[0], lopsided(), []
+        order = lookahead.dealt((batch["labels"] >= 0).sum(1).tolist(), 2)
+        for dealt, rows in ((lookahead.dealt, range(4)), (lambda *_: None, range(4)), (lambda *_: None, order)):
             torch.manual_seed(1)
-            with mock.patch.object(lookahead, "dealt", wraps=dealt) as dealing:
-                results.append(compiled(**batch))
-            assert dealing.called
-    torch.testing.assert_close(*results)
+            with mock.patch.object(lookahead, "dealt", dealt):
+                results.append(compiled(**{name: x[list(rows)] for name, x in batch.items()}))
+    is_moved = not torch.equal(results[0]["loss"], results[1]["loss"])
+    torch.testing.assert_close(results[0], results[2 if is_moved else 1], rtol=0, atol=0)
+    return is_moved
 
 
-@pytest.mark.parametrize("returns_rows", [False, True])
-def test_random_masks_and_returned_rows_keep_their_order(two, returns_rows):
-    two.run(with_and_without_dealing, returns_rows)
+RANDOM = {"dropout": F.dropout, "the first row's noise": lambda h: h * (noise := torch.rand_like(h)) + noise[:1]}
+RETURNED = {"nothing": lambda h, loss: None, "rows": lambda h, loss: h.detach(), "a term": lambda h, loss: 2 * loss}
+
+
+@pytest.mark.parametrize(
+    ("between", "returned", "wanted"),
+    [
+        ("dropout", "nothing", True),
+        ("dropout", "rows", False),
+        ("dropout", "a term", False),
+        ("the first row's noise", "nothing", False),
+    ],
+)
+def test_random_numbers_stay_while_rows_move_if_that_cannot_be_told(two, between, returned, wanted):
+    assert two.run(is_dealt, between, returned) == [wanted] * 2
 
 
 def test_each_hand_gets_as_many_rows_and_about_as_much_work():
