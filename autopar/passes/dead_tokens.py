@@ -119,12 +119,12 @@ class Step:
         self.start = max((i + 1 for i, node in enumerate(origins) if is_barrier(node)), default=0)
         """The first node after the last guard. The flags cannot be made earlier."""
         self.hinted = functools.cache(lambda call: call.at(hint))
-        self.cheap = set[Value]()
+        self.cheap = {node.results[0] for node in origins if node.role is Role.INPUT}
         """The values that can be made again from the inputs, before all else."""
         for node in origins:
             is_exact = is_marker(node, aten.argmax.default) and not node.uses[0].type.dtype.is_floating_point
             is_light = is_exact or (is_recomputable(node) and not is_heavy(node))
-            if node.role is Role.INPUT or (is_light and all(use.value in self.cheap for use in node.uses)):
+            if is_light and all(use.value in self.cheap for use in node.uses):
                 self.cheap.update(node.results)
         softmaxes = (x for x in origins if is_marker(x, ops.top_logit, aten._log_softmax.default))
         self.heads = dict.fromkeys(head for node in softmaxes for head in self._matmuls_behind(node.uses[0].value))
@@ -153,7 +153,7 @@ class Proof:
         """Of the attentions whose keys may be wrong."""
         self.skips: dict[Node, Skip] = {}
         self.idle = set[Node]()
-        """Attentions and experts, in both passes, in which it does not matter what the unseen tokens see or choose."""
+        """Attentions and experts, in both passes, in which it does not matter what unseen tokens see or choose."""
         self.gates: dict[Gate, None] = {}
         """In the order in which the model applies them."""
         self._known: dict[Value, _Tokens] = {}

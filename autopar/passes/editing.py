@@ -16,16 +16,16 @@ _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_chec
 
 
 def without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
-    """The nodes that a sink or a check depends on, and all parameters."""
+    """The nodes that a sink or a check depends on, and all parameters. A source may come after its readers."""
     needed: set[Value] = set()
-    alive = []
-    for node in reversed(nodes):
+    alive = set[Node]()
+    for node in sorted(reversed(nodes), key=lambda node: not node.uses):
         is_sink = node.role is not Role.COMPUTE and not node.results
         is_check = node.call is not None and node.call.op in _CHECKS
         if is_sink or is_check or node.role is Role.PARAMETER or not needed.isdisjoint(node.results):
             needed.update(use.value for use in node.uses)
-            alive.append(node)
-    return {node: nodes[node] for node in reversed(alive)}
+            alive.add(node)
+    return {node: origin for node, origin in nodes.items() if node in alive}
 
 
 def edited(graph: Graph, edit: Callable[[Node], Iterable[Node]]) -> Graph:

@@ -36,7 +36,7 @@ def at_any_size():
 def share_of_work(model, batches):
     """For the last batch, against the plain model's. The steps are compared first."""
     with at_any_size():
-        compiled, plain = pair(model, recompute="none")
+        compiled, plain = pair(model)
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
         counts = []
@@ -161,7 +161,7 @@ def test_dropout_drops_the_same_with_and_without_padding():
     for least in (1, math.inf):
         with at_any_size(), mock.patch.object(dead_tokens, "MIN_WEIGHT", least):
             torch.manual_seed(0)
-            models.append(pair(copy.deepcopy(model), recompute="none")[0])
+            models.append(pair(copy.deepcopy(model))[0])
             models[-1](**batch)
             torch.manual_seed(1)
             with Multiplications() as work:
