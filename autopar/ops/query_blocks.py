@@ -32,7 +32,7 @@ _ALL = slice(None)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Results:
-    out, top, log_total = (x.zero_() for x in empty_results(q))
+    out, top, log_total = map(_cleared, empty_results(q))
     scoring = scoring.with_one_bias()
     floor = scoring.floor(q, k) if scoring.has_fill else None
     for block in _blocks(q, k, v, scoring):
@@ -49,7 +49,7 @@ def backward(
 ) -> Gradients:
     """The gradients of q, k and v, and of the bias if it `learns`."""
     wide, bias, scoring = results[1].dtype, scoring.bias if learns else None, scoring.with_one_bias()
-    dq, dk, dv = empty_token_major(q).zero_(), *(empty_token_major(x, wide).zero_() for x in (k, v))
+    dq, dk, dv = _cleared(empty_token_major(q)), *(empty_token_major(x, wide).zero_() for x in (k, v))
     dbias = None if bias is None else bias.new_zeros(bias.shape, dtype=wide)
     floor = scoring.floor(q, k) if scoring.has_fill else None
     for block in _blocks(q, k, v, scoring):
@@ -71,6 +71,11 @@ def backward(
 def empty_results(q: Tensor) -> Results:
     top, log_total = (q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32)) for _ in range(2))
     return empty_token_major(q), top, log_total
+
+
+def _cleared(x: Tensor) -> Tensor:
+    """For the queries that no block has."""
+    return x.zero_() if x.is_cpu else x
 
 
 @dataclass(frozen=True)
