@@ -19,7 +19,7 @@ def without_dead(nodes: dict[Node, Origin]) -> dict[Node, Origin]:
     """The nodes that a sink or a check depends on, and all parameters. A source may come after its readers."""
     needed: set[Value] = set()
     alive = set[Node]()
-    for node in sorted(reversed(nodes), key=lambda node: not node.uses):
+    for node in sorted(nodes, key=lambda node: bool(node.uses))[::-1]:
         is_sink = node.role is not Role.COMPUTE and not node.results
         is_check = node.call is not None and node.call.op in _CHECKS
         if is_sink or is_check or node.role is Role.PARAMETER or not needed.isdisjoint(node.results):
