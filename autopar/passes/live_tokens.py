@@ -88,7 +88,7 @@ def _with_new_marks(step: Step, proofs: list[Proof], flags: "_Flags") -> dict[No
             marks = [arguments_of(node)[name] for name in ("query_marks", "key_marks")]
             if all(x and x.value in step.cheap for x in marks):
                 groups.setdefault((flags.copied(marks[0]), flags.copied(marks[1])), []).append(node)
-    found = {}
+    found: dict[Node, list[Node]] = {}
     for (queries, keys), nodes in groups.items():
         if proof := next((proof for proof in proofs if proof.idle.issuperset(nodes)), None):
             queries = flags.without_dead_queries(proof, queries)
@@ -104,7 +104,7 @@ def _with_new_choices(step: Step, proofs: list[Proof], flags: "_Flags") -> dict[
     groups: dict[Use, list[Node]] = {}
     for node in filter(is_experts, step.origins):
         groups.setdefault(arguments_of(node)["choices"], []).append(node)
-    found = {}
+    found: dict[Node, list[Node]] = {}
     for choices, nodes in groups.items():
         if proof := next((proof for proof in proofs if proof.idle.issuperset(nodes)), None):
             dead = reshape(flags.dead(proof), (choices.type.shape[0], 1))
