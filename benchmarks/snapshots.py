@@ -220,7 +220,8 @@ def source(code: Code | LoopCode | TransferCode) -> str:
     if isinstance(code, TransferCode):
         return f"{code.name} {code.sizes}"
     if isinstance(code, LoopCode):
-        return "\n".join([f"# {code.size} in chunks of {code.width}", *map(source, code.bodies.values())])
+        parts = (part for body in code.bodies.values() for part in body)
+        return "\n".join([f"# {code.size} in chunks of {code.width}", *map(source, parts)])
     modules = (each for each in code.module.modules() if isinstance(each, torch.fx.GraphModule))
     return "\n".join(each.graph.python_code("self").src.strip() for each in modules)
 

@@ -146,9 +146,9 @@ def random_loops(graph, decisions, rng):
             wiring = Wiring(steps, decisions.mesh)
             anchors = rng.sample(list(wiring.origin), min(3, len(wiring.origin)))
             if loops := [loop for anchor in anchors for loop in loops_around(wiring, anchor, decisions.mesh)]:
-                size, members = rng.choice(loops)
+                (size, members), staggered = rng.choice(loops), rng.random() < 0.5
                 splits = {steps[index].node: strategy.splits[-1] for index, strategy in members.items()}
-                yield (chunking := Chunking(phase, size, rng.randrange(1, size), splits))
+                yield (chunking := Chunking(phase, size, rng.randrange(1, size), splits, staggered=staggered))
                 steps = wiring.enclose(chunking)
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from autopar.codegen.collectives import converted
 from autopar.codegen.fakes import Spec
 from autopar.codegen.local import read, run
 from autopar.codegen.notes import note_node
+from autopar.codegen.peephole.waits import cut_in_order
 from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transport import Place, combine_into
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
 from autopar.ir.sizes import Lengths, is_symbolic
-from autopar.schedule.instructions import Convert, Local, Loop
+from autopar.schedule.instructions import Convert, Local, Loop, Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +34,11 @@ class LoopCode:
     width: int
     widths: tuple[int, ...]
     """That of a whole chunk, and then that of a shorter last one. If the size is symbolic, 0 stands for all widths."""
-    body: Callable[[int], Code]
-    """For a width. It takes the window's start, the chunks that it reads, and the chunks of the results to fill."""
+    body: Callable[[int], Sequence[Code]]
+    """For a width. It takes the window's start, the chunks that it reads, and the chunks of the results to fill.
+
+    A staggered loop's is in several parts. Each takes what the one before it gave, and runs for all turns in a row.
+    """
     cuts: tuple[tuple[int, Placement], ...]
     """For each chunk that a body takes, the input that it is cut from."""
     joins: tuple[tuple[Placement, Shape, torch.dtype], ...]
@@ -44,7 +49,7 @@ class LoopCode:
     """Of the inputs, some of which may arrive as matrices."""
 
     @property
-    def bodies(self) -> dict[int, Code]:
+    def bodies(self) -> dict[int, Sequence[Code]]:
         """The bodies by width. Each is traced when it is first needed."""
         return {width: self.body(width) for width in self.widths}
 
@@ -63,7 +68,7 @@ def trace_loop(
         return Shard(placement.dim, local_outer(placement, local.layout, place.mesh))
 
     @functools.cache
-    def body(width: int) -> Code:
+    def body(width: int) -> Sequence[Code]:
         if tracer.symbols and not width:
             width = tracer.symbols.width
 
@@ -72,12 +77,14 @@ def trace_loop(
             within = replace(place, mesh=mesh, coordinate=coordinate, window=Window(start, width))
             chunks, targets = tensors[: len(cuts)], tensors[len(cuts) :]
             given = {key: _flat(chunk, key[1]) for key, chunk in zip(loop.cuts, chunks, strict=True)}
-            made = _turn(loop, given, within, tracer.is_watched)
-            for local, target in zip(outputs, targets, strict=True):
-                if isinstance(placement := loop.placements[local], Partial):
-                    combine_into(target, made[local], placement.op)
-                else:
-                    target.copy_(made[local].reshape(target.shape))
+            made, unfilled = dict[Local, Tensor](), dict(zip(outputs, targets, strict=True))
+            # A result that is stored before the next collective need not be kept while the other turns run.
+            for _, stretch in groupby(loop.body, lambda each: loop.staggered and isinstance(each, Convert)):
+                for instruction in stretch:
+                    results = _results(loop, instruction, given, made, within, tracer.is_watched)
+                    made.update(zip(instruction.outputs, results, strict=True))
+                for local in [local for local in unfilled if local in made]:
+                    _store(unfilled.pop(local), made[local], loop.placements[local])
             return {local: chunk for (local, _), chunk in zip(loop.cuts, chunks, strict=True)} | made
 
         results = [(shape, None, accumulator_dtype(placement, dtype)) for placement, shape, dtype in joins]
@@ -85,7 +92,8 @@ def trace_loop(
         placements = [*(cut for _, cut in cuts), *(placement for placement, _, _ in joins)]
         with _torch.clean_slate():
             chunks = [_like_window(x, cut, loop.size, width) for x, cut in zip(whole, placements, strict=True)]
-        return tracer.trace(name, turn, [start, *chunks], ())
+        code = tracer.trace(name, turn, [start, *chunks], ())
+        return [Code(f"{name}-{i}", x) for i, x in enumerate(cut_in_order(code.module))] if loop.staggered else [code]
 
     cuts = tuple((list(inputs).index(local), on_device(local, placement)) for local, placement in loop.cuts)
     shapes = [local_shape(local.value.type.shape, local.layout, place.mesh, place.coordinate) for local in outputs]
@@ -100,36 +108,46 @@ def trace_loop(
     )
 
 
-def _turn(
-    loop: Loop, given: Mapping[tuple[Local, Placement], Tensor], place: Place, notes: bool
-) -> dict[Local, Tensor]:
-    made: dict[Local, Tensor] = {}
-    for instruction in loop.body:
-        if isinstance(instruction, Convert):
-            (source,), (target,) = instruction.inputs, instruction.outputs
-            shape, shard = source.value.type.shape, loop.placements[source]
-            made[target] = converted(made[source], shape, (*source.layout, shard), (*target.layout, shard), place)
-            continue
-        assert instruction.node.call is not None
-        strategy, operands = loop.strategies[instruction.node], []
-        for local, use, layout in zip(instruction.inputs, instruction.node.uses, strategy.operands, strict=True):
-            x = made[local] if local in made else given[local, read_through(use.views, layout, place.mesh).root[-1]]
-            operands.append(read(x, use, layout, place))
-        results = run(instruction.node.call, operands, strategy.operands, strategy.results, place)
-        if notes:
-            note_node(instruction.node, operands, results)
-        made.update(zip(instruction.outputs, results, strict=True))
-    return made
+def _results(
+    loop: Loop,
+    instruction: Run | Convert,
+    given: Mapping[tuple[Local, Placement], Tensor],
+    made: Mapping[Local, Tensor],
+    place: Place,
+    notes: bool,
+) -> list[Tensor]:
+    """One turn's results of an instruction, from the chunks that the turn was `given` and those that it has `made`."""
+    if isinstance(instruction, Convert):
+        (source,), (target,) = instruction.inputs, instruction.outputs
+        shape, shard = source.value.type.shape, loop.placements[target]
+        x = made[source] if source in made else given[source, shard]
+        return [converted(x, shape, (*source.layout, shard), (*target.layout, shard), place)]
+    assert instruction.node.call is not None
+    strategy, operands = loop.strategies[instruction.node], []
+    for local, use, layout in zip(instruction.inputs, instruction.node.uses, strategy.operands, strict=True):
+        x = made[local] if local in made else given[local, read_through(use.views, layout, place.mesh).root[-1]]
+        operands.append(read(x, use, layout, place))
+    results = run(instruction.node.call, operands, strategy.operands, strategy.results, place)
+    if notes:
+        note_node(instruction.node, operands, results)
+    return results
+
+
+def _store(target: Tensor, chunk: Tensor, placement: Placement) -> None:
+    if isinstance(placement, Partial):
+        combine_into(target, chunk, placement.op)
+    else:
+        target.copy_(chunk.reshape(target.shape))
 
 
 class ChunkLoop(nn.Module):
     """Runs a `LoopCode`. Like its bodies, it takes a list of inputs and empties it."""
 
-    def __init__(self, code: LoopCode, bodies: Mapping[int, nn.Module], device: torch.device) -> None:
+    def __init__(self, code: LoopCode, bodies: Mapping[int, Sequence[nn.Module]], device: torch.device) -> None:
         super().__init__()
         self.size, self.width, self.turns = code.size, code.width, code.turns
         self.cuts, self.joins = code.cuts, code.joins
-        self.bodies = nn.ModuleDict({str(width): body for width, body in bodies.items()})
+        self.bodies = nn.ModuleDict({str(width): nn.ModuleList(parts) for width, parts in bodies.items()})
         self._device, self._shapes = device, code.shapes
 
     def forward(self, inputs: list[Any]) -> list[Tensor]:
@@ -140,18 +158,32 @@ class ChunkLoop(nn.Module):
         whole = [(_shaped(inputs[index], self._shapes[index]), cut) for index, cut in self.cuts]
         whole += [(result, join[0]) for result, join in zip(results, self.joins, strict=True)]
         whole = [(x, Shard(cut.dim, value(cut.outer)) if isinstance(cut, Shard) else cut) for x, cut in whole]
-        for start, end in pairwise(self._edges(size)):
-            box: list[Any] = [torch.full((), start, device=self._device)]
-            box += [_window(x, cut, size, start, end - start) for x, cut in whole]
-            if lengths:
-                box.append(lengths.in_turn(end - start) if "0" in self.bodies else lengths)
-            self.bodies["0" if "0" in self.bodies else str(end - start)](box)
+        turns = deque(
+            self._turn(whole, size, start, end - start, lengths) for start, end in pairwise(self._edges(size))
+        )
+        while turns:
+            if next(turn := turns.popleft(), False):
+                turns.append(turn)
         inputs.clear()
         whole.clear()
         return [results.pop(0).to(dtype) for _, _, dtype in self.joins]
 
     def extra_repr(self) -> str:
         return f"{self.size} in chunks of {self.width}"
+
+    def _turn(
+        self, whole: Sequence[tuple[Tensor, Placement]], size: int, start: int, width: int, lengths: Lengths | None
+    ) -> Iterator[bool]:
+        """Run a body on one window, and pause between its parts."""
+        is_any_width = "0" in self.bodies
+        sizes = [lengths.in_turn(width) if is_any_width else lengths] if lengths else []
+        box: list[Any] = [torch.full((), start, device=self._device)]
+        box += [_window(x, cut, size, start, width) for x, cut in whole]
+        for index, part in enumerate(self.bodies["0" if is_any_width else str(width)].children()):
+            if index:
+                yield True
+            box += sizes
+            box = part(box)
 
     def _edges(self, size: int) -> list[int]:
         if "0" not in self.bodies:

@@ -200,7 +200,7 @@ class Emitter:
         name += "-reduce" if any(P in local.layout for local in signature.inputs) else "-gather"
         donated = [index for index, local in enumerate(signature.inputs) if local in signature.donated]
         whole = tracer.trace(name, together, tracer.fakes(list(signature.inputs.values())), signature.outputs, donated)
-        return [Code(f"{name}-{i}", part) for i, part in enumerate(cut_at_waits(whole.module.graph, exchange.rounds))]
+        return [Code(f"{name}-{i}", part) for i, part in enumerate(cut_at_waits(whole.module, exchange.rounds))]
 
     def _unflattened(self, inputs: Iterable[Local], tensors: Sequence[Tensor]) -> dict[Local, Tensor]:
         pairs = zip(inputs, tensors, strict=True)
@@ -248,7 +248,14 @@ class Emitter:
 def _key(segment: Segment, signature: _Signature) -> Hashable:
     """A key that is equal for segments that can share their code."""
     if isinstance(body := segment.body, Loop):
-        work: Hashable = (body.size, body.width, body.turns, structure(body.body), *body.strategies.values())
+        work: Hashable = (
+            body.size,
+            body.width,
+            body.turns,
+            body.staggered,
+            structure(body.body),
+            *body.strategies.values(),
+        )
     else:
         assert not isinstance(body, Transfer)
         work = structure(body.exchange.instructions if isinstance(body, ExchangePart) else body)

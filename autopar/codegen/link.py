@@ -131,7 +131,7 @@ class Linker:
             assert self._tier is not None
             return self._modules.setdefault(code, Copying(code, self._tier))
         if isinstance(code, LoopCode):
-            bodies = {width: self._module(body) for width, body in code.bodies.items()}
+            bodies = {width: list(map(self._module, parts)) for width, parts in code.bodies.items()}
             return self._modules.setdefault(code, ChunkLoop(code, bodies, self.device))
         prefix = code.name.rpartition(" ")[0]
         graph = _boxed(code.module.graph, prefix, self._is_symbolic)

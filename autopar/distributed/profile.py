@@ -69,7 +69,7 @@ def _assembled(world: World, links: list[Link], repeats: int) -> Hardware:
         devices_per_node=together if together < len(hosts) else None,
         links=tuple(links),
         skew=_skew(world, repeats),
-        overlap=0.0 if any(world.shares_memory) and all(world.shares_memory) else estimate.overlap,
+        overlap=_overlap(world, estimate.overlap),
     )
     # Groups that were not measured go by the largest that were.
     for link in sorted(
@@ -150,6 +150,23 @@ def _skew(world: World, repeats: int) -> float:
         x = torch.ones(768, 768, device="cpu")
         rounds = _times(world, lambda: x @ x, max(16, repeats))
     return statistics.fmean(sorted(max(times) - statistics.fmean(times) for times in rounds)[:-1])
+
+
+def _overlap(world: World, least: float) -> float:
+    """The share of a collective's time that compute can hide. On CPUs, that is the share in which it needs no core."""
+    if any(world.shares_memory) and all(world.shares_memory):
+        return 0.0
+    if world.device.type != "cpu" or world.size == 1:
+        return least
+    axis = next(axis for axis, size in enumerate(world.mesh) if size > 1)
+    with _torch.clean_slate():
+        collective, idle = Collective(Move.ALL_REDUCE, axis, torch.zeros(2**20, device="cpu"), "sum"), []
+        for _ in range(3):
+            world.gather(None)
+            start, used = time.perf_counter(), time.process_time()
+            communicate([collective], world.place)
+            idle.append(1 - (time.process_time() - used) / (time.perf_counter() - start))
+    return max(least, round(min(world.gather(min(idle))), 2))
 
 
 def _links(world: World, axis: int, repeats: int) -> Iterator[Link]:

@@ -65,6 +65,8 @@ class Chunking:
     splits: Mapping[Node, Split]
     turns: int = 0
     """If the size is symbolic, the chunks grow with it once there are this many."""
+    staggered: bool = False
+    """Whether a turn gives way to the next where it would wait for a collective. That saves time, and not memory."""
 
 
 class Passes(StrEnum):

@@ -89,6 +89,7 @@ class ChunkEntry:
     size: int
     width: int
     splits: dict[str, str]
+    staggered: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.width <= self.size or self.count > MAX_CHUNKS:

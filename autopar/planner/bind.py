@@ -90,7 +90,7 @@ def unbound(plan: PlanData) -> Decisions:
         for chunk in region.chunks:
             phase = 2 * len(plan.regions) - 1 - index if chunk.backward else index
             splits = {nodes[x.name]: Split.parse(chunk.splits[x.name]) for x in region.nodes if x.name in chunk.splits}
-            loops.append(Chunking(phase, chunk.size, chunk.width, splits))
+            loops.append(Chunking(phase, chunk.size, chunk.width, splits, staggered=chunk.staggered))
         if region.replay:
             replays.append(range(index, index + region.replay))
     recompute = frozenset(nodes[name] for region in plan.regions for name in region.recompute)
@@ -207,7 +207,7 @@ def _generalized(decisions: Decisions, concrete: Graph, graph: Graph, lengths: L
         first, split = next(iter(own.splits.items()))
         size = part_of(size_of(twin[first].call, split), own.size)
         splits = {twin[node]: general(twin[node].call, split) for node, split in own.splits.items()}
-        return Chunking(own.phase, size, own.width, splits, -(-own.size // own.width))
+        return replace(own, size=size, splits=splits, turns=-(-own.size // own.width))
 
     return replace(
         decisions,

@@ -2,14 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from autopar.analysis.propagation import splits_following, value_placements
 from autopar.ir.decisions import Split, Strategy
 from autopar.ir.layout import Shard, digits
 from autopar.ir.mesh import Mesh
-from autopar.schedule.instructions import Local, Run
-from autopar.schedule.loops import Wiring
+from autopar.schedule.instructions import Convert, Local, Run
+from autopar.schedule.loops import Wiring, converts_in_chunks
 
 Members = dict[int, Strategy]
 """The instructions of a loop, by their index in the phase. Their strategies have the loop as their last axis."""
@@ -18,14 +19,36 @@ Members = dict[int, Strategy]
 def loops_around(wiring: Wiring, local: Local, mesh: Mesh) -> Iterator[tuple[int, Members]]:
     """For each run of digits that the mesh leaves free in `local`: its size, and the largest loop over it."""
     index, made = wiring.origin[local]
+    _, position = _maker(wiring, local)
+    for size, seed in _seeds(wiring, index, position, made, mesh):
+        yield size, _grow(wiring, seed, size)
+
+
+def loops_beside(wiring: Wiring, conversions: Sequence[Convert], mesh: Mesh) -> list[tuple[int, Members]]:
+    """The largest loops that can make or read a chunk of one of these conversions in each turn, with their sizes."""
+    found: list[tuple[int, Members]] = []
+    for conversion in conversions:
+        (source,), (target,) = conversion.inputs, conversion.outputs
+        ends = [(i, x.inputs.index(target)) for i, x in enumerate(wiring.instructions) if target in x.inputs]
+        ends += [_maker(wiring, source)] if source in wiring.origin else []
+        for (index, position), local in product(ends, (source, target)):
+            for size, seed in _seeds(wiring, index, position, local, mesh):
+                cut = value_placements(wiring.instructions[index].node, seed[index], size)[position]  # type: ignore[union-attr]
+                is_new = not any(size == other and seed.items() <= members.items() for other, members in found)
+                if is_new and converts_in_chunks(conversion, cut, size, mesh):
+                    found.append((size, _grow(wiring, seed, size)))
+    return found
+
+
+def _seeds(wiring: Wiring, index: int, position: int, local: Local, mesh: Mesh) -> Iterator[tuple[int, Members]]:
+    """The loops of one instruction alone, over each free run of digits of `local`, whose value it has at `position`."""
     instruction = wiring.instructions[index]
     if not isinstance(instruction, Run) or instruction.node.call is None:
         return
-    _, position = _maker(wiring, local)
-    for shard, size in _runs(wiring, index, made, mesh):
+    for shard, size in _runs(wiring, index, local, mesh):
         for split in splits_following(instruction.node, position, shard, size):
             if strategy := wiring.extended(index, split, size):
-                yield size, _grow(wiring, {index: strategy}, size)
+                yield size, {index: strategy}
 
 
 def _runs(wiring: Wiring, index: int, local: Local, mesh: Mesh) -> Iterator[tuple[Shard, int]]:

@@ -18,7 +18,7 @@ from autopar.schedule.abridge import abridge
 from autopar.schedule.instructions import Instruction, Local, Loop, Order, Run, is_sink, is_source, structure
 from autopar.schedule.loops import Looped, Wiring
 from autopar.schedule.order import order
-from autopar.schedule.timing import loop_overhead
+from autopar.schedule.overheads import loop_overhead
 from autopar.solver.problem import Problem
 from autopar.solver.rounds import Shrinkable
 

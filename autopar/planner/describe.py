@@ -147,7 +147,7 @@ def region_entries(schedule: Schedule, costs: Costs, priced: Pricing) -> Iterato
             tuple(HeldEntry(local.value.name, show_layout(local.layout)) for local in held),
             tuple(
                 ChunkEntry(
-                    c.phase != index, c.size, c.width, {node.name: str(split) for node, split in c.splits.items()}
+                    c.phase != index, c.size, c.width, {x.name: str(s) for x, s in c.splits.items()}, c.staggered
                 )
                 for c in decisions.chunkings
                 if c.phase in (index, graph.mirror(index))

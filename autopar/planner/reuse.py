@@ -15,6 +15,7 @@ from autopar.planner.describe import describe
 from autopar.planner.evaluator import Evaluator
 from autopar.planner.fit import Fitter
 from autopar.planner.plan import Plan
+from autopar.planner.staggering import with_staggered_loops
 from autopar.planner.transfer import transfer
 from autopar.solver.rounds import Solution
 
@@ -45,7 +46,7 @@ def reuse(plan: Plan, traced: Traced, constraints: Constraints) -> Plan | None:
     looped = fitter.with_loops(Solution(decisions, plan.predicted.solver_gap), fitter.cap)
     if not looped.fits:
         return None
-    found = describe(looped)
+    found = describe(with_staggered_loops(looped))
     is_as_good = _work(found) <= (1 + MAX_LOSS) * _work(plan) and _waiting(found) <= _waiting(plan) + MAX_LOSS
     return found if is_unchanged or is_as_good else None
 

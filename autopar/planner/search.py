@@ -8,7 +8,8 @@ Each candidate has a hopeful step time, its *bound*. Working on it replaces that
     fit         the second round, the chunk loops and the simulation (fit.py), which give a plan
     refine      the same for other goals: fewer chunks, no overlap, other strategies
 
-The loop ends when no bound is below the best plan's time. Its thresholds are below.
+The loop ends when no bound is below the best plan's time. The best few plans then get staggered loops (staggering.py).
+The thresholds are below.
 """
 
 import functools
@@ -35,6 +36,7 @@ from autopar.planner.evaluator import Evaluation, Evaluator, problem_for, simula
 from autopar.planner.fit import Fitter
 from autopar.planner.plan import Plan
 from autopar.planner.smallest import from_the_smallest, refusal
+from autopar.planner.staggering import least_seconds, with_staggered_loops
 from autopar.planner.workload import workload_of
 
 log = logging.getLogger("autopar")
@@ -57,6 +59,8 @@ RELAXED_NODES, MOST_RELAXED = 3000, 24
 """Limits on relaxing: the distinct nodes of all first rounds together, and the number of candidates."""
 FITTED_NODES, LEAST_FITTED, MOST_FITTED = 1200, 2, 8
 """Once there is a plan, FITTED_NODES over the distinct nodes more candidates are fitted, within these limits."""
+MOST_STAGGERED = 3
+"""How many of the best plans may get staggered loops."""
 
 
 @collecting_seldom()
@@ -149,6 +153,7 @@ class _Search:
                 self._finish(trial, trial.result)
             else:
                 trial.outcome = self._lack_of_room(trial.candidate) or "skipped: it cannot be faster"
+        self._stagger()
         if self._best and self._best.result:
             self._best.outcome = "chosen"
             return self._best.result
@@ -211,6 +216,13 @@ class _Search:
         trial.is_fitted = True
         if self._best:
             self._fits_left -= 1
+
+    def _stagger(self) -> None:
+        """Give staggered loops to the best plan, and to those of the next best that they may put ahead of it."""
+        fitting = [(trial, trial.result) for trial in self._trials if trial.result and trial.result.fits]
+        for trial, result in sorted(fitting, key=lambda pair: pair[1].seconds * pair[0].handicap)[:MOST_STAGGERED]:
+            if least_seconds(result) * trial.handicap < self._to_beat():
+                self._record(trial, with_staggered_loops(result))
 
     def _record(self, trial: _Trial, result: Evaluation | None) -> None:
         trial.result = result

@@ -258,7 +258,8 @@ def _loop(chunk: ChunkEntry, region: RegionEntry) -> str:
     nodes = [node for node in region.nodes if node.name in chunk.splits]
     main = max(nodes, key=lambda node: (node.flops, node.bytes), default=None)
     around = f" around {_short(main.name, region)}, by {chunk.splits[main.name]}" if main else ""
-    return f"{'backward' if chunk.backward else 'forward'} runs {len(nodes)} operators in {chunk.count} chunks{around}"
+    chunks = f"{chunk.count} staggered chunks" if chunk.staggered else f"{chunk.count} chunks"
+    return f"{'backward' if chunk.backward else 'forward'} runs {len(nodes)} operators in {chunks}{around}"
 
 
 def _block(plan: PlanData, region: RegionEntry) -> Iterator[str]:

@@ -139,7 +139,7 @@ def _by_region(graph: Graph, decisions: Decisions) -> Iterator[Any]:
     loops: dict[int, list[Any]] = defaultdict(list)
     for loop in decisions.chunkings:
         nodes = graph.regions[graph.region_at(loop.phase)].nodes
-        loops[loop.phase].append((loop.size, loop.width, loop.turns, list(map(loop.splits.get, nodes))))
+        loops[loop.phase].append((loop.size, loop.width, loop.turns, loop.staggered, list(map(loop.splits.get, nodes))))
     # No region stands for one in another virtual stage, or in another run of nested regions.
     edges = [edge for regions in decisions.replays for edge in (regions.start, regions.stop)]
     edges += [i + 1 for i, (a, b) in enumerate(pairwise(pipeline.virtual_stages if pipeline else ())) if a != b]

@@ -92,7 +92,8 @@ class Loop:
     cuts: tuple[tuple[Local, Placement], ...]
     """What the body reads from outside, and how."""
     turns: int = 0
-    """As in `Chunking`."""
+    staggered: bool = False
+    """These two as in `Chunking`."""
 
     @property
     def count(self) -> int:

@@ -49,7 +49,9 @@ def _kind(segment: Segment) -> str:
     if isinstance(segment.body, Transfer):
         return f", {'start to' if segment.body.is_start else 'wait to'} {'fetch' if segment.body.fetches else 'stash'}"
     if isinstance(segment.body, Loop):
-        return f", {segment.body.size} in chunks of {segment.body.width}"
+        return (
+            f", {segment.body.size} in {'staggered ' if segment.body.staggered else ''}chunks of {segment.body.width}"
+        )
     if isinstance(segment.body, ExchangePart):
         return ", start" if not segment.body.index else ", wait" if segment.body.is_last else ", wait and go on"
     return ""

@@ -3,10 +3,18 @@
 A loop is one more mesh axis whose devices take turns, so the rules that shard an operator also chunk it. Inside a
 loop every value is sharded along that axis. What the loop reads from outside is cut or read whole, and what it
 leaves behind is joined or, if partial, accumulated.
+
+A *staggered* loop hides its collectives. Each turn runs until it has started one, and then gives way to the next:
+
+    plain:      matmul 1, send 1, wait 1, add 1, matmul 2, send 2, wait 2, add 2
+    staggered:  matmul 1, send 1, matmul 2, send 2, wait 1, add 1, wait 2, add 2
+
+It also takes in the conversions at its two ends, so a matmul and its collective are enough for one.
 """
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from autopar.analysis.rules import is_barrier, rule_of
@@ -14,7 +22,7 @@ from autopar.analysis.strategies import read_through, split_call
 from autopar.errors import PlanError
 from autopar.ir.decisions import Chunking, Decisions, Split, Strategy
 from autopar.ir.graph import When
-from autopar.ir.layout import Partial, Placement, Shard
+from autopar.ir.layout import Partial, Placement, Shard, is_even, is_valid
 from autopar.ir.mesh import Mesh
 from autopar.schedule.instructions import Convert, Instruction, Local, Loop, Order, Run
 
@@ -27,6 +35,17 @@ def with_loops(order: Order, decisions: Decisions) -> list[Looped]:
     for chunking in decisions.chunkings:
         phases[chunking.phase] = Wiring(phases[chunking.phase], decisions.mesh).enclose(chunking)
     return phases
+
+
+def converts_in_chunks(conversion: Convert, cut: Placement, size: int, mesh: Mesh) -> bool:
+    """Whether a loop over `size` indices can convert each chunk by itself: the mesh must leave that digit alone."""
+    if not isinstance(cut, Shard) or conversion.compression or conversion.outputs[0].when is not When.EACH:
+        return False
+    shape, layouts = (
+        conversion.inputs[0].value.type.shape,
+        (x.layout for x in (*conversion.inputs, *conversion.outputs)),
+    )
+    return all(is_valid((*x, cut), shape, (*mesh, size)) and is_even(x, shape, mesh) for x in layouts)
 
 
 class Wiring:
@@ -103,16 +122,19 @@ class Wiring:
             raise PlanError(f"the plan is damaged: {next(iter(chunking.splits)).name} cannot be in such a loop")
 
         read = {local for index in valid for local in self.instructions[index].inputs}
+        leading = self._leading(valid, size) if chunking.staggered else {}
         body, strategies = [], {}
         placements: dict[Local, Placement] = {}
         cuts: dict[tuple[Local, Placement], None] = {}
         for index, instruction in enumerate(self.instructions):
-            if (
-                isinstance(instruction, Convert)
-                and instruction.inputs[0] in placements
-                and instruction.outputs[0] in read
-            ):
-                placements[instruction.outputs[0]] = placements[instruction.inputs[0]]
+            if index in leading:
+                placements[instruction.outputs[0]] = leading[index]
+                cuts[instruction.inputs[0], leading[index]] = None
+            elif isinstance(instruction, Convert) and (cut := placements.get(instruction.inputs[0])):
+                is_trailing = chunking.staggered and converts_in_chunks(instruction, cut, size, self._mesh)
+                if not is_trailing and instruction.outputs[0] not in read:
+                    continue
+                placements[instruction.outputs[0]] = cut
             elif isinstance(instruction, Run) and index in valid:
                 strategies[instruction.node] = valid[index]
                 for position, local in enumerate(instruction.inputs):
@@ -124,9 +146,10 @@ class Wiring:
             else:
                 continue
             body.append(instruction)
-        loop = Loop(size, chunking.width, tuple(body), strategies, placements, tuple(cuts), chunking.turns)
+        how = chunking.turns, chunking.staggered
+        loop = Loop(size, chunking.width, tuple(body), strategies, placements, tuple(cuts), *how)
 
-        inside, first = set(map(id, body)), min(valid)
+        inside, first = set(map(id, body)), min((*valid, *leading))
         needed, before = set(loop.inputs), set(map(id, self.instructions[:first]))
         for instruction in reversed(self.instructions[first:]):
             if id(instruction) not in inside and not needed.isdisjoint(instruction.outputs):
@@ -138,6 +161,27 @@ class Wiring:
             if id(instruction) not in before and id(instruction) not in inside
         ]
         return [*(instruction for instruction in self.instructions if id(instruction) in before), loop, *after]
+
+    def _leading(self, members: Mapping[int, Strategy], size: int) -> dict[int, Placement]:
+        """The conversions of values from outside that the loop can make chunk by chunk, each with its cut.
+
+        All members must read the same chunks of the copy, and nothing that has to run before the loop may read it.
+        """
+        wanted: dict[Local, set[Placement]] = defaultdict(set)
+        for index, strategy in members.items():
+            for position, local in enumerate(self.instructions[index].inputs):
+                wanted[local].add(self._root(index, position, strategy, size))
+        above = functools.reduce(operator.or_, map(self._above.__getitem__, members), 0)
+        earlier = (x for index, x in enumerate(self.instructions) if above >> index & 1 and index not in members)
+        read_earlier = {local for instruction in earlier for local in instruction.inputs}
+        guard, found = max((index for index in self._barriers if index < min(members)), default=-1), {}
+        for index, each in enumerate(self.instructions):
+            if index < guard or not isinstance(each, Convert) or len(wanted[copy := each.outputs[0]]) != 1:
+                continue
+            (cut,), is_made_inside = wanted[copy], copy in self.origin and self.origin[copy][0] in members
+            if not is_made_inside and copy not in read_earlier and converts_in_chunks(each, cut, size, self._mesh):
+                found[index] = cut
+        return found
 
     def _root(self, index: int, position: int, strategy: Strategy, size: int) -> Placement:
         instruction = self.instructions[index]

@@ -2,29 +2,25 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 import torch
 
-from autopar import ops
-from autopar.analysis.compression import as_deferred, as_sent
-from autopar.analysis.conversions import Hop, convert
+from autopar.analysis.compression import as_deferred
+from autopar.analysis.conversions import Hop
 from autopar.analysis.cost import Costs, local_bytes
 from autopar.analysis.offloading import fetched_share
-from autopar.analysis.rules.ring import ring_load
-from autopar.analysis.weights import is_weights_gradient
 from autopar.ir.decisions import Offload
 from autopar.ir.graph import Graph, Node, Role, TensorType
-from autopar.ir.layout import Layout, Partial, Shard
+from autopar.ir.layout import Layout
 from autopar.ir.options import Options
 from autopar.schedule.instructions import (
     Accumulate,
     Convert,
     ExchangePart,
     Instruction,
-    Local,
     Loop,
     Run,
     Schedule,
@@ -33,13 +29,12 @@ from autopar.schedule.instructions import (
     TaskId,
     Transfer,
 )
+from autopar.schedule.overheads import hops_of, loop_overhead, waiting
 from autopar.schedule.pipeline.actions import ONCE, Action, Position, play
 from autopar.schedule.pipeline.schedule import Bundle, PipelineSchedule, schedule_pipeline
 
-TURN = 3e-5
-"""Seconds of Python in each turn of a loop."""
 TASK = 1e-4
-"""And around each task of a step with microbatches."""
+"""Seconds of Python around each task of a step with microbatches."""
 SEND = "send"
 KINDS = ("compute", "recomputation", "communication", "chunking", "optimizer")
 
@@ -174,25 +169,21 @@ class _Clock:
             self._transfer(segment, segment.body)
         elif isinstance(segment.body, Loop):
             self.run(segment.body.body, phase)
+            self.spend("communication", waiting(segment.body, self._graph, self._costs, self._fills))
             self.work("chunking", loop_overhead(segment.body, self._read, self._costs))
         else:
             self.run(segment.body, phase)
+            self.spend("communication", waiting(segment.body, self._graph, self._costs, self._fills))
 
     def run(self, instructions: Sequence[Instruction], phase: int | None, elsewhere: str = "recomputation") -> None:
-        """Time straight-line instructions. A node that runs outside its own phase counts as `elsewhere`."""
-        spare = 0.0  # the seconds of a weight's gradient, which the code puts off until a collective has started
+        """Time instructions, but for their waits. A node that runs outside its own phase counts as `elsewhere`."""
         for instruction in instructions:
             if isinstance(instruction, Convert):
-                for type, hop in _hops(instruction, self._costs):
+                for type, hop in hops_of(instruction, self._costs):
                     seconds = self._hop(type, hop)
-                    if hop.move.is_collective:
-                        self.spend("communication", seconds - min(spare, seconds * self._costs.hardware.overlap))
-                        spare = 0.0
-                    else:
+                    if not hop.move.is_collective:
                         self.spend("compute", seconds)
             elif isinstance(instruction, Run):
-                if self._fills and is_weights_gradient(self._graph, instruction.node):
-                    spare = self._costs.compute(instruction.node, instruction.strategy)
                 self._node(instruction, "compute" if self._graph.phase[instruction.node] == phase else elsewhere)
             elif isinstance(instruction, Accumulate):
                 self._node(instruction.run, "compute")
@@ -206,7 +197,7 @@ class _Clock:
                 if not part.index:
                     self.run([instruction], self._graph.phase[instruction.node])
                 continue
-            hops = list(_hops(instruction, self._costs))
+            hops = list(hops_of(instruction, self._costs))
             collectives = [(type, hop) for type, hop in hops if hop.move.is_collective]
             for type, hop in collectives[part.index : part.index + 1]:
                 seconds, queue = self._hop(type, hop, exchanged=True), self._left[hop.axis]
@@ -278,35 +269,3 @@ def stepping(parameter: Node, layout: Layout, costs: Costs, options: Options, of
     if parameter.name in offload.optimizer:
         return costs.optimizer_on_host(type, layout, state, parameter.name in offload.parameters) / options.accumulate
     return costs.optimizer(type, layout, state) / options.accumulate
-
-
-def _hops(conversion: Convert, costs: Costs) -> Iterator[tuple[TensorType, Hop]]:
-    (source,), (target,) = conversion.inputs, conversion.outputs
-    type = source.value.type
-    hops = convert(type.shape, source.layout, target.layout, costs.mesh)
-    return (sent for hop in hops for sent in as_sent(type, hop, conversion.compression))
-
-
-def loop_overhead(loop: Loop, whole: Set[Local], costs: Costs) -> float:
-    """What a loop adds: each turn launches its kernels, reads what is not cut, and adds to the partial results."""
-
-    def moving(local: Local) -> float:
-        return costs.moving(local.value.type, local.layout)
-
-    once, turn = 0.0, TURN + sum(moving(local) for local, cut in loop.cuts if not isinstance(cut, Shard))
-    for instruction in loop.body:
-        call = instruction.node.call if isinstance(instruction, Run) else None
-        for local in instruction.outputs:
-            if isinstance(loop.placements[local], Partial):
-                is_wide = local.value.type.dtype.itemsize >= 4 or costs.hardware.device == "cuda"
-                adds_itself = call and call.op in (torch.ops.aten.mm.default, ops.live_outer) and is_wide
-                turn += (1 if adds_itself else 4) * moving(local)
-            elif local in whole:
-                once += 2 * moving(local)
-        if isinstance(instruction, Convert):
-            turn += sum(costs.latency(hop) for _, hop in _hops(instruction, costs))
-        elif call and not costs.fused.issuperset(instruction.node.results):
-            ring = ring_load(call, instruction.strategy, costs.mesh) if isinstance(instruction, Run) else None
-            turn += costs.hardware.kernel_latency * (ring.kernels if ring else 1)
-            turn += ring.messages * costs.hardware.all_to_all(costs.mesh, ring.axis)[1] if ring else 0
-    return once + (loop.count - 1) * turn

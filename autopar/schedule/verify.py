@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import read_through, tied_to
 from autopar.ir.graph import Role
-from autopar.ir.layout import is_valid
+from autopar.ir.layout import Shard, is_valid
 from autopar.ir.mesh import Mesh
 from autopar.ops.microbatches import window
 from autopar.schedule.instructions import (
@@ -16,6 +16,7 @@ from autopar.schedule.instructions import (
     ExchangePart,
     Instruction,
     Local,
+    Loop,
     Run,
     Schedule,
     Segment,
@@ -35,6 +36,8 @@ def verify(schedule: Schedule) -> Schedule:
 def _faults(schedule: Schedule) -> Iterator[str]:
     yield from _tasks(schedule)
     yield from _nodes(schedule)
+    for loop in (segment.body for segment in schedule.segments if isinstance(segment.body, Loop)):
+        yield from _chunks(loop, schedule.decisions.mesh)
 
 
 def _tasks(schedule: Schedule) -> Iterator[str]:
@@ -91,6 +94,17 @@ def _dataflow(segments: Sequence[Segment]) -> Iterator[str]:
         yield from (f"{x.value.name} is returned but not made" for x in segment.outputs if x not in inside)
     if started:
         yield "an exchange is never waited for"
+
+
+def _chunks(loop: Loop, mesh: Mesh) -> Iterator[str]:
+    """A conversion in a loop takes a chunk, and gives the same chunk in a layout that leaves the loop's digit alone."""
+    given = {*loop.cuts, *loop.placements.items()}
+    for conversion in (each for each in loop.body if isinstance(each, Convert)):
+        (source,), (target,) = conversion.inputs, conversion.outputs
+        cut, shape = loop.placements[target], source.value.type.shape
+        are_valid = all(is_valid((*x.layout, cut), shape, (*mesh, loop.size)) for x in (source, target))
+        if not (isinstance(cut, Shard) and (source, cut) in given and are_valid):
+            yield f"{source.value.name} cannot be converted in such chunks"
 
 
 def _layouts(instruction: Instruction, mesh: Mesh) -> Iterator[str]:

@@ -4,6 +4,7 @@ import importlib
 import math
 import operator
 from collections import Counter
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -91,7 +92,7 @@ def test_a_stock_llama_calls_the_fused_operators_and_has_no_square_mask_or_whole
     plan = search(traced, Constraints((1,), PRESETS["h100"], options))
     tasks = Emitter(Place.first((1,), "cuda"), "inductor").emit(schedule_of(traced.graph, plan))
     emitted = [routine.code for task in tasks.values() for routine in task]
-    codes = [code for each in emitted for code in (each.bodies.values() if hasattr(each, "bodies") else [each])]
+    codes = [code for each in emitted for code in (chain(*each.bodies.values()) if hasattr(each, "bodies") else [each])]
     nodes = [node for code in codes for module in code.module.modules() for node in module.graph.nodes]
     assert {node.target for node in nodes} >= {*kernels.REFERENCES, torch.ops.autopar.attention.default}
     shapes = {tuple(tensor.shape) for node in nodes for tensor in tensors(node)}

@@ -1,6 +1,7 @@
 """Choosing the mesh, pins, context parallelism, and meshes of other sizes."""
 
 from dataclasses import replace
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -130,7 +131,7 @@ def test_ranks_in_every_row_and_column_of_8x8_issue_the_same_collectives():
         for node in module.graph.nodes:
             if node.op == "call_module":
                 called = module.get_submodule(node.target)
-                for body in called.bodies.values() if hasattr(called, "bodies") else [called]:
+                for body in chain(*called.bodies.values()) if hasattr(called, "bodies") else [called]:
                     yield from collectives(body)
             elif node.args and node.args[-1] in ("outer", "inner"):
                 yield node.target, node.args[1:]

@@ -15,7 +15,7 @@ from autopar.codegen.memory.simulator import Simulator
 from autopar.compiler.tracing import trace
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import Mode
-from autopar.ir.decisions import Chunking, Copy, Passes, Pipeline
+from autopar.ir.decisions import Copy, Passes, Pipeline
 from autopar.ir.options import Options
 from autopar.planner.stages import first_readers
 from autopar.schedule.lower import lower, lower_abridged
@@ -67,7 +67,7 @@ def in_runs(graph, decisions, edge):
         held |= {Copy(index, values[x.value], x.layout) for x in decisions.held if x.region == leader}
         for loop in (x for x in decisions.chunkings if graph.region_at(x.phase) == leader):
             phase = index if loop.phase == leader else graph.mirror(index)
-            loops.append(Chunking(phase, loop.size, loop.width, {nodes[x]: s for x, s in loop.splits.items()}))
+            loops.append(replace(loop, phase=phase, splits={nodes[x]: s for x, s in loop.splits.items()}))
     return replace(
         decisions,
         strategies={node: decisions.strategies[twin] for node, twin in twins.node.items()},

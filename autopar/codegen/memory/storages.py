@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -79,7 +79,21 @@ def _profile_loop(code: LoopCode, device: str) -> Profile:
     # A shorter last chunk needs no more than a whole one, unless it is less aligned and so gets other code.
     whole, *short = code.widths
     widths = [whole, *(width for width in short if math.gcd(width, ALIGNMENT) < math.gcd(whole, ALIGNMENT))]
-    turn = max(level for width in widths for level, _ in profile(code.body(width), device).levels)
+    count = code.turns or -(-code.size // code.width)
+    turn = max(_turns_peak([profile(part, device) for part in code.body(width)], count) for width in widths)
     narrowing = max((size for size, held in zip(outputs, wide, strict=True) if size != held), default=0)
     every_input = tuple({index for index, _ in code.cuts})
     return Profile(((sum(wide) + turn, every_input), (sum(wide) + narrowing, ())), tuple(outputs))
+
+
+def _turns_peak(parts: Sequence[Profile], count: int) -> int:
+    """The most bytes that so many turns hold together. While one runs a part, each other waits before or after it."""
+    peak, taken = 0, dict[int, int]()
+    for part in parts:
+        given = dict(enumerate(part.outputs)) | {output: taken.get(index, 0) for output, index in part.passed}
+        level = sum(taken.values()) + (count - 1) * max(sum(taken.values()), sum(given.values()))
+        for allocated, freed in part.levels:
+            peak = max(peak, level + allocated)
+            level -= sum(taken.get(index, 0) for index in freed)
+        taken = given
+    return peak
