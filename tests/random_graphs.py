@@ -20,10 +20,11 @@ from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy
 from autopar.ir.options import Options
 from autopar.planner.candidates import Candidate
-from autopar.planner.chunk_growth import loops_around
+from autopar.planner.chunk_growth import loops_around, loops_beside
 from autopar.planner.constraints import Constraints
 from autopar.planner.describe import describe
 from autopar.planner.evaluator import Evaluator
+from autopar.schedule.instructions import Convert
 from autopar.schedule.loops import Wiring
 from autopar.schedule.order import order
 from autopar.solver.choices import Chooser
@@ -145,11 +146,22 @@ def random_loops(graph, decisions, rng):
         for _ in range(rng.randrange(3)):
             wiring = Wiring(steps, decisions.mesh)
             anchors = rng.sample(list(wiring.origin), min(3, len(wiring.origin)))
-            if loops := [loop for anchor in anchors for loop in loops_around(wiring, anchor, decisions.mesh)]:
-                (size, members), staggered = rng.choice(loops), rng.random() < 0.5
+            loops = [loop for anchor in anchors for loop in loops_around(wiring, anchor, decisions.mesh)]
+            conversions = [step for step in steps if isinstance(step, Convert)]
+            if staggered := bool(conversions) and rng.random() < 0.5:
+                beside = loops_beside(wiring, [rng.choice(conversions)], decisions.mesh)
+                loops = [(size, stretch_of(members, rng)) for size, members in beside] or loops
+            if loops:
+                size, members = rng.choice(loops)
                 splits = {steps[index].node: strategy.splits[-1] for index, strategy in members.items()}
                 yield (chunking := Chunking(phase, size, rng.randrange(1, size), splits, staggered=staggered))
                 steps = wiring.enclose(chunking)
+
+
+def stretch_of(members, rng):
+    """Where a staggered loop is cut short at a conversion, it takes that in as one of its ends."""
+    first, last = sorted(rng.choices(list(members), k=2))
+    return {index: strategy for index, strategy in members.items() if first <= index <= last}
 
 
 def random_case(layers, seed):

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import transformers as hf
 import autopar
 from autopar.cli.measure import peak_bytes, resident, resident_peak, rise_in_memory
 from tests.models import Lambda, Stack, llama
+from tests.parity import SLOW_CHIPS
 from tests.ranks import Ranks
 
 
@@ -67,6 +69,15 @@ def staged_peaks(schedule):
     return model.plan.pipeline.predicted[torch.distributed.get_rank()].peak_memory, peak
 
 
+def staggered_peaks():
+    x, options = torch.randn(8192, 512), {"backend": "eager", "strategy": "tp", "recompute": "none"}
+    hardware = replace(SLOW_CHIPS, flops=1e10, memory_bandwidth=1e11, link_bandwidth=5e7, link_latency=1e-3)
+    model = Lambda(lambda m, x: m.stack(x).mean(), stack=Stack(512, 256))
+    _, predicted, peak = measured(model := autopar.compile(model, hardware=hardware, **options), x, 0)
+    assert any(loop.staggered for region in model.plan.regions for loop in region.chunks)
+    return predicted, peak
+
+
 def generation_peaks(beams):
     """Under a cap that the weights and the cache nearly fill, after a prompt that must therefore be chunked."""
     sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_key_value_heads": 4, "max_position_embeddings": 1024}
@@ -105,6 +116,8 @@ def test_the_measured_peak_is_under_the_cap_and_near_the_prediction(tmp_path):
             for cap, splits, peak in ranks.run(skewed_peaks, factor):
                 assert splits == (factor,) and peak <= cap
         for predicted, peak in (x for name in ("1f1b", "zero-bubble") for x in ranks.run(staged_peaks, name)):
+            assert 0.95 * predicted <= peak <= predicted
+        for predicted, peak in ranks.run(staggered_peaks):
             assert 0.95 * predicted <= peak <= predicted
         for cap, kinds, (step, *others) in ranks.run(offloaded_peaks, tmp_path):
             assert max(step + kinds["parameters"] + kinds["optimizer"], *others) <= cap
