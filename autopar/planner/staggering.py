@@ -18,8 +18,7 @@ from autopar.schedule.abridge import abridge
 from autopar.schedule.instructions import Convert, Local, Loop, Run, flattened, structure
 from autopar.schedule.loops import Looped, Wiring, with_loops
 from autopar.schedule.order import order
-from autopar.schedule.overheads import loop_overhead, waiting
-from autopar.schedule.overlap import rounds_of
+from autopar.schedule.overheads import is_worth_halving, loop_overhead, waiting
 
 COUNTS = (2, 4, 8)
 """How many chunks a loop may have."""
@@ -33,8 +32,9 @@ REACH = 3
 
 def least_seconds(evaluation: Evaluation) -> float:
     """What staggered loops could at best bring a step down to."""
-    hidden = evaluation.evaluator.problem.hardware.overlap
-    return evaluation.seconds - hidden * evaluation.timing.kinds["communication"] * evaluation.evaluator.problem.stages
+    kinds = evaluation.timing.kinds
+    hideable = evaluation.evaluator.problem.hardware.overlap * kinds["communication"]
+    return evaluation.seconds * (1 - hideable / (evaluation.seconds - kinds.get("bubbles", 0)) if hideable else 1)
 
 
 def with_staggered_loops(evaluation: Evaluation) -> Evaluation:
@@ -117,9 +117,9 @@ class _Phase:
 
     @cached_property
     def _collectives(self) -> dict[int, Convert]:
-        """Those of activations and their gradients, by their index."""
+        """Those of activations and their gradients that are worth cutting, by their index."""
         conversions = ((i, x) for i, x in enumerate(self.instructions) if isinstance(x, Convert))
-        return {i: x for i, x in conversions if rounds_of(x, self.costs.mesh) and not self._is_exchanged(x)}
+        return {i: x for i, x in conversions if not self._is_exchanged(x) and is_worth_halving(x, self.costs)}
 
     @cached_property
     def _waited(self) -> float:

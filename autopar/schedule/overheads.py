@@ -51,6 +51,12 @@ def _waiting_in_turns(loop: Loop, costs: Costs) -> float:
     return max(0.0, now - computed - part)
 
 
+def is_worth_halving(conversion: Convert, costs: Costs) -> bool:
+    """Whether hiding one half of a conversion's collectives would save more than starting them twice costs."""
+    hops = [(type, hop) for type, hop in hops_of(conversion, costs) if hop.move.is_collective]
+    return any(costs.hop(type, hop) * costs.hardware.overlap / 2 > costs.latency(hop) + TURN for type, hop in hops)
+
+
 def _collectives(instruction: Instruction, costs: Costs) -> list[tuple[int, float]]:
     """The axis and the seconds of each that it takes."""
     hops = hops_of(instruction, costs) if isinstance(instruction, Convert) else ()
