@@ -77,8 +77,8 @@ def test_a_stored_plan_sends_each_chunk_while_it_computes_the_next(two):
         assert count > 1 and re.fullmatch(f"m?(m+s){{{count}}}w{{{count}}}", events)
 
 
-def trains(rows, **options):
-    compiled, plain = pair(llama(), strategy="tp", hardware=SLOW_LINK, **options)
+def trains(rows, microbatches):
+    compiled, plain = pair(llama(), strategy="tp", recompute="full", microbatches=microbatches, hardware=SLOW_LINK)
     batch = text(rows, 24)
     assert_same_step(compiled, plain, **batch)
     with LateCollectives() as late:
@@ -87,9 +87,9 @@ def trains(rows, **options):
     return {loop.backward for loop in staggered(compiled.plan)}
 
 
-@pytest.mark.parametrize(("rows", "options"), [(1, {"recompute": "full"}), (6, {"microbatches": 2})], ids=str)
-def test_a_transformer_reads_nothing_before_it_has_arrived(two, rows, options):
-    assert two.run(trains, rows, **options) == [{False, True}] * 2
+@pytest.mark.parametrize(("rows", "microbatches"), [(1, 1), (5, 2)])
+def test_a_transformer_reads_nothing_before_it_has_arrived(two, rows, microbatches):
+    assert two.run(trains, rows, microbatches) == [{False, True}] * 2
 
 
 @pytest.mark.parametrize(
