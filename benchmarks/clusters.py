@@ -9,7 +9,6 @@ import csv
 import math
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -55,9 +54,7 @@ def example(sizes: dict[str, int], batch: int, seq: int, device: str = "meta") -
         return model.train(), dict.fromkeys(("input_ids", "labels"), torch.empty(batch, seq, dtype=torch.int64))
 
 
-@mock.patch("autopar.planner.search.with_staggered_loops", lambda evaluation: evaluation)
 def published() -> None:
-    """Those runs send their collectives whole, so these plans do too."""
     print("| model | hardware | mesh | options | measured tokens/s per GPU | predicted | error |\n" + "|---" * 7 + "|")
     for row in csv.DictReader(Path(__file__).with_name("published.csv").read_text().splitlines()):
         batch, seq, measured = int(row["global_batch"]), int(row["seq"]), float(row["tokens_per_s_per_gpu"])

@@ -31,9 +31,9 @@ REACH = 3
 
 
 def least_seconds(evaluation: Evaluation) -> float:
-    """What staggered loops could at best bring a step down to."""
-    kinds = evaluation.timing.kinds
-    hideable = evaluation.evaluator.problem.hardware.overlap * kinds["communication"]
+    """What staggered loops could at best bring a step down to. A named `recompute` rules them out, as it does all."""
+    kinds, problem = evaluation.timing.kinds, evaluation.evaluator.problem
+    hideable = problem.hardware.overlap * kinds["communication"] if problem.options.recompute == "auto" else 0
     return evaluation.seconds * (1 - hideable / (evaluation.seconds - kinds.get("bubbles", 0)) if hideable else 1)
 
 

@@ -123,11 +123,11 @@ class Wiring:
 
         read = {local for index in valid for local in self.instructions[index].inputs}
         leading = self._leading(valid, size) if chunking.staggered else {}
-        body, strategies = [], {}
+        body, strategies = list[Run | Convert](), {}
         placements: dict[Local, Placement] = {}
         cuts: dict[tuple[Local, Placement], None] = {}
         for index, instruction in enumerate(self.instructions):
-            if index in leading:
+            if isinstance(instruction, Convert) and index in leading:
                 placements[instruction.outputs[0]] = leading[index]
                 cuts[instruction.inputs[0], leading[index]] = None
             elif isinstance(instruction, Convert) and (cut := placements.get(instruction.inputs[0])):

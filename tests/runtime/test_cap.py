@@ -70,7 +70,7 @@ def staged_peaks(schedule):
 
 
 def staggered_peaks():
-    x, options = torch.randn(8192, 512), {"backend": "eager", "strategy": "tp", "recompute": "none"}
+    x, options = torch.randn(8192, 512), {"backend": "eager", "strategy": "tp"}
     hardware = replace(SLOW_CHIPS, flops=1e10, memory_bandwidth=1e11, link_bandwidth=5e7, link_latency=1e-3)
     model = Lambda(lambda m, x: m.stack(x).mean(), stack=Stack(512, 256))
     _, predicted, peak = measured(model := autopar.compile(model, hardware=hardware, **options), x, 0)

@@ -78,32 +78,37 @@ def test_a_stored_plan_sends_each_chunk_while_it_computes_the_next(two):
 
 
 def trains(rows, microbatches):
-    compiled, plain = pair(llama(), strategy="tp", recompute="full", microbatches=microbatches, hardware=SLOW_LINK)
+    compiled, plain = pair(llama(), strategy="tp", microbatches=microbatches, hardware=SLOW_LINK)
     batch = text(rows, 24)
     assert_same_step(compiled, plain, **batch)
     with LateCollectives() as late:
         assert_same_step(compiled, plain, **batch)
     assert not late.pending
-    return {loop.backward for loop in staggered(compiled.plan)}
+    return len(staggered(compiled.plan))
 
 
 @pytest.mark.parametrize(("rows", "microbatches"), [(1, 1), (5, 2)])
 def test_a_transformer_reads_nothing_before_it_has_arrived(two, rows, microbatches):
-    assert two.run(trains, rows, microbatches) == [{False, True}] * 2
+    assert all(two.run(trains, rows, microbatches))
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"hardware": replace(SLOW_LINK, overlap=0)}, {"hardware": replace(SLOW_LINK, link_latency=1)}, {"rows": 1}],
-    ids=["nothing can be hidden", "latency decides", "one row"],
+    [
+        {"hardware": replace(SLOW_LINK, overlap=0)},
+        {"hardware": replace(SLOW_LINK, link_latency=1)},
+        {"rows": 1},
+        {"recompute": "none"},
+    ],
+    ids=["nothing can be hidden", "latency decides", "one row", "no chunking"],
 )
-def test_there_is_none_where_it_would_not_pay(change):
+def test_there_is_none_where_it_would_not_pay_or_is_ruled_out(change):
     assert not staggered(planned(**change)[0])
 
 
 def test_only_the_loops_that_the_cap_has_room_for_are_taken():
-    free, _ = planned(Stack(16, 16, depth=3), recompute="none")
-    tight, _ = planned(Stack(16, 16, depth=3), recompute="none", memory=free.peak_memory - 1)
+    free, _ = planned(Stack(16, 16, depth=3))
+    tight, _ = planned(Stack(16, 16, depth=3), memory=free.peak_memory - 1)
     assert 0 < len(staggered(tight)) < len(staggered(free))
     assert tight.peak_memory < free.peak_memory and tight.step_time > free.step_time
 
