@@ -58,7 +58,10 @@ PADDED = {"llama-lopsided": lopsided(llama(hidden=384, layers=3, vocab=32000, ba
 """Run only when named."""
 _QWEN = qwen_moe(hidden=512, layers=4, vocab=4096, batch=4, seq=256, experts=32, choices=4)
 EXPERTS = {"qwen-moe": _QWEN, "qwen-moe-skewed": skewed(_QWEN)}
-"""Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared."""
+"""Run only when named, with `--against` some of DDP, FSDP2 and transformers' own EP and EP-shared.
+
+`autopar+no-guests` leaves an uneven load as it is.
+"""
 WRITTEN_OUT = {
     "gpt-oss": gpt_oss(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
     "gpt-j": gptj(hidden=256, layers=2, vocab=4096, batch=2, seq=1536),
@@ -93,6 +96,8 @@ def set_up(name: str, workload: Workload) -> Callable[[], Tensor]:
     if name == "autopar+gloo":
         with mock.patch.dict(os.environ, AUTOPAR_SHARED_MEMORY="0"):
             return trainer(autopar.compile(model, DeviceMesh.from_group(dist.new_group(), "cpu")), model, batch)
+    if name == "autopar+no-guests":
+        return mock.patch("autopar.ops.experts.guests.most_copies", lambda _: 0)(set_up("autopar", workload))
     if kind in ("autopar", "drop-in"):
         parallel = autopar.compile(model) if kind == "autopar" else autopar.DistributedDataParallel(model)
         return trainer(parallel, parallel, batch)

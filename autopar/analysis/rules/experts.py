@@ -319,7 +319,8 @@ def _settings(call: Call, parts: dict[str, Part], piece: Piece) -> dict[str, Any
     if (axis := _sharing_axis(x, up, piece.groups)) is not None:
         settings["sharing"] = x.mesh[axis]
     elif (axis := _exchange_axis(x, up)) is not None and piece.groups:
-        together = relayed_among(x.mesh, axis, hardware and hardware.devices_per_node, hint(parts["choices"].whole[1]))
+        per_node = hardware.devices_per_node if hardware else None
+        together = relayed_among(x.mesh, axis, per_node, hint(parts["choices"].whole[1]))
         settings |= {"ranks": x.mesh[axis], "together": together}
     else:
         return settings

@@ -1,6 +1,6 @@
 """A pass of a layer whose experts are divided among ranks that exchange their tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -59,8 +59,10 @@ class Exchange:
         self.agreed = Agreed(visits, rounds)
 
     def forward(self, x: Tensor, gates: Tensor) -> Tensor:
-        total = new_total(x)
-        self._run([x], gates, lambda rows, *rest: [self._layer.forward(*rows, *rest)], [total])
+        def compute(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, pairs: Sequence[int]) -> Sequence[Tensor]:
+            return [self._layer.forward(rows[0], choices, gates, pairs)]
+
+        self._dispatch.run(self.agreed.rounds, [x], gates, compute, self._layer.finish, [total := new_total(x)])
         return total.to(x.dtype)
 
     def backward(
@@ -68,12 +70,11 @@ class Exchange:
     ) -> tuple[Tensor, Tensor, Sums]:
         """The gradients of `x`, of `gates`, and of this rank's own experts."""
         dx, dgates, sums = new_total(x), new_total(gates), self._layer.sums(wanted, dtype)
-        self._run([grad, x], gates, lambda rows, *rest: self._layer.backward(*rows, *rest, sums), [dx, dgates])
+
+        def compute(rows: Sequence[Tensor], choices: Tensor, gates: Tensor, pairs: Sequence[int]) -> Sequence[Tensor]:
+            return self._layer.backward(rows[0], rows[1], choices, gates, pairs, sums)
+
+        self._dispatch.run(self.agreed.rounds, [grad, x], gates, compute, self._layer.finish, [dx, dgates])
         if self._guests:
             self._guests.settle(*sums)
         return dx.to(x.dtype), dgates.to(gates.dtype), sums[0]
-
-    def _run(
-        self, given: Sequence[Tensor], gates: Tensor, compute: Callable[..., Sequence[Tensor]], totals: Sequence[Tensor]
-    ) -> None:
-        self._dispatch.run(self.agreed.rounds, given, gates, compute, self._layer.finish, totals)
