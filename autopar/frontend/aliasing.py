@@ -130,6 +130,18 @@ def check_backward(graph: fx.Graph) -> None:
             raise Escape("its backward pass writes to a tensor that outlasts the call")
 
 
+def overwritten_and_reread(graph: fx.Graph) -> set[int]:
+    """The storages that operators write to, and whose values backward reads where they lie."""
+    found = set[int]()
+    changed = written(graph)
+    for node in (node for node in graph.nodes if changed and origin(node).backward and node.op == "call_function"):
+        is_norm = node.target is aten.native_batch_norm_backward.default and node.args[7]
+        ignored = node.args[3:5] if is_norm else ()  # the running statistics, in training
+        is_view = getattr(node.target, "is_view", False)
+        found.update(*(storages(x) for x in node.all_input_nodes if not is_view and x not in ignored))
+    return found & changed
+
+
 def check_arrays(module: fx.GraphModule, arrays: Sequence[np.ndarray]) -> None:
     """`torch.from_numpy` shares an array's memory, where a graph has a copy. So nothing may write to that."""
     changed = written(module.graph) if arrays else set()

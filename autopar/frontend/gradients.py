@@ -1,6 +1,8 @@
 """Differentiating a traced forward pass."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +45,14 @@ def is_one_behind_another(tensors: Sequence[Tensor]) -> bool:
     return len(edges) > 1 and any(edges.intersection(each.next_functions) for each in functions_behind(tensors))
 
 
+def first_behind(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Tensor | None:
+    """The first of the `targets` that is twice among the `tensors`, or from which autograd has one of them computed."""
+    edges = {edge for function in functions_behind(tensors) for edge in function.next_functions if edge[0] is not None}
+    behind = {id(function.variable) for function, _ in edges if hasattr(function, "variable")}
+    counts = Counter(map(id, tensors))
+    return next((x for x in targets if id(x) in behind or (x.grad_fn, x.output_nr) in edges or counts[id(x)] > 1), None)
+
+
 def differentiate(
     outputs: list[Tensor], inputs: Sequence[Tensor], reach: list[frozenset[int]], intermediates: Sequence[int]
 ) -> list[Tensor | None]:
@@ -51,24 +61,33 @@ def differentiate(
     For each output, `reach` gets the inputs that have a gradient through it.
     """
     ports = {id(tensor): port for port, tensor in enumerate(inputs)}
-    reach += [frozenset(ports[id(leaf)] for leaf in _leaves(output, ports)) for output in outputs]
+    reach += [_reached(output, ports) for output in outputs]
     wanted = sorted(frozenset[int]().union(*reach))
     gradients: list[Tensor | None] = [None] * (len(inputs) + len(intermediates))
     if wanted:
         roots = [(port, output) for port, output in enumerate(outputs) if reach[port]]
         tangents = [ops.tangent(port, list(output.shape), output.dtype) for port, output in roots]
+        cuts: set[tuple[Any, int]] = set()
         for function in filter(_is_users, functions_behind(outputs)) if len(roots) > 1 else ():
+            function.register_hook(functools.partial(_note_cuts, cuts, function))
             function.register_hook(_tied_to_tangents)
             _check_missing_gradients(function, outputs)
         ends = [*(inputs[port] for port in wanted), *(outputs[port] for port in intermediates)]
         found = torch.autograd.grad([out for _, out in roots], ends, tangents, allow_unused=True)
         if any(x.is_leaf and x.grad is not None for x in inputs):
             raise Escape("its backward pass runs `backward` itself")
+        for port, output in roots if cuts else ():
+            reach[port] = _reached(output, ports, cuts) or reach[port]  # it must still require grad
         for port, gradient in zip([*wanted, *range(len(inputs), len(gradients))], found, strict=True):
             if gradient is not None and gradient.layout != torch.strided:
                 raise Escape("an operator other than an embedding gives a sparse gradient")
             gradients[port] = gradient
     return gradients
+
+
+def _note_cuts(cuts: set[tuple[Any, int]], function: Any, results: Sequence[Tensor | None], _given: Any) -> None:
+    """A hook that finds the operands for which a custom backward returns None."""
+    cuts.update((function, place) for place, x in enumerate(results) if x is None)
 
 
 def _check_missing_gradients(function: Any, outputs: Sequence[Tensor]) -> None:
@@ -118,21 +137,19 @@ def _is_fill(node: fx.Node) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
-def _leaves(output: Tensor, ports: dict[int, int]) -> list[Tensor]:
-    """The inputs that autograd reaches from `output`."""
-    if not output.requires_grad:
-        return []
-    leaves = leaves_of([output])
+def _reached(output: Tensor, ports: dict[int, int], cuts: Container[tuple[Any, int]] = ()) -> frozenset[int]:
+    """The ports of the inputs that autograd reaches from `output`."""
+    leaves = leaves_of([output], cuts) if output.requires_grad else []
     for leaf in leaves:
         if id(leaf) not in ports and not isinstance(leaf, _torch.FakeTensor):
             raise Escape(
                 f"it uses a tensor of shape {list(leaf.shape)} that requires grad, but is neither its own nor passed in"
             )
-    return [leaf for leaf in leaves if id(leaf) in ports]
+    return frozenset(ports[id(leaf)] for leaf in leaves if id(leaf) in ports)
 
 
-def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that would collect a gradient from these.
+def leaves_of(outputs: Sequence[Tensor], cuts: Container[tuple[Any, int]] = ()) -> list[Tensor]:
+    """The tensors that would collect a gradient from these, if none passes the `cuts`, each a node's operand.
 
     One of autopar's operators may name, by result, an operand that is `unreached` from that one.
     """
@@ -144,6 +161,7 @@ def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
         skipped = function.unreached.get(result) if isinstance(getattr(function, "unreached", None), dict) else None
         if function is not None and (function, skipped) not in seen:
             seen.add((function, skipped))
-            stack += [edge for place, edge in enumerate(function.next_functions) if place != skipped]
+            edges = enumerate(function.next_functions)
+            stack += [edge for place, edge in edges if place != skipped and (function, place) not in cuts]
             found += [function.variable] if hasattr(function, "variable") else []
     return found

@@ -21,7 +21,7 @@ from autopar.frontend.data_dependent.loops import LoopFinder
 from autopar.frontend.data_dependent.pieces import Pieces
 from autopar.frontend.data_dependent.plain import Plain
 from autopar.frontend.data_dependent.skips import Skips
-from autopar.frontend.gradients import has_opaque_backward
+from autopar.frontend.gradients import has_opaque_backward, leaves_of
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
 from autopar.frontend.lowerings import attention, convolution, functional, masked, patterns, recurrent, sparse
@@ -115,6 +115,12 @@ class Interceptor(TorchFunctionMode):
         """Whether a custom `Function` has given a tensor another history, which no node shows."""
         self.differentiated: list[Tensor] = []
         """Those whose gradients the forward pass takes."""
+        self.behind_derivatives: list[Tensor] = []
+        """The leaves behind what it differentiates."""
+        self.derivatives = 0
+        """Its calls of `autograd.grad`."""
+        self.through_data: set[int] = set()
+        """The storages of the tensors whose `.data` it has taken or set."""
         self.libraries_leaves: list[Tensor] = []
         """Activations that a library makes require grad, as transformers does for checkpointing's sake."""
         self.failure: tuple[RuntimeError, tuple[Function, ...]] | None = None
@@ -188,6 +194,10 @@ class Interceptor(TorchFunctionMode):
             raise Retrace
         if func is torch.autograd.grad:
             self.differentiated += args[1]
+            self.behind_derivatives += leaves_of([x for x in args[0] if isinstance(x, Tensor)])
+            self.derivatives += 1
+        if surface.name_of(func) == "data" and isinstance(args[0], _torch.FakeTensor):
+            self.through_data.add(_torch.storage_id(args[0]))
         if func is torch.autograd.grad and kwargs.get("create_graph"):
             self._allow_second_derivative(args[0], args[1])
         if func in _COMPOSITES:

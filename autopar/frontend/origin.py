@@ -96,9 +96,15 @@ class Recorder:
         self.position = 0
         """Of the next forward node."""
         self.entered: set[nn.Module] = set()
+        self._passes = {_torch.backward_number()}
         self._forward: list[Origin] = []
         self._autograd_numbers: list[int] = []
         self._differentiating: int | None = None
+
+    @property
+    def derivatives(self) -> int:
+        """How many passes of autograd have made nodes during the forward pass."""
+        return len(self._passes) - 1
 
     @contextlib.contextmanager
     def forward(self, listener: Listener) -> Iterator[None]:
@@ -125,6 +131,7 @@ class Recorder:
         if self._differentiating is None:
             self._forward.append(Origin(self.position, False, self.calls, _users_line()))
             self.position += 1
+            self._passes.add(_torch.backward_number())
             self._autograd_numbers.append(_torch.next_autograd_number())
             node.meta["origin"] = self._forward[-1]
             return

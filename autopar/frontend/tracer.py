@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
@@ -64,6 +64,8 @@ from autopar.ops import host
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
 _REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
 """These reach what no code names."""
+_PACKED = (torch.uint8, torch.int8, torch.int16, torch.int32)
+"""A buffer of these may be a quantized weight, which is too large to copy at each call."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Capture:
     """The inputs that get other memory through `.data`."""
     differentiated: list[int] = field(default_factory=list)
     """The inputs whose gradients the forward pass takes. Their hooks would run for that."""
+    behind_derivatives: list[int] = field(default_factory=list)
+    """The inputs behind what it differentiates. The graph takes none of them to be computed from another."""
     views: dict[int, View] = field(default_factory=dict)
     """The outputs that share memory with an input or another output, by port."""
     reassignments: list[Effect] = field(default_factory=list)
@@ -171,6 +175,8 @@ class Tracer:
     _interceptor: Interceptor
     _arrays: list[np.ndarray]
     """Those that the model can reach."""
+    _has_own_backward: bool
+    """Whether the model's own code may run in backward."""
 
     def __init__(
         self,
@@ -276,14 +282,12 @@ class Tracer:
             self.guards.is_open = self._messages.is_open = False
             if interceptor.has_bypassed(outputs):
                 self._ban_patterns()
-            captured.differentiated = [
-                i for i, x in enumerate(inputs) if any(x is y for y in interceptor.differentiated)
-            ]
+            self._note_derivatives(inputs, recorder, reader)
             _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
-            is_watched = self._hints.bans_patterns or runs_users_code(outputs)
+            self._has_own_backward = self._hints.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
-            watching = reader.reading() if is_watched else contextlib.nullcontext()
+            watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
             with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
@@ -325,6 +329,20 @@ class Tracer:
             raise Escape(f"it changes the order of {path}")
         if self._interceptor.reentrant.has_run and "is_grad_enabled" in reader.reads(()).script_names:
             raise Escape("it may ask for the grad mode under a reentrant `checkpoint`, which runs once in each")
+
+    def _note_derivatives(self, inputs: Sequence[Tensor], recorder: Recorder, reader: Reader) -> None:
+        """After the forward pass. A model that runs plain as a whole may have differentiated by any input."""
+        seen, captured = self._interceptor, self._captured
+        if recorder.derivatives > seen.derivatives:
+            raise Escape("it takes a gradient out of the tracer's sight, as a TorchScript function does")
+        is_unseen = MODEL in self._hints.plain and "grad" in reader.reads(()).names
+
+        def places(tensors: Sequence[Tensor]) -> list[int]:
+            ids = set(map(id, tensors))
+            return [place for place, x in enumerate(inputs) if id(x) in ids or (is_unseen and x.requires_grad)]
+
+        captured.differentiated = places(seen.differentiated)
+        captured.behind_derivatives = places(seen.behind_derivatives)
 
     def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the tensors that the effects store."""
@@ -379,6 +397,8 @@ class Tracer:
                     raise Escape(f"it uses {path}, whose state only C code knows")
             for name in sorted(names & subclasses):
                 raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
+            if "register_multi_grad_hook" in names:
+                raise Escape("it hooks several gradients at once")
             if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
                 self._ban_patterns()
             is_opaque = "__subclasses__" in names or _REFLECTION.intersection(mentions(code).globals)
@@ -447,11 +467,24 @@ class Tracer:
         told = aliasing.told_from_copies(graph, self._interceptor.scripts_views)
         seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout | told)
         self._captured.contiguous = places(seen | (self._interceptor.perhaps_copied & aliasing.written(graph)))
-        buffers = (x for x in inputs[self._state.parameters : len(self._state.tensors)] if x.is_floating_point())
+        self._check_rereads(inputs, places(aliasing.overwritten_and_reread(graph)))
+        buffers = (x for x in inputs[self._state.parameters : len(self._state.tensors)] if x.dtype not in _PACKED)
         saved = self._blocks.with_repeats(aliasing.saved(graph))
         unsaved = set(map(_torch.storage_id, [*buffers, *inputs[len(self._state.tensors) :]])) - saved
         self._captured.copied = places(aliasing.copied(graph) | unsaved)
         self._captured.rebound = places(aliasing.rebound(graph))
+
+    def _check_rereads(self, inputs: Sequence[Tensor], places: Iterable[int]) -> None:
+        """Of the inputs that the call writes to and its backward reads. That would see the next call's write.
+
+        Autograd raises for it, unless the write is through `.data` or the reader is the model's own code. A trained
+        weight is left out: what a model does to that, such as a clamp or a mask, changes nothing the second time.
+        """
+        for place in sorted(places):
+            is_unchecked = self._has_own_backward or _torch.storage_id(inputs[place]) in self._interceptor.through_data
+            if is_unchecked and place < len(self._state.tensors) and not inputs[place].requires_grad:
+                name = self._captured.names[place]
+                raise Escape(f"its backward pass reads {name}, which the next call overwrites. Compute with a clone")
 
     def _checkpointed(self, contexts: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         if self._plain.is_trying or not (self.guards.is_open and torch.is_grad_enabled()):

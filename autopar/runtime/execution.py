@@ -201,6 +201,9 @@ def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Se
     backward = execution.replay.backward if execution.replay and ctx.lease and not absent else program.backward(absent)
     if not retains:
         ctx.kept = ctx.lease = ctx.rereads = None
+    for index, port in enumerate(program.reseeds if retains else (), len(program.rereads)):
+        if port in program.backward_seeds:  # the next pass draws anew
+            ctx.kept[index] = ctx.kept[index] + 1
     if ctx.deferred:
         execution.accumulation.begin(ctx.deferred, world, program.schedule.decisions.compression)
     return backward(box)

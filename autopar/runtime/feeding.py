@@ -1,7 +1,7 @@
 """Between the script and a program: its inputs are laid out, and its outputs become the call's result."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
-from autopar.errors import UsageError
+from autopar.errors import Uncompilable
 from autopar.frontend.python_state.identities import Held, Passed
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
@@ -89,9 +89,10 @@ class Feeder:
         for port, layout in program.input_layouts.items():
             give = batch.give if batch and traced.used[port] in with_rows else boundary.give
             inputs[port] = give(self.on_device(given[port]), layout, world)
-        if shared := _find_shared(program.updates, inputs):
+        wholes = (part if isinstance(x, DTensor | Spread) else x for x, part in zip(given, inputs, strict=True))
+        if shared := _find_shared(program.updates, wholes):  # parts may overlap on one rank alone
             first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
-            raise UsageError(f"{first} and {second} share memory, and the model changes one of them. Clone one.")
+            raise Uncompilable(f"{first} and {second} share memory, and it changes one of them. Clone one")
 
         has_own_sizes = len(set(variant.counts)) > 1 or bool(local and local.is_ragged)
         seeds = self._seeds(seed, program, has_own_sizes)
@@ -242,7 +243,7 @@ def _rows(variant: Variant, local: LocalBatch | None) -> LocalBatch | boundary.R
     return boundary.Rows(variant.counts) if variant.counts else None
 
 
-def _find_shared(updates: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, int] | None:
+def _find_shared(updates: Sequence[int], inputs: Iterable[Tensor]) -> tuple[int, int] | None:
     """The graph takes its inputs to be separate, so a change to one would not show in another that overlaps it."""
     spans = [_span(tensor) for tensor in inputs] if updates else []
     furthest, changed = (0, -1), set(updates)

@@ -16,6 +16,7 @@ from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.data_dependent.chance import Chance
+from autopar.frontend.gradients import first_behind
 from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, lost_in_a_copy, without_tensors
@@ -60,10 +61,8 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
     for place in capture.contiguous:
         if not [*state.tensors, *arguments][place].is_contiguous():
             raise Uncompilable(f"it depends on how {capture.names[place]} lies in memory, which is not contiguous")
-    for place in capture.differentiated:
-        x = [*state.tensors, *arguments][place]
-        if len(_torch.hooks_of(x) or ()) > isinstance(x, Sharded):  # the first of those is autopar's own
-            raise Uncompilable(f"it takes the gradient of {capture.names[place]}, which has a hook")
+    if capture.differentiated:
+        _check_derivatives(capture, [*state.tensors, *arguments])
     if capture.reads.compares_identities and any(id(x) in state.places for x in arguments):
         raise Uncompilable("it is passed a tensor that it holds, and may test for that with `is`")
     if torch.is_inference_mode_enabled() and {"is_inference_mode_enabled", "is_inference"} & capture.reads.script_names:
@@ -71,6 +70,19 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
     for x in (x for x in arguments if vars(x) or type(x) is not Tensor):
         if names := sorted({*surface.attributes(x), *surface.of_subclass(x)} & capture.reads.names):
             raise Uncompilable(f"it uses `{names[0]}` of a tensor that it is passed")
+
+
+def _check_derivatives(capture: Capture, inputs: Sequence[Tensor]) -> None:
+    """A gradient that the forward pass takes ends at the inputs, where autograd's would go on into their history."""
+    names = {id(inputs[place]): capture.names[place] for place in capture.differentiated}
+    targets = [inputs[place] for place in capture.differentiated]
+    for x in targets:
+        has_hook = len(_torch.hooks_of(x) or ()) > isinstance(x, Sharded)  # the first of those is autopar's own
+        if has_hook or x.retains_grad:
+            raise Uncompilable(f"it takes the gradient of {names[id(x)]}, which has a hook or retains its gradient")
+    places = {*capture.differentiated, *capture.behind_derivatives}
+    if (source := first_behind(targets, [inputs[place] for place in places])) is not None:
+        raise Uncompilable(f"it takes the gradient of {names[id(source)]}, from which another input is computed")
 
 
 def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:

@@ -201,8 +201,8 @@ def test_a_changed_input_is_changed_for_the_caller():
     x = torch.ones(3, 2)
     model(x, torch.ones(3, 2))
     assert x.eq(2).all()
-    with pytest.raises(autopar.UsageError, match="share memory"):
-        model(x, x)
+    torch.testing.assert_close(model(x, x), model.a(torch.full((3, 2), 8.0)))
+    assert x.eq(4).all()
 
 
 def test_planning_allocates_nothing():

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from autopar.frontend.callers import running
+from autopar.frontend.callers import may_catch, running
 from autopar.frontend.origin import is_machinery, is_script, is_users
 from autopar.frontend.python_state import messages
 from autopar.ir.sizes import hint
@@ -108,7 +108,21 @@ def _floor_division(original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-_FLOAT_ARITHMETIC = {
+def _dividing(original: Callable[..., Any], divisor: int) -> Callable[..., Any]:
+    """If the model may catch the error of a division by zero, a guard says which way it goes."""
+
+    def method(*operands: Any) -> Any:
+        is_caught = is_users(sys._getframe(1).f_code.co_filename) and any(map(may_catch, running()))
+        if is_caught and isinstance(operands[divisor], torch.SymFloat) and operands[divisor] == 0:
+            raise ZeroDivisionError("float division by zero")
+        return original(*operands)
+
+    return method
+
+
+_FLOAT_ARITHMETIC: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]] = {
+    "__truediv__": functools.partial(_dividing, divisor=1),
+    "__rtruediv__": functools.partial(_dividing, divisor=0),
     **dict.fromkeys(("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__"), _in_order),
     "__floordiv__": _floor_division,
 }
