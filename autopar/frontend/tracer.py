@@ -49,8 +49,8 @@ from autopar.frontend.python_state.identities import (
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
-from autopar.frontend.python_state.recomputed import same_if_run_again
 from autopar.frontend.python_state.state import State
+from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, scalars_only, split
 from autopar.frontend.views import View, find_views, shared_bases

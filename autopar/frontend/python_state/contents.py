@@ -26,8 +26,8 @@ _CONSTANT = frozenset(
 
 
 def may_change(item: Any) -> bool:
-    """Of an object that has neither attributes nor a slot."""
-    if isinstance(item, np.dtype) or callable(item) or "__slots__" in vars(type(item)):
+    """Of an object that has neither attributes nor a slot. A trace notices draws from NumPy's global generator."""
+    if isinstance(item, np.dtype | np.random.RandomState) or callable(item) or "__slots__" in vars(type(item)):
         return False
     return isinstance(item, memoryview) or str(type(item).__module__).partition(".")[0] not in _CONSTANT
 
