@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from autopar import _torch, ops
-from autopar.codegen.backend.cpu.convolutions import CONVOLUTIONS
+from autopar.codegen.backend.cpu.convolutions import CONVOLUTIONS, SAFE_CONVOLUTIONS
 from autopar.codegen.backend.cpu.vectors import FEW_ROWS
 from autopar.codegen.backend.cuda.kernels import SUBSTITUTES, absorb_neighbours
 from autopar.codegen.backend.cuda.matmuls import ODD_SIZES, fold_into_matmuls
@@ -67,7 +67,8 @@ class Tracer:
         narrow: dict[Any, Any] = float8.DEFINITIONS | (packing.FUSED if self.fuses else {})
         if self.is_tuned:
             return {**ops.DEFINITIONS, **SUBSTITUTES, **ODD_SIZES, **CHANNELS_LAST, **narrow}
-        return {**ops.DEFINITIONS, **narrow, **(CONVOLUTIONS | FEW_ROWS if self.fuses else {})}
+        of_a_cpu = CONVOLUTIONS | FEW_ROWS if self.fuses else SAFE_CONVOLUTIONS
+        return {**ops.DEFINITIONS, **narrow, **(of_a_cpu if self.device == "cpu" else {})}
 
     def fakes(self, specs: Sequence[Spec]) -> list[Tensor]:
         return fakes(specs, self._mode)

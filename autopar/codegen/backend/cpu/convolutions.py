@@ -1,4 +1,8 @@
-"""A 1x1 convolution of an image with its channels last as one matmul. PyTorch would make a small one for each image."""
+"""A CPU's 1x1 convolutions.
+
+One of an image with its channels last is one matmul, where PyTorch would make a small one for each image. With a stride
+and few channels, oneDNN's gradient of the weight writes out of bounds in that format, so it gets the usual one.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +13,9 @@ from torch import Tensor
 from autopar.codegen.peephole.formats import CHANNELS_LAST
 
 aten = torch.ops.aten
+
+FEW_CHANNELS = 16
+"""The widest vector. The fault was seen below 8, with torch 2.14."""
 
 
 def _is_matmul(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], *rest: Any) -> bool:
@@ -32,7 +39,23 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     return _image(torch.mm(*operands) if bias is None else torch.addmm(bias, *operands), x)
 
 
+def _is_unsafe(weight: Tensor, stride: Sequence[int]) -> bool:
+    return all(size == 1 for size in weight.shape[2:]) and max(stride) > 1 and min(weight.shape[:2]) < FEW_CHANNELS
+
+
+def _safe_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
+    def has_channels_first(each: Tensor) -> bool:
+        return each.stride(-1) == 1 and each.stride(1) >= each.stride(2)
+
+    if not _is_unsafe(weight, settings[0]) or all(map(has_channels_first, (grad, x, weight))):
+        return NotImplemented
+    usual = (t if has_channels_first(t) else t.clone(memory_format=torch.contiguous_format) for t in (grad, x, weight))
+    return aten.convolution_backward.default(*usual, bias_sizes, *settings)
+
+
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
+    if _is_unsafe(weight, settings[0]):
+        return _safe_backward(grad, x, weight, bias_sizes, *settings)
     if not _is_matmul(x, weight, *settings):
         return CHANNELS_LAST[aten.convolution_backward.default](grad, x, weight, bias_sizes, *settings)
     wanted, rows = settings[-1], _pixels(grad)
@@ -44,3 +67,5 @@ CONVOLUTIONS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
 }
+SAFE_CONVOLUTIONS: dict[Any, Callable[..., Any]] = {aten.convolution_backward.default: _safe_backward}
+"""For code that is not compiled."""
