@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from autopar.codegen.checking import interpret, pieces_of
 from autopar.compiler.tracing import trace
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments, split
-from autopar.frontend.tracer import Mode
 from autopar.ir.graph import Call, Node, Role
 from autopar.ir.mesh import Mesh
 

@@ -15,8 +15,8 @@ from autopar.analysis.strategies import boundary, read_through, with_ties
 from autopar.compiler.planning import Planner
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Chunking, Copy
 from autopar.ir.options import Options
 from autopar.planner.candidates import Candidate

@@ -9,10 +9,10 @@ from typing import Any, Self
 from torch import nn
 
 from autopar.compiler.tracing import trace
+from autopar.frontend.captured import Mode
 from autopar.frontend.hints import CallHints
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.passes.traced import Traced
 
 

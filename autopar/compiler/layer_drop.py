@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from autopar.errors import CaptureError
+from autopar.frontend.captured import Capture
 from autopar.frontend.hints import Site, Skip, TraceHints
-from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Role, Value
 from autopar.ir.sizes import hint
 from autopar.passes.lift import lift

@@ -6,9 +6,9 @@ from typing import Any
 
 from autopar.analysis.regions import cut
 from autopar.compiler.dump import PassLog
+from autopar.frontend.captured import Mode
 from autopar.frontend.origin import Origin
 from autopar.frontend.quantization import Codec
-from autopar.frontend.tracer import Mode
 from autopar.ir.graph import Graph, Node
 from autopar.ir.sizes import Symbols
 from autopar.passes.float8 import in_float8

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from autopar.frontend.capture import current_mode
-from autopar.frontend.tracer import Mode
+from autopar.frontend.captured import Mode
 from autopar.ir.hardware import Hardware
 from autopar.ir.mesh import Mesh
 from autopar.ir.options import Options

@@ -11,11 +11,12 @@ from autopar.compiler.layer_drop import settle_skips
 from autopar.compiler.passes import PassContext, run_passes
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
+from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.hints import CallHints, TraceHints
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import codecs_of
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Capture, Mode, symbols_in
+from autopar.frontend.tracer import symbols_in
 from autopar.garbage import collecting_seldom
 from autopar.ir.graph import Graph, TensorType
 from autopar.ir.plan import ModelEntry

@@ -15,6 +15,7 @@ from autopar import _torch
 from autopar._torch.compiled import without_dynamo
 from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
 from autopar.frontend.callers import running_at
+from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.collectives import refusing_collectives
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
@@ -26,7 +27,7 @@ from autopar.frontend.python_state.identities import Held, check_lookups
 from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, split
-from autopar.frontend.tracer import Capture, Conversion, Mode, Tracer, symbols_in
+from autopar.frontend.tracer import Conversion, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change
 from autopar.ir.options import Options
 from autopar.ir.sizes import is_symbolic

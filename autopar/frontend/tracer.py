@@ -4,11 +4,11 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,17 +19,17 @@ from autopar.errors import CaptureError
 from autopar.frontend import aliasing, intermediates, surface
 from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import MODEL, Function, replaced, running
+from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.data_dependent import chance, text
-from autopar.frontend.data_dependent.guards import Guard, Guards
+from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.selected_rows import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
-from autopar.frontend.hints import Answer, CallHints, Escape, Key, Reason, Retrace
+from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
 from autopar.frontend.intercept import Interceptor
-from autopar.frontend.intermediates import Intermediates
 from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
@@ -38,22 +38,20 @@ from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
 from autopar.frontend.python_state.identities import (
-    Held,
-    Passed,
     check_callables,
     check_no_fakes,
     held_by,
-    passed_in,
     stored_by,
 )
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.namespaces import LIBRARY
-from autopar.frontend.python_state.reads import Namespace, Reader, Reads, mentions
+from autopar.frontend.python_state.reads import Namespace, Reader, mentions
 from autopar.frontend.python_state.state import State
 from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
-from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, scalars_only, split
-from autopar.frontend.views import View, find_views, shared_bases
+from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
+from autopar.frontend.structure import Arguments
+from autopar.frontend.views import find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
@@ -66,97 +64,6 @@ _REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
 """These reach what no code names."""
 _PACKED = (torch.uint8, torch.int8, torch.int16, torch.int32)
 """A buffer of these may be a quantized weight, which is too large to copy at each call."""
-
-
-@dataclass(frozen=True)
-class Mode:
-    """How a call is made, apart from its arguments and the model's state."""
-
-    grad: bool
-    autocast: Autocast = field(default_factory=Autocast)
-    all_outputs: bool = False
-    fuses_loss: bool = True
-    device: str = "cpu"
-    """The kind of device that the graph is for. The trace itself always runs on CPU fakes."""
-    is_decoding: bool = False
-    float8: bool = False
-    quantize: str | None = None
-    """For a model whose frozen weights have yet to be packed, as in `plan`."""
-
-    @property
-    def shares_marks(self) -> bool:
-        """Whether layers that get one mask share its marks. On a CPU, only a token is quick enough to notice."""
-        return self.device == "cuda" or self.is_decoding
-
-
-@dataclass
-class Capture:
-    """`module` takes the state's tensors, then the arguments'. It returns the outputs, then each input's gradient."""
-
-    names: list[str]
-    parameters: int
-    """How many of the inputs, from the first, are parameters."""
-    symbols: Symbols | None
-    module: fx.GraphModule = field(init=False)
-    result: Template = field(init=False)
-    blanked: list[str] = field(default_factory=list)
-    """Fields of the model's result that are not computed."""
-    updates_arguments: bool = False
-    """If so, the result is a pair: the model's own, and the `Updates`."""
-    shared_result: Template | None = None
-    """If the result has objects that others hold too: a template of the outputs and the result, with references."""
-    effects: list[Effect] = field(default_factory=list)
-    """After the result's tensors, the outputs are those that these store, in order."""
-    bases: int = 0
-    """How many outputs follow those, only for others to be views of."""
-    guards: list[Guard] = field(default_factory=list)
-    """By handle, which is the order in which a program comes to them."""
-    answers: dict[Key, Answer] = field(default_factory=dict)
-    """Those that the trace went on with."""
-    plain_only: frozenset[int] = frozenset()
-    """The parameters that only plain functions and loops read. Whether they get a gradient is known only afterwards."""
-    reads: Reads = field(init=False)
-    reach: list[frozenset[int]] = field(default_factory=list)
-    """For each output, the inputs that get a gradient through it."""
-    contiguous: frozenset[int] = frozenset()
-    """The inputs whose strides the trace depends on. It takes all to be contiguous."""
-    copied: frozenset[int] = frozenset()
-    """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
-    rebound: frozenset[int] = frozenset()
-    """The inputs that get other memory through `.data`."""
-    differentiated: list[int] = field(default_factory=list)
-    """The inputs whose gradients the forward pass takes. Their hooks would run for that."""
-    behind_derivatives: list[int] = field(default_factory=list)
-    """The inputs behind what it differentiates. The graph takes none of them to be computed from another."""
-    views: dict[int, View] = field(default_factory=dict)
-    """The outputs that share memory with an input or another output, by port."""
-    reassignments: list[Effect] = field(default_factory=list)
-    """Assignments of the value that was there. Another call may find another, so they join the effects in the end."""
-    unfrozen: tuple[int, ...] = ()
-    """The arguments that the model makes require grad."""
-    intermediates: Intermediates = field(default_factory=Intermediates)
-    backward_names: frozenset[str] = frozenset()
-    """Those in the model's own code that runs in backward. The graph has what they meant at the end of forward."""
-    assignments: frozenset[str] = frozenset()
-    """Of constants to Python state, also those that turn out to be lazy set-up."""
-
-    @functools.cached_property
-    def last_guard(self) -> Guard | None:
-        return next((guard for guard in reversed(self.guards) if not guard.is_loop), None)
-
-    @property
-    def stored(self) -> int:
-        """How many of the outputs, from the last, the caller does not get."""
-        return sum(effect.tensors for effect in self.effects) + self.bases
-
-
-class Updates(NamedTuple):
-    """What a forward pass has done to its arguments, other than to their tensors' values."""
-
-    entries: list[dict[Any, Any]]
-    """For each argument, those that it has set."""
-    tensors: dict[int, Tensor]
-    """Those that it has given a history, as by `x += self.bias`, by their places among the arguments' tensors."""
 
 
 class Conversion(BaseException):
@@ -257,7 +164,7 @@ class Tracer:
             with skips.gating() if self._hints.skips else contextlib.nullcontext(), recorder.forward(blocks):
                 self._read_counters(plain, before)
                 args, kwargs = arguments.fill(arguments.shared(inputs[len(state.tensors) :]))
-                passed, forward = _Given(arguments, args, kwargs), self._forward
+                passed, forward = Given(arguments, args, kwargs), self._forward
                 if MODEL in self._hints.plain:
                     forward = functools.partial(_run_plain, plain, self._model, forward)
                 seeing = self._seeing_changes(before.watch)
@@ -267,7 +174,7 @@ class Tracer:
                 self._note_marks(inputs, before.watch)
                 self._check_rest(before, reader)
                 changes = before.watch.changes()
-                outputs = _keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
+                outputs = keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
                 outputs += self._keep_effects(changes, before, inputs)
                 check_callables(captured.result.references, before)
                 recurrent.check_result(captured.result, mode.device)
@@ -283,7 +190,7 @@ class Tracer:
             if interceptor.has_bypassed(outputs):
                 self._ban_patterns()
             self._note_derivatives(inputs, recorder, reader)
-            _check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
+            check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             self._has_own_backward = self._hints.bans_patterns or runs_users_code(outputs)
             captured.intermediates = intermediates.find(outputs)
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
@@ -351,7 +258,7 @@ class Tracer:
         for change in filter(matters, changes):
             found.append(effect_of(change, places, old))
             if found[-1][0].template:
-                _check_copies(change.new, old)
+                check_copies(change.new, old)
                 old = stored_by([change]) | old
         self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
@@ -616,72 +523,12 @@ def _only_plain_reads(node: fx.Node) -> bool:
     )
 
 
-class _Given:
-    """The model's arguments, as they were before it ran."""
-
-    def __init__(self, arguments: Arguments, args: list[Any], kwargs: dict[str, Any]) -> None:
-        positional = iter(args)
-        self._items = {part.name: kwargs[part.name] if part.keyword else next(positional) for part in arguments.parts}
-        self._held = {id(x.item): x for x in arguments.references if isinstance(x, Identity)}
-        """Changes to these are effects."""
-        copies = {name: x for name, x in self._items.items() if id(x) not in self._held}
-        self._entries = {name: dict(x) for name, x in copies.items() if isinstance(x, MutableMapping)}
-        self._contents = self._read()
-        self.references = dict(passed_in(list(self._items.values())))
-
-    def updates(self) -> list[dict[Any, Any]]:
-        """For each argument, the entries that the model has set in it. Any other change is refused."""
-        for name, (old, new) in zip(self._items, zip(self._contents, self._read(), strict=True), strict=True):
-            if old != new or (name in self._entries and self._entries[name].keys() - self._items[name].keys()):
-                raise Escape(f"it changes its argument {name!r}. Return the new value instead, or work on a copy")
-        return [
-            {k: x for k, x in item.items() if x is not self._entries[name].get(k, self)}
-            if name in self._entries
-            else {}
-            for name, item in self._items.items()
-        ]
-
-    def _read(self) -> list[tuple[Template, list[int]]]:
-        parts = (split(self._entries.get(name, item), known=self._held) for name, item in self._items.items())
-        return [(template, list(map(id, tensors))) for template, tensors in parts]
-
-
-def _keep_result(
-    captured: Capture, result: Any, updates: Updates, known: Mapping[int, Held | Passed], mode: Mode
-) -> list[Tensor]:
-    """Returns the tensors in it. `known` has references to the objects that others hold too, by id."""
-    if not mode.all_outputs:
-        result, captured.blanked = scalars_only(result)
-    captured.updates_arguments = any(updates.entries) or bool(updates.tensors)
-    result = (result, tuple(updates)) if captured.updates_arguments else result
-    captured.result, outputs = split(result)
-    _check_copies(result, known)
-    shared = split((outputs, result), known=known)[0]
-    if any(isinstance(item, Held | Passed) for item in shared.references):
-        captured.shared_result = shared.mapped(lambda item: item.inspected() if isinstance(item, Held) else item)
-    return outputs
-
-
-def _check_copies(item: Any, known: Mapping[int, Any]) -> None:
-    for lost in sorted(lost_in_copies(item, known)):
-        raise Escape(f"it returns or stores {lost}, which that does not pickle")
-
-
 def _reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
     """Of the dicts that are neither tables of attributes nor a library's caches."""
     for path, table, keys in state.watch.reordered():
         is_apart = path.startswith(LIBRARY) or name_in(path) in ("_parameters", "_buffers")
         if state.objects.get(path) is table and not is_apart:
             yield path, table, keys
-
-
-def _check_outputs(outputs: Sequence[Tensor], exempt: Container[int]) -> None:
-    """A program's results are new tensors, with values only."""
-    for x in (x for x in outputs if id(x) not in exempt and isinstance(x, _torch.FakeTensor)):
-        if x.is_leaf and x.requires_grad:
-            raise Escape("it returns or stores a new tensor that collects a gradient")
-        for name in surface.attributes(x):
-            raise Escape(f"it sets the attribute `{name}` on a tensor that it returns or stores")
 
 
 @contextlib.contextmanager

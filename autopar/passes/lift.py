@@ -18,9 +18,9 @@ from torch import Tensor, fx
 from autopar import _torch, ops
 from autopar.analysis.rules import Bottleneck, find_rule, operator_of
 from autopar.errors import CaptureError
+from autopar.frontend.captured import Capture
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.origin import Origin
-from autopar.frontend.tracer import Capture
 from autopar.ir.graph import Call, Node, Role, Slot, TensorType, Use, Value
 from autopar.ir.sizes import Symbols, fake_mode, is_same
 from autopar.passes.attention import with_mask_read

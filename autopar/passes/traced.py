@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from autopar.errors import CannotSplit, PlanError
-from autopar.frontend.tracer import Capture
+from autopar.frontend.captured import Capture
 from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry, PlanData, TensorEntry

@@ -15,12 +15,12 @@ from autopar._torch.replaying import surrounding_code
 from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend import surface
+from autopar.frontend.captured import Capture
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.gradients import first_behind
 from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, lost_in_a_copy, without_tensors
-from autopar.frontend.tracer import Capture
 from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
 from autopar.runtime.host import drawing_alike

@@ -10,8 +10,8 @@ from torch import nn
 import autopar
 from autopar import ops
 from autopar.compiler.tracing import trace
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from tests.cards import as_on_a_gpu
 from tests.parity import SLOW_CHIPS, assert_same_state, assert_same_step, loss_of, pair, whole
 

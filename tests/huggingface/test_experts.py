@@ -13,8 +13,8 @@ import autopar
 from autopar import _torch, ops
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.ops.experts import dispatch, guests
 from tests.models import VOCAB, one_layer, text
 from tests.parity import SLOW_CHIPS, assert_same_state, assert_same_step, pair

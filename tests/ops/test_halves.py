@@ -11,8 +11,8 @@ import autopar
 from autopar import ops
 from autopar.compiler.tracing import trace
 from autopar.distributed.world import join
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.ops.experts import halves
 from autopar.ops.experts.activation import describe
 from tests.huggingface.test_experts import mixtral

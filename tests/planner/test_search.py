@@ -11,8 +11,8 @@ from torch import nn
 import autopar
 from autopar.analysis.strategies import boundary
 from autopar.compiler.tracing import trace
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Decisions
 from autopar.ir.options import Options
 from autopar.planner.candidates import Candidate

@@ -13,8 +13,8 @@ from autopar.analysis.offloading import feasible, offload_of
 from autopar.analysis.regions import repeats
 from autopar.codegen.memory.simulator import Simulator
 from autopar.compiler.tracing import trace
+from autopar.frontend.captured import Mode
 from autopar.frontend.structure import Arguments
-from autopar.frontend.tracer import Mode
 from autopar.ir.decisions import Copy, Passes, Pipeline
 from autopar.ir.options import Options
 from autopar.planner.stages import first_readers

@@ -17,9 +17,9 @@ from torch import Tensor
 from autopar.compiler.tracing import trace
 from autopar.errors import CaptureError, UsageError
 from autopar.files import read_text
+from autopar.frontend.captured import Mode
 from autopar.frontend.data_dependent.values import MAX_BYTES
 from autopar.frontend.structure import Arguments, split
-from autopar.frontend.tracer import Mode
 from autopar.ir.graph import Role
 
 log = logging.getLogger("autopar")

@@ -14,9 +14,9 @@ from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
 from autopar.errors import InfeasibleError, UsageError
 from autopar.frontend.capture import capture
+from autopar.frontend.captured import Mode
 from autopar.frontend.hints import CallHints
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.frontend.tracer import Mode
 from autopar.integrations.transformers.decoding.decoder import Decoder, Slots, slots_of
 from autopar.ir.graph import Graph
 from autopar.ir.hardware import Hardware

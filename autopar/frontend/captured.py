@@ -1,0 +1,98 @@
+"""What a trace is asked for, and what it gives."""
+
+import functools
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from autopar.frontend.data_dependent.guards import Guard
+from autopar.frontend.hints import Answer, Key
+from autopar.frontend.intermediates import Intermediates
+from autopar.frontend.lowerings.autocast import Autocast
+from autopar.frontend.python_state.effects import Effect
+from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.structure import Template
+from autopar.frontend.views import View
+from autopar.ir.sizes import Symbols
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a call is made, apart from its arguments and the model's state."""
+
+    grad: bool
+    autocast: Autocast = field(default_factory=Autocast)
+    all_outputs: bool = False
+    fuses_loss: bool = True
+    device: str = "cpu"
+    """The kind of device that the graph is for. The trace itself always runs on CPU fakes."""
+    is_decoding: bool = False
+    float8: bool = False
+    quantize: str | None = None
+    """For a model whose frozen weights have yet to be packed, as in `plan`."""
+
+    @property
+    def shares_marks(self) -> bool:
+        """Whether layers that get one mask share its marks. On a CPU, only a token is quick enough to notice."""
+        return self.device == "cuda" or self.is_decoding
+
+
+@dataclass
+class Capture:
+    """`module` takes the state's tensors, then the arguments'. It returns the outputs, then each input's gradient."""
+
+    names: list[str]
+    parameters: int
+    """How many of the inputs, from the first, are parameters."""
+    symbols: Symbols | None
+    module: fx.GraphModule = field(init=False)
+    result: Template = field(init=False)
+    blanked: list[str] = field(default_factory=list)
+    """Fields of the model's result that are not computed."""
+    updates_arguments: bool = False
+    """If so, the result is a pair: the model's own, and the `Updates`."""
+    shared_result: Template | None = None
+    """If the result has objects that others hold too: a template of the outputs and the result, with references."""
+    effects: list[Effect] = field(default_factory=list)
+    """After the result's tensors, the outputs are those that these store, in order."""
+    bases: int = 0
+    """How many outputs follow those, only for others to be views of."""
+    guards: list[Guard] = field(default_factory=list)
+    """By handle, which is the order in which a program comes to them."""
+    answers: dict[Key, Answer] = field(default_factory=dict)
+    """Those that the trace went on with."""
+    plain_only: frozenset[int] = frozenset()
+    """The parameters that only plain functions and loops read. Whether they get a gradient is known only afterwards."""
+    reads: Reads = field(init=False)
+    reach: list[frozenset[int]] = field(default_factory=list)
+    """For each output, the inputs that get a gradient through it."""
+    contiguous: frozenset[int] = frozenset()
+    """The inputs whose strides the trace depends on. It takes all to be contiguous."""
+    copied: frozenset[int] = frozenset()
+    """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
+    rebound: frozenset[int] = frozenset()
+    """The inputs that get other memory through `.data`."""
+    differentiated: list[int] = field(default_factory=list)
+    """The inputs whose gradients the forward pass takes. Their hooks would run for that."""
+    behind_derivatives: list[int] = field(default_factory=list)
+    """The inputs behind what it differentiates. The graph takes none of them to be computed from another."""
+    views: dict[int, View] = field(default_factory=dict)
+    """The outputs that share memory with an input or another output, by port."""
+    reassignments: list[Effect] = field(default_factory=list)
+    """Assignments of the value that was there. Another call may find another, so they join the effects in the end."""
+    unfrozen: tuple[int, ...] = ()
+    """The arguments that the model makes require grad."""
+    intermediates: Intermediates = field(default_factory=Intermediates)
+    backward_names: frozenset[str] = frozenset()
+    """Those in the model's own code that runs in backward. The graph has what they meant at the end of forward."""
+    assignments: frozenset[str] = frozenset()
+    """Of constants to Python state, also those that turn out to be lazy set-up."""
+
+    @functools.cached_property
+    def last_guard(self) -> Guard | None:
+        return next((guard for guard in reversed(self.guards) if not guard.is_loop), None)
+
+    @property
+    def stored(self) -> int:
+        """How many of the outputs, from the last, the caller does not get."""
+        return sum(effect.tensors for effect in self.effects) + self.bases
