@@ -19,18 +19,28 @@ from autopar.runtime.parameters.tensors import Spread
 
 @contextlib.contextmanager
 def undone(model: nn.Module, traced: State, variant: Variant, world: World) -> Iterator[None]:
-    """Put back what the `variant` changes: Python state, buffers and random generators. `traced` is its state."""
+    """Put back what the `variant` changes: Python state, tensors and random generators. `traced` is its state.
+
+    The tensors wait whole on the host, as the cap has no room for them and another plan may lay them out anew.
+    """
+
+    def tensors() -> list[Tensor]:
+        return [*model.parameters(), *traced.tensors[traced.parameters :]]
+
     state, chance = State(model), Chance.now(world.device)
     for effect in (effect for effect in variant.traced.capture.effects if not effect.is_message):
         state.watch.anything(effect.change.container, effect.change.key)
-    buffers = [(x, x.detach().clone()) for x in traced.tensors[traced.parameters :] if not isinstance(x, Spread)]
+    written = {variant.traced.used[port] for port in variant.program.updates}
+    written |= {i for i, x in enumerate(traced.tensors) if i >= traced.parameters and not isinstance(x, Spread)}
+    saved = {i: whole(x.detach()).to("cpu", copy=True) for i, x in enumerate(tensors()) if i in written}
     try:
         yield
     finally:
         for change in reversed(state.watch.changes()):
             change.undo()
-        for x, before in buffers:
-            x.data.copy_(before)
+        for i, x in enumerate(tensors()):
+            if i in saved:
+                x.data.copy_(saved[i].to(x.device))
         chance.restore()
 
 

@@ -236,14 +236,14 @@ class Runner:
             return
         finally:
             chance.restore()
-        predicted = first.program.plan
+        predicted, state = first.program.plan, self.state
         assert isinstance(predicted, Plan)
         if first.planned or first.counts or predicted.plain:
             return
 
         def seconds_of(plan: Plan) -> float:
             self._start_afresh(plan)
-            with undone(self.model, self.state, first, self.world):
+            with undone(self.model, state, first, self.world):
                 return tuning.seconds_of_passes(self.model, rehearse, self.world)
 
         def rehearse() -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 
 import autopar
 from autopar.runtime import tuning
-from tests.parity import assert_same_state, pair, whole
+from tests.parity import assert_same_state, assert_trains_alike, pair, whole
 
 
 class Counting(nn.Module):
@@ -88,6 +88,35 @@ def draws_and_resumes_alike(folder):
 
 def test_random_numbers_are_left_alone_and_a_resumed_run_keeps_its_plan(two, tmp_path):
     two.run(draws_and_resumes_alike, str(tmp_path / "checkpoint"))
+
+
+class WithTeacher(nn.Module):
+    """As in MoCo, its forward pass writes to parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(16, 16), nn.Linear(16, 16).requires_grad_(False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.teacher.weight.lerp_(self.student.weight, 0.1)
+            self.student.weight.mul_(0.9)
+        self.teacher.bias.data = 0.9 * self.teacher.bias.data + 0.1 * self.student.bias.data
+        return (self.student(x) - self.teacher(x)).tanh().square().mean()
+
+
+def writes_once_in_a_call(options):
+    torch.manual_seed(0)
+    compiled, plain = pair(WithTeacher(), **options)
+    with clock(compiled, [1.0, 0.5, 1.0, 1.0]) as timed:
+        assert_trains_alike(compiled, plain, lambda: {"x": torch.randn(8, 16)})
+    torch.testing.assert_close([whole(x) for x in compiled.parameters()], list(plain.parameters()))
+    assert bool(timed) == ("tune" in options) and not autopar.metrics(compiled).uncompiled
+
+
+@pytest.mark.parametrize("options", [{"tune": True}, {"verify": True, "strategy": "fsdp"}], ids=["tune", "verify"])
+def test_parameters_that_forward_writes_to_are_put_back(two, options):
+    two.run(writes_once_in_a_call, options)
 
 
 def test_the_option_is_checked():
