@@ -431,12 +431,18 @@ class Proof:
         return all(dim in last for dim in dims)
 
     def _is_square(self, value: Value, is_raised: bool = False) -> bool:
-        """Whether it is a mean or sum of squares; if it `is_raised`, with a positive number added."""
+        """Whether it is a mean or sum of squares; if it `is_raised`, with a number added.
+
+        A dead token may be all zeros. That number must then keep the derivative of `rsqrt` within the dtype's range.
+        """
         if (call := (node := self._producer[value]).call) is None or not node.uses:
             return False
         is_by_number = len(node.uses) == 1 and call.name in ("add", "div") and (call.args[1] > 0) is True
         if is_raised:
-            return is_by_number and call.name == "add" and self._is_square(node.uses[0].value)
+            if not (is_by_number and call.name == "add"):
+                return False
+            is_enough = call.args[1] * call.kwargs.get("alpha", 1) > torch.finfo(value.type.dtype).max ** (-2 / 3)
+            return is_enough is True and self._is_square(node.uses[0].value)
         if call.name == "sum" or (is_by_number and call.name == "div"):
             return self._is_square(node.uses[0].value)
         return (call.op is aten.pow.Tensor_Scalar and call.args[1] == 2) or (

@@ -106,6 +106,14 @@ def test_padding_that_is_read_is_right(read):
     assert encoded(ANY_TOKEN[read]) > 0.7
 
 
+@pytest.mark.parametrize(("eps", "alpha", "saves"), [(1e-6, 1, True), (1e-6, 0, False), (1e-250, 1, False)])
+def test_a_written_norm_must_stay_finite_for_a_token_of_zeros(eps, alpha, saves):
+    def read(h, mask):
+        return (h.tanh() * h.pow(2).sum(-1, keepdim=True).add(eps, alpha=alpha).rsqrt() * mask).sum(1)
+
+    assert (encoded(read) < 0.7) == saves
+
+
 def written(fill, is_causal=False):
     def attend(q, k, v, keys):
         seen = keys & (torch.arange(LENGTH)[:, None] >= torch.arange(LENGTH)) if is_causal else keys
