@@ -211,6 +211,7 @@ class Runner:
         arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
         if request.ragged:  # a later call may have one length
             return
+        ahead = self._ahead(module, args, kwargs)  # a model's next call may change other things than its last
         Trial(
             self.model,
             self.state,
@@ -219,7 +220,7 @@ class Runner:
             request.batch,
             compiled=lambda given: self._call(module, *given.fill(given.tensors)),
             plain=lambda given: self._plainly(module, *given.fill(given.tensors)),
-        ).verify(variant)
+        ).verify(ahead[1] if ahead else variant)
         self._verified.add(variant.program)
         self._lay_out(variant.program)
 
@@ -228,14 +229,9 @@ class Runner:
         is_joined = self.world.control_group and self.world.control_group.mirror
         if self.settings.given or self.compiler.planner.resumed or self.options.compress or is_joined:
             return
-        chance = Chance.now(self.world.device)
-        try:
-            arguments, request = self._request(module, args, kwargs, grad=True)
-            first, _ = self._prepare(arguments, request, Attempts())
-        except Uncompilable:  # the call itself will say so
+        if (ahead := self._ahead(module, args, kwargs)) is None:
             return
-        finally:
-            chance.restore()
+        arguments, first = ahead
         predicted, state = first.program.plan, self.state
         assert isinstance(predicted, Plan)
         if first.planned or first.counts or predicted.plain:
@@ -243,8 +239,8 @@ class Runner:
 
         def seconds_of(plan: Plan) -> float:
             self._start_afresh(plan)
-            with undone(self.model, state, first, self.world):
-                return tuning.seconds_of_passes(self.model, rehearse, self.world)
+            undoing = functools.partial(undone, self.model, state, first, self.world)
+            return tuning.seconds_of_passes(self.model, rehearse, undoing, self.world)
 
         def rehearse() -> Any:
             return self._call(module, *(given := copied(arguments)).fill(given.tensors))[1]
@@ -252,6 +248,19 @@ class Runner:
         rivals = functools.partial(self.compiler.planner.rivals, predicted, first.traced)
         self._start_afresh(tuning.fastest(predicted, rivals, seconds_of, self.world))
         self.recorder.forget_traces()
+
+    def _ahead(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Arguments, Variant] | None:
+        """The variant that a call would run now, with the parameters laid out for it."""
+        chance = Chance.now(self.world.device)
+        try:
+            arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+            return arguments, self._prepare(arguments, request, Attempts())[0]
+        except Uncompilable:  # the call itself will say so
+            return None
+        finally:
+            chance.restore()
 
     def is_alone(self, what: str) -> bool:
         """Whether this rank does something without gradients that the others do not, or with other weights."""

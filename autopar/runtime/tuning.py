@@ -7,6 +7,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -48,15 +49,21 @@ def fastest(
     return winner
 
 
-def seconds_of_passes(model: nn.Module, call: Callable[[], Any], world: World) -> float:
-    """The median time of a `call` with its backward pass, on the slowest rank. All ranks get the same number."""
+def seconds_of_passes(
+    model: nn.Module, call: Callable[[], Any], undone: Callable[[], AbstractContextManager[None]], world: World
+) -> float:
+    """The median time of a `call` with its backward pass, on the slowest rank. All ranks get the same number.
+
+    Each is `undone` by itself, as a model's second call may change other things than its first.
+    """
     synchronize, times = torch.get_device_module(world.device).synchronize, []
     for _ in range(WARM_UPS + TIMED_RUNS):
-        world.sync("timing a plan")
-        start = time.perf_counter_ns()
-        _run_backward(model, call())
-        synchronize()
-        times.append(time.perf_counter_ns() - start)
+        with undone():
+            world.sync("timing a plan")
+            start = time.perf_counter_ns()
+            _run_backward(model, call())
+            synchronize()
+            times.append(time.perf_counter_ns() - start)
     world.sync("timing a plan")
     return statistics.median(world.largest(*times[WARM_UPS:])) / 1e9
 

@@ -30,8 +30,8 @@ def clock(compiled, times):
     """The plans really run, and these are taken for their times. Gives the plans."""
     timed, measure, times = [], tuning.seconds_of_passes, iter(times)
 
-    def seconds(model, call, world):
-        assert measure(model, call, world) > 0
+    def seconds(*args):
+        assert measure(*args) > 0
         timed.append(compiled.plan)
         return next(times)
 
@@ -91,16 +91,19 @@ def test_random_numbers_are_left_alone_and_a_resumed_run_keeps_its_plan(two, tmp
 
 
 class WithTeacher(nn.Module):
-    """As in MoCo, its forward pass writes to parameters."""
+    """As in MoCo, its forward pass writes to parameters. It starts on one of them in its second call."""
 
     def __init__(self):
         super().__init__()
         self.student, self.teacher = nn.Linear(16, 16), nn.Linear(16, 16).requires_grad_(False)
+        self.is_warm = False
 
     def forward(self, x):
         with torch.no_grad():
             self.teacher.weight.lerp_(self.student.weight, 0.1)
-            self.student.weight.mul_(0.9)
+            if self.is_warm:
+                self.student.weight.mul_(0.9)
+        self.is_warm = True
         self.teacher.bias.data = 0.9 * self.teacher.bias.data + 0.1 * self.student.bias.data
         return (self.student(x) - self.teacher(x)).tanh().square().mean()
 

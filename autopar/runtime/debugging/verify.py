@@ -49,7 +49,7 @@ class Trial:
     plain: Callable[[Arguments], Any]
 
     def verify(self, first: Variant) -> None:
-        """After the `first` has served the call. Raises VerificationError, on all ranks, if the two ways differ."""
+        """The `first` would serve the call now. Raises VerificationError, on all ranks, if the two ways differ."""
         with self._undone(first):
             variant, result = self.compiled(copied(self.arguments))
             if variant is None or variant.program.seed_count:
