@@ -6,6 +6,7 @@ it. An operator may pass it on, and must not act along it. One that is not liste
 This runs while the model is traced, on operators that may write in place, so it cannot use the graph's rules.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -53,6 +54,10 @@ class Steps(_torch.TorchDispatchMode):
             self.steps.append((op, repr([x for x in (*args, *(kwargs or {}).values()) if _is_number(x)])))
         elif name in ("scalar_tensor", "lift_fresh"):
             self.steps.append((op, repr(args[0].tolist() if _has_values(args[0]) else args[0])))
+        elif names := _scalars_of(op):
+            named = _torch.named_arguments(op, args, kwargs or {})
+            if given := [named[name] for name, default in names.items() if named[name] != default]:
+                self.steps.append((op, repr(given)))
         self.sizes.update(size for x in _tensors(result) for size in x.shape)
         return result
 
@@ -120,6 +125,13 @@ class Follower(_torch.TorchDispatchMode):
         if name == "constant_pad_nd":
             return not any(named["pad"][2 * after : 2 * after + 2])
         return op.namespace == "aten" and (name in _BY_SHAPE or torch.Tag.pointwise in op.tags)
+
+
+@functools.cache
+def _scalars_of(op: Any) -> dict[str, Any]:
+    """The arguments that an operator computes with, as opposed to sizes and dims, each with its default."""
+    kinds = ("number", "float", "Optional[number]", "Optional[float]")
+    return {x.name: x.default_value for x in _torch.schema(op).arguments if str(x.type) in kinds}
 
 
 def _tensors(item: Any) -> list[Tensor]:

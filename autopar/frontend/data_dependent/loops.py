@@ -1,13 +1,13 @@
 """Python loops over positions or chunks, which would make a graph grow with the length.
 
 Such a function becomes one operator. It splits along the dims that independence.py proves it to keep apart, unless it
-has a backward of its own.
+has a backward of its own. What is proved at one length holds at another only if no further code runs there.
 """
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import sympy
@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.frontend.callers import running
 from autopar.frontend.data_dependent.independence import Follower, Mixes, Steps
-from autopar.frontend.data_dependent.invocation import Outcome, keeping_nothing
+from autopar.frontend.data_dependent.invocation import Missing, Outcome, keeping_nothing
 from autopar.frontend.data_dependent.meter import Cost, Meter
 from autopar.frontend.gradients import runs_users_code
+from autopar.frontend.hints import Escape
+from autopar.frontend.origin import users_frame
 from autopar.ir.layout import Shape
 
 MAX_TURNS = 6
@@ -61,11 +63,27 @@ class Study:
     both: Cost
     """Of running it again and differentiating it."""
     splits: tuple[Dims, ...]
+    sites: frozenset[tuple[CodeType, int]]
+    """The instructions that have run an operator."""
+
+
+class _Sites(_torch.TorchDispatchMode):
+    """Notes which instructions of the model's code run operators."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._caller = users_frame()
+        self.found: set[tuple[CodeType, int]] = set()
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (frame := users_frame()) and frame is not self._caller:
+            self.found.add((frame.f_code, frame.f_lasti))
+        return op(*args, **kwargs or {})
 
 
 def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], splits: tuple[Dims, ...] | None) -> Study:
     """It needs no memory for the true sizes. Unless the `splits` are known, they are searched for."""
-    with Meter() as meter, Steps() as steps, keeping_nothing():
+    with Meter() as meter, Steps() as steps, _Sites() as sites, keeping_nothing():
         run(_empty(shapes, dtypes))
     with Meter() as both:
         outcome = run(_empty(shapes, dtypes))
@@ -75,7 +93,21 @@ def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], spli
             _ = roots and torch.autograd.grad(roots, leaves, list(map(torch.empty_like, roots)), allow_unused=True)
     if splits is None and outcome.results and not (outcome.has_hooks or runs_users_code(outcome.results)):
         splits = _Search(run, shapes, dtypes, [tuple(x.shape) for x in outcome.results], steps).splits()
-    return Study(outcome, meter.cost, both.cost, splits or ())
+    return Study(outcome, meter.cost, both.cost, splits or (), frozenset(sites.found))
+
+
+def stays_within(
+    sites: frozenset[tuple[CodeType, int]],
+    run: Run,
+    shapes: Sequence[Shape],
+    dtypes: Sequence[torch.dtype],
+    sizes: Sequence[int],
+) -> bool:
+    """Whether a run at these shapes keeps to a study's `sites`, draws nothing, and gives results of these `sizes`."""
+    with contextlib.suppress(Exception, Missing, Escape), Meter() as meter, _Sites() as seen, keeping_nothing():
+        found = run(_empty(shapes, dtypes)).answer.numbers
+        return list(found) == list(sizes) and seen.found <= sites and not meter.cost.is_random
+    return False
 
 
 def on_meta(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> list[Shape]:

@@ -35,7 +35,7 @@ from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import split
 from autopar.frontend.watch import Change, Watch, assign
-from autopar.ir.sizes import hint, is_symbolic, settled
+from autopar.ir.sizes import Lengths, hint, is_symbolic, settled
 from autopar.ops import host
 from autopar.ops.host import Outline
 
@@ -224,7 +224,7 @@ class Plain:
         if key not in self._studies:
             with self._trying(torch.device("cpu")) as before:
                 self._studies[key] = loops.study(
-                    self._runner(invocation, hint), shapes, dtypes, self._hints.splits.get(key)
+                    _runner(invocation, self._around.state, hint), shapes, dtypes, self._hints.splits.get(key)
                 )
                 is_random = chance.host_state() != before.host
             study = self._studies[key]
@@ -237,16 +237,11 @@ class Plain:
                 raise CaptureError("it cannot be split")
         return self._studies[key]
 
-    def _runner(self, invocation: Invocation, value: Callable[[Any], Any]) -> loops.Run:
-        def run(operands: Sequence[Tensor]) -> Outcome:
-            with operands[0].device as device:
-                return invocation.run(operands, self._around.state, _resolver(device, value))
-
-        return run
-
     def _loop(self, guard: Guard, operands: list[Tensor], study: loops.Study) -> Any:
         invocation, form = guard.call, study.outcome.answer.form
         sizes = self._loop_sizes(invocation, operands, study)
+        if symbols := self._guards.symbols:
+            symbols.require(_LoopCheck(invocation, self._around.state, operands, sizes, study))
         lead, elements = len(operands), max(1, study.outcome.results[0].numel()) if study.outcome.results else 1
         forward = _outline(invocation.function.name, form.types, lead, study.forward, elements, study.splits)
         backward = _outline(invocation.function.name, (), lead, study.both, elements, study.splits)
@@ -264,7 +259,7 @@ class Plain:
         other = symbols.hints.given({s: 2 * x + 1 + i for i, (s, x) in enumerate(symbols.hints.unknowns.items())})
         with self._trying(torch.device("cpu")):
             shapes, dtypes = [tuple(map(other, x.shape)) for x in operands], [x.dtype for x in operands]
-            later = chain.from_iterable(loops.on_meta(self._runner(invocation, other), shapes, dtypes))
+            later = chain.from_iterable(loops.on_meta(_runner(invocation, self._around.state, other), shapes, dtypes))
         known = {(hint(size), other(size)): size for size in symbolic}
         return [a if a == b else known[a, b] for a, b in zip(sizes, later, strict=True)]
 
@@ -325,6 +320,29 @@ class Plain:
         for (table, name), value in zip(form.changed, values, strict=True):
             assign(invocation.tables[table], name, value)
         return result
+
+
+class _LoopCheck:
+    """Whether the study of a loop holds at other lengths. At each new one, the loop runs once on the meta device."""
+
+    def __init__(
+        self, invocation: Invocation, state: State, operands: list[Tensor], sizes: list[int], study: loops.Study
+    ) -> None:
+        self._invocation, self._state, self._sites = invocation, state, study.sites
+        self._shapes, self._dtypes = [tuple(map(settled, x.shape)) for x in operands], [x.dtype for x in operands]
+        self._sizes = list(map(settled, sizes))
+        counts = (x for x in invocation.arguments.references if isinstance(x, torch.SymInt))
+        self._varying = list(filter(is_symbolic, chain(map(settled, counts), *self._shapes)))
+        self._known = {size_hints(self._varying): True}
+
+    def __call__(self, lengths: Lengths) -> bool:
+        if (key := tuple(map(lengths, self._varying))) not in self._known:
+            run = _runner(self._invocation, self._state, lengths)
+            shapes, sizes = [tuple(map(lengths, shape)) for shape in self._shapes], list(map(lengths, self._sizes))
+            with _torch.outside_trace(), self._state.watch.rewound(), chance.undone(torch.device("cpu")) as before:
+                holds = loops.stays_within(self._sites, run, shapes, self._dtypes, sizes)
+                self._known[key] = holds and chance.host_state() == before.host
+        return self._known[key]
 
 
 class _Call(torch.autograd.Function):
@@ -393,6 +411,14 @@ def _name(dtype: torch.dtype) -> str:
 def _owner(function: Any) -> Any:
     """The module whose method this is."""
     return getattr(function, "__self__", None)
+
+
+def _runner(invocation: Invocation, state: State, value: Callable[[Any], Any]) -> loops.Run:
+    def run(operands: Sequence[Tensor]) -> Outcome:
+        with operands[0].device as device:
+            return invocation.run(operands, state, _resolver(device, value))
+
+    return run
 
 
 def _resolver(device: torch.device, value: Callable[[Any], Any] = hint) -> Callable[[Any], Any]:

@@ -108,6 +108,22 @@ def _floor_division(original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _remainder(_original: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's is for integers."""
+    return lambda a, b: float(a) % b
+
+
+def _power(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's refuses a negative base."""
+
+    def method(a: Any, b: Any) -> Any:
+        if type(b) in (int, float) and b % 2 == 0:
+            return original(abs(a), b)
+        return float(a) ** b if a < 0 else original(a, b)
+
+    return method
+
+
 def _dividing(original: Callable[..., Any], divisor: int) -> Callable[..., Any]:
     """If the model may catch the error of a division by zero, a guard says which way it goes."""
 
@@ -125,6 +141,8 @@ _FLOAT_ARITHMETIC: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]
     "__rtruediv__": functools.partial(_dividing, divisor=0),
     **dict.fromkeys(("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__"), _in_order),
     "__floordiv__": _floor_division,
+    "__mod__": _remainder,
+    "__pow__": _power,
 }
 
 

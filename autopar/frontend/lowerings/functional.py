@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch, ops
+from autopar.ir.sizes import hint
 
 aten = torch.ops.aten
 
@@ -187,7 +188,15 @@ def batch_norm(
     out = centered * (rstd if weight is None else rstd * weight).view(channels)
     if bias is not None:
         out = out + bias.view(channels)
-    return out.to(x.dtype).contiguous(), mean, rstd
+    return out.to(x.dtype).contiguous(memory_format=_memory_format(x)), mean, rstd
+
+
+def _memory_format(x: Tensor) -> torch.memory_format:
+    """The one that PyTorch keeps. It decides whether a later `flatten` is a view."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    if last and hint(x.stride(1)) == 1 and x.is_contiguous(memory_format=last) and not x.is_contiguous():
+        return last
+    return torch.contiguous_format
 
 
 DECOMPOSITIONS = {
