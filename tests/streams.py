@@ -104,17 +104,31 @@ class Rules:
 
 @contextlib.contextmanager
 def stream_rules():
-    """For host tiers that are made meanwhile. The result's `races` fills up."""
+    """For host tiers that are made meanwhile. The result's `races` fills up.
+
+    Afterwards they have plain streams. A later sync may still move a dropped model that one rank has yet to collect.
+    """
     rules, flat, start = Rules(), host._Pinned.flat, host.HostMemory._start
 
     def started(tier, *args):
         rules.blocks = list(map(span, tier.pool.blocks))
         return start(tier, *args)
 
+    def made(tier, device):
+        make(tier, device)
+        tiers.add(tier)
+
+    def end():
+        for tier in tiers:
+            tier._inward, tier._outward = torch.cpu.Stream(), torch.cpu.Stream()
+
+    tiers, make = weakref.WeakSet(), host.HostMemory.__init__
     streams = {"Stream": lambda: Stream(rules), "Event": lambda: Event(rules), "stream": rules.stream}
     with (
+        contextlib.ExitStack() as afterwards,
         mock.patch.multiple(torch.cpu, current_stream=lambda _: rules.current, **streams),
         mock.patch.object(host._Pinned, "flat", lambda *args: rules.touch(flat(*args))),
-        mock.patch.object(host.HostMemory, "_start", started),
+        mock.patch.multiple(host.HostMemory, _start=started, __init__=made),
     ):
+        afterwards.callback(end)
         yield rules
