@@ -29,6 +29,20 @@ def test_a_loop_whose_result_stops_following_its_length():
     same(script)
 
 
+def test_a_loop_follows_the_cpus_own_autocast():
+    def weighed(x, weight):
+        state = x[:, 0]
+        for position in range(x.size(1)):
+            state = (state @ weight + x[:, position]).softmax(-1)
+        return state
+
+    def script(wrap):
+        with torch.autocast("cpu"):
+            return wrap(model(lambda m, x: weighed(m.a(x), m.a.weight)))(rows(0, 2, 9, 8))
+
+    same(script)
+
+
 def dropped_when_long(x):
     state = 0
     for position in range(x.size(1)):

@@ -127,7 +127,10 @@ class Plain:
         pending = list(self._pending(modules)) if function.code or function is MODEL else []
         template, tensors = split((args, kwargs, [change.new for change in pending]), (torch.device,))
         autocast = replace(around.autocast, dtype=around.autocast.current())
-        autocast = replace(autocast, cuda_policy=True) if reason is Reason.LOOP else autocast
+        if reason is Reason.LOOP:
+            if autocast.dtype and not autocast.cuda_policy:
+                raise CaptureError("a loop is studied on the meta device, where the CPU's autocast does nothing")
+            autocast = replace(autocast, cuda_policy=True)
         changed = tuple((change.container, change.key) for change in pending)
         invocation = Invocation(
             function, reason, original, template, changed, (), (), (), modules, torch.is_grad_enabled(), autocast
