@@ -114,7 +114,7 @@ def calls_of_a_step(layers):
     program = program_of(traced.graph, plan, Place.first((8,), "cuda"), torch.device("cuda", 0))
     steps = (program.forward, program.backward(frozenset()))
     routines = [step.get_submodule(node.target) for step in steps for node in step.graph.find_nodes(op="call_module")]
-    bodies = [body for routine in routines for body in getattr(routine, "bodies", {"": routine}).values()]
+    bodies = [body for routine in routines for body in chain(*getattr(routine, "bodies", {"": [routine]}).values())]
     nodes = [node for body in bodies for node in body.graph.nodes if node.op in ("call_function", "call_module")]
     return Counter(node.target for node in nodes if node.target not in (operator.getitem, list))
 
