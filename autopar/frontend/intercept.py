@@ -126,6 +126,9 @@ class Interceptor(TorchFunctionMode):
         self.failure: tuple[RuntimeError, tuple[Function, ...]] | None = None
         """The first error that a fake has raised, with the functions that were running. The model may catch it."""
 
+    def forget_frames(self) -> None:
+        self._loops = None
+
     def own(self, tensor: Tensor) -> Tensor:
         """The trace's own tensor for one that the model holds."""
         self.blocks.check_use(tensor)

@@ -53,12 +53,16 @@ class Template:
         if not self.data:
             return tensors[0]
         references = [item.item if type(item) is Identity else item for item in self.references]
+        return _Filler(self.data, tensors, references).load()
 
-        class Filler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> Any:
-                return tensors[index] if index >= 0 else references[~index]
 
-        return Filler(io.BytesIO(self.data)).load()
+class _Filler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[Tensor], references: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors, self._references = tensors, references
+
+    def persistent_load(self, index: int) -> Any:
+        return self._tensors[index] if index >= 0 else self._references[~index]
 
 
 class _Splitter(pickle.Pickler):

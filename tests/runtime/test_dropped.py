@@ -60,3 +60,14 @@ def test_a_dropped_model_is_freed(kind):
     while gc.collect():
         pass
     assert not any(reference() is not None for reference in references)
+
+
+def test_a_calls_result_is_freed_without_a_collection():
+    compiled, _ = pair(llama(num_hidden_layers=1))
+    gc.disable()
+    try:
+        for _ in range(2):  # the first is traced
+            loss = weakref.ref(compiled(**text()).loss)
+            assert loss() is None
+    finally:
+        gc.enable()

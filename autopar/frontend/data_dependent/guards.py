@@ -145,6 +145,10 @@ class Guards:
         self._passes[site] += 1
         return site, self._passes[site] - 1
 
+    def forget_frames(self) -> None:
+        self._turns.clear()
+        self.selections.forget_frames()
+
     def callers(self, frames: list[FrameType]) -> tuple[Function, ...]:
         return tuple(function for function, _ in callers(frames, self._model))
 

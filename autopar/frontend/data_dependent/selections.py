@@ -67,6 +67,10 @@ class Selections:
         self._failure: str | None = None
         self._shares: dict[Hashable, list[float]] = defaultdict(list)
 
+    def forget_frames(self) -> None:
+        self.loops.clear()
+        self._shares.clear()
+
     def make(self, mask: Tensor, guess: Callable[[Tensor], Tensor | None]) -> Tensor | None:
         """`mask.nonzero()`, if that is asked for in a loop over experts. `guess` gives a tensor's likely values."""
         frames = running()
