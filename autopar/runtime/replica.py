@@ -127,11 +127,11 @@ class Replica(Runner):
         self.exchange.errand = Errand.STEP if torch.is_grad_enabled() else Errand.EVALUATE
         return super().call(module, args, kwargs)
 
-    def _request(
+    def request(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
     ) -> tuple[Arguments, Request]:
         """A program cannot be differentiated twice. A script that does so, for a gradient penalty, marks its input."""
-        arguments, request = super()._request(module, args, kwargs, grad)
+        arguments, request = super().request(module, args, kwargs, grad)
         marked = [x for x in arguments.tensors if x.requires_grad and x.is_leaf and not isinstance(x, nn.Parameter)]
         if grad and marked and not self.obstacle():
             raise Uncompilable("the script wants the gradient of an input, and may differentiate that again")

@@ -23,7 +23,6 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable
-from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.state import State
@@ -33,12 +32,12 @@ from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
-from autopar.runtime import malloc, tuning, uncompiled
+from autopar.runtime import malloc, uncompiled
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.copies import refuse_stale
 from autopar.runtime.debugging.mode import Debugging, debugging
 from autopar.runtime.debugging.plain import on_whole_batch
-from autopar.runtime.debugging.verify import Trial
+from autopar.runtime.debugging.verify import verify
 from autopar.runtime.feeding import Feeder
 from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.jit.cache import VariantCache
@@ -54,10 +53,10 @@ from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
-from autopar.runtime.rehearsal import copied, undone
 from autopar.runtime.repeat import Repeat, can_repeat
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
+from autopar.runtime.tuning import tune
 
 log = logging.getLogger("autopar")
 
@@ -143,16 +142,18 @@ class Runner:
             return self.by_itself(module.forward, *args, **kwargs)
         if self._may_tune and torch.is_grad_enabled() and not self.options.inference and not debugging():
             self._may_tune = False
-            self._tune(module, args, kwargs)
+            tune(self, module, args, kwargs)
         if self.tenant:
             self.tenant.begin_call()
         if self._is_the_scripts:
             self.recorder.begin_call(trains=torch.is_grad_enabled() and not self.options.inference)
         if debugging() is Debugging.PLAIN:
             return self._debug_plainly(module, args, kwargs)
-        variant, result = self._call(module, args, kwargs)
-        if self.settings.verify and variant and variant.program not in self._verified and self._is_the_scripts:
-            self._verify(variant, module, args, kwargs)
+        variant, result = self.run_compiled(module, args, kwargs)
+        may_verify = self.settings.verify and self._is_the_scripts
+        if may_verify and variant and variant.program not in self._verified and verify(self, module, args, kwargs):
+            self._verified.add(variant.program)
+            self._lay_out(variant.program)
         return result
 
     @property
@@ -160,11 +161,13 @@ class Runner:
         """Whether its calls are the script's own, and not the steps of `generate()`."""
         return self._is_trained or self.exchange is not None
 
-    def _call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant | None, Any]:
+    def run_compiled(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Variant | None, Any]:
         """The variant that has run, unless the call ran uncompiled, and the result."""
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             try:
-                arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+                arguments, request = self.request(module, args, kwargs, torch.is_grad_enabled())
                 variant, outputs, host = self._attempt(arguments, request)
             except Uncompilable as error:
                 if obstacle := self.obstacle():
@@ -191,76 +194,18 @@ class Runner:
         self.world.sync("calling the model")
         if self.program is None and self.world.size > 1 and self.options.strategy != "ddp":
             self.store.spread()
-        return self._plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
+        return self.run_plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
 
-    def _plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str = "") -> Any:
+    def run_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str = "") -> Any:
         """The call in plain PyTorch, with the meaning that its program has. With a `cause`, the user is told."""
         if self.options.batch == "global" or self.world.size == 1:
             return self._call_uncompiled(module, args, kwargs, cause)
-        arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
+        arguments, request = self.request(module, args, kwargs, torch.is_grad_enabled())
         assert request.batch is not None
         if request.ragged:
             raise request.batch.refusal("plain PyTorch needs the whole batch in one tensor")
         with uncompiled.as_compiled(self.options, self.world):
             return on_whole_batch(module.forward, arguments, request.batch, self.world)
-
-    def _verify(self, variant: Variant, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Compare a new program with plain PyTorch, on the call that it has just served."""
-        if self.world.control_group and self.world.control_group.mirror:
-            return
-        arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
-        if request.ragged:  # a later call may have one length
-            return
-        ahead = self._ahead(module, args, kwargs)  # a model's next call may change other things than its last
-        Trial(
-            self.model,
-            self.state,
-            self.world,
-            arguments,
-            request.batch,
-            compiled=lambda given: self._call(module, *given.fill(given.tensors)),
-            plain=lambda given: self._plainly(module, *given.fill(given.tensors)),
-        ).verify(ahead[1] if ahead else variant)
-        self._verified.add(variant.program)
-        self._lay_out(variant.program)
-
-    def _tune(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Before the first call that trains: time its plan against the closest others, and go on with the fastest."""
-        is_joined = self.world.control_group and self.world.control_group.mirror
-        if self.settings.given or self.compiler.planner.resumed or self.options.compress or is_joined:
-            return
-        if (ahead := self._ahead(module, args, kwargs)) is None:
-            return
-        arguments, first = ahead
-        predicted, state = first.program.plan, self.state
-        assert isinstance(predicted, Plan)
-        if first.planned or first.counts or predicted.plain:
-            return
-
-        def seconds_of(plan: Plan) -> float:
-            self._start_afresh(plan)
-            undoing = functools.partial(undone, self.model, state, first, self.world)
-            return tuning.seconds_of_passes(self.model, rehearse, undoing, self.world)
-
-        def rehearse() -> Any:
-            return self._call(module, *(given := copied(arguments)).fill(given.tensors))[1]
-
-        rivals = functools.partial(self.compiler.planner.rivals, predicted, first.traced)
-        self._start_afresh(tuning.fastest(predicted, rivals, seconds_of, self.world))
-        self.recorder.forget_traces()
-
-    def _ahead(
-        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Arguments, Variant] | None:
-        """The variant that a call would run now, with the parameters laid out for it."""
-        chance = Chance.now(self.world.device)
-        try:
-            arguments, request = self._request(module, args, kwargs, torch.is_grad_enabled())
-            return arguments, self._prepare(arguments, request, Attempts())[0]
-        except Uncompilable:  # the call itself will say so
-            return None
-        finally:
-            chance.restore()
 
     def is_alone(self, what: str) -> bool:
         """Whether this rank does something without gradients that the others do not, or with other weights."""
@@ -299,7 +244,7 @@ class Runner:
 
     def bound(self, calls: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
         """`repeat` for the rest of a loop, which all ranks are in. Calls like this one go straight to their program."""
-        arguments, request = self._request(self.model, args, kwargs, grad=False)
+        arguments, request = self.request(self.model, args, kwargs, grad=False)
         variant, usual = self._variants.find(request, ()), functools.partial(self.repeat, calls)
         is_calm = self._variants.calm >= calls and not (self.store.have_moved() or debugging())
         is_ready = variant is not None and variant.program is self.program and can_repeat(variant)
@@ -321,11 +266,11 @@ class Runner:
 
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(Uncompilable):  # the call itself will say so
-            self._prepare(*self._request(self.model, args, kwargs, grad=True), Attempts())
+            self.prepare(*self.request(self.model, args, kwargs, grad=True), Attempts())
 
     def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_repeated: bool = False) -> Program:
         """That of a call without gradients. No parameter moves."""
-        arguments, request = self._request(self.model, args, kwargs, grad=False)
+        arguments, request = self.request(self.model, args, kwargs, grad=False)
         return self._variant(arguments, replace(request, is_repeated=is_repeated), Attempts())[0].program
 
     def reclaim(self) -> None:
@@ -406,7 +351,7 @@ class Runner:
         with uncompiled.as_compiled(self.options, self.world):
             return module.forward(*args, **kwargs)
 
-    def _request(
+    def request(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
     ) -> tuple[Arguments, Request]:
         self._follow_original()
@@ -431,7 +376,7 @@ class Runner:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
         attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
-            variant, seed = self._prepare(arguments, request, attempts, seed)
+            variant, seed = self.prepare(arguments, request, attempts, seed)
             host = Host(variant, self.state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
@@ -445,9 +390,7 @@ class Runner:
                 raise
         raise CaptureError(f"the model took {MAX_GUARD_FAILURES} different ways through one call, and came to no end")
 
-    def _prepare(
-        self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
-    ) -> tuple[Variant, int]:
+    def prepare(self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0) -> tuple[Variant, int]:
         """The variant for a call, with the parameters laid out for it, and the seed of its random numbers."""
         variant, seed = self._variant(arguments, request, attempts, seed)
         self._lay_out(variant.program)
@@ -490,13 +433,13 @@ class Runner:
         starts_afresh = any(self.world.largest(is_stale))
         while True:
             if starts_afresh and self.tenant:
-                self._start_afresh(self.compiler.planner.resumed)
+                self.start_afresh(self.compiler.planner.resumed)
             try:
                 return self._variants.add(request, stopped)
             except Outgrown:
                 starts_afresh = True
 
-    def _start_afresh(self, preferred: Plan | None) -> None:
+    def start_afresh(self, preferred: Plan | None) -> None:
         """Drop all plans and programs. The next call takes the `preferred` plan, if that is one for it."""
         assert self.tenant is not None
         self.tenant.start_afresh()

@@ -170,6 +170,18 @@ def test_verify_leaves_the_run_as_it_would_have_been(two, wrap, options):
     two.run(verifying_changes_nothing, wrap, options)
 
 
+def test_verify_puts_back_what_forward_changes_only_in_eval_mode(caplog):
+    def forward(m, x):
+        if not m.training:
+            m.f.weight.detach().mul_(0.5)
+        return m.drop(m.f(x)).square().mean()
+
+    compiled, plain = pair(Lambda(forward, f=nn.Linear(8, 8), drop=nn.Dropout(0.5)), verify=True)
+    with caplog.at_level("INFO", "autopar"):
+        compiled(torch.randn(4, 8))
+    assert "matches plain PyTorch" in caplog.text and torch.equal(whole(compiled.f.weight), plain.f.weight)
+
+
 def a_language_model():
     compiled, plain = pair(llama(), verify=True, strategy="tp")
     with debug("nan"):

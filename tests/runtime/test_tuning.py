@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import autopar
+from autopar import cache
 from autopar.runtime import tuning
 from tests.parity import assert_same_state, assert_trains_alike, pair, whole
 
@@ -62,7 +63,9 @@ def keeps_the_fastest(folder):
     assert len(timed) > 2 and kept == timed[0] != timed[1]  # so small a gain is noise
     timed, kept = tuned([1.0, 0.9, 0.95, 0.95], folder)
     assert kept == timed[1] != timed[0]
-    assert tuned([], folder) == ([], kept)
+    with mock.patch.object(cache, "store", wraps=cache.store) as store:
+        assert tuned([], folder) == ([], kept)
+    assert "winners" not in [call.args[0] for call in store.call_args_list]
 
 
 def test_the_fastest_plan_is_kept_and_cached(two, tmp_path):

@@ -6,26 +6,22 @@ whole, node by node, and each operator is also run as its rule would split it.
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopar.codegen.checking import interpret, pieces_of
-from autopar.distributed.world import World
 from autopar.errors import VerificationError
-from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Arguments, scalars_only, split
+from autopar.frontend.structure import scalars_only, split
 from autopar.ir.graph import Call, Graph, Node, Role
 from autopar.ir.layout import Partial
 from autopar.ops import host
 from autopar.runtime.debugging.plain import whole_inputs
 from autopar.runtime.jit.variants import Variant
-from autopar.runtime.local_batch import LocalBatch
 from autopar.runtime.parameters.quantized import Quantized
-from autopar.runtime.rehearsal import copied, gradients, undone, whole
+from autopar.runtime.rehearsal import Owner, Rehearsal, gradients, whole
 
 log = logging.getLogger("autopar")
 
@@ -35,75 +31,84 @@ FLOOR = 1e-3
 """Of the largest gradient's norm. One that is smaller may be zero but for rounding."""
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Two ways to make one call, on all ranks together."""
+def verify(runner: Owner, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Check the call that a new program has just served. Raises VerificationError, on all ranks, if it is wrong.
 
-    model: nn.Module
-    state: State
-    world: World
-    arguments: Arguments
-    batch: LocalBatch | None
-    compiled: Callable[[Arguments], tuple[Variant | None, Any]]
-    """Gives the variant that has run, and the result."""
-    plain: Callable[[Arguments], Any]
+    Returns False if that must wait for a later call: one that is not under `Join`, and has one length on all ranks.
+    """
+    is_joined = runner.world.control_group and runner.world.control_group.mirror
+    if is_joined or runner.request(module, args, kwargs, torch.is_grad_enabled())[1].ragged:
+        return False
+    rehearsal = Rehearsal.of(runner, module, args, kwargs)
+    if rehearsal and rehearsal.variant.program.seed_count:  # plain PyTorch would draw other numbers
+        with _in_eval_mode(runner.model):
+            _compare(Rehearsal.of(runner, module, args, kwargs))
+    else:
+        _compare(rehearsal)
+    return True
 
-    def verify(self, first: Variant) -> None:
-        """The `first` would serve the call now. Raises VerificationError, on all ranks, if the two ways differ."""
-        with self._undone(first):
-            variant, result = self.compiled(copied(self.arguments))
-            if variant is None or variant.program.seed_count:
-                log.warning("autopar: this call is not verified, as it draws random numbers in eval mode too")
-                return
-            has_gradients = not variant.program.plan.options.compress
-            ours = self._tensors(result, has_gradients)
-        with self._undone(first):
-            result = self.plain(copied(self.arguments))
-            theirs = self._tensors(scalars_only(result)[0] if variant.traced.capture.blanked else result, has_gradients)
-        options, graph = variant.program.plan.options, variant.traced.graph
-        widths = [x.dtype.itemsize for x in graph.types if x.dtype.is_floating_point]
-        tolerance = TOLERANCES[1 if options.precision == "fp8" else min([4, *widths])]
-        if difference := next(filter(None, self.world.gather(_difference(ours, theirs, tolerance))), None):
-            culprit = self._culprit(variant, tolerance)
-            raise VerificationError(f"{difference}.{culprit}")
-        log.info("the program matches plain PyTorch in %d tensors", len(ours))
 
-    @contextlib.contextmanager
-    def _undone(self, first: Variant) -> Iterator[None]:
-        """Around one of the two ways. Their draws would differ, so a model that draws runs in eval mode."""
-        modes = {module: module.training for module in self.model.modules()}
-        with undone(self.model, self.state, first, self.world):
-            try:
-                for module in modes if first.program.seed_count else ():
-                    module.training = False
-                yield
-            finally:
-                for module, was_training in modes.items():
-                    module.training = was_training
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """It does not call `train`, which a model may override."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
-    def _tensors(self, result: Any, has_gradients: bool) -> dict[str, Tensor | None]:
-        """By description: the outputs, then the gradients from the last parameter to the first."""
-        outputs = list(map(whole, split(result)[1]))
-        found: dict[str, Tensor | None] = {f"output {index}": x.detach() for index, x in enumerate(outputs)}
-        leaves = {name: x for name, x in reversed(list(self.model.named_parameters())) if x.requires_grad}
-        roots = [x for x in outputs if x.requires_grad]
-        if has_gradients and roots and leaves:
-            tangents = [torch.linspace(1, 2, x.numel()).to(x).view(x.shape) for x in roots]
-            for name, gradient in zip(leaves, gradients(roots, list(leaves.values()), tangents), strict=True):
-                found[f"the gradient of {name}"] = None if gradient is None else whole(gradient).cpu()
-        return found
 
-    def _culprit(self, variant: Variant, tolerance: float) -> str:
-        """A sentence on the first operator whose rule is wrong. Empty if there is none, or the graph needs Python."""
-        traced, state = variant.traced, self.state.tensors
-        has_python = any(node.call and node.call.op in host.DIRECT for node in traced.graph.nodes)
-        if has_python or variant.counts or any(isinstance(x, Quantized) for x in state):
-            return ""
-        inputs = whole_inputs(self.arguments, self.batch, self.world) if self.batch else self.arguments.tensors
-        ports = traced.ports([whole(x).detach().cpu() for x in (*state, *inputs)])
-        sizes = sorted({2, *variant.program.plan.stage_mesh} - {1})
-        graph = traced.at(variant.lengths).graph
-        return self.world.from_first(lambda: _first_wrong_rule(graph, ports, sizes, tolerance))
+def _compare(rehearsal: Rehearsal | None) -> None:
+    if rehearsal is None:
+        log.warning("autopar: this call is not verified, as it would run uncompiled the second time")
+        return
+    model, world = rehearsal.runner.model, rehearsal.runner.world
+    with rehearsal.undone():
+        variant, result = rehearsal.run_compiled()
+        if variant is None or variant.program.seed_count:
+            log.warning("autopar: this call is not verified, as it draws random numbers in eval mode too")
+            return
+        options = variant.program.plan.options
+        ours = _tensors(model, result, has_gradients=not options.compress)
+    with rehearsal.undone():
+        result = rehearsal.run_plainly()
+        result = scalars_only(result)[0] if variant.traced.capture.blanked else result
+        theirs = _tensors(model, result, has_gradients=not options.compress)
+    widths = [x.dtype.itemsize for x in variant.traced.graph.types if x.dtype.is_floating_point]
+    tolerance = TOLERANCES[1 if options.precision == "fp8" else min([4, *widths])]
+    if difference := next(filter(None, world.gather(_difference(ours, theirs, tolerance))), None):
+        raise VerificationError(f"{difference}.{_culprit(rehearsal, variant, tolerance)}")
+    log.info("the program matches plain PyTorch in %d tensors", len(ours))
+
+
+def _tensors(model: nn.Module, result: Any, has_gradients: bool) -> dict[str, Tensor | None]:
+    """By description: the outputs, then the gradients from the last parameter to the first."""
+    outputs = list(map(whole, split(result)[1]))
+    found: dict[str, Tensor | None] = {f"output {index}": x.detach() for index, x in enumerate(outputs)}
+    leaves = {name: x for name, x in reversed(list(model.named_parameters())) if x.requires_grad}
+    roots = [x for x in outputs if x.requires_grad]
+    if has_gradients and roots and leaves:
+        tangents = [torch.linspace(1, 2, x.numel()).to(x).view(x.shape) for x in roots]
+        for name, gradient in zip(leaves, gradients(roots, list(leaves.values()), tangents), strict=True):
+            found[f"the gradient of {name}"] = None if gradient is None else whole(gradient).cpu()
+    return found
+
+
+def _culprit(rehearsal: Rehearsal, variant: Variant, tolerance: float) -> str:
+    """A sentence on the first operator whose rule is wrong. Empty if there is none, or the graph needs Python."""
+    traced, state, world = variant.traced, rehearsal.state.tensors, rehearsal.runner.world
+    has_python = any(node.call and node.call.op in host.DIRECT for node in traced.graph.nodes)
+    if has_python or variant.counts or any(isinstance(x, Quantized) for x in state):
+        return ""
+    arguments, batch = rehearsal.arguments, rehearsal.batch
+    inputs = whole_inputs(arguments, batch, world) if batch else arguments.tensors
+    ports = traced.ports([whole(x).detach().cpu() for x in (*state, *inputs)])
+    sizes = sorted({2, *variant.program.plan.stage_mesh} - {1})
+    graph = traced.at(variant.lengths).graph
+    return world.from_first(lambda: _first_wrong_rule(graph, ports, sizes, tolerance))
 
 
 def _first_wrong_rule(graph: Graph, ports: Sequence[Tensor], sizes: Sequence[int], tolerance: float) -> str:
