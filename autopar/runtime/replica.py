@@ -4,7 +4,6 @@ Each call is planned for one device, on which all parameters are offloaded. The 
 other ranks (sharing/exchange.py): a fetch is an all-gather, and the stash of a gradient a reduction.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,8 +37,6 @@ from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.residence import Resident
 from autopar.runtime.runner import Runner
 from autopar.runtime.sharing.exchange import Exchange
-
-log = logging.getLogger("autopar")
 
 _NO_FOLDER = "the other ranks"
 """What a CPU's planner takes for `offload_to`, as it knows no other place to offload to."""
@@ -140,10 +137,9 @@ class Replica(Runner):
     def obstacle(self) -> str | None:
         return uncompiled.obstacle(self._owner.options, self.world)
 
-    def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
-        if cause and cause not in self._warned and self._owner.world.is_first:
-            log.warning("autopar: this call runs uncompiled, and gathers each weight as it reads it: %s", cause)
-        self._warned.add(cause)
+    def run_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str = "") -> Any:
+        if cause:
+            self._owner.warn_once(f"this call runs uncompiled, and gathers each weight as it reads it: {cause}")
         with uncompiled.in_precision(self.options, self.world.device):
             return module.forward(*args, **kwargs)
 

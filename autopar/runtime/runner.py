@@ -27,7 +27,6 @@ from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
-from autopar.ir.graph import map_leaves
 from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
 from autopar.passes.traced import Traced
@@ -48,7 +47,6 @@ from autopar.runtime.local_batch import local_batch
 from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.offload import tier_for
 from autopar.runtime.outputs.tensors import SplitTensor
-from autopar.runtime.parameters.gathering import random_states, run_gathered
 from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
@@ -110,8 +108,8 @@ class Runner:
         self.compiler, compiler.sharing = compiler, self.tenant
         self.program: Program | None = None
         """The one that ran last."""
-        self._agreement = Agreement(compiler.world)
-        self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self._agreement)
+        self.agreement = Agreement(compiler.world)
+        self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self.agreement)
         self._adopted: State | None = None
         self._refusals = Refusals()
 
@@ -148,7 +146,10 @@ class Runner:
         if self._is_the_scripts:
             self.recorder.begin_call(trains=torch.is_grad_enabled() and not self.options.inference)
         if debugging() is Debugging.PLAIN:
-            return self._debug_plainly(module, args, kwargs)
+            self.world.sync("calling the model")
+            if self.program is None and self.world.size > 1 and self.options.strategy != "ddp":
+                self.store.spread()  # nothing is traced, so no plan lays the parameters out
+            return self.run_plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
         variant, result = self.run_compiled(module, args, kwargs)
         may_verify = self.settings.verify and self._is_the_scripts
         if may_verify and variant and variant.program not in self._verified and verify(self, module, args, kwargs):
@@ -182,30 +183,43 @@ class Runner:
                 variant, cause = None, str(error)
         if variant is None:
             self.recorder.uncompiled[cause] += 1
-            return None, self._call_uncompiled(module, args, kwargs, cause)
+            return None, self.run_plainly(module, args, kwargs, cause)
         self.recorder.see_call(variant.program.plan, request.example.tensors, outputs)
         given = (*args, *(kwargs[name] for name in sorted(kwargs)))
         result = self._feeder.finish(variant, outputs, host, given, arguments, request.batch)
-        self._agreement.settle(self.state)
+        self.agreement.settle(self.state)
         return variant, result
-
-    def _debug_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Under `AUTOPAR_DEBUG=plain`. Nothing is traced, so no plan lays the parameters out."""
-        self.world.sync("calling the model")
-        if self.program is None and self.world.size > 1 and self.options.strategy != "ddp":
-            self.store.spread()
-        return self.run_plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
 
     def run_plainly(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str = "") -> Any:
         """The call in plain PyTorch, with the meaning that its program has. With a `cause`, the user is told."""
-        if self.options.batch == "global" or self.world.size == 1:
-            return self._call_uncompiled(module, args, kwargs, cause)
-        arguments, request = self.request(module, args, kwargs, torch.is_grad_enabled())
-        assert request.batch is not None
-        if request.ragged:
-            raise request.batch.refusal("plain PyTorch needs the whole batch in one tensor")
+        if cause:
+            self.warn_once(f"this call runs uncompiled, whole on every rank: {cause}")
+        if self.world.has_own_rows and self.world.size > 1:
+            arguments, request = self.request(module, args, kwargs, torch.is_grad_enabled())
+            assert request.batch is not None
+            if request.ragged:
+                raise request.batch.refusal("plain PyTorch needs the whole batch in one tensor")
+            with uncompiled.as_compiled(self.options, self.world):
+                return on_whole_batch(module.forward, arguments, request.batch, self.world)
+        # Only the outermost tensors move, as the model may change a list or a dict that it is passed.
+        args = [self._feeder.on_device(x) if isinstance(x, Tensor) else x for x in args]
+        kwargs = {name: self._feeder.on_device(x) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
         with uncompiled.as_compiled(self.options, self.world):
-            return on_whole_batch(module.forward, arguments, request.batch, self.world)
+            return module.forward(*args, **kwargs)
+
+    def obstacle(self) -> str | None:
+        """Why a call cannot run uncompiled."""
+        return uncompiled.obstacle(self.options, self.world)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned and self.world.is_first:
+            log.warning("autopar: %s", message)
+        self._warned.add(message)
+
+    def on_device(self, tree: Any) -> Any:
+        """These arguments, with each tensor whole and on the model's device."""
+        self._follow_parameters()
+        return map_tensors(tree, self._feeder.on_device)
 
     def is_alone(self, what: str) -> bool:
         """Whether this rank does something without gradients that the others do not, or with other weights."""
@@ -250,7 +264,7 @@ class Runner:
         is_ready = variant is not None and variant.program is self.program and can_repeat(variant)
         if not all(self.world.gather(is_calm and is_ready)) or variant is None:
             return usual
-        repeat: Repeat | None = Repeat(variant, arguments, self, self._feeder, self._agreement)
+        repeat: Repeat | None = Repeat(variant, arguments, self, self._feeder, self.agreement)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal repeat
@@ -290,31 +304,6 @@ class Runner:
             self._entries[id(module)] = _Entry(module)
         return self._entries[id(module)]
 
-    def gathered(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """On all ranks: call a method that cannot be a graph, such as `generate`, in plain PyTorch."""
-        self._follow_parameters()
-        args, kwargs = map_tensors((args, kwargs), self._feeder.on_device)
-        if self.world.process_group is None:
-            return method(*args, **kwargs)
-        seen: list[Tensor] = []
-        leaves = map_leaves((args, dict(sorted(kwargs.items()))), lambda x: _summary(x, seen))
-        if may_differ := self.world.has_own_rows and _syncs(self.model):
-            seen += random_states(self.world)  # each rank samples for itself, also from the same prompts
-        if self._agreement.are_same(seen, repr(leaves), may_differ):
-            return run_gathered(lambda: method(*args, **kwargs), self.world)
-        with torch.no_grad():
-            return method(*args, **kwargs | {"synced_gpus": True})  # a rank that is done keeps gathering with the rest
-
-    def uncompiled(self, what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A call of the model in plain PyTorch. Each weight is gathered when an operator reads it."""
-        self._follow_parameters()
-        if what not in self._warned and self.world.is_first:
-            log.warning("autopar: %s runs uncompiled. `generate()` has a cache of its own, and is faster.", what)
-        self._warned.add(what)
-        args, kwargs = map_tensors((args, dict(kwargs)), self._feeder.on_device)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.options.inference):
-            return self.model.forward(*args, **kwargs)
-
     def return_everything(self) -> None:
         """From now on, as under `outputs="all"`."""
         self.compiler.settings = replace(self.settings, options=replace(self.options, outputs="all"))
@@ -338,25 +327,12 @@ class Runner:
             self.compiler.planner.resumed = plan
             self.store.spread()
 
-    def obstacle(self) -> str | None:
-        """Why a call cannot run uncompiled."""
-        return uncompiled.obstacle(self.options, self.world)
-
-    def _call_uncompiled(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:
-        if cause and cause not in self._warned and self.world.is_first:
-            log.warning("autopar: this call runs uncompiled, whole on every rank: %s", cause)
-        self._warned.add(cause)
-        args = [self._feeder.on_device(x) if isinstance(x, Tensor) else x for x in args]
-        kwargs = {name: self._feeder.on_device(x) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
-        with uncompiled.as_compiled(self.options, self.world):
-            return module.forward(*args, **kwargs)
-
     def request(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool
     ) -> tuple[Arguments, Request]:
         self._follow_original()
         self._follow_parameters()
-        with self._agreement.or_fail():
+        with self.agreement.or_fail():
             arguments = Arguments.of((entry := self.entry(module)).names, args, kwargs, self.state.holds)
             uncompiled.check_call(module, arguments.tensors, self.store.wraps)
         if any(isinstance(x, SplitTensor) for x in arguments.tensors):
@@ -366,7 +342,7 @@ class Runner:
         mode = self.settings.mode(self.world.device.type, grad, self.world.place.device)
         if self.options.batch == "global" or self.world.process_group is None:
             return arguments, Request(self.model, entry, arguments, mode)
-        batch = local_batch(arguments, self.options, self.world, self._agreement)
+        batch = local_batch(arguments, self.options, self.world, self.agreement)
         self._feeder.copies.compare(self.world)
         if batch.is_ragged and self.needs_one_length:
             raise batch.refusal(self.needs_one_length)
@@ -401,7 +377,7 @@ class Runner:
     ) -> tuple[Variant, int]:
         if attempts.answers:
             request = replace(request, call_hints=CallHints(answers=attempts.answers))
-        with self._agreement.or_fail():
+        with self.agreement.or_fail():
             is_stale = bool(self.tenant and self.tenant.is_stale)
             if variant := None if is_stale else self._variants.find(request, attempts.stopped):
                 self._check_inputs(variant.traced, arguments)
@@ -410,7 +386,7 @@ class Runner:
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
         ]
         drawn, steps = seed or _draw_seed(variant), self.store.take_steps()
-        agreed, seed = self._agreement.have_same_program(
+        agreed, seed = self.agreement.have_same_program(
             variant.serial if variant else 0, request.checksum, shared, drawn, steps, self.state
         )
         if not (variant and agreed):
@@ -424,7 +400,7 @@ class Runner:
             self.recorder.see_trace(self._variants.cause)
             with self.world.all_or_none():
                 self._check_inputs(variant.traced, arguments)
-            self._agreement.check_same_state(self.state)
+            self.agreement.check_same_state(self.state)
             seed = self.world.broadcast(drawn or _draw_seed(variant))
         return variant, seed
 
@@ -444,7 +420,7 @@ class Runner:
         assert self.tenant is not None
         self.tenant.start_afresh()
         self.compiler.forget_plans(preferred)
-        self._variants, self.program = VariantCache(self.model, self.compiler, self._agreement), None
+        self._variants, self.program = VariantCache(self.model, self.compiler, self.agreement), None
 
     def _check_inputs(self, traced: Traced, arguments: Arguments) -> None:
         uncompiled.check_inputs(traced.capture, self.state, arguments.tensors)
@@ -509,22 +485,9 @@ def _spare_between_steps(plan: PlanData) -> int:
     return (plan.predicted.memory_cap - 2 * parameters - optimizer) // 2  # the gradients may still be there
 
 
-def _syncs(model: nn.Module) -> bool:
-    """Whether its `generate` is Hugging Face's, which can keep ranks with different prompts in step."""
-    return hasattr(model, "generation_config")
-
-
 def _draw_seed(variant: Variant | None) -> int:
     """Torch's generator is left alone unless the program draws random numbers."""
     if variant is None or not variant.program.seed_count:
         return 0
     with _torch.without_dispatch_modes():
         return int(torch.randint(2**62, (), device="cpu"))
-
-
-def _summary(item: Any, tensors: list[Tensor]) -> object:
-    """What can be compared between ranks."""
-    if isinstance(item, Tensor):
-        tensors.append(item)
-        return item.shape
-    return item if isinstance(item, int | float | str | None) else type(item).__name__

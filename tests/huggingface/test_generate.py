@@ -51,7 +51,7 @@ def assert_generates_alike(compiled, plain, inputs, **settings):
         torch.manual_seed(1)
         with mock.patch.object(logging.getLogger("autopar"), "warning") as warning:
             found.append(model.generate(**inputs, **{"max_new_tokens": 7} | settings))
-        assert not [call for call in warning.call_args_list if "generate()" in call.args[0]]
+        assert not [call for call in warning.call_args_list if "generate()" in str(call)]
     torch.testing.assert_close(
         *({key: x[key] for key in ("sequences", "scores")} if isinstance(x, dict) else x for x in found),
         atol=1e-3,

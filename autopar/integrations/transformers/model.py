@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from autopar.compiler.settings import Settings
@@ -15,6 +16,7 @@ from autopar.distributed.deputy import Errand
 from autopar.errors import UsageError
 from autopar.integrations.peft import configs_of
 from autopar.integrations.transformers.packing import call_module
+from autopar.integrations.transformers.together import generate_together
 from autopar.integrations.trl import with_plain_head
 from autopar.ir.hardware import Hardware
 from autopar.passes.traced import Traced
@@ -40,9 +42,19 @@ def plan_generation(
 def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
-        return runner.uncompiled("a call that is given a cache", args, kwargs)
+        return _call_with_cache(runner, args, kwargs)
     with with_plain_head(kwargs):
         return call_module(runner, runner.model, args, kwargs)
+
+
+def _call_with_cache(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """In plain PyTorch, on this rank's own arguments. Each weight is gathered when an operator reads it."""
+    runner.warn_once(
+        "a call that is given a cache runs uncompiled. `generate()` has a cache of its own, and is faster."
+    )
+    args, kwargs = runner.on_device((args, dict(kwargs)))
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not runner.options.inference):
+        return runner.model.forward(*args, **kwargs)
 
 
 def _methods(runner: Runner, forward: Callable[..., Any]) -> dict[str, Any]:
@@ -95,7 +107,9 @@ def _generation(runner: Runner) -> Callable[..., Any]:
 
 def _generate_plainly(runner: Runner, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A `generate` of the model's own, which is not transformers'."""
-    return (runner.by_itself if runner.is_alone("generating") else runner.gathered)(generate, *args, **kwargs)
+    if runner.is_alone("generating"):
+        return runner.by_itself(generate, *args, **kwargs)
+    return generate_together(runner, generate, *args, **kwargs)
 
 
 def _save_pretrained(self: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:

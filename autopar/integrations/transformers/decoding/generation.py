@@ -9,7 +9,6 @@ The weights move to the decoder's layouts at the start of a call, and back at it
 import contextlib
 import copy
 import functools
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -31,10 +30,9 @@ from autopar.integrations.transformers.decoding.decoder import Decoder, self_att
 from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
 from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
 from autopar.integrations.transformers.decoding.proof import Proof
+from autopar.integrations.transformers.together import generate_together
 from autopar.runtime.parameters.gathering import Gathering
 from autopar.runtime.runner import Runner
-
-log = logging.getLogger("autopar")
 
 CALM = 2
 """After so many tokens that found the model untouched, it is no longer looked over."""
@@ -60,7 +58,6 @@ class Generation:
         """For each kind of cache, one that has seen a token, and so shows its sizes."""
         self._refusal = ""
         """Why no call can have graphs."""
-        self._warned: set[str] = set()
         self._proofs = weakref.WeakKeyDictionary[Program, Proof]()
         self._call = GenerateCall()
         self._joined: Joined | None = None
@@ -83,7 +80,8 @@ class Generation:
             own = {"streamer": kwargs.pop("streamer")} if "streamer" in kwargs else {}  # one rank may print for all
             self._is_running = True
             try:
-                return self._trainer.gathered(functools.partial(self._on_all_ranks, generate, **own), *args, **kwargs)
+                loop = functools.partial(self._on_all_ranks, generate, **own)
+                return generate_together(self._trainer, loop, *args, **kwargs)
             finally:
                 self._is_running = False
 
@@ -287,9 +285,7 @@ class Generation:
         return ModelOutput({"logits": logits, name: self._call.cache})
 
     def _warn(self, reason: str) -> None:
-        if reason not in self._warned and self._trainer.world.is_first:
-            log.warning("autopar: generate() runs uncompiled, on gathered weights, as %s.", reason)
-        self._warned.add(reason)
+        self._trainer.warn_once(f"generate() runs uncompiled, on gathered weights, as {reason}.")
 
 
 def _is_alone(model: Any, arguments: list[Any]) -> bool:
