@@ -26,7 +26,7 @@ class Block(nn.Module):
         self.idiom, self.linear, self.norm = idiom, nn.Linear(4, 4), nn.BatchNorm1d(4)
         self.register_buffer("mean", torch.zeros(4))
         self.settings, self.table = types.SimpleNamespace(scale=1.0), np.ones(12_000)
-        self.calls, self.is_first, self.last = 0, True, None
+        self.calls, self.is_first, self.last, self.queue = 0, True, None, []
         self.draws, self.schedule = np.random.default_rng(0), iter(np.linspace(1, 2, 99).tolist())
 
     def forward(self, x):
@@ -95,7 +95,58 @@ def loop(m, x):
     return x * state[:, None]
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.scale * grad, None
+
+
+def selects(m, x):
+    result, chosen = x.clone(), x[:, 1] > 0
+    result[chosen] = m.linear(x[chosen])
+    return result
+
+
+def writes_in_place(m, x):
+    h = m.linear(x)
+    h[:, :2] *= m.settings.scale
+    return h.add_(x).relu_()
+
+
+def distills(m, x):
+    with torch.no_grad():
+        m.linear.weight.clamp_(-0.4, 0.4)
+        target = m.linear(x.flip(1))
+    return m.linear(x) - target
+
+
+def queues(m, x):
+    m.queue = [*m.queue[-1:], x.detach()[0]]
+    return m.linear(x) + sum(m.queue)
+
+
+def retains(m, x):
+    if (h := m.linear(x)).requires_grad:
+        h.retain_grad()
+    return h * x
+
+
+def attends(m, x):
+    future = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+    return (m.linear(x) @ x.T * m.settings.scale).masked_fill(future, -torch.inf).softmax(-1) @ x
+
+
 IDIOMS = {
+    "reversal": lambda m, x: Reversed.apply(m.linear(x), m.settings.scale),
+    "item": lambda m, x: m.linear(x) / (1 + x.abs().max().item()),
+    "straight": lambda m, x: (h := m.linear(x)) + (h.round() - h).detach(),
+    "twice": lambda m, x: m.norm(m.linear(m.norm(m.linear(x)).sin())),
+    "reentrant": lambda m, x: checkpoint(m.linear, x, use_reentrant=True) if x.requires_grad else x,
     "layer": lambda m, x: m.linear(x),
     "norm": lambda m, x: m.norm(m.linear(x)),
     "checkpoint": lambda m, x: checkpoint(m.linear, x, use_reentrant=False),
@@ -122,6 +173,12 @@ IDIOMS = {
         penalizes,
         probes,
         seeds,
+        selects,
+        writes_in_place,
+        distills,
+        queues,
+        retains,
+        attends,
     )
 }
 
