@@ -1,5 +1,6 @@
 """What a trace has found at one length, number or layout, and must not take to hold at another."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,14 +69,22 @@ def rescaled_when_long(x):
     return state
 
 
-def splits_rows():
-    models = pair(model(lambda m, x: rescaled_when_long(net(m, x))), strategy="ddp")
+def normalized_by_rows_when_long(x):
+    state = 0
+    for position in range(x.size(1)):
+        state = (state + x[:, position]).softmax(0 if position == 15 else 1)
+    return state
+
+
+def splits_rows(loop):
+    models = pair(model(lambda m, x: loop(net(m, x))), strategy="ddp")
     for length in (9, 10, 18):
         assert_same_step(*models, rows(length, 4, length, 8))
 
 
-def test_a_loop_that_mixes_its_rows_only_when_long(two):
-    two.run(splits_rows)
+@pytest.mark.parametrize("loop", [rescaled_when_long, normalized_by_rows_when_long])
+def test_a_loop_that_mixes_its_rows_only_when_long(two, loop):
+    two.run(splits_rows, loop)
 
 
 def averaged_updates(x, weight, rate):
@@ -90,6 +99,14 @@ def test_a_loop_is_not_split_if_a_matmul_is_scaled_by_its_rows(rate, is_rolled):
     m = model(lambda m, x: averaged_updates(m.a(x), m.a.weight, rate))
     plan = autopar.plan(m, 2, example_args=rows(0, 4, 9, 8), hardware=SLOW_CHIPS, strategy="ddp")
     assert bool(plan.plain) == is_rolled
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+def test_a_number_of_numpys_keeps_its_type(dtype):
+    def largest(x):
+        return np.abs(x.detach().numpy()).astype(dtype).max()
+
+    same(lambda wrap: train(wrap(model(lambda m, x: (net(m, x), torch.tensor(largest(x)))))))
 
 
 @pytest.mark.parametrize("use", [lambda s: s**2, lambda s: s**3, lambda s: s % 0.5])

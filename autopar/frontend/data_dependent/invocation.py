@@ -27,7 +27,8 @@ from autopar.frontend.structure import Template, split
 from autopar.frontend.successors import latest
 from autopar.frontend.watch import Watch, assign
 
-_NUMBERS = (int, float, np.integer, np.floating)
+_NUMBERS = (int, float, np.int64)
+"""A symbol can stand for these. NumPy's other numbers round, wrap and become tensors unlike Python's."""
 _NORMS = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3, torch.native_batch_norm: 3}
 """These write to their running statistics, which start at this position, without saying so."""
 _METADATA = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point", "element_size")
@@ -158,9 +159,10 @@ class Invocation:
 
 
 def _outcome(pair: Any, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor]) -> Outcome:
-    template, tensors = split(pair, (*_NUMBERS, np.ndarray, torch.device))
-    if any(isinstance(item, np.ndarray) for item in template.references):
-        raise CaptureError("a NumPy array cannot enter a graph")
+    template, tensors = split(pair, (*_NUMBERS, np.number, np.ndarray, torch.device))
+    for item in template.references:
+        if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.int64):
+            raise CaptureError(f"NumPy's {type(item).__name__} cannot enter a graph")
     numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if isinstance(x, _NUMBERS)]
     template = template.mapped(lambda x: Number if isinstance(x, _NUMBERS) else _on_cpu(x))
     positions = {id(x): index for index, x in enumerate(given)}

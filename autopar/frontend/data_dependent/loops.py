@@ -1,7 +1,8 @@
 """Python loops over positions or chunks, which would make a graph grow with the length.
 
 Such a function becomes one operator. It splits along the dims that independence.py proves it to keep apart, unless it
-has a backward of its own. What is proved at one length holds at another only if no further code runs there.
+has a backward of its own. What is proved at one length holds at another only if no further code runs there,
+and no other dims are named.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ MAX_TURNS = 6
 Dims = tuple[int | None, ...]
 """Of each operand, and then of each result."""
 Run = Callable[[Sequence[Tensor]], Outcome]
+Site = tuple[CodeType, int, str]
+"""An instruction that has run an operator, and the dims that it has named for it."""
 
 _SLICES = (Tensor.__getitem__, Tensor.select, Tensor.narrow, torch.select, torch.narrow)
 _SPLITS = (Tensor.unbind, Tensor.split, Tensor.chunk, torch.unbind, torch.split, torch.chunk)
@@ -63,8 +66,7 @@ class Study:
     both: Cost
     """Of running it again and differentiating it."""
     splits: tuple[Dims, ...]
-    sites: frozenset[tuple[CodeType, int]]
-    """The instructions that have run an operator."""
+    sites: frozenset[Site]
 
 
 class _Sites(_torch.TorchDispatchMode):
@@ -73,11 +75,13 @@ class _Sites(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._caller = users_frame()
-        self.found: set[tuple[CodeType, int]] = set()
+        self.found: set[Site] = set()
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (frame := users_frame()) and frame is not self._caller:
-            self.found.add((frame.f_code, frame.f_lasti))
+            named = _torch.named_arguments(op, args, kwargs or {})
+            dims = [item for name, item in named.items() if name.startswith("dim")]
+            self.found.add((frame.f_code, frame.f_lasti, repr(dims)))
         return op(*args, **kwargs or {})
 
 
@@ -97,7 +101,7 @@ def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], spli
 
 
 def stays_within(
-    sites: frozenset[tuple[CodeType, int]],
+    sites: frozenset[Site],
     run: Run,
     shapes: Sequence[Shape],
     dtypes: Sequence[torch.dtype],
