@@ -1,4 +1,4 @@
-"""Matmuls that may leave out tokens which cannot reach the loss. passes/dead_tokens.py proves where that is exact.
+"""Matmuls that may leave out tokens which cannot reach the loss. passes/dead_tokens/ proves where that is exact.
 
 `live` has a flag for each token. An operator is free to ignore it, as these definitions do. The linker puts
 codegen/backend/live.py in their place.

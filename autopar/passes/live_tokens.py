@@ -1,4 +1,4 @@
-"""Leaving out the tokens that cannot reach a result, wherever passes/dead_tokens.py proves that exact.
+"""Leaving out the tokens that cannot reach a result, wherever passes/dead_tokens/ proves that exact.
 
 mm(x, w)                    ->    live_mm(x, w, live)
 attention(q, k, v, marks)   ->    attention(q, k, v, where(live, marks, least))
@@ -22,7 +22,10 @@ from autopar.frontend.origin import Origin
 from autopar.ir.graph import Call, Node, Role, TensorType, Use, Value
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import hint, is_same, settled
-from autopar.passes.dead_tokens import ATTENTIONS, Dead, Gate, Proof, Skip, Step, Test, Unproved
+from autopar.passes.dead_tokens.attention import ATTENTIONS
+from autopar.passes.dead_tokens.proof import Dead, Gate, Proof, Skip, Test, Unproved
+from autopar.passes.dead_tokens.step import Step
+from autopar.passes.dead_tokens.walk import prove
 from autopar.passes.editing import arguments_of, call_of, calling, new_node, without_dead
 from autopar.passes.views import narrow, permute, reshape
 
@@ -53,7 +56,7 @@ def _proofs(step: Step) -> list[Proof]:
     def attempt(grid: Shape, in_all_layers: bool) -> None:
         with contextlib.suppress(Unproved):
             if hint(math.prod(grid)) > 1:
-                proof = Proof(step, grid, in_all_layers)
+                proof = prove(step, grid, in_all_layers)
                 found.extend([proof] if all(x.skips.keys().isdisjoint(proof.skips) for x in found) else [])
 
     for grid in dict.fromkeys(_grids_of_attentions(step)):

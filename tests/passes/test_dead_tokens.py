@@ -14,7 +14,7 @@ from torch import nn
 from autopar.codegen.backend import live
 from autopar.frontend.lowerings import written_attention
 from autopar.ops import query_blocks
-from autopar.passes import dead_tokens
+from autopar.passes.dead_tokens import matmuls
 from tests.models import Lambda
 from tests.parity import assert_same_state, assert_same_step, loss_of, pair
 from tests.passes.test_live_tokens import Multiplications, padded
@@ -25,7 +25,7 @@ ROWS, LENGTH = 4, 24
 @contextlib.contextmanager
 def at_any_size():
     with (
-        mock.patch.object(dead_tokens, "MIN_WEIGHT", 1),
+        mock.patch.object(matmuls, "MIN_WEIGHT", 1),
         mock.patch.object(live, "CALL", 2),
         mock.patch.object(query_blocks, "FEW_SCORES", 1),
         mock.patch.object(written_attention, "MIN_KEYS", 1),
@@ -167,7 +167,7 @@ def test_dropout_drops_the_same_with_and_without_padding():
     model = hf.BertForSequenceClassification(hf.BertConfig(**sizes, num_attention_heads=2)).double()
     batch, models, works = padded() | {"labels": torch.tensor([0, 1, 1, 0])}, [], []
     for least in (1, math.inf):
-        with at_any_size(), mock.patch.object(dead_tokens, "MIN_WEIGHT", least):
+        with at_any_size(), mock.patch.object(matmuls, "MIN_WEIGHT", least):
             torch.manual_seed(0)
             models.append(pair(copy.deepcopy(model))[0])
             models[-1](**batch)

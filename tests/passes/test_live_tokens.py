@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.codegen.backend import live
 from autopar.ops import mirrors, tiles
-from autopar.passes import dead_tokens
+from autopar.passes.dead_tokens import matmuls
 from tests.cards import as_on_a_gpu, winning
 from tests.models import Lambda, llama
 from tests.parity import assert_same_state, assert_same_step, loss_of, pair
@@ -37,7 +37,7 @@ def padded(length=24, left=False):
 
 def skipping(model, *batches, **options):
     """How many matmuls are of each kind, after steps that are compared with the plain model's."""
-    with mock.patch.object(dead_tokens, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
+    with mock.patch.object(matmuls, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
         compiled, plain = pair(model, **options)
         for batch in batches:
             assert_same_step(compiled, plain, **batch)
@@ -95,7 +95,7 @@ def on_cards(way, record=None):
         as_on_a_gpu(kernels_win=False, record=record),
         winning(way),
         mock.patch.object(tiles, "takes", return_value=False),
-        mock.patch.object(dead_tokens, "MIN_WEIGHT", 1),
+        mock.patch.object(matmuls, "MIN_WEIGHT", 1),
     ):
         yield
 

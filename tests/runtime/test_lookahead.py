@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autopar.codegen.backend import live
-from autopar.passes import dead_tokens
+from autopar.passes.dead_tokens import matmuls
 from autopar.runtime import lookahead
 from tests.models import Lambda, llama
 from tests.parity import assert_same_step, pair
@@ -25,7 +25,7 @@ def lopsided(length=24):
 
 def work_of_a_step(model, *batches, **options):
     """This rank's multiplications, after steps that are compared with the plain model's."""
-    with mock.patch.object(dead_tokens, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
+    with mock.patch.object(matmuls, "MIN_WEIGHT", 1), mock.patch.object(live, "CALL", 2):
         compiled, plain = pair(model, strategy="ddp", recompute="none", **options)
         for batch in batches:
             given = {name: x.clone() for name, x in batch.items()}
@@ -83,7 +83,7 @@ def is_dealt(between, returned):
         return {"loss": loss, "more": RETURNED[returned](h, loss)}
 
     with (
-        mock.patch.object(dead_tokens, "MIN_WEIGHT", 1),
+        mock.patch.object(matmuls, "MIN_WEIGHT", 1),
         mock.patch.object(lookahead.Lookahead, "_share", return_value=2),
     ):
         model = Lambda(forward, embed=nn.Embedding(20, 8), head=nn.Linear(8, 20))
