@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autopar.ir.sizes import hint
 from autopar.ops.decoding import are_few
+from autopar.ops.memory_formats import may_have_channels_last
 from autopar.ops.query_blocks import BLOCK
 from autopar.ops.tiles import MAX_WIDTH
 from autopar_kernels import PROGRAMS
@@ -69,8 +70,7 @@ def convolution_backward(
 
 def _reordered(weight: Tensor, image: Tensor) -> int:
     """The copy of a weight with its channels last, for such an image. oneDNN makes one more, and in backward two."""
-    is_channels_last = image.ndim > 3 and image.stride(1) < image.stride(-1)
-    return _dense(weight) if is_channels_last else 0
+    return _dense(weight) if image.ndim > 3 and may_have_channels_last([*map(hint, image.stride())]) else 0
 
 
 def attention(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autopar.codegen.peephole.formats import CHANNELS_LAST
+from autopar.ops.memory_formats import may_have_channels_last
 
 aten = torch.ops.aten
 
@@ -44,12 +45,12 @@ def _is_unsafe(weight: Tensor, stride: Sequence[int]) -> bool:
 
 
 def _safe_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
-    def has_channels_first(each: Tensor) -> bool:
-        return each.stride(-1) == 1 and each.stride(1) >= each.stride(2)
-
-    if not _is_unsafe(weight, settings[0]) or all(map(has_channels_first, (grad, x, weight))):
+    operands = grad, x, weight
+    if not (_is_unsafe(weight, settings[0]) and any(may_have_channels_last(t.stride()) for t in operands)):
         return NotImplemented
-    usual = (t if has_channels_first(t) else t.clone(memory_format=torch.contiguous_format) for t in (grad, x, weight))
+    usual = (
+        t.clone(memory_format=torch.contiguous_format) if may_have_channels_last(t.stride()) else t for t in operands
+    )
     return aten.convolution_backward.default(*usual, bias_sizes, *settings)
 
 
