@@ -32,7 +32,7 @@ def take_over(model: nn.Module, compiler: Compiler, files: Weights | None, share
         ParameterStore(world, is_trained=False).quantize(State(model), codecs)
     runner = Runner(model, compiler)
     runner.source = files.source if files else None
-    runner.store.adopt(State(model), buffers=shares_buffers)
+    runner.store.adopt(runner.state, buffers=shares_buffers)
     if tier:
         runner.offload_early()
     return runner
