@@ -10,25 +10,33 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.compiler.driver import Compiler
+from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.planner.plan import Plan
-from autopar.runtime import feeding
 from autopar.runtime.host import Attempts
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch
+from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.outputs.tensors import SplitTensor
 from autopar.runtime.parameters.tensors import Spread
 
 
-class Owner(feeding.Owner, Protocol):
+class Owner(Protocol):
     """The runner whose calls are rehearsed."""
 
     model: nn.Module
     compiler: Compiler
+    recorder: Recorder
+
+    @property
+    def world(self) -> World: ...
+
+    @property
+    def state(self) -> State: ...
 
     def request(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool

@@ -29,9 +29,9 @@ LEAST_GAIN = 0.03
 
 def tune(runner: Owner, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Before the first call that trains: time its plan against the closest others, and go on with the fastest."""
-    world = runner.world
+    world, settings = runner.world, runner.compiler.settings
     is_joined = world.control_group and world.control_group.mirror
-    if runner.compiler.settings.given or runner.compiler.planner.resumed or runner.options.compress or is_joined:
+    if settings.given or runner.compiler.planner.resumed or settings.options.compress or is_joined:
         return
     if (rehearsal := Rehearsal.of(runner, module, args, kwargs)) is None:  # the call itself will say why
         return
