@@ -61,12 +61,22 @@ def trace(
     def traced(*args: Any) -> Any:
         if mode.shape_env is None:
             make_nodes_quickly()
+        _deny_fx_tracing()
         return function(*args[len(symbols) :])
 
     tracer = make_fx(traced, decompositions, tracing_mode="real", _allow_non_fake_inputs=True)
     with on_fakes(mode):
         module: GraphModule = tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
+
+
+def _deny_fx_tracing() -> None:
+    """Until the running trace ends. A model may leave work out `if is_fx_tracing()`."""
+    flags: Any = torch.fx._symbolic_trace
+    if hasattr(flags, "_set_is_fx_tracing"):
+        flags._set_is_fx_tracing(False)
+    else:
+        flags._is_fx_tracing_flag = False
 
 
 def _with_sizes_inline(module: GraphModule, symbols: int, environment: SizeEnvironment) -> GraphModule:

@@ -142,15 +142,21 @@ def overwritten_and_reread(graph: fx.Graph) -> set[int]:
     return found & changed
 
 
-def check_arrays(module: fx.GraphModule, arrays: Sequence[np.ndarray]) -> None:
-    """`torch.from_numpy` shares an array's memory, where a graph has a copy. So nothing may write to that."""
+def copy_arrays(module: fx.GraphModule, arrays: Sequence[np.ndarray]) -> None:
+    """`torch.from_numpy` shares an array's memory. A graph gets a copy, as it serves any array of those values."""
     changed = written(module.graph) if arrays else set()
-    for node in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        if storages(node) & changed:
-            with _torch.clean_slate():
-                address = getattr(module, str(node.all_input_nodes[0].target)).data_ptr()
-            if any(0 <= address - array.ctypes.data < array.nbytes for array in arrays):
-                raise Escape("it writes to a NumPy array through a tensor")
+    for node in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default) if arrays else ():
+        constant = getattr(module, name := str(node.all_input_nodes[0].target))
+        with _torch.clean_slate():
+            if any(_lies_in(constant, array) for array in arrays):
+                if storages(node) & changed:
+                    raise Escape("it writes to a NumPy array through a tensor")
+                setattr(module, name, constant.clone())
+
+
+def _lies_in(x: Tensor, array: np.ndarray) -> bool:
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    return 0 <= x.data_ptr() - array.ctypes.data <= last
 
 
 def check_rebinding(graph: fx.Graph) -> None:

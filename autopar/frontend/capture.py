@@ -122,11 +122,8 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], hints: TraceHi
     check_lookups(state := State(model, captured.reads))
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
-    paths = {id(container): path for path, container in state.watch.containers.items()}
-    effects = [*captured.effects, *captured.reassignments]
-    captured.effects = [effect.located(state, paths) for effect in effects]
-    if shared := captured.shared_result:
-        captured.shared_result = shared.mapped(lambda item: item.located(state) if isinstance(item, Held) else item)
+    captured.effects += captured.reassignments
+    captured.addresses = state.addresses()
     captured.assignments = assignments.union(map(repr, _messages(captured)))
     return captured, state
 
@@ -140,6 +137,16 @@ def _described(change: Change) -> str:
 
 def _messages(captured: Capture) -> list[bytes]:
     return [effect.template.data for effect in captured.effects if effect.template and effect.is_message]
+
+
+def _stores(captured: Capture) -> list[object]:
+    """Equal for traces that put their tensors in the same places, with the same around them."""
+
+    def shown(item: Any) -> object:
+        return str(item) if is_symbolic(item) else (id(item.item), item.key) if isinstance(item, Held) else item
+
+    effects = (effect for effect in captured.effects if not effect.is_message)
+    return [(x.change.name, x.template.mapped(shown), x.aliases) for x in effects if x.template]
 
 
 def _fills_a_cache(effect: Effect) -> bool:
@@ -176,9 +183,10 @@ def _past_set_up(
         if (
             again
             or any(guard.is_branch for guard in first.guards)  # the call may take another side
+            or any(guard.call for guard in first.guards)  # a plain function would find the state set up already
             or _operations(second) != _operations(first)
             or _messages(second) != _messages(first)
-            or len(second.effects) > len(first.effects) - len(changes)
+            or _stores(second) != _stores(first)
         ):
             return first, before
         undoing.pop_all()

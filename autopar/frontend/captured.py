@@ -11,6 +11,8 @@ from autopar.frontend.intermediates import Intermediates
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.python_state.effects import Effect
 from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.python_state.state import Addresses
+from autopar.frontend.routes import Routes
 from autopar.frontend.structure import Template
 from autopar.frontend.views import View
 from autopar.ir.sizes import Symbols
@@ -61,9 +63,10 @@ class Capture:
     """By handle, which is the order in which a program comes to them."""
     answers: dict[Key, Answer] = field(default_factory=dict)
     """Those that the trace went on with."""
-    plain_only: frozenset[int] = frozenset()
-    """The parameters that only plain functions and loops read. Whether they get a gradient is known only afterwards."""
+    routes: Routes | None = None
     reads: Reads = field(init=False)
+    addresses: Addresses = field(default_factory=dict)
+    """Of the objects in the state that it was traced in."""
     reach: list[frozenset[int]] = field(default_factory=list)
     """For each output, the inputs that get a gradient through it."""
     contiguous: frozenset[int] = frozenset()
@@ -72,6 +75,10 @@ class Capture:
     """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
     rebound: frozenset[int] = frozenset()
     """The inputs that get other memory through `.data`."""
+    resident: frozenset[int] = frozenset()
+    """The inputs that it sends to the GPU and writes to. If one lies on the host, that would be a write to a copy."""
+    fetched: frozenset[int] = frozenset()
+    """The outputs that belong on the host."""
     differentiated: list[int] = field(default_factory=list)
     """The inputs whose gradients the forward pass takes. Their hooks would run for that."""
     behind_derivatives: list[int] = field(default_factory=list)

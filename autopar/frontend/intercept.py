@@ -32,6 +32,7 @@ from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.successors import latest
+from autopar.frontend.transfers import Transfers
 
 
 def _without_overrides(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +102,7 @@ class Interceptor(TorchFunctionMode):
             device, self._hints, self._patterns.bypassed, lambda: site_of(running())
         )
         self.reentrant = Reentrant()
+        self.transfers = None if device == "cpu" else Transfers()
         self._pieces = Pieces(self._hints, self._call)
         self._loops = None if self._hints.is_differentiated_twice else LoopFinder()
         self._uniform_draws: list[Tensor] = []
@@ -211,10 +213,14 @@ class Interceptor(TorchFunctionMode):
         if func is Tensor.tolist:
             self._pieces.note(args[0], listed := self._guards.to_list(args[0]))
             return listed
+        result = self._on_cpu(func, args, kwargs)
+        return self.transfers.see(func, args, kwargs, result) if self.transfers else result
+
+    def _on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.cuda:
             return args[0]
         if kwargs.get("device") is not None:
-            kwargs["device"] = _CPU
+            kwargs = kwargs | {"device": _CPU}
         if func is Tensor.to:
             args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
         is_drawn = func is torch.rand and site_of(running()) in self._hints.draws

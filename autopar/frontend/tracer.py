@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -45,11 +45,12 @@ from autopar.frontend.python_state.identities import (
 )
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.namespaces import LIBRARY
-from autopar.frontend.python_state.reads import Namespace, Reader, mentions
+from autopar.frontend.python_state.reads import Reader, mentions
 from autopar.frontend.python_state.state import State
 from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
+from autopar.frontend.routes import find_routes
 from autopar.frontend.structure import Arguments
 from autopar.frontend.views import find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
@@ -57,7 +58,6 @@ from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
 from autopar.integrations.transformers.scans import Scans
 from autopar.ir.sizes import Symbols, fake_mode, is_same, symbols_of
-from autopar.ops import host
 
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
 _REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
@@ -131,11 +131,9 @@ class Tracer:
             self._blocks.close(module)
             self._learn_from(module, before)
             self._note_aliasing(module.graph, fakes)
-            aliasing.check_arrays(module, self._arrays)
+            aliasing.copy_arrays(module, self._arrays)
             if captured.symbols:
                 captured.symbols.simplify()
-            parameters = module.graph.find_nodes(op="placeholder")[: captured.parameters]
-            captured.plain_only = frozenset(i for i, node in enumerate(parameters) if _only_plain_reads(node))
             captured.module = functionalize(module)
             self._blocks.expand(captured.module)
             if self._interceptor.attentions:
@@ -193,7 +191,10 @@ class Tracer:
             self._note_derivatives(inputs, recorder, reader)
             check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             self._has_own_backward = self._hints.bans_patterns or runs_users_code(outputs)
+            if transfers := interceptor.transfers:
+                captured.fetched = frozenset(port for port, x in enumerate(outputs) if transfers.is_fetched(x))
             captured.intermediates = intermediates.find(outputs)
+            captured.routes = find_routes(outputs, inputs) if self.guards.found else None
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
             watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
             with blocks.backward(outputs), watching, reader.collecting() as names:
@@ -303,9 +304,9 @@ class Tracer:
 
         subclasses = {name for x in self._state.tensors for name in surface.of_subclass(x)}
 
-        def see(code: CodeType, namespace: Namespace) -> None:
-            before.follow(code, namespace)
-            classes.see(code, namespace)
+        def see(frame: FrameType) -> None:
+            before.follow(frame)
+            classes.see(code := frame.f_code, frame.f_globals)
             names = mentions(code).names
             for path in before.iterators.values():
                 if name_in(path) in names or ("next" in names and not names.isdisjoint(re.findall(r"\w+", path))):
@@ -391,6 +392,8 @@ class Tracer:
         unsaved = set(map(_torch.storage_id, [*buffers, *inputs[len(self._state.tensors) :]])) - saved
         self._captured.copied = places(aliasing.copied(graph) | unsaved)
         self._captured.rebound = places(aliasing.rebound(graph))
+        if transfers := self._interceptor.transfers:
+            self._captured.resident = places(transfers.sent & aliasing.written(graph))
 
     def _check_rereads(self, inputs: Sequence[Tensor], places: Iterable[int]) -> None:
         """Of the inputs that the call writes to and its backward reads. That would see the next call's write.
@@ -523,15 +526,6 @@ def _run_model(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _run_plain(plain: Plain, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The model is passed along, so that the function is given its tensors."""
     return plain.call(MODEL, lambda _, args, kwargs: forward(*args, **kwargs), (model, args, kwargs), {})
-
-
-def _only_plain_reads(node: fx.Node) -> bool:
-    aliases = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-    readers = (host.plain, host.loop, host.loop_backward)
-    return bool(node.users) and all(
-        user.target in readers or (user.target in aliases and (not user.users or _only_plain_reads(user)))
-        for user in node.users
-    )
 
 
 def _reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -27,6 +27,8 @@ class Slot:
     write: Callable[[Any], object] | None = None
     is_opaque: bool = False
     """Whether the value is the bytes of an object's inner state. A change to that can be undone, but not repeated."""
+    key: Hashable = None
+    """Equal for two that stand for one place, if a call may write to that."""
 
 
 @dataclass(frozen=True)

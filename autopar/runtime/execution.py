@@ -49,10 +49,10 @@ class Execution:
     accumulation: Accumulation
     number: int
     """Counts the calls, alike on all ranks."""
+    host: Host
     lengths: Sequence[Lengths] = ()
     """One, for a symbolic program."""
     replay: Replay | None = None
-    host: Host | None = None
     copied: Container[int] = ()
     """The ports that the script may change before backward."""
     exchange: Exchange | None = None
@@ -75,9 +75,7 @@ class Execution:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        with self.prepared.shared(), contextlib.ExitStack() as stack:
-            if self.host:
-                stack.enter_context(hosted_by(self.host))
+        with self.prepared.shared(), hosted_by(self.host), contextlib.ExitStack() as stack:
             if self.recorder:
                 stack.enter_context(self.recorder.running(self.program.plan))
             if self.inspector:
@@ -150,10 +148,9 @@ class CompiledModel(torch.autograd.Function):
         _ = ctx.saved_tensors
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
-        if ctx.execution.host:
-            ctx.execution.host.begin_backward()
-        world, retains = ctx.execution.world, _torch.backward_retains_graph()
+        world, retains, host = ctx.execution.world, _torch.backward_retains_graph(), ctx.execution.host
         given = [port for port, tangent in enumerate(tangents) if tangent is not None]
+        host.begin_backward(is_partial=len(given) < sum(map(bool, ctx.execution.reach)))
         with world.mirrored("running backward", lambda: ("backward", ctx.number, given, retains)):
             given = ctx.execution.accumulation.tangents.agree(tangents, ctx.execution.is_split, ctx.number, world)
             if ledger := Ledger.of(world):
@@ -166,8 +163,7 @@ class CompiledModel(torch.autograd.Function):
                 inspector.check(Role.GRADIENT)
         if recorder := ctx.execution.recorder:
             _torch.after_backward(recorder.see_backward)
-        reached = frozenset[int]().union(*(ctx.execution.reach[port] for port in given))
-        reached -= ctx.execution.host.unreached() if ctx.execution.host else frozenset()
+        reached = host.reached(given)
         if exchange:
             reached = exchange.end_backward(reached)
         results: list[Tensor | None] = [

@@ -80,6 +80,8 @@ class Feeder:
         for index in traced.capture.unfrozen:
             arguments.tensors[index].requires_grad_()
         tensors = [*self._owner.state.tensors, *arguments.tensors]
+        for place in (place for place in traced.capture.resident if tensors[place].device != world.device):
+            raise Uncompilable(f"it copies {traced.capture.names[place]} to the GPU, and changes that in place")
         for x in (tensors[place] for place in traced.capture.rebound if not isinstance(tensors[place], Spread)):
             x.data = x.data.clone()  # the script may hold the old memory
         given, foreseen = self._looked_ahead(variant, traced.ports(tensors), host, is_whole=batch is None)
@@ -104,7 +106,7 @@ class Feeder:
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
-        how = (world, self.accumulation, number, lengths, variant.replay, host, traced.copied, self._owner.exchange)
+        how = (world, self.accumulation, number, host, lengths, variant.replay, traced.copied, self._owner.exchange)
         prepared = Prepared(foreseen=foreseen)
         execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self._owner.recorder, None, prepared)
         if debugging() is Debugging.NAN:
@@ -117,6 +119,7 @@ class Feeder:
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
         outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
+        outputs = [x.cpu() if port in traced.capture.fetched else x for port, x in enumerate(outputs)]
         views, own_ports = [], {port for port in range(traced.returned if local else 0) if outputs[port].ndim}
         for port, view in traced.capture.views.items():
             base = (tensors if view.is_of_input else outputs)[view.base]
@@ -187,17 +190,17 @@ class Feeder:
         local: LocalBatch | None,
     ) -> Any:
         """Repeat the call's effects on Python state and on the `given` arguments, and return its result."""
-        capture, lengths = variant.traced.capture, host.lengths
+        capture = variant.traced.capture
         count = len(outputs) - capture.stored
         stored = iter(outputs[count:])
         for effect in capture.effects:
-            effect.apply(self._owner.state, list(islice(stored, effect.tensors)), lengths)
+            effect.apply(host.now, self._owner.state.tensors, list(islice(stored, effect.tensors)))
         host.end_forward()
 
         def resolve(item: Any) -> Any:
-            if isinstance(item, Held | Passed):
-                return item.resolve(self._owner.state, given)
-            return lengths(item) if lengths else item
+            if isinstance(item, Passed):
+                return item.resolve(given)
+            return item.resolve(host.now) if isinstance(item, Held) else host.now(item)
 
         # The script's own containers would not do if they have other rows, or lie on another device.
         shared = capture.shared_result

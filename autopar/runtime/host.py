@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from autopar.frontend.callers import MODEL
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.data_dependent.guards import Guard
 from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
+from autopar.frontend.gradients import leaves_of
 from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
 from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.effects import fills_a_cache, matters
@@ -111,31 +112,45 @@ class Host:
         self.lengths: Lengths | None = variant.start()
         self._read_in_backward: Watch | None = None
         self._tapes: dict[int, Any] = {}
-        self._reached: set[int] = set()
-        self._looped: set[int] = set()
-        """The parameters that plain functions have given a gradient in this backward pass, and that loops ever have."""
+        self._cuts: dict[tuple[int, int], frozenset[int]] = {}
+        self._is_partial = False
+        """Whether the running backward pass leaves out some outputs."""
         self._layers: dict[bool, set[int]] = {False: set(), True: set()}
         """The parameters of the layers that may be skipped, by whether they ran."""
+
+    def now(self, item: Any) -> Any:
+        """This call's counterpart of an object or a symbol that the trace has."""
+        item = self._state.counterpart(self._variant.traced.capture.addresses, item)
+        return self.lengths(item) if self.lengths else item
 
     def end_forward(self) -> None:
         """After the call's effects on Python state."""
         if names := self._variant.traced.capture.backward_names:
             self._read_in_backward = self._state.watch.narrowed(names)
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, is_partial: bool) -> None:
+        self._is_partial = is_partial
         for change in self._read_in_backward.changes() if self._read_in_backward else ():
             raise UsageError(
                 f"{change.name} has changed between forward and backward, and the model's own backward code may read"
                 " it. Change it before the call, or have `forward` keep it in `ctx`."
             )
 
-    def unreached(self) -> frozenset[int]:
-        """After a backward pass: the parameters that would have got no gradient, such as an idle expert's."""
-        candidates, reached = self._variant.traced.capture.plain_only, self._reached | self._looped
-        self._reached = set()
-        if candidates and self._variant.program.plan.stages > 1:  # each stage has run only its own functions
-            reached = reached.union(*self._world.gather(sorted(reached)))
-        return (candidates - reached) | (self._layers[False] - self._layers[True])
+    def reached(self, outputs: Sequence[int]) -> frozenset[int]:
+        """After a backward pass from these: the ports of the inputs that get a gradient. An idle expert's do not."""
+        traced, routes = self._variant.traced, self._variant.traced.capture.routes
+        ports = frozenset[int]().union(*(traced.reach[port] for port in outputs))
+        if routes and self._variant.program.plan.stages > 1:  # each stage has run only its own functions
+            for cuts in self._world.gather(dict(self._cuts)):
+                self._note_cuts(cuts)
+        if routes and any(self._cuts.values()):
+            places = routes.reached(outputs, self._cuts)
+            ports = frozenset(port for port in ports if traced.used[port] in places)
+        return ports - (self._layers[False] - self._layers[True])
+
+    def _note_cuts(self, cuts: Mapping[tuple[int, int], frozenset[int]]) -> None:
+        """A function may run once for each microbatch."""
+        self._cuts |= {result: operands & self._cuts.get(result, operands) for result, operands in cuts.items()}
 
     def guard(self, handle: int, x: Tensor) -> None:
         if _torch.is_in_backward():  # a nested region runs again
@@ -187,9 +202,12 @@ class Host:
         if pairs:
             roots, seeds = [root for root, _ in pairs], [x.to(root.device) for root, x in pairs]
             found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
-        places = [guard.call.origins[i] for i, x in zip(leaves, found, strict=True) if x is not None]
-        reached = self._looped if guard.is_loop else self._reached
-        reached.update(place for place in places if place is not None)
+        missed = {i for i, x in zip(leaves, found, strict=True) if x is None}
+        for result in given:
+            if self._is_partial and len(given) > 1:  # its tangent may be zeros that stand for none
+                behind = set(map(id, leaves_of([outcome.results[result]])))
+                missed = {i for i, x in leaves.items() if id(x) not in behind}
+            self._note_cuts({(handle, result): frozenset(missed)})
         return self._fresh(
             [torch.zeros_like(x) if g is None else g for x, g in zip(leaves.values(), found, strict=True)]
         )
@@ -207,10 +225,12 @@ class Host:
 
     def _run(self, call: Invocation, operands: Sequence[Tensor]) -> Outcome:
         def resolve(item: Any) -> Any:
-            return (
-                self._world.device if isinstance(item, torch.device) else self.lengths(item) if self.lengths else item
-            )
+            return self._world.device if isinstance(item, torch.device) else self.now(item)
 
+        pending = tuple((self.now(container), self.now(key)) for container, key in call.pending)
+        call = replace(
+            call, original=self.now(call.original), modules=tuple(map(self.now, call.modules)), pending=pending
+        )
         try:
             return call.run(operands, self._state, resolve, self._check_generator)
         except (CaptureError, Escape) as error:

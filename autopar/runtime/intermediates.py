@@ -21,6 +21,7 @@ from autopar import _torch, ops
 from autopar.analysis.rules.constructors import hash_positions
 from autopar.errors import UsageError
 from autopar.frontend.intermediates import Intermediates, ancestors, is_random
+from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.ir.graph import Graph, map_leaves
 from autopar.ops.host import DIRECT, hosted_by, plain
 from autopar.runtime.host import Host
@@ -61,12 +62,18 @@ class Probe:
         nodes = [node for node in self.found.graph.nodes if node in needed]
         last_use = {operand: node for node in nodes for operand in node.all_input_nodes if operand not in results}
         values: dict[fx.Node, Any] = {}
+        behind: dict[fx.Node, set[int]] = {}
+        """The ports of the tangents that each node follows from."""
         with _torch.without_autocast(), hosted_by(self.host):
             for node in nodes:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 args, kwargs = map_leaves((args, kwargs), self._resolve)
                 is_given = node.target is ops.tangent and args[0] == port
                 values[node] = self._whole(tangent) if is_given else self._compute(node, args, kwargs)
+                own = {args[0]} if node.target is ops.tangent else set()
+                behind[node] = own.union(*(behind[x] for x in node.all_input_nodes))
+                if behind[node] and port not in behind[node]:  # autograd would not go there, and 0 * inf is NaN
+                    values[node] = map_tensors(values[node], lambda x: x.nan_to_num(0, 0, 0))
                 for operand in (x for x in node.all_input_nodes if last_use.get(x) is node):
                     del values[operand]
         return [None if node is None else values[node] for node in results]

@@ -85,7 +85,7 @@ class _Method:
                     self._refuse(str(error))
                 else:
                     self.has_compiled = True
-                    return result
+                    return compiled if result is self._runner.model else result
             return getattr(type(self._runner.model), self._name)(compiled, *args, **kwargs)
 
         return method

@@ -91,7 +91,7 @@ def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
         for name in sorted(lost_in_a_copy(item) & capture.reads.names):
             raise Uncompilable(f"it may use `{name}` of a {type(item).__name__}, which that does not pickle")
     if passed := arguments.containers:
-        changed = {id(state.watch.containers.get(x.path or "", x.change.container)) for x in capture.effects}
+        changed = {id(state.counterpart(capture.addresses, x.change.container)) for x in capture.effects}
         is_passed_twice = capture.updates_arguments and len(set(passed)) < len(passed)
         is_held = (capture.updates_arguments or capture.assignments) and any(map(state.holds_id, passed))
         if is_passed_twice or is_held or changed.intersection(passed):

@@ -37,7 +37,7 @@ def summary(model, kwargs, grad=True, **options):
         ],
         "fingerprint": graph.fingerprint,
         "constants": [x.tolist() for x in traced.constants],
-        "ports": (traced.used, traced.reach, capture.contiguous, capture.copied, capture.plain_only),
+        "ports": (traced.used, traced.reach, capture.contiguous, capture.copied),
         "python": (state.names, len(capture.effects), len(capture.guards)),
         "attributes": {type(x): capture.reads.by_class.get(type(x)) for x in model.modules()},
         "decomposed": traced.decomposed,

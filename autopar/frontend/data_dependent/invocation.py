@@ -96,8 +96,6 @@ class Invocation:
     autocast: Autocast
     writes: tuple[int, ...] = ()
     """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
-    origins: tuple[int | None, ...] = ()
-    """For each operand, the place of the state's tensor whose memory it has, also if it is passed as an argument."""
 
     @property
     def tables(self) -> list[dict[str, Any]]:

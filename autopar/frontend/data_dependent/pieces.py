@@ -47,6 +47,8 @@ class _Piece:
     dim: int
     cut: _Cut
     index: int
+    is_copy: bool = False
+    """Whether it may have memory of its own, which a slice of the whole would not."""
 
 
 class Pieces:
@@ -73,7 +75,7 @@ class Pieces:
         if piece.cut.lengths is None:  # it may be a true loop, which `LoopFinder` must see
             self._hints.bans_chunks = True
             raise Retrace
-        if piece.whole.requires_grad and not torch.is_grad_enabled():  # as inside an autograd.Function
+        if piece.is_copy or (piece.whole.requires_grad and not torch.is_grad_enabled()):  # as in an autograd.Function
             self._hints.bans_pieces = True
             raise Retrace
         return piece.whole.narrow(piece.dim, sum(piece.cut.sizes[: piece.index]), piece.cut.sizes[piece.index])
@@ -93,7 +95,7 @@ class Pieces:
         if func in _FACTS:
             return func(*args, **kwargs)
         if func is Tensor.contiguous and not kwargs:
-            return self._stand_in(replace(piece, whole=self._once(piece, func, piece.whole.contiguous)))
+            return self._stand_in(replace(piece, whole=self._once(piece, func, piece.whole.contiguous), is_copy=True))
         if func in _RESHAPES and not kwargs and _keeps_shape(args[0], args[1:]):
             return args[0]
         if func in (Tensor.transpose, torch.transpose) and len(args) == 3:
@@ -190,7 +192,7 @@ class Pieces:
             return self._call(F.scaled_dot_product_attention, wholes, kwargs | {"attn_mask": mask, "is_causal": False})
 
         what = (*map(id, wholes), *map(_torch.version, wholes), repr(kwargs))
-        return self._stand_in(replace(first, whole=self._once(first, what, attend)))
+        return self._stand_in(replace(first, whole=self._once(first, what, attend), is_copy=False))
 
 
 def _same(sizes: Sequence[int], listed: Sequence[int]) -> bool:

@@ -5,7 +5,6 @@ meta device. Any other function is tried on known or made-up values, and a guard
 """
 
 import contextlib
-import functools
 import math
 import re
 from collections import deque
@@ -160,13 +159,7 @@ class Plain:
         is_loop = invocation.reason is Reason.LOOP
         flags = tuple(x.requires_grad and invocation.grad for x in operands)
         read_only = tuple(is_loop or isinstance(x, nn.Parameter) for x in operands)
-        origins = tuple(self._places_by_storage.get(_torch.storage_id(x)) for x in operands)
-        invocation = replace(invocation, places=tuple(places), origins=origins)
-        return replace(invocation, requires_grad=flags, read_only=read_only), operands
-
-    @functools.cached_property
-    def _places_by_storage(self) -> dict[int, int]:
-        return {_torch.storage_id(x): place for place, x in enumerate(self._around.fakes)}
+        return replace(invocation, places=tuple(places), requires_grad=flags, read_only=read_only), operands
 
     def _tried(self, invocation: Invocation, operands: list[Tensor]) -> tuple[Invocation, list[Tensor], Any]:
         """With those of the model's tensors added that it turns out to read."""
@@ -355,6 +348,8 @@ class _Call(torch.autograd.Function):
         results = op(operator.handle, [x.detach() for x in operands], operator.sizes, str(operator.forward))
         ctx.operator, ctx.types = operator, [(x.shape, x.dtype) for x in operands]
         ctx.is_entangled = operator.is_entangled
+        with _torch.outside_trace():
+            ctx.plain_handle = int(operator.handle)
         ctx.save_for_backward(*(operands if operator.is_loop else [results.pop()]))
         ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i not in operator.form.differentiable))
         ctx.set_materialize_grads(False)

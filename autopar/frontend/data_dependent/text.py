@@ -70,6 +70,8 @@ def symbols_as_numbers(field: Callable[[Any, str], str]) -> Iterator[None]:
             stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
         for name, method in _FLOAT_ARITHMETIC.items():
             stack.enter_context(_overridden(torch.SymFloat, name, method(getattr(torch.SymFloat, name))))
+        for name in ("__and__", "__rand__", "__or__", "__ror__", "__xor__", "__rxor__"):
+            stack.enter_context(_overridden(torch.SymInt, name, _on_bits(name)))
         yield
 
 
@@ -96,6 +98,11 @@ def _in_order(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(sealed(a), sealed(b)) if is_users(sys._getframe(1).f_code.co_filename) else original(a, b)
 
     return method
+
+
+def _on_bits(name: str) -> Callable[..., Any]:
+    """Torch's algebra does not know that the result is an integer, so its value would be a float."""
+    return lambda a, b: getattr(int(a), name)(int(b)) if isinstance(b, int | torch.SymInt) else NotImplemented
 
 
 def _floor_division(original: Callable[..., Any]) -> Callable[..., Any]:

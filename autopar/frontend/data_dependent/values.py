@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch
-from autopar.frontend.functionalize import is_mutation
+from autopar.frontend.functionalize import is_mutation, targets
 from autopar.ir.graph import map_leaves
 from autopar.ir.sizes import hint, is_symbolic
 from autopar.ops import host
@@ -97,8 +97,8 @@ class Values:
                 own = Source.INPUTS if is_symbolic(node.meta.get("val")) else Source.CONSTANTS
                 own = Source.GUESSES if _is_opaque(node) else own
                 self._sources[node] = max([own, *map(self._source_now, node.all_input_nodes)])
-            if is_mutation(node):
-                self._writes[_storage(node.all_input_nodes[0])].append(node)
+            for target in targets(node) if is_mutation(node) else ():
+                self._writes[_storage(target)].append(node)
             self._last, node = node, node.next
 
     def _source_now(self, node: fx.Node) -> Source:

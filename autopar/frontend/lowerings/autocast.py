@@ -26,6 +26,7 @@ _OPERATOR_OF = {
     "__rdiv__": "reciprocal",
     "__rtruediv__": "reciprocal",
     "cross_entropy": "nll_loss",
+    "ctc_loss": "nll_loss",
     "grid_sample": "grid_sampler",
     "interpolate": "upsample_bilinear2d",
     "normalize": "norm",

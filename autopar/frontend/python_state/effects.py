@@ -22,10 +22,9 @@ from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.python_state.identities import Held
 from autopar.frontend.python_state.namespaces import LIBRARY
-from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import APPENDED, MISSING, Change, Slot, assign
-from autopar.ir.sizes import Lengths, is_symbolic
+from autopar.ir.sizes import is_symbolic
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class Effect:
     tensors: int = 0
     aliases: tuple[int | None, ...] = ()
     """For each of those that is one of the state's own, its place there. It is stored itself, and not a copy."""
-    path: str | None = None
-    """Where a later state has the container. If None, it is the one that was traced."""
     is_number: bool = False
     """Whether the new item is a symbol."""
     is_message: bool = False
@@ -45,19 +42,20 @@ class Effect:
     fresh: frozenset[int] = frozenset()
     """The ids of the containers in a constant that the trace has made. Each call stores its own copies."""
 
-    def located(self, state: State, paths: Mapping[int, str]) -> "Effect":
-        """With its objects' paths in the state that the trace holds for. `paths` has its containers', by id."""
-        template = self.template and self.template.mapped(lambda x: x.located(state) if isinstance(x, Held) else x)
-        return replace(self, template=template, path=paths.get(id(self.change.container)))
-
-    def apply(self, state: State | None = None, tensors: Sequence[Tensor] = (), lengths: Lengths | None = None) -> None:
-        container = state.watch.containers[self.path] if state and self.path is not None else self.change.container
-        pairs = zip(tensors, self.aliases, strict=True)
-        tensors = [x if place is None or state is None else state.tensors[place] for x, place in pairs]
-        template = self.template.mapped(lengths) if self.template and lengths else self.template
-        if template and state:
-            template = template.mapped(lambda x: x.resolve(state, ()) if isinstance(x, Held) else x)
-        assign(container, self.change.key, template.fill(tensors) if template else _copied(self.change.new, self.fresh))
+    def apply(
+        self,
+        now: Callable[[Any], Any] = lambda item: item,
+        own: Sequence[Tensor] = (),
+        tensors: Sequence[Tensor] = (),
+    ) -> None:
+        """`now` gives this call's counterpart of a traced object or symbol. `own` are the state's tensors."""
+        if self.template:
+            pairs = zip(tensors, self.aliases, strict=True)
+            template = self.template.mapped(lambda x: x.resolve(now) if isinstance(x, Held) else now(x))
+            new = template.fill([x if place is None else own[place] for x, place in pairs])
+        else:
+            new = _copied(self.change.new, self.fresh, now)
+        assign(now(self.change.container), now(self.change.key), new)
 
 
 def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]) -> tuple[Effect, list[Tensor]]:
@@ -74,9 +72,8 @@ def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]
         template, tensors = split(change.new, known=old)
         if any(isinstance(x, _torch.FakeTensor) for x in tensors) or any(map(_varies, template.references)):
             aliases = tuple(places.get(id(x)) for x in tensors)
-            return Effect(
-                replace(change, old=None, new=None), template, len(tensors), aliases, None, is_symbolic(change.new)
-            ), tensors
+            bare = replace(change, old=None, new=None)
+            return Effect(bare, template, len(tensors), aliases, is_symbolic(change.new)), tensors
     is_librarys = change.path.startswith(LIBRARY)
     return Effect(change, fresh=frozenset(() if is_librarys else _fresh(change.new, old, set()))), []
 
@@ -106,15 +103,15 @@ def _children(item: Any) -> Iterable[Any] | None:
     return vars(item).values() if is_record and not is_shared and hasattr(item, "__dict__") else None
 
 
-def _copied(item: Any, fresh: Container[int]) -> Any:
-    """A copy of the `fresh` containers in it, which shares all else."""
+def _copied(item: Any, fresh: Container[int], now: Callable[[Any], Any]) -> Any:
+    """A copy of the `fresh` containers in it, with the counterparts of all else."""
     if id(item) not in fresh:
-        return item
+        return now(item)
     shared: dict[int, Any] = {}
     stack, seen = [item], set()
     while stack:
         if id(each := stack.pop()) not in fresh:
-            shared[id(each)] = each
+            shared[id(each)] = now(each)
         elif id(each) not in seen:
             seen.add(id(each))
             stack += [*(_children(each) or ()), *(dict.keys(each) if isinstance(each, dict) else ())]

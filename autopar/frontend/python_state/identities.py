@@ -4,7 +4,7 @@ The result's template would give copies. A second template has a reference in pl
 """
 
 import gc
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -32,7 +32,7 @@ class Passed:
     keys: tuple[Any, ...]
     """The argument's position, then the keys and indices that lead on."""
 
-    def resolve(self, _state: State, arguments: Sequence[Any]) -> Any:
+    def resolve(self, arguments: Sequence[Any]) -> Any:
         item: Any = arguments
         for key in self.keys:
             item = item[key]
@@ -45,9 +45,6 @@ class Held:
 
     item: Any = field(compare=False)
     key: Any = MISSING
-    path: str | None = None
-    """Where a later state has the item. If None, it is the one that was traced."""
-
     has_tensors: bool = False
     """In a result: whether it holds some. They are whole, where the caller may be due only its own rows."""
 
@@ -55,16 +52,9 @@ class Held:
         """With `has_tensors` set, at the end of the traced call."""
         return replace(self, has_tensors=bool(split(self.item if self.key is MISSING else self.item[self.key])[1]))
 
-    def located(self, state: State) -> "Held":
-        """With its path in the state that the trace holds for."""
-        return replace(self, path=next((path for path, x in self._table(state).items() if x is self.item), None))
-
-    def resolve(self, state: State, _arguments: Sequence[Any]) -> Any:
-        item = self.item if self.path is None else self._table(state)[self.path]
-        return item if self.key is MISSING else item[self.key]
-
-    def _table(self, state: State) -> Mapping[str, Any]:
-        return state.objects if self.key is MISSING else state.watch.containers
+    def resolve(self, now: Callable[[Any], Any]) -> Any:
+        """`now` gives an object's counterpart in this call."""
+        return now(self.item) if self.key is MISSING else now(self.item)[now(self.key)]
 
 
 def passed_in(item: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[int, Passed]]:

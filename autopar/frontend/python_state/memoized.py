@@ -1,4 +1,4 @@
-"""Functions under `functools.lru_cache`, whose entries no watch can see or undo."""
+"""Functions under `functools.lru_cache`, whose entries no watch can undo."""
 
 import functools
 import gc
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from autopar import _torch
+from autopar.frontend.python_state.namespaces import is_scripts_object
 
 KIND = type(functools.cache(print))
 
@@ -18,6 +19,14 @@ def take_fakes(function: Any) -> list[Tensor]:
     if found := list(_fakes(entries)):
         function.cache_clear()
     return found
+
+
+def mutable_results(function: Any) -> tuple[Any, ...]:
+    """The containers and the script's objects that it has cached, in an order that its use does not change."""
+    parts = gc.get_referents(function)
+    *bounded, table = parts[: next(i for i, x in enumerate(parts) if x is function.__wrapped__)]
+    found = (x for x in (*bounded, *table.values()) if isinstance(x, dict | list | set) or is_scripts_object(x))
+    return tuple(sorted(found, key=id))
 
 
 def _fakes(item: Any, depth: int = 6) -> Iterator[Tensor]:

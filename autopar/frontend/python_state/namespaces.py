@@ -22,11 +22,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, is_users
 from autopar.frontend.python_state import flags
 from autopar.frontend.python_state.reads import Namespace, Reads, mentions
 from autopar.frontend.structure import Identity
-from autopar.frontend.watch import MISSING, Slot, Watch, join
+from autopar.frontend.watch import MISSING, Slot, Watch, join, name_in
 
 NEAR, FAR = 3, 48
 """How many objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
@@ -56,6 +57,10 @@ class CodeWalk(abc.ABC):
         self._owners: dict[int, tuple[Any, str]] = {}
         """The script's classes, and the globals of its Python modules, by id and with their paths."""
         self._ran = set(map(id, reads.codes)) if reads else set()
+        self._accounted: set[int] = set()
+        """The ids of the code of the functions that were walked, and of those that a trace may make itself."""
+        self._beyond: dict[str, list[tuple[Any, str, int]]] = {}
+        """Before a trace: by name, what is walked only once code with that name runs, with its path and depth."""
 
     @abc.abstractmethod
     def _walk(self, item: Any, path: str, depth: int) -> None: ...
@@ -65,6 +70,36 @@ class CodeWalk(abc.ABC):
 
     @abc.abstractmethod
     def _walk_slot(self, slot: Slot, path: str, depth: int, name: str = "") -> None: ...
+
+    def follow(self, frame: types.FrameType) -> None:
+        """In a trace, before code first runs: watch all that it may change, however far away that is."""
+        found = mentions(code := frame.f_code)
+        self._followed |= found.names
+        if is_script(code.co_filename) and (names := found.assigned - self._assignable):
+            self._assignable |= names
+            self._walk_assignable(list(self._owners.values()), names)
+        self.walk_globals(code, frame.f_globals)
+        if is_script(code.co_filename) and id(code) not in self._accounted:
+            self._walk_free_variables(frame)
+        self._accounted.update(id(x) for x in code.co_consts if isinstance(x, types.CodeType))
+        for name in sorted(self._beyond.keys() & found.names):
+            for item, path, depth in self._beyond.pop(name):
+                self._walk(item, path, depth)
+
+    def _walk_free_variables(self, frame: types.FrameType) -> None:
+        """Of a function that no walk has led to, such as a patch of one of torch's."""
+        code = frame.f_code
+        for name in mentions(code).rebound:
+            raise Escape(f"`{code.co_qualname}` assigns to the variable `{name}` of its closure")
+        with self._near(code):
+            for name in (name for name in code.co_freevars if name != "__class__"):
+                self._walk(frame.f_locals.get(name), f"({code.co_qualname} {id(code)}).{name}", 1)
+
+    def _walk_once_named(self, item: Any, path: str, depth: int) -> None:
+        if (name := name_in(path)) in self._followed:
+            self._walk(item, path, depth)
+        else:
+            self._beyond.setdefault(name, []).append((item, path, depth))
 
     def walk_globals(self, code: types.CodeType, namespace: Namespace, depth: int = 1) -> None:
         with self._near(code):
@@ -119,21 +154,33 @@ class CodeWalk(abc.ABC):
         if _LOGGING & reads.script_names or {"logging", "level"} <= reads.script_names:
             self._walk_slot(Slot(_logging_levels), "(logging).levels", 0)
 
-    def _walk_methods(self, kind: type) -> None:
-        """The script's own, whose closures a trace may change."""
-        for base in filter(is_scripts_class, kind.__mro__):
-            self._note_owner(base, f"{base.__module__}.{base.__qualname__}")
-            for name, item in vars(base).items():
-                if isinstance(item, types.FunctionType) and item.__closure__ and not name.startswith("__"):
-                    self._walk(item, self._unique(f"{base.__module__}.{base.__qualname__}.{name}", item), 1)
+    def _walk_global_hooks(self) -> None:
+        """Before a trace. Not their tables, which it adds its own to, nor torch's, which only count."""
+        hooks = (hook for table in _torch.global_hooks().values() for hook in table.values())
+        self._walk(tuple(x for x in hooks if not str(getattr(x, "__module__", "")).startswith("torch.")), "(hooks)", 1)
+
+    def _walk_members(self, kind: type) -> None:
+        """Before a trace, which may change the containers that a class holds, and what the script's methods do."""
+        self._classes.add(kind)
+        path, is_own = f"{kind.__module__}.{kind.__qualname__}", is_scripts_class(kind)
+        if is_own:
+            self._note_owner(kind, path)
+        path = self._owners[id(kind)][1] if is_own else f"{LIBRARY}{path})"
+        for name, item in list(vars(kind).items()):
+            if is_own and (name in ("forward", "__call__") or isinstance(item, Tensor)):
+                self._walk(item, join(path, name), 1)
+            elif not name.startswith("__") and (is_own or isinstance(item, dict | list | set | deque)):
+                self._walk_once_named(item, join(path, name), 1)
 
     def _walk_class(self, kind: type) -> None:
         names = self.reads.names if self.reads else self._nearby
-        bases = (*kind.__mro__, *filter(is_scripts_class, type(kind).__mro__))
-        for base in filter(is_scripts_class, bases) if self.reads is None else ():
-            self._note_owner(base, f"{base.__module__}.{base.__qualname__}")
+        lineage = (*kind.__mro__, *filter(is_scripts_class, type(kind).__mro__))
+        bases = [base for base in lineage if base is not nn.Module and is_watched(base)]
+        for base in bases if self.reads is None else ():
+            if base not in self._classes:
+                self._walk_members(base)
         for base in bases if names else ():
-            if base in self._classes or base is nn.Module or not is_watched(base):
+            if self.reads and base in self._classes:
                 continue
             if self.reads:
                 self._classes.add(base)
@@ -192,6 +239,7 @@ class CodeWalk(abc.ABC):
                     self._walk_flags(item, join(path, name), names)
 
     def _walk_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        self._accounted.add(id(function.__code__))
         if is_own := is_script(function.__code__.co_filename):
             self._walk(vars(function), join(path, "vars()"), depth)
         if self.reads and is_own:  # a notebook's reload replaces these in place
@@ -208,7 +256,7 @@ class CodeWalk(abc.ABC):
                 functools.partial(getattr, cell, "cell_contents"),
                 functools.partial(setattr, cell, "cell_contents"),
             )
-            self._walk_slot(Slot(or_missing(read), write), join(path, name), depth, name)
+            self._walk_slot(Slot(or_missing(read), write, key=id(cell)), join(path, name), depth, name)
         if self.reads is None and is_users(function.__code__.co_filename):
             self.walk_globals(function.__code__, function.__globals__, depth)
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import os
+import queue
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -30,6 +31,9 @@ _KNOWN = frozenset(
     _struct _hashlib""".split()
 )
 _OF_ANY_FILE = frozenset(("flush", "close", "__enter__", "__exit__", "isatty"))
+_CHANNELS = frozenset(("sqlite3", "socket", "_socket", "ssl", "_ssl", "_queue"))
+"""Through these packages' objects, or a queue to its thread, a library such as an experiment tracker sends data."""
+_PUT = queue.Queue.put.__code__
 _OVERRIDE_TESTS = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 """They are true of any tensor in a trace, which runs under a torch function mode."""
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
@@ -39,7 +43,7 @@ _UNSEEN = {
 }
 """By the id of their code, functions that read or change what no watch covers."""
 _DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-WATCHED = {*_RANDOM_STATE, *_UNSEEN, id(_DISPATCH), id(random.Random.seed.__code__), id(_GET_VARIABLE)}
+WATCHED = {*_RANDOM_STATE, *_UNSEEN, *map(id, (_DISPATCH, _PUT, random.Random.seed.__code__, _GET_VARIABLE))}
 """The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
 _CONSOLES = ("rich", "loguru")
@@ -77,6 +81,8 @@ def see_call(frame: FrameType) -> None:
         raise Escape(f"it uses the state of torch's random generator, through `{code.co_name}`")
     if id(code) in _UNSEEN and _is_for_script(frame.f_back):
         raise Escape(f"it {_UNSEEN[id(code)]}")
+    if code is _PUT and _loads_for_script(frame):
+        raise Escape("it sends data through a queue")
     if code is _DISPATCH and any(isinstance(x, torch.nn.Parameter) for x in frame.f_locals["args"][:1]):
         raise Escape("it dispatches on a parameter's class")
     if code is random.Random.seed.__code__ and frame.f_locals["a"] is None and _is_for_script(frame):
@@ -104,6 +110,8 @@ def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], Non
             raise Escape(f"it uses the state of a random generator, through `{function.__name__}`")
         if isinstance(owner, io.IOBase) and function.__name__.startswith("write") and _loads_for_script(frame):
             raise Escape(f"it writes to a file or a stream, through `{frame.f_code.co_qualname}`")
+        if type(owner).__module__ in _CHANNELS and _loads_for_script(frame):
+            raise Escape(f"it sends or fetches data, through `{function.__qualname__}`")
         if not _is_known(owner, function.__name__) and _is_for_script(frame):
             if isinstance(owner, io.IOBase):
                 raise Escape(f"it uses a file, through `{function.__name__}`")

@@ -42,6 +42,8 @@ class Mentions:
     """Whether it may ask if two tensors are one."""
     assigned: frozenset[str]
     """The attributes that it may set or delete."""
+    rebound: tuple[str, ...]
+    """The variables of its closure that it may assign to."""
     computes_names: bool
     """Whether it may reach an attribute by a name that is not in it."""
     imports: tuple[str, ...]
@@ -81,6 +83,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(used),
         compares,
         frozenset(assigned | strings if "setattr" in names else assigned),
+        tuple(x.argval for x in instructions if x.opname == "STORE_DEREF" and x.argval in code.co_freevars),
         computes,
         tuple(dict.fromkeys(_imports(instructions))),
     )
@@ -191,7 +194,7 @@ class Reads:
 class Reader:
     """Collects the `Reads` of one trace, through Python's tracing hook and a spy on modules' attributes."""
 
-    def __init__(self, on_new_code: Callable[[CodeType, Namespace], None], on_outside: Callable[[], None]) -> None:
+    def __init__(self, on_new_code: Callable[[FrameType], None], on_outside: Callable[[], None]) -> None:
         self._on_new_code, self._debugger, self._profiler = on_new_code, sys.gettrace(), outside.profiler(on_outside)
         self._on_outside = on_outside
         self._seen: dict[int, CodeType] = {}
@@ -261,7 +264,7 @@ class Reader:
             if is_users(code.co_filename) and code.co_name != "<module>":
                 outside.see_first_call(frame)
                 self._codes.append((code, frame.f_globals))
-                self._on_new_code(code, frame.f_globals)
+                self._on_new_code(frame)
                 self._handling |= {id(code)} if code.co_exceptiontable else set()
             elif owner := code.co_qualname.partition(".<locals>")[0].rpartition(".")[0]:
                 self._methods[owner] = self._methods.get(owner, frozenset()).union(code.co_names)

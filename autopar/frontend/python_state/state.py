@@ -18,7 +18,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import Hashable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -44,7 +44,7 @@ from autopar.frontend.python_state.namespaces import (
     is_watched,
     or_missing,
 )
-from autopar.frontend.python_state.reads import Namespace, Reads, mentions
+from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.structure import Identity
 from autopar.frontend.watch import MISSING, Slot, Watch, entries_of, join, name_in
 
@@ -53,6 +53,9 @@ MAX_ITEMS = 10_000
 """A larger container is looked into only if the code has its name."""
 MAX_COPIED = 2**26
 """In bytes."""
+
+Addresses = Mapping[Hashable, tuple[int, str]]
+"""Where each of a state's objects lies."""
 
 _OPAQUE = (logging.Logger, torch.distributed.ProcessGroup, type(os.environ), io.IOBase, torch.Generator)
 _BOOKKEEPERS = (logging.Logger, torch.optim.Optimizer)
@@ -95,11 +98,11 @@ class State(CodeWalk):
         self._modules: list[nn.Module] = []
         self._homes: list[tuple[Any, Any, int]] = []
         self._paths: dict[int, str] = {}
+        self._reached: dict[str, Any] = {}
+        """The modules, functions and other objects, by path."""
         self._handles: dict[int, int] = {}
-        self._beyond: dict[str, list[tuple[Any, str, int]]] = {}
-        """Before a trace: by name, the objects that lay too deep, with their paths and depths."""
         self._unopened: set[int] = set()
-        """The ids of those that no other way has led into since."""
+        """Before a trace: the ids of the objects that lay too deep, and that no other way has led into since."""
         self._registered = set(map(id, chain(model.parameters(), self.buffers)))
         self._former_ids = successors.former_ids(model.parameters()) if reads and "id" in reads.script_names else set()
         for name, parameter in model.named_parameters():
@@ -107,10 +110,13 @@ class State(CodeWalk):
         self.parameters = len(self.tensors)
         modules = list(model.named_modules())
         self._paths.update((id(module), name) for name, module in modules)
+        self._reached.update(modules)
         for name, module in modules:
             self._walk_module(module, name)
         if reads:
             self._walk_beyond(reads)
+        else:
+            self._walk_global_hooks()
         self.key = frozenset(self.facts.items())
         self._types = self._read_types()
 
@@ -124,24 +130,24 @@ class State(CodeWalk):
         is_known = self.reads and self.watch.is_unchanged()
         return self.watch.narrowed(self.reads.script_names) if self.reads and is_known else self.watch
 
-    def follow(self, code: types.CodeType, namespace: Namespace) -> None:
-        """In a trace, before code first runs: watch all that it may change, however far away that is."""
-        found = mentions(code)
-        self._followed |= found.names
-        if is_script(code.co_filename) and (names := found.assigned - self._assignable):
-            self._assignable |= names
-            self._walk_assignable(list(self._owners.values()), names)
-        self.walk_globals(code, namespace)
-        for name in sorted(self._beyond.keys() & found.names):
-            for item, path, depth in self._beyond.pop(name):
-                self._walk(item, path, depth)
-
     def holds(self, item: Any) -> bool:
         """Whether the model can reach this object."""
         return self.holds_id(id(item))
 
     def holds_id(self, key: int) -> bool:
         return key in self._paths
+
+    def addresses(self) -> Addresses:
+        homes = enumerate((self._reached, self.watch.containers))
+        return {_key(item): (home, path) for home, items in homes for path, item in items.items()}
+
+    def counterpart(self, addresses: Addresses, item: Any) -> Any:
+        """What stands here in the place that `item` had in an equal state, which gave the `addresses`.
+
+        A trace holds for equal states, and the script may have replaced a module, a function or a dict by its like.
+        """
+        home, path = addresses.get(_key(item), (0, None))
+        return item if path is None else (self._reached, self.watch.containers)[home].get(path, item)
 
     def differences(self, other: "State") -> list[str]:
         return sorted({path for path, _ in self.key ^ other.key}, key=len)
@@ -199,7 +205,7 @@ class State(CodeWalk):
         if self.reads is None:
             self._walk_dict(table, path, 0)
             self._walk(inspect.unwrap(type(module).forward), join(path, "forward()"), 1)
-            self._walk_methods(type(module))
+            self._walk_class(type(module))
             return
         read = self.reads.by_class.get(type(module), set())
         if "__dict__" in read:
@@ -254,7 +260,7 @@ class State(CodeWalk):
         are_hooks = "_hooks" in path.rpartition(".")[2] and all(type(key) is int for key in entries)
         keys = [self._handles.setdefault(key, len(self._handles)) for key in entries] if are_hooks else list(entries)
         for index, (shown, (key, item)) in enumerate(zip(keys, entries.items(), strict=True)):
-            self._walk(item, join(path, index if isinstance(key, Tensor) else shown), depth, (items, key))
+            self._walk(item, join(path, index if isinstance(key, Tensor | nn.Module) else shown), depth, (items, key))
         return tuple(Identity(key) if isinstance(key, Tensor) else key for key in keys)
 
     def _walk(
@@ -308,7 +314,7 @@ class State(CodeWalk):
         elif id(item) in self._paths and id(item) not in self._unopened:
             self.facts[path] = ("same as", self._paths[id(item)])
         else:
-            self._paths[id(item)] = path
+            self._paths[id(item)], self._reached[path] = path, item
             self._unopened.discard(id(item))
             self.facts[path] = fact = self._walk_inside(item, path, depth)
             if not isinstance(fact, Identity):
@@ -369,15 +375,15 @@ class State(CodeWalk):
         is_far = self.reads is None and depth >= (NEAR_IN_SCRIPT if is_scripts_object(item) else NEAR)
         if is_far and name_in(path) not in self._followed:
             self._unopened.add(id(item))
-            self._beyond.setdefault(name_in(path), []).append((item, path, depth))
+            self._walk_once_named(item, path, depth)
             return Identity(item)
         if isinstance(item, types.FunctionType):
             self._walk_function(item, path, depth + 1)
             return Identity(item.__code__)
         if isinstance(item, memoized.KIND):
             self.caches.append(item)
-            if self.reads and is_script(getattr(getattr(item.__wrapped__, "__code__", None), "co_filename", None)):
-                self._walk_slot(Slot(lambda: item.cache_info().currsize > 0), join(path, "cache_info"), depth)
+            if is_script(getattr(getattr(item.__wrapped__, "__code__", None), "co_filename", None)):
+                self._walk_memoized(item, path, depth)
         if isinstance(item, torch.optim.Optimizer):
             self._walk_optimizer(item, path, depth + 1)
         elif isinstance(item, _VIEWS) and not hasattr(item, "_mapping"):
@@ -416,6 +422,13 @@ class State(CodeWalk):
         for index, child in enumerate(item):
             self._walk(child, join(path, index), depth, None if isinstance(item, set) else (item, index))
         return len(item)
+
+    def _walk_memoized(self, function: Any, path: str, depth: int) -> None:
+        """One of the script's. It gives every caller the same object, such as the settings, which any may change."""
+        if self.reads:
+            self._walk_slot(Slot(lambda: function.cache_info().currsize > 0), join(path, "cache_info"), depth)
+            self.watch.slot(f"id({path})", Slot(lambda: repr(list(map(id, memoized.mutable_results(function))))))
+        self._walk(memoized.mutable_results(function), join(path, "results()"), depth)
 
     def _walk_weakly(self, reference: Any, path: str, depth: int) -> None:
         """Of tensors, only the script's own. Torch's and libraries' point at those that the model holds anyway."""
@@ -463,16 +476,22 @@ class State(CodeWalk):
         if isinstance(table, dict):
             self.watch.table(path, table)
             inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
+            may_pick = bool(self.reads and self.reads.computes_names) and is_scripts_object(item)
             for name, child in table.items():
                 is_section = type(child) is type(item)  # of a nested config
                 is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
+                is_data = is_data or (callable(child) and may_pick)
                 if self.reads is None or is_data or name in self.reads.names or name in inner:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
-            slot = Slot(or_missing(functools.partial(member.__get__, item)), functools.partial(member.__set__, item))
-            self._walk_slot(slot, join(path, name), depth, name)
+            read, write = functools.partial(member.__get__, item), functools.partial(member.__set__, item)
+            self._walk_slot(Slot(or_missing(read), write, key=(id(item), name)), join(path, name), depth, name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
+
+
+def _key(item: Any) -> Hashable:
+    return item.key if type(item) is Slot and item.key else id(item)
 
 
 def _codec(tensor: Tensor) -> object:
