@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -29,6 +29,30 @@ class Function:
 
 
 MODEL = Function("the model's forward")
+
+
+class FrameKey(NamedTuple):
+    """One call of a function. Unlike its frame, it keeps neither the callers nor their variables alive."""
+
+    code: CodeType
+    serial: int
+
+
+class FrameKeys(dict[FrameType, FrameKey]):
+    """Gives each frame its key, during one trace. Nothing else may keep a frame.
+
+    It holds the frames, as a later one could take a freed one's `id`, and lets them go at the end of a `with`.
+    Otherwise the call's outputs would live until the next collection.
+    """
+
+    def __missing__(self, frame: FrameType) -> FrameKey:
+        return self.setdefault(frame, FrameKey(frame.f_code, len(self)))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
 
 
 def running(frame: FrameType | None = None) -> list[FrameType]:

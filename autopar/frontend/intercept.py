@@ -104,7 +104,7 @@ class Interceptor(TorchFunctionMode):
         self.reentrant = Reentrant()
         self.transfers = None if device == "cpu" else Transfers()
         self._pieces = Pieces(self._hints, self._call)
-        self._loops = None if self._hints.is_differentiated_twice else LoopFinder()
+        self._loops = None if self._hints.is_differentiated_twice else LoopFinder(guards.frame_keys)
         self._uniform_draws: list[Tensor] = []
         self._always_false: list[Tensor] = []
         self.asked_for_layout: set[int] = set()
@@ -127,9 +127,6 @@ class Interceptor(TorchFunctionMode):
         """Activations that a library makes require grad, as transformers does for checkpointing's sake."""
         self.failure: tuple[RuntimeError, tuple[Function, ...]] | None = None
         """The first error that a fake has raised, with the functions that were running. The model may catch it."""
-
-    def forget_frames(self) -> None:
-        self._loops = None
 
     def own(self, tensor: Tensor) -> Tensor:
         """The trace's own tensor for one that the model holds."""

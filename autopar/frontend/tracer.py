@@ -107,7 +107,7 @@ class Tracer:
     def run(self) -> Capture:
         captured, real = self._captured, [*self._state.tensors, *self._arguments.tensors]
         with (
-            self._letting_frames_go(),
+            self.guards.frame_keys,
             self.guards.selections.tentatively(),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._mode.grad),
@@ -205,16 +205,6 @@ class Tracer:
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))
         return [*outputs, *gradients]
-
-    @contextlib.contextmanager
-    def _letting_frames_go(self) -> Iterator[None]:
-        """A frame keeps its callers and their variables, so the call's outputs would live until the next collection."""
-        try:
-            yield
-        finally:
-            self.guards.forget_frames()
-            if hasattr(self, "_interceptor"):
-                self._interceptor.forget_frames()
 
     @contextlib.contextmanager
     def _with_text(self) -> Iterator[None]:

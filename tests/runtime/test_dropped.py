@@ -62,12 +62,14 @@ def test_a_dropped_model_is_freed(kind):
     assert not any(reference() is not None for reference in references)
 
 
-def test_a_calls_result_is_freed_without_a_collection():
-    compiled, _ = pair(llama(num_hidden_layers=1))
+@pytest.mark.parametrize("kind", ["a guard", "a loop", "a language model"])
+def test_a_calls_result_is_freed_without_a_collection(kind):
+    is_small = kind in FORWARDS
+    compiled, _ = pair(Lambda(FORWARDS[kind], a=nn.Linear(4, 4)) if is_small else llama(num_hidden_layers=1))
     gc.disable()
     try:
         for _ in range(2):  # the first is traced
-            loss = weakref.ref(compiled(**text()).loss)
+            loss = weakref.ref(compiled(torch.randn(2, 4)) if is_small else compiled(**text()).loss)
             assert loss() is None
     finally:
         gc.enable()

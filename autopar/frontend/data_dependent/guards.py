@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.frontend.callers import Function, callers, may_catch, running
+from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, may_catch, running
 from autopar.frontend.data_dependent.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
@@ -107,10 +107,11 @@ class Guards:
         self.is_open = True
         """False once the forward pass is over."""
         self.call_hints, self.hints, self.symbols, self._model = call_hints, call_hints.learned, symbols, model
-        self.selections = Selections(self.hints)
+        self.frame_keys = FrameKeys()
+        self.selections = Selections(self.hints, self.frame_keys)
         self._passes: Counter[Site] = Counter()
-        self._turns: Counter[tuple[FrameType, int]] = Counter()
-        self._guesses: Counter[tuple[FrameType, int, Site]] = Counter()
+        self._turns: Counter[tuple[FrameKey, int]] = Counter()
+        self._guesses: Counter[tuple[FrameKey, int, Site]] = Counter()
         self._guessing: set[object] = set()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
 
@@ -144,10 +145,6 @@ class Guards:
         site = (name, 0) if name else site_of(frames)
         self._passes[site] += 1
         return site, self._passes[site] - 1
-
-    def forget_frames(self) -> None:
-        self._turns.clear()
-        self.selections.forget_frames()
 
     def callers(self, frames: list[FrameType]) -> tuple[Function, ...]:
         return tuple(function for function, _ in callers(frames, self._model))
@@ -215,7 +212,7 @@ class Guards:
         if source is Source.GUESSES or value is None:
             self.guessed, self.has_guessed = key if is_branch and size == 1 else None, True
             known = (*self.hints.latest.items(), *self.call_hints.answers.items())
-            is_by_expert = any(frame.f_code is key[0][0] for frame in self.selections.loops)  # few are idle
+            is_by_expert = any(loop.code is key[0][0] for loop in self.selections.loops)  # few are idle
             earlier = [y for at, y in known if at == key or (at[0] == key[0] and not is_by_expert)]
             if is_branch and earlier and len(earlier[-1].numbers) == size:
                 return self.hints.latest.get(key, earlier[-1]).numbers
@@ -234,16 +231,19 @@ class Guards:
     def _see_guess(self, frames: list[FrameType], site: Site) -> None:
         """A loop that ends on a value, as rejection sampling does, may never end on guesses."""
         for depth, frame in enumerate(frames):
-            self._guesses[turn := (frame, frame.f_lasti, site)] += 1
+            self._guesses[turn := (self.frame_keys[frame], frame.f_lasti, site)] += 1
             if self._guesses[turn] > (MAX_INDIRECT_GUESSES if depth else MAX_GUESSES):
                 is_new = self.hints.run_plain(self.callers(frames[depth:]), Reason.VALUES)
                 raise Retrace if is_new else Unreadable
 
     def _see_number(self, frames: list[FrameType], is_count: bool) -> None:
         """Some functions are better off outside the graph."""
-        if not frames or (frames[0] in self.selections.loops and not is_count):  # such as the next busy expert's index
+        if not frames:
             return
-        self._turns[turn := (frames[0], frames[0].f_lasti)] += 1
+        call = self.frame_keys[frames[0]]
+        if call in self.selections.loops and not is_count:  # such as the next busy expert's index
+            return
+        self._turns[turn := (call, frames[0].f_lasti)] += 1
         if self._turns[turn] > MAX_TURNS and self.hints.run_plain(self.callers(frames), Reason.VALUES):
             raise Retrace
         function, frame = next(callers(frames, self._model))

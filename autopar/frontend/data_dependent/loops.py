@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.frontend.callers import running
+from autopar.frontend.callers import FrameKey, FrameKeys, running
 from autopar.frontend.data_dependent.independence import Follower, Mixes, Steps
 from autopar.frontend.data_dependent.invocation import Missing, Outcome, keeping_nothing
 from autopar.frontend.data_dependent.meter import Cost, Meter
@@ -41,9 +41,10 @@ _SPLITS = (Tensor.unbind, Tensor.split, Tensor.chunk, torch.unbind, torch.split,
 class LoopFinder:
     """A loop is one instruction that keeps taking other slices of one activation, and comes to no new module."""
 
-    def __init__(self) -> None:
+    def __init__(self, frame_keys: FrameKeys) -> None:
+        self._frame_keys = frame_keys
         self._parts: dict[int, Tensor] = {}
-        self._turns: dict[Hashable, tuple[list[FrameType], set[str]]] = {}
+        self._turns: dict[Hashable, tuple[set[FrameKey], set[str]]] = {}
 
     def see(self, func: Any, args: Any, result: Any, modules: int) -> list[FrameType] | None:
         """The frames from the loop's outwards, once it is long. `modules` counts those that have run so far."""
@@ -54,9 +55,11 @@ class LoopFinder:
         if not isinstance(part, _torch.FakeTensor) or not part.is_floating_point() or not (frames := running()):
             return None
         key = (frames[0].f_code, frames[0].f_lasti, _torch.storage_id(part), modules)
-        first, offsets = self._turns.setdefault(key, (frames, set()))
+        if key not in self._turns:
+            self._turns[key] = {self._frame_keys[frame] for frame in frames}, set()
+        first, offsets = self._turns[key]
         offsets.add(str(part.storage_offset()))
-        return [frame for frame in frames if frame in first] if len(offsets) > MAX_TURNS else None
+        return [frame for frame in frames if self._frame_keys.get(frame) in first] if len(offsets) > MAX_TURNS else None
 
 
 @dataclass(frozen=True)

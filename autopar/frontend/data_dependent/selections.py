@@ -24,7 +24,7 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch, ops
 from autopar.frontend import surface
-from autopar.frontend.callers import running
+from autopar.frontend.callers import FrameKey, FrameKeys, running
 from autopar.frontend.hints import Retrace, TraceHints
 from autopar.ir.graph import leaves
 
@@ -59,27 +59,23 @@ class _Selection(NamedTuple):
 class Selections:
     """Those of one trace."""
 
-    def __init__(self, hints: TraceHints) -> None:
-        self._hints = hints
-        self.loops: set[FrameType] = set()
-        """The frames that have made selections."""
+    def __init__(self, hints: TraceHints, frame_keys: FrameKeys) -> None:
+        self._hints, self._frame_keys = hints, frame_keys
+        self.loops: set[FrameKey] = set()
+        """The calls that have made selections."""
         self._made: dict[fx.Node, _Selection] = {}
         self._failure: str | None = None
         self._shares: dict[Hashable, list[float]] = defaultdict(list)
-
-    def forget_frames(self) -> None:
-        self.loops.clear()
-        self._shares.clear()
 
     def make(self, mask: Tensor, guess: Callable[[Tensor], Tensor | None]) -> Tensor | None:
         """`mask.nonzero()`, if that is asked for in a loop over experts. `guess` gives a tensor's likely values."""
         frames = running()
         if (loop := _loop_over_experts(frames)) is None or loop.f_code in self._hints.unselectable or not mask.ndim:
             return None
-        self.loops.add(loop)
+        self.loops.add(call := self._frame_keys[loop])
         if is_selected(mask) or len(self._made) >= MAX_SELECTIONS:
             self.give_up("it selects from a selection, or too often")
-        shares, value = self._shares[loop, frames[0].f_lasti], guess(mask)
+        shares, value = self._shares[call, frames[0].f_lasti], guess(mask)
         with _torch.outside_trace():
             shares.append(0.5 if value is None else value.float().mean().nan_to_num().item())
         positions = torch.nonzero_static(mask, size=ROWS)
@@ -118,7 +114,7 @@ class Selections:
         finally:
             if self._failure is not None:  # also if C code has swallowed the first `Retrace`
                 log.debug("a loop's selections cannot be split: %s", self._failure)
-                self._hints.unselectable |= {frame.f_code for frame in self.loops}
+                self._hints.unselectable |= {loop.code for loop in self.loops}
                 raise Retrace
 
     def give_up(self, reason: str) -> NoReturn:
