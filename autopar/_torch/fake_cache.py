@@ -1,21 +1,22 @@
-"""Calling operators on fake tensors, and remembering what each returns.
+"""The mode of autopar's fake tensors, which remembers what each operator returns.
 
-Torch's own cache covers only aten, and a hit there takes a third of a millisecond. The planner has tens of thousands of
-operators recorded, nearly all of them seen before.
+Torch's own cache is off. It covers only aten, a hit there takes a third of a millisecond, and with symbols it costs
+more than it saves. The planner has tens of thousands of operators recorded, nearly all of them seen before.
 """
 
 import contextlib
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 
-from autopar._torch.fakes import FakeMaker
+from autopar._torch.fakes import FakeMaker, without_function_modes
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -43,21 +44,50 @@ _RESULTS: dict[Hashable, Any] = {}
 """By operator and arguments: the result, with a `_Result` in place of each tensor."""
 
 
+class Fakes(FakeTensorMode):
+    """An operator's result is remembered if all its tensors are plain fakes of fixed sizes."""
+
+    def __init__(self, shapes: ShapeEnv | None) -> None:
+        super().__init__(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
+        self.cache_enabled = False
+
+    @functools.cached_property
+    def avoid_device_init(self) -> bool:  # type: ignore[override]
+        """Torch asks at each operator. Once Lightning or Accelerate is imported, each answer loads NVML."""
+        return super().avoid_device_init
+
+    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        compute = functools.partial(super().dispatch, op, types, args, kwargs := kwargs or {})
+        if self.shape_env:
+            return compute()
+        with without_function_modes():
+            return _remembered(op, args, kwargs, compute, self)
+
+
 def call_on_fakes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`op(*args, **kwargs)`, under a fake mode. It is remembered if all tensors are plain fakes of fixed sizes."""
-    operands: list[Tensor] = []
+    """`op(*args, **kwargs)`, under a fake mode. A result that is remembered is spared the way through torch."""
+    return _remembered(op, args, kwargs, lambda: op(*args, **kwargs))
+
+
+def _remembered(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], compute: Callable[[], Any], mode: Fakes | None = None
+) -> Any:
+    """`compute()` gives the call's result. It is a fake of the operands' mode, or if there are none, of `mode`."""
+    operands: list[Any] = []
+    if torch.is_inference_mode_enabled() or not _depends_only_on_arguments(op):
+        return compute()
     try:
         key = op, _key(args, operands), *kwargs, _key(list(kwargs.values()), operands), torch.get_default_dtype()
     except _Uncachable:
-        return op(*args, **kwargs)
-    if not operands or torch.is_inference_mode_enabled() or not _depends_only_on_arguments(op):
-        return op(*args, **kwargs)
+        key = ()
+    if not key or (mode := operands[0].fake_mode if operands else mode) is None:
+        return compute()
     storages = [x.untyped_storage() for x in operands]
     key += tuple(map(storages.index, storages))
     if (known := _RESULTS.get(key)) is not None:
         with no_dispatch():
-            return _rebuilt(known, operands, storages)
-    result = _view(*args) if op in _VIEWS and min(args[1], default=0) > 1 else op(*args, **kwargs)
+            return _rebuilt(known, operands, storages, FakeMaker.of(mode))
+    result = _view(*args) if op in _VIEWS and min(args[1], default=0) > 1 else compute()
     if len(_RESULTS) == _MOST_ENTRIES:
         _RESULTS.clear()
     with contextlib.suppress(_Uncachable):
@@ -128,13 +158,12 @@ def _described(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
     return _Result(*layout, storages.index(storage), storage.nbytes(), operand)
 
 
-def _rebuilt(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
+def _rebuilt(result: Any, operands: list[Tensor], storages: list[Any], maker: FakeMaker) -> Any:
     """The inverse of `_described`."""
     if not isinstance(result, _Result):
-        return result and type(result)(_rebuilt(each, operands, storages) for each in result)
+        return result and type(result)(_rebuilt(each, operands, storages, maker) for each in result)
     if result.operand is not None:
         return operands[result.operand]
     if result.storage == len(storages):
         storages.append(torch.UntypedStorage(result.nbytes, device=_META))
-    meta = _meta(storages[result.storage], result.offset, result.shape, result.strides, result.dtype)
-    return _fake(meta, like=operands[0])
+    return maker.over(_meta(storages[result.storage], result.offset, result.shape, result.strides, result.dtype))

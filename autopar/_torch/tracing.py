@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 from autopar._torch.autograd import without_autocast
+from autopar._torch.fake_cache import Fakes
 from autopar._torch.quick_nodes import make_nodes_quickly
 from autopar._torch.sizes import SizeEnvironment, environment_of
 
@@ -30,18 +31,8 @@ DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeExcepti
 LOOKED_AT_VALUE = re.compile(r"_local_scalar_dense|get value out of a tracing tensor|\.numpy\(\)|\.tolist\(\)")
 
 
-class _Fakes(FakeTensorMode):
-    @functools.cached_property
-    def avoid_device_init(self) -> bool:  # type: ignore[override]
-        """Torch asks at each operator. Once Lightning or Accelerate is imported, each answer loads NVML."""
-        return super().avoid_device_init
-
-
 def fake_mode(environment: SizeEnvironment | None = None) -> FakeTensorMode:
-    shapes = environment.shapes if environment else None
-    mode = _Fakes(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
-    mode.cache_enabled &= not environment  # with symbols, keeping the cache costs more than it saves
-    return mode
+    return Fakes(environment.shapes if environment else None)
 
 
 @contextlib.contextmanager

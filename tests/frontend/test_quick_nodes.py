@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from autopar import _torch, ops
-from autopar._torch import quick_nodes, tracing
+from autopar._torch import fake_cache, quick_nodes, tracing
 
 
 def layer(x, w):
@@ -18,9 +18,14 @@ def layer(x, w):
 
 
 def writes_and_constants(x, w):
-    y = x.detach() * torch.tensor(2.0).exp()
+    y = x.detach() * torch.tensor(2.0).exp() + torch.arange(8) + torch.ones(4, 1) + torch.ones(4, 1)
     y[1:].add_(w[0].detach())
     return [y.t_(), y * (torch.tensor([3]) + 1).item()]
+
+
+def changed_in_place(x, w):
+    y, z = x.detach() * 2, w.detach().t().clone()
+    return [y.unsqueeze_(0).mul_(2), y[0] @ z.relu_(), z.set_(y), z + 1, torch.add(y, 1, out=x.detach().new_empty(0))]
 
 
 def special_tensors(x, w):
@@ -43,9 +48,10 @@ def described(function):
     return module.code, values
 
 
-@pytest.mark.parametrize("function", [layer, writes_and_constants, special_tensors])
+@pytest.mark.parametrize("function", [layer, writes_and_constants, changed_in_place, special_tensors])
 def test_the_graph_is_torchs_own(function):
-    with mock.patch.object(tracing, "make_nodes_quickly"):
+    forgetting = mock.patch.object(fake_cache, "_depends_only_on_arguments", return_value=False)
+    with mock.patch.object(tracing, "make_nodes_quickly"), forgetting:
         wanted = described(function)
     with mock.patch.object(quick_nodes, "call_on_fakes", wraps=quick_nodes.call_on_fakes) as quick:
         assert described(function) == wanted
