@@ -142,13 +142,12 @@ def prepend_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
 
 
 def move_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Give `new` the attributes and gradient hooks of the parameter that it replaces."""
-    own = ("share", "steps", "_shards_gradients", "unread_memory")
+    """Give `new` the attributes and gradient hooks of the parameter that it replaces. The hooks' handles stay good."""
+    own = ("share", "steps", "_shards_gradients", "_hash", "unread_memory")
     vars(new).update({name: item for name, item in vars(old).items() if name not in own})
-    for hook in (old._backward_hooks or {}).values():
-        new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
-        new.register_post_accumulate_grad_hook(hook)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(old, name):
+            setattr(new, name, hooks)
 
 
 def is_loading_state_dict() -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend import successors
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
 from autopar.integrations.peft import name_in_base
@@ -69,19 +68,19 @@ def materialize(
             if is_parameter
             else _on(shard, world)
         )
-    _replace(state, new)
+    replace_tensors(state, new)
 
 
 def point_at(model: nn.Module, weights: Weights, is_quiet: bool) -> None:
     """Make the tensors that are in `weights` `Unread` ones, on which a library can work before `compile`."""
     state, readers = State(model), weights.readers_for(model, is_quiet)
-    _replace(state, [_in_place_of(x, Unread.of(readers[x])) if x in readers else x for x in state.tensors])
+    replace_tensors(state, [_in_place_of(x, Unread.of(readers[x])) if x in readers else x for x in state.tensors])
 
 
 def read_whole(model: nn.Module) -> None:
     """Make the `Unread` tensors plain ones, for a model that is not going to be compiled."""
     state = State(model)
-    _replace(state, [_in_place_of(x, x.read(keeps=True)) if isinstance(x, Unread) else x for x in state.tensors])
+    replace_tensors(state, [_in_place_of(x, x.read(keeps=True)) if isinstance(x, Unread) else x for x in state.tensors])
 
 
 def _keep_whole(model: nn.Module, world: World) -> None:
@@ -94,7 +93,7 @@ def _keep_whole(model: nn.Module, world: World) -> None:
     )
     with world.all_or_none():
         plain = {index: _in_place_of(x, x.read(keeps=True)) for index, x in unread.items() if index in whole}
-    _replace(state, [plain.get(index, x) for index, x in enumerate(state.tensors)])
+    replace_tensors(state, [plain.get(index, x) for index, x in enumerate(state.tensors)])
 
 
 def _in_place_of(old: Tensor, values: Tensor) -> Tensor:
@@ -102,13 +101,6 @@ def _in_place_of(old: Tensor, values: Tensor) -> Tensor:
     _torch.move_attributes(old, new)
     new.grad = old.grad
     return new
-
-
-def _replace(state: State, tensors: Sequence[Tensor]) -> None:
-    replace_tensors(state, tensors)
-    for old, new in zip(state.tensors, tensors, strict=True):
-        if isinstance(old, Unread) and old is not new and old.requires_grad:
-            old.__class__ = successors.Alias  # type: ignore[assignment]
 
 
 def _read(reader: Reader, part: Part, codec: Codec | None, tier: Tier | None, device: torch.device) -> Tensor | Slab:

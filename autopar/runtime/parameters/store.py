@@ -34,7 +34,8 @@ from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.sparse_adam import accept_dense_gradients
-from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient
+from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient, viewed
+from autopar.runtime.parameters.unread import Unread
 
 Residence = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
@@ -134,9 +135,9 @@ class ParameterStore:
         world, tensors = self.world, list(state.tensors)
         own = tensors[: state.parameters]
         self._check(own, state.names)
-        plain = [index for index, x in enumerate(own) if self.wraps and not isinstance(x, Spread)]
+        plain = [index for index, x in enumerate(own) if self.wraps and not isinstance(x, Sharded | Quantized)]
         aliases = aliases_in(state) if plain else {}
-        followers = followers_of({i: own[i] for i in plain if i not in aliases and own[i].requires_grad}, state)
+        followers = followers_of({i: own[i] for i in plain if i not in aliases}, state)
         with _torch.clean_slate():
             for buffer in state.buffers if buffers and world.device_mesh else ():
                 if buffer.device == world.device and not isinstance(buffer, DTensor):
@@ -147,11 +148,10 @@ class ParameterStore:
                 tensors[index] = new = parameter_from(whole, old, replicated(world.mesh), world, wraps=True)
                 assert isinstance(new, Sharded)
                 new.share.alias = aliases.get(index, "")
-                follow(followers.get(index, ()), old, new.share)
                 if old.grad is not None:
                     new.grad = shard_gradient(old.grad.to(world.device), new.share.form)
             if plain:
-                replace_tensors(state, tensors)
+                replace_tensors(state, tensors, followers)
                 self._agree_on_sources([x.share for x in tensors[: state.parameters] if isinstance(x, Spread)])
         self._parameters = {id(x): x for x in tensors[: state.parameters]}
         self._epoch += 1
@@ -345,6 +345,16 @@ class ParameterStore:
             if isinstance(state[name], Sharded):
                 state[name].share.put(tier := parameter.share.tier, is_offloaded=tier is not None)
 
+    def _is_free(self, view: View, parameters: Sequence[Tensor]) -> bool:
+        """Whether no other parameter has its elements, as when a layer is cut down or cut in parts."""
+        share = view.share
+        if share.is_parameter and not any(isinstance(x, Spread) and x.share is share for x in self.parameters):
+            return False  # another model's
+        users = torch.zeros(share.like().shape, dtype=torch.uint8, device="cpu")
+        for x in (x for x in parameters if isinstance(x, Spread) and x.share is share):
+            viewed(users, x).add_(1)
+        return not (users > 1).any()
+
     def _check(self, parameters: Sequence[Tensor], names: Sequence[str]) -> None:
         mesh = self.world.device_mesh
         ranks = mesh.mesh.flatten().tolist() if mesh else None
@@ -353,7 +363,7 @@ class ParameterStore:
                 raise UsageError(
                     f"{name} belongs to another compiled model. Compile modules that share one as one model."
                 )
-            if isinstance(parameter, View):
+            if isinstance(parameter, View) and not self._is_free(parameter, parameters):
                 raise UsageError(f"{name} is a view of a sharded tensor. {_TIE_EARLY}")
             is_ours = (
                 isinstance(parameter, Spread) and parameter.share.form.world.control_group is self.world.control_group
@@ -386,12 +396,20 @@ def parameter_from(
     return new
 
 
-def replace_tensors(state: State, tensors: Sequence[Tensor]) -> None:
-    """Put `tensors` in the model. Whatever still holds one of its old parameters reaches the new one through it."""
+def replace_tensors(state: State, tensors: Sequence[Tensor], followers: Mapping[int, list[Tensor]] = {}) -> None:
+    """Put `tensors` in the model. Whatever still holds one of its old parameters reaches the new one through it.
+
+    So do their `followers`, by place. A frozen parameter that another module has too is left to that one.
+    """
     state.replace(tensors)
-    for old, new in zip(state.tensors, tensors, strict=True):
-        if old is not new:
-            successors.retire(old, new)
+    replaced = {index: old for index, old in enumerate(state.tensors) if old is not tensors[index]}
+    in_use = successors.still_in_use(replaced.values())
+    for index, old in replaced.items():
+        new, is_left = tensors[index], id(old) in in_use
+        if isinstance(new, Spread) and index in followers and not is_left:
+            follow(followers[index], old, new.share)
+        is_ordinary = isinstance(old, nn.Parameter) and type(old) in (nn.Parameter, Unread, View)
+        successors.retire(old, new, keeps_values=is_left or not is_ordinary)
 
 
 def _held(optimizer: Optimizer) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """Memory that a parameter shares with another tensor stays shared, or an error says that it cannot."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -57,6 +59,29 @@ def assigned():
 
 def test_memory_that_a_plain_parameter_would_share_follows_training(two):
     two.run(assigned)
+
+
+def cut_up():
+    found = []
+    for wrap in (lambda m: autopar.compile(m, **OPTIONS), lambda m: m):
+        torch.manual_seed(0)
+        model, x = wrap(nn.Sequential(nn.Linear(4, 4, False), nn.Linear(4, 4, False))), torch.randn(2, 4)
+        model(x)
+        first = model[0].weight.data
+        model[0].weight, model[1].weight = nn.Parameter(first[:2]), nn.Parameter(first[2:].t())
+        parameters = list(model.parameters())
+        model(x).sum().backward()
+        torch.optim.SGD(parameters, 1).step()
+        found.append([whole(t).tolist() for p in parameters for t in (p, p.grad)] + model(x).tolist())
+    torch.testing.assert_close(*found)
+    compiled = autopar.compile(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), **OPTIONS)
+    compiled[1].weight = nn.Parameter(compiled[0].weight.data.t())
+    with pytest.raises(autopar.UsageError, match="1.weight is a view of a sharded tensor"):
+        compiled(x)
+
+
+def test_new_parameters_may_be_views_of_one_that_has_gone(two):
+    two.run(cut_up)
 
 
 def refusals():
@@ -124,3 +149,36 @@ def generates():
 
 def test_a_models_own_generate_keeps_its_gradients_and_its_writes(two):
     two.run(generates)
+
+
+def taken_before(wrap):
+    """Lists, keys and hooks' handles from before `compile`, also of a layer that is frozen then."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4)), torch.randn(2, 4)
+    old, entry = list(model.parameters()), model.state_dict()["0.bias"]
+    masks, handle = {p: torch.rand_like(p) for p in old[::2]}, old[-1].register_hook(torch.zeros_like)
+    model, optimizer = wrap(model), torch.optim.SGD(old, 0.1, momentum=0.9)
+    for _ in range(2):
+        model(x).square().sum().backward()
+        for p in (p for p in model.parameters() if p in masks and p.requires_grad):
+            p.grad.mul_(masks[p])
+        optimizer.step()
+        handle.remove()
+        entry.mul_(0.5)
+        old[0].requires_grad, old[2].data = True, old[2].data * 2
+    found = [*model.parameters(), *copy.deepcopy(old), optimizer.state[old[0]]["momentum_buffer"]]
+    return [whole(p).tolist() for p in found]
+
+
+def what_was_taken_before():
+    torch.testing.assert_close(taken_before(lambda m: autopar.compile(m, **OPTIONS)), taken_before(lambda m: m))
+    shared = nn.Linear(4, 4).requires_grad_(False)
+    (other := nn.Linear(4, 4)).weight, wanted = shared.weight, shared.weight.clone()
+    old, compiled = list(shared.parameters()), autopar.compile(shared, **OPTIONS)
+    assert type(other.weight) is nn.Parameter and torch.equal(other.weight, wanted)
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        torch.optim.SGD([{"params": old}, {"params": [p for p in compiled.parameters() if p.ndim == 1]}])
+
+
+def test_what_the_script_took_before_compile_stands_for_the_new_parameters(two):
+    two.run(what_was_taken_before)

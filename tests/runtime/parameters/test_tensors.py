@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -158,10 +160,30 @@ def test_where_ranks_write_different_values_the_first_ranks_count(two):
     assert first == second
 
 
+def through_numpy():
+    plain = torch.randn(4, 4)
+    sharded, arrays = shard(plain, Form((4, 4), stored((0,), (2,)), join((2,), "cpu"))), []
+    for x in (sharded, plain):
+        array = x.numpy()
+        array[abs(array) < 0.5] = 0
+        x.add_(1)
+        array[1:, 2] *= 3
+        np.clip(array, -1, 2, out=array)
+        np.fill_diagonal(array, 7)
+        x[3].numpy().fill(5)
+        array.copy().fill(0)
+        arrays.append(pickle.loads(pickle.dumps(x.numpy())))
+    assert type(arrays[0]) is np.ndarray and arrays[0].tolist() == arrays[1].tolist() == whole(sharded).tolist()
+
+
+def test_a_write_to_the_array_of_a_sharded_tensor_reaches_it(two):
+    two.run(through_numpy)
+
+
 def refusals():
     x = shard(torch.randn(4, 4), Form((4, 4), stored((0,), (2,)), join((2,), "cpu")))
     with pytest.raises(ValueError, match="read-only"):
-        x.numpy()[0] = 1
+        x.numpy().flat[0] = 1
     with pytest.raises(ValueError, match="Assign to `.data`"):
         x.t_()
     with pytest.raises(ValueError, match="full_tensor"):

@@ -20,9 +20,11 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.sparse import as_dense
+from autopar.frontend.successors import Heir
 from autopar.ir.layout import P
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.parameters import interim
+from autopar.runtime.parameters.arrays import Array
 from autopar.runtime.parameters.collectives import differ, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.overwrites import Rereads
@@ -33,7 +35,7 @@ from autopar.runtime.parameters.sources import Source
 Step = Callable[[Tensor], Tensor]
 
 
-class Spread(Gatherable):
+class Spread(Heir, Gatherable):
     """A sharded tensor or a view of one. The package gives it its `__torch_dispatch__`, which needs all subclasses."""
 
     share: Share
@@ -45,10 +47,8 @@ class Spread(Gatherable):
         return _Whole.apply(self)  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Read-only, since a write to it could not reach the shards."""
-        array = super().numpy(force=force).copy()
-        array.flags.writeable = False
-        return array
+        """A copy that passes writes on to the shards."""
+        return Array.of(super().numpy(force=force).copy(), self.data)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file gets the whole tensor, for the CPU. `torch.save` gathers each as it writes it, and others at once."""
