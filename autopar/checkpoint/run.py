@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from autopar.checkpoint import extra_state, folder, optimizer_state, recipe
+from autopar.checkpoint import extra_state, folder, optimizer_state, own_state, recipe
 from autopar.checkpoint.background import BackgroundSave
 from autopar.checkpoint.manifest import FROZEN, Manifest
 from autopar.checkpoint.reading import read_into, read_metadata
@@ -100,6 +101,7 @@ def load(
             with explained(f"the checkpoint {path} is damaged"):
                 rest = torch.load(version / _REST, map_location="cpu", weights_only=True)
                 stored = [read_metadata(source).state_dict_metadata for source in sources]
+                own_state.restore(rest, version, stored[0], len(rest["random"]), world)
                 rest["modules"] = extra_state.read(rest.get("modules"), version, model.state_dict())
             _check(model, optimizer, extras, rest, _with_ties(stored, manifest), path)
             return rest, stored, Plan.load(version / _PLAN) if (version / _PLAN).exists() else None
@@ -120,6 +122,7 @@ def load(
                 undoing.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
                 item.load_state_dict(rest["states"][name])
         undoing.pop_all()
+    weights |= rest.get("buffers", {})
     weights |= {name: weights[first] for name, first in manifest.ties.items()} | rest["modules"]
     for name, x in (own := model.state_dict()).items():
         if isinstance(x, Quantized):
@@ -183,7 +186,12 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
             files[_PLAN] = plan.to_json().encode()
     rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
     with world.all_or_none():
-        files[_REST] = _loadable(rest | {"modules": extra_state.pickled(rest["modules"])})
+        files[_REST], rest = _loadable(rest | {"modules": extra_state.pickled(rest["modules"])})
+    buffers = {name: x for name, x in tensors["model"].items() if not isinstance(x, Spread | DTensor)}
+    may_differ = {"buffers": buffers} | {part: rest[part] for part in ("states", "values", "modules")}
+    tensors |= own_state.unlike_the_firsts(may_differ, world)
+    if not world.is_first:  # of plain tensors that several ranks bring, torch would take some from each
+        tensors["model"] = {name: x for name, x in tensors["model"].items() if name not in buffers}
     return Snapshot(tensors, frozen, ties, files)
 
 
@@ -295,17 +303,17 @@ def _like(stored: Any, key: str, parameter: Tensor) -> Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
 
 
-def _loadable(rest: dict[str, Any]) -> bytes:
-    """`rest` as a file. What could not be loaded is refused now, and not when the run has to resume."""
+def _loadable(rest: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+    """`rest` as a file, and as that loads. What could not is refused now, and not when the run has to resume."""
     file = io.BytesIO()
     try:
         torch.save(rest, file)
-        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise UsageError(
             "an extra, or its state_dict or the optimizer's, holds more than tensors and plain Python data"
         ) from error
-    return file.getvalue()
+    return file.getvalue(), loaded
 
 
 @contextlib.contextmanager

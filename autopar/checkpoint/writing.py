@@ -30,7 +30,7 @@ class Snapshot:
     """All that one save writes."""
 
     tensors: dict[str, Any]
-    """Under "model" and "optimizer"."""
+    """Under "model", "optimizer" and the like."""
     frozen: dict[str, Tensor]
     ties: dict[str, str]
     files: Mapping[str, bytes]

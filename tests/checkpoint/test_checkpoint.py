@@ -1,5 +1,6 @@
 """Saving, resuming and exporting."""
 
+import copy
 import itertools
 import os
 import shutil
@@ -228,3 +229,25 @@ def test_from_pretrained_opens_an_export(two, tmp_path, build):
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert model(input_ids=torch.tensor(ids), labels=torch.tensor(ids)).loss.item() == pytest.approx(loss, rel=1e-5)
+
+
+def with_state_of_its_own(path):
+    def built():
+        layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4)
+        options = {"broadcast_buffers": False, "backend": "eager", "hardware": SLOW_CHIPS, "strategy": "fsdp"}
+        return autopar.DistributedDataParallel(torch.nn.Sequential(*layers), **options)
+
+    model, rank = built(), dist.get_rank()
+    model.module(torch.randn(8, 4) * (1 + rank))
+    autopar.save(path, model, average=copy.deepcopy(model), loader={"epoch": 3, "row": rank})
+    assert autopar.load(path, resumed := built(), average=(average := built())) == {"loader": {"epoch": 3, "row": rank}}
+    wanted = {name: x.tolist() for name, x in model.state_dict().items()}
+    assert [{name: x.tolist() for name, x in each.state_dict().items()} for each in (resumed, average)] == [wanted] * 2
+    return wanted
+
+
+def test_each_rank_gets_its_own_buffers_and_extras_back_and_other_readers_the_firsts(two, tmp_path):
+    first, second = two.run(with_state_of_its_own, tmp_path / "run")
+    export.export(tmp_path / "run", tmp_path / "out")
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    assert {name: x.tolist() for name, x in exported.items()} == first != second

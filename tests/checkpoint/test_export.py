@@ -1,5 +1,6 @@
 """Which tensors an export has."""
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -9,7 +10,7 @@ from torch import nn
 
 import autopar
 from autopar.cli.main import main
-from tests.models import llama
+from tests.models import VOCAB, llama, one_layer
 
 
 def exit_code(tmp_path):
@@ -49,3 +50,19 @@ def test_weights_that_the_script_has_tied_are_exported_under_each_name(tmp_path,
     assert ("lm_head.weight" in load_file(tmp_path / "out" / "model.safetensors")) != is_in_config
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("added_tokens", [0, 3])
+def test_an_export_has_all_adapters_and_embeddings_that_the_base_lacks(tmp_path, added_tokens):
+    one_layer().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(VOCAB + added_tokens, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False))
+    model.add_adapter("second", peft.LoraConfig(r=4, base_model_name_or_path=base.name_or_path))
+    model.save_pretrained(tmp_path / "wanted")
+    autopar.save(tmp_path / "run", model)
+    assert exit_code(tmp_path) == 0
+    for name in ("adapter_model.safetensors", "second/adapter_model.safetensors"):
+        torch.testing.assert_close(load_file(tmp_path / "out" / name), load_file(tmp_path / "wanted" / name))
+    assert peft.PeftConfig.from_pretrained(tmp_path / "out" / "second").r == 4

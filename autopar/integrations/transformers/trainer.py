@@ -98,7 +98,8 @@ class _Adapted(Evaluating):
     def _compiled(self, model: nn.Module, options: Mapping[str, Any]) -> nn.Module:
         given = {name: item for name, item in options.items() if name != "weights"}
         buffers = {"broadcast_buffers": self.args.ddp_broadcast_buffers}
-        model = compiled_for_framework(model, given, self._has_own_loss, buffers)
+        reads_outputs = self._has_own_loss or type(self).training_step is not transformers.Trainer.training_step
+        model = compiled_for_framework(model, given, reads_outputs, buffers)
         runner = runner_of(model)
         assert runner is not None
         if source := options.get("weights"):
@@ -174,16 +175,22 @@ class _Adapted(Evaluating):
     def _load_from_checkpoint(self, checkpoint: str, *args: Any) -> None:
         """Load the model. A checkpoint without autopar's folder is read as the base class would read it."""
         if Path(checkpoint, _FOLDER).exists():
-            load(Path(checkpoint, _FOLDER), self.model)
+            self._load(checkpoint)
             return
         with whole_parameters(self._runner, keeps=True, writes_back=True):
             super()._load_from_checkpoint(checkpoint, *args)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, _FOLDER).exists():
-            load(Path(checkpoint, _FOLDER), self.model, self._plain_optimizer(), scheduler=self.lr_scheduler)
+            self._load(checkpoint, self._plain_optimizer(), scheduler=self.lr_scheduler)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load(self, checkpoint: str, optimizer: Any = None, **extras: Any) -> None:
+        """As under the base class, all ranks get the first one's buffers."""
+        load(Path(checkpoint, _FOLDER), self.model, optimizer, **extras)
+        if ddp := ddp_of(self.model):
+            ddp.broadcast_state(shares_buffers=True)
 
     def _load_best_model(self) -> None:
         with keeping_random_state():
