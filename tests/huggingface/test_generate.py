@@ -211,11 +211,25 @@ def own_prompts():
     for layer, wanted in zip(ours[name].layers, theirs[name].layers, strict=True):
         assert layer.get_seq_length() == wanted.get_seq_length()
         torch.testing.assert_close(layer.keys[:, :, -3:], wanted.keys[:, :, -3:], atol=1e-3, rtol=1e-3)
+    early = assert_generates_alike(compiled, plain, inputs, **settings | {"max_new_tokens": 3 + 4 * rank})
+    assert early[0][name].get_seq_length() == (early[1][name].get_seq_length() if rank else 0)
     same, drawn = torch.arange(3, 9).expand(1, -1), []
     for model in (compiled, plain):
         torch.manual_seed(rank)
         drawn.append(model.generate(same, do_sample=True, temperature=9.0, max_new_tokens=7))
     assert torch.equal(*drawn), "each rank draws for itself"
+
+
+def finishes_early():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval(), batch="local")
+    rank = torch.distributed.get_rank()
+    settings = {"max_new_tokens": 2 + 2 * rank, "return_dict_in_generate": True, "output_hidden_states": True}
+    found = (model.generate(torch.tensor([[3, 4 + rank]]), **settings) for model in (compiled, plain))
+    torch.testing.assert_close(*(x.past_key_values.layers[0].keys for x in found), atol=1e-3, rtol=1e-3)
+
+
+def test_a_rank_that_finishes_early_gets_a_cache_of_its_own_tokens(two):
+    two.run(finishes_early)
 
 
 def test_ranks_with_prompts_of_their_own_share_the_graphs(two):

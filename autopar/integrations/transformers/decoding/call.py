@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxTimeCriteria
+from transformers.cache_utils import Cache, DynamicLayer
 
 from autopar.distributed.world import World
 
@@ -64,6 +65,30 @@ def with_one_clock(world: World, make_criteria: Callable[..., Any], *args: Any, 
     criteria = make_criteria(*args, **kwargs)
     criteria[:] = [functools.partial(shared, x) if isinstance(x, MaxTimeCriteria) else x for x in criteria]
     return criteria
+
+
+def without_idle_steps(model: Any, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`generate` on a rank that makes passes until all have finished. Those after its own end leave no cache entries.
+
+    A cache that cannot be cropped is emptied, so a call that goes on from it computes the entries again.
+    """
+    idle = 0
+
+    def goes_on(original: Callable[..., bool], is_finished: Any, *args: Any, **kwargs: Any) -> bool:
+        nonlocal idle
+        answer = original(is_finished, *args, **kwargs)
+        idle += bool(answer and is_finished)
+        return answer
+
+    with intercepting(model, "_has_unfinished_sequences", goes_on):
+        result = generate(*args, **kwargs)
+    found = (*kwargs.values(), *(result.values() if isinstance(result, dict) else ()))
+    for cache in {id(x): x for x in found if idle and isinstance(x, Cache)}.values():
+        if {type(layer) for layer in getattr(cache, "layers", ())} == {DynamicLayer}:
+            cache.crop(-idle)
+        else:
+            cache.reset()
+    return result
 
 
 @contextlib.contextmanager

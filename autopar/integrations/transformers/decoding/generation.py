@@ -25,7 +25,12 @@ from autopar._torch.modes import without_innermost_mode
 from autopar.codegen.program import Program
 from autopar.errors import CaptureError, PlanError, UsageError
 from autopar.frontend.structure import split
-from autopar.integrations.transformers.decoding.call import GenerateCall, intercepting, with_one_clock
+from autopar.integrations.transformers.decoding.call import (
+    GenerateCall,
+    intercepting,
+    with_one_clock,
+    without_idle_steps,
+)
 from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
 from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
 from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
@@ -86,7 +91,9 @@ class Generation:
                 self._is_running = False
 
     def _on_all_ranks(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._trainer.world.size == 1 or kwargs.get("synced_gpus") or not hasattr(self._model, _CRITERIA):
+        if kwargs.get("synced_gpus"):
+            return without_idle_steps(self._model, self._generate, generate, *args, **kwargs)
+        if self._trainer.world.size == 1 or not hasattr(self._model, _CRITERIA):
             return self._generate(generate, *args, **kwargs)
         with intercepting(self._model, _CRITERIA, functools.partial(with_one_clock, self._trainer.world)):
             return self._generate(generate, *args, **kwargs)
