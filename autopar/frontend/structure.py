@@ -216,6 +216,10 @@ def positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+_ON_REQUEST = ("hidden_states", "attentions")
+"""transformers returns a tuple under such a name only if the script has asked for it."""
+
+
 def scalars_only(output: Any) -> tuple[Any, list[str]]:
     """If `output` has a scalar `loss` to differentiate, blank the fields that hold larger tensors, and name them."""
     if isinstance(output, Mapping):
@@ -229,7 +233,10 @@ def scalars_only(output: Any) -> tuple[Any, list[str]]:
     loss = fields.get("loss")
     if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
         return output, []
-    blank = {name: None for name, item in fields.items() if any(tensor.ndim for tensor in split(item)[1])}
+    unasked = (
+        name for name, item in fields.items() if not (isinstance(item, tuple) and str(name).endswith(_ON_REQUEST))
+    )
+    blank = {name: None for name in unasked if any(tensor.ndim for tensor in split(fields[name])[1])}
     if dataclasses.is_dataclass(output) and isinstance(output, Mapping):  # its constructor leaves None out of the keys
         return dataclasses.replace(output, **blank), list(blank)
     if isinstance(output, tuple):

@@ -89,12 +89,13 @@ class LocalBatch:
         self.check([TensorType.of(whole)])
         return Rows(self.counts).part(whole, world)
 
-    def check(self, outputs: Sequence[TensorType]) -> None:
+    def check(self, outputs: Sequence[TensorType], times: int = 1) -> None:
+        """Of a call with so many `times` the batch's rows."""
         for type in outputs:
-            if type.ndim and type.shape[0] != sum(self.counts):
+            if type.ndim and type.shape[0] != times * sum(self.counts):
                 raise UsageError(
-                    f"with batch='local', each output must be a scalar or have one row for each of the whole batch's"
-                    f" {sum(self.counts)}, but one is {type}. Put the batch first. {_OR_DDP}"
+                    "with batch='local', each output must be a scalar or have one row for each of the whole batch's,"
+                    f" but for {times * sum(self.counts)} rows one is {type}. Put the batch first. {_OR_DDP}"
                 )
 
     def refusal(self, reason: object) -> UnequalLengths:

@@ -80,6 +80,10 @@ def classifies():
         torch.testing.assert_close(dict(found), dict(wanted), rtol=1e-4, atol=1e-4)
         with pytest.raises(autopar.UsageError, match="Pad all ranks to one length"):
             compiled(ids)  # nothing would hide the padding
+        config.num_labels, config.hidden_size = 2, 6  # as long as the longer rows
+        compiled, plain = pair(transformers.BertForQuestionAnswering(config).eval(), batch="local", strategy="tp")
+        found, wanted = (x(ids, torch.ones_like(ids)).start_logits for x in (compiled, plain))
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_an_encoder_is_padded_only_behind_a_mask(two):

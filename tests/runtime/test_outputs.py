@@ -15,6 +15,7 @@ import autopar
 from autopar.passes import traced
 from autopar.runtime.outputs.deferred_gather import DeferredGathers
 from autopar.runtime.outputs.tensors import SplitTensor
+from tests.models import one_layer, text
 from tests.parity import assert_same_state, pair
 
 ROWS, LENGTH, CLASSES = 4, 5, 24
@@ -191,14 +192,24 @@ def keeps_nothing():
         del out
         gc.collect()
         assert not SplitTensor._living
-        changed = torch.ones(ROWS, LENGTH, CLASSES)
-        product = compiled(batch()[0]) * changed
-        changed.zero_()
-        with pytest.raises(autopar.UsageError, match="changed in place"):
-            product.tolist()
+        for change in (torch.Tensor.zero_, lambda x: x.data.zero_()):
+            product = models()[0](batch()[0]) * (changed := torch.ones(ROWS, LENGTH, CLASSES))
+            change(changed)
+            with pytest.raises(autopar.UsageError, match="changed in place"):
+                product.tolist()
+            del product
         assert type(models(outputs="all")[0](batch()[0])) is torch.Tensor
     assert type(models()[0](batch()[0])) is torch.Tensor
 
 
 def test_small_results_keep_no_output_alive_and_small_outputs_are_plain(two):
     two.run(keeps_nothing)
+
+
+def test_hidden_states_that_the_script_asks_for_are_not_left_out():
+    (compiled, plain), inputs = pair(one_layer()), text()
+    found, wanted = (model(**inputs, output_hidden_states=True) for model in (compiled, plain))
+    for outputs in (found, wanted):
+        (outputs.loss + outputs.hidden_states[0].square().sum()).backward()
+    assert found.logits is None
+    assert_same_state(compiled, plain)

@@ -145,3 +145,18 @@ def a_mean_over_rows_of_two_lengths():
 
 def test_a_mean_over_rows_of_unequal_length(two):
     two.run(a_mean_over_rows_of_two_lengths)
+
+
+def returns_as_many_prototypes_as_rows():
+    def both(m, x):
+        return m.layer(x), F.normalize(m.layer.weight)
+
+    compiled, x = pair(Lambda(both, layer=nn.Linear(4, 4)), batch="local")[0], torch.randn(2, 4)
+    with pytest.raises(autopar.UsageError, match="for 8 rows one is .*4, 4"):
+        compiled(x)
+    compiled.function = lambda m, x: (y := m.layer(x), (y @ x.T).T)
+    assert [y.shape for y in compiled(x)] == [(2, 4)] * 2
+
+
+def test_an_output_that_is_only_as_long_as_the_batch_is_not_shared_out(two):
+    two.run(returns_as_many_prototypes_as_rows)

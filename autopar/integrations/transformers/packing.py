@@ -111,7 +111,7 @@ def _padded(inputs: Mapping[str, Any], missing: int, pad_id: int) -> dict[str, A
 def _cropped(outputs: Any, length: int, missing: int, model: Any) -> Any:
     """Without the padding's positions. Scores of the next token have one position less than the rows."""
     if isinstance(outputs, Tensor):
-        is_pooled = outputs.ndim == 2 and not model.can_generate()
+        is_pooled = outputs.ndim == 2 and not (model.can_generate() or hasattr(model, "qa_outputs"))
         widths = (getattr(model.config, name, None) for name in ("num_labels", "hidden_size"))
         if outputs.ndim < 2 or outputs.size(1) not in (length, length - 1) or (is_pooled and outputs.size(1) in widths):
             return outputs

@@ -253,8 +253,9 @@ def _repeater(call: Any, small: float) -> Callable[[], Any]:
     def source(x: Tensor) -> Any:
         if state := _split_state(x):
             return state[1]
-        kept = x.clone() if x.nbytes <= small else x
-        return _Recipe(frozenset(), 0, functools.partial(_unchanged, kept, _torch.version(kept)))
+        if x.nbytes <= small:
+            return _Recipe(frozenset(), 0, x.clone().detach)
+        return _Recipe(frozenset(), 0, functools.partial(_unchanged, x, _torch.version(x), _sample(x).clone()))
 
     def whole(item: Any) -> Any:
         if type(item) in (list, tuple):
@@ -265,8 +266,13 @@ def _repeater(call: Any, small: float) -> Callable[[], Any]:
     return lambda: op(*whole(positional), **{name: whole(item) for name, item in named.items()})
 
 
-def _unchanged(x: Tensor, version: int) -> Tensor:
-    if _torch.version(x) != version:
+def _sample(x: Tensor) -> Tensor:
+    """A few of its elements. They show the writes that no version counts: a fused optimizer's, or through `.data`."""
+    return x.detach()[tuple(slice(None, None, max(1, size // 8)) for size in x.shape)]
+
+
+def _unchanged(x: Tensor, version: int, sample: Tensor) -> Tensor:
+    if _torch.version(x) != version or checksum_of([_sample(x)]) != checksum_of([sample]):
         raise UsageError(
             "a tensor has been changed in place since it was combined with an output that stays sharded, and the"
             " result is now needed whole. Clone that tensor first, or compile with outputs='all'."
