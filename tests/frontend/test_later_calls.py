@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import autopar
 from tests.frontend.test_reach import compiled, model, net, rows, same, train
-from tests.parity import loss_of
+from tests.parity import SLOW_CHIPS, assert_same_state, loss_of
 
 
 class Scaled(nn.Linear):
@@ -317,3 +318,21 @@ def test_a_method_that_returns_its_model_returns_the_compiled_one():
 
     m = compiled(WithPrior(8, 4))
     assert m.set_prior(torch.ones(4)) is m and m.bias.eq(1).all()
+
+
+def _ignored_branch_on_ranks(wrap):
+    def build():
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+        return model(lambda m, x: m.layers(either(m.a(x), m.c(x), x)), c=nn.Linear(8, 8), layers=layers)
+
+    ours, plain = wrap(build()), build()
+    for m in (ours, plain):
+        loss_of(m(rows(0, 8, 8).abs())).backward()
+    assert plain.c.weight.grad is None
+    assert_same_state(getattr(ours, "module", ours), plain)
+
+
+@pytest.mark.parametrize("wrap", [autopar.compile, autopar.DistributedDataParallel])
+def test_a_branch_that_a_plain_function_ignores_gets_no_gradient_on_two_ranks(two, wrap):
+    two.run(_ignored_branch_on_ranks, functools.partial(wrap, backend="eager", hardware=SLOW_CHIPS))
