@@ -59,6 +59,8 @@ def aliases_in(state: State) -> dict[int, str]:
 
 def with_aliases_whole(pins: Storage, model: nn.Module, mesh: Mesh | int) -> Storage:
     """`pins`, and one for each such parameter."""
+    if not any(x is not None and is_memory_shared(x) for x in map(_memory_of, model.parameters())):
+        return pins
     state, axes = State(model), len(mesh) if isinstance(mesh, tuple) else max(map(len, pins.values()), default=1)
     return {state.names[place]: (None,) * axes for place in aliases_in(state)} | pins
 
