@@ -14,6 +14,7 @@ from torch import fx, nn
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
 from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
+from autopar.frontend import surface
 from autopar.frontend.callers import running_at
 from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.collectives import refusing_collectives
@@ -76,6 +77,8 @@ def capture(
         except Escape as escape:
             raise escape.error(f"{escape}{_where(escape)}") from None
         except Exception as error:
+            if isinstance(error, AttributeError) and any(error.name in surface.extras(x) for x in arguments.tensors):
+                raise Uncompilable(f"it uses `{error.name}` of a tensor that it is passed{_where(error)}") from None
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
             is_real = not (tracer.guards.has_guessed or symbols_in(arguments.tensors))

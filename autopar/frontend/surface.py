@@ -95,6 +95,11 @@ def of_subclass(tensor: Tensor) -> set[str]:
     return {name for base in bases for name in (base.__name__, *vars(base)) if name[0] != "_"}
 
 
+def extras(tensor: Tensor) -> set[str]:
+    """The names that an argument has, and its fake lacks."""
+    return {*attributes(tensor), *of_subclass(tensor)}
+
+
 def has_own_operators(tensor: Tensor) -> bool:
     """Whether it is of another library's subclass that gives operators a meaning of its own."""
     if (kind := type(tensor)) in (Tensor, nn.Parameter) or is_ours(kind):

@@ -68,7 +68,7 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
     if torch.is_inference_mode_enabled() and {"is_inference_mode_enabled", "is_inference"} & capture.reads.script_names:
         raise Uncompilable("it asks whether inference mode is on")
     for x in (x for x in arguments if vars(x) or type(x) is not Tensor):
-        if names := sorted({*surface.attributes(x), *surface.of_subclass(x)} & capture.reads.names):
+        if names := sorted(surface.extras(x) & capture.reads.names):
             raise Uncompilable(f"it uses `{names[0]}` of a tensor that it is passed")
 
 

@@ -109,6 +109,15 @@ def test_a_number_of_numpys_keeps_its_type(dtype):
     same(lambda wrap: train(wrap(model(lambda m, x: (net(m, x), torch.tensor(largest(x)))))))
 
 
+def test_an_attribute_of_an_input_at_changing_lengths():
+    def tagged(step):
+        x = rows(step, 4 + 2 * step, 8)
+        x.scale = 1.0 + step
+        return [x]
+
+    same(lambda wrap: train(wrap(model(lambda m, x: net(m, x) * x.scale)), 4, draw=tagged), compiles=False)
+
+
 @pytest.mark.parametrize("use", [lambda s: s**2, lambda s: s**3, lambda s: s % 0.5])
 def test_a_number_of_either_sign(use):
     def script(wrap):
