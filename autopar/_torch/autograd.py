@@ -1,6 +1,7 @@
 """The autograd engine and version counters."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -52,6 +53,22 @@ def backward_number() -> int:
 
 def hooks_of(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
+
+
+def spare_hooks_none(node: Any) -> None:
+    """From now on the hooks of this node's leaf are skipped if it gets no gradient. Autograd would pass them None."""
+    hooks = (hooks_of(node.variable) if hasattr(node, "variable") else None) or {}
+    for key, hook in hooks.items():
+        hooks[key] = hook if isinstance(hook, _UnlessNone) else _UnlessNone(hook)
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
+        functools.update_wrapper(self, hook)
+        self._hook = hook
+
+    def __call__(self, gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else self._hook(gradient)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar._torch.autograd import will_store
+from autopar._torch.autograd import spare_hooks_none, will_store
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -172,6 +172,9 @@ class CompiledModel(torch.autograd.Function):
                 ctx.execution.program.gradients, gradients, ctx.forms, ctx.tiers, strict=True
             )
         ]
+        for result, (node, _) in zip(results, ctx.next_functions, strict=True):
+            if result is None:  # plain PyTorch would not have come to this leaf
+                spare_hooks_none(node)
         if ledger:
             ledger.name([x.share for x in results if isinstance(x, Sharded)])
         return None, *results

@@ -322,6 +322,17 @@ def test_a_write_through_data_to_a_weight_that_backward_recomputes_from_is_refus
     two.run(changes_weights_before_backward)
 
 
+def test_the_hook_of_a_weight_that_gets_no_gradient_does_not_run():
+    def script(model):
+        seen = []
+        model.b.weight.register_hook(lambda grad: seen.append(grad.shape[0]) or -grad)
+        for port in (0, 1, 0):
+            model(rows())[port].sum().backward()
+        return seen, gradients(model)
+
+    compare(lambda m, x: (m.a(x), m.b(x)), script)
+
+
 def test_an_argument_that_forward_adds_to_gets_its_history():
     def script(model):
         out = model(x := rows())
