@@ -1,5 +1,6 @@
 """Under SGD, each trainer on two ranks reaches the weights and logs that it has without autopar."""
 
+import functools
 import importlib
 import os
 import random
@@ -214,6 +215,24 @@ def self_distillation(wrap, folder):
     return batch_norm(wrap, folder, SelfDistilling)
 
 
+def resumed_batch_norm(wrap, folder):
+    batch_norm(wrap, folder).train()
+    trainer = batch_norm(wrap, folder)
+    trainer.train = functools.partial(trainer.train, f"{folder}/checkpoint-1")
+    return trainer
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, *_):
+        outputs = model(**inputs)
+        self.accelerator.backward(loss := outputs.loss + outputs.logits.square().mean())
+        return loss.detach()
+
+
+def own_step(wrap, folder):
+    return batch_norm(wrap, folder, OwnStep)
+
+
 def dpo_after_sft(wrap, folder):
     """The second trainer adds an adapter, as its reference, to the model that the first has compiled."""
     settings = SETTINGS | {"eval_strategy": "no", "save_strategy": "no", "max_steps": 1}
@@ -223,9 +242,9 @@ def dpo_after_sft(wrap, folder):
 
 def beside_ddp(build, folder, options):
     found = []
-    for wrap in (lambda kind: adapt(kind, **OPTIONS | options), lambda kind: kind):
+    for name, wrap in (("ours", lambda kind: adapt(kind, **OPTIONS | options)), ("theirs", lambda kind: kind)):
         torch.manual_seed(0)
-        (trainer := build(wrap, folder)).train()
+        (trainer := build(wrap, f"{folder}/{name}")).train()
         keys = ("loss", "grad_norm", "eval_loss", "num_tokens")
         found.append([entry[key] for entry in trainer.state.log_history for key in keys if key in entry])
         found.append(weights(trainer.model))
@@ -239,10 +258,12 @@ def beside_ddp(build, folder, options):
         (packing, {}),
         (without_padding, {"strategy": "tp"}),
         (batch_norm, {}),
+        (resumed_batch_norm, {}),
+        (own_step, {}),
         (self_distillation, {}),
         (dpo_after_sft, {}),
     ],
-    ids=["packing", "without_padding", "batch_norm", "self_distillation", "dpo_after_sft"],
+    ids=["packing", "without_padding", "batch_norm", "resumed", "own_step", "self_distillation", "dpo_after_sft"],
 )
 def test_it_gives_the_numbers_of_its_own_ddp(on_two, build, options, tmp_path):
     on_two(beside_ddp, build, str(tmp_path), options)
