@@ -4,6 +4,7 @@ Each stream, and the host, knows the set of copies that are certain to be over b
 passes that knowledge on. Touching memory that an unknown copy may still be using is a race.
 """
 
+import collections
 import contextlib
 import ctypes
 import weakref
@@ -104,31 +105,18 @@ class Rules:
 
 @contextlib.contextmanager
 def stream_rules():
-    """For host tiers that are made meanwhile. The result's `races` fills up.
-
-    Afterwards they have plain streams. A later sync may still move a dropped model that one rank has yet to collect.
-    """
+    """For all host tiers meanwhile, also an earlier test's that a sync moves. The result's `races` fills up."""
     rules, flat, start = Rules(), host._Pinned.flat, host.HostMemory._start
+    stand_ins = collections.defaultdict(lambda: Stream(rules))
 
-    def started(tier, *args):
+    def started(tier, stream, *args):
         rules.blocks = list(map(span, tier.pool.blocks))
-        return start(tier, *args)
+        return start(tier, stand_ins[stream], *args)
 
-    def made(tier, device):
-        make(tier, device)
-        tiers.add(tier)
-
-    def end():
-        for tier in tiers:
-            tier._inward, tier._outward = torch.cpu.Stream(), torch.cpu.Stream()
-
-    tiers, make = weakref.WeakSet(), host.HostMemory.__init__
-    streams = {"Stream": lambda: Stream(rules), "Event": lambda: Event(rules), "stream": rules.stream}
+    streams = {"Event": lambda: Event(rules), "stream": rules.stream, "current_stream": lambda _: rules.current}
     with (
-        contextlib.ExitStack() as afterwards,
-        mock.patch.multiple(torch.cpu, current_stream=lambda _: rules.current, **streams),
+        mock.patch.multiple(torch.cpu, **streams),
         mock.patch.object(host._Pinned, "flat", lambda *args: rules.touch(flat(*args))),
-        mock.patch.multiple(host.HostMemory, _start=started, __init__=made),
+        mock.patch.object(host.HostMemory, "_start", started),
     ):
-        afterwards.callback(end)
         yield rules

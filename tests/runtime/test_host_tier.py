@@ -1,5 +1,6 @@
 """Offload to pinned host memory, under the streams' ordering rules."""
 
+import contextlib
 import copy
 import gc
 import random
@@ -84,6 +85,13 @@ def test_each_missing_wait_shows(owner, wait, race, monkeypatch):
         assert race in rules.races if race else not rules.races
 
 
+def test_a_tier_works_before_under_and_after_the_rules():
+    tier, x = HostMemory(CPU), torch.arange(9.0)
+    for rules in (contextlib.nullcontext(), streams.stream_rules(), contextlib.nullcontext(), streams.stream_rules()):
+        with rules:
+            assert torch.equal(tier.fetch(tier.stash(x)())(), x)
+
+
 def test_pinned_memory_is_not_rounded_up():
     pool, count = PinnedPool(CPU), 2**12 + 200
     pool.expected = 100 * 4 * count
@@ -119,10 +127,10 @@ def test_weights_that_are_only_cast_travel_in_16_bits_and_follow_every_write():
     moved, start = set(), HostMemory._start
 
     def noting(tier, stream, slab, target, source, result):
-        moved.update([(slab.shape, source.dtype)] if stream is tier._inward else [])
+        moved.update([(slab.shape, source.dtype)] if source is slab.memory else [])
         return start(tier, stream, slab, target, source, result)
 
-    with streams.stream_rules() as rules, mock.patch.object(HostMemory, "_start", noting):
+    with mock.patch.object(HostMemory, "_start", noting), streams.stream_rules() as rules:
         offloaded = autopar.compile(model, offload="parameters", example_args=x, **how)
         optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (offloaded, resident)]
         views = []
