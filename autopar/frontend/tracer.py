@@ -404,7 +404,10 @@ class Tracer:
 
     def _call_reentrant(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         reentrant = Reentrant() if self._plain.is_trying else self._interceptor.reentrant
-        return reentrant.call(function, args)
+        result = reentrant.call(function, args)
+        if self._plain.is_trying and reentrant.has_run and torch.is_grad_enabled():
+            raise Escape("it uses a reentrant `checkpoint` inside a function that cannot be traced")
+        return result
 
     def _device(self) -> torch.device:
         gpus = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)

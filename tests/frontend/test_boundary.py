@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 import tqdm
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.passes import traced
@@ -331,6 +332,13 @@ def test_the_hook_of_a_weight_that_gets_no_gradient_does_not_run():
         return seen, gradients(model)
 
     compare(lambda m, x: (m.a(x), m.b(x)), script)
+
+
+def test_a_reentrant_checkpoint_in_a_plain_function():
+    def forward(m, x):
+        return checkpoint(m.b, m.a(x), use_reentrant=True) * float(np.abs(x.numpy()).max())
+
+    compare(forward, lambda model: (model(rows()).sum().backward(), gradients(model)), compiles=False)
 
 
 def test_an_argument_that_forward_adds_to_gets_its_history():
