@@ -20,8 +20,9 @@ def describe(model: nn.Module, weights: str | None = None) -> str:
     if (ties := tied_on_loading(model)) is None:
         ties = {name: first[id(x)] for name, x in state.items() if first[id(x)] != name}
     untied = {name: name for name, x in state.items() if state.get(ties.get(name, "")) is not x}
-    contents = adapter_files(model, list(state)) or {"stem": "model", "keys": untied, "files": config_files(model)}
-    named = filter(None, (weights, source_of(model)))
+    adapters = adapter_files(model, list(state), source := source_of(model))
+    contents = adapters or {"stem": "model", "keys": untied, "files": config_files(model)}
+    named = filter(None, (weights, source))
     sources = [str(Path(name).absolute()) if Path(name).exists() else name for name in named]
     yields = default_files(model) if weights else []
     return json.dumps(contents | {"sources": sources, "yields": yields}, indent=1)

@@ -86,19 +86,21 @@ def adapter_initializers(layer: Any, configs: Mapping[str, Any]) -> Iterator[tup
             yield layer.lora_embedding_A, partial(layer.reset_lora_parameters, name, how)
 
 
-def adapter_files(model: Any, names: Sequence[str]) -> dict[str, Any] | None:
+def adapter_files(model: Any, names: Sequence[str], source: str | None) -> dict[str, Any] | None:
     """What a PEFT model saves, given the `names` in its state dict, in the terms of a recipe. None for another model.
 
-    The active adapter lies at the top, and each other in a folder of its name.
+    The active adapter lies at the top, and each other in a folder of its name. The base model came from the `source`.
     """
     if not hasattr(model, "active_peft_config"):
         return None
-    is_resized = _is_resized(model)
-    adapters = {adapter: _files_of(model, adapter, names, is_resized) for adapter in model.peft_config}
+    is_resized = bool(source and _is_resized(model, source))
+    adapters = {adapter: _files_of(model, adapter, names, source, is_resized) for adapter in model.peft_config}
     return adapters.pop(model.active_adapter) | {"folders": adapters}
 
 
-def _files_of(model: Any, adapter: str, names: Sequence[str], with_embeddings: bool) -> dict[str, Any]:
+def _files_of(
+    model: Any, adapter: str, names: Sequence[str], source: str | None, with_embeddings: bool
+) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
     # PEFT picks and renames. It gets each tensor's number, as it would gather the tensor, and one rank runs this.
@@ -106,19 +108,13 @@ def _files_of(model: Any, adapter: str, names: Sequence[str], with_embeddings: b
     picked = get_peft_model_state_dict(model, numbers, adapter, save_embedding_layers=with_embeddings)
     keys = {names[int(number)]: name for name, number in picked.items()}
     settings = model.peft_config[adapter].to_dict() | {"inference_mode": True}
-    settings["base_model_name_or_path"] = settings["base_model_name_or_path"] or _source_of(model)
+    settings["base_model_name_or_path"] = settings["base_model_name_or_path"] or source or None
     files = {"adapter_config.json": json.dumps(settings, indent=2, default=sorted)}
     return {"stem": "adapter_model", "keys": keys, "files": files}
 
 
-def _source_of(model: Any) -> str | None:
-    return getattr(getattr(model, "config", None), "name_or_path", None) or None
-
-
-def _is_resized(model: Any) -> bool:
+def _is_resized(model: Any, source: str) -> bool:
     """Whether the vocabulary differs from the base's, which then lacks some embeddings. PEFT would ask the hub."""
-    if not (source := _source_of(model)):
-        return False
     try:
         configs = model.config, type(model.config).from_pretrained(source, local_files_only=True)
     except (OSError, ValueError):
