@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from types import BuiltinFunctionType, FrameType, FunctionType
@@ -29,6 +29,7 @@ from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
+from autopar.frontend.input_aliasing import InputAliasing
 from autopar.frontend.intercept import Interceptor
 from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
@@ -44,9 +45,9 @@ from autopar.frontend.python_state.identities import (
     stored_by,
 )
 from autopar.frontend.python_state.messages import Messages
-from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.python_state.reads import Reader, mentions
 from autopar.frontend.python_state.state import State
+from autopar.frontend.python_state.undoing import refuse_later_changes, reordered, undoing
 from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
@@ -62,8 +63,6 @@ from autopar.ir.sizes import Symbols, fake_mode, is_same, symbols_of
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
 _REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
 """These reach what no code names."""
-_PACKED = (torch.uint8, torch.int8, torch.int16, torch.int32)
-"""A buffer of these may be a quantized weight, which is too large to copy at each call."""
 
 
 class Conversion(BaseException):
@@ -130,7 +129,12 @@ class Tracer:
             module = _torch.trace(self._step, fakes, DECOMPOSITIONS | self.guards.decompositions(), mode)
             self._blocks.close(module)
             self._learn_from(module, before)
-            self._note_aliasing(module.graph, fakes)
+            aliasing.check_rebinding(module.graph)
+            aliasing.check_backward(module.graph)
+            aliasing.check_sharing(module.graph, self._plain.sharing)
+            inputs = InputAliasing(captured, module.graph, fakes, len(self._state.tensors), self._interceptor)
+            inputs.check_rereads(self._has_own_backward)
+            inputs.note()
             aliasing.copy_arrays(module, self._arrays)
             if captured.symbols:
                 captured.symbols.simplify()
@@ -150,7 +154,7 @@ class Tracer:
         real = [*state.tensors, *(self._call_hints.arguments or arguments.tensors)]
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
-        with self._substituted(inputs), _undoing(before := State(self._model)), self._reader(before) as reader:
+        with self._substituted(inputs), undoing(before := State(self._model)), self._reader(before) as reader:
             before.walk_passed(arguments.references)
             self._watch = before.watch
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, reader, recorder, self.guards)
@@ -200,7 +204,7 @@ class Tracer:
             with blocks.backward(outputs), watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
-            _refuse_later_changes(changes, before.watch.changes())
+            refuse_later_changes(changes, before.watch.changes())
             self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))
@@ -234,7 +238,7 @@ class Tracer:
         """After the forward pass: what no effect repeats must be as it was."""
         if torch.is_grad_enabled() != self._mode.grad:
             raise Escape("it leaves the grad mode changed")
-        for path, _, _ in _reordered(before):
+        for path, _, _ in reordered(before):
             raise Escape(f"it changes the order of {path}")
         if self._interceptor.reentrant.has_run and "is_grad_enabled" in reader.reads(()).script_names:
             raise Escape("it may ask for the grad mode under a reentrant `checkpoint`, which runs once in each")
@@ -364,39 +368,6 @@ class Tracer:
                 watch.entry(names[place], vars(x), name)
                 assign(vars(x), name, item)
 
-    def _note_aliasing(self, graph: fx.Graph, inputs: Sequence[Tensor]) -> None:
-        def places(storages: set[int]) -> frozenset[int]:
-            storages = self._blocks.with_repeats(storages)
-            return frozenset(place for place, x in enumerate(inputs) if _torch.storage_id(x) in storages)
-
-        aliasing.check_rebinding(graph)
-        aliasing.check_backward(graph)
-        aliasing.check_sharing(graph, self._plain.sharing)
-        seen = self._interceptor.asked_for_layout | aliasing.read_by_strides(graph)
-        told = aliasing.told_from_copies(graph, self._interceptor.scripts_views)
-        seen |= aliasing.laying_out(graph, self._interceptor.script_asked_for_layout | told)
-        self._captured.contiguous = places(seen | (self._interceptor.perhaps_copied & aliasing.written(graph)))
-        self._check_rereads(inputs, places(aliasing.overwritten_and_reread(graph)))
-        buffers = (x for x in inputs[self._state.parameters : len(self._state.tensors)] if x.dtype not in _PACKED)
-        saved = self._blocks.with_repeats(aliasing.saved(graph))
-        unsaved = set(map(_torch.storage_id, [*buffers, *inputs[len(self._state.tensors) :]])) - saved
-        self._captured.copied = places(aliasing.copied(graph) | unsaved)
-        self._captured.rebound = places(aliasing.rebound(graph))
-        if transfers := self._interceptor.transfers:
-            self._captured.resident = places(transfers.sent & aliasing.written(graph))
-
-    def _check_rereads(self, inputs: Sequence[Tensor], places: Iterable[int]) -> None:
-        """Of the inputs that the call writes to and its backward reads. That would see the next call's write.
-
-        Autograd raises for it, unless the write is through `.data` or the reader is the model's own code. A trained
-        weight is left out: what a model does to that, such as a clamp or a mask, changes nothing the second time.
-        """
-        for place in sorted(places):
-            is_unchecked = self._has_own_backward or _torch.storage_id(inputs[place]) in self._interceptor.through_data
-            if is_unchecked and place < len(self._state.tensors) and not inputs[place].requires_grad:
-                name = self._captured.names[place]
-                raise Escape(f"its backward pass reads {name}, which the next call overwrites. Compute with a clone")
-
     def _checkpointed(self, contexts: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         if self._plain.is_trying or not (self.guards.is_open and torch.is_grad_enabled()):
             return contextlib.nullcontext()
@@ -519,35 +490,3 @@ def _run_model(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _run_plain(plain: Plain, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The model is passed along, so that the function is given its tensors."""
     return plain.call(MODEL, lambda _, args, kwargs: forward(*args, **kwargs), (model, args, kwargs), {})
-
-
-def _reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
-    """Of the dicts that are neither tables of attributes nor a library's caches."""
-    for path, table, keys in state.watch.reordered():
-        is_apart = path.startswith(LIBRARY) or name_in(path) in ("_parameters", "_buffers")
-        if state.objects.get(path) is table and not is_apart:
-            yield path, table, keys
-
-
-@contextlib.contextmanager
-def _undoing(state: State) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for change in state.watch.changes():
-            with contextlib.suppress(AssertionError):  # one that cannot be undone has been refused
-                change.undo()
-        for _, table, keys in list(_reordered(state)):
-            for key in keys:
-                table[key] = table.pop(key)
-
-
-def _refuse_later_changes(forward: Sequence[Change], both: Sequence[Change]) -> None:
-    def marks(changes: Sequence[Change]) -> dict[str, object]:
-        return {c.name: list(map(id, c.new)) if isinstance(c.new, list) else id(c.new) for c in changes}
-
-    if names := [name for name, mark in marks(both).items() if marks(forward).get(name) != mark]:
-        raise Escape(
-            f"its backward pass changes Python state ({', '.join(names[:3])}), as a hook that collects gradients does."
-            " Hook the parameters or the model's outputs instead"
-        )
