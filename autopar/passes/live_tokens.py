@@ -7,6 +7,7 @@ routed_experts(x, choices)  ->    routed_experts(x, where(live, choices, -1))
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +23,8 @@ from autopar.frontend.origin import Origin
 from autopar.ir.graph import Call, Node, Role, TensorType, Use, Value
 from autopar.ir.layout import Shape
 from autopar.ir.sizes import hint, is_same, settled
-from autopar.passes.dead_tokens.attention import ATTENTIONS
+from autopar.passes.dead_tokens.attention import ATTENTIONS, BACKWARDS
+from autopar.passes.dead_tokens.matmuls import Reach
 from autopar.passes.dead_tokens.proof import Dead, Gate, Proof, Skip, Test, Unproved
 from autopar.passes.dead_tokens.step import Step
 from autopar.passes.dead_tokens.walk import prove
@@ -54,16 +56,35 @@ def _proofs(step: Step) -> list[Proof]:
     found: list[Proof] = []
 
     def attempt(grid: Shape, in_all_layers: bool) -> None:
-        with contextlib.suppress(Unproved):
-            if hint(math.prod(grid)) > 1:
-                proof = prove(step, grid, in_all_layers)
-                found.extend([proof] if all(x.skips.keys().isdisjoint(proof.skips) for x in found) else [])
+        if hint(math.prod(grid)) <= 1:
+            return
+        for tail in dict.fromkeys([_tail(step, grid), frozenset()]):
+            with contextlib.suppress(Unproved):
+                proof = prove(step, grid, Reach(in_all_layers, tail))
+                if all(x.skips.keys().isdisjoint(proof.skips) for x in found):
+                    found.append(proof)
+                    return
 
     for grid in dict.fromkeys(_grids_of_attentions(step)):
         attempt(grid, in_all_layers=True)
     for grid in dict.fromkeys(_grid_of(x) for x in step.heads if not any(x in proof.skips for proof in found)):
         attempt(grid, in_all_layers=False)
     return found
+
+
+def _tail(step: Step, grid: Shape) -> frozenset[Node]:
+    """The nodes after the last attention, in both passes, of a model that labels its tokens and is not causal.
+
+    A causal model labels most tokens that can be seen, so its last block is better left equal to the others.
+    """
+    nodes = list(step.origins)
+    attentions = [node for node in nodes if is_marker(node, *ATTENTIONS)]
+    if not attentions or any(arguments_of(node)["causal"] for node in attentions):
+        return frozenset()
+    if not any(is_same(_grid_of(head), grid) for head in step.heads):
+        return frozenset()
+    later = nodes[nodes.index(attentions[-1]) + 1 :]
+    return frozenset(itertools.takewhile(lambda node: not is_marker(node, *BACKWARDS), later))
 
 
 def _grids_of_attentions(step: Step) -> Iterator[Shape]:

@@ -79,6 +79,16 @@ def test_padding_is_left_out_of_every_layer(name, left):
     assert 0 < ours.count < 0.7 * theirs.count
 
 
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_masked_language_model_runs_the_end_of_its_last_layer_on_the_labelled_tokens(has_mask):
+    batch = padded()
+    batch["labels"][:, 1::2] = batch["labels"][:, 2::4] = -100
+    if not has_mask:
+        del batch["attention_mask"]
+    _, ours, theirs = skipping(bert(), batch, recompute="none")
+    assert 0 < ours.count < 1.3 * theirs.count * (batch["labels"] != -100).float().mean()
+
+
 def sharded(strategy, lengths):
     return skipping(llama(num_hidden_layers=1), *map(padded, lengths), strategy=strategy)[0]["live_outer"]
 

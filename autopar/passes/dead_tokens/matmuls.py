@@ -1,8 +1,9 @@
 """Which tokens a matmul may leave out, and what that does to its result."""
 
 import math
+from collections.abc import Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autopar import ops
 from autopar.ir.graph import Node, Role, Use, Value
@@ -14,14 +15,22 @@ MIN_WEIGHT = 2**14
 """Elements. With a smaller weight, finding the live tokens takes as long as multiplying them all."""
 
 
-def see_matmul(proof: Proof, node: Node, in_all_layers: bool) -> None:
+class Reach(NamedTuple):
+    """The matmuls that may leave tokens out, besides the heads."""
+
+    has_all_layers: bool
+    tail: Set[Node] = frozenset()
+    """Those after the last attention. Like the heads, they need only the tokens that are read."""
+
+
+def see_matmul(proof: Proof, node: Node, reach: Reach) -> None:
     """Let it leave tokens out, if they add nothing to a gradient, or else may as well be wrong."""
     assert node.call is not None
     (a, b), has_bias = node.uses[-2:], len(node.uses) == 3
-    is_head = not proof.step.at_heads.isdisjoint((a.value, b.value))
+    is_head = node in reach.tail or not proof.step.at_heads.isdisjoint((a.value, b.value))
     if set(node.call.kwargs.values()) - {1} or (has_bias and node.uses[0].type.ndim != 1):
         return
-    if not (is_head or in_all_layers):
+    if not (is_head or reach.has_all_layers):
         return
     dead, left, right = Dead.UNREAD if is_head else Dead.UNSEEN, proof.read(a), proof.read(b)
     for known, dim in () if has_bias else ((left, 1), (right, 0)):
@@ -31,11 +40,12 @@ def see_matmul(proof: Proof, node: Node, in_all_layers: bool) -> None:
             return
     if hint(math.prod(b.type.shape)) < MIN_WEIGHT or not _is_weight(proof.step, b.value):
         return
+    is_last = node in reach.tail or node in proof.step.heads
     if left and left.zero and not has_bias:
         dead = min(left.zero, dead)
-    elif proof.step.origins[node].backward or not (node in proof.step.heads or in_all_layers):
+    elif proof.step.origins[node].backward or not (is_last or reach.has_all_layers):
         return
-    elif node not in proof.step.heads:
+    elif not is_last:
         dead = Dead.UNSEEN
     if (left := left or _guessed(proof, a)) and (skip := _skip(proof, ops.live_mm, dead, left, a, 0)):
         known = proof.known.get(result := node.results[0], Tokens(left.layout, left.span))

@@ -11,15 +11,15 @@ from autopar.ir.layout import Shape, Shard
 from autopar.passes.dead_tokens.attention import ATTENTIONS, BACKWARDS, see_attention
 from autopar.passes.dead_tokens.exits import exit_by_gates, gate_of, see_index, see_pad
 from autopar.passes.dead_tokens.finite import keeps_finite
-from autopar.passes.dead_tokens.matmuls import see_matmul
+from autopar.passes.dead_tokens.matmuls import Reach, see_matmul
 from autopar.passes.dead_tokens.proof import Dead, Gate, Proof, Tokens, Unproved
 from autopar.passes.dead_tokens.step import Step
 
 aten = torch.ops.aten
 
 
-def prove(step: Step, grid: Shape, in_all_layers: bool) -> Proof:
-    """A proof that matmuls may leave tokens out, in the heads alone or `in_all_layers`. Raises Unproved."""
+def prove(step: Step, grid: Shape, reach: Reach) -> Proof:
+    """A proof that the heads, and the matmuls within `reach`, may leave tokens out. Raises Unproved."""
     proof = Proof(step, grid)
     for index, node in enumerate(step.origins):
         try:
@@ -28,7 +28,7 @@ def prove(step: Step, grid: Shape, in_all_layers: bool) -> Proof:
             exit_by_gates(proof, node)
             _see(proof, node)
         if index >= step.start and is_marker(node, aten.mm.default, aten.addmm.default):
-            see_matmul(proof, node, in_all_layers)
+            see_matmul(proof, node, reach)
     if not proof.skips:
         raise Unproved
     return proof
