@@ -38,7 +38,7 @@ def by_a_loop(activation, x, choices, gates, up, up_bias, down, down_bias):
     return sum(y * (gates * (choices == e)).sum(1, keepdim=True) for e, y in enumerate(each))
 
 
-def check(activation, transposed, is_tuned=False, together=1, price=0):
+def check(activation, transposed, is_tuned=False, together=1, price=0, has_kernel=True, pairs=13):
     """Expert 1 is idle, some choices name none, and `kept` has room for only some pairs. Ranks differ in tokens."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if is_tuned or together > 1 or price else (0, 1)
     hidden, own = (
@@ -58,11 +58,11 @@ def check(activation, transposed, is_tuned=False, together=1, price=0):
     given += (describe(activation, hidden, torch.float32), transposed)
     place = (False, False, dist.group.WORLD.group_name if ranks > 1 else "", ranks, is_tuned, together, price)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(blocks, ONE_EXPERTS_PAIRS=13, GROUPED_ELEMENTS=0))
+        stack.enter_context(mock.patch.multiple(blocks, SMALL_PAIRS=pairs, LARGE_ELEMENTS=0))
         stack.enter_context(mock.patch.object(dispatch, "SLACK", 0.6))
         if is_tuned:
             stack.enter_context(as_on_a_gpu())
-            stack.enter_context(mock.patch.object(layer, "has_kernel", lambda *_: True))
+            stack.enter_context(mock.patch.object(layer, "has_kernel", lambda *_: has_kernel))
         host = stack.enter_context(mock.patch.object(layer.Layer, "host", autospec=True, side_effect=layer.Layer.host))
         y, kept = ops.routed_experts(*given, [17, hidden], *place)
         torch.testing.assert_close(y, wanted[own], rtol=1e-4, atol=1e-3)
@@ -75,9 +75,14 @@ def check(activation, transposed, is_tuned=False, together=1, price=0):
 CASES = [(swiglu, False), (clamped, True), (squared, False)]
 
 
+@pytest.mark.parametrize("pairs", [13, 30, 100])
 @pytest.mark.parametrize(("activation", "transposed"), CASES)
-def test_one_expert_at_a_time(activation, transposed):
-    check(activation, transposed)
+def test_a_matmul_for_each_expert_in_blocks_that_cut_or_join_them(activation, transposed, pairs):
+    check(activation, transposed, pairs=pairs)
+
+
+def test_a_gpu_without_a_grouped_matmul_has_the_other_kernels(two_interpreters):
+    two_interpreters(check, swiglu, False, True, 1, 1, False, 30)
 
 
 @pytest.mark.parametrize(("activation", "transposed", "price"), [(swiglu, False, 0), (clamped, True, 1)])

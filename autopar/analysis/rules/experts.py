@@ -205,16 +205,16 @@ def _scratch(
         total, rows = total + exchange.buffers(), ranks * exchange.quota
     if ranks > 1 or may_host(tokens * width, len(up), rest["sharing"]):
         total += _for_guests(up, down, ranks, rest)
-    is_grouped = rest["tuned"] and size == 2
-    pairs = min(rows * width, blocks.grouped_pairs(features, hidden) if is_grouped else blocks.ONE_EXPERTS_PAIRS)
+    is_large = rest["tuned"] and size == 2
+    pairs = min(rows * width, blocks.block_size(features, hidden, is_large))
     each = (4 * features + 3 * hidden + 2 * inner if is_backward else 3 * features + hidden + 2 * inner) * size
-    if not is_grouped:  # the activation is not fused, and each block's result is widened
+    if not is_large:  # the activation is not fused, and each block's result is widened
         each += (inner * min(8, activation_of(rest["activation"]).steps) + features) * wide
     if is_backward and size < wide:  # a weight's gradient, before it is widened
-        total += (up if is_grouped else up[0]).numel() * size
+        total += (up if is_large else up[0]).numel() * size
     if rest["float8"]:  # backward may need the first weight both ways, and a cast that is not fused has temporaries
         total += (2 if is_backward else 1) * up.numel() + down.numel() + pairs * max(features, hidden)
-        total += 0 if is_grouped else 9 * max(up.numel(), pairs * (features + hidden))
+        total += 0 if is_large else 9 * max(up.numel(), pairs * (features + hidden))
     return int(total + rows * width * 64 + pairs * each)
 
 

@@ -1,8 +1,9 @@
 """Cutting the pairs, sorted by expert, into blocks of a bounded size, and multiplying those by the weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,16 @@ from autopar.ops.experts import float8
 from autopar.ops.experts.pairs import Pairs
 from autopar.ops.float8 import Scaled
 
-ONE_EXPERTS_PAIRS = 1024
-GROUPED_ELEMENTS = 2**28
-"""Of a grouped block's inputs and hidden values."""
+SMALL_PAIRS = 1024
+LARGE_ELEMENTS = 2**28
+"""Of a large block's inputs and hidden values."""
+
+
+class Run(NamedTuple):
+    """Consecutive pairs of one expert."""
+
+    expert: int
+    length: int
 
 
 class Sum:
@@ -31,37 +39,54 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class OneExpert:
-    """A block whose pairs all have one expert."""
+class Looped:
+    """A block for a device without a grouped matmul. It takes one matmul for each expert, and shares all other work."""
 
     pairs: Pairs
-    expert: int
+    experts: Tensor
+    """Each pair's."""
+    runs: Sequence[Run]
 
-    def after(self, count: int) -> "OneExpert":
-        return replace(self, pairs=self.pairs.part(count))
+    def after(self, count: int) -> "Looped":
+        runs = []
+        skipped = count
+        for expert, length in self.runs:
+            if length > skipped:
+                runs.append(Run(expert, length - skipped))
+            skipped = max(0, skipped - length)
+        return Looped(self.pairs.part(count), self.experts[count:], runs)
 
     def times(self, rows: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
-        weight = weights[self.expert]
-        return torch.mm(rows, weight) if biases is None else torch.addmm(biases[self.expert], rows, weight)
+        result = rows.new_empty(len(rows), weights.size(2))
+        for expert, x, out in self._by_expert(rows, result):
+            if biases is None:
+                torch.mm(x, weights[expert], out=out)
+            else:
+                torch.addmm(biases[expert], x, weights[expert], out=out)
+        return result
 
     def scaled_times(self, rows: Scaled, weights: Scaled) -> Tensor:
         """A CPU's emulation of the grouped float8 matmul."""
-        result = rows[0].float() @ weights[0][self.expert].float().T
-        return result.mul_(rows[1][:, None]).mul_(weights[1][self.expert]).bfloat16()
-
-    def own(self, biases: Tensor) -> Tensor:
-        return biases[self.expert]
+        result = rows[1].new_empty(len(self.pairs), weights[0].size(1))
+        for expert, x, out in self._by_expert(rows[0], result):
+            torch.mm(x.float(), weights[0][expert].float().T, out=out)
+        return result.mul_(rows[1][:, None]).mul_(weights[1][self.experts]).bfloat16()
 
     def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
-        part, is_first = total.tensor[self.expert].view(a.size(1), b.size(1)), self.expert in total.unwritten
-        if part.dtype == a.dtype:
-            torch.addmm(part, a.T, b, beta=not is_first, out=part)
-        else:
-            (part.copy_ if is_first else part.add_)(a.T @ b)
-        total.unwritten.discard(self.expert)
+        for expert, x, y in self._by_expert(a, b):
+            part, is_first = total.tensor[expert].view(a.size(1), b.size(1)), expert in total.unwritten
+            if part.dtype == a.dtype:
+                torch.addmm(part, x.T, y, beta=not is_first, out=part)
+            else:
+                (part.copy_ if is_first else part.add_)(x.T @ y)
+            total.unwritten.discard(expert)
 
     def add_rows(self, total: Sum, rows: Tensor) -> None:
         self.add_outer(total, rows.new_ones(len(rows), 1), rows)
+
+    def _by_expert(self, a: Tensor, b: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        experts, lengths = zip(*self.runs, strict=True)
+        return zip(experts, a.split(lengths), b.split(lengths), strict=True)
 
 
 @dataclass(frozen=True)
@@ -79,13 +104,10 @@ class Grouped:
 
     def times(self, rows: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
         result = F.grouped_mm(rows, weights, offs=self.ends)
-        return result if biases is None else result.add_(self.own(biases))
+        return result if biases is None else result.add_(biases[self.experts])
 
     def scaled_times(self, rows: Scaled, weights: Scaled) -> Tensor:
         return float8.grouped_product(rows, weights, self.ends)
-
-    def own(self, biases: Tensor) -> Tensor:
-        return biases[self.experts]
 
     def add_outer(self, total: Sum, a: Tensor, b: Tensor) -> None:
         self._add(total, F.grouped_mm(a.T, b, offs=self.ends))
@@ -98,41 +120,65 @@ class Grouped:
         total.unwritten.clear()
 
 
-Block = OneExpert | Grouped
+Block = Looped | Grouped
 
 
-def grouped_pairs(features: int, hidden: int) -> int:
-    return max(ONE_EXPERTS_PAIRS, GROUPED_ELEMENTS // (features + hidden))
+def block_size(features: int, hidden: int, is_large: bool) -> int:
+    """The most pairs in a block. Large blocks need kernels that keep the activation's temporaries out of memory."""
+    return max(SMALL_PAIRS, LARGE_ELEMENTS // (features + hidden)) if is_large else SMALL_PAIRS
 
 
-def blocks(
-    choices: Tensor, banks: Sequence[int], counts: Sequence[int] | None, grouped: int
-) -> Iterator[tuple[int, Block]]:
-    """The pairs of these choices, sorted by expert and cut into blocks, each with the index of its bank.
+class Sorted:
+    """The pairs of some choices, sorted by expert, and the two ways to cut them into blocks of at `most` so many.
 
-    `banks` has the number of experts in each, and choices count through them. Those beyond are left out. `counts` has
-    each bank's pairs, or for the last a bound. If it is None, the host waits to learn them.
-    `grouped` is the size of grouped blocks. With 0 each block has one expert, and the host waits for their sizes.
+    `banks` has the number of experts in each, and choices count through them. Those beyond are left out.
+    Each block comes with the index of its bank.
     """
-    chosen, order = choices.flatten().sort(stable=True)
-    ends = torch.searchsorted(chosen, torch.arange(sum(banks), device=choices.device), right=True, out_int32=True)
-    pairs = Pairs.of(order, choices < sum(banks), bool(grouped))
-    if not grouped:
-        experts = ((bank, expert) for bank, size in enumerate(banks) for expert in range(size))
-        for (bank, expert), run in zip(experts, pairwise([0, *ends.tolist()]), strict=True):
-            yield from ((bank, OneExpert(pairs.part(a, b), expert)) for a, b in _runs(*run, ONE_EXPERTS_PAIRS))
-        return
-    if counts is None:
-        stops = [0, *ends.tolist()]
-        counts = [stops[high] - stops[low] for low, high in pairwise(accumulate(banks, initial=0))]
-    for bank, size in enumerate(banks):
-        low, first = sum(banks[:bank]), sum(counts[:bank])
-        for a, b in _runs(first, first + counts[bank], grouped):
-            own = (chosen[a:b] - low).clamp(max=size - 1)
-            yield bank, Grouped(pairs.part(a, b), own, ends[low : low + size].clamp(a, b) - a)
+
+    def __init__(self, choices: Tensor, banks: Sequence[int], is_tuned: bool) -> None:
+        self._chosen, order = choices.flatten().sort(stable=True)
+        self._banks = list(pairwise(accumulate(banks, initial=0)))
+        experts = torch.arange(sum(banks), device=choices.device)
+        self._ends = torch.searchsorted(self._chosen, experts, right=True, out_int32=True)
+        self._pairs = Pairs.of(order, choices < sum(banks), is_tuned)
+
+    def looped(self, most: int) -> Iterator[tuple[int, Block]]:
+        """The host waits to learn each expert's pairs."""
+        stops = [0, *self._ends.tolist()]
+        for bank, (low, high) in enumerate(self._banks):
+            start = stops[low]
+            for runs in _packed(stops[low : high + 1], most):
+                stop = start + sum(run.length for run in runs)
+                yield bank, Looped(self._pairs.part(start, stop), self._chosen[start:stop] - low, runs)
+                start = stop
+
+    def grouped(self, most: int, counts: Sequence[int] | None) -> Iterator[tuple[int, Block]]:
+        """`counts` has each bank's pairs, or for the last a bound. If it is None, the host waits to learn them."""
+        if counts is None:
+            stops = [0, *self._ends.tolist()]
+            counts = [stops[high] - stops[low] for low, high in self._banks]
+        for bank, (low, high) in enumerate(self._banks):
+            first = sum(counts[:bank])
+            for a, b in _spans(first, first + counts[bank], most):
+                own = (self._chosen[a:b] - low).clamp(max=high - low - 1)
+                yield bank, Grouped(self._pairs.part(a, b), own, self._ends[low:high].clamp(a, b) - a)
 
 
-def _runs(first: int, last: int, most: int) -> Iterator[tuple[int, int]]:
-    """The fewest runs of equal lengths, of at most `most`, that cover a range."""
+def _packed(stops: Sequence[int], most: int) -> Iterator[list[Run]]:
+    """Runs of the experts whose pairs lie between these `stops`, block by block. Only an expert too large is cut."""
+    runs, room = list[Run](), most
+    for expert, span in enumerate(pairwise(stops)):
+        for start, stop in _spans(*span, most):
+            if stop - start > room:
+                yield runs
+                runs, room = [], most
+            runs.append(Run(expert, stop - start))
+            room -= stop - start
+    if runs:
+        yield runs
+
+
+def _spans(first: int, last: int, most: int) -> Iterator[tuple[int, int]]:
+    """The fewest spans of equal lengths, of at most `most`, that cover a range."""
     count = -((first - last) // most)
     return pairwise(first + (last - first) * index // count for index in range(count + 1)) if count else iter(())

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from autopar.ops import autotune
 from autopar.ops.experts.activation import activation_of, compiled
-from autopar.ops.experts.blocks import Block, Sum, blocks, grouped_pairs
+from autopar.ops.experts.blocks import Block, Sorted, Sum, block_size
 from autopar.ops.experts.float8 import by_row, has_scaled_kernel
 from autopar.ops.experts.pairs import new_total
 from autopar.ops.grouped import has_kernel
@@ -46,12 +47,14 @@ class Layer:
         self.banks, self._transposed = [own := Bank(weights, transposed)], transposed
         self.experts, self.features, hidden = (up := own.up).shape
         widths = (self.features, hidden, own.down.size(1))
-        self.is_tuned = tuned and has_kernel(up, *widths)
-        self._float8 = float8 and (has_scaled_kernel(up.device, *widths) if self.is_tuned else not up.is_cuda)
-        self._cast = cast = compiled(by_row) if self._float8 and self.is_tuned else by_row
+        self.is_tuned = tuned and autotune.on_gpu(up) and up.element_size() <= 4
+        """Whether kernels move the rows and compute the activation."""
+        self._is_grouped = self.is_tuned and has_kernel(up, *widths)
+        self._float8 = float8 and (has_scaled_kernel(up.device, *widths) if self._is_grouped else not up.is_cuda)
+        self._cast = cast = compiled(by_row) if self._float8 and self._is_grouped else by_row
         self._cast_weights = functools.cache(lambda weights, back: cast(weights if back else weights.mT))
         self._put_off: Callable[[], None] | None = None
-        self._grouped = grouped_pairs(self.features, hidden) if self.is_tuned else 0
+        self._block_size = block_size(self.features, hidden, self.is_tuned and up.element_size() == 2)
         self._activation = activation_of(activation, self.is_tuned)
         flat = up.new_empty(0) if kept is None else kept.view(-1)
         self._room = flat[: len(flat) // hidden * hidden].view(-1, hidden)
@@ -120,7 +123,7 @@ class Layer:
             hidden = torch.cat([kept, rest]) if len(kept) else rest
         active, dhidden, dgate = self._activation.backward(self._times(block, dout, bank.down, back=True), hidden, gate)
         if bank.down_bias is not None:
-            dgate = dgate + (dout * block.own(bank.down_bias)).sum(-1, dtype=dgate.dtype)
+            dgate = dgate + (dout * bank.down_bias[block.experts]).sum(-1, dtype=dgate.dtype)
         dgates.view(-1)[block.pairs.positions] = dgate.to(dgates.dtype)
         block.pairs.add(dx, self._times(block, dhidden, bank.up, back=True))
 
@@ -143,7 +146,7 @@ class Layer:
         if not self._float8:
             return block.times(rows, weights.mT if back else weights, biases)
         result = block.scaled_times(self._cast(rows), self._cast_weights(weights, back))
-        return result if biases is None else result.add_(block.own(biases))
+        return result if biases is None else result.add_(biases[block.experts])
 
     @property
     def _sizes(self) -> list[int]:
@@ -151,6 +154,7 @@ class Layer:
 
     def _blocks(self, choices: Tensor, counts: Sequence[int] | None) -> Iterator[tuple[int, Block, Tensor]]:
         """The blocks of pairs, each with its bank's index and its part of `kept`, which may be too short."""
-        for index, block in blocks(choices, self._sizes, counts, self._grouped):
+        pairs, most = Sorted(choices, self._sizes, self.is_tuned), self._block_size
+        for index, block in pairs.grouped(most, counts) if self._is_grouped else pairs.looped(most):
             kept, self._room = self._room[: len(block.pairs)], self._room[len(block.pairs) :]
             yield index, block, kept

@@ -47,12 +47,16 @@ class Pairs:
 
     def add(self, total: Tensor, rows: Tensor, gates: Tensor | None = None) -> None:
         """Add each pair's row, times its gate, to its token's."""
-        if self.slots is None:
-            total.index_add_(0, self.tokens, (rows if gates is None else rows * self.entries_of(gates)).to(total.dtype))
-            return
-        from autopar_kernels.routing import combine_
+        if self.slots is not None:
+            from autopar_kernels.routing import combine_
 
-        combine_(total, rows, self.slots, self.first, gates)
+            combine_(total, rows, self.slots, self.first, gates)
+            return
+        rows = (rows if gates is None else rows * self.entries_of(gates)).to(total.dtype)
+        if total.is_cuda:  # where `index_add_` would add a token's rows in any order
+            total.index_put_((self.tokens,), rows, accumulate=True)
+        else:
+            total.index_add_(0, self.tokens, rows)
 
 
 def new_total(like: Tensor, rows: int | None = None) -> Tensor:
