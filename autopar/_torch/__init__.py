@@ -79,7 +79,6 @@ from autopar._torch.subclasses import (
     set_data,
     set_sizes,
     wrapper,
-    write_items,
 )
 from autopar._torch.tracing import (
     DATA_DEPENDENT_ERRORS,

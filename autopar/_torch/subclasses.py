@@ -38,13 +38,6 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def write_items(name: str, tensor: torch.Tensor) -> list[Any]:
-    """What `torch.distributed.checkpoint` writes for a plain tensor of this shape and dtype."""
-    from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
-
-    return [_create_write_item_for_tensor(name, tensor)]
-
-
 def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass that has the sizes, strides and dtype of `like`, and no memory."""
     return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]

@@ -8,7 +8,20 @@ from itertools import permutations
 from autopar.analysis.rules import Rule, rule_of
 from autopar.ir.decisions import Splits, Strategy
 from autopar.ir.graph import Call, Graph, Node, Role
-from autopar.ir.layout import Layout, Placement, R, Shape, Shard, is_uneven, is_valid, local_shape, replicated, stored
+from autopar.ir.layout import (
+    Cut,
+    Layout,
+    Placement,
+    R,
+    Shape,
+    Shard,
+    is_uneven,
+    is_valid,
+    local_shape,
+    replicated,
+    stored,
+    stored_dims,
+)
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import divides, is_same
 
@@ -65,15 +78,15 @@ def with_ties(graph: Graph, strategies: Mapping[Node, Strategy], mesh: Mesh) -> 
     return {**strategies, **{node: split_alike(node, strategies[other], mesh) for node, other in tied}}
 
 
-def store(shape: Shape, dims: tuple[int | None, ...], mesh: Mesh) -> Layout | None:
+def store(shape: Shape, dims: tuple[Cut, ...], mesh: Mesh) -> Layout | None:
     """A parameter's layout, as a DTensor sharded on `dims`. None if that would leave a device without a share."""
     layout = stored(dims, mesh)
     if any(dim is not None and size == 1 for dim, size in zip(dims, mesh, strict=True)):
         return None
-    if not is_valid(layout, shape, mesh):
+    if not is_valid(layout, shape, mesh) or stored_dims(layout) != dims:
         return None
     last = local_shape(shape, layout, mesh, tuple(size - 1 for size in mesh))
-    return layout if all(last[dim] for dim in dims if dim is not None) else None
+    return layout if all(last[p.dim] for p in layout if isinstance(p, Shard)) else None
 
 
 def boundary(node: Node, mesh: Mesh, layout: Layout | None = None) -> Strategy:

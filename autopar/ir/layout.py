@@ -11,7 +11,7 @@ An axis that does not divide a dim splits it as `torch.chunk` does. Only stored 
 import math
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 
 from torch import Tensor
 
@@ -72,6 +72,9 @@ class Window:
 
 Placement = Replicate | Shard | Partial | OnStage
 Layout = tuple[Placement, ...]
+Cut = int | Shard | None
+"""How an axis stores a parameter: in one run of this dim, by an inner digit of a dim of its own, or whole."""
+Box = tuple[slice, ...]
 
 R = Replicate()
 P = Partial()
@@ -135,10 +138,10 @@ def local_outer(shard: Shard, layout: Layout, mesh: Mesh) -> int:
     return shard.outer // math.prod(size for outer, size, _ in digits(layout, mesh, shard.dim) if outer < shard.outer)
 
 
-def stored(dims: tuple[int | None, ...], mesh: Mesh) -> Layout:
+def stored(dims: tuple[Cut, ...], mesh: Mesh) -> Layout:
     """The layout of a DTensor that each axis shards on its entry of `dims`: outer axes take the leading digits."""
     return tuple(
-        R if dim is None else Shard(dim, math.prod(mesh[a] for a in range(axis) if dims[a] == dim))
+        Shard(dim, math.prod(mesh[a] for a in range(axis) if dims[a] == dim)) if isinstance(dim, int) else dim or R
         for axis, dim in enumerate(dims)
     )
 
@@ -148,8 +151,35 @@ def by_rows(mesh: Mesh) -> Layout:
     return stored(tuple(0 if size > 1 else None for size in mesh), mesh)
 
 
-def stored_dims(layout: Layout) -> tuple[int | None, ...]:
-    return tuple(p.dim if isinstance(p, Shard) else None for p in layout)
+def stored_dims(layout: Layout) -> tuple[Cut, ...]:
+    """The inverse of `stored`."""
+    dims = [p.dim for p in layout if isinstance(p, Shard)]
+    return tuple(
+        None if not isinstance(p, Shard) else p if p.outer > 1 and dims.count(p.dim) == 1 else p.dim for p in layout
+    )
+
+
+def boxes(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Mesh) -> list[tuple[Box, Box]]:
+    """The blocks of a stored tensor that a device holds: where each lies in the whole, and where in the device's part.
+
+    There is one, unless an inner digit is sharded, or the tensor is on another stage.
+    """
+    if layout and isinstance(layout[0], OnStage) and layout[0].stage != coordinate[0]:
+        return []
+    starts, lengths = [[0] for _ in shape], list(shape)
+    for cut, size, index in zip(stored_dims(layout), mesh, coordinate, strict=True):
+        if cut is not None:
+            dim, runs = (cut.dim, cut.outer) if isinstance(cut, Shard) else (cut, 1)
+            length = lengths[dim] // runs
+            chunk = -(-length // size)
+            skipped = min(length, chunk * index)
+            starts[dim] = [starts[dim][0] + run * length + skipped for run in range(runs)]
+            lengths[dim] = min(chunk, length - skipped)
+    spans = (
+        [(slice(start, start + length), slice(run * length, (run + 1) * length)) for run, start in enumerate(own)]
+        for own, length in zip(starts, lengths, strict=True)
+    )
+    return [(tuple(whole for whole, _ in box), tuple(local for _, local in box)) for box in product(*spans)]
 
 
 def show_layout(layout: Layout) -> str:

@@ -1,16 +1,17 @@
 """The `pin` option: layouts that a plan must give to the parameters whose names match."""
 
 import fnmatch
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.distributed import tensor as dtensor
 
 from autopar.errors import UsageError
-from autopar.ir.layout import Shape
+from autopar.ir.layout import Cut, Shape, Shard
 
-Storage = dict[str, tuple[int | None, ...]]
-"""Parameters whose layout is given: for each axis, the dim that it shards."""
+Storage = dict[str, tuple[Cut, ...]]
+"""Parameters whose layout is given: for each axis, what it shards."""
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -42,12 +43,14 @@ def _listed(placements: Any) -> Sequence[Any]:
     return placements if isinstance(placements, Sequence) else [placements]
 
 
-def _dim(placement: Any, name: str, ndim: int) -> int | None:
+def _dim(placement: Any, name: str, ndim: int) -> Cut:
     text = placement.strip().upper() if isinstance(placement, str) else ""
     if text == "R" or type(placement) is dtensor.Replicate:
         return None
-    if type(placement) is not dtensor.Shard and not (text[:1] == "S" and text[1:].isdecimal()):
+    match = re.fullmatch(r"S([0-9]+)(?:/([1-9][0-9]*))?", text)
+    if type(placement) is not dtensor.Shard and not match:
         raise UsageError(f"{placement!r} cannot place a parameter: give Replicate(), Shard(dim), 'R' or 'S<dim>'")
-    if not -ndim <= (dim := int(text[1:]) if text else placement.dim) < ndim:
+    dim, runs = (int(match[1]), int(match[2] or 1)) if match else (placement.dim, 1)
+    if not -ndim <= dim < ndim:
         raise UsageError(f"{name} is pinned to be sharded on dim {dim}, but has {ndim} dims")
-    return int(dim % ndim)
+    return Shard(dim, runs) if runs > 1 else dim % ndim

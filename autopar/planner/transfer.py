@@ -109,10 +109,11 @@ def _closest(call: Call, splits: Splits, scale: Scale, mesh: Mesh) -> Strategy:
 
 
 def _can_lie_as(node: Node, layout: Layout, mesh: Mesh) -> bool:
-    """Whether a source or sink can have this layout. Only a parameter may be split unevenly."""
-    shape = node.type.shape
-    is_stored = layout == store(shape, stored_dims(layout), mesh)
-    return is_stored and (node.role is Role.PARAMETER or is_even(layout, shape, mesh))
+    """Whether a source or sink can have this layout. Only a parameter may be split unevenly, or by an inner digit."""
+    shape, dims = node.type.shape, stored_dims(layout)
+    if layout != store(shape, dims, mesh):
+        return False
+    return node.role is Role.PARAMETER or (is_even(layout, shape, mesh) and not any(isinstance(x, Shard) for x in dims))
 
 
 def _held(copies: Collection[Copy], graph: Graph, scale: Scale) -> Iterator[Copy]:

@@ -118,7 +118,7 @@ def on_two_cards():
     inputs = {"input_ids": torch.arange(3, 9)[None]}
     with on_a_card(plain, strategy="tp", hardware=SLOW_MEMORY) as (compiled, graphs):
         assert graphs.counts(compiled, plain, inputs) == (1, 5)  # after two tokens, and once more for a check
-        assert compiled.generate.func._graphs.runner.program.plan.experts[0].splits == ("halves",)
+        assert compiled.generate.func._graphs.runner.program.plan.experts[0].splits == ("inner",)
         for _ in range(2):
             assert not graphs.alive, "destroy_process_group would wait for it"
             assert graphs.counts(compiled, plain, inputs) == (1, 6)
@@ -150,8 +150,8 @@ def test_every_card_reads_a_part_of_each_chosen_expert_and_all_of_the_router():
     ids = torch.zeros(1, 4, dtype=torch.long)
     plan = autopar.plan(model, (4,), example_kwargs={"input_ids": ids}, hardware="a100", strategy="tp", decode=4)
     layouts = {name.rpartition("mlp.")[2]: entry.layout for name, entry in plan.parameters.items() if "mlp." in name}
-    assert layouts == {"gate.weight": "R", "experts.gate_up_proj": "S1", "experts.down_proj": "S2"}
-    assert (plan.experts[0].splits, plan.experts[0].bytes) == (("halves",), 2 * 2 * 14336 // 4 * 4)
+    assert layouts == {"gate.weight": "R", "experts.gate_up_proj": "S1/2", "experts.down_proj": "S2"}
+    assert (plan.experts[0].splits, plan.experts[0].bytes) == (("inner",), 0)
 
 
 def test_a_tokens_time_counts_only_the_chosen_experts():

@@ -15,7 +15,7 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
 from autopar.integrations.peft import name_in_base
 from autopar.integrations.transformers.files import initialized_by_contract
-from autopar.ir.layout import Layout, Shape, Shard, replicated
+from autopar.ir.layout import Layout, boxes, replicated
 from autopar.runtime.offload.folder import Folder
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.aliases import aliases_in
@@ -58,7 +58,8 @@ def materialize(
     shards = _initialized(model, state, layouts, lacking, bool(readers), world, tier)
     with world.all_or_none(), _torch.clean_slate():
         for index, reader in readers.items():
-            part, home = _part(reader.shape, layouts[index], world), tier if index < state.parameters else None
+            ((part, _),) = boxes(reader.shape, layouts[index], world.mesh, world.place.coordinate)
+            home = tier if index < state.parameters else None
             shards[index] = _read(reader, part, packing.get(index), home, world.device)
     new = list(state.tensors)
     for index, shard in shards.items():
@@ -197,13 +198,3 @@ def _owns(module: nn.Module, tensors: set[int]) -> bool:
     return any(
         id(item) in tensors for table in (*_torch.module_tables(module), vars(module)) for item in table.values()
     )
-
-
-def _part(shape: Shape, layout: Layout, world: World) -> Part:
-    bounds = [(0, size) for size in shape]
-    for placement, size, own in zip(layout, world.mesh, world.place.coordinate, strict=True):
-        if isinstance(placement, Shard):
-            start, end = bounds[placement.dim]
-            step = -(-(end - start) // size)
-            bounds[placement.dim] = min(end, start + own * step), min(end, start + (own + 1) * step)
-    return tuple(slice(*pair) for pair in bounds)

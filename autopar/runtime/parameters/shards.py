@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from autopar import _torch
+from autopar._torch.pieces import strided_shard
 from autopar.analysis.compression import LEAST
 from autopar.analysis.strategies import store
 from autopar.codegen.collectives import converted, converted_together
@@ -20,8 +21,24 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.quantization import Codec
 from autopar.ir.decisions import Compression
-from autopar.ir.layout import Layout, OnStage, P, Partial, R, Shape, Shard, replicated, stored, with_placement
-from autopar.ir.mesh import stride_of
+from autopar.ir.layout import (
+    Box,
+    Cut,
+    Layout,
+    OnStage,
+    P,
+    Partial,
+    Placement,
+    R,
+    Shape,
+    Shard,
+    boxes,
+    replicated,
+    stored,
+    stored_dims,
+    with_placement,
+)
+from autopar.ir.mesh import Mesh, stride_of
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.sources import Source
 
@@ -99,13 +116,13 @@ class Form:
         """The same in DTensor's terms."""
         if dtype not in self._specs:
             assert self.world.device_mesh is not None
-            placements: list[dtensor.Placement] = [
-                dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Partial() if p == P else dtensor.Replicate()
-                for p in self.layout
-            ]
-            placements[:1] = placements[:1] if self.stage is None else [_torch.OnOneRank(self.stage)]
+            placements = list(map(_as_torch_has_it, self.layout, stored_dims(self.layout)))
             self._specs[dtype] = _torch.dtensor_spec(self.world.device_mesh, placements, self.like(dtype))
         return self._specs[dtype]
+
+    def boxes(self, coordinate: Mesh | None = None) -> list[tuple[Box, Box]]:
+        """Where each block of a rank's part lies in the whole, and in that part. By default, this rank's."""
+        return boxes(self.shape, self.layout, self.world.mesh, coordinate or self.world.place.coordinate)
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part. Every rank must have the same `whole`."""
@@ -124,6 +141,9 @@ class Form:
             return self.joined(part, axis + 1, rank + index * stride_of(mesh, axis))
 
         match self.layout[axis]:
+            case Shard(dim, runs) if isinstance(stored_dims(self.layout)[axis], Shard):
+                parts = [inner(index).unflatten(dim, (runs, -1)) for index in range(mesh[axis])]
+                return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
             case Shard(dim):
                 return torch.cat(list(map(inner, range(mesh[axis]))), dim)
             case Partial():
@@ -131,6 +151,14 @@ class Form:
             case OnStage(stage):
                 return inner(stage)
         return inner(self.world.place.coordinate[axis])
+
+
+def _as_torch_has_it(placement: Placement, cut: Cut) -> dtensor.Placement:
+    if isinstance(placement, OnStage):
+        return _torch.OnOneRank(placement.stage)
+    if isinstance(cut, Shard):
+        return strided_shard(cut.dim, cut.outer)
+    return dtensor.Shard(cut) if cut is not None else dtensor.Partial() if placement == P else dtensor.Replicate()
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -140,7 +140,13 @@ def test_the_result_does_not_depend_on_the_sharding(two):
 
 
 @pytest.mark.parametrize(
-    "options", [{"strategy": "ddp", "accumulate": 2}, {"strategy": "tp", "has_closure": True}, {"stages": 2}], ids=str
+    "options",
+    [
+        {"strategy": "ddp", "accumulate": 2},
+        {"strategy": "tp", "has_closure": True, "pin": {"0.weight": "S1/2"}},
+        {"stages": 2},
+    ],
+    ids=str,
 )
 def test_other_layouts_give_the_same(two, options):
     two.run(compare, ["orthogonal", "shampoo"], **options)

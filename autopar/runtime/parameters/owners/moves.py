@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.distributed.world import World
-from autopar.ir.layout import OnStage, R, Shard
+from autopar.ir.layout import Box, OnStage, R
 from autopar.ir.mesh import Mesh, stride_of
 from autopar.runtime.parameters.shards import Form, Share
 
@@ -58,7 +58,7 @@ class Assignment:
         """The costliest go first. In a pipeline, a parameter stays on its stage."""
         for parameter, form, cost in sorted(zip(parameters, forms, costs, strict=True), key=lambda row: -row[2]):
             if id(parameter) not in self._owners:
-                holders = (rank for rank in range(form.world.size) if _box(form, rank) is not None)
+                holders = (rank for rank in range(form.world.size) if _boxes(form, rank))
                 owner = self._owners[id(parameter)] = min(holders, key=self._loads.__getitem__)
                 self._loads[owner] += cost
 
@@ -85,9 +85,9 @@ def collect(trips: Sequence[Trip], line: World) -> list[Tensor | None]:
             elif owner == line.rank:
                 whole = wholes[index] = torch.empty(share.form.shape, dtype=share.held.dtype, device=line.device)
                 for rank in sources:
-                    received.add(rank, whole[_box(share.form, rank)])
+                    received.add(rank, *(whole[box] for box, _ in _boxes(share.form, rank)))
             if line.rank in sources and sources != [owner]:
-                sent.add(owner, share.local)
+                sent.add(owner, *_blocks(share))
         if any(_sources(share.form, owner) != [owner] for share, owner in map(trips.__getitem__, wave)):
             _trade(sent, received, trips[wave[0]][0].held.dtype, line)
     return wholes
@@ -99,7 +99,7 @@ def hand_back(trips: Sequence[Trip], wholes: Sequence[Tensor | None], line: Worl
         sent, received, is_traded = _Parcels(line), _Parcels(line), False
         for (share, owner), whole in ((trips[index], wholes[index]) for index in wave):
             form = share.form
-            holders = [rank for rank in range(line.size) if _box(form, rank) is not None]
+            holders = [rank for rank in range(line.size) if _boxes(form, rank)]
             if holders == [owner]:
                 if whole is not None:
                     share.local.copy_(whole)
@@ -109,9 +109,9 @@ def hand_back(trips: Sequence[Trip], wholes: Sequence[Tensor | None], line: Worl
             else:
                 is_traded = True
                 for rank in holders if whole is not None else ():
-                    sent.add(rank, whole[_box(form, rank)])  # type: ignore[index]
+                    sent.add(rank, *(whole[box] for box, _ in _boxes(form, rank)))  # type: ignore[index]
                 if line.rank in holders:
-                    received.add(owner, share.local)
+                    received.add(owner, *_blocks(share))
         if is_traded:
             _trade(sent, received, trips[wave[0]][0].held.dtype, line)
 
@@ -122,8 +122,8 @@ class _Parcels:
     def __init__(self, line: World) -> None:
         self._by_rank: list[list[Tensor]] = [[] for _ in range(line.size)]
 
-    def add(self, rank: int, x: Tensor) -> None:
-        self._by_rank[rank].append(x)
+    def add(self, rank: int, *tensors: Tensor) -> None:
+        self._by_rank[rank] += tensors
 
     @property
     def counts(self) -> list[int]:
@@ -158,21 +158,17 @@ def _sources(form: Form, owner: int) -> list[int]:
     mesh, there = form.world.mesh, _coordinate(form.world.mesh, owner)
     copied = [axis for axis, placement in enumerate(form.layout) if placement == R]
     near = (rank for rank in range(math.prod(mesh)) if all(_coordinate(mesh, rank)[x] == there[x] for x in copied))
-    return [rank for rank in near if _box(form, rank) is not None]
+    return [rank for rank in near if _boxes(form, rank)]
 
 
-def _box(form: Form, rank: int) -> tuple[slice, ...] | None:
-    """Where a rank's part lies in the whole. None if the tensor is on another stage."""
-    mesh, starts, sizes = form.world.mesh, [0] * len(form.shape), list(form.shape)
-    for placement, devices, index in zip(form.layout, mesh, _coordinate(mesh, rank), strict=True):
-        if isinstance(placement, OnStage) and placement.stage != index:
-            return None
-        if isinstance(placement, Shard):
-            chunk = -(-sizes[placement.dim] // devices)
-            skipped = min(sizes[placement.dim], chunk * index)
-            starts[placement.dim] += skipped
-            sizes[placement.dim] = min(chunk, sizes[placement.dim] - skipped)
-    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+def _boxes(form: Form, rank: int) -> list[tuple[Box, Box]]:
+    return form.boxes(_coordinate(form.world.mesh, rank))
+
+
+def _blocks(share: Share) -> list[Tensor]:
+    """Views of this rank's part, one for each of its boxes."""
+    local = share.local
+    return [local[box] for _, box in share.form.boxes()]
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar._torch import saving
+from autopar._torch.pieces import write_items
 from autopar._torch.subclasses import can_swap, honour_dispatch, is_memory_shared
 from autopar.codegen.collectives import converted
 from autopar.distributed.deputy import Errand
@@ -126,13 +127,16 @@ class Sharded(Spread):
 
     def __create_write_items__(self, fqn: str, _object: Any) -> Any:
         """For `torch.distributed.checkpoint`, as are the next two."""
-        return _torch.write_items(fqn, self.share.form.like(self.dtype))
+        if (form := self.share.form).is_partial:
+            raise UsageError(f"{form.describe()} is a sum that the ranks have not finished. Save its `full_tensor()`.")
+        return write_items(fqn, form.like(self.dtype), [box for box, _ in form.boxes()])
 
     def __create_chunk_list__(self) -> Any:
         return [item.tensor_data.chunk for item in self.__create_write_items__("", self)]
 
-    def __get_tensor_shard__(self, _index: Any) -> Tensor:
-        return self.share.local
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        by_offset = {tuple(x.start for x in box): own for box, own in self.share.form.boxes()}
+        return self.share.local[by_offset[tuple(index.offset)]] if len(by_offset) > 1 else self.share.local
 
     @property
     def data(self) -> Tensor:
@@ -204,21 +208,11 @@ class OnMesh(Sharded):
         return self.share.form.spec(self.dtype)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        """torch knows no pipeline stages, so a tensor that lies on one is first sent to all."""
-        if self.share.form.stage is None and not self.share.is_offloaded:
+        """Gathered first if it lies on a stage or by an inner digit, which torch cannot be trusted to convert."""
+        form = self.share.form
+        if form.stage is None and len(form.boxes()) == 1 and not self.share.is_offloaded:
             return DTensor.redistribute(self, *args, **kwargs)  # type: ignore[arg-type]
-        form = self.share.form.on_every_stage
-        return Distributed(Share(form.cut(self.full_tensor().detach()), form)).redistribute(*args, **kwargs)
-
-    def __create_write_items__(self, fqn: str, _object: Any) -> Any:
-        return [] if self.share.form.is_elsewhere else DTensor.__create_write_items__(own := self._own(), fqn, own)
-
-    def __create_chunk_list__(self) -> Any:
-        return [] if self.share.form.is_elsewhere else DTensor.__create_chunk_list__(self._own())
-
-    def _own(self) -> "Distributed":
-        """As its stage's ranks see it."""
-        return Distributed(Share(self.share.held, self.share.form.on_every_stage))
+        return DTensor.from_local(self.full_tensor(), form.world.device_mesh).redistribute(*args, **kwargs)
 
 
 class Distributed(OnMesh, DTensor):  # type: ignore[misc, override]
