@@ -35,6 +35,22 @@ class Model(torch.nn.Module):
     def forward(self, x):
         return self.linear(helper(x * SCALE + self.config.shift).abs())
 """
+WITH_BACKWARD = """
+import torch
+
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: (gradient * {}).sin().abs())
+
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8, bias=False)
+
+    def forward(self, x):
+        return Identity.apply(super().forward(x))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +108,14 @@ def test_an_edit_between_two_starts_is_not_missed(tmp_path, edit):
     assert counts == [1, 1, 0]
 
 
+def test_an_edit_to_a_custom_backward_is_not_missed(tmp_path):
+    counts = []
+    for slope in (2.0, 3.0, 2.0):
+        (path := tmp_path / "model.py").write_text(WITH_BACKWARD.format(slope))
+        counts.append(start(path))
+    assert counts == [1, 1, 0]
+
+
 def compiles(x):
     """Whether a group goes to Inductor. Its result is right either way."""
     with mock.patch.object(_torch, "compile_boxed", wraps=_torch.compile_boxed) as compile_boxed:
@@ -129,7 +153,7 @@ def test_a_damaged_group_is_compiled_again(stored, folders):
     for damaged in (text[:100], "[]", text.replace("return (buf0,)", "return (buf0 + 1,)")):
         path.write_text(damaged)
         assert [compiles(x), compiles(x)] == [True, False]
-    (library,) = (folders["TORCHINDUCTOR_CACHE_DIR"] / x for x in json.loads(text)[0]["libraries"].values())
+    (library,) = (folders["TORCHINDUCTOR_CACHE_DIR"] / x for x in json.loads(text)[1][0]["libraries"].values())
     original = library.rename(library.with_suffix(".aside"))  # it is mapped, and must not be written over
     assert compiles(x)
     path.write_text(text)
