@@ -1,7 +1,6 @@
 """A model's methods that use its parameters and bypass `forward`, as `encode` does. They are compiled too."""
 
 import contextlib
-import dis
 import functools
 import inspect
 import itertools
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
+from autopar.frontend.bytecode import instructions_of
 from autopar.runtime.runner import Runner
 
 log = logging.getLogger("autopar")
@@ -143,7 +143,7 @@ def _own_attributes(function: FunctionType) -> frozenset[str]:
 
 
 def _named_in(code: CodeType, own: str) -> Iterator[str]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == own:
             if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -180,7 +180,8 @@ def _turns_gradients_off(function: FunctionType) -> bool:
 
 def _returns_something(function: FunctionType) -> bool:
     """Whether it may return more than None, as one that only sets weights does not."""
-    pairs = itertools.pairwise(dis.get_instructions(inspect.unwrap(function)))
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    pairs = itertools.pairwise(instructions_of(code))
     return any(
         last.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None)
         for before, last in pairs

@@ -1,7 +1,6 @@
 """What a trace really read: the code that it ran, and the attributes of modules that it looked at."""
 
 import contextlib
-import dis
 import functools
 import re
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from autopar.frontend.bytecode import Instruction, instructions_of
 from autopar.frontend.callers import may_catch
 from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.python_state import outside
@@ -52,7 +52,7 @@ class Mentions:
 
 @functools.lru_cache(maxsize=2**14)
 def mentions(code: CodeType) -> Mentions:
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = instructions_of(code)
     strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
     appended, indexed, used = set[str](), set[str](), set(strings)
     for index, each in enumerate(instructions):
@@ -89,16 +89,14 @@ def mentions(code: CodeType) -> Mentions:
     )
 
 
-def _imports(instructions: Sequence[dis.Instruction]) -> Iterator[str]:
+def _imports(instructions: Sequence[Instruction]) -> Iterator[str]:
     for level, _, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
         if each.opname == "IMPORT_NAME":
             parts = each.argval.split(".")
             yield from ("." * level.argval + ".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
-def _after(
-    instructions: Sequence[dis.Instruction], name: str, ends: Sequence[str]
-) -> Iterator[Sequence[dis.Instruction]]:
+def _after(instructions: Sequence[Instruction], name: str, ends: Sequence[str]) -> Iterator[Sequence[Instruction]]:
     """From each load of this global to the next of the `ends`, if that is near."""
     for index, each in enumerate(instructions):
         if each.opname == "LOAD_GLOBAL" and each.argval == name:
@@ -106,7 +104,7 @@ def _after(
             yield after[: next((i for i, x in enumerate(after) if x.opname in ends), 0)]
 
 
-def _may_be_tensors(operands: Sequence[dis.Instruction], is_own: bool) -> bool:
+def _may_be_tensors(operands: Sequence[Instruction], is_own: bool) -> bool:
     """By the last two instructions before an `is`. Libraries compare much else, so there only variables count."""
     if not is_own:
         return all(x.opname == "LOAD_FAST" for x in operands)
@@ -115,7 +113,7 @@ def _may_be_tensors(operands: Sequence[dis.Instruction], is_own: bool) -> bool:
     )
 
 
-def _is_computed(arguments: Sequence[dis.Instruction]) -> bool:
+def _is_computed(arguments: Sequence[Instruction]) -> bool:
     """Unless they end in a string, and perhaps a default."""
     last = [x for x in arguments if x.opname != "PRECALL"][-2:]
     return not any(x.opname == "LOAD_CONST" and isinstance(x.argval, str) for x in last) or any(
