@@ -15,6 +15,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import (
     ProxyTorchDispatchMode,
     _ProxyTensor,
+    disable_proxy_modes_tracing,
     get_proxy_mode,
     set_proxy_slot,
     track_tensor_tree,
@@ -30,6 +31,24 @@ _SPECIAL = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, tor
 def make_nodes_quickly() -> None:
     """From inside a traced function, for the rest of the trace."""
     get_proxy_mode().__class__ = _QuickMode
+
+
+def add_inputs(inputs: Sequence[Any]) -> None:
+    """From inside a traced function that has no arguments: make these the graph's inputs."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    with without_function_modes(), disable_proxy_modes_tracing():
+        for index, x in enumerate(inputs):
+            _tracked(x, fx.Proxy(tracer.create_node("placeholder", f"arg{index}_1", (), {}), tracer))
+
+
+def _tracked(value: Any, proxy: fx.Proxy) -> Any:
+    """`value`, as the result of the proxy's node."""
+    tracer: Any = proxy.tracer
+    if not is_plain_fake(value):
+        return track_tensor_tree(value, proxy, constant=None, tracer=tracer)
+    proxy.node.meta["val"] = detached(value)
+    set_proxy_slot(value, tracer, _ProxyTensor(proxy, None))
+    return value
 
 
 class _Uncommon(Exception):
@@ -77,11 +96,7 @@ class _QuickMode(ProxyTorchDispatchMode):
         tracer = self.tracer
         name = tracer.graph._target_to_str(op.overloadpacket.__name__)
         proxy = fx.Proxy(tracer.create_node("call_function", op, given[0], given[1], name), tracer)
-        if is_plain_fake(result := call_on_fakes(op, args, kwargs)):
-            proxy.node.meta["val"] = detached(result)
-            set_proxy_slot(result, tracer, _ProxyTensor(proxy, None))
-            return result
-        return track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+        return _tracked(call_on_fakes(op, args, kwargs), proxy)
 
 
 @functools.cache

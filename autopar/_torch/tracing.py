@@ -18,13 +18,14 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx, track_tensor_tree
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 from autopar._torch.autograd import without_autocast
 from autopar._torch.fake_cache import Fakes
-from autopar._torch.quick_nodes import make_nodes_quickly
+from autopar._torch.quick_nodes import add_inputs, make_nodes_quickly
 from autopar._torch.sizes import SizeEnvironment, environment_of
 
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -48,16 +49,20 @@ def trace(
     """`make_fx`, under the fakes' mode or else `mode`. Symbolic sizes stay in the graph as constants, not as nodes."""
     mode = fakes[0].fake_mode if fakes else mode or fake_mode()
     symbols = list(environment.symbols.values()) if (environment := environment_of(mode.shape_env)) else []
+    is_quick = mode.shape_env is None
 
     def traced(*args: Any) -> Any:
-        if mode.shape_env is None:
+        if is_quick:
+            add_inputs(fakes)
             make_nodes_quickly()
         _deny_fx_tracing()
-        return function(*args[len(symbols) :])
+        results = function(*(fakes if is_quick else args[len(symbols) :]))
+        contexts.enter_context(_use_lazy_graph_module(True))  # the module's Python code is seldom needed
+        return results
 
     tracer = make_fx(traced, decompositions, tracing_mode="real", _allow_non_fake_inputs=True)
-    with on_fakes(mode):
-        module: GraphModule = tracer(*symbols, *fakes)
+    with on_fakes(mode), contextlib.ExitStack() as contexts:
+        module: GraphModule = tracer() if is_quick else tracer(*symbols, *fakes)
     return _with_sizes_inline(module, len(symbols), environment) if environment else module
 
 

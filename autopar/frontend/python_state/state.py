@@ -27,8 +27,12 @@ class State(ObjectWalk):
         super().__init__(model, reads)
         self.every_place = self.places
         """`places`, with those of the tensors that are `substituted`."""
-        self.key = frozenset(self.facts.items())
         self._types = self._read_types()
+
+    @functools.cached_property
+    def key(self) -> frozenset[tuple[str, object]]:
+        """Equal for two states if a trace of one holds for the other."""
+        return frozenset(self.facts.items())
 
     def is_current(self) -> bool:
         """Whether nothing was touched since this was taken. Far cheaper than taking a new one."""
