@@ -12,7 +12,6 @@ import torch
 from torch import fx, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from autopar.errors import UsageError
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
 from autopar.runtime.methods import Methods
@@ -45,27 +44,37 @@ class _StandIn(abc.ABCMeta):
     """The type of a compiled model's class. That class is for one instance, and passes on what is done to itself.
 
     So `type(model)(config)`, and a slice of a `Sequential`, are plain models that do not run the first one's program.
+    A class that is derived from it is derived from the original's.
     """
 
+    def __new__(mcs, name: str, bases: tuple[type, ...], names: dict[str, Any], /, **kwargs: Any) -> Any:
+        if "_autopar_runner" in names:
+            return super().__new__(mcs, name, bases, names, **kwargs)
+        return types.new_class(name, tuple(map(_plain_class, bases)), kwargs, lambda table: table.update(names))
+
+    @property
+    def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
+        """`parametrize` takes the first for the class to go back to."""
+        return _plain_class(cls).__bases__
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls._original()(*args, **kwargs)
+        return _plain_class(cls)(*args, **kwargs)
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        if "_autopar_runner" not in vars(cls) or name.startswith(("__", "_abc_")):
+        if name.startswith(("__", "_abc_")):
             super().__setattr__(name, value)
         else:
-            setattr(cls._original(), name, value)
+            setattr(_plain_class(cls), name, value)
 
     def __delattr__(cls, name: str) -> None:
         if name in vars(cls):
             super().__delattr__(name)
         else:
-            delattr(cls._original(), name)
+            delattr(_plain_class(cls), name)
 
-    def _original(cls) -> Any:
-        if "_autopar_runner" not in vars(cls):
-            raise UsageError("a compiled model's class cannot be derived from. Derive from the original's.")
-        return cls.__bases__[-1]
+
+def _plain_class(kind: type) -> Any:
+    return vars(type)["__bases__"].__get__(kind)[-1] if isinstance(kind, _StandIn) else kind
 
 
 class CompiledModule(Joinable):
@@ -112,6 +121,12 @@ class CompiledModule(Joinable):
 
 def wrap(runner: Runner, integration: Integration) -> nn.Module:
     """The compiled module for a runner's model."""
+    compiled: nn.Module = object.__new__(_class_for(runner, integration))
+    object.__setattr__(compiled, "__dict__", vars(runner.model))
+    return compiled
+
+
+def _class_for(runner: Runner, integration: Integration) -> type:
     model, methods = runner.model, Methods(runner)
 
     @functools.wraps(model.forward)
@@ -120,23 +135,33 @@ def wrap(runner: Runner, integration: Integration) -> nn.Module:
         methods.before_forward()
         return integration.call(runner, args, kwargs)
 
+    def set_attribute(compiled: nn.Module, name: str, value: Any) -> None:
+        if name != "__class__":
+            type(model).__setattr__(compiled, name, value)
+            return
+        wrapper, model.__class__ = compiled.forward, _plain_class(value)
+        object.__setattr__(compiled, name, _class_for(runner, integration))
+        if wrapper is not forward:
+            compiled.forward = wrapper
+
     attributes: dict[str, Any] = {
         "_autopar_runner": runner,
         "_autopar_integration": integration,
         "forward": _Forward(type(model).forward, forward),
         "__module__": type(model).__module__,
+        "__setattr__": set_attribute,
         **methods.replacements(),
         **integration.methods(runner, forward),
     }
-    kind = types.new_class(
+    if type(model).__eq__ is object.__eq__:  # the model's own code has the original as `self`, and may look that up
+        attributes["__eq__"] = lambda compiled, other: other is compiled or other is model or NotImplemented
+        attributes["__hash__"] = lambda _: hash(model)
+    return types.new_class(
         type(model).__name__,
         (CompiledModule, type(model)),
         {"metaclass": _stand_in_for(type(type(model)))},
         exec_body=lambda names: names.update(attributes, __init__=type(model).__init__),
     )
-    compiled: nn.Module = object.__new__(kind)
-    object.__setattr__(compiled, "__dict__", vars(model))
-    return compiled
 
 
 def _stand_in_for(metaclass: type) -> type:

@@ -1,0 +1,40 @@
+"""The compiled model has a class and an identity of its own. A script must not be able to tell."""
+
+import pytest
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+from tests.frontend.test_reach import model, net, same, train
+
+
+def parametrized_later(wrap):
+    return train(wrap(nn.Linear(8, 4)), 2, lambda m, step: step and parametrizations.weight_norm(m))
+
+
+def parametrization_removed(wrap):
+    m = wrap(parametrizations.weight_norm(nn.Linear(8, 4)))
+    return train(m, 2, lambda m, step: step and parametrize.remove_parametrizations(m, "weight"))
+
+
+def class_that_is_mixed_in(wrap):
+    class Doubled:
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def mix(m, _step):
+        m.__class__ = type("Mixed", (Doubled, type(m)), {})
+
+    return train(wrap(nn.Linear(8, 4)), 2, lambda m, step: step and mix(m, step))
+
+
+def model_that_is_a_key(wrap):
+    m = wrap(model(lambda m, x: net(m, x) * m.scales.get(m, 1.0)))
+    m.scales = dict.fromkeys(m.modules(), 2.0)
+    return train(m, 1)
+
+
+@pytest.mark.parametrize(
+    "script", [parametrized_later, parametrization_removed, class_that_is_mixed_in, model_that_is_a_key]
+)
+def test_a_script_agrees_with_its_twin(script):
+    same(script)
