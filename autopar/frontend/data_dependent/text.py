@@ -7,6 +7,7 @@ import ast
 import contextlib
 import dis
 import functools
+import itertools
 import linecache
 import re
 import sys
@@ -22,6 +23,7 @@ from autopar.frontend.python_state import messages
 from autopar.ir.sizes import hint
 
 _NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _OUTPUTS = re.compile(r"(.*\.)?(print|debug|info|warning|error)|warnings\.warn")
 _REWORKED = "(reworked)"
 """In place of a messenger's name, for a part of an output whose text is cut or padded. That needs the true text."""
@@ -54,6 +56,8 @@ def _messengers_around(frame: FrameType) -> list[str]:
     line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     spans = _messages("".join(linecache.getlines(frame.f_code.co_filename)))
     names = [name for name, start, end in spans if start <= (line or 0, column or 0) < end]
+    if is_script(frame.f_code.co_filename):  # its own `_check_cache(key)` may do anything with the text
+        names = [name for name in names if name.startswith("torch.") or not name.split(".")[-1].startswith("_")]
     return [] if _REWORKED in names else names
 
 
@@ -70,6 +74,8 @@ def symbols_as_numbers(field: Callable[[Any, str], str]) -> Iterator[None]:
             stack.enter_context(_overridden(kind, "__getattribute__", _attribute(number)))
         for name, method in _FLOAT_ARITHMETIC.items():
             stack.enter_context(_overridden(torch.SymFloat, name, method(getattr(torch.SymFloat, name))))
+        for kind, name in itertools.product((torch.SymInt, torch.SymFloat), _COMPARISONS):
+            stack.enter_context(_overridden(kind, name, _decided(getattr(kind, name))))
         for name in ("__and__", "__rand__", "__or__", "__ror__", "__xor__", "__rxor__"):
             stack.enter_context(_overridden(torch.SymInt, name, _on_bits(name)))
         yield
@@ -83,7 +89,7 @@ def _text(original: Callable[..., str], number: type, field: Callable[[Any, str]
             return field(symbol, spec)
         if is_models and not is_in_a_message():
             return format(number(symbol), spec)
-        return format(hint(symbol), spec) if spec else original(symbol)
+        return format(hint(symbol), spec) if spec or is_models else original(symbol)
 
     return text
 
@@ -96,6 +102,17 @@ def _in_order(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def method(a: Any, b: Any) -> Any:
         return original(sealed(a), sealed(b)) if is_users(sys._getframe(1).f_code.co_filename) else original(a, b)
+
+    return method
+
+
+def _decided(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The script gets a guarded `bool` from a comparison, as it may add that up or use it as a key."""
+
+    def method(a: Any, b: Any) -> Any:
+        found = original(a, b)
+        is_scripts = is_script(sys._getframe(1).f_code.co_filename)
+        return bool(found) if is_scripts and isinstance(found, torch.SymBool) else found
 
     return method
 
@@ -188,15 +205,31 @@ def _messages(source: str) -> list[tuple[str, tuple[int, int], tuple[int, int]]]
     """What each is passed to, and where it begins and ends, by line and column."""
     found: list[tuple[str, ast.expr]] = []
     with contextlib.suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source)):
+        nodes = list(ast.walk(ast.parse(source)))
+        ends = {end for node in nodes for end in _dead_ends(node)}
+        for node in nodes:
             if isinstance(node, ast.Assert) and node.msg:
                 found.append(("assert", node.msg))
             elif isinstance(node, ast.Call) and _MESSENGERS.fullmatch((name := ast.unparse(node.func)).split(".")[-1]):
+                if node not in ends and name != "print":
+                    continue
                 found.append((name, node))
                 if _OUTPUTS.fullmatch(name):
                     parts = (part for given in (*node.args, *node.keywords) for part in ast.walk(given))
                     found += [(_REWORKED, part) for part in parts if isinstance(part, ast.expr) and _reworks(part)]
     return [(name, (x.lineno, x.col_offset), (x.end_lineno or 0, x.end_col_offset or 0)) for name, x in found]
+
+
+def _dead_ends(node: ast.AST) -> list[ast.expr | None]:
+    """Its parts whose values the model does not compute with. `loss = self.error(key, x)` is no message."""
+    match node:
+        case ast.Expr(ast.BoolOp(values=parts)):
+            return [*parts]
+        case ast.Expr(part) | ast.Raise(part) | ast.withitem(part):
+            return [part]
+        case ast.BoolOp(ast.Or(), [*parts, _]):
+            return [*parts]
+    return []
 
 
 def _reworks(node: ast.expr) -> bool:

@@ -1,0 +1,60 @@
+"""What a model makes of numbers that are symbols in its trace, and the lines that it prints."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+from tests.frontend.test_reach import compiled, model, net, rows, same, train
+
+
+class ByTask(nn.Linear):
+    """Its methods are named like a logger's, and like torch's assertions."""
+
+    SCALES = {f"task{number}": number for number in range(2, 6)}
+
+    def error(self, name):
+        return self.SCALES.get(name, 1)
+
+    def _check_task(self, name, found):
+        found.append(self.error(name))
+
+
+class ByResult(ByTask):
+    def forward(self, x, task):
+        return super().forward(x) * self.error(f"task{task.item()}")
+
+
+class ByEffect(ByTask):
+    def forward(self, x, task):
+        self._check_task(f"task{task.item()}", found := [])
+        return super().forward(x) * found[0]
+
+
+@pytest.mark.parametrize("kind", [ByResult, ByEffect])
+def test_a_text_that_only_looks_like_a_message_has_the_true_number(kind):
+    same(lambda wrap: train(wrap(kind(8, 4)), draw=lambda step: [rows(step), torch.tensor(step + 2)]))
+
+
+def test_the_models_error_has_the_number():
+    def forward(m, x):
+        if (mean := x.mean().item()) > 5:
+            raise ValueError(f"the mean is {mean}")
+        return net(m, x)
+
+    train(m := compiled(model(forward)), 2)
+    with pytest.raises(ValueError, match=r"the mean is 7\.0"):
+        m(torch.full((6, 8), 7.0))
+
+
+def test_a_comparison_of_a_length_is_a_key():
+    def forward(m, x):
+        m.counts[x.size(1) > 8] += 1
+        return net(m, x)
+
+    def script(wrap):
+        m = wrap(model(forward, counts=collections.Counter()))
+        return train(m, after=lambda m, _: dict(m.counts), draw=lambda step: [rows(step, 2, (6, 9, 10)[step], 8)])
+
+    same(script)
