@@ -1,6 +1,7 @@
 """What the ranks check at every call: that they run the same graph on the same batch. They also share a seed."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -16,6 +17,8 @@ from autopar.frontend.python_state.state import State
 from autopar.passes.traced import Traced
 from autopar.runtime.checksums import checksum_of, digest
 
+PIECE = 2**12
+"""So many elements of the model's untouched tensors are compared at each call."""
 _FAILED = -1
 _CALLING = "calling the model"
 _OWN_ROWS = "For each rank to pass its own rows, as from a DistributedSampler, compile with batch='local'."
@@ -25,8 +28,9 @@ _OWN_CALLS = "For each rank to make a call of its own, use autopar.DistributedDa
 class Agreement:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
+        self._batches, self._samples = _LateChecksums(), _LateChecksums()
         self._versions: list[tuple[int, int]] = []
+        self._sample: list[Tensor] = []
 
     @contextlib.contextmanager
     def or_fail(self) -> Iterator[None]:
@@ -56,7 +60,7 @@ class Agreement:
         if self._world.process_group is None:
             return serial > 0, seed
         with _torch.without_dispatch_modes():
-            checksum, own = self._checksum(shared), self._changed(state)
+            checksum, own = self._batches.of(shared), self._changed(state)
         seed = seed if self._world.is_first else 0
         serials, calls, checksums, seeds, histories, states = self.exchange(serial, call, checksum, seed, steps, own)
         if histories.differs:
@@ -107,24 +111,23 @@ class Agreement:
                 )
 
     def settle(self, state: State) -> None:
-        """After a call, whose own changes to buffers are the same on all ranks."""
-        self._versions = [(id(x), _torch.version(x)) for x in state.tensors[state.parameters :]]
+        """After a call, whose own changes to buffers are the same on all ranks.
+
+        No version counts a write through `.data` or NumPy. So the next call also compares one piece of a tensor that
+        seems untouched, which the ranks draw alike.
+        """
+        if (group := self._world.control_group) is None:
+            return
+        known, tensors = set(self._versions), state.tensors[state.parameters :]
+        self._versions = [(id(x), _torch.version(x)) for x in tensors]
+        untouched = [x for x, now in zip(tensors, self._versions, strict=True) if now in known]
+        self._sample = _piece(untouched, zlib.crc32(str(group.count).encode()))
 
     def _changed(self, state: State) -> int:
         """A checksum of the tensors other than parameters that the script has changed since `settle`."""
-        known = set(self._versions)
-        return checksum_of([x for x in state.tensors[state.parameters :] if (id(x), _torch.version(x)) not in known])
-
-    def _checksum(self, arguments: Sequence[Tensor]) -> int:
-        """Inputs on a GPU are compared one call late, after the first, so that the host never waits for them."""
-        ready = [x for x in arguments if not x.is_cuda]
-        if len(ready) < len(arguments):
-            copies = [digest(x).to("cpu", non_blocking=True) for x in arguments if x.is_cuda]
-            (event := torch.cuda.Event()).record()
-            (earlier, done), self._pending = self._pending or (copies, event), (copies, event)
-            done.synchronize()
-            ready += earlier
-        return checksum_of(ready)
+        known, sample, self._sample = set(self._versions), self._sample, []
+        changed = [x for x in state.tensors[state.parameters :] if (id(x), _torch.version(x)) not in known]
+        return checksum_of(changed) + (self._samples.of(sample) << 30 if sample else 0)
 
     def _check_batches(self, checksums: ByRank[int]) -> None:
         if checksums.differs and self._world.has_own_rows:
@@ -138,6 +141,36 @@ class Agreement:
                 " Data that is drawn or shuffled before `compile` needs a seed."
                 f" {_OWN_ROWS}"
             )
+
+
+class _LateChecksums:
+    """Tensors on a GPU count one call late, after the first, so that the host never waits for them."""
+
+    def __init__(self) -> None:
+        self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
+
+    def of(self, tensors: Sequence[Tensor]) -> int:
+        ready = [x for x in tensors if not x.is_cuda]
+        if len(ready) < len(tensors):
+            copies = [digest(x).to("cpu", non_blocking=True) for x in tensors if x.is_cuda]
+            (event := torch.cuda.Event()).record()
+            (earlier, done), self._pending = self._pending or (copies, event), (copies, event)
+            done.synchronize()
+            ready += earlier
+        return checksum_of(ready)
+
+
+def _piece(tensors: Sequence[Tensor], number: int) -> list[Tensor]:
+    """A view of the piece that this number picks, or nothing if that tensor is not plain and dense."""
+    if not tensors:
+        return []
+    number, place = divmod(number, len(tensors))
+    x = tensors[place]
+    if type(x) is not Tensor or x.is_meta or x.layout != torch.strided or not (x.is_contiguous() and x.numel()):
+        return []
+    start = number % math.ceil(x.numel() / PIECE) * PIECE
+    with _torch.without_dispatch_modes():
+        return [x.detach().view(-1)[start : start + PIECE]]
 
 
 def _odd_one(numbers: Sequence[int]) -> int:
