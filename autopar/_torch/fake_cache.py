@@ -20,6 +20,7 @@ from autopar._torch.fakes import FakeMaker, without_function_modes
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_REAL = (Tensor, torch.nn.Parameter)
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _MOST_ENTRIES = 2**16
 
@@ -57,6 +58,8 @@ class Fakes(FakeTensorMode):
         return super().avoid_device_init
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if args and type(args[0]) in _REAL and isinstance(op, OpOverload) and op._schema.is_mutable:
+            args = (self.from_tensor(args[0]), *args[1:])  # torch would run `count.add_(1)` on the real tensor
         compute = functools.partial(super().dispatch, op, types, args, kwargs := kwargs or {})
         if self.shape_env:
             return compute()

@@ -22,6 +22,7 @@ from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, may
 from autopar.frontend.data_dependent.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
+from autopar.frontend.origin import is_script
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic, settled
 from autopar.ops import host
 
@@ -33,6 +34,8 @@ MAX_GUESSES, MAX_INDIRECT_GUESSES = 128, 1024
 """So does one whose loop guesses one branch more often: its own, or one in a function that it calls."""
 MAX_GUESSING_FUNCTIONS = 4
 """If more functions than this take sizes from activations, the whole call runs uncompiled where it may."""
+
+_LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.gather.default)
 
 
 class Unreadable(RuntimeError):
@@ -127,6 +130,7 @@ class Guards:
             aten.index_put.default: self._index_put,
             aten.repeat_interleave.Tensor: self._repeat_interleave,
             aten._linalg_check_errors.default: self._see_check,
+            **dict.fromkeys(_LOOKUPS, self._see_lookup),
         }
 
     def to_list(self, x: Tensor) -> Any:
@@ -267,6 +271,15 @@ class Guards:
                 raise Retrace
         return NotImplemented
 
+    def _see_lookup(self, *_: Any, **__: Any) -> Any:
+        """The same for an index that is out of range, if the script's own `except` is for that."""
+        frames = running()
+        for index, frame in enumerate(frames):
+            is_meant = "IndexError" in frame.f_code.co_names and is_script(frame.f_code.co_filename)
+            if is_meant and may_catch(frame) and self.hints.run_plain(self.callers(frames[index:]), Reason.VALUES):
+                raise Retrace
+        return NotImplemented
+
     def _nonzero(self, x: Tensor) -> Tensor:
         return self._once(x, self._find_nonzero)  # type: ignore[no-any-return]
 
@@ -282,6 +295,7 @@ class Guards:
         return self._index(x, [mask]) if x.ndim else NotImplemented
 
     def _index(self, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+        self._see_lookup()
         return aten.index(x, self._without_masks(x, indices)) if any(map(_is_mask, indices)) else NotImplemented
 
     def _index_put(self, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:

@@ -52,6 +52,7 @@ class Meter(_torch.TorchDispatchMode):
             self._flops += flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
         self._kernels += 1
         self._is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        operands, results = ([x for x in tensors if x.layout == torch.strided] for tensors in (operands, results))
         self._traffic += sum(x.numel() * x.element_size() for x in (*operands, *results))
         given = set(map(_torch.storage_id, operands))
         for storage in (x.untyped_storage() for x in results if _torch.storage_id(x) not in given):
@@ -68,4 +69,4 @@ def _described(item: Any, tensors: list[Tensor]) -> object:
     if not isinstance(item, Tensor):
         return item
     tensors.append(item)
-    return item.shape, item.stride(), item.dtype
+    return item.shape, item.stride() if item.layout == torch.strided else item.layout, item.dtype
