@@ -23,6 +23,8 @@ _ONE_LEVEL_UP = frozenset(("forward", "__call__", "generate", "backward"))
 """A method that uses one of these of the model, or any `backward`, is a loop around calls, and no call itself."""
 _STEPS = "a loop over steps"
 """Stands among a method's attributes if it has a `while` or a `range`."""
+_ITSELF = "a call of the model"
+"""And this if it has `self(...)` or `self.forward(...)`."""
 
 
 class Methods:
@@ -46,14 +48,25 @@ class Methods:
                 self.runner.start_again()
 
 
-def _bypassing_forward(model: nn.Module) -> Iterator[tuple[str, set[str]]]:
-    """The public methods that return something, use parameters and do not call the model, with their attributes."""
-    owners = {name.partition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+def calls_itself(model: nn.Module) -> bool:
+    """Whether the model's `forward` may, as a recursive one does."""
+    return _ITSELF in _attributes_used("forward", _functions_of(model))
+
+
+def _functions_of(model: nn.Module) -> dict[str, list[FunctionType]]:
+    """By name, those of its class and then of its bases."""
     functions: dict[str, list[FunctionType]] = {}
     for kind in type(model).__mro__:
         for name, item in vars(kind).items() if kind is not nn.Module else ():
             if isinstance(item, FunctionType):
                 functions.setdefault(name, []).append(item)
+    return functions
+
+
+def _bypassing_forward(model: nn.Module) -> Iterator[tuple[str, set[str]]]:
+    """The public methods that return something, use parameters and do not call the model, with their attributes."""
+    owners = {name.partition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+    functions = _functions_of(model)
     for name, (function, *_) in functions.items():
         is_public = not name.startswith("_") and inspect.getattr_static(type(model), name) is function
         if is_public and name not in _ONE_LEVEL_UP and "generat" not in name and _returns_something(function):
@@ -147,9 +160,9 @@ def _named_in(code: CodeType, own: str) -> Iterator[str]:
     for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == own:
             if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                yield after.argval
+                yield from (after.argval, _ITSELF) if after.argval == "forward" else (after.argval,)
             elif before.opname == "PUSH_NULL":
-                yield "__call__"
+                yield from ("__call__", _ITSELF)
     names = {step.opname for step in steps}
     if "range" in code.co_names or ("FOR_ITER" not in names and any("BACKWARD" in name for name in names)):
         yield _STEPS

@@ -12,23 +12,31 @@ import torch
 from torch import fx, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from autopar.errors import CaptureError
+from autopar.frontend.origin import is_script
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
-from autopar.runtime.methods import Methods
+from autopar.runtime.methods import Methods, calls_itself
 from autopar.runtime.runner import Runner
+from autopar.runtime.uncompiled import in_precision
 
 
 class _Forward:
     """Goes before the shared attribute table, so that a wrapper which is assigned to it never reaches the original."""
 
     def __init__(self, unbound: Callable[..., Any], bound: Callable[..., Any]) -> None:
-        self._unbound, self._bound = unbound, bound
+        self._unbound, self._bound, self._own = unbound, bound, bound
+        self.recursing: nn.Module | None = None
+        """The compiled model, if it may call itself and the script has wrapped `forward`. No trace would see that."""
 
     def __get__(self, instance: object, _owner: type) -> Callable[..., Any]:
         return self._unbound if instance is None else self._bound  # libraries read the class's signature
 
-    def __set__(self, _instance: object, wrapper: Callable[..., Any]) -> None:
+    def __set__(self, instance: nn.Module, wrapper: Callable[..., Any]) -> None:
+        code = getattr(getattr(wrapper, "func", wrapper), "__code__", None)
+        is_scripts = wrapper is not self._own and (code is None or is_script(code.co_filename))
         self._bound = wrapper
+        self.recursing = instance if is_scripts and calls_itself(original(instance)) else None
 
 
 class Integration(NamedTuple):
@@ -55,7 +63,7 @@ class _StandIn(abc.ABCMeta):
     @property
     def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
         """`parametrize` takes the first for the class to go back to."""
-        return _plain_class(cls).__bases__
+        return tuple(_plain_class(cls).__bases__)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return _plain_class(cls)(*args, **kwargs)
@@ -132,8 +140,12 @@ def _class_for(runner: Runner, integration: Integration) -> type:
     @functools.wraps(model.forward)
     @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if descriptor.recursing is not None:
+            return _recurse(runner, descriptor.recursing, args, kwargs)
         methods.before_forward()
         return integration.call(runner, args, kwargs)
+
+    descriptor = _Forward(type(model).forward, forward)
 
     def set_attribute(compiled: nn.Module, name: str, value: Any) -> None:
         if name != "__class__":
@@ -147,7 +159,7 @@ def _class_for(runner: Runner, integration: Integration) -> type:
     attributes: dict[str, Any] = {
         "_autopar_runner": runner,
         "_autopar_integration": integration,
-        "forward": _Forward(type(model).forward, forward),
+        "forward": descriptor,
         "__module__": type(model).__module__,
         "__setattr__": set_attribute,
         **methods.replacements(),
@@ -162,6 +174,16 @@ def _class_for(runner: Runner, integration: Integration) -> type:
         {"metaclass": _stand_in_for(type(type(model)))},
         exec_body=lambda names: names.update(attributes, __init__=type(model).__init__),
     )
+
+
+def _recurse(runner: Runner, compiled: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run the model's `forward` in plain PyTorch, so that its calls of itself go through the script's wrapper."""
+    cause = "the model may call itself, and the script has wrapped `forward` since `compile`. Wrap it before"
+    if obstacle := runner.obstacle():
+        raise CaptureError(f"the call cannot be compiled: {cause}.\nNor can it run uncompiled: {obstacle}.")
+    runner.warn_once(f"this call runs uncompiled, whole on every rank: {cause}")
+    with in_precision(runner.options, runner.world.device):
+        return type(runner.model).forward(compiled, *args, **kwargs)
 
 
 def _stand_in_for(metaclass: type) -> type:

@@ -38,3 +38,17 @@ def model_that_is_a_key(wrap):
 )
 def test_a_script_agrees_with_its_twin(script):
     same(script)
+
+
+class Recursive(nn.Linear):
+    def forward(self, x, depth=2):
+        return self(super().forward(x), depth - 1) if depth else x
+
+
+def test_a_model_that_calls_itself_goes_through_a_later_wrapper():
+    def script(wrap):
+        inner = (m := wrap(Recursive(8, 8))).forward
+        m.forward = lambda *args: 2 * inner(*args)
+        return train(m, 1)
+
+    same(script, compiles=False)
