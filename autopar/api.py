@@ -129,7 +129,8 @@ def traced_plan(
     if settings.options.batch == "local":
         devices = settings.mesh if isinstance(settings.mesh, int) else math.prod(settings.mesh)
         arguments = as_if_joined(arguments, settings.options, devices)
-    mode = replace(settings.mode(device.type, True, machine.device), quantize=settings.options.quantize)
+    mode = replace(settings.planned_mode(device, True, machine.device), quantize=settings.options.quantize)
+    mode = mode.passed(arguments.tensors) if device == mode.home else mode
     with progress_on_terminal():
         call = ModelCall(model, model.forward, arguments, mode).at_its_bounds()
         found = Compiler.for_planning(replace(settings, hardware=machine)).plan(call)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from autopar.frontend.capture import current_mode
 from autopar.frontend.captured import Mode
 from autopar.ir.hardware import Hardware
@@ -32,10 +34,16 @@ class Settings:
     tune: bool = False
     """Whether the first plan that trains is timed against its rivals."""
 
-    def mode(self, device_type: str, grad: bool, target: str) -> Mode:
-        """The mode of a call whose tensors are on `device_type`, under the caller's autocast.
+    def mode(self, device: torch.device, grad: bool, target: str) -> Mode:
+        """The mode of a call whose tensors are on `device`, under the caller's autocast.
 
         Its graph is for the kind of device that a given plan is for, or else for `target`.
         """
-        device = self.given.model.device if self.given else target
-        return replace(current_mode(self.options, device_type, grad), device=device, is_decoding=self.is_decoding)
+        kind = self.given.model.device if self.given else target
+        return replace(current_mode(self.options, device, grad), device=kind, is_decoding=self.is_decoding)
+
+    def planned_mode(self, device: torch.device, grad: bool, target: str) -> Mode:
+        """The same for a plan alone: the model is traced as if it lay on the kind of device that the plan is for."""
+        kind = self.given.model.device if self.given else target
+        mode = current_mode(self.options, device if device.type == kind else kind, grad, autocast_of=device.type)
+        return replace(mode, is_decoding=self.is_decoding)

@@ -20,6 +20,7 @@ from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.collectives import refusing_collectives
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
+from autopar.frontend.devices import HOST
 from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
@@ -38,17 +39,18 @@ log = logging.getLogger("autopar")
 MAX_ATTEMPTS = 100
 
 
-def current_mode(options: Options, device_type: str, grad: bool) -> Mode:
-    """The mode of a call on this kind of device, under the caller's autocast."""
-    autocast = Autocast()
-    if options.precision:
-        autocast = Autocast(torch.bfloat16, cuda_policy=True)
-    elif torch.is_autocast_enabled(device_type):
-        autocast = Autocast(torch.get_autocast_dtype(device_type), cuda_policy=device_type == "cuda")
+def current_mode(options: Options, device: torch.device | str, grad: bool, autocast_of: str | None = None) -> Mode:
+    """The mode of a call on this device, under the caller's autocast for it, or for the kind `autocast_of`."""
+    home, dtype = torch.device(device), None
+    kind, is_gpu = autocast_of or home.type, home.type == "cuda"
+    if options.precision or torch.is_autocast_enabled(kind):
+        dtype = torch.bfloat16 if options.precision else torch.get_autocast_dtype(kind)
+    autocast = Autocast(dtype, is_gpu or bool(options.precision), home.type)
     # Alone, a named policy is checkpointing as people write it, with the loss as it is.
     fuses_loss = options.recompute == "auto" or options.microbatches not in ("auto", 1)
-    mode = Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, device_type)
-    return replace(mode, float8=options.precision == "fp8")
+    mode = Mode(grad and not options.inference, autocast, options.outputs == "all", fuses_loss, home.type)
+    home = torch.device("cuda", home.index or 0) if is_gpu else HOST
+    return replace(mode, float8=options.precision == "fp8", home=home)
 
 
 def capture(

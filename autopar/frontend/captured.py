@@ -1,11 +1,14 @@
 """What a trace is asked for, and what it gives."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from autopar.frontend.data_dependent.guards import Guard
+from autopar.frontend.devices import HOST
 from autopar.frontend.hints import Answer, Key
 from autopar.frontend.intermediates import Intermediates
 from autopar.frontend.lowerings.autocast import Autocast
@@ -32,6 +35,16 @@ class Mode:
     float8: bool = False
     quantize: str | None = None
     """For a model whose frozen weights have yet to be packed, as in `plan`."""
+    home: torch.device = HOST
+    """Where the model's code finds its parameters. A graph for a GPU may also run on CPUs."""
+    on_host: frozenset[int] = frozenset()
+    """If that is a GPU, the places of the arguments' tensors that lie on the host."""
+
+    def passed(self, tensors: Sequence[Tensor]) -> "Mode":
+        """The same, for a model that really lies at `home` and gets these tensors."""
+        if self.home == HOST:
+            return self
+        return replace(self, on_host=frozenset(place for place, x in enumerate(tensors) if x.is_cpu))
 
     @property
     def shares_marks(self) -> bool:
@@ -75,8 +88,6 @@ class Capture:
     """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
     rebound: frozenset[int] = frozenset()
     """The inputs that get other memory through `.data`."""
-    resident: frozenset[int] = frozenset()
-    """The inputs that it sends to the GPU and writes to. If one lies on the host, that would be a write to a copy."""
     fetched: frozenset[int] = frozenset()
     """The outputs that belong on the host."""
     differentiated: list[int] = field(default_factory=list)

@@ -35,8 +35,6 @@ class InputAliasing:
         unsaved = set(map(_torch.storage_id, [*buffers, *inputs[self._state :]])) - saved
         captured.copied = self._places(aliasing.copied(graph) | unsaved)
         captured.rebound = self._places(aliasing.rebound(graph))
-        if seen.transfers:
-            captured.resident = self._places(seen.transfers.sent & aliasing.written(graph))
 
     def check_rereads(self, has_own_backward: bool) -> None:
         """Of the inputs that the call writes to and its backward reads. That would see the next call's write.

@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
+from autopar._torch.modes import without_overrides
 from autopar.frontend import aliasing, surface
 from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import Function, running
@@ -21,6 +20,7 @@ from autopar.frontend.data_dependent.loops import LoopFinder
 from autopar.frontend.data_dependent.pieces import Pieces
 from autopar.frontend.data_dependent.plain import Plain
 from autopar.frontend.data_dependent.skips import Skips
+from autopar.frontend.devices import HOST, Devices, Showing
 from autopar.frontend.gradients import has_opaque_backward, leaves_of
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
@@ -32,14 +32,6 @@ from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.successors import latest
-from autopar.frontend.transfers import Transfers
-
-
-def _without_overrides(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a `torch.nn.functional` function so that it does not hand itself to the mode, and its own calls do."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, None, function.__defaults__)(*args, **kwargs)
-
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.dropout: functional.dropout,
@@ -65,17 +57,18 @@ _UNSPLIT_DRAWS = (
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, Tensor.random_),
 )
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
-    F.multi_head_attention_forward: functools.partial(_without_overrides, F.multi_head_attention_forward),
+    F.multi_head_attention_forward: lambda *args, **kwargs: without_overrides(F.multi_head_attention_forward)(
+        *args, **kwargs
+    ),
     torch._pack_padded_sequence: recurrent.pack,
     torch._pad_packed_sequence: recurrent.pad,
 }
 _INSPECTIONS = (Tensor.register_hook, torch.autograd.grad)
 _MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"))
 """Whether these give a view depends on the strides."""
-_CPU = torch.device("cpu")
 
 
-class Interceptor(TorchFunctionMode):
+class Interceptor(Showing):
     plain: Plain
     skips: Skips
     blocks: Blocks
@@ -87,13 +80,14 @@ class Interceptor(TorchFunctionMode):
         fakes: Mapping[int, Tensor],
         autocast: Autocast,
         device: str,
+        devices: Devices,
         reader: Reader,
         recorder: Recorder,
         guards: Guards,
     ) -> None:
         """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
-        super().__init__()
-        self._fakes, self._autocast, self.reader, self._recorder = fakes, autocast, reader, recorder
+        super().__init__(devices, autocast)
+        self._fakes, self.reader, self._recorder = fakes, reader, recorder
         self._guards, self._hints = guards, guards.hints
         self._given = set(map(id, inputs))
         self._replacements = _replacements(device, self._hints.is_differentiated_twice)
@@ -102,7 +96,6 @@ class Interceptor(TorchFunctionMode):
             device, self._hints, self._patterns.bypassed, lambda: site_of(running())
         )
         self.reentrant = Reentrant()
-        self.transfers = None if device == "cpu" else Transfers()
         self._pieces = Pieces(self._hints, self._call)
         self._loops = None if self._hints.is_differentiated_twice else LoopFinder(guards.frame_keys)
         self._uniform_draws: list[Tensor] = []
@@ -141,7 +134,7 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.reader.paused():
-            return self.blocks.call(self._seen, func, args, kwargs or {})
+            return self.devices.call(functools.partial(self.blocks.call, self._seen), func, args, kwargs or {})
 
     def _seen(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (result := self._guards.selections.see(func, args, kwargs)) is not NotImplemented:
@@ -210,27 +203,32 @@ class Interceptor(TorchFunctionMode):
         if func is Tensor.tolist:
             self._pieces.note(args[0], listed := self._guards.to_list(args[0]))
             return listed
-        result = self._on_cpu(func, args, kwargs)
-        return self.transfers.see(func, args, kwargs, result) if self.transfers else result
+        if func is torch.autograd.grad and self.devices.home != HOST:
+            with self.in_backward():
+                return func(*args, **kwargs)
+        return self._operator(func, args, kwargs)
 
-    def _on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is Tensor.cuda:
-            return args[0]
-        if kwargs.get("device") is not None:
-            kwargs = kwargs | {"device": _CPU}
-        if func is Tensor.to:
-            args = [_CPU if isinstance(arg, str | torch.device) else arg for arg in args]
+    def in_backward(self) -> Showing:
+        """The mode for `autograd.grad`, if that may run the model's own code."""
+        return Showing(self.devices, self._autocast)
+
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_drawn = func is torch.rand and site_of(running()) in self._hints.draws
         if is_drawn or func in _UNSPLIT_DRAWS or kwargs.get("generator") is not None:
-            result = self.plain.call(_described(func), func, args, kwargs, Reason.CHANCE)
+            result = self._call_plain(func, args, kwargs, Reason.CHANCE)
             _torch.node_of(result).meta["is_drawn"] = is_drawn
             return result
         try:
             result = self._traced(func, args, kwargs)
         except _torch.DATA_DEPENDENT_ERRORS:
-            return self.plain.call(_described(func), func, args, kwargs, Reason.VALUES)
+            return self._call_plain(func, args, kwargs, Reason.VALUES)
         self._note_certainties(func, args, result)
         return result
+
+    def _call_plain(self, func: Any, args: Any, kwargs: Any, reason: Reason) -> Any:
+        if kwargs.get("device") is not None:
+            kwargs = kwargs | {"device": self.devices.target}
+        return self.plain.call(Function(f"torch.{getattr(func, '__name__', func)}"), func, args, kwargs, reason)
 
     def _allow_second_derivative(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> None:
         if not has_opaque_backward(outputs, inputs):
@@ -260,11 +258,11 @@ class Interceptor(TorchFunctionMode):
             if k.shape == v.shape != args[1].shape == args[2].shape and args[0].size(-3) == args[1].size(1):
                 args, kwargs = (args[0], k, v, *args[3:]), kwargs | {"enable_gqa": True}
         if func in recurrent.LAYERS and not self._hints.is_differentiated_twice:
-            result = recurrent.layers(recurrent.LAYERS[func], self._autocast, *args, **kwargs)
+            result = recurrent.layers(recurrent.LAYERS[func], self.autocast, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        ours = self._autocast.cuda_policy or func in self._replacements
-        if ours and (narrow := self._autocast.current()):
+        ours = self.autocast.cuda_policy or func in self._replacements
+        if ours and (narrow := self.autocast.current()):
             args, kwargs = cast_arguments(func, args, kwargs, narrow)
         with _torch.without_autocast() if ours and not _touches_autocast(func) else contextlib.nullcontext():
             result = self._replacements[func](*args, **kwargs) if func in self._replacements else NotImplemented
@@ -292,10 +290,6 @@ def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Calla
         return _REPLACEMENTS | {F.scaled_dot_product_attention: attention.unfused_attention}
     fused = functools.partial(attention.scaled_dot_product_attention, device)
     return _REPLACEMENTS | _OWN_BACKWARD | {F.scaled_dot_product_attention: fused}
-
-
-def _described(func: Any) -> Function:
-    return Function(f"torch.{getattr(func, '__name__', func)}")
 
 
 def _touches_autocast(func: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend import aliasing, intermediates, surface
+from autopar.frontend import absent_gpu, aliasing, intermediates, surface
 from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.captured import Capture, Mode
@@ -26,6 +26,7 @@ from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.selected_rows import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
+from autopar.frontend.devices import HOST, Devices, Showing, shown_by_fakes, tests_tensor_types
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
@@ -117,6 +118,7 @@ class Tracer:
             _torch.conversions_seen(self._see_conversion),
             _torch.view_replay(),
             _torch.lists_seen(),
+            self._with_devices(),
             self._with_plain_functions(),
             self._with_routed_experts(),
             self._with_scans(),
@@ -157,9 +159,12 @@ class Tracer:
         with self._substituted(inputs), undoing(before := State(self._model)), self._reader(before) as reader:
             before.walk_passed(arguments.references)
             self._watch = before.watch
-            interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, reader, recorder, self.guards)
+            devices = self._devices(inputs)
+            interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, devices, reader, recorder, self.guards)
             self._interceptor = interceptor
-            around = Surroundings(state, inputs, before.watch, mode.autocast, self._device(), interceptor.own, reader)
+            around = Surroundings(
+                state, inputs, before.watch, mode.autocast, devices, self._device(), interceptor.own, reader
+            )
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.messages = self._messages
             interceptor.skips = skips = Skips(self._model, state, self.guards)
@@ -195,13 +200,14 @@ class Tracer:
             self._note_derivatives(inputs, recorder, reader)
             check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
             self._has_own_backward = self._hints.bans_patterns or runs_users_code(outputs)
-            if transfers := interceptor.transfers:
-                captured.fetched = frozenset(port for port, x in enumerate(outputs) if transfers.is_fetched(x))
+            captured.fetched = frozenset(port for port, x in enumerate(outputs) if devices.is_on_host(x))
             captured.intermediates = intermediates.find(outputs)
             captured.routes = find_routes(outputs, inputs) if self.guards.found else None
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
             watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
-            with blocks.backward(outputs), watching, reader.collecting() as names:
+            is_shown = self._has_own_backward and mode.home != HOST
+            showing = interceptor.in_backward() if is_shown else contextlib.nullcontext()
+            with blocks.backward(outputs), showing, watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
             refuse_later_changes(changes, before.watch.changes())
@@ -317,6 +323,8 @@ class Tracer:
             is_opaque = "__subclasses__" in names or _REFLECTION.intersection(mentions(code).globals)
             if is_opaque and is_script(code.co_filename):
                 leave()
+            if self._mode.home != HOST and tests_tensor_types(code):
+                leave()
 
         def leave() -> None:
             if not self._plain.is_trying:
@@ -381,8 +389,30 @@ class Tracer:
         return result
 
     def _device(self) -> torch.device:
-        gpus = (x.device for x in chain(self._state.tensors, self._arguments.tensors) if x.is_cuda)
-        return next(gpus, torch.device("cpu"))
+        """Where real tensors can be computed with. In a plan alone, that need not be where the model seems to be."""
+        is_on_gpu = any(x.is_cuda for x in chain(self._state.tensors, self._arguments.tensors))
+        return self._mode.home if is_on_gpu else HOST
+
+    def _devices(self, inputs: Sequence[Tensor]) -> Devices:
+        """A model that is only planned for a GPU is taken to have all its tensors there."""
+        state, mode = self._state, self._mode
+        devices, is_real = Devices(mode.home, HOST, is_traced=True), self._device() != HOST
+        on_host = {len(state.tensors) + place for place in mode.on_host}
+        on_host |= {i for i, x in enumerate(state.tensors) if is_real and i >= state.parameters and x.is_cpu}
+        for place, x in chain(enumerate(inputs), enumerate(state.tensors)):
+            devices.place(x, HOST if place in on_host else mode.home)
+        return devices
+
+    @contextlib.contextmanager
+    def _with_devices(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._mode.home != HOST:
+                flatten = Function("flatten_parameters", None, ((nn.RNNBase, "flatten_parameters"),))
+                stack.enter_context(replaced([flatten], lambda *_: None))  # it lays the weights out for cuDNN
+                stack.enter_context(shown_by_fakes())
+                if not torch.cuda.is_available():
+                    stack.enter_context(absent_gpu.as_if_present())
+            yield
 
     @contextlib.contextmanager
     def _with_plain_functions(self) -> Iterator[None]:
@@ -429,7 +459,7 @@ class Tracer:
     def _see_conversion(self, module: nn.Module, convert: Callable[..., Tensor]) -> bool:
         if not any(module is own for own in self._model.modules()):
             return False
-        with _torch.outside_trace():
+        with _torch.outside_trace(), Showing(Devices(self._mode.home, HOST), Autocast()):
             dtypes = {x.dtype for x in chain(module.parameters(), module.buffers())}
             found = {dtype: convert(torch.empty(0, dtype=dtype, device="cpu")).dtype for dtype in dtypes}
         if any(old != new for old, new in found.items()):

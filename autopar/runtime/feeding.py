@@ -80,8 +80,6 @@ class Feeder:
         for index in traced.capture.unfrozen:
             arguments.tensors[index].requires_grad_()
         tensors = [*self._owner.state.tensors, *arguments.tensors]
-        for place in (place for place in traced.capture.resident if tensors[place].device != world.device):
-            raise Uncompilable(f"it copies {traced.capture.names[place]} to the GPU, and changes that in place")
         for x in (tensors[place] for place in traced.capture.rebound if not isinstance(tensors[place], Spread)):
             x.data = x.data.clone()  # the script may hold the old memory
         given, foreseen = self._looked_ahead(variant, traced.ports(tensors), host, is_whole=batch is None)

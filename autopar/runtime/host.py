@@ -224,15 +224,12 @@ class Host:
         return self._world.broadcast(numbers) if sums.differs else numbers
 
     def _run(self, call: Invocation, operands: Sequence[Tensor]) -> Outcome:
-        def resolve(item: Any) -> Any:
-            return self._world.device if isinstance(item, torch.device) else self.now(item)
-
         pending = tuple((self.now(container), self.now(key)) for container, key in call.pending)
         call = replace(
             call, original=self.now(call.original), modules=tuple(map(self.now, call.modules)), pending=pending
         )
         try:
-            return call.run(operands, self._state, resolve, self._check_generator)
+            return call.run(operands, self._world.device, self._state, self.now, self._check_generator)
         except (CaptureError, Escape) as error:
             raise Uncompilable(f"{error}, which it did not do when it was traced") from None
 

@@ -23,8 +23,10 @@ from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, RaisesLate, Uncompilable
+from autopar.frontend.devices import HOST
 from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.mixing import Mixing
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, positional_names
 from autopar.ir.options import Options
@@ -201,11 +203,17 @@ class Runner:
                 raise request.batch.refusal("plain PyTorch needs the whole batch in one tensor")
             with uncompiled.as_compiled(self.options, self.world):
                 return on_whole_batch(module.forward, arguments, request.batch, self.world)
-        # Only the outermost tensors move, as the model may change a list or a dict that it is passed.
-        args = [self._feeder.on_device(x) if isinstance(x, Tensor) else x for x in args]
-        kwargs = {name: self._feeder.on_device(x) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
-        with uncompiled.as_compiled(self.options, self.world):
+        # Only the outermost tensors are gathered, as the model may change a list or a dict that it is passed.
+        args, kwargs = list(map(self._whole, args)), {name: self._whole(x) for name, x in kwargs.items()}
+        has_host_inputs = any(isinstance(x, Tensor) and x.is_cpu for x in (*args, *kwargs.values()))
+        mixing = Mixing() if has_host_inputs and self.world.device != HOST else contextlib.nullcontext()
+        with uncompiled.as_compiled(self.options, self.world), mixing:
             return module.forward(*args, **kwargs)
+
+    def _whole(self, item: Any) -> Any:
+        """A plain tensor on the host stays there, as the model may ask where it is."""
+        stays = not isinstance(item, Tensor) or (item.is_cpu and not isinstance(item, DTensor | Spread))
+        return item if stays else self._feeder.on_device(item)
 
     def obstacle(self) -> str | None:
         """Why a call cannot run uncompiled."""
@@ -339,7 +347,7 @@ class Runner:
             arguments = replace(
                 arguments, tensors=[x.plain() if isinstance(x, SplitTensor) else x for x in arguments.tensors]
             )
-        mode = self.settings.mode(self.world.device.type, grad, self.world.place.device)
+        mode = self.settings.mode(self.world.device, grad, self.world.place.device).passed(arguments.tensors)
         if self.options.batch == "global" or self.world.process_group is None:
             return arguments, Request(self.model, entry, arguments, mode)
         batch = local_batch(arguments, self.options, self.world, self.agreement)

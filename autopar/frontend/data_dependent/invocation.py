@@ -13,15 +13,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import surface
 from autopar.frontend.callers import MODEL, Function
 from autopar.frontend.collectives import refusing_collectives
+from autopar.frontend.devices import Devices, Showing
 from autopar.frontend.hints import Answer, Escape, Reason
-from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
+from autopar.frontend.lowerings.autocast import Autocast, map_tensors
+from autopar.frontend.mixing import call_mixed
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.successors import latest
@@ -56,6 +57,8 @@ class Form:
     differentiable: frozenset[int]
     sharing: tuple[tuple[int, ...], ...] = ()
     """Each set of tensors that share memory, by their places among the operands and then the results."""
+    on_host: frozenset[int] = frozenset()
+    """The results that lie on the host, if the model is on a GPU."""
 
     def covers(self, other: "Form | None") -> bool:
         return other is not None and self == replace(other, differentiable=other.differentiable | self.differentiable)
@@ -94,6 +97,10 @@ class Invocation:
     """Those whose attributes it may set."""
     grad: bool
     autocast: Autocast
+    home: torch.device
+    """Where the model's code finds its parameters."""
+    on_host: frozenset[int] = frozenset()
+    """If that is a GPU, the operands that the function finds on the host."""
     writes: tuple[int, ...] = ()
     """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
 
@@ -104,15 +111,18 @@ class Invocation:
     def run(
         self,
         operands: Sequence[Tensor],
+        device: torch.device,
         state: State,
         resolve: Callable[[Any], Any],
         see: Callable[[torch.Generator], None] = lambda _: None,
     ) -> Outcome:
-        """It leaves the model as it was. `resolve` gives symbols their values, and devices the true one."""
+        """On operands that lie on `device`. It leaves the model as it was. `resolve` gives symbols their values."""
+        devices = Devices(self.home, device)
         with torch.inference_mode(False), torch.set_grad_enabled(self.grad):
             leaves = [x.detach().requires_grad_(flag) for x, flag in zip(operands, self.requires_grad, strict=True)]
             with torch.enable_grad():
                 given = [x if safe else x.clone() for x, safe in zip(leaves, self.read_only, strict=True)]
+                given = [devices.fetched(x) if i in self.on_host else x for i, x in enumerate(given)]
             versions, count = list(map(_torch.version, given)), len(given) - len(self.places)
             own = dict(zip(self.places, given[count:], strict=True))
             for place, x in own.items():
@@ -133,7 +143,7 @@ class Invocation:
                 for index, table in enumerate(tables):
                     watch.table(str(index), table)
                 try:
-                    with self.autocast.entered(), _Redirector(self, state, given, see) as redirector:
+                    with self.autocast.entered(), _Redirector(self, devices, state, given, see) as redirector:
                         result = self.original(*args, **kwargs)
                 finally:
                     changes = [] if watch.is_unchanged() else watch.changes()
@@ -152,17 +162,19 @@ class Invocation:
         if any(self.read_only[i] for i in written):
             raise CaptureError(f"{self.function.name} changes a parameter in place")
         changed = tuple((int(change.path), change.key) for change in changes)
-        outcome = _outcome((result, [change.new for change in changes]), changed, given, written, leaves)
+        outcome = _outcome((result, [change.new for change in changes]), changed, given, written, leaves, devices)
         return replace(outcome, has_hooks=redirector.has_hooks)
 
 
-def _outcome(pair: Any, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor]) -> Outcome:
-    template, tensors = split(pair, (*_NUMBERS, np.number, np.ndarray, torch.device))
+def _outcome(
+    pair: Any, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor], devices: Devices
+) -> Outcome:
+    template, tensors = split(pair, (*_NUMBERS, np.number, np.ndarray))
     for item in template.references:
         if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.int64):
             raise CaptureError(f"NumPy's {type(item).__name__} cannot enter a graph")
     numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if isinstance(x, _NUMBERS)]
-    template = template.mapped(lambda x: Number if isinstance(x, _NUMBERS) else _on_cpu(x))
+    template = template.mapped(lambda x: Number if isinstance(x, _NUMBERS) else x)
     positions = {id(x): index for index, x in enumerate(given)}
     results = [*(x for x in tensors if id(x) not in positions), *(given[i] for i in written)]
     form = Form(
@@ -173,6 +185,7 @@ def _outcome(pair: Any, changed: Any, given: list[Tensor], written: tuple[int, .
         written,
         frozenset(index for index, x in enumerate(results) if x.requires_grad),
         _sharing(given, results[: len(results) - len(written)]),
+        frozenset(index for index, x in enumerate(results) if devices.is_on_host(x)),
     )
     return Outcome(Answer((*numbers, *(size for x in results for size in x.shape)), form), results, leaves)
 
@@ -192,10 +205,6 @@ def keeping_nothing() -> contextlib.AbstractContextManager[None]:
 
 class Number:
     """Stands for one in a `Form`."""
-
-
-def _on_cpu(item: Any) -> Any:
-    return torch.device("cpu") if isinstance(item, torch.device) else item
 
 
 def _contents(item: Any) -> object:
@@ -237,14 +246,19 @@ class _SideDoors:
         return found | {storage for storage, array, before in self._arrays if array.tobytes() != before}
 
 
-class _Redirector(TorchFunctionMode):
+class _Redirector(Showing):
     """Gives the function its operands for the model's tensors, also where it reaches them by a side path."""
 
     def __init__(
-        self, call: Invocation, state: State, given: list[Tensor], see: Callable[[torch.Generator], None]
+        self,
+        call: Invocation,
+        devices: Devices,
+        state: State,
+        given: list[Tensor],
+        see: Callable[[torch.Generator], None],
     ) -> None:
-        super().__init__()
-        self._places, self._autocast, self._see = state.every_place, call.autocast, see
+        super().__init__(devices, call.autocast)
+        self._places, self._see = state.every_place, see
         self._own = dict(zip(call.places, given[len(given) - len(call.places) :], strict=True))
         self._given, self._is_whole = set(map(id, given)), call.function is MODEL
         self.has_hooks, self.side_doors = False, _SideDoors(given)
@@ -289,15 +303,10 @@ class _Redirector(TorchFunctionMode):
             torch.autograd.graph.increment_version([x for x in found if x is not None])
         if (generator := kwargs.get("generator")) is not None:
             self._see(generator)
-        result = self._under_autocast(func, args, kwargs)
+        result = self.devices.call(self._computed, func, args, kwargs)
         if args and isinstance(args[0], Tensor):
             self.side_doors.see(surface.name_of(func), args[0], result)
         return result
 
-    def _under_autocast(self, func: Any, args: Any, kwargs: Any) -> Any:
-        narrow = self._autocast.cuda_policy and self._autocast.current()
-        if not narrow or "autocast" in getattr(func, "__name__", ""):
-            return func(*args, **kwargs)
-        args, kwargs = cast_arguments(func, args, kwargs, narrow)
-        with _torch.without_autocast():
-            return func(*args, **kwargs)
+    def _computed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self.autocast.call(func, args, kwargs, call_mixed)

@@ -29,7 +29,7 @@ _ELEMENTWISE = (
     *(getattr(Tensor, name) for name in "to float __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__".split()),
 )
 _FACTS = (
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")),
     *(Tensor.size, Tensor.dim, Tensor.__len__),
 )
 

@@ -25,6 +25,7 @@ from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.invocation import Form, Invocation, Missing, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
+from autopar.frontend.devices import HOST, Devices
 from autopar.frontend.gradients import is_one_behind_another, leaves_of
 from autopar.frontend.hints import Answer, Escape, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
@@ -56,7 +57,9 @@ class Surroundings:
     """Of the state's tensors, and then the arguments'."""
     watch: Watch
     autocast: Autocast
+    devices: Devices
     device: torch.device
+    """Where functions are tried out."""
     own: Callable[[Tensor], Tensor]
     """The trace's own tensor for one that the model holds."""
     reader: Reader
@@ -124,16 +127,15 @@ class Plain:
         owners = [x for x in (*split((args, kwargs))[0].references, _owner(original)) if isinstance(x, nn.Module)]
         modules = tuple(dict.fromkeys(chain.from_iterable(owner.modules() for owner in owners)))
         pending = list(self._pending(modules)) if function.code or function is MODEL else []
-        template, tensors = split((args, kwargs, [change.new for change in pending]), (torch.device,))
+        template, tensors = split((args, kwargs, [change.new for change in pending]))
         autocast = replace(around.autocast, dtype=around.autocast.current())
         if reason is Reason.LOOP:
             if autocast.dtype and not autocast.cuda_policy:
                 raise CaptureError("a loop is studied on the meta device, where the CPU's autocast does nothing")
             autocast = replace(autocast, cuda_policy=True)
         changed = tuple((change.container, change.key) for change in pending)
-        invocation = Invocation(
-            function, reason, original, template, changed, (), (), (), modules, torch.is_grad_enabled(), autocast
-        )
+        mode = (torch.is_grad_enabled(), autocast, around.devices.home)
+        invocation = Invocation(function, reason, original, template, changed, (), (), (), modules, *mode)
         running_modules = modules if function.is_forward else ()
         own = (x for module in running_modules for x in (*module.parameters(False), *module.buffers(False)))
         names = self._hints.needs.get(function, ())
@@ -159,7 +161,9 @@ class Plain:
         is_loop = invocation.reason is Reason.LOOP
         flags = tuple(x.requires_grad and invocation.grad for x in operands)
         read_only = tuple(is_loop or isinstance(x, nn.Parameter) for x in operands)
-        return replace(invocation, places=tuple(places), requires_grad=flags, read_only=read_only), operands
+        on_host = frozenset(i for i, x in enumerate(operands) if self._around.devices.is_on_host(x))
+        invocation = replace(invocation, places=tuple(places), requires_grad=flags, read_only=read_only)
+        return replace(invocation, on_host=on_host), operands
 
     def _tried(self, invocation: Invocation, operands: list[Tensor]) -> tuple[Invocation, list[Tensor], Any]:
         """With those of the model's tensors added that it turns out to read."""
@@ -206,7 +210,7 @@ class Plain:
             real = [made_up(x) * k if y is None else y for x, y, k in zip(operands, known, scales, strict=True)]
             real = [x.to(device, like.dtype) for x, like in zip(real, operands, strict=True)]
             with Meter() as meter:
-                outcome = invocation.run(real, self._around.state, _resolver(device), remember)
+                outcome = invocation.run(real, device, self._around.state, hint, remember)
             cost, is_random = meter.cost, chance.host_state() != before.host
             for generator, state in generators.items():
                 generator.set_state(state)
@@ -216,7 +220,8 @@ class Plain:
     def _study(self, invocation: Invocation, operands: list[Tensor]) -> loops.Study:
         shapes, dtypes = [size_hints(x.shape) for x in operands], [x.dtype for x in operands]
         arguments = invocation.arguments.mapped(hint)
-        key = (invocation.function, arguments, invocation.requires_grad, invocation.autocast, *shapes, *dtypes)
+        circumstances = (invocation.requires_grad, invocation.on_host, invocation.autocast)
+        key = (invocation.function, arguments, *circumstances, *shapes, *dtypes)
         if key not in self._studies:
             with self._trying(torch.device("cpu")) as before:
                 self._studies[key] = loops.study(
@@ -303,6 +308,9 @@ class Plain:
         self, invocation: Invocation, form: Form, operands: list[Tensor], results: Sequence[Tensor], numbers: list[Any]
     ) -> Any:
         """What the function returns, with what else it does done to the trace."""
+        devices = self._around.devices
+        for index, x in enumerate(results):
+            devices.place(x, HOST if index in form.on_host else devices.home)
         rest, remaining = iter(results), iter(numbers)
         tensors = [next(rest) if alias is None else operands[alias] for alias in form.aliases]
         storages = [_torch.storage_id(x) for x in (*operands, *results)]
@@ -414,13 +422,9 @@ def _owner(function: Any) -> Any:
 def _runner(invocation: Invocation, state: State, value: Callable[[Any], Any]) -> loops.Run:
     def run(operands: Sequence[Tensor]) -> Outcome:
         with operands[0].device as device:
-            return invocation.run(operands, state, _resolver(device, value))
+            return invocation.run(operands, device, state, value)
 
     return run
-
-
-def _resolver(device: torch.device, value: Callable[[Any], Any] = hint) -> Callable[[Any], Any]:
-    return lambda item: device if isinstance(item, torch.device) else value(item)
 
 
 def _marks(changes: Sequence[Change]) -> set[tuple[str, Any]]:

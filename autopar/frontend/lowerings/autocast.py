@@ -57,13 +57,15 @@ class Autocast:
     """What matmuls compute in when the call begins; None if autocast is off."""
     cuda_policy: bool = False
     """If False, torch's own CPU autocast does the work."""
+    device: str = "cpu"
+    """The kind that the model finds its tensors on."""
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Set both devices' flags, as a model may switch either one off: its tensors', or "cuda" by name."""
+        """Set the flags of its own devices, and clear the others."""
         before = [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES]
         for device in _DEVICES:
-            torch.set_autocast_enabled(device, self.dtype is not None and (self.cuda_policy or device == "cpu"))
+            torch.set_autocast_enabled(device, self.dtype is not None and device in self._devices)
             torch.set_autocast_dtype(device, self.dtype or torch.get_autocast_dtype(device))
         try:
             yield
@@ -74,9 +76,22 @@ class Autocast:
                 torch.set_autocast_dtype(device, dtype)
 
     def current(self) -> torch.dtype | None:
-        enabled = [d for d in (_DEVICES if self.cuda_policy else ("cpu",)) if torch.is_autocast_enabled(d)]
-        switched_off = self.cuda_policy and self.dtype is not None and len(enabled) < len(_DEVICES)
+        enabled = [device for device in self._devices if torch.is_autocast_enabled(device)]
+        switched_off = self.dtype is not None and len(enabled) < len(self._devices)
         return torch.get_autocast_dtype(enabled[0]) if enabled and not switched_off else None
+
+    def call(self, func: Any, args: Any, kwargs: Any, work: Callable[[Any, Any, Any], Any] | None = None) -> Any:
+        """Call a torch function, or have `work` do so, under the flags as they are now."""
+        is_ours = self.cuda_policy and "autocast" not in getattr(func, "__name__", "")
+        if is_ours and (narrow := self.current()):
+            args, kwargs = cast_arguments(func, args, kwargs, narrow)
+        with _torch.without_autocast() if is_ours else contextlib.nullcontext():
+            return work(func, args, kwargs) if work else func(*args, **kwargs)
+
+    @property
+    def _devices(self) -> tuple[str, ...]:
+        """Those whose flags count. Under CUDA's policy on a CPU, a model may switch off either."""
+        return _DEVICES if self.cuda_policy and self.device == "cpu" else (self.device,)
 
 
 _DEVICES = ("cpu", "cuda")

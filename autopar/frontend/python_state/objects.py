@@ -220,7 +220,8 @@ class ObjectWalk(CodeWalk):
             self._walk_extras(item, path, depth)
         elif isinstance(item, Tensor):
             index = self._number(item, path)
-            self.facts[path] = (index, item.shape, item.dtype, item.requires_grad, codec_of(item))
+            is_on_host = index >= self.parameters and self.tensors[index].is_cpu
+            self.facts[path] = (index, item.shape, item.dtype, item.requires_grad, codec_of(item), is_on_host)
             if home:
                 self._homes.append((*home, index))
             elif id(self.tensors[index]) in self._registered:

@@ -38,7 +38,9 @@ class Router:
         """The forward for a layer of experts. A function of the user's in the table stays."""
         found = original(*args, **kwargs)
         is_stock = getattr(found, "__globals__", {}).get("__name__", "").startswith("transformers.")
-        if is_stock and args[0] is sys.modules[_LIBRARY].ALL_EXPERTS_FUNCTIONS:
+        if is_stock and args[0] is (library := sys.modules[_LIBRARY]).ALL_EXPERTS_FUNCTIONS:
+            if found is getattr(library, "auto_experts_forward", None):  # it would choose by the GPU's clock rate
+                found = library.grouped_mm_experts_forward
             return functools.partial(self._forward, found)
         return found
 

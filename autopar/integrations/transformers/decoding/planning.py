@@ -66,7 +66,7 @@ def plan_decoding(model: Any, inputs: Mapping[str, Any], settings: Settings, har
         raise UsageError("decode= plans a decoder's text: pass its prompt as example_kwargs={'input_ids': ...}")
     roomy = hardware.memory - min(hardware.reserve, CONTEXT * (1 if settings.mesh in (1, (1,)) else 2))
     own = Settings(settings.mesh, decoding_options(asked, asked.memory or roomy), {}, hardware, is_decoding=True)
-    mode = replace(own.mode("cpu", False, hardware.device), quantize=asked.quantize)
+    mode = replace(own.planned_mode(torch.device("cpu"), False, hardware.device), quantize=asked.quantize)
     decoder, (batch, length) = _decoder(model, len(ids), ids.size(1) + tokens, mode, asked), ids.shape
     last = {"logits_to_keep": 1} if "logits_to_keep" in positional_names(model.forward) else {}
 

@@ -34,7 +34,7 @@ class Proof:
         with _torch.clean_slate(), self._symbols.fake_mode():
             shapes = ((len(x), self._slots) if x is used else x.shape for x in real.tensors)
             fakes = [torch.empty(s, dtype=x.dtype, device="cpu") for s, x in zip(shapes, real.tensors, strict=True)]
-        mode = runner.settings.mode(world.device.type, False, world.place.device)
+        mode = runner.settings.mode(world.device, False, world.place.device).passed(real.tensors)
         call_hints = CallHints(arguments=real.tensors)
 
         def traced(arguments: Arguments) -> Any:
