@@ -10,7 +10,6 @@ import mmap
 import os
 import select
 import sys
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,11 +21,10 @@ from torch import Tensor
 
 from autopar import _torch, stopwatch
 from autopar.codegen.transport import FEW
+from autopar.distributed.sockets import await_events
 
 BUFFER = 2**20
 """Bytes that a rank has in flight to all others. More would leave the cache, and it is not counted under the cap."""
-SPIN = 2e-3
-"""Seconds that a rank polls before it sleeps, as waking a core takes longer than most waits."""
 _CLOSED = (-1).to_bytes(8, "little", signed=True)
 
 Combine = Callable[[Tensor, Tensor], object]
@@ -84,10 +82,7 @@ class _Channel:
 
     @stopwatch.waits
     def _wait(self, timeout: float) -> None:
-        end = time.monotonic() + SPIN
-        while not self._poll.poll(0) and time.monotonic() < end:
-            os.sched_yield()
-        if not self._poll.poll(min(1000 * timeout, 2**31 - 1)):
+        if not await_events(self._poll, timeout):
             raise dist.DistError(f"another rank has not come to a collective within {timeout:g} s")
 
     def _view(self, is_outgoing: bool, slot: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:

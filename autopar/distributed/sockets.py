@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 import secrets
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from autopar.errors import AutoparError
 Timer = Callable[[], float]
 """Gives the seconds to wait before it is asked again, or raises `TimeoutError`."""
 
+SPIN = 2e-3
+"""Seconds that a rank polls before it sleeps, as waking a core takes longer than most waits."""
 GREETING = 10.0
 """Seconds in which a connection must be made, and must show that it is a rank's."""
 INTERFACE_ADVICE = "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0, on every node."
@@ -69,6 +72,14 @@ def transfer(link: socket.socket, move: Callable[[memoryview], int], rest: memor
             if not (count := move(rest)):
                 raise ConnectionError("a neighbour has given up")
             rest = rest[count:]
+
+
+def await_events(poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
+    """The first events within so many seconds, if any. It polls for a while before it sleeps."""
+    end = time.monotonic() + SPIN
+    while not (events := poll.poll(0)) and time.monotonic() < end:
+        os.sched_yield()
+    return events or poll.poll(min(1000 * seconds, 2**31 - 1))
 
 
 def within(seconds: float) -> Timer:

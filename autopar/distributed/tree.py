@@ -188,7 +188,7 @@ class Tree:
         """A message from each. All other neighbours are silent meanwhile, so one that stirs has closed."""
         found: dict[socket.socket, Any] = {}
         while len(found) < len(links):
-            ready = [self._sockets[number] for number, _ in self._poll.poll(1000 * timer())]
+            ready = [self._sockets[number] for number, _ in sockets.await_events(self._poll, timer())]
             due = [link for link in ready if link in links and link not in found]
             if ready and not due:
                 raise ConnectionError("a neighbour has given up")
