@@ -1,7 +1,7 @@
 """Triton kernels for the parts of a transformer that memory bandwidth bounds, in `torch.ops.autopar_kernels`.
 
 They compute in float32, address with 64-bit offsets, take any sizes and strides, write only to new tensors, and never
-wait for the device. `attention`, `decoding`, `routing` and `ssd` have plain functions, which autopar's operators call.
+wait for the device. Modules such as `attention` and `linears` have plain functions, which autopar's operators call.
 Triton is imported when one first runs, so graphs that call them can be traced without it.
 """
 

@@ -16,6 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autopar_kernels.dots import dot, precision_for
+
 TILE = 128
 """Spans are given for this many tokens at a time. Every block size divides it."""
 MAX_STRIDE = 2**22
@@ -46,15 +48,6 @@ def _store(values, x, strides, batch, head, start, count, WIDTH: tl.constexpr):
     PADDED: tl.constexpr = values.shape[1]
     inside = (start + tl.arange(0, ROWS)[:, None] < count) & (tl.arange(0, PADDED)[None, :] < WIDTH)
     tl.store(_pointers(x, strides, batch, head, start, ROWS, PADDED), values.to(x.dtype.element_ty), mask=inside)
-
-
-@triton.jit
-def _dot(a, b, total, PRECISION: tl.constexpr):
-    """`total + a @ b`, with `a` rounded to the dtype of `b`."""
-    if PRECISION == "widened":
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
-    else:  # noqa: RET505 (Triton would compile both)
-        return tl.dot(a.to(b.dtype), b, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -161,7 +154,7 @@ def _scores(
 ):  # fmt: skip
     """The scores at these positions, their derivative by the scaled product, and where a query sees a key."""
     unit = _unit(BIAS or FILL != "")
-    products, slope, visible = _dot(own, tl.trans(other), None, PRECISION), 1.0, True
+    products, slope, visible = dot(own, tl.trans(other), None, PRECISION), 1.0, True
     if CAP:
         bent = _tanh(products * (scale / cap))
         scores, slope = bent * (cap * unit), 1 - bent * bent
@@ -258,7 +251,7 @@ def forward_kernel(
             if DROPS:
                 weights *= _kept(draws + at, query, key, queries, dropout, False)
             values = _load(v, v_strides, batch, head // group, offset, keys, OTHER, WIDTH, PADDED, EDGE)
-            result = _dot(weights, values, result * fading[:, None], PRECISION)
+            result = dot(weights, values, result * fading[:, None], PRECISION)
     if SAFE:
         top, total = tl.where(total == 0, 0.0, top), tl.where(total == 0, 1.0, total)
     _store(result / total[:, None], out, out_strides, batch, head, start, queries, WIDTH)
@@ -305,11 +298,11 @@ def queries_kernel(
                 own, other, batch, head, query, key, queries, keys, scale, cap, fill, bias, bias_strides, sight,
                 MARKS, MASK, CAUSAL, BIAS, CAP, FILL, PRECISION, EDGE, False,
             )  # fmt: skip
-            dweights = _dot(given, tl.trans(values), None, PRECISION)
+            dweights = dot(given, tl.trans(values), None, PRECISION)
             if DROPS:
                 dweights *= _kept(draws + at, query, key, queries, dropout, False)
             dscores = _weights(scores, top[:, None], log_total[:, None], EXTREME) * (dweights - delta[:, None])
-            total = _dot(_through(dscores, slope, visible, CAP, FILL, EDGE), other, total, PRECISION)
+            total = dot(_through(dscores, slope, visible, CAP, FILL, EDGE), other, total, PRECISION)
             if LEARNS:
                 if EDGE and FILL == "all":
                     dscores = tl.where(visible, dscores, 0.0)
@@ -358,12 +351,12 @@ def keys_kernel(
             weights = _weights(scores, top, log_total, EXTREME)
             kept = _kept(draws + at, query, key, queries, dropout, True) if DROPS else 1.0
             if OF_KEYS:
-                dweights = _dot(values, tl.trans(given), None, PRECISION) * kept
+                dweights = dot(values, tl.trans(given), None, PRECISION) * kept
             if OF_VALUES:
-                value_total = _dot(weights * kept, given, value_total, PRECISION)
+                value_total = dot(weights * kept, given, value_total, PRECISION)
             if OF_KEYS:
                 dproducts = _through(weights * (dweights - delta), slope, visible, CAP, FILL, EDGE)
-                key_total = _dot(dproducts, other, key_total, PRECISION)
+                key_total = dot(dproducts, other, key_total, PRECISION)
     if OF_KEYS:
         _store(key_total * scale, dk, dk_strides, batch, key_head, start, keys, WIDTH)
     if OF_VALUES:
@@ -499,7 +492,7 @@ def _launch(
         *(heads, heads // k.size(1), queries, keys),
         *(scoring.scale, scoring.cap, fill.value if fill else 0.0, scoring.dropout),
         *(marks[1].size(2) if sight.marks else 0, sight.mask is not None, sight.causal, has_bias, bool(scoring.cap)),
-        *(fill.replaces if fill else "", has_bias or fill is not None, scoring.draws is not None, _precision(q)),
+        *(fill.replaces if fill else "", has_bias or fill is not None, scoring.draws is not None, precision_for(q)),
         *(width, padded, own, other),
     )
     with torch.cuda.device_of(q):
@@ -521,9 +514,3 @@ def _spans(sight: Sight, side: int, q: Tensor) -> tuple[Tensor, int]:
         return q, 0
     spans = sight.spans[side]
     return spans, spans.stride(0) if len(spans) > 1 else 0
-
-
-def _precision(q: Tensor) -> str:
-    if triton.knobs.runtime.interpret:  # the interpreter cannot multiply bfloat16
-        return "widened"
-    return "ieee" if q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autopar_kernels as kernels
-from tests.kernels.cases import ATTENTIONS, attend, check, choose, decode, route
+from tests.kernels.cases import ATTENTIONS, attend, check, choose, decode, multiply, route
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
@@ -17,6 +17,11 @@ def test_the_operators(dtype):
 @DTYPES
 def test_chosen_experts(dtype):
     torch.testing.assert_close(*choose(dtype, "cuda"))
+
+
+@DTYPES
+def test_a_few_rows_times_several_weights(dtype):
+    torch.testing.assert_close(*multiply(dtype, "cuda"))
 
 
 @DTYPES

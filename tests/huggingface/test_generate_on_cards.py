@@ -93,6 +93,37 @@ def test_later_calls_replay_every_token_and_the_cache_gives_way_to_other_work(in
     interpreter(later_calls)
 
 
+def with_merged_matmuls(precision):
+    """For each kernel of a short prompt and a token, the dtypes of the weights that it reads."""
+    from autopar_kernels import linears
+
+    torch.manual_seed(0)
+    plain, ids = (
+        hf.Qwen2ForCausalLM(hf.Qwen2Config(**SMALL | {"num_hidden_layers": 1})).eval(),
+        torch.arange(3, 9)[None],
+    )
+    for parameter in plain.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    settings = {"max_new_tokens": 2, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    with (
+        on_a_card(plain, precision=precision) as (compiled, _),
+        winning("one kernel for all"),
+        mock.patch("autopar.codegen.backend.cuda.linears.LEAST", 1),
+        mock.patch.object(linears, "times_each", side_effect=linears.times_each) as kernel,
+    ):
+        compiled.generate(ids, **settings)
+        kernel.reset_mock()
+        found = compiled.generate(ids, **settings)
+    wanted = plain(found.sequences[:, :-1]).logits[:, -1]
+    assert (found.logits[-1] - wanted).norm() < (0.03 if precision else 1e-5) * wanted.norm()
+    return [[weight.dtype for weight in call.args[1]] for call in kernel.call_args_list]
+
+
+@pytest.mark.parametrize(("precision", "counts"), [(None, [3, 2]), ("bf16", [3, 1, 2, 1, 1])])
+def test_a_tokens_matmuls_share_a_kernel_that_reads_the_weights_as_they_are(interpreter, precision, counts):
+    assert interpreter(with_merged_matmuls, precision) == [[torch.float32] * count for count in counts] * 2
+
+
 def with_experts():
     plain = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL | {"num_hidden_layers": 1}, num_local_experts=4)).eval()
     for parameter in plain.parameters():

@@ -91,6 +91,25 @@ def choose(dtype, device="cpu"):
     return found, (hidden.flatten(0, 1), (rows * is_chosen * gates[..., None]).sum(1).to(dtype))
 
 
+def multiply(dtype, device="cpu"):
+    """Rows times weights of odd sizes, either way round and in two dtypes, and what that should be."""
+    from autopar_kernels.linears import times_each
+
+    def normal(*shape):
+        """In float32, with values that 16 bits hold, as the interpreter rounds to those in a way of its own."""
+        return (torch.randn(shape, device=device) / 8).bfloat16().float()
+
+    weights, biases = (
+        [normal(37, 300).T, normal(300, 64).to(dtype), normal(300, 1)],
+        [normal(74)[::2], normal(64), normal(1)],
+    )
+    found, wanted = [], []
+    for x, own in ((normal(1, 300).to(dtype), []), (normal(300, 19).to(dtype).T, biases)):
+        found += times_each(x, weights, own)
+        wanted += [(x.double() @ w.double() + b).to(dtype) for w, b in zip(weights, own or [0] * 3, strict=True)]
+    return found, wanted
+
+
 def decode(dtype, device="cpu"):
     """Over spans with nothing to see, a width that is no power of two, and queries that see different keys."""
     from autopar_kernels.decoding import attend

@@ -12,7 +12,7 @@ import autopar_kernels as kernels
 from autopar.codegen.backend.cuda import tuning
 from autopar.ops import autotune, tiles
 from autopar.ops.scans import ssd
-from tests.kernels.cases import cases, check, choose, decode, route
+from tests.kernels.cases import cases, check, choose, decode, multiply, route
 from tests.kernels.compiling import compiled_for, spilled_bytes
 from tests.scans import OPERANDS
 
@@ -37,6 +37,11 @@ def test_decoding_attention(interpreter, dtype, tolerance):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_only_the_chosen_experts_are_read(interpreter, dtype):
     torch.testing.assert_close(*interpreter(choose, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_few_rows_times_several_weights(interpreter, dtype):
+    torch.testing.assert_close(*interpreter(multiply, dtype))
 
 
 def rows_shared_unevenly():
@@ -69,7 +74,8 @@ def test_each_kernel_compiles(architecture):
         route(torch.bfloat16)
         decode(torch.bfloat16)
         choose(torch.bfloat16)
-    assert len(built) == len(kernels.REFERENCES) + 7 and all(x.asm["cubin"] for x in built.values())
+        multiply(torch.bfloat16)
+    assert len(built) == len(kernels.REFERENCES) + 8 and all(x.asm["cubin"] for x in built.values())
 
 
 def test_the_scans_kernels_compile_for_blackwell():

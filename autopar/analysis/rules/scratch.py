@@ -28,6 +28,12 @@ def matmul(_device: str, _result: Tensor, /, **arguments: Any) -> int:
     return sum(_dense(x) for x in matrices if 0 in x.stride()[-2:] or 1 not in x.stride()[-2:])
 
 
+def linears(device: str, _result: Any, /, x: Tensor, weights: list[Tensor], **_: Any) -> int:
+    """With a matmul for each weight, one at a time is cast to the dtype of `x`, and so is its bias."""
+    casts = ((w.numel() + w.size(1)) * x.itemsize if w.dtype != x.dtype else 0 for w in weights)
+    return max(cast + matmul(device, x, x=x, weight=w) for cast, w in zip(casts, weights, strict=True))
+
+
 def contiguous_copies(_device: str, _result: Any, /, **arguments: Any) -> int:
     return sum(_dense(x) for x in _tensors(arguments) if not x.is_contiguous())
 

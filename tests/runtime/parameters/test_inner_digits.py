@@ -38,6 +38,8 @@ def trained():
     assert_trains_alike(compiled, plain, lambda: {"x": torch.randn(1, 3, 16, dtype=torch.float64)})
     layouts = {name: entry.layout for name, entry in compiled.plan.parameters.items()}
     assert (layouts["qkv.weight"], layouts["gate_up.weight"]) == ("S0/3", "S0/2"), layouts
+    calls = [str(node.target) for graph in compiled.graphs for node in graph.graph.nodes]
+    assert not [call for call in calls if any(word in call for word in ("all_to_all", "broadcast", "zeros_like"))]
     return compiled, plain
 
 
