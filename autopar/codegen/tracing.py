@@ -11,8 +11,10 @@ from autopar import _torch, ops
 from autopar.codegen.backend.cpu.convolutions import CONVOLUTIONS, SAFE_CONVOLUTIONS
 from autopar.codegen.backend.cpu.vectors import FEW_ROWS
 from autopar.codegen.backend.cuda.kernels import SUBSTITUTES, absorb_neighbours
+from autopar.codegen.backend.cuda.linears import merge_linears
 from autopar.codegen.backend.cuda.matmuls import ODD_SIZES, fold_into_matmuls
 from autopar.codegen.fakes import Spec, fakes
+from autopar.codegen.peephole.biases import drop_partial_biases
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
 from autopar.codegen.peephole.float8 import share_casts
 from autopar.codegen.peephole.formats import CHANNELS_LAST
@@ -103,6 +105,7 @@ class Tracer:
             module = recording.run(run, inputs, self._mode)
         merge_reshapes(module.graph)
         share_casts(module.graph)
+        drop_partial_biases(module.graph)
         absorb_neighbours(module.graph)
         fold_recomputation(module.graph)
         if fills:
@@ -111,6 +114,7 @@ class Tracer:
         drop_copies(module.graph, [placeholders[index] for index in donated])
         accumulate_matmuls(module.graph)
         if self.is_tuned:
+            merge_linears(module.graph)
             fold_into_matmuls(module.graph)
             allow_kernels(module.graph)
         if self.fuses:
