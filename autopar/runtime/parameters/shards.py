@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ from autopar.ir.layout import (
 )
 from autopar.ir.mesh import Mesh, stride_of
 from autopar.runtime.offload.tier import Slab, Tier
+from autopar.runtime.parameters.arrays import Mirror
 from autopar.runtime.parameters.sources import Source
 
 TOGETHER = 8
@@ -176,6 +177,8 @@ class Share:
     is_parameter: bool = field(default=False, init=False)
     source: Source | None = field(default=None, init=False)
     """The plain memory that a plain parameter would have."""
+    mirrors: dict[Hashable, Mirror] = field(default_factory=dict, init=False)
+    """The memory of the arrays that `numpy()` has given, by the geometry of the view."""
     identity: Identity = field(default=Identity(0, 0), init=False)
     is_interim: bool = field(default=False, init=False)
     """See interim.py."""
@@ -206,6 +209,13 @@ class Share:
     @property
     def device(self) -> torch.device:
         return self.held.tier.device if isinstance(self.held, Slab) else self.held.device
+
+    def check_mirrors(self) -> None:
+        """Raise if a write to one has not reached this. Those that the script no longer holds are dropped."""
+        mirrors = list(self.mirrors.values())
+        self.mirrors = {key: mirror for key, mirror in self.mirrors.items() if mirror.is_held}
+        for mirror in mirrors:
+            mirror.check()
 
     def put(self, tier: Tier | None, is_offloaded: bool) -> None:
         """Offload it, or bring it back."""

@@ -107,6 +107,7 @@ class ParameterStore:
             if share.source:
                 share.source.see_call(share.form.name, share.identity.history)
         self.refresh_sources()
+        self._refresh_mirrors()
         if ledger := self.ledger:
             ledger.end_step()  # if one has raised, or has called the model
 
@@ -186,6 +187,15 @@ class ParameterStore:
                     source.check(share.form.name)
             for share, source in sources:
                 source.refresh(share.whole(), share.identity.history)
+
+    def _refresh_mirrors(self, has_stepped: bool = False) -> None:
+        """Those of the parameters and their gradients. One rank may hold arrays alone, and then reads by itself."""
+        tensors = (x for p in self._parameters.values() for x in (p, p.grad)) if self.wraps else ()
+        for share in (x.share for x in tensors if isinstance(x, Spread) and x.share.mirrors):
+            share.check_mirrors()
+            for mirror in share.mirrors.values():
+                if has_stepped or mirror.history != share.identity.history:
+                    mirror.refreshed(mirror.view(share), share.identity.history)
 
     def _agree_on_sources(self, shares: Sequence[Share]) -> None:
         """Afterwards a share has a source on all ranks if the script holds it on any, and otherwise on none."""
@@ -327,6 +337,8 @@ class ParameterStore:
             if ledger := self.ledger:
                 ledger.end_step()
         self._stepping.close()
+        if optimizer in self._optimizers:
+            self._refresh_mirrors(has_stepped=True)
 
     def _align(self, state: dict[str, Any], parameter: Sharded) -> None:
         form = parameter.share.form

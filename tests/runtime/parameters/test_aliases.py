@@ -1,9 +1,12 @@
 """Memory that a parameter shares with another tensor stays shared, or an error says that it cannot."""
 
 import copy
+import io
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import autopar
@@ -55,6 +58,35 @@ def assigned():
         model(x)
         found[-1].append(vector)
     torch.testing.assert_close(*found)
+
+
+def held_as_arrays():
+    found = []
+    for is_compiled in (True, False):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 4)
+        model = autopar.compile(model, **OPTIONS, example_args=x) if is_compiled else model
+        arrays = [model[0].weight.detach().numpy(), model[1].weight.data[1].numpy()[1:]]
+        arrays += [model[1].weight.detach().numpy()] if dist.get_rank() == 0 else []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            model(x).square().mean().backward()
+            optimizer.step()
+        model[0].weight.data.mul_(2)
+        model(x)
+        found.append([torch.tensor(array) for array in arrays])
+    torch.testing.assert_close(*found)
+
+    model = autopar.compile(model, **OPTIONS, example_args=x)
+    for use in (lambda: model(x), lambda: torch.save(model.state_dict(), io.BytesIO())):
+        with warnings.catch_warnings(action="ignore"):  # torch's own, that the array is read-only
+            torch.from_numpy(model[0].weight.detach().numpy()).neg_()
+        with pytest.raises(autopar.UsageError, match="through `torch.from_numpy`"):
+            use()
+
+
+def test_a_parameters_array_follows_training_and_refuses_a_write_through_torch(two):
+    two.run(held_as_arrays)
 
 
 def test_memory_that_a_plain_parameter_would_share_follows_training(two):

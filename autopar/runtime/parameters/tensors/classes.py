@@ -25,7 +25,7 @@ from autopar.frontend.successors import Heir
 from autopar.ir.layout import P
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.parameters import interim
-from autopar.runtime.parameters.arrays import Array
+from autopar.runtime.parameters.arrays import Array, Mirror
 from autopar.runtime.parameters.collectives import differ, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.overwrites import Rereads
@@ -45,11 +45,18 @@ class Spread(Heir, Gatherable):
 
     def full_tensor(self, **_: Any) -> Tensor:
         """The whole tensor. Gradients flow back through it."""
+        self.share.check_mirrors()
         return _Whole.apply(self)  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy that passes writes on to the shards."""
-        return Array.of(super().numpy(force=force).copy(), self.data)
+        """It follows the tensor, and passes writes on to the shards. Where torch would give a copy, so does this."""
+        values, share, steps = super().numpy(force=force), self.share, self.steps
+        if not self.is_cpu or self.is_conj() or self.is_neg():
+            return values
+        like = viewed(share.like(), self)
+        key = like.storage_offset(), like.shape, like.stride(), like.dtype
+        mirror = share.mirrors.setdefault(key, Mirror(lambda share: View(share, steps, like)))
+        return Array.of(self.data, mirror, torch.from_numpy(values))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file gets the whole tensor, for the CPU. `torch.save` gathers each as it writes it, and others at once."""
