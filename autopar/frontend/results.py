@@ -9,12 +9,13 @@ from autopar import _torch
 from autopar.frontend import surface
 from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.hints import Escape
+from autopar.frontend.omitted import scalars_only
 from autopar.frontend.python_state.identities import (
     Held,
     Passed,
     passed_in,
 )
-from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, scalars_only, split
+from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, split
 
 
 class Updates(NamedTuple):

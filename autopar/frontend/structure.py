@@ -4,12 +4,9 @@ Pickle does the walking, so dataclasses, caches and user classes work without be
 The bytes never leave the process.
 """
 
-import copy
-import dataclasses
 import enum
 import inspect
 import io
-import operator
 import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -214,34 +211,3 @@ class Arguments:
 def positional_names(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-_ON_REQUEST = ("hidden_states", "attentions")
-"""transformers returns a tuple under such a name only if the script has asked for it."""
-
-
-def scalars_only(output: Any) -> tuple[Any, list[str]]:
-    """If `output` has a scalar `loss` to differentiate, blank the fields that hold larger tensors, and name them."""
-    if isinstance(output, Mapping):
-        fields = dict(output)
-    elif isinstance(output, tuple) and hasattr(output, "_asdict"):
-        fields = output._asdict()
-    elif dataclasses.is_dataclass(output):
-        fields = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
-    else:
-        fields = {} if isinstance(output, Tensor) else getattr(output, "__dict__", {})
-    loss = fields.get("loss")
-    if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
-        return output, []
-    unasked = (
-        name for name, item in fields.items() if not (isinstance(item, tuple) and str(name).endswith(_ON_REQUEST))
-    )
-    blank = {name: None for name in unasked if any(tensor.ndim for tensor in split(fields[name])[1])}
-    if dataclasses.is_dataclass(output) and isinstance(output, Mapping):  # its constructor leaves None out of the keys
-        return dataclasses.replace(output, **blank), list(blank)
-    if isinstance(output, tuple):
-        return output._replace(**blank), list(blank)  # type: ignore[attr-defined]
-    result = copy.copy(output)
-    for name in blank:
-        (operator.setitem if isinstance(result, Mapping) else object.__setattr__)(result, name, None)
-    return result, list(blank)

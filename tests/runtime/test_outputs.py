@@ -15,8 +15,8 @@ import autopar
 from autopar.passes import traced
 from autopar.runtime.outputs.deferred_gather import DeferredGathers
 from autopar.runtime.outputs.tensors import SplitTensor
-from tests.models import one_layer, text
-from tests.parity import assert_same_state, pair
+from tests.models import Lambda, one_layer, text
+from tests.parity import SLOW_CHIPS, assert_same_state, pair
 
 ROWS, LENGTH, CLASSES = 4, 5, 24
 
@@ -204,6 +204,20 @@ def keeps_nothing():
 
 def test_small_results_keep_no_output_alive_and_small_outputs_are_plain(two):
     two.run(keeps_nothing)
+
+
+@pytest.mark.parametrize(
+    "use", [torch.sum, lambda x: x.sum(), lambda x: 2 * x, lambda x: x[0], lambda x: torch.cat([x])]
+)
+def test_an_optional_output_that_is_left_out_raises_when_it_is_used(use):
+    def forward(m, x):
+        return {"loss": m.a(x).square().mean(), "aux": m.b(x), "absent": None}
+
+    model = Lambda(forward, a=nn.Linear(8, 4), b=nn.Linear(8, 4))
+    found = autopar.compile(model, backend="eager", hardware=SLOW_CHIPS)(torch.ones(2, 8))
+    assert found["absent"] is None and found["aux"] is not None and not hasattr(found["aux"], "dtype")
+    with pytest.raises(autopar.UsageError, match="`aux` is not computed.*outputs='all'"):
+        use(found["aux"])
 
 
 def test_hidden_states_that_the_script_asks_for_are_not_left_out():

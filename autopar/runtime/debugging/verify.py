@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from autopar.codegen.checking import interpret, pieces_of
 from autopar.errors import VerificationError
-from autopar.frontend.structure import scalars_only, split
+from autopar.frontend.omitted import scalars_only
+from autopar.frontend.structure import split
 from autopar.ir.graph import Call, Graph, Node, Role
 from autopar.ir.layout import Partial
 from autopar.ops import host
@@ -36,10 +37,11 @@ def verify(runner: Owner, module: nn.Module, args: Sequence[Any], kwargs: Mappin
 
     Returns False if that must wait for a later call: one that is not under `Join`, and has one length on all ranks.
     """
-    is_joined = runner.world.control_group and runner.world.control_group.mirror
-    if is_joined or runner.request(module, args, kwargs, torch.is_grad_enabled())[1].ragged:
+    if runner.world.control_group and runner.world.control_group.mirror:
         return False
     rehearsal = Rehearsal.of(runner, module, args, kwargs)
+    if rehearsal and rehearsal.batch and rehearsal.batch.is_ragged:
+        return False
     if rehearsal and rehearsal.variant.program.seed_count:  # plain PyTorch would draw other numbers
         with _in_eval_mode(runner.model):
             _compare(Rehearsal.of(runner, module, args, kwargs))

@@ -12,6 +12,7 @@ from torch import nn
 from autopar.compiler.driver import Compiler
 from autopar.distributed.world import World
 from autopar.frontend.hints import TraceHints
+from autopar.frontend.omitted import LOGITS
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.state import State
 from autopar.garbage import collecting_seldom
@@ -176,11 +177,10 @@ class VariantCache:
         return _remember(self._histories, key, history)
 
     def _report(self, traced: Traced) -> None:
-        """Warn once of each output that is left out, and of each `forward` that runs in plain PyTorch."""
-        if (blanked := set(traced.capture.blanked) - self._reported) and self._world.is_first:
-            self._reported |= blanked
-            names = ", ".join(sorted(blanked))
-            log.warning("autopar: while training, these outputs are None: %s. Pass outputs='all' to get them.", names)
+        """Warn once that the logits are left out, and of each `forward` that runs in plain PyTorch."""
+        if LOGITS in traced.capture.blanked and LOGITS not in self._reported and self._world.is_first:
+            self._reported.add(LOGITS)
+            log.warning("autopar: while training, these outputs are None: logits. Pass outputs='all' to get them.")
         for call in (guard.call for guard in traced.capture.guards if guard.call and guard.call.function.is_forward):
             if call.function.name not in self._reported and not call.reason.is_optional and self._world.is_first:
                 self._reported.add(call.function.name)
