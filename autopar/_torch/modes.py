@@ -22,9 +22,8 @@ __all__ = [
 
 def function_modes() -> list[TorchFunctionMode]:
     """Those that the next torch function would come to, innermost first."""
-    if not torch._C._is_torch_function_mode_enabled():
-        return []
-    return torch.overrides._get_current_function_mode_stack()[::-1]  # type: ignore[no-any-return]
+    count = torch._C._len_torch_function_stack() if torch._C._is_torch_function_mode_enabled() else 0
+    return list(map(torch._C._get_function_stack_at, reversed(range(count))))
 
 
 def default_device() -> torch.device | None:

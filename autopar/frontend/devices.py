@@ -13,6 +13,7 @@ A program computes all on the GPU, and its results then go where they would be.
 import contextlib
 import dis
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,7 +21,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch, ops
 from autopar._torch import modes
@@ -43,6 +43,9 @@ _FACTS: dict[Any, Callable[[torch.device], Any]] = {
     Tensor.is_meta.__get__: lambda device: device.type == "meta",  # type: ignore[attr-defined]
     **dict.fromkeys((Tensor.get_device, torch.get_device), lambda device: -1 if device == HOST else device.index),
 }
+_WITHOUT_DEVICES = frozenset(
+    (torch.device, Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")))
+)
 _NAMES = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
 _TENSOR_TYPE = re.compile(r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _UNSEEN_MAKERS = (aten.lift_fresh.default, aten.lift_fresh_copy.default, aten.empty.memory_format)
@@ -55,8 +58,7 @@ class Devices:
     def __init__(self, home: torch.device, actual: torch.device, is_traced: bool = False) -> None:
         self.home, self._actual, self._is_traced = home, actual, is_traced
         self._is_pretence = is_traced or home.type != actual.type
-        self._places = WeakIdKeyDictionary()
-        """By storage."""
+        self._places = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device]()
         self.target = home
         """Where the running torch function would compute."""
 
@@ -73,8 +75,8 @@ class Devices:
                 return x.device
         if self.home == HOST:
             return HOST
-        if (storage := _storage(x)) is not None and storage in self._places:
-            return self._places[storage]  # type: ignore[no-any-return]
+        if (storage := _storage(x)) is not None and (place := self._places.get(storage)):
+            return place
         with _torch.without_function_modes():
             is_on_host = modes.maker_of(x) in _UNSEEN_MAKERS if is_fake else x.is_cpu and self._is_traced
         return self._settle(x, HOST if is_on_host else self.home)
@@ -91,7 +93,7 @@ class Devices:
     def _settle(self, x: Tensor, device: torch.device) -> torch.device:
         """The same, unless its memory has a place already. Returns that place."""
         storage = _storage(x)
-        return device if storage is None else self._places.setdefault(storage, device)  # type: ignore[no-any-return]
+        return device if storage is None else self._places.setdefault(storage, device)
 
     def fetched(self, x: Tensor) -> Tensor:
         """A tensor that is to lie on the host, for one that the program has given."""
@@ -102,7 +104,7 @@ class Devices:
 
     def call(self, work: Work, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of a torch function that the model calls. `work` calls it on the actual device."""
-        if func is torch.device or not self.is_shown:
+        if func in _WITHOUT_DEVICES or not self.is_shown:
             return work(func, args, kwargs)
         if func in _FACTS:
             return _FACTS[func](self.of(args[0]))

@@ -37,9 +37,16 @@ _PUT = queue.Queue.put.__code__
 _OVERRIDE_TESTS = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 """They are true of any tensor in a trace, which runs under a torch function mode."""
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
+_MEMORY = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_stats memory_summary
+    mem_get_info reset_peak_memory_stats"""
 _UNSEEN = {
     id(type(os.environ).__iter__.__code__): "lists the environment",
     id(inspect.unwrap(torch.save).__code__): "writes a file, through `torch.save`",
+    **{
+        id(inspect.unwrap(getattr(torch.cuda, name)).__code__): f"asks about the GPU's memory, through `{name}`"
+        for name in _MEMORY.split()
+    },
+    id(torch.cuda.Event.record.__code__): "records a CUDA event",
 }
 """By the id of their code, functions that read or change what no watch covers."""
 _DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
