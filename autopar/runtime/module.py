@@ -12,7 +12,10 @@ import torch
 from torch import fx, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from autopar import _torch
 from autopar.errors import CaptureError
+from autopar.frontend.callers import running
+from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_script
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
@@ -37,6 +40,11 @@ class _Forward:
         is_scripts = wrapper is not self._own and (code is None or is_script(code.co_filename))
         self._bound = wrapper
         self.recursing = instance if is_scripts and calls_itself(original(instance)) else None
+
+    def __delete__(self, instance: nn.Module) -> None:
+        if vars(instance).pop("forward", None) is None and self._bound is self._own:
+            raise AttributeError("forward")
+        self._bound, self.recursing = self._own, None
 
 
 class Integration(NamedTuple):
@@ -140,6 +148,8 @@ def _class_for(runner: Runner, integration: Integration) -> type:
     @functools.wraps(model.forward)
     @torch.compiler.disable
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if _torch.is_under_dispatch_mode() and running():
+            raise Escape("it calls a compiled model")
         if descriptor.recursing is not None:
             return _recurse(runner, descriptor.recursing, args, kwargs)
         methods.before_forward()

@@ -1,5 +1,7 @@
 """The compiled model has a class and an identity of its own. A script must not be able to tell."""
 
+from unittest import mock
+
 import pytest
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -33,8 +35,21 @@ def model_that_is_a_key(wrap):
     return train(m, 1)
 
 
+def forward_that_is_patched_for_a_while(wrap):
+    with mock.patch.object(m := wrap(model(net)), "forward", m.a):
+        first = train(m, 1)
+    return first, train(m, 1)
+
+
 @pytest.mark.parametrize(
-    "script", [parametrized_later, parametrization_removed, class_that_is_mixed_in, model_that_is_a_key]
+    "script",
+    [
+        parametrized_later,
+        parametrization_removed,
+        class_that_is_mixed_in,
+        model_that_is_a_key,
+        forward_that_is_patched_for_a_while,
+    ],
 )
 def test_a_script_agrees_with_its_twin(script):
     same(script)
@@ -50,5 +65,13 @@ def test_a_model_that_calls_itself_goes_through_a_later_wrapper():
         inner = (m := wrap(Recursive(8, 8))).forward
         m.forward = lambda *args: 2 * inner(*args)
         return train(m, 1)
+
+    same(script, compiles=False)
+
+
+def test_a_model_may_call_a_compiled_one():
+    def script(wrap):
+        teacher = wrap(model(net))
+        return train(wrap(model(lambda m, x: net(m, x) - teacher(x).detach())), 2)
 
     same(script, compiles=False)
