@@ -34,8 +34,8 @@ NEAR, FAR = 3, 48
 LIBRARY = "(library "
 """How the path of a library's global begins."""
 
-ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum, range)
-NUMBERS = (float, complex, slice, np.generic)
+ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum)
+NUMBERS = (float, complex, slice, range, np.generic)
 DATA = (*ATOMS, *NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
 _LOGGING = frozenset(("isEnabledFor", "getEffectiveLevel", "debug", "info", "warning", "error"))
 

@@ -7,6 +7,7 @@ import gc
 import inspect
 import io
 import logging
+import operator
 import os
 import pickle
 import threading
@@ -45,7 +46,7 @@ from autopar.frontend.watch import MISSING, Slot, entries_of, join, name_in
 
 NEAR_IN_SCRIPT = 8
 MAX_ITEMS = 10_000
-"""A larger container is looked into only if the code has its name."""
+"""A larger container is looked into only if the code has its name, or may pick it from one that it has."""
 MAX_COPIED = 2**26
 """In bytes."""
 
@@ -57,6 +58,8 @@ _WITH_EXTRAS: Any = (*ATOMS, *NUMBERS, *_BOOKKEEPERS, *contents.KINDS, tuple, fr
 _WITH_EXTRAS += (functools.partial, io.IOBase)
 """Objects of these kinds are not looked into by their attributes."""
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
+_LOGS = (list, dict, OrderedDict, defaultdict)
+"""A subclass's `append` may read what is there."""
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
@@ -87,14 +90,17 @@ class ObjectWalk(CodeWalk):
         """Memoized functions."""
         self.logs: list[list[Any]] = []
         """The lists that the model only appends to. What they hold is not watched."""
-        self._modules: list[nn.Module] = []
+        self._instances: list[Any] = []
+        """The modules, and the objects of the script's classes. A script may give them other classes."""
         self._homes: list[tuple[Any, Any, int]] = []
         self._paths: dict[int, str] = {}
         self._reached: dict[str, Any] = {}
         """The modules, functions and other objects, by path."""
         self._handles: dict[int, int] = {}
         self._unopened: set[int] = set()
-        """Before a trace: the ids of the objects that lay too deep, and that no other way has led into since."""
+        """The ids of the objects that lay too deep or were too large, and that no other way has led into since."""
+        self._picked: set[int] = set()
+        """The ids of the objects that the code may reach by a key, an index or a name that it computes."""
         self._registered = set(map(id, chain(model.parameters(), self.buffers)))
         self._former_ids = successors.former_ids(model.parameters()) if reads and "id" in reads.script_names else set()
         for name, parameter in model.named_parameters():
@@ -128,7 +134,7 @@ class ObjectWalk(CodeWalk):
             if buffer is not None:
                 self._number(buffer, join(path, name))
         self.facts[path], table = type(module), vars(module)
-        self._modules.append(module)
+        self._instances.append(module)
         if self.reads is None:
             self._walk_dict(table, path, 0)
             self._walk(inspect.unwrap(type(module).forward), join(path, "forward()"), 1)
@@ -156,7 +162,7 @@ class ObjectWalk(CodeWalk):
         self._walk_named(name, self.watch.slot(f"{path}()", slot), path, depth)
 
     def _walk_named(self, name: Any, item: Any, path: str, depth: int, home: tuple[Any, Any] | None = None) -> None:
-        if not (self.reads and name in self.reads.only_appended and isinstance(item, list | dict)):
+        if not (self.reads and name in self.reads.only_appended and type(item) in _LOGS):
             self._walk(item, path, depth, home, is_named=True)
         elif isinstance(item, dict):
             self.watch.table(path, item)
@@ -171,7 +177,7 @@ class ObjectWalk(CodeWalk):
 
     def _walk_logs(self, children: Iterable[tuple[Any, Any]], path: str, depth: int) -> None:
         for key, child in children:
-            if isinstance(child, list):
+            if type(child) is list:
                 self._note_log(child, join(path, key))
             else:
                 self._walk(child, join(path, key), depth)
@@ -188,6 +194,8 @@ class ObjectWalk(CodeWalk):
         keys = [self._handles.setdefault(key, len(self._handles)) for key in entries] if are_hooks else list(entries)
         for index, (shown, (key, item)) in enumerate(zip(keys, entries.items(), strict=True)):
             self._walk(item, join(path, index if isinstance(key, Tensor | nn.Module) else shown), depth, (items, key))
+            if type(key) not in (str, int) and not isinstance(key, Tensor):
+                self._walk(key, f"{path}.keys().{index}", depth)
         return tuple(Identity(key) if isinstance(key, Tensor) else key for key in keys)
 
     def _walk(
@@ -199,7 +207,7 @@ class ObjectWalk(CodeWalk):
             kind in (dict, OrderedDict) and not item and ("_hooks" in path or not getattr(item, "__dict__", None))
         )
         if is_empty and id(item) not in self._paths:  # as most tables of hooks are
-            self._paths[id(item)], self.objects[path], self.facts[path] = path, item, ()
+            self._paths[id(item)], self.objects[path], self.facts[path] = path, item, (kind, ())
             self.watch.table(path, item)
             return
         if item is None or kind in (bool, str):
@@ -233,8 +241,9 @@ class ObjectWalk(CodeWalk):
                 self._walk_python_module(item, depth)
             elif is_named or is_scripts_class(item):
                 self._walk_class(item)
-        elif isinstance(item, tuple | frozenset) and (len(item) <= MAX_ITEMS or self._is_named(path)):
+        elif isinstance(item, tuple | frozenset) and (len(item) <= MAX_ITEMS or self._is_named(item, path)):
             self.facts[path] = (type(item), len(item))
+            self._note_picked(item, path)
             self._note_keys(item, path)
             self._walk_extras(item, path, depth)
             for index, child in enumerate(item):
@@ -286,8 +295,9 @@ class ObjectWalk(CodeWalk):
         if isinstance(item, dict | list | set | deque):
             return self._walk_container(item, path, depth)
         if isinstance(item, np.ndarray) and item.size > MAX_ITEMS and not self._may_be_named(item, path):
+            self._unopened.add(id(item))
             return Identity(item)
-        if self.reads and contents.is_table(item) and self._is_named(path):
+        if self.reads and contents.is_table(item) and self._is_named(item, path):
             return type(item), self.watch.slot(path, Slot(functools.partial(pickle.dumps, item)))
         if (slot := contents.slot_for(item)) is not None:
             return type(item), self.watch.slot(path, slot)
@@ -325,35 +335,47 @@ class ObjectWalk(CodeWalk):
             return Identity(item)
         return type(item)
 
-    def _is_named(self, path: str) -> bool:
-        return name_in(path) in (self.reads.names if self.reads else self._nearby)
+    def _is_named(self, item: Any, path: str) -> bool:
+        return id(item) in self._picked or name_in(path) in (self.reads.names if self.reads else self._nearby)
+
+    def _note_picked(self, container: Any, path: str) -> None:
+        if self.reads and self._is_named(container, path):
+            self._picked.update(map(id, dict.values(container) if isinstance(container, dict) else container))
 
     def _may_be_named(self, array: np.ndarray, path: str) -> bool:
         """Before a trace nobody knows, and a change that it makes must be undone."""
-        return self._is_named(path) or (self.reads is None and array.nbytes <= MAX_COPIED)
+        return self._is_named(array, path) or (self.reads is None and array.nbytes <= MAX_COPIED)
 
     def _walk_container(self, item: Any, path: str, depth: int) -> object:
         if is_scripts_class(type(item)):
             self._walk_object(item, join(path, "vars()"), depth + 1)
             self._paths.update({id(vars(item)): path} if hasattr(item, "__dict__") else {})
-        if isinstance(item, defaultdict) and isinstance(item.default_factory, types.FunctionType):
+        if isinstance(item, defaultdict):
             self._walk(item.default_factory, join(path, "default_factory"), depth)
         count = (dict if isinstance(item, dict) else type(item)).__len__
-        if count(item) > MAX_ITEMS and not self._is_named(path):
+        if count(item) > MAX_ITEMS and not self._is_named(item, path):
+            self._unopened.add(id(item))
             if self.reads is None:
                 (self.watch.table if isinstance(item, dict) else self.watch.sequence)(path, item)
             return Identity(item), self.watch.slot(f"len({path})", Slot(functools.partial(count, item), lambda _: None))
         self._note_keys(item, path)
+        self._note_picked(item, path)
         if isinstance(item, dict):
-            return self._walk_dict(item, path, depth)
+            return type(item), self._walk_dict(item, path, depth)
         self.watch.sequence(path, item)
         for index, child in enumerate(item):
             self._walk(child, join(path, index), depth, None if isinstance(item, set) else (item, index))
-        return len(item)
+        return type(item), len(item), item.maxlen if isinstance(item, deque) else None
 
     def _walk_memoized(self, function: Any, path: str, depth: int) -> None:
-        """One of the script's. It gives every caller the same object, such as the settings, which any may change."""
+        """One of the script's. It gives every caller the same object, such as the settings, which any may change.
+
+        What it reads counts even if the trace has found all results cached, as the script may clear those.
+        """
         if self.reads:
+            self._ran.add(id((wrapped := function.__wrapped__).__code__))
+            self._walk(wrapped, join(path, "__wrapped__"), depth)
+            self.walk_globals(wrapped.__code__, wrapped.__globals__, depth)
             self._walk_slot(Slot(lambda: function.cache_info().currsize > 0), join(path, "cache_info"), depth)
             self.watch.slot(f"id({path})", Slot(lambda: repr(list(map(id, memoized.mutable_results(function))))))
         self._walk(memoized.mutable_results(function), join(path, "results()"), depth)
@@ -392,6 +414,7 @@ class ObjectWalk(CodeWalk):
     def _walk_object(self, item: Any, path: str, depth: int) -> bool:
         """Its data, and the objects in it whose names were read. Returns whether it has any attributes to walk."""
         table = getattr(item, "__dict__", None)
+        self._instances += [item] if is_scripts_class(type(item)) else []
         if isinstance(item, threading.local):  # each thread has its own table
             self.watch.slot(f"id({path})", Slot(lambda: id(item.__dict__), lambda _: None))
         slots = [
@@ -405,6 +428,7 @@ class ObjectWalk(CodeWalk):
             self.watch.table(path, table)
             inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
             may_pick = bool(self.reads and self.reads.computes_names) and is_scripts_object(item)
+            self._picked.update(map(id, table.values()) if may_pick else ())
             for name, child in table.items():
                 is_section = type(child) is type(item)  # of a nested config
                 is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
@@ -432,6 +456,8 @@ def _parts(item: Any) -> Iterable[Any] | None:
         return (item.__name__, item.__self__) if is_bound else None
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
+    if isinstance(item, operator.itemgetter | operator.attrgetter | operator.methodcaller):
+        return tuple(x for x in gc.get_referents(item) if x is not type(item))
     if isinstance(item, staticmethod | classmethod):
         return (item.__func__,)
     return (item.fget, item.fset) if isinstance(item, property) else None

@@ -95,7 +95,7 @@ class State(ObjectWalk):
 
     def _read_types(self) -> list[Any]:
         tensors = ((t.shape, t.dtype, t.requires_grad, t.device, codec_of(t)) for t in self.tensors)
-        return [*tensors, *map(type, self._modules)]
+        return [*tensors, *map(type, self._instances)]
 
 
 def _key(item: Any) -> Hashable:
