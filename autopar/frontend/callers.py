@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from autopar.frontend.origin import is_users
+from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.watch import assign
 
 
@@ -26,6 +26,11 @@ class Function:
     @property
     def is_forward(self) -> bool:
         return self is MODEL or self.name.endswith(".forward")
+
+    @property
+    def is_scripts(self) -> bool:
+        """Whether it may be the script's own code."""
+        return self is MODEL or (self.code is not None and is_script(self.code.co_filename))
 
 
 MODEL = Function("the model's forward")

@@ -21,6 +21,7 @@ from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.data_dependent import chance, text
+from autopar.frontend.data_dependent.branches import count_other_branches
 from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.selected_rows import collapse_selections
@@ -99,6 +100,8 @@ class Tracer:
         symbols = symbols_in(arguments.tensors) or (Symbols() if self._hints.has_symbols else None)
         self.guards = Guards(model, call_hints, symbols)
         self._messages = Messages()
+        self._caches: Sequence[Any] = ()
+        """The memoized functions that the model can reach."""
         self._assigned: dict[tuple[int, str], nn.Module] = {}
         self.has_acted = False
         """After an error: whether the forward pass had changed anything by then."""
@@ -158,7 +161,7 @@ class Tracer:
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
         with self._substituted(inputs), undoing(before := State(self._model)), self._reader(before) as reader:
             before.walk_passed(arguments.references)
-            self._watch = before.watch
+            self._watch, self._caches = before.watch, before.caches
             devices = self._devices(inputs)
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, devices, reader, recorder, self.guards)
             self._interceptor = interceptor
@@ -212,6 +215,7 @@ class Tracer:
             captured.backward_names = frozenset(names)
             refuse_later_changes(changes, before.watch.changes())
             self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
+        count_other_branches(reader, [guard.call for guard in self.guards.found if guard.call])
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))
         return [*outputs, *gradients]
@@ -219,7 +223,8 @@ class Tracer:
     @contextlib.contextmanager
     def _with_text(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._messages.held_back(lambda: self._plain.is_trying, text.is_inside_output))
+            is_trial, is_once = lambda: self._plain.is_trying, lambda: memoized.is_filling(self._caches)
+            stack.enter_context(self._messages.held_back(is_trial, text.is_inside_output, is_once))
             if self._captured.symbols:
                 stack.enter_context(text.symbols_as_numbers(self._messages.field))
             yield
@@ -320,8 +325,11 @@ class Tracer:
                 raise Escape("it hooks several gradients at once")
             if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
                 self._ban_patterns()
+            if not self._hints.uses_host_chance and memoized.is_filling(before.caches):
+                self._hints.uses_host_chance = True  # or its cache would keep a draw of the trace's
+                raise Retrace
             is_opaque = "__subclasses__" in names or _REFLECTION.intersection(mentions(code).globals)
-            if is_opaque and is_script(code.co_filename):
+            if (is_opaque or {"mkldnn", "enabled"} <= names) and is_script(code.co_filename):
                 leave()
             if self._mode.home != HOST and tests_tensor_types(code):
                 leave()
@@ -422,6 +430,8 @@ class Tracer:
 
         def draw(function: Function, original: Any, args: Any, kwargs: Any) -> Any:
             is_models = is_users(sys._getframe(2).f_code.co_filename)
+            if memoized.is_filling(self._caches):
+                raise Escape("a memoized function draws on the host, and keeps the draw")
             return call(function, original, args, kwargs, Reason.CHANCE) if is_models else original(*args, **kwargs)
 
         def use_state(function: Function, original: Any, args: Any, kwargs: Any) -> Any:
@@ -504,7 +514,7 @@ def _make_fakes(tensors: Sequence[Tensor], names: Sequence[str], mode: _torch.Fa
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} is lazy, and has no shape yet. Call the model once before `compile`.")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise CaptureError(f"{name} is sparse, nested or quantized. Only dense tensors are supported.")
+            raise Escape(f"{name} is sparse, nested or quantized")
         is_packed = isinstance(tensor, nn.Parameter) and is_torchaos(tensor)  # it gets a codec, or is refused
         if surface.has_own_operators(tensor) and not is_packed:
             raise Escape(f"{name} is a {type(tensor).__name__}, which has operators of its own")

@@ -13,13 +13,11 @@ from torch import Tensor
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import CaptureError, Uncompilable, UsageError
-from autopar.frontend.callers import MODEL
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.data_dependent.guards import Guard
 from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
 from autopar.frontend.gradients import leaves_of
 from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
-from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
@@ -49,6 +47,8 @@ class Attempts:
     """From before the first plain function ran."""
     logs: list[tuple[list[Any], int]] = field(default_factory=list)
     """The lists that the model appends to, with their lengths then."""
+    generators: dict[torch.Generator, Tensor] = field(default_factory=dict)
+    """The model's own that have drawn, with their states before that."""
 
     def begin(self, chance: Chance, state: State) -> None:
         """Before a plain function runs."""
@@ -61,6 +61,8 @@ class Attempts:
             self.chance.restore()
         for log, length in self.logs:
             del log[length:]
+        for generator, state in self.generators.items():
+            generator.set_state(state)
         self.logs = []
 
     def stop(self, variant: Variant, failure: GuardFailure) -> None:
@@ -229,7 +231,7 @@ class Host:
             call, original=self.now(call.original), modules=tuple(map(self.now, call.modules)), pending=pending
         )
         try:
-            return call.run(operands, self._world.device, self._state, self.now, self._check_generator)
+            return call.run(operands, self._world.device, self._state, self.now, self._see_generator)
         except (CaptureError, Escape) as error:
             raise Uncompilable(f"{error}, which it did not do when it was traced") from None
 
@@ -238,8 +240,9 @@ class Host:
         with self._state.watch.rewound():
             return self._run(call, operands)
 
-    def _check_generator(self, generator: torch.Generator) -> None:
-        if self._world.sync("drawing", zlib.crc32(generator.get_state().numpy().tobytes()))[0].differs:
+    def _see_generator(self, generator: torch.Generator) -> None:
+        self._attempts.generators.setdefault(generator, state := generator.get_state())
+        if self._world.sync("drawing", zlib.crc32(state.numpy().tobytes()))[0].differs:
             raise UsageError("the model draws from a torch.Generator of its own, and the ranks must seed that alike")
 
     @contextlib.contextmanager
@@ -255,8 +258,7 @@ class Host:
     @contextlib.contextmanager
     def _leaving_state(self, call: Invocation) -> Iterator[None]:
         """The script's function may take a branch that its trial did not, and change what the graph depends on."""
-        code, watch = call.function.code, self._state.watch
-        is_scripts = call.function is MODEL or (code and is_script(code.co_filename))
+        watch, is_scripts = self._state.watch, call.function.is_scripts
         is_watched = is_scripts and self._state.named_by_script.is_unchanged()  # another thread's change must stay
         try:
             yield

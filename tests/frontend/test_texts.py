@@ -1,6 +1,7 @@
 """What a model makes of numbers that are symbols in its trace, and the lines that it prints."""
 
 import collections
+import functools
 
 import pytest
 import torch
@@ -58,3 +59,29 @@ def test_a_comparison_of_a_length_is_a_key():
         return train(m, after=lambda m, _: dict(m.counts), draw=lambda step: [rows(step, 2, (6, 9, 10)[step], 8)])
 
     same(script)
+
+
+class Loud(nn.Linear):
+    def forward(self, x):
+        state = x[:, 0]
+        for position in range(x.size(1)):
+            state = super().forward(state + x[:, position]).tanh()
+        print("scanned")
+        return state
+
+
+@functools.cache
+def warn_once(_model):
+    print("once")
+
+
+@pytest.mark.parametrize(
+    ("forward", "lines"),
+    [
+        (lambda m, x: m.scan(x), ["scanned"] * 3),
+        (lambda m, x: warn_once(m) or net(m, x), ["once"]),
+    ],
+)
+def test_a_line_comes_out_as_often_as_in_plain_pytorch(forward, lines, capsys):
+    train(compiled(model(forward, scan=Loud(8, 8))), draw=lambda step: [rows(step, 2, 9, 8) * 10**step])
+    assert capsys.readouterr().out.split() == lines

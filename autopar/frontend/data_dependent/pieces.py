@@ -39,6 +39,12 @@ class _Cut:
     lengths: Tensor | None
     """None if the pieces have a fixed size."""
     sizes: tuple[int, ...]
+    version: int = 0
+    """Of the lengths, when they were listed."""
+
+    @property
+    def is_stale(self) -> bool:
+        return self.lengths is not None and _torch.version(self.lengths) != self.version
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Pieces:
         """What `lengths.tolist()` gave."""
         if lengths.ndim == 1 and not lengths.is_floating_point() and not self._hints.bans_pieces:
             known = (cut for _, cut in self._cuts.values() if cut.lengths is lengths and _same(cut.sizes, listed))
-            self._cuts[id(listed)] = listed, next(known, _Cut(lengths, tuple(listed)))
+            self._cuts[id(listed)] = listed, next(known, _Cut(lengths, tuple(listed), _torch.version(lengths)))
 
     def real(self, x: Tensor) -> Tensor:
         if id(x) not in self._pieces:
@@ -127,7 +133,7 @@ class Pieces:
 
     def _split(self, x: Tensor, listed: list[int], dim: int) -> Any:
         cut = self._cuts[id(listed)][1]
-        if cut.lengths is None or not _same(cut.sizes, listed):
+        if cut.lengths is None or cut.is_stale or not _same(cut.sizes, listed):
             return NotImplemented
         torch._assert_async(cut.lengths.sum() == x.size(dim), "split: the sizes do not add up to the tensor's")
         return tuple(self._stand_in(_Piece(x, dim % x.ndim, cut, index)) for index in range(len(listed)))
@@ -176,7 +182,8 @@ class Pieces:
         return first.whole.clone(memory_format=torch.contiguous_format) if are_all else NotImplemented
 
     def _attend(self, pieces: list[Any], kwargs: dict[str, Any]) -> Any:
-        first = pieces[0]
+        if (first := pieces[0]).cut.is_stale:
+            return NotImplemented
         if not all(p and (p.whole.ndim, p.dim, p.cut, p.index) == (4, 2, first.cut, first.index) for p in pieces):
             return NotImplemented
         wholes, sizes = [piece.whole for piece in pieces], first.cut.sizes

@@ -7,7 +7,6 @@ meta device. Any other function is tried on known or made-up values, and a guard
 import contextlib
 import math
 import re
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -31,6 +30,7 @@ from autopar.frontend.hints import Answer, Escape, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import origin
 from autopar.frontend.python_state.effects import fills_a_cache, matters
+from autopar.frontend.python_state.messages import silenced
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import split
@@ -105,20 +105,10 @@ class Plain:
             if reason.is_optional or self._hints.run_plain(outer, reason):
                 raise Retrace from error
             raise Refused from error
-        self._watch_containers(invocation.modules)
         guard = Guard(key, self._guards.callers(frames), (), call=invocation)
         if isinstance(trial, loops.Study):
             return self._loop(guard, operands, trial)
         return self._once(guard, operands, *trial)
-
-    def _watch_containers(self, modules: Sequence[nn.Module]) -> None:
-        """On other values than the trial's, the function may change any that it names. The runtime must see that."""
-        reader = self._around.reader
-        names = reader.reads(()).script_names if modules else frozenset()
-        for module in modules:
-            for name in names & vars(module).keys():
-                if isinstance(vars(module)[name], list | dict | set | deque):
-                    reader.count_as_read(module, name)
 
     def _invocation(
         self, function: Function, reason: Reason, original: Any, args: Any, kwargs: Any
@@ -223,7 +213,7 @@ class Plain:
         circumstances = (invocation.requires_grad, invocation.on_host, invocation.autocast)
         key = (invocation.function, arguments, *circumstances, *shapes, *dtypes)
         if key not in self._studies:
-            with self._trying(torch.device("cpu")) as before:
+            with self._trying(torch.device("cpu")) as before, silenced() as messages:
                 self._studies[key] = loops.study(
                     _runner(invocation, self._around.state, hint), shapes, dtypes, self._hints.splits.get(key)
                 )
@@ -232,7 +222,8 @@ class Plain:
             self._hints.splits[key] = study.splits
             form: Form = study.outcome.answer.form
             _check_leaves(invocation, study.outcome)
-            if is_random or study.forward.is_random or form.changed or Number in form.result.references:
+            has_effects = is_random or study.forward.is_random or form.changed or messages.dropped
+            if has_effects or Number in form.result.references:
                 raise CaptureError("it is not a pure function of tensors")
             if not study.splits and study.forward.kernels <= MAX_UNROLLED:
                 raise CaptureError("it cannot be split")
@@ -344,8 +335,9 @@ class _LoopCheck:
             run = _runner(self._invocation, self._state, lengths)
             shapes, sizes = [tuple(map(lengths, shape)) for shape in self._shapes], list(map(lengths, self._sizes))
             with _torch.outside_trace(), self._state.watch.rewound(), chance.undone(torch.device("cpu")) as before:
-                holds = loops.stays_within(self._sites, run, shapes, self._dtypes, sizes)
-                self._known[key] = holds and chance.host_state() == before.host
+                with silenced() as messages:
+                    holds = loops.stays_within(self._sites, run, shapes, self._dtypes, sizes)
+                self._known[key] = holds and not messages.dropped and chance.host_state() == before.host
         return self._known[key]
 
 

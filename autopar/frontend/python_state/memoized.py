@@ -2,15 +2,27 @@
 
 import functools
 import gc
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from autopar import _torch
+from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.namespaces import is_scripts_object
 
 KIND = type(functools.cache(print))
+
+
+def is_filling(functions: Iterable[Any]) -> bool:
+    """Whether one of these is running, and is the script's. Later calls find its result, and do not repeat its work."""
+    codes = {code for x in functions if (code := getattr(x.__wrapped__, "__code__", None))}
+    frame: FrameType | None = sys._getframe() if codes else None
+    while frame and not (frame.f_code in codes and is_script(frame.f_code.co_filename)):
+        frame = frame.f_back
+    return frame is not None
 
 
 def take_fakes(function: Any) -> list[Tensor]:

@@ -31,12 +31,14 @@ _Line = tuple[Callable[..., object], list[Any]]
 
 
 class Messages:
-    """The lines of one trace."""
+    """The lines of one trace, or those of the plain functions in one run of a program."""
 
     def __init__(self) -> None:
         self.lines: list[_Line] = []
         self.is_open = True
         """False once the forward pass is over."""
+        self.dropped = 0
+        """How many lines trials have tried to emit."""
         self._fields: list[tuple[Any, str | None]] = []
 
     def field(self, value: Any, spec: str | None) -> str:
@@ -50,6 +52,11 @@ class Messages:
         change = Change("(messages)", Slot(lambda: None, _emit), None, None, None)
         return Effect(change, template, len(tensors), (None,) * len(tensors), is_message=True), tensors
 
+    def emit(self) -> None:
+        """Emit the lines of a run, and forget them."""
+        lines, self.lines = self.lines, []
+        _emit((lines, ()))
+
     def refuse_leaks(self, kept: Sequence[Any]) -> None:
         """A function of the script's own that is called `info`, say, may store the text that it is given."""
         for item in kept if self._fields else ():
@@ -59,8 +66,16 @@ class Messages:
                     raise Escape("it keeps or returns a message with a value in it")
 
     @contextlib.contextmanager
-    def held_back(self, is_trial: Callable[[], bool], is_for_script: Callable[[], bool]) -> Iterator[None]:
-        """Meanwhile the script's lines are collected, and those that a library emits for it. A trial's are dropped."""
+    def held_back(
+        self,
+        is_trial: Callable[[], bool] = bool,
+        is_for_script: Callable[[], bool] = bool,
+        is_once: Callable[[], bool] = bool,
+    ) -> Iterator[None]:
+        """Meanwhile the script's lines are collected, and those that a library emits for it. A trial's are dropped.
+
+        A line that `is_once`, as no later call would come to it, is emitted now.
+        """
 
         threads = {threading.get_ident()}  # emptied at the end, as a module that is imported meanwhile may keep `emit`
 
@@ -69,11 +84,13 @@ class Messages:
         def held(original: Callable[..., None], line: Callable[..., _Line]) -> Callable[..., None]:
             def emit(*args: Any, **kwargs: Any) -> None:
                 is_traced = threading.get_ident() in threads
-                if not (is_traced and (is_script(_caller().f_code.co_filename) or is_for_script())):
+                if not (is_traced and (is_script(_caller().f_code.co_filename) or is_for_script())) or is_once():
                     if original is _WARN:  # which counts frames
                         args, kwargs = _one_frame_further(*args, **kwargs)
                     original(*args, **kwargs)
-                elif not is_trial():
+                elif is_trial():
+                    self.dropped += 1
+                else:
                     if (sys.stdout, sys.stderr) != streams or (original is _WARN and warnings.filters is not filters):
                         raise Escape("it prints or warns while it redirects or filters that")
                     self._add(*line(*args, **kwargs))
@@ -91,6 +108,13 @@ class Messages:
         if not self.is_open:
             raise Escape("its backward pass prints or logs")
         self.lines.append((emit, args))
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[Messages]:
+    """Meanwhile the script's lines are dropped, and counted."""
+    with (messages := Messages()).held_back(is_trial=lambda: True):
+        yield messages
 
 
 def _caller() -> FrameType:
