@@ -28,7 +28,7 @@ _OWN_CALLS = "For each rank to make a call of its own, use autopar.DistributedDa
 class Agreement:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._batches, self._samples = _LateChecksums(), _LateChecksums()
+        self._batches, self._samples = _LateChecksums(waits_first=True), _LateChecksums(waits_first=False)
         self._versions: list[tuple[int, int]] = []
         self._sample: list[Tensor] = []
 
@@ -144,9 +144,10 @@ class Agreement:
 
 
 class _LateChecksums:
-    """Tensors on a GPU count one call late, after the first, so that the host never waits for them."""
+    """Tensors on a GPU count one call late, so that the host never waits for them, except perhaps for the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits_first: bool) -> None:
+        self._waits_first = waits_first
         self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
 
     def of(self, tensors: Sequence[Tensor]) -> int:
@@ -154,9 +155,11 @@ class _LateChecksums:
         if len(ready) < len(tensors):
             copies = [digest(x).to("cpu", non_blocking=True) for x in tensors if x.is_cuda]
             (event := torch.cuda.Event()).record()
-            (earlier, done), self._pending = self._pending or (copies, event), (copies, event)
-            done.synchronize()
-            ready += earlier
+            due = self._pending or ((copies, event) if self._waits_first else None)
+            self._pending = copies, event
+            if due:
+                due[1].synchronize()
+                ready += due[0]
         return checksum_of(ready)
 
 
