@@ -1,9 +1,32 @@
-"""Keeping Python's garbage collector out of the compiler's way."""
+"""Keeping Python's garbage collector, and its allocation of frames, out of the compiler's way."""
 
 import contextlib
+import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WIDE_FRAME = 2**15
+"""In words. Python doubles a chunk until the frame fits, so nearly as many stay free behind it."""
+
+
+def with_room_for_frames(function: Callable[P, T]) -> Callable[P, T]:
+    """Let all the calls that a function makes share one large chunk of Python's stack.
+
+    Python keeps frames in chunks of 16 KiB, and unmaps one as soon as it is empty. A loop whose calls cross the end of
+    a chunk pays two system calls and a page fault for each, and a deep stack always has such loops.
+    """
+
+    @functools.wraps(function)
+    def wide(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    wide.__code__ = wide.__code__.replace(co_stacksize=_WIDE_FRAME)
+    return wide
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from autopar.errors import CannotSplit, InfeasibleError, UsageError
-from autopar.garbage import collecting_seldom
+from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node
 from autopar.ir.mesh import with_stages
@@ -63,6 +63,7 @@ MOST_STAGGERED = 3
 """How many of the best plans may get staggered loops."""
 
 
+@with_room_for_frames
 @collecting_seldom()
 def search(
     traced: Traced, constraints: Constraints, strategies: Mapping[Node, Strategy] | None = None, compares: bool = False

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import _torch
 from autopar.codegen.backend.stored import compile_once
-from autopar.garbage import collecting_seldom
+from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.ir.graph import TensorType
 
 log = logging.getLogger("autopar")
@@ -51,6 +51,7 @@ class Compiled(nn.Module):
             self._compiled[key] = _torch.after_first_call(compiled), aliases
         return [x.clone() if index in aliases else x for index, x in enumerate(outputs)] if aliases else outputs
 
+    @with_room_for_frames
     @collecting_seldom()
     def _compile(self, inputs: Sequence[Tensor]) -> Any:
         return compile_once(self.module, inputs)

@@ -15,7 +15,7 @@ from autopar.frontend.hints import TraceHints
 from autopar.frontend.omitted import LOGITS
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.state import State
-from autopar.garbage import collecting_seldom
+from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.passes.traced import Traced
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.jit.history import ShapeHistory
@@ -90,6 +90,7 @@ class VariantCache:
         for replay in self._replays:
             replay.release()
 
+    @with_room_for_frames
     @collecting_seldom()
     def add(self, request: Request, stopped: Sequence[Variant]) -> Variant:
         """Trace the call, and compile it unless a program has that very graph."""
