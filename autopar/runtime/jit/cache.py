@@ -75,6 +75,8 @@ class VariantCache:
                 state = self._states[reads] = State(self._model, reads)
             key = (reads, state.key, request.kind)
             at, history = (key, (request.shapes, request.counts)), self._histories.get(key)
+            if history:  # under this very key, as comparing it with an equal one takes milliseconds
+                _remember(self._histories, key, history)
             for variant in itertools.chain(self._known.get(at, ()), self._dynamic(history, request)):
                 if all(variant.traced is not x.traced for x in stopped) and variant.accepts(request.call_hints.answers):
                     self.calm = self.calm + 1 if state is self.state and not variant.traced.capture.effects else 0
