@@ -21,12 +21,11 @@ def with_room_for_frames(function: Callable[P, T]) -> Callable[P, T]:
     a chunk pays two system calls and a page fault for each, and a deep stack always has such loops.
     """
 
-    @functools.wraps(function)
     def wide(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)
 
     wide.__code__ = wide.__code__.replace(co_stacksize=_WIDE_FRAME)
-    return wide
+    return functools.wraps(function)(wide)
 
 
 @contextlib.contextmanager
