@@ -76,6 +76,8 @@ class Outline:
 class Host(Protocol):
     """What runs the model's Python for one call of a program."""
 
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
     def guard(self, handle: int, x: Tensor) -> None: ...
 
     def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]: ...
@@ -92,7 +94,8 @@ _HOST: contextvars.ContextVar[Host] = contextvars.ContextVar("host")
 def hosted_by(host: Host) -> Iterator[None]:
     token = _HOST.set(host)
     try:
-        yield
+        with host.running():
+            yield
     finally:
         _HOST.reset(token)
 

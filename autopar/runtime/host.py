@@ -19,6 +19,7 @@ from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outc
 from autopar.frontend.gradients import leaves_of
 from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
 from autopar.frontend.python_state.effects import fills_a_cache, matters
+from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
@@ -114,6 +115,7 @@ class Host:
         self.lengths: Lengths | None = variant.start()
         self._read_in_backward: Watch | None = None
         self._tapes: dict[int, Any] = {}
+        self._messages = Messages(is_run=True)
         self._cuts: dict[tuple[int, int], frozenset[int]] = {}
         self._is_partial = False
         """Whether the running backward pass leaves out some outputs."""
@@ -124,6 +126,17 @@ class Host:
         """This call's counterpart of an object or a symbol that the trace has."""
         item = self._state.counterpart(self._variant.traced.capture.addresses, item)
         return self.lengths(item) if self.lengths else item
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a pass. What its plain functions print comes out at the end, unless the call starts again."""
+        try:
+            yield
+        except (GuardFailure, Uncompilable):
+            self._messages.lines.clear()
+            raise
+        finally:
+            self._messages.emit()
 
     def end_forward(self) -> None:
         """After the call's effects on Python state."""
@@ -174,7 +187,7 @@ class Host:
     def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]:
         guard = self._guards[handle]
         try:
-            with self._in_step(guard.call), self._leaving_state(guard.call):
+            with self._in_step(guard.call), self._leaving_state(guard.call), self._messages.held_back():
                 outcome = self._run(guard.call, operands)
         except Missing as missing:
             raise GuardFailure(guard, missing=self._state.names[missing.place]) from None

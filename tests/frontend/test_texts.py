@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 
 import pytest
 import torch
@@ -70,6 +71,13 @@ class Loud(nn.Linear):
         return state
 
 
+def peak_of(x):
+    print("peak")
+    with io.StringIO() as file:
+        print("elsewhere", file=file)
+    return float(x.numpy().max())
+
+
 @functools.cache
 def warn_once(_model):
     print("once")
@@ -79,6 +87,7 @@ def warn_once(_model):
     ("forward", "lines"),
     [
         (lambda m, x: m.scan(x), ["scanned"] * 3),
+        (lambda m, x: net(m, x) * (2 if peak_of(x) > 10 else 1), ["peak"] * 3),
         (lambda m, x: warn_once(m) or net(m, x), ["once"]),
     ],
 )

@@ -33,7 +33,9 @@ _Line = tuple[Callable[..., object], list[Any]]
 class Messages:
     """The lines of one trace, or those of the plain functions in one run of a program."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_run: bool = False) -> None:
+        """In a run, a line that is redirected or goes to a file is emitted at once. The function may read it back."""
+        self._is_run = is_run
         self.lines: list[_Line] = []
         self.is_open = True
         """False once the forward pass is over."""
@@ -83,16 +85,20 @@ class Messages:
 
         def held(original: Callable[..., None], line: Callable[..., _Line]) -> Callable[..., None]:
             def emit(*args: Any, **kwargs: Any) -> None:
-                is_traced = threading.get_ident() in threads
+                is_redirected = (sys.stdout, sys.stderr) != streams or (
+                    original is _WARN and warnings.filters is not filters
+                )
+                is_own = self._is_run and (is_redirected or kwargs.get("file") not in (None, *streams))
+                is_traced = threading.get_ident() in threads and not is_own
                 if not (is_traced and (is_script(_caller().f_code.co_filename) or is_for_script())) or is_once():
                     if original is _WARN:  # which counts frames
                         args, kwargs = _one_frame_further(*args, **kwargs)
                     original(*args, **kwargs)
                 elif is_trial():
                     self.dropped += 1
+                elif is_redirected:
+                    raise Escape("it prints or warns while it redirects or filters that")
                 else:
-                    if (sys.stdout, sys.stderr) != streams or (original is _WARN and warnings.filters is not filters):
-                        raise Escape("it prints or warns while it redirects or filters that")
                     self._add(*line(*args, **kwargs))
 
             return emit
