@@ -52,8 +52,8 @@ class ModelCall:
         """The call for a plan alone: in its graph, sizes that depend on values are the largest that they can be."""
         return self.rewritten(self.trace().planned)
 
-    def rewritten(self, traced: Traced) -> Self:
-        """The same call, with a graph that was made from its own."""
+    def rewritten(self, traced: Traced, state: State | None = None) -> Self:
+        """The same call, with a graph that was made from its own. Given the `state`, it need not have been traced."""
         other = copy.copy(self)
-        vars(other)["_traced"] = traced, self.state
+        vars(other)["_traced"] = traced, state or self.state
         return other

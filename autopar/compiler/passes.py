@@ -1,7 +1,7 @@
 """The graph passes, as a list in the order in which they run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autopar.analysis.regions import cut
@@ -10,7 +10,9 @@ from autopar.frontend.captured import Mode
 from autopar.frontend.origin import Origin
 from autopar.frontend.quantization import Codec
 from autopar.ir.graph import Graph, Node
-from autopar.ir.sizes import Symbols
+from autopar.ir.sizes import Symbols, symbols_of
+from autopar.passes.compact_tokens.moves import Compaction
+from autopar.passes.compact_tokens.rewrite import compact_tokens
 from autopar.passes.float8 import in_float8
 from autopar.passes.fused_loss import fuse_loss
 from autopar.passes.live_tokens import skip_dead_tokens
@@ -31,6 +33,8 @@ class PassContext:
     """None if all sizes are numbers."""
     codecs: Mapping[str, Codec]
     """By name, the weights that have yet to be quantized."""
+    compaction: Compaction | None = None
+    """If the graph is to run on the live tokens alone."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,17 @@ class Pass:
     applies: Callable[[PassContext], bool] = lambda _: True
 
 
+def _live_tokens(nodes: Mapping[Node, Origin], context: PassContext) -> Mapping[Node, Origin]:
+    if context.compaction:
+        return compact_tokens(nodes, context.mode.device, context.compaction)
+    return skip_dead_tokens(nodes, context.mode.device)
+
+
 PASSES = (
     Pass("stable_order", lambda nodes, _: in_stable_order(nodes)),
     Pass("picked_token", lambda nodes, _: compute_picked_token(nodes)),
     Pass("fused_loss", lambda nodes, _: fuse_loss(nodes), lambda c: c.mode.fuses_loss),
-    Pass("live_tokens", lambda nodes, c: skip_dead_tokens(nodes, c.mode.device), lambda c: not c.mode.float8),
+    Pass("live_tokens", _live_tokens, lambda c: not c.mode.float8),
     Pass("regions", lambda nodes, c: cut(nodes, c.symbols)),
     Pass("quantized", lambda graph, c: with_packed_weights(graph, c.codecs), lambda c: bool(c.codecs)),
     Pass("float8", lambda graph, c: in_float8(graph, LEAST_FLOAT8[c.mode.device]), lambda c: c.mode.float8),
@@ -62,3 +72,9 @@ def run_passes(nodes: Mapping[Node, Origin], context: PassContext, pass_log: Pas
             pass_log.finished(each.name, graph)
     assert isinstance(graph, Graph)
     return graph
+
+
+def compact_graph(nodes: Mapping[Node, Origin], context: PassContext, name: str, compaction: Compaction) -> Graph:
+    """The graph of the same nodes that runs on the live tokens alone. Raises Unproved."""
+    context = replace(context, symbols=symbols_of(compaction.width), compaction=compaction)
+    return run_passes(nodes, context, PassLog(f"{name}-compact"))

@@ -117,6 +117,8 @@ class Planner:
             return self._by_batch(traced, constraints)
         if not has_fixed_rows:
             constraints = constraints.with_options(microbatches=1)
+        if traced.compaction:
+            return self._search(traced, constraints, search)
 
         for earlier in filter(None, (*self._earlier, resumed)):
             is_token_and_prompt = self._settings.is_decoding and earlier.inputs.keys() != traced.inputs.keys()
@@ -137,7 +139,9 @@ class Planner:
         return rivals(plan, constraints, lambda narrowed: self._search(traced, narrowed, search))
 
     def keep_to(self, plan: Plan, traced: Traced) -> None:
-        """Note on every rank that a call has got this plan."""
+        """Note on every rank that a call has got this plan. One for compact tokens only stands beside another."""
+        if traced.compaction:
+            return
         self.latest, self._earlier, self._found = plan, (*self._found, *self._earlier), ()
         if not traced.own_rows and _comes_first(plan, self.first):
             self.first = plan

@@ -1,5 +1,6 @@
 """The front half of the compiler: from one call of a model to the graph of its forward and backward pass."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from autopar.compiler.dump import PassLog
 from autopar.compiler.layer_drop import settle_skips
-from autopar.compiler.passes import PassContext, run_passes
+from autopar.compiler.passes import PassContext, compact_graph, run_passes
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
 from autopar.frontend.captured import Capture, Mode
@@ -65,8 +66,9 @@ def trace(
     reach = [frozenset(port for port, i in enumerate(lifted.used) if i in ends) for ends in captured.reach]
     unpacked = {name: x.numel() for name, x in model.named_parameters() if name in context.codecs}
     decomposed = dict(+lifted.decomposed)
+    compact = functools.partial(compact_graph, lifted.nodes, context, type(model).__name__)
     return Traced(
-        captured, graph, lifted.constants, lifted.used, reach, entry, inputs, decomposed, None, unpacked
+        captured, graph, lifted.constants, lifted.used, reach, entry, inputs, decomposed, compact, unpacked=unpacked
     ), state
 
 

@@ -53,6 +53,7 @@ class Symbols:
         self.expressions: dict[str, sympy.Expr] = {}
         self.late: dict[sympy.Symbol, Any] = {}
         """Those that get their values while the program runs, each with the value that a plan reserves room for."""
+        self._optional: set[sympy.Symbol] = set()
 
     def fake_mode(self) -> _torch.FakeTensorMode:
         """A mode whose fake tensors, and the traces of them, may have these symbols in their sizes."""
@@ -71,6 +72,11 @@ class Symbols:
         self.late[symbol] = bound
         _torch.follow(number := self._environment.symbols[symbol])
         return symbol, number
+
+    def new_optional(self, hint: int) -> int:
+        """An unknown that only some of the trace's programs have. Its guards do not concern the others."""
+        self._optional.add(self.symbol(size := self.new(hint)))
+        return size
 
     def new_rows(self, batch: Any, ranks: int) -> sympy.Symbol:
         """The unknown for one rank's rows. It may be 1, as the model's own code never sees it."""
@@ -117,12 +123,12 @@ class Symbols:
         return self.new(61)
 
     def admits(self, lengths: "Lengths", is_final: bool = True) -> bool:
-        """Whether the guards hold, other than those on late unknowns that have no values yet.
+        """Whether the guards hold, other than those on late or optional unknowns that have no values yet.
 
         One that says that `width` differs from a size is ignored: it only saves a copy.
         """
         values = lengths.unknowns
-        unread = self.late.keys() - values.keys()
+        unread = (self.late.keys() | self._optional) - values.keys()
         guards = (g for g in self._environment.guards if unread.isdisjoint(g.free_symbols))
         return (
             all(values[symbol] >= 2 for symbol in self._sizes & values.keys())

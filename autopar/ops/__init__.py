@@ -18,8 +18,9 @@ from autopar.ops.layers import (
     rotary_backward,
     sum_exp,
     top_logit,
+    uniform_at,
 )
-from autopar.ops.live import blind_rows, live_mm, live_outer, live_outer_, seen_tokens
+from autopar.ops.live import blind_rows, live_first, live_mm, live_outer, live_outer_, seen_tokens
 from autopar.ops.markers import tangent, uniform
 from autopar.ops.mirrors import mirrored
 from autopar.ops.selected import on_selected

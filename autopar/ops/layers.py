@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ops.defining import define
+from autopar.ops.hashing import sample
 
 aten = torch.ops.aten
 
@@ -98,3 +99,9 @@ def logits_gradient(logits: Tensor, top: Tensor, scale: Tensor, target: Tensor, 
     """Cross entropy's gradient: `scale` times each exponential, less `label` at a target that is in range."""
     is_target = torch.arange(logits.size(-1), device=logits.device) == target
     return (logits - top).exp() * scale - torch.where(is_target, label, 0)
+
+
+@operator_from
+def uniform_at(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """These rows and columns of the matrix that `uniform` draws for the same seed."""
+    return sample(seed, rows[..., None], columns)

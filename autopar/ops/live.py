@@ -30,6 +30,22 @@ def _blind_rows(live: Tensor, query_marks: Tensor, key_marks: Tensor, is_own: bo
     return live | blind.any(1, keepdim=True)
 
 
+def _live_first(live: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group's first `width` tokens, once its live ones have been moved to the front. `live` is (groups, rows, n).
+
+    Returns each one's index in its group; its row, counted from the group's end, or 0 if it is dead; and for each of
+    the group's tokens its index among them, or 0 if it is dead.
+    """
+    flat = live.flatten(1)
+    order = (~flat).to(torch.uint8).argsort(dim=1, stable=True)[:, :width].contiguous()
+    return order, (order // live.size(2) - live.size(1)) * flat.gather(1, order), (flat.cumsum(1) - 1) * flat
+
+
+def _blank_order(live: Tensor, width: int) -> tuple[Tensor, ...]:
+    sizes = width, width, live.size(1) * live.size(2)
+    return tuple(live.new_empty(live.size(0), size, dtype=torch.int64) for size in sizes)
+
+
 def _live_mm(
     bias: Tensor | None, a: Tensor, b: Tensor, _live: Tensor, transposed: bool = False, aligned: bool = False
 ) -> Tensor:
@@ -42,6 +58,7 @@ seen_tokens = define(
     "seen_tokens(Tensor live, Tensor? query_marks, Tensor? key_marks, bool causal) -> Tensor", _seen_tokens
 )
 blind_rows = define("blind_rows(Tensor live, Tensor query_marks, Tensor key_marks, bool is_own) -> Tensor", _blind_rows)
+live_first = define("live_first(Tensor live, SymInt width) -> (Tensor, Tensor, Tensor)", _live_first, _blank_order)
 # The rows of `a` are tokens. The result's other rows may be zero. Emitted code may give `b` as it is stored,
 # `transposed`, and ask for an `aligned` result, as in ops/matmuls.py.
 live_mm = define(

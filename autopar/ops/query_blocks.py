@@ -215,12 +215,23 @@ def _blocks(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterator[_Bloc
 def _parts(q: Tensor, k: Tensor, scoring: Scoring) -> Iterator[tuple[slice, range]]:
     """Some of the batch's rows, and a range with all their queries whose results may not be zero."""
     if not (q.is_cpu and (marks := scoring.marks) and max(map(len, marks)) > 1):
-        yield _ALL, range(q.size(2))
+        yield from ((_ALL, queries) for queries in _documents(q, k, scoring))
         return
     sees = (marks[0] >= marks[1].amin(1, keepdim=True)).all(-1) | scoring.has_fill
     count = max(1, FEW_SCORES // (q.size(1) * q.size(2) * k.size(2)))
     for batch in (slice(start, start + count) for start in range(0, len(q), count)):
         yield batch, _range_of(sees[batch].any(0).expand(q.size(2)))
+
+
+def _documents(q: Tensor, k: Tensor, scoring: Scoring) -> Iterator[range]:
+    """All queries. A CPU cuts before those that do not see the token before them, as where compact rows meet."""
+    start, marks = 0, scoring.marks
+    if q.is_cpu and marks and marks[0].size(1) == marks[1].size(1) == q.size(2) == k.size(2):
+        for end in ((marks[0][0, 1:] < marks[1][0, :-1]).any(-1).nonzero()[:, 0] + 1).tolist():
+            if q.size(1) * (end - start) ** 2 >= FEW_SCORES // 4:
+                yield range(start, end)
+                start = end
+    yield range(start, q.size(2))
 
 
 def _seen(scoring: Scoring, batch: slice, rows: slice, keys: int) -> slice:

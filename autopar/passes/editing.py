@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autopar.frontend.origin import Origin
-from autopar.ir.graph import Call, Graph, Node, Role, Slot, TensorType, Use, Value
+from autopar.ir.graph import Call, Graph, Node, Role, Slot, TensorType, Use, Value, leaves
 from autopar.ops.host import BARRIERS
 
 aten = torch.ops.aten
@@ -60,8 +60,15 @@ def reading(node: Node, values: Mapping[Value, Value]) -> Node:
 
 def call_of(op: Any, args: Sequence[Any], results: Sequence[TensorType]) -> tuple[Call, tuple[Use, ...]]:
     """A call and its operands. `args` has a `Use` for each tensor."""
-    uses, slots = tuple(x for x in args if isinstance(x, Use)), map(Slot, range(len(args)))
-    given = [next(slots) if isinstance(x, Use) else x for x in args]
+    uses = tuple(x for x in leaves(args) if isinstance(x, Use))
+    slots = map(Slot, range(len(uses)))
+
+    def slotted(item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(slotted, item))
+        return next(slots) if isinstance(item, Use) else item
+
+    given = slotted(list(args))
     return Call(op, given, {}, tuple(use.type for use in uses), tuple(results), tuple(range(len(results)))), uses
 
 

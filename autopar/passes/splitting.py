@@ -15,10 +15,10 @@ from autopar.passes.separation import Separation, batch_of, separate
 class Splitter:
     """Splits one graph into microbatches, and remembers the results. The rows are followed once for all counts."""
 
-    def __init__(self, graph: Graph, arguments: Collection[int]) -> None:
-        """`arguments` has the ports of the call's own tensors."""
+    def __init__(self, graph: Graph, arguments: Collection[int], groups: int | None = None) -> None:
+        """`arguments` has the ports of the call's own tensors. Given `groups` of rows, each counts as one row."""
         self._graph, (self._batched, rows) = graph, batch_of(graph, arguments)
-        self.rows: int = hint(rows)
+        self.rows: int = groups or hint(rows)
         self.is_fixed = not is_symbolic(rows)
         self._finer = functools.cache(functools.partial(with_regions, graph))
         self._separations: dict[tuple[Graph, int], Separation | str] = {}

@@ -1,7 +1,7 @@
 """`Traced`: what the tracer and the passes hand to the planner and the runtime."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from autopar.ir.graph import Graph, Node, Role
 from autopar.ir.options import Options
 from autopar.ir.plan import ModelEntry, PlanData, TensorEntry
 from autopar.ir.sizes import Lengths, hint
+from autopar.passes.compact_tokens.moves import Compaction
 from autopar.passes.own_rows import OwnRows
 from autopar.passes.specialize import specialize
 from autopar.passes.splitting import Splitter
@@ -34,6 +35,10 @@ class Traced:
     model: ModelEntry
     inputs: dict[str, TensorEntry]
     decomposed: dict[str, int]
+    compact_graph: Callable[[Compaction], Graph]
+    """Runs the passes again, for a graph on the live tokens alone. Raises Unproved."""
+    compaction: Compaction | None = None
+    """If the graph is one of those."""
     own_rows: OwnRows | None = None
     """If each rank runs the graph at sizes of its own."""
     unpacked: Mapping[str, int] = field(default_factory=dict)
@@ -51,6 +56,12 @@ class Traced:
         graph = specialize(self.graph, lengths)
         inputs = {name: replace(x, shape=tuple(map(lengths, x.shape))) for name, x in self.inputs.items()}
         return replace(self, graph=graph, inputs=inputs, model=replace(self.model, fingerprint=graph.fingerprint))
+
+    def compacted(self, compaction: Compaction) -> "Traced":
+        """With the graph for batches that have much padding. It has the same ports. Raises Unproved."""
+        graph = self.compact_graph(compaction)
+        model = replace(self.model, fingerprint=graph.fingerprint)
+        return replace(self, graph=graph, model=model, compaction=compaction)
 
     @functools.cached_property
     def reserved(self) -> Lengths | None:
@@ -75,7 +86,8 @@ class Traced:
     @functools.cached_property
     def splitter(self) -> Splitter:
         arguments = range(len(self.capture.names) - len(self.inputs), len(self.capture.names))
-        return Splitter(self.graph, [port for port, index in enumerate(self.used) if index in arguments])
+        ports = [port for port, index in enumerate(self.used) if index in arguments]
+        return Splitter(self.graph, ports, self.compaction.groups if self.compaction else None)
 
     @functools.cached_property
     def has_its_loss(self) -> bool:

@@ -34,7 +34,7 @@ def as_views(call: Call, args: Sequence[Any]) -> list[Use] | None:
         return [narrow(x, dim, start, shape[dim]) for start, shape in zip(starts, shapes, strict=False)]
     match name:
         case "expand":
-            return [_then(x, aten.expand.default, shapes[0], list(shapes[0]))]
+            return [expand(x, shapes[0])]
         case "permute":
             return [permute(x, [dim % ndim for dim in args[1]])]
         case "t":
@@ -56,6 +56,10 @@ def reshape(x: Use, shape: Shape) -> Use:
     if x.views and x.views[-1].op == aten.reshape.default:
         x = Use(x.value, x.views[:-1])
     return _then(x, aten.reshape.default, shape, list(shape))
+
+
+def expand(x: Use, shape: Shape) -> Use:
+    return _then(x, aten.expand.default, shape, list(shape))
 
 
 def permute(x: Use, order: Sequence[int]) -> Use:

@@ -1,7 +1,6 @@
 """Between the script and a program: its inputs are laid out, and its outputs become the call's result."""
 
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
@@ -29,7 +28,7 @@ from autopar.runtime.host import Host
 from autopar.runtime.intermediates import Probe, linked
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.local_batch import LocalBatch
-from autopar.runtime.lookahead import Lookahead
+from autopar.runtime.lookahead import Foresight
 from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.outputs.tensors import SplitTensor, split_output
 from autopar.runtime.parameters.accumulation import Accumulation
@@ -64,7 +63,6 @@ class Feeder:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._gathers_outputs = owner, False
         self.accumulation = Accumulation(owner.options.accumulate)
-        self._lookaheads = weakref.WeakKeyDictionary[Program, Lookahead]()
         self.copies = Copies()
 
     @property
@@ -72,17 +70,16 @@ class Feeder:
         return self._owner.world
 
     def run(
-        self, variant: Variant, arguments: Arguments, local: LocalBatch | None, seed: int, host: Host
+        self, variant: Variant, arguments: Arguments, seen: Foresight, local: LocalBatch | None, seed: int, host: Host
     ) -> Sequence[Tensor]:
         """The program's outputs, as the caller gets them. What the model changes in place is written back."""
         traced, program, world = variant.traced, variant.program, self._world
-        batch = _rows(variant, local)
+        batch, given = _rows(variant, local), seen.given
         for index in traced.capture.unfrozen:
             arguments.tensors[index].requires_grad_()
         tensors = [*self._owner.state.tensors, *arguments.tensors]
         for x in (tensors[place] for place in traced.capture.rebound if not isinstance(tensors[place], Spread)):
             x.data = x.data.clone()  # the script may hold the old memory
-        given, foreseen = self._looked_ahead(variant, traced.ports(tensors), host, is_whole=batch is None)
         has_rows = enumerate(local.has_rows if local else (), len(self._owner.state.tensors))
         with_rows = {i for i, has in has_rows if has} if local else set(traced.used)
         inputs = list(given)
@@ -105,7 +102,7 @@ class Feeder:
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self.accumulation, number, host, lengths, variant.replay, traced.copied, self._owner.exchange)
-        prepared = Prepared(foreseen=foreseen)
+        prepared = Prepared(foreseen=seen.mirrors)
         execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self._owner.recorder, None, prepared)
         if debugging() is Debugging.NAN:
             inspector = Inspector(program.schedule.graph, world)
@@ -139,16 +136,6 @@ class Feeder:
         if local:
             self.copies.watch(outputs, traced.capture.views, own_ports, {i: tensors[i] for i in with_rows})
         return outputs
-
-    def _looked_ahead(
-        self, variant: Variant, given: Sequence[Tensor], host: Host, is_whole: bool
-    ) -> tuple[Sequence[Tensor], Mapping[int, Tensor]]:
-        """Only a rank that holds the whole batch, and runs a graph of its sizes, can tell which tokens are live."""
-        if not is_whole:
-            return given, {}
-        if variant.program not in self._lookaheads:
-            self._lookaheads[variant.program] = Lookahead(variant.traced, variant.program)
-        return self._lookaheads[variant.program].see(given, host.lengths, self._world)
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
         """If there are intermediates among the outputs. Under `Join`, other ranks follow the outputs' own node."""

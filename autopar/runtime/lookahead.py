@@ -1,26 +1,27 @@
 """Working out on the host, before a program runs, which tokens are live.
 
-That serves two ends. The rows of a batch that all ranks hold whole are dealt out so that each rank gets about as many
-live tokens, and a GPU need not be waited for to learn of them (ops/mirrors.py).
+That serves three ends. The rows of a batch that all ranks hold whole are dealt out so that each rank gets about as many
+live tokens. A GPU need not be waited for to learn of them (ops/mirrors.py). And a batch with much padding gets a
+program that runs on them alone (jit/compact.py).
 """
 
 import functools
 import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from autopar import _torch, ops
+from autopar import ops
 from autopar.analysis.cost import flops
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.collectives import converted
 from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.distributed.world import World
-from autopar.ir.graph import Call, Graph, Node, Role, Use, Value, When, map_leaves
+from autopar.ir.graph import Node, Use, Value, When
 from autopar.ir.layout import Layout, Shard, replicated
 from autopar.ir.sizes import Lengths, hint
 from autopar.ops import mirrors
@@ -28,12 +29,24 @@ from autopar.passes.row_order import ignores_row_order
 from autopar.passes.separation import batch_of
 from autopar.passes.specialize import specialize
 from autopar.passes.traced import Traced
+from autopar.runtime.host_code import HostCode, Size, read
 
 LEAST_GAIN = 0.02
 """Rows stay where they are unless the busiest rank loses this share of its live tokens."""
 
-Size = Callable[[Any], Any]
-"""Gives a size's value in one call."""
+
+@dataclass(frozen=True)
+class Foresight:
+    """What the host knows of one call."""
+
+    given: Sequence[Tensor]
+    """The program's inputs, by port, and perhaps with their rows in another order."""
+    mirrors: Mapping[int, Tensor] = field(default_factory=dict)
+    """By slot."""
+    on_host: Mapping[int, Tensor] = field(default_factory=dict)
+    """Those of `given` that decide which tokens are live."""
+    live: float = 1.0
+    """The share of its tokens that the first matmul needs."""
 
 
 class Lookahead:
@@ -57,30 +70,34 @@ class Lookahead:
         for node in filter(_skips, graph.nodes):
             self._work[node.uses[-1]] += hint(flops(node.call))  # type: ignore[arg-type]
         layouts = Counter(strategies[node].operands[-1] for node in filter(_skips, planned.nodes))
-        self._layout: Layout = max(layouts, key=layouts.__getitem__, default=())
+        self._layout: Layout = max(layouts, key=layouts.__getitem__, default=replicated(self._mesh))
         """In which most matmuls read their flags."""
 
         once = (node for node in planned.nodes if not (planned.microbatches and node.when is When.EACH))
         self._layouts = {_slot(x): strategies[x].results[0] for x in once if is_marker(x, ops.mirrored)}
         self._mirrored = {_slot(x): x.results[0] for x in graph.nodes if is_marker(x, ops.mirrored)}
-        self._nodes = _on_integers(graph, [*(use.value for use in self._work), *self._mirrored.values()])
+        self._code = HostCode(graph, [*(use.value for use in self._work), *self._mirrored.values()])
 
-    def see(
-        self, given: Sequence[Tensor], lengths: Lengths | None, world: World
-    ) -> tuple[Sequence[Tensor], Mapping[int, Tensor]]:
-        """The program's inputs, by port and perhaps with their rows in another order, and the mirrors, by slot."""
-        ports = [node.port for node in self._nodes if node.role is Role.INPUT]
+    @property
+    def tokens(self) -> int:
+        """How many the first matmul that skips goes over. 0 if the host cannot tell which of them are live."""
+        return next(iter(self._work)).type.shape[0] if self._work and self._code.ports else 0
+
+    def see(self, given: Sequence[Tensor], lengths: Lengths | None, world: World, counts: bool) -> Foresight:
+        """Unless it `counts` the live tokens or deals rows, it leaves any wait for the GPU to the program."""
+        ports = self._code.ports
         if not ports or any(type(given[port]) is not Tensor for port in (*ports, *self._batched)):
-            return given, {}
+            return Foresight(given)
         size: Size = lengths or (lambda item: item)
-        share = self._share(given, size)
+        share = self._share(given, size, counts)
         remote = [port for port in ports if is_remote(given[port])]
-        if not share and (remote or not self._layouts):
-            return given, {}
+        if not (share or counts) and (remote or not self._layouts):
+            return Foresight(given)
         inputs = {port: given[port] for port in ports}
         inputs.update(zip(remote, mirrors.fetched([given[port] for port in remote]) if remote else (), strict=True))
-        if (values := self._evaluate(inputs, size)) is None:
-            return given, {}
+        if (values := self._code.run(inputs, size)) is None:
+            return Foresight(given)
+        live = float(read(values, next(iter(self._work)), size).float().mean()) if counts else 1.0
         if share and (order := dealt(self._loads(values, size), share)) and self._may_permute:
             index = torch.tensor(order, device="cpu")
 
@@ -88,12 +105,22 @@ class Lookahead:
                 return x.index_select(0, mirrors.uploaded(index, x.device)) if port in self._batched else x
 
             given = [permuted(port, x) for port, x in enumerate(given)]
-            if self._layouts:
-                values = self._evaluate({port: permuted(port, x) for port, x in inputs.items()}, size)
-        return given, self._mirrors(values, size, world) if values else {}
+            inputs = {port: permuted(port, x) for port, x in inputs.items()}
+            return Foresight(given, self.mirrors(inputs, size, world), inputs, live)
+        return Foresight(given, self._parts(values, size, world), inputs, live)
 
-    def _mirrors(self, values: Mapping[Value, Tensor], size: Size, world: World) -> dict[int, Tensor]:
+    def mirrors(self, on_host: Mapping[int, Tensor], size: Size, world: World) -> dict[int, Tensor]:
         """By slot, this rank's part of each value that the program mirrors."""
+        values = self._code.run(on_host, size) if self._layouts else None
+        return self._parts(values, size, world) if values else {}
+
+    def splits(self, size: Size) -> int:
+        """Into how many runs of rows the ranks split each microbatch's matmuls."""
+        width = self._microbatches.width if self._microbatches else size(self._rows)
+        counts = (size(at.outer) * n for at, n in zip(self._layout, self._mesh, strict=True) if isinstance(at, Shard))
+        return max((count for count in counts if width % count == 0), default=1)
+
+    def _parts(self, values: Mapping[Value, Tensor], size: Size, world: World) -> dict[int, Tensor]:
         coordinate = world.place.coordinate if world.mesh == self._mesh else world.place.coordinate[1:] or (0,)
         place, found = Place(self._mesh, coordinate, world.place.groups, "cpu"), {}
         for slot, layout in self._layouts.items():
@@ -102,20 +129,22 @@ class Lookahead:
             found[slot] = converted(whole, tuple(whole.shape), replicated(self._mesh), wanted, place)
         return found
 
-    def _share(self, given: Sequence[Tensor], size: Size) -> int:
-        """How many consecutive rows one rank multiplies at a time. 0 if nothing can be gained by their order."""
-        rows = size(self._rows)
+    def _share(self, given: Sequence[Tensor], size: Size, counts: bool) -> int:
+        """How many consecutive rows one rank multiplies at a time. 0 if nothing can be gained by their order.
+
+        Compact microbatches all have one width, so they gain on one rank too.
+        """
+        rows, parts = size(self._rows), self.splits(size)
         width = self._microbatches.width if self._microbatches else rows
-        counts = (size(at.outer) * n for at, n in zip(self._layout, self._mesh, strict=True) if isinstance(at, Shard))
-        parts = max((count for count in counts if width % count == 0), default=1)
         has_room = sum(given[port].nbytes for port in self._batched) <= self._spare // 4
-        return width // parts if 1 < parts < width and rows % (width // parts) == 0 and has_room else 0
+        gains = parts < width and (parts > 1 or (counts and width < rows))
+        return width // parts if gains and rows % (width // parts) == 0 and has_room else 0
 
     def _loads(self, values: Mapping[Value, Tensor], size: Size) -> list[int]:
         """For each row, a number in proportion to its matmuls' work."""
         loads = [0] * (rows := size(self._rows))
         for use, work in self._work.items():
-            if len(flags := _read(values, use, size)) % rows == 0:
+            if len(flags := read(values, use, size)) % rows == 0:
                 counts = flags.reshape(rows, -1).sum(1).tolist()
                 loads = [load + work * count for load, count in zip(loads, counts, strict=True)]
         return loads
@@ -124,24 +153,6 @@ class Lookahead:
     def _may_permute(self) -> bool:
         graph = specialize(self._graph, hint) if self._graph.symbols else self._graph
         return not self._draws_again and ignores_row_order(graph, self._batched, hint(self._rows))
-
-    def _evaluate(self, inputs: Mapping[int, Tensor], size: Size) -> dict[Value, Tensor] | None:
-        """None for inputs that the nodes cannot take. The program stops at a guard then, or raises the error itself."""
-        values: dict[Value, Tensor] = {}
-        with _torch.clean_slate():
-            for node in self._nodes:
-                if node.call is None:
-                    values[node.results[0]] = inputs[node.port]
-                elif node.call.op is ops.mirrored:
-                    copy = _read(values, node.uses[0], size).clone(memory_format=torch.contiguous_format)
-                    values[node.results[0]] = copy
-                else:
-                    try:
-                        results = _run(node.call, [_read(values, use, size) for use in node.uses], size)
-                    except (IndexError, RuntimeError):
-                        return None
-                    values.update(zip(node.results, results, strict=True))
-        return values
 
 
 def is_remote(x: Tensor) -> bool:
@@ -173,33 +184,3 @@ def _skips(node: Node) -> bool:
 def _slot(node: Node) -> int:
     assert node.call is not None
     return int(node.call.named["slot"])
-
-
-def _on_integers(graph: Graph, wanted: Sequence[Value]) -> list[Node]:
-    """The nodes that make these values, in order.
-
-    There are none if floats take part, which the host may round in another way, or sizes that the program finds.
-    """
-    found, stack = set[Node](), list(wanted)
-    while stack:
-        if (node := graph.producer[stack.pop()]) not in found:
-            found.add(node)
-            stack += (use.value for use in node.uses)
-    dtypes = {value.type.dtype for node in found for value in node.results}
-    if any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes) or (graph.symbols and graph.symbols.late):
-        return []
-    return [node for node in graph.nodes if node in found]
-
-
-def _read(values: Mapping[Value, Tensor], use: Use, size: Size) -> Tensor:
-    x = values[use.value]
-    for view in use.views:
-        (x,) = _run(view, [x], size)
-    return x
-
-
-def _run(call: Call, operands: Sequence[Tensor], size: Size) -> list[Tensor]:
-    args, kwargs = map_leaves(call.bind(operands), size)
-    found = call.op(*args, **kwargs)
-    results = [(found if isinstance(found, list | tuple) else [found])[position] for position in call.returned]
-    return [x.to(type.dtype) for x, type in zip(results, call.results, strict=True)]

@@ -95,6 +95,11 @@ class Replay:
         self._peers = peers
         peers.add(self)
 
+    @property
+    def is_useless(self) -> bool:
+        """Whether the graph could not be recorded, or has proved slower than plain calls."""
+        return self._forward.is_useless
+
     def forward(self, inputs: list[Tensor], is_in_place: bool = False) -> tuple[Sequence[Tensor], Lease | None]:
         """The forward pass's results and, if the graph ran, a lease to hold for as long as backward may follow.
 
@@ -122,7 +127,7 @@ class _Graph:
         self.plain, self._name, self._borrowed, self._copied = plain, name, borrowed, copied
         self._world = world
         self._recording: _Recording | None = None
-        self._is_useless = False
+        self.is_useless = False
         self._is_elsewhere = True
         """Whether any rank's borrowed inputs, in the last call, were not where its recording reads them."""
         self._addresses: list[int] | None = None
@@ -139,7 +144,7 @@ class _Graph:
 
     def takes(self, inputs: Sequence[Tensor], is_in_place: bool = False) -> bool:
         """Whether the call is replayed. All ranks give one answer."""
-        if self._is_useless:
+        if self.is_useless:
             return False
         if not is_in_place:
             self._locate(inputs)
@@ -149,10 +154,10 @@ class _Graph:
         if self._calls <= WARM_UP:
             return False
         self._recording = None  # its memory is freed first
-        self._is_elsewhere, self._is_useless = False, not inputs or not self._record(inputs)
-        if self._is_useless:
+        self._is_elsewhere, self.is_useless = False, not inputs or not self._record(inputs)
+        if self.is_useless:
             self._recording = None
-        return not self._is_useless
+        return not self.is_useless
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         recording = self._recording

@@ -42,6 +42,7 @@ from autopar.runtime.debugging.verify import verify
 from autopar.runtime.feeding import Feeder
 from autopar.runtime.host import Attempts, GuardFailure, Host
 from autopar.runtime.jit.cache import VariantCache
+from autopar.runtime.jit.compact import Compactor
 from autopar.runtime.jit.refusals import Refusals
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant
@@ -109,9 +110,10 @@ class Runner:
         """On the compiler's device, with nothing compiled."""
         self.compiler, compiler.sharing = compiler, self.tenant
         self.program: Program | None = None
-        """The one that ran last."""
+        """The one that ran last, or that a compact one has stood in for."""
         self.agreement = Agreement(compiler.world)
         self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self.agreement)
+        self._compactor = Compactor(compiler)
         self._adopted: State | None = None
         self._refusals = Refusals()
 
@@ -153,10 +155,10 @@ class Runner:
                 self.store.spread()  # nothing is traced, so no plan lays the parameters out
             return self.run_plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
         variant, result = self.run_compiled(module, args, kwargs)
-        may_verify = self.settings.verify and self._is_the_scripts
+        may_verify, laid_out = self.settings.verify and self._is_the_scripts, self.program
         if may_verify and variant and variant.program not in self._verified and verify(self, module, args, kwargs):
             self._verified.add(variant.program)
-            self._lay_out(variant.program)
+            self._lay_out(laid_out or variant.program)
         return result
 
     @property
@@ -361,10 +363,11 @@ class Runner:
         attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self.prepare(arguments, request, attempts, seed)
+            variant, seen = self._compactor.see(variant, request, self.state, arguments)
             host = Host(variant, self.state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
-                    outputs = self._feeder.run(variant, arguments, request.batch, seed, host)
+                    outputs = self._feeder.run(variant, arguments, seen, request.batch, seed, host)
                 self._refusals.see_served(request)
                 return variant, outputs, host
             except GuardFailure as failure:

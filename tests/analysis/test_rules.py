@@ -228,6 +228,8 @@ CASES = {
             ops.seen_tokens(live, marks, marks[:1], True),
             ops.blind_rows(live, marks[:1], marks, True),
             ops.mirrored(marks, 0),
+            ops.live_first(live.view(2, 3, 2), 4),
+            ops.uniform_at(marks[0, 0, 0], marks[..., 0], marks[0, 0]),
         ),
         *(r(12, 6).detach(), r(6, 6).detach(), r(6).detach(), i(2, 6, 2).bool(), i(3, 6, 2, 2)),
     ),

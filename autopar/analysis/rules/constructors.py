@@ -13,7 +13,7 @@ from autopar.analysis.rules.signature import linear_factors, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call
 from autopar.ir.layout import Shape
-from autopar.ops.hashing import LOW_BITS, mix
+from autopar.ops.hashing import sample
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ def full(call: Call, _shape: Any, value: Any, **_: Any) -> Rule:
 @register_rule(aten.arange.default, aten.arange.start, aten.arange.start_step, fusion=Fusion.POINTWISE)
 def arange(call: Call, *_: Any, **__: Any) -> Rule:
     def local(piece: Piece, *args: Any, **kwargs: Any) -> Any:
-        whole = call.op(*args, **kwargs | {"dtype": call.results[0].dtype})
+        whole = call.op(*args, **kwargs | {"dtype": call.results[0].dtype, "device": "cpu"})
         return whole[piece.results[0].positions(0)] if piece.results[0].is_split(0) else whole
 
     return signature(call, "-> n", local=local)
@@ -45,6 +45,11 @@ def uniform(call: Call, *_: Any) -> Rule:
     return signature(call, "_ -> ...", local=local)
 
 
+@register_rule(ops.uniform_at, fusion=Fusion.POINTWISE)
+def uniform_at(*_: Any) -> str:
+    return "_, ..., column -> ... column"
+
+
 def hash_positions(seed: Tensor, whole: Shape, positions: Sequence[Any]) -> Tensor:
     """Each sample is a hash of the seed and its global position, so every layout and every repeat draws the same."""
     row = column = torch.zeros((), dtype=torch.int64, device=seed.device)
@@ -52,7 +57,4 @@ def hash_positions(seed: Tensor, whole: Shape, positions: Sequence[Any]) -> Tens
         row = (row * size + index)[..., None]
     if whole:
         column = positions[-1]
-    low, high = seed & LOW_BITS, (seed >> 32) & LOW_BITS
-    row_key = mix(mix((row & LOW_BITS) ^ low) ^ (row >> 32) ^ high)
-    column_key = mix((mix((column & LOW_BITS) ^ high) + low + (column >> 32)) & LOW_BITS)
-    return (mix(row_key ^ column_key) >> 8).to(torch.float32) * 2**-24
+    return sample(seed, row, column)

@@ -55,6 +55,11 @@ def seen_tokens(_call: Call, _live: TensorType, queries: TensorType | None, keys
     return f"b, {first}, {second} -> b"
 
 
+@register_rule(ops.live_first)
+def live_first(*_: Any) -> str:
+    return "g -> g, g, g"
+
+
 @register_rule(ops.mirrored, recomputable=False)
 def mirrored(call: Call, *_: Any) -> Rule:
     """The host may wait for each call, so there is one in a step."""
