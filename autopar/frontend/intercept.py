@@ -24,7 +24,7 @@ from autopar.frontend.devices import HOST, Devices, Showing
 from autopar.frontend.gradients import has_opaque_backward, leaves_of
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lowerings import attention, convolution, functional, masked, patterns, recurrent, sparse
+from autopar.frontend.lowerings import attention, convolution, functional, gpu_only, masked, patterns, recurrent, sparse
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.lowerings.written_attention import WrittenAttention
 from autopar.frontend.origin import Recorder, is_script
@@ -286,10 +286,11 @@ class Interceptor(Showing):
 
 def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Callable[..., Any]]:
     """For a second derivative, only those that are made of torch's own operators."""
+    usual = _REPLACEMENTS | (gpu_only.REPLACEMENTS if device == "cuda" else {})
     if is_differentiated_twice:
-        return _REPLACEMENTS | {F.scaled_dot_product_attention: attention.unfused_attention}
+        return usual | {F.scaled_dot_product_attention: attention.unfused_attention}
     fused = functools.partial(attention.scaled_dot_product_attention, device)
-    return _REPLACEMENTS | _OWN_BACKWARD | {F.scaled_dot_product_attention: fused}
+    return usual | _OWN_BACKWARD | {F.scaled_dot_product_attention: fused}
 
 
 def _touches_autocast(func: Any) -> bool:

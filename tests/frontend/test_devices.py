@@ -97,6 +97,16 @@ def test_a_custom_function_sees_the_gpu_in_both_passes():
     assert captured.result.fill([None])[1] == torch.float32 and not captured.guards
 
 
+def test_calls_that_only_a_gpu_can_make_are_traced():
+    def forward(m, x, n):
+        return torch.histc(n.cuda().int(), 4, 0, 3), torch.mm(x.bfloat16(), x.bfloat16().T, out_dtype=torch.float32)
+
+    captured, m = traced(forward)
+    rounded = rows(0).bfloat16().float()
+    torch.testing.assert_close(result_of(captured, m), (LENGTHS.bincount().int(), rounded @ rounded.T))
+    assert not captured.guards
+
+
 def scaled_on_both(x, n):
     scale = float(np.asarray(x.cpu()).std() > 0)
     return (x * scale).to(torch.device("cpu")), x * scale, n.is_cuda, x.device
