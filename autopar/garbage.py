@@ -10,6 +10,8 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SELDOM = 400_000
+"""New objects between two collections."""
 _WIDE_FRAME = 2**15
 """In words. Python doubles a chunk until the frame fits, so nearly as many stay free behind it."""
 
@@ -32,11 +34,24 @@ def with_room_for_frames(function: Callable[P, T]) -> Callable[P, T]:
 def collecting_seldom() -> Iterator[None]:
     """Make collections rare meanwhile. A graph is millions of objects that stay, and each would go over them all."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, max(thresholds[1], 50), thresholds[2])
+    gc.set_threshold(max(thresholds[0], _SELDOM) if thresholds[0] else 0, max(thresholds[1], 50), thresholds[2])
     try:
         yield
     finally:
+        if gc.isenabled() and 0 < thresholds[0] < _SELDOM and gc.get_count()[0] > _SELDOM // 8:
+            _settle()
         gc.set_threshold(*thresholds)
+
+
+def _settle() -> None:
+    """Free the young garbage, and move the rest to the oldest generation in the same pass.
+
+    That would make a full collection due, which takes half a second once torch is imported. Freezing resets its count.
+    """
+    gc.collect(1)
+    if not gc.get_freeze_count():  # what the script has frozen must stay so
+        gc.freeze()
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
