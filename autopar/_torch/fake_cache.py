@@ -5,8 +5,9 @@ more than it saves. The planner has tens of thousands of operators recorded, nea
 """
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,9 @@ _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _MOST_ENTRIES = 2**16
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
+    """A tensor that an operator returns."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -42,7 +45,20 @@ class _Uncachable(Exception):
 
 
 _RESULTS: dict[Hashable, Any] = {}
-"""By operator and arguments: the result, with a `_Result` in place of each tensor."""
+"""By operator and arguments: the result, with a `Result` in place of each tensor."""
+_USED = contextvars.ContextVar[dict[Hashable, Any] | None]("used", default=None)
+
+
+@contextlib.contextmanager
+def remembering(known: Mapping[Hashable, Any]) -> Iterator[Mapping[Hashable, Any]]:
+    """Add to the results that are remembered. Gives a table of the same kind, of those that are needed meanwhile."""
+    _RESULTS.update(known)
+    used: dict[Hashable, Any] = {}
+    token = _USED.set(used)
+    try:
+        yield used
+    finally:
+        _USED.reset(token)
 
 
 class Fakes(FakeTensorMode):
@@ -88,14 +104,22 @@ def _remembered(
     storages = [x.untyped_storage() for x in operands]
     key += tuple(map(storages.index, storages))
     if (known := _RESULTS.get(key)) is not None:
+        _note_use(key, known)
         with no_dispatch():
             return _rebuilt(known, operands, storages, FakeMaker.of(mode))
     result = _view(*args) if op in _VIEWS and min(args[1], default=0) > 1 else compute()
-    if len(_RESULTS) == _MOST_ENTRIES:
+    if len(_RESULTS) >= _MOST_ENTRIES:
         _RESULTS.clear()
     with contextlib.suppress(_Uncachable):
-        _RESULTS[key] = _described(result, operands, storages)
+        _RESULTS[key] = known = _described(result, operands, storages)
+        _note_use(key, known)
     return result
+
+
+def _note_use(key: tuple[Any, ...], result: Any) -> None:
+    """Not of a convolution, whose strides follow from the library that this process would choose for it."""
+    if (used := _USED.get()) is not None and "conv" not in key[0].__name__:
+        used[key] = result
 
 
 @functools.cache
@@ -158,12 +182,12 @@ def _described(result: Any, operands: list[Tensor], storages: list[Any]) -> Any:
         storages.append(storage)
     operand = next((index for index, x in enumerate(operands) if x is result), None)
     layout = tuple(result.shape), result.stride(), result.storage_offset(), result.dtype
-    return _Result(*layout, storages.index(storage), storage.nbytes(), operand)
+    return Result(*layout, storages.index(storage), storage.nbytes(), operand)
 
 
 def _rebuilt(result: Any, operands: list[Tensor], storages: list[Any], maker: FakeMaker) -> Any:
     """The inverse of `_described`."""
-    if not isinstance(result, _Result):
+    if not isinstance(result, Result):
         return result and type(result)(_rebuilt(each, operands, storages, maker) for each in result)
     if result.operand is not None:
         return operands[result.operand]

@@ -19,6 +19,7 @@ from autopar.compiler.call import ModelCall
 from autopar.compiler.kernels import choose_kernels, compile_share
 from autopar.compiler.planning import Planner, Room
 from autopar.compiler.settings import Settings
+from autopar.compiler.stored.fakes import stored_fakes
 from autopar.distributed import gpus
 from autopar.distributed.channels import Channels
 from autopar.distributed.profile import quick_profile
@@ -116,7 +117,8 @@ class Compiler:
             build = functools.partial(
                 build_program, schedules, plan, world.place, world.device, tier=tier, channels=channels
             )
-            program = build(self.settings.options.backend, library=self._library if will_vary else None)
+            with stored_fakes((plan.model, plan.mesh, world.rank)):
+                program = build(self.settings.options.backend, library=self._library if will_vary else None)
             program.watched = functools.cache(lambda: build("eager", is_watched=True))
             compile_share(program)
         choose_kernels(program, world, self._kernels.get(mode))

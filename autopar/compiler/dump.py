@@ -28,6 +28,10 @@ class PassLog:
         self._folder = _new_folder(expanded(root), model_name) if root else None
         self._numbers, self._start = itertools.count(), time.perf_counter()
 
+    @property
+    def is_dumping(self) -> bool:
+        return self._folder is not None
+
     def finished(self, name: str, graph: AnyGraph) -> None:
         """Note that a pass has made `graph`, in the time since the one before it ended."""
         seconds = time.perf_counter() - self._start

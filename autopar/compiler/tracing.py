@@ -10,6 +10,8 @@ from torch import nn
 from autopar.compiler.dump import PassLog
 from autopar.compiler.layer_drop import settle_skips
 from autopar.compiler.passes import PassContext, compact_graph, run_passes
+from autopar.compiler.stored.fakes import stored_fakes
+from autopar.compiler.stored.graphs import graph_entry
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
 from autopar.frontend.captured import Capture, Mode
@@ -18,7 +20,7 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import codecs_of
 from autopar.frontend.structure import Arguments
 from autopar.frontend.tracer import symbols_in
-from autopar.garbage import collecting_seldom
+from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.ir.graph import Graph, TensorType
 from autopar.ir.plan import ModelEntry
 from autopar.passes.lift import lift
@@ -29,6 +31,7 @@ from autopar.planner.describe import tensor_entry
 log = logging.getLogger("autopar")
 
 
+@with_room_for_frames
 @collecting_seldom()
 def trace(
     model: nn.Module, forward: Callable[..., Any], arguments: Arguments, mode: Mode, call_hints: CallHints | None = None
@@ -41,13 +44,18 @@ def trace(
     def attempt(hints: TraceHints) -> Capture:
         return capture(model, forward, arguments, mode, CallHints(hints, {}, known.arguments))[0]
 
-    captured, state = capture(model, forward, arguments, mode, known)
+    shapes = [str(x.shape) for x in (*model.parameters(), *arguments.tensors)]
+    with stored_fakes((type(model).__name__, mode, shapes)):
+        captured, state = capture(model, forward, arguments, mode, known)
     while not has_dynamic_inputs and settle_skips(captured, known.learned, attempt):
         captured, state = capture(model, forward, arguments, mode, known)
     pass_log.finished("capture", captured.module)
 
+    codecs = codecs_of(model, mode.quantize)
+    stored = None if pass_log.is_dumping else graph_entry(captured, (mode, codecs))
+    lifted, graph = (stored and stored.load()) or (None, None)
     try:
-        lifted = lift(captured, mode.shares_marks)
+        lifted = lifted or lift(captured, mode.shares_marks)
     except AutoparError as error:
         if has_dynamic_inputs or not (captured.symbols and captured.symbols.late):
             raise
@@ -58,8 +66,11 @@ def trace(
     pass_log.finished("lift", lifted.nodes)
 
     is_symbolic = captured.symbols and (has_dynamic_inputs or any(map(has_symbols, lifted.nodes)))
-    context = PassContext(mode, captured.symbols if is_symbolic else None, codecs_of(model, mode.quantize))
-    graph = run_passes(lifted.nodes, context, pass_log)
+    context = PassContext(mode, captured.symbols if is_symbolic else None, codecs)
+    if graph is None:
+        graph = run_passes(lifted.nodes, context, pass_log)
+        if stored:
+            stored.save((lifted, graph))
 
     entry = _model_entry(model, mode, graph)
     inputs = {n: tensor_entry(TensorType.of(t)) for n, t in zip(arguments.names, arguments.tensors, strict=True)}

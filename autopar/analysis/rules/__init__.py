@@ -19,6 +19,7 @@ from autopar.analysis.rules import (
     ring,
     selected,
     shapes,
+    table,
 )
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Bottleneck, Factor, Fusion, Operator, Rule, Traffic
@@ -33,3 +34,10 @@ from autopar.analysis.rules.table import (
     register_rule,
     rule_of,
 )
+
+_BUILT_IN = dict(table.OPERATORS)
+
+
+def are_built_in() -> bool:
+    """Whether the table is as autopar has filled it. A script may register rules, also for torch's operators."""
+    return _BUILT_IN == table.OPERATORS

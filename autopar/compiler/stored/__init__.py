@@ -1,0 +1,1 @@
+"""Results of the compiler's steps that are kept on disk for the next start."""
