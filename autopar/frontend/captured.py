@@ -86,6 +86,10 @@ class Capture:
     """The inputs whose strides the trace depends on. It takes all to be contiguous."""
     copied: frozenset[int] = frozenset()
     """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
+    saved: frozenset[int] = frozenset()
+    """The inputs that autograd itself would keep for backward, but for buffers that may be quantized weights."""
+    saved_outputs: frozenset[int] = frozenset()
+    """The outputs that it would keep."""
     rebound: frozenset[int] = frozenset()
     """The inputs that get other memory through `.data`."""
     fetched: frozenset[int] = frozenset()

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from autopar import _torch
 from autopar.frontend import aliasing
 from autopar.frontend.captured import Capture
+from autopar.frontend.functionalize import storages
 from autopar.frontend.hints import Escape
 from autopar.frontend.intercept import Interceptor
 
@@ -34,13 +35,17 @@ class InputAliasing:
         saved = seen.blocks.with_repeats(aliasing.saved(graph))
         unsaved = set(map(_torch.storage_id, [*buffers, *inputs[self._state :]])) - saved
         captured.copied = self._places(aliasing.copied(graph) | unsaved)
+        own = inputs[captured.parameters : self._state]
+        captured.saved = self._places(saved - {_torch.storage_id(x) for x in own if x.dtype in _PACKED})
+        made, outputs = saved - set(map(_torch.storage_id, inputs)), graph.output_node().args[0]
+        captured.saved_outputs = frozenset(i for i in range(len(captured.reach)) if storages(outputs[i]) & made)
         captured.rebound = self._places(aliasing.rebound(graph))
 
     def check_rereads(self, has_own_backward: bool) -> None:
         """Of the inputs that the call writes to and its backward reads. That would see the next call's write.
 
         Autograd raises for it, unless the write is through `.data` or the reader is the model's own code. A trained
-        weight is left out: what a model does to that, such as a clamp or a mask, changes nothing the second time.
+        weight is left to the runtime, as a clamp or a mask changes nothing the second time.
         """
         for place in sorted(self._places(aliasing.overwritten_and_reread(self._graph))):
             x = self._inputs[place]

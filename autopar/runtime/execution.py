@@ -25,12 +25,12 @@ from autopar.runtime.host import Host
 from autopar.runtime.monitor.recorder import Recorder
 from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.ledger import Ledger
-from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.tensors import Sharded, Spread
 from autopar.runtime.replay import Lease, Replay
 from autopar.runtime.sharing.exchange import Exchange
+from autopar.runtime.unseen_writes import UnseenWrites
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Execution:
     inspector: Inspector | None = None
     """If the program is a watched one."""
     prepared: Prepared = field(default_factory=Prepared)
+    unseen_writes: UnseenWrites | None = None
 
     @property
     def is_split(self) -> list[bool]:
@@ -134,9 +135,7 @@ class CompiledModel(torch.autograd.Function):
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
-        rereads = [inputs[port] for port in program.rereads if not execution.keeps_copy(port)]
-        ctx.save_for_backward(*rereads)
-        ctx.rereads = Rereads(rereads) if program.schedule.decisions.recompute else None
+        ctx.save_for_backward(*(inputs[port] for port in program.rereads if not execution.keeps_copy(port)))
         ctx.mark_non_differentiable(*(x for x, ports in zip(outputs, execution.reach, strict=True) if not ports))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -189,8 +188,8 @@ def _stored_by_autograd(ctx: Any) -> dict[int, Tensor]:
 def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Sequence[Tensor]:
     execution: Execution = ctx.execution
     program, world, box = execution.program, execution.world, [*ctx.kept]
-    if ctx.rereads:
-        ctx.rereads.check()
+    if execution.unseen_writes:
+        execution.unseen_writes.check(is_last=not retains)
     for port in (port for port in program.tangents if port in tangents):
         shape, dtype = ctx.types[port]
         tangent = torch.zeros(shape, dtype=dtype, device=world.device) if (x := tangents[port]) is None else x
@@ -199,7 +198,7 @@ def _backward(ctx: Any, tangents: dict[int, Tensor | None], retains: bool) -> Se
     absent = frozenset(program.tangents).difference(tangents)
     backward = execution.replay.backward if execution.replay and ctx.lease and not absent else program.backward(absent)
     if not retains:
-        ctx.kept = ctx.lease = ctx.rereads = None
+        ctx.kept = ctx.lease = None
     for index, port in enumerate(program.reseeds if retains else (), len(program.rereads)):
         if port in program.backward_seeds:  # the next pass draws anew
             ctx.kept[index] = ctx.kept[index] + 1

@@ -35,6 +35,7 @@ from autopar.runtime.parameters.accumulation import Accumulation
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Tenant
+from autopar.runtime.unseen_writes import UnseenWrites, Verdicts
 from autopar.runtime.views import alias, guard_alias
 
 
@@ -63,7 +64,7 @@ class Feeder:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._gathers_outputs = owner, False
         self.accumulation = Accumulation(owner.options.accumulate)
-        self.copies = Copies()
+        self.copies, self._verdicts = Copies(), Verdicts()
 
     @property
     def _world(self) -> World:
@@ -103,7 +104,9 @@ class Feeder:
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self.accumulation, number, host, lengths, variant.replay, traced.copied, self._owner.exchange)
         prepared = Prepared(foreseen=seen.mirrors)
-        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, self._owner.recorder, None, prepared)
+        writes = UnseenWrites(self._verdicts) if any(traced.reach) else None
+        watchers = (self._owner.recorder, None, prepared, writes)
+        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, *watchers)
         if debugging() is Debugging.NAN:
             inspector = Inspector(program.schedule.graph, world)
             execution = replace(execution, program=program.watched(), replay=None, inspector=inspector)
@@ -113,6 +116,8 @@ class Feeder:
         for port in (port for port in program.updates if inputs[port] is not given[port]):
             back = batch.own if batch and traced.used[port] in with_rows else boundary.from_layout
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
+        if writes:
+            writes.watch(traced, program, given, inputs, outputs)
         outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
         outputs = [x.cpu() if port in traced.capture.fetched else x for port, x in enumerate(outputs)]
         views, own_ports = [], {port for port in range(traced.returned if local else 0) if outputs[port].ndim}

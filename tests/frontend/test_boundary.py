@@ -304,6 +304,45 @@ def test_an_argument_that_backward_recomputes_from_may_be_refilled():
     compare(lambda m, x: net(m, (x - 0.5) / 2), script, options={"recompute": "full"})
 
 
+def decaying(m, x):
+    m.b.weight.data.mul_(0.9)
+    return net(m, x)
+
+
+def clamping(m, x):
+    m.b.weight.data.clamp_(-0.1, 0.1)
+    return net(m, x)
+
+
+def rebind(model, _x, _out):
+    model.b.weight.data = model.b.weight.data * 2
+
+
+UNSEEN_WRITES = {
+    "a weight": (net, lambda model, x, out: model.b.weight.data.mul_(2), None),
+    "an input": (net, lambda model, x, out: x.data.mul_(2), None),
+    "an output that backward does not read": (net, lambda model, x, out: out.data.mul_(2), None),
+    "a clamp in a second call": (clamping, lambda model, x, out: model(x), None),
+    "a weight's memory": (net, rebind, "a weight has changed"),
+    "an output": (lambda m, x: net(m, x).tanh(), lambda model, x, out: out.data.mul_(0.5), "output 0 has changed"),
+    "a written weight": (clamping, lambda model, x, out: model.b.weight.data.mul_(2), "b.weight has changed"),
+    "a decay in a second call": (decaying, lambda model, x, out: model(x), "b.weight has changed"),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_WRITES)
+def test_a_write_through_data_before_backward_gives_torchs_gradient_or_raises(name):
+    forward, write, error = UNSEEN_WRITES[name]
+
+    def script(model):
+        write(model, x := rows(), out := model(x))
+        out.square().sum().backward()
+        return gradients(model)
+
+    with pytest.raises(autopar.UsageError, match=error) if error else contextlib.nullcontext():
+        compare(forward, script)
+
+
 def changes_weights_before_backward():
     layers = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
     options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "ddp", "recompute": "full"}
@@ -313,6 +352,10 @@ def changes_weights_before_backward():
     loss.backward(retain_graph=True)
     model[0][0].weight.data.mul_(2)
     with pytest.raises(autopar.UsageError, match="a weight has changed through `.data`"):
+        loss.backward()
+    loss = model(x := rows()).square().sum()
+    x.numpy()[:] *= 2
+    with pytest.raises(autopar.UsageError, match="input has changed between a call and its backward pass"):
         loss.backward()
 
 

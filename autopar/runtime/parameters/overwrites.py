@@ -1,13 +1,8 @@
-"""Noticing writes through `.data` to the weights from which a backward pass will recompute activations.
-
-Autograd does not count such writes. It keeps the old activations, where a program would compute others. So from a call
-until its backward pass, taking a weight's `.data` notes the weight's total, and the backward pass compares that.
-"""
+"""Noticing writes through `.data` to the weights that a backward pass depends on. Autograd does not count those."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from autopar import _torch
@@ -16,33 +11,34 @@ from autopar.runtime.parameters.sources import total_of
 
 
 class Rereads:
-    """The parameters that one call's backward pass reads again."""
+    """The parameters that one call's backward pass depends on. Taking one's `.data` notes its total."""
 
     _pending: "weakref.WeakSet[Rereads]" = weakref.WeakSet()
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = {id(x): x for x in tensors if isinstance(x, nn.Parameter)}
-        self._totals: dict[int, Tensor] = {}
+    def __init__(self, followed: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """The program reads the `followed` ones as plain PyTorch does, unless they get other memory."""
+        self._followed, self._others = {id(x): x for x in followed}, {id(x): x for x in others}
+        self._totals: dict[int, tuple[Tensor, Tensor]] = {}
         if not self._pending:
             nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
         self._pending.add(self)
         weakref.finalize(self, Rereads._unpatch).atexit = False
 
     @classmethod
-    def see_data(cls, x: Tensor) -> None:
+    def see_data(cls, x: Tensor, is_assigned: bool = False) -> None:
         """Before `x.data` is taken or assigned."""
-        for rereads in cls._pending:
-            if id(x) in rereads._tensors and id(x) not in rereads._totals:
-                rereads._totals[id(x)] = _total(x)
+        for weights in cls._pending:
+            matters = id(x) in weights._others or (is_assigned and id(x) in weights._followed)
+            if matters and id(x) not in weights._totals:
+                weights._totals[id(x)] = x, local_total(x)
 
     def check(self) -> None:
         """Raise if one of them has changed since the call."""
-        for key, old in self._totals.items():
-            if not torch.allclose(_total(self._tensors[key]).to(old), old, rtol=0, atol=0, equal_nan=True):
-                raise UsageError(
-                    "a weight has changed through `.data` between a call and its backward pass, which recomputes"
-                    " activations from the weights. Change it after that pass, or compile with recompute='none'."
-                )
+        if any(differs(x, total) for x, total in self._totals.values()):
+            raise UsageError(
+                "a weight has changed through `.data` between a call and its backward pass, which would then differ"
+                " from plain PyTorch's. Change it after that pass."
+            )
 
     @classmethod
     def _unpatch(cls) -> None:
@@ -50,9 +46,15 @@ class Rereads:
             del nn.Parameter.data
 
 
-def _total(x: Tensor) -> Tensor:
+def local_total(x: Tensor) -> Tensor:
     with _torch.clean_slate():
         return total_of(_torch.local_of(x))
+
+
+def differs(x: Tensor, total: Tensor) -> Tensor:
+    """Whether `x` no longer has this total, on its device."""
+    now = local_total(x).to(total)
+    return (now != total) & ~(now.isnan() & total.isnan())
 
 
 def _get_data(x: Tensor) -> Tensor:
@@ -61,5 +63,5 @@ def _get_data(x: Tensor) -> Tensor:
 
 
 def _set_data(x: Tensor, data: Tensor) -> None:
-    Rereads.see_data(x)
+    Rereads.see_data(x, is_assigned=True)
     _torch.set_data(x, data)

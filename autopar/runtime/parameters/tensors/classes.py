@@ -154,6 +154,7 @@ class Sharded(Spread):
     @torch.compiler.disable
     def data(self, new: Tensor) -> None:
         """As in plain PyTorch, this tensor shares `new`'s values from now on, and earlier aliases keep the old."""
+        Rereads.see_data(self, is_assigned=True)
         form, world = self.share.form, self.share.form.world
         if isinstance(new, View) and not new.steps:
             new = Sharded(new.share)
