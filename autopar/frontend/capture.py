@@ -95,7 +95,7 @@ def capture(
     for _ in range(MAX_ATTEMPTS):
         try:
             with signals_held_back():
-                return _settled(model, trace, call_hints.learned)
+                return _settled(model, trace, call_hints)
         except Retrace as again:
             if symbols_in(arguments.tensors):  # the attempt has left its guards on them
                 raise CaptureError("the model does other work when its lengths are symbols") from again
@@ -115,7 +115,7 @@ def capture(
     raise CaptureError(f"the model cannot be traced in {MAX_ATTEMPTS} attempts")
 
 
-def _settled(model: nn.Module, trace: Callable[[State], Capture], hints: TraceHints) -> tuple[Capture, State]:
+def _settled(model: nn.Module, trace: Callable[[State], Capture], call_hints: CallHints) -> tuple[Capture, State]:
     """The trace of a model whose lazy set-up is over, for just the state that it reads."""
     captured = trace(near := State(model))
     for effect in filter(_fills_a_cache, captured.effects):
@@ -123,7 +123,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], hints: TraceHi
     captured.effects = [effect for effect in captured.effects if not _fills_a_cache(effect)]
     assignments = frozenset(_described(change) for change in _constant_changes(captured))
     if assignments:
-        captured, near = _past_set_up(captured, near, trace, model, hints)
+        captured, near = _past_set_up(captured, near, trace, model, call_hints)
     check_lookups(state := State(model, captured.reads))
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
@@ -163,10 +163,10 @@ def _constant_changes(captured: Capture) -> list[Change]:
 
 
 def _past_set_up(
-    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module, hints: TraceHints
+    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module, call_hints: CallHints
 ) -> tuple[Capture, State]:
     """If the Python state that `first` changes is only set up lazily, keep it so, and return the trace from there."""
-    changes = _constant_changes(first)
+    changes, hints = _constant_changes(first), call_hints.learned
     if any((id(change.container), change.key) in hints.counters for change in changes):
         return first, before  # a second trace would go by this call's count again, and seem to change nothing
     with contextlib.ExitStack() as undoing:
@@ -187,6 +187,7 @@ def _past_set_up(
             )
         if (
             again
+            or not call_hints.may_set_up  # the first real call may do it in another way than an example
             or any(guard.is_branch for guard in first.guards)  # the call may take another side
             or any(guard.call for guard in first.guards)  # a plain function would find the state set up already
             or _operations(second) != _operations(first)

@@ -157,3 +157,5 @@ class CallHints:
     """The call's tensors, if those that are traced only stand in for them."""
     may_give_up: bool = False
     """Whether the call could just as well run uncompiled."""
+    may_set_up: bool = False
+    """Whether the call is about to be made, so that the trace may leave the model's lazy set-up done."""

@@ -167,13 +167,17 @@ class Runner:
         return self._is_trained or self.exchange is not None
 
     def run_compiled(
-        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        module: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        see: Callable[[Variant | None], None] = lambda _: None,
     ) -> tuple[Variant | None, Any]:
-        """The variant that has run, unless the call ran uncompiled, and the result."""
+        """The variant that has run, unless the call ran uncompiled, and the result. `see` hears of each run before."""
         with self.world.mirrored("calling the model", lambda: ("call", self, module, args, kwargs)):
             try:
                 arguments, request = self.request(module, args, kwargs, torch.is_grad_enabled())
-                variant, outputs, host = self._attempt(arguments, request)
+                variant, outputs, host = self._attempt(arguments, request, see)
             except Uncompilable as error:
                 if obstacle := self.obstacle():
                     if isinstance(error, RaisesLate) and (own := error.__cause__):
@@ -186,6 +190,7 @@ class Runner:
                     ) from None
                 variant, cause = None, str(error)
         if variant is None:
+            see(None)
             self.recorder.uncompiled[cause] += 1
             return None, self.run_plainly(module, args, kwargs, cause)
         self.recorder.see_call(variant.program.plan, request.example.tensors, outputs)
@@ -290,7 +295,8 @@ class Runner:
 
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(Uncompilable):  # the call itself will say so
-            self.prepare(*self.request(self.model, args, kwargs, grad=True), Attempts())
+            arguments, request = self.request(self.model, args, kwargs, grad=True)
+            self.prepare(arguments, replace(request, is_example=True), Attempts())
 
     def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_repeated: bool = False) -> Program:
         """That of a call without gradients. No parameter moves."""
@@ -358,11 +364,14 @@ class Runner:
             raise batch.refusal(self.needs_one_length)
         return arguments, Request(self.model, entry, batch.example(arguments), mode, batch)
 
-    def _attempt(self, arguments: Arguments, request: Request) -> tuple[Variant, Sequence[Tensor], Host]:
+    def _attempt(
+        self, arguments: Arguments, request: Request, see: Callable[[Variant], None]
+    ) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
         attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self.prepare(arguments, request, attempts, seed)
+            see(variant)
             variant, seen = self._compactor.see(variant, request, self.state, arguments)
             host = Host(variant, self.state, self.world, attempts)
             try:
@@ -405,7 +414,8 @@ class Runner:
             values = request.batch.integers(arguments, request.example, self.world) if request.batch else None
             has_room = uncompiled.has_room(self.model, self.compiler.planner.latest, self.world.size)
             may_give_up = attempts.may_give_up and has_room and not self.obstacle()
-            request = replace(request, call_hints=CallHints(hints, dict(attempts.answers), values, may_give_up))
+            known = CallHints(hints, dict(attempts.answers), values, may_give_up, may_set_up=not request.is_example)
+            request = replace(request, call_hints=known)
             with self._refusals.compiling(request), progress_on_terminal(self.world.is_first):
                 variant = self._add(request, attempts.stopped, is_stale)
             self.recorder.see_trace(self._variants.cause)

@@ -15,7 +15,7 @@ from torch import nn
 import autopar
 from autopar.compiler import call
 from tests.models import Lambda, llama, text
-from tests.parity import assert_same_step, pair
+from tests.parity import SLOW_CHIPS, assert_same_step, pair
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
 SCALE, SQUASH, TABLE, FAR = 1.0, torch.tanh, {"scale": [1.0]}, torch.ones(4)
@@ -183,6 +183,21 @@ def test_entries_set_in_a_dict_argument_reach_the_caller():
     for model, features in zip(pair(Lambda(forward, linear=nn.Linear(4, 4))), given, strict=True):
         model(features)
     torch.testing.assert_close(*given)
+
+
+def test_examples_leave_a_lazy_set_up_to_the_first_call():
+    def forward(m, x):
+        if not m.is_ready:
+            m.rows, m.is_ready = len(x), True
+        return m.a(x) / m.rows
+
+    plain, model = (Lambda(forward, a=nn.Linear(4, 4), is_ready=False, rows=None) for _ in range(2))
+    model.load_state_dict(plain.state_dict())
+    autopar.plan(model, 1, example_args=torch.ones(2, 4), hardware=SLOW_CHIPS)
+    compiled = autopar.compile(model, example_args=torch.ones(3, 4), backend="eager", hardware=SLOW_CHIPS)
+    assert not compiled.is_ready
+    for rows in (5, 3):
+        torch.testing.assert_close(compiled(torch.ones(rows, 4)), plain(torch.ones(rows, 4)))
 
 
 def test_a_flag_that_the_forward_pass_sets_is_set_again_after_a_reset():

@@ -11,6 +11,8 @@ from torch import nn
 import autopar
 from autopar import cache
 from autopar.runtime import tuning
+from autopar.runtime.module import runner_of
+from autopar.runtime.rehearsal import Rehearsal
 from tests.parity import assert_same_state, assert_trains_alike, pair, whole
 
 
@@ -123,6 +125,31 @@ def writes_once_in_a_call(options):
 @pytest.mark.parametrize("options", [{"tune": True}, {"verify": True, "strategy": "fsdp"}], ids=["tune", "verify"])
 def test_parameters_that_forward_writes_to_are_put_back(two, options):
     two.run(writes_once_in_a_call, options)
+
+
+class Decaying(nn.Module):
+    """It changes a weight on the side of a branch that its trace does not guess."""
+
+    def __init__(self, sign):
+        super().__init__()
+        self.layer, self.sign = nn.Linear(16, 16), sign
+        self.scale = nn.Parameter(torch.ones(16), requires_grad=False)
+
+    def forward(self, x):
+        if (hidden := self.layer(x)).sum() * self.sign > 0:
+            self.scale.mul_(0.5)
+        return (hidden * self.scale).square().mean()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_what_the_other_side_of_a_branch_writes_to_is_put_back(sign):
+    torch.manual_seed(0)
+    (compiled, plain), x = pair(Decaying(sign)), torch.randn(8, 16)
+    rehearsal = Rehearsal.of(runner_of(compiled), runner_of(compiled).model, [x], {})
+    for run in (rehearsal.run_compiled, rehearsal.run_plainly):
+        with rehearsal.undone():
+            run()
+    torch.testing.assert_close(compiled.scale, plain.scale)
 
 
 def test_the_option_is_checked():

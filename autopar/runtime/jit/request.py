@@ -18,6 +18,8 @@ class Request(ModelCall):
 
     batch: LocalBatch | None = None
     """If each rank's script passes only its own rows."""
+    is_example: bool = False
+    """Whether it is only compiled ahead, and not made."""
 
     @property
     def counts(self) -> tuple[int, ...]:
