@@ -11,6 +11,7 @@ from autopar.frontend.captured import Capture
 from autopar.frontend.functionalize import storages
 from autopar.frontend.hints import Escape
 from autopar.frontend.intercept import Interceptor
+from autopar.ir.graph import leaves
 
 _PACKED = (torch.uint8, torch.int8, torch.int16, torch.int32)
 """A buffer of these may be a quantized weight, which is too large to copy at each call."""
@@ -37,8 +38,9 @@ class InputAliasing:
         captured.copied = self._places(aliasing.copied(graph) | unsaved)
         own = inputs[captured.parameters : self._state]
         captured.saved = self._places(saved - {_torch.storage_id(x) for x in own if x.dtype in _PACKED})
-        made, outputs = saved - set(map(_torch.storage_id, inputs)), graph.output_node().args[0]
-        captured.saved_outputs = frozenset(i for i in range(len(captured.reach)) if storages(outputs[i]) & made)
+        made = saved - set(map(_torch.storage_id, inputs))
+        outputs = leaves(graph.output_node().args)[: len(captured.reach)]
+        captured.saved_outputs = frozenset(i for i, x in enumerate(outputs) if storages(x) & made)
         captured.rebound = self._places(aliasing.rebound(graph))
 
     def check_rereads(self, has_own_backward: bool) -> None:

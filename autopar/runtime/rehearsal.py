@@ -130,9 +130,9 @@ class _Snapshot:
             written = {variant.traced.used[port] for port in variant.program.updates}
             for effect in (effect for effect in variant.traced.capture.effects if not effect.is_message):
                 self._watch.anything(effect.change.container, effect.change.key)
-        for place, x in enumerate(self._model.parameters()):
+        for place, parameter in enumerate(self._model.parameters()):
             if place in written and place not in self._parameters:
-                self._parameters[place] = _on_host(x)
+                self._parameters[place] = _on_host(parameter)
         for place, x in enumerate(state.tensors[state.parameters :], state.parameters):
             if (place in written or not isinstance(x, Spread)) and id(x) not in self._others:
                 self._others[id(x)] = x, _on_host(x)
