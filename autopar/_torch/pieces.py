@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 
@@ -13,6 +13,21 @@ def strided_shard(dim: int, runs: int) -> Placement:
     """The placement under which each rank has its share of each of a dim's `runs` equal parts."""
     _mend_broadcast_loading()
     return _StridedShard(dim, split_factor=runs)  # type: ignore[return-value, unused-ignore]
+
+
+def full_tensor(x: DTensor) -> torch.Tensor:
+    """Of another library's `DTensor`. It may have taken its placements from ours, which torch 2.11 cannot gather."""
+    mesh, placements = x.device_mesh, list[Any](x.placements)
+    dims, digits = [getattr(placement, "dim", None) for placement in placements], {}
+    for axis, (size, p) in enumerate(zip(mesh.shape, placements, strict=True)):
+        if isinstance(p, _StridedShard) and dims.count(p.dim) == 1 and x.size(p.dim) % (size * p.split_factor) == 0:
+            placements[axis], digits[p.dim] = Shard(p.dim), (size, p.split_factor, -1)
+    if not digits:
+        return x.full_tensor()
+    whole = DTensor.from_local(x.to_local(), mesh, placements, shape=x.shape, stride=x.stride()).full_tensor()
+    for dim, sizes in digits.items():
+        whole = torch.unflatten(whole, dim, sizes).transpose(dim, dim + 1).flatten(dim, dim + 2)
+    return whole
 
 
 def write_items(name: str, like: torch.Tensor, boxes: Sequence[tuple[slice, ...]]) -> list[Any]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar._torch import saving
-from autopar._torch.pieces import write_items
+from autopar._torch.pieces import full_tensor, write_items
 from autopar._torch.subclasses import can_swap, honour_dispatch, is_memory_shared
 from autopar.codegen.collectives import converted
 from autopar.distributed.deputy import Errand
@@ -276,7 +276,7 @@ def shard(whole: Tensor, form: Form) -> Sharded:
     """A copy of the first rank's `whole`. A rank that is alone, or keeps its own values, gets a whole copy."""
     ledger = Ledger.of(form.world)
     with torch.no_grad():
-        whole = whole.full_tensor() if isinstance(whole, Spread | DTensor) else whole
+        whole = whole.full_tensor() if isinstance(whole, Spread) else gathered(whole)
         own = whole.detach().clone(memory_format=torch.contiguous_format)
         is_alone = meet(form.world, f"writing to {form.describe()}", Errand.WRITE, 0) is None
         if is_alone or (keeps_own_values(form.world) and differ([own], form.world)):
@@ -314,7 +314,7 @@ def gathered(x: Tensor) -> Tensor:
     """The whole of any tensor, outside autograd. The ranks must have synced."""
     if isinstance(x, Spread):
         return viewed(x.share.whole(), x)
-    return x.full_tensor() if isinstance(x, DTensor) else x
+    return full_tensor(x) if isinstance(x, DTensor) else x
 
 
 def viewed(whole: Tensor, like: Spread) -> Tensor:
