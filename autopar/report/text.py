@@ -28,7 +28,6 @@ _WAYS = {
     "exchange": "own experts, tokens exchanged",
     "expert": "own experts, all tokens",
     "inner": "inner dim split",
-    "halves": "inner dim split, hidden values exchanged",
 }
 
 

@@ -1,10 +1,9 @@
-"""Routed experts. A mesh axis can split them in five ways:
+"""Routed experts. A mesh axis can split them in four ways:
 
 token     each device runs all experts on its own tokens, so sharded weights are gathered, as in FSDP
 exchange  each has its own tokens and its own experts, and tokens travel in all-to-alls
 expert    each has all tokens and its own experts, and the results are partial sums
 inner     each has all tokens and a part of every expert's inner dim, and the results are partial sums
-halves    as inner, but a joined gate and up weight is split as it can be stored, and hidden values travel. Forward only
 """
 
 import math
@@ -17,19 +16,17 @@ import torch
 from torch import Tensor
 
 from autopar import ops
-from autopar.analysis.conversions import Move
 from autopar.analysis.rules.exchange import Exchange, price_of_a_copy, relayed_among
 from autopar.analysis.rules.piece import Part, Piece
 from autopar.analysis.rules.rule import Factor, Rule, Traffic
-from autopar.analysis.rules.table import describe, register_rule
+from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call, Node, Slot
 from autopar.ir.hardware import Hardware
-from autopar.ir.layout import P, Placement, R, Shard, digits, with_placement
+from autopar.ir.layout import P, Placement, R, Shard, with_placement
 from autopar.ir.mesh import Mesh
 from autopar.ir.sizes import hint
 from autopar.ops.experts import blocks, few, guests
 from autopar.ops.experts.activation import Pairing, activation_of
-from autopar.ops.experts.halves import experts_by_halves, tokens_at_a_time
 from autopar.ops.experts.local import may_host
 
 WEIGHTS = ("up", "up_bias", "down", "down_bias")
@@ -138,8 +135,6 @@ def _traffic(
     call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware, is_tuned: bool
 ) -> Iterator[tuple[Traffic, float, float]]:
     """The all-to-alls under an even load. Each further round also adds to the weights' gradients once more."""
-    if "halves" in factors:
-        yield _between_halves(call.at(hint), factors, mesh, hardware)
     if "exchange" not in factors:
         return
     call, axis = call.at(hint), factors.index("exchange")
@@ -152,22 +147,6 @@ def _traffic(
         adding = (len(exchange.rounds) - 1) * moved / hardware.memory_bandwidth
     whole, exposed = exchange.seconds(hardware, mesh, axis, work + adding, put_off + adding)
     yield Traffic(axis, sum(exchange.hops) * sum(exchange.row_bytes), exchange.calls), whole, exposed + adding
-
-
-def _between_halves(
-    call: Call, factors: Sequence[str | None], mesh: Mesh, hardware: Hardware
-) -> tuple[Traffic, float, float]:
-    """The all-to-all of the hidden values, which are copied before and after it. Nothing hides it."""
-    axis, (_, features, hidden, _), choices = factors.index("halves"), _sizes(call), call.named["choices"].shape[1]
-    pairs, own = _pairs(call, factors, mesh), hidden // mesh[axis]
-    calls = math.ceil(pairs / choices / tokens_at_a_time(choices, features, own))
-    size, (bandwidth, latency) = pairs * own * call.named["x"].dtype.itemsize, hardware.all_to_all(mesh, axis)
-    latency += hardware.kernel_latency
-    if link := hardware.measured(Move.ALL_TO_ALL, mesh, axis):
-        bandwidth, latency = link.bandwidth, link.latency + hardware.skew
-    seconds = calls * latency + size / bandwidth
-    copying = 2 * (calls * hardware.kernel_latency + 2 * size / hardware.memory_bandwidth)
-    return Traffic(axis, size, calls), seconds, seconds + copying
 
 
 def hidden_in_backward(
@@ -218,19 +197,6 @@ def _scratch(
     return int(total + rows * width * 64 + pairs * each)
 
 
-def _scratch_by_halves(
-    _device: str, _result: Any, /, x: Tensor, choices: Tensor, up: Tensor, activation: str, **_: Any
-) -> int:
-    """The pairs' rows before and after each reordering, the activation's temporaries, and the results in parts."""
-    (tokens, features), width, size = x.shape, choices.size(1), x.element_size()
-    hidden = up[0].numel() // features
-    each = 4 * hidden * size + (2 * features + hidden * min(4, activation_of(activation).steps)) * max(4, size) + 64
-    return int(tokens * features * size + min(tokens, tokens_at_a_time(width, features, hidden)) * width * each)
-
-
-describe(experts_by_halves, scratch=_scratch_by_halves)
-
-
 @register_rule(
     *_RESULTS,
     flops=_flops,
@@ -263,34 +229,20 @@ def routed_experts(call: Call, *_: Any) -> Rule:
         f"down_bias {summed}": P,
     }
     tokens, by_expert = named["x"].shape[0], {f"{weights} {gradients}": Shard(0)}
-    factors: tuple[Factor, ...] = (
+    factors = (
         factor("token", tokens, {by_token: Shard(0), gradients: P}),
         factor("exchange", tokens, {by_token: Shard(0), **by_expert}, anchored=anchored, variant_of="token"),
         factor("expert", named["up"].shape[0], {"kept": Shard(1), summed: P, **by_expert}),
         factor("inner", math.gcd(_sizes(call)[3], kept.shape[-1]), by_inner),
     )
-    if halves == 2 and call.op is ops.routed_experts and "nothing" in names and not named["float8"]:
-        in_runs = by_inner | {"up dup": Shard(hidden_dim), "up_bias dup_bias": Shard(1)}
-        rivals = frozenset(("halves", "inner", "exchange"))
-        how = {"anchored": anchored, "variant_of": "inner", "communicates": True, "excludes": rivals}
-        factors += (factor("halves", _sizes(call)[3], in_runs, **how),)
 
     def local(piece: Piece, *args: Any) -> Any:
         parts = dict(zip(names, (*piece.operands, *piece.results), strict=True))
         given = dict(zip(named, args, strict=False)) | _settings(call, parts, piece)
         given["choices"] = _own_choices(given["choices"], parts["x"], parts["up"], piece.groups)
-        if halves == 2 and Shard(hidden_dim) in parts["up"].layout:
-            return _by_halves(given, parts["up"], hidden_dim, piece.groups)
         return call.op(*(given | ({"shape": piece.results[1].shape} if "shape" in given else {})).values())
 
     return Rule(factors, local, tied=names.index("kept") if "kept" in named else None)
-
-
-def _by_halves(given: dict[str, Any], up: Part, dim: int, groups: Sequence[str]) -> tuple[Tensor, Tensor]:
-    ((_, ranks, axis),) = digits(up.layout, up.mesh, dim)
-    layer = (given[name] for name in ("x", "choices", "gates", *WEIGHTS, "activation", "transposed"))
-    y = experts_by_halves(*layer, groups[axis] if groups else "", ranks, up.coordinate[axis])
-    return y, y.new_empty(0)
 
 
 def _exchange_axis(x: Part, up: Part) -> int | None:

@@ -7,7 +7,6 @@ after:   routed_experts_backward(grad, None, x)
 from torch import fx
 
 from autopar import _torch, ops
-from autopar.ops.experts.halves import experts_by_halves
 
 
 def fold_recomputation(graph: fx.Graph) -> None:
@@ -21,6 +20,6 @@ def fold_recomputation(graph: fx.Graph) -> None:
 
 
 def allow_kernels(graph: fx.Graph) -> None:
-    for op in (ops.routed_experts, ops.routed_experts_backward, experts_by_halves):
+    for op in (ops.routed_experts, ops.routed_experts_backward):
         for node in graph.find_nodes(op="call_function", target=op):
             node.args = tuple((_torch.named_arguments(op, node.args, {}) | {"tuned": True}).values())
