@@ -117,8 +117,8 @@ class Planner:
             return self._by_batch(traced, constraints)
         if not has_fixed_rows:
             constraints = constraints.with_options(microbatches=1)
-        if traced.compaction:
-            return self._search(traced, constraints, search)
+        if traced.compaction and self.first:  # at its rates, so that a resumed run finds the same plan
+            return self._search(traced, replace(constraints, hardware=self.first.hardware), search)
 
         for earlier in filter(None, (*self._earlier, resumed)):
             is_token_and_prompt = self._settings.is_decoding and earlier.inputs.keys() != traced.inputs.keys()

@@ -9,7 +9,7 @@ it lies, and read nothing else that differs from row to row. They may end only i
 Random samples count as one more input with rows. In any order they have the same distribution, and so have the results.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -18,8 +18,8 @@ from autopar.analysis.propagation import Propagation, strategies_keeping
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.analysis.strategies import across
 from autopar.ir.decisions import Strategy
-from autopar.ir.graph import Graph, Node, Role, Use
-from autopar.ir.layout import Placement, R, Shard
+from autopar.ir.graph import Graph, Node, Role, Use, Value
+from autopar.ir.layout import Partial, Placement, R, Shard
 from autopar.passes.narrowing import narrowed
 
 aten = torch.ops.aten
@@ -30,9 +30,19 @@ def ignores_row_order(graph: Graph, batched: Collection[int], rows: int) -> bool
     return all(map(_Proof(graph, batched, rows).holds, graph.nodes))
 
 
+def rows_kept_apart(
+    graph: Graph, nodes: Iterable[Node], batched: Collection[int], rows: int
+) -> Mapping[Value, Placement] | None:
+    """Where the rows lie in some nodes' results, if each row's depend on no other row, nor on its place."""
+    proof = _Proof(graph, batched, rows)
+    is_apart = all(map(proof.holds, nodes)) and not any(isinstance(at, Partial) for at in proof.placements.values())
+    return proof.placements if is_apart else None
+
+
 class _Proof:
     def __init__(self, graph: Graph, batched: Collection[int], rows: int) -> None:
         self._graph, self._batched, self._rows = graph, batched, Propagation(rows)
+        self.placements = self._rows.placements
         self._uniform: dict[tuple[Use, Placement], bool] = {}
 
     def holds(self, node: Node) -> bool:

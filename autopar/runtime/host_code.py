@@ -8,6 +8,10 @@ from torch import Tensor
 
 from autopar import _torch, ops
 from autopar.ir.graph import Call, Graph, Node, Role, Use, Value, map_leaves
+from autopar.ir.layout import Placement
+from autopar.ir.sizes import hint
+from autopar.passes.row_order import rows_kept_apart
+from autopar.passes.specialize import specialize
 
 Size = Callable[[Any], Any]
 """Gives a size's value in one call."""
@@ -30,6 +34,16 @@ class HostCode:
         is_exact = not (has_floats or (graph.symbols and graph.symbols.late))
         self.nodes = [node for node in graph.nodes if node in found] if is_exact else []
         self.ports = [node.port for node in self.nodes if node.role is Role.INPUT]
+        self._graph = graph
+        self._placements: dict[tuple[frozenset[int], int], dict[str, Placement]] = {}
+
+    def rows_in(self, value: Value, batched: frozenset[int], ranks: int) -> Placement | None:
+        """Where the ranks' rows of the `batched` inputs lie in a value. None unless each rank can make its own."""
+        if (batched, ranks) not in self._placements:
+            graph, names = specialize(self._graph, hint), {node.name for node in self.nodes}
+            found = rows_kept_apart(graph, (node for node in graph.nodes if node.name in names), batched, ranks)
+            self._placements[batched, ranks] = {x.name: at for x, at in (found or {}).items()}
+        return self._placements[batched, ranks].get(value.name)
 
     def run(self, inputs: Mapping[int, Tensor], size: Size) -> dict[Value, Tensor] | None:
         """None for inputs that the nodes cannot take. The program stops at a guard then, or raises the error itself."""

@@ -9,7 +9,7 @@ import functools
 import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from autopar.codegen.program import Program
 from autopar.codegen.transport import Place
 from autopar.distributed.world import World
 from autopar.ir.graph import Node, Use, Value, When
-from autopar.ir.layout import Layout, Shard, replicated
+from autopar.ir.layout import Layout, R, Shard, by_rows, replicated
 from autopar.ir.sizes import Lengths, hint
 from autopar.ops import mirrors
 from autopar.passes.row_order import ignores_row_order
@@ -47,6 +47,8 @@ class Foresight:
     """Those of `given` that decide which tokens are live."""
     live: float = 1.0
     """The share of its tokens that the first matmul needs."""
+    repeated: frozenset[int] = frozenset()
+    """The ports at which `on_host` has this rank's rows in the place of every rank's."""
 
 
 class Lookahead:
@@ -90,29 +92,38 @@ class Lookahead:
             return Foresight(given)
         size: Size = lengths or (lambda item: item)
         share = self._share(given, size, counts)
-        remote = [port for port in ports if is_remote(given[port])]
-        if not (share or counts) and (remote or not self._layouts):
+        if not (share or counts) and (not self._layouts or any(is_remote(given[port]) for port in ports)):
             return Foresight(given)
-        inputs = {port: given[port] for port in ports}
-        inputs.update(zip(remote, mirrors.fetched([given[port] for port in remote]) if remote else (), strict=True))
-        if (values := self._code.run(inputs, size)) is None:
+        if (values := self._code.run(inputs := _on_host(given, ports), size)) is None:
             return Foresight(given)
-        live = float(read(values, next(iter(self._work)), size).float().mean()) if counts else 1.0
+        seen = Foresight(given, {}, inputs, self._live(values, size) if counts else 1.0)
         if share and (order := dealt(self._loads(values, size), share)) and self._may_permute:
             index = torch.tensor(order, device="cpu")
 
             def permuted(port: int, x: Tensor) -> Tensor:
                 return x.index_select(0, mirrors.uploaded(index, x.device)) if port in self._batched else x
 
-            given = [permuted(port, x) for port, x in enumerate(given)]
             inputs = {port: permuted(port, x) for port, x in inputs.items()}
-            return Foresight(given, self.mirrors(inputs, size, world), inputs, live)
-        return Foresight(given, self._parts(values, size, world), inputs, live)
+            seen = replace(seen, given=[permuted(port, x) for port, x in enumerate(given)], on_host=inputs)
+            return self.with_mirrors(seen, size, world)
+        return replace(seen, mirrors=self._parts(values, seen, size, world))
 
-    def mirrors(self, on_host: Mapping[int, Tensor], size: Size, world: World) -> dict[int, Tensor]:
-        """By slot, this rank's part of each value that the program mirrors."""
-        values = self._code.run(on_host, size) if self._layouts else None
-        return self._parts(values, size, world) if values else {}
+    def see_own(self, given: Sequence[Tensor], own: frozenset[int], lengths: Lengths | None, world: World) -> Foresight:
+        """Count the live tokens of a rank that has only its `own` rows at some ports, as if all ranks had those."""
+        ports, size = self._code.ports, lengths or (lambda item: item)
+        is_apart = self._code.rows_in(next(iter(self._work)).value, own, world.size) is not None
+        if not is_apart or any(type(given[port]) is not Tensor for port in ports):
+            return Foresight(given)
+        inputs = {port: torch.cat([x] * world.size) if port in own else x for port, x in _on_host(given, ports).items()}
+        if (values := self._code.run(inputs, size)) is None:
+            return Foresight(given)
+        seen = Foresight(given, {}, inputs, self._live(values, size), own)
+        return replace(seen, mirrors=self._parts(values, seen, size, world))
+
+    def with_mirrors(self, seen: Foresight, size: Size, world: World) -> Foresight:
+        """With this program's mirrors in the place of any others."""
+        values = self._code.run(seen.on_host, size) if self._layouts else None
+        return replace(seen, mirrors=self._parts(values, seen, size, world) if values else {})
 
     def splits(self, size: Size) -> int:
         """Into how many runs of rows the ranks split each microbatch's matmuls."""
@@ -120,11 +131,18 @@ class Lookahead:
         counts = (size(at.outer) * n for at, n in zip(self._layout, self._mesh, strict=True) if isinstance(at, Shard))
         return max((count for count in counts if width % count == 0), default=1)
 
-    def _parts(self, values: Mapping[Value, Tensor], size: Size, world: World) -> dict[int, Tensor]:
+    def _live(self, values: Mapping[Value, Tensor], size: Size) -> float:
+        return float(read(values, next(iter(self._work)), size).float().mean())
+
+    def _parts(self, values: Mapping[Value, Tensor], seen: Foresight, size: Size, world: World) -> dict[int, Tensor]:
+        """By slot, this rank's part of each value that the program mirrors, unless that has other ranks' rows."""
         coordinate = world.place.coordinate if world.mesh == self._mesh else world.place.coordinate[1:] or (0,)
         place, found = Place(self._mesh, coordinate, world.place.groups, "cpu"), {}
         for slot, layout in self._layouts.items():
-            whole = values[self._mirrored[slot]]
+            whole = values[value := self._mirrored[slot]]
+            rows = self._code.rows_in(value, seen.repeated, world.size) if seen.repeated else R
+            if rows != R and (rows, layout) != (Shard(0), by_rows(self._mesh)):
+                continue
             wanted = tuple(Shard(at.dim, size(at.outer)) if isinstance(at, Shard) else at for at in layout)
             found[slot] = converted(whole, tuple(whole.shape), replicated(self._mesh), wanted, place)
         return found
@@ -158,6 +176,13 @@ class Lookahead:
 def is_remote(x: Tensor) -> bool:
     """Whether the host must wait to read it."""
     return not x.is_cpu
+
+
+def _on_host(given: Sequence[Tensor], ports: Sequence[int]) -> dict[int, Tensor]:
+    """By one transfer at most."""
+    remote = [port for port in ports if is_remote(given[port])]
+    fetched = mirrors.fetched([given[port] for port in remote]) if remote else []
+    return {port: given[port] for port in ports} | dict(zip(remote, fetched, strict=True))
 
 
 def dealt(loads: Sequence[int], share: int) -> list[int] | None:

@@ -14,7 +14,7 @@ import autopar
 from autopar.ops import mirrors
 from autopar.runtime.feeding import Feeder
 from autopar.runtime.jit import compact
-from tests.models import llama
+from tests.models import Lambda, llama
 from tests.parity import SLOW_CHIPS, assert_same_state, assert_same_step, pair
 from tests.passes.test_dead_tokens import SOME_TOKENS, at_any_size, encoded, written
 from tests.passes.test_live_tokens import Multiplications, bert, on_cards, padded
@@ -177,3 +177,28 @@ def under_ddp():
 
 def test_under_ddp_each_rank_compacts_by_itself(two):
     assert two.run(under_ddp) == [True, False]
+
+
+def with_own_rows(mixes):
+    """If the model `mixes` the ranks' masks, no rank can count its live tokens alone."""
+
+    def forward(m, input_ids, attention_mask, labels):
+        mask = attention_mask.roll(2, 0) if mixes else attention_mask
+        return {"loss": m.inner(input_ids, mask, labels=labels.masked_fill(mask == 0, -100)).loss}
+
+    rank = torch.distributed.get_rank()
+    with on_cards("runs"), compacting() as ran, mock.patch("autopar.runtime.lookahead.is_remote", lambda _: False):
+        model = Lambda(forward, inner=llama(num_hidden_layers=1))
+        compiled, plain = pair(model, batch="local", strategy="fsdp", hardware="h100")
+        for batch in (of_lengths(24, 11, 3, 5), of_lengths(2, 6, 24, 24)):
+            batch["labels"] = batch["input_ids"]
+            with mock.patch.object(mirrors, "fetched", wraps=mirrors.fetched) as transfers:
+                compiled(**{name: x.chunk(2)[rank] for name, x in batch.items()})["loss"].backward()
+            plain(**batch)["loss"].backward()
+            assert_same_state(compiled, plain)
+    return list(map(bool, ran)), transfers.call_count
+
+
+@pytest.mark.parametrize(("mixes", "wanted"), [(False, ([True, False], 0)), (True, ([False, False], 1))])
+def test_a_rank_with_its_own_rows_counts_them_itself(two, mixes, wanted):
+    assert two.run(with_own_rows, mixes) == [wanted] * 2

@@ -18,12 +18,13 @@ from autopar.analysis.rules.experts import is_experts
 from autopar.analysis.rules.microbatches import is_marker
 from autopar.codegen.program import Program
 from autopar.compiler.driver import Compiler
+from autopar.distributed.world import World
 from autopar.errors import InfeasibleError, NeedsStaticShapes, UsageError
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.ir.decisions import Strategy
 from autopar.ir.graph import Node
-from autopar.ir.layout import by_rows
+from autopar.ir.layout import R, Shard, by_rows
 from autopar.ir.sizes import Lengths, Symbols, settled
 from autopar.passes.compact_tokens.moves import Compaction
 from autopar.passes.dead_tokens.proof import Unproved
@@ -31,6 +32,7 @@ from autopar.passes.traced import Traced
 from autopar.runtime.host_code import HostCode, read
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant, fits
+from autopar.runtime.local_batch import LocalBatch
 from autopar.runtime.lookahead import Foresight, Lookahead
 from autopar.runtime.tenancy.tenant import Outgrown
 from autopar.schedule.ragged import check_ragged
@@ -43,6 +45,8 @@ STEP = 8
 """A device's compact tokens are a multiple of this, as tensor cores need."""
 MIN_STEPS = 64
 """A batch needs so many such steps of tokens for each device. With fewer, counting them costs what it saves."""
+MAX_LOCAL_TOKENS = 2**18
+"""Under `batch="local"`, each host counts as if it had the whole batch. Beyond this, that would hold up its GPU."""
 MAX_LOSS = 1.25
 """A program that the cap makes this many times slower than the one for all tokens is not used."""
 
@@ -57,14 +61,20 @@ class Compactor:
     def see(self, variant: Variant, request: Request, state: State, arguments: Arguments) -> tuple[Variant, Foresight]:
         """The variant, perhaps with a compact program, and what to feed it."""
         given = variant.traced.ports([*state.tensors, *arguments.tensors])
-        if request.batch or variant.counts:
+        world, local = self._compiler.world, request.batch
+        if variant.counts or (local and not _is_even(local, world)):
             return variant, Foresight(given)
         if variant.program not in self._known:
             lookahead = Lookahead(variant.traced, variant.program)
             self._known[variant.program] = lookahead, _Alternatives(variant, lookahead, self._compiler)
         lookahead, alternatives = self._known[variant.program]
-        counts = alternatives.may_serve(variant)
-        seen = lookahead.see(given, variant.lengths, self._compiler.world, counts)
+        counts = alternatives.may_serve(variant, is_local=local is not None)
+        if local is None:
+            seen = lookahead.see(given, variant.lengths, world, counts)
+        else:
+            places = {len(state.tensors) + index for index, has_rows in enumerate(local.has_rows) if has_rows}
+            own = frozenset(port for port, place in enumerate(variant.traced.used) if place in places)
+            seen = lookahead.see_own(given, own, variant.lengths, world) if counts else Foresight(given)
         return alternatives.choose(variant, seen, request, state) if counts else (variant, seen)
 
 
@@ -82,8 +92,14 @@ class _Alternatives:
         self._programs: dict[int, _Program | None] = {}
         """By the number of steps that each is planned for."""
 
-    def may_serve(self, variant: Variant) -> bool:
-        """A step that gains from a CUDA graph is bound by its calls, which compact tokens would make again."""
+    def may_serve(self, variant: Variant, is_local: bool) -> bool:
+        """A step that gains from a CUDA graph is bound by its calls, which compact tokens would make again.
+
+        If the batch `is_local`, a rank can count only a group that is its own rows.
+        """
+        is_own = self._turns == 1 and self._groups == self._compiler.world.size
+        if is_local and not (is_own and self._groups * self._most <= MAX_LOCAL_TOKENS):
+            return False
         return self._is_possible and (variant.replay is None or variant.replay.is_useless)
 
     def choose(self, variant: Variant, seen: Foresight, request: Request, state: State) -> tuple[Variant, Foresight]:
@@ -106,7 +122,7 @@ class _Alternatives:
         if world.largest(int(not found.serves(lengths)))[0]:
             return variant, seen
         compact = replace(variant, program=found.program, lengths=lengths, planned=found.planned, replay=None)
-        return compact, replace(seen, mirrors=found.lookahead.mirrors(seen.on_host, lengths, world))
+        return compact, found.lookahead.with_mirrors(seen, lengths, world)
 
     def _is_uneven(self, steps: list[int]) -> bool:
         """Whether the microbatches differ so much that filling them up would cost more than compaction saves."""
@@ -160,6 +176,9 @@ class _Graph:
 
     def count(self, seen: Foresight, lengths: Lengths) -> list[int] | None:
         """The live tokens of each group, by the very nodes that the program runs."""
+        groups = self._live.type.shape[0]
+        if seen.repeated and self._code.rows_in(self._live.value, seen.repeated, groups) not in (R, Shard(0)):
+            return None
         values = self._code.run(seen.on_host, lengths)
         return read(values, self._live, lengths).sum((1, 2)).tolist() if values else None
 
@@ -171,6 +190,12 @@ class _Program:
 
     def serves(self, lengths: Lengths) -> bool:
         return lengths.symbols.admits(lengths) and fits(self.program, self.planned, lengths)
+
+
+def _is_even(local: LocalBatch, world: World) -> bool:
+    """Whether all ranks have a batch of one shape. Under `Join`, some may have none."""
+    is_joined = world.control_group is not None and world.control_group.mirror is not None
+    return not (is_joined or local.is_ragged) and len(set(local.counts)) == 1
 
 
 def _suits(variant: Variant, compiler: Compiler) -> bool:
