@@ -190,7 +190,7 @@ def with_own_rows(mixes):
     with on_cards("runs"), compacting() as ran, mock.patch("autopar.runtime.lookahead.is_remote", lambda _: False):
         model = Lambda(forward, inner=llama(num_hidden_layers=1))
         compiled, plain = pair(model, batch="local", strategy="fsdp", hardware="h100")
-        for batch in (of_lengths(24, 11, 3, 5), of_lengths(2, 6, 24, 24)):
+        for batch in (of_lengths(24, 3, 11, 15), of_lengths(2, 6, 24, 24)):
             batch["labels"] = batch["input_ids"]
             with mock.patch.object(mirrors, "fetched", wraps=mirrors.fetched) as transfers:
                 compiled(**{name: x.chunk(2)[rank] for name, x in batch.items()})["loss"].backward()

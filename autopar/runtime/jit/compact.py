@@ -110,25 +110,21 @@ class _Alternatives:
         at = functools.partial(graph.lengths, given)
         counts = graph.count(seen, at(2)) or [at(2)(self._tokens)]
         steps = [max(2, -(-count // self._step)) for count in counts]
-        most, is_uneven = world.largest(max(steps), int(self._is_uneven(steps)))
-        if is_uneven or most * self._step * self._groups > SHARES[-1] * at(2)(self._tokens):
+        (most,) = world.largest(max(steps))
+        if most * self._step * self._groups > SHARES[-1] * at(2)(self._tokens):
             return variant, seen
         bound = next((bound for bound in graph.bounds if most <= bound), graph.bounds[-1])
         if bound not in self._programs:
             self._programs[bound] = self._compile(variant, request.rewritten(graph.traced, state), graph, bound)
         if (found := self._programs[bound]) is None:
             return variant, seen
-        lengths = at(steps[world.rank] if found.has_own_width and len(steps) == world.size else most)
-        if world.largest(int(not found.serves(lengths)))[0]:
+        has_own_width = found.has_own_width and len(steps) == world.size
+        is_uneven = not has_own_width and sum(counts) < SHARES[-1] * len(counts) * most * self._step
+        lengths = at(steps[world.rank] if has_own_width else most)
+        if world.largest(int(is_uneven or not found.serves(lengths)))[0]:
             return variant, seen
         compact = replace(variant, program=found.program, lengths=lengths, planned=found.planned, replay=None)
         return compact, found.lookahead.with_mirrors(seen, lengths, world)
-
-    def _is_uneven(self, steps: list[int]) -> bool:
-        """Whether the microbatches differ so much that filling them up would cost more than compaction saves."""
-        each = max(1, len(steps) // self._turns)
-        needed = sum(max(steps[start : start + each]) for start in range(0, len(steps), each))
-        return needed < SHARES[-1] * self._turns * max(steps)
 
     def _trace(self, variant: Variant) -> "_Graph | None":
         symbols = variant.traced.capture.symbols or Symbols()
