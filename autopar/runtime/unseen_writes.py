@@ -12,21 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar._torch.subclasses import is_memory_shared
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.passes.traced import Traced
-from autopar.runtime.parameters.overwrites import Rereads, differs, local_total
+from autopar.runtime.parameters.fingerprints import differs, fingerprint
+from autopar.runtime.parameters.overwrites import Rereads
 
 Verdicts = deque[tuple[list[str], Tensor, torch.cuda.Event]]
 """Of one model's earlier passes on a GPU, on their way to the host: names, and whether each has changed."""
 
 
 class _Noted(NamedTuple):
-    """A tensor whose `.data` cannot be watched, with its total at the end of a call."""
+    """A tensor whose `.data` cannot be watched, with its fingerprint at the end of a call."""
 
     name: str
     tensor: Tensor
-    total: Tensor
+    fingerprint: Tensor
     version: int | None
     """If set, a write that autograd counts is left to that."""
 
@@ -58,9 +60,13 @@ class UnseenWrites:
                 if is_saved and not (is_alike or is_written) and x.device == fed[port].device:
                     self._note(capture.names[place], x)
             elif is_saved and is_written:  # the next call writes to it too
-                self._noted.append(_Noted(capture.names[place], x, local_total(x), None))
+                self._noted.append(_Noted(capture.names[place], x, fingerprint(x), None))
+            elif is_followed and not decisions.held:
+                followed.append(x)
             elif is_saved or (port in rereads and not is_written):
-                (followed if is_followed and not decisions.held else others).append(x)
+                others.append(x)
+                if type(x) is nn.Parameter and is_memory_shared(x):  # the script may hold its `.data` already
+                    self._noted.append(_Noted(capture.names[place], x, fingerprint(x), _torch.version(x)))
         for port in capture.saved_outputs:
             self._note(f"output {port}", outputs[port])
         self._weights = Rereads(followed, others)
@@ -73,7 +79,7 @@ class UnseenWrites:
         if weights:
             weights.check()
         if noted:
-            flags = [differs(x.tensor, x.total) for x in noted]
+            flags = [differs(x.tensor, x.fingerprint) for x in noted]
             device = next((flag.device for flag in flags if flag.is_cuda), None)
             names, verdict = [x.name for x in noted], torch.stack([x.to(device, non_blocking=True) for x in flags])
             if device is None:
@@ -86,7 +92,7 @@ class UnseenWrites:
 
     def _note(self, name: str, x: Tensor) -> None:
         if type(x) is Tensor and not x.is_inference():
-            self._noted.append(_Noted(name, x.detach(), local_total(x), _torch.version(x)))
+            self._noted.append(_Noted(name, x.detach(), fingerprint(x), _torch.version(x)))
 
 
 def _refuse(names: Sequence[str], verdict: Tensor) -> None:

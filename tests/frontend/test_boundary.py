@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.passes import traced
+from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from tests.models import Lambda
 from tests.parity import SLOW_CHIPS, whole
 
@@ -325,6 +326,11 @@ UNSEEN_WRITES = {
     "a clamp in a second call": (clamping, lambda model, x, out: model(x), None),
     "a weight's memory": (net, rebind, "a weight has changed"),
     "an output": (lambda m, x: net(m, x).tanh(), lambda model, x, out: out.data.mul_(0.5), "output 0 has changed"),
+    "an output, to the same sum": (
+        lambda m, x: (net(m, x) > 0).float().add(net(m, x) * 0).relu(),
+        lambda model, x, out: out.data.copy_(out.data.roll(1)),
+        "output 0 has changed",
+    ),
     "a written weight": (clamping, lambda model, x, out: model.b.weight.data.mul_(2), "b.weight has changed"),
     "a decay in a second call": (decaying, lambda model, x, out: model(x), "b.weight has changed"),
 }
@@ -343,6 +349,24 @@ def test_a_write_through_data_before_backward_gives_torchs_gradient_or_raises(na
         compare(forward, script)
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_write_through_an_alias_of_a_weight_that_backward_recomputes_from_is_refused(is_held):
+    def script(model):
+        held = model.a.weight.data if is_held else None
+        loss = model(rows()).square().sum()
+        (held if is_held else model.a.weight.detach()).numpy()[0] *= -1
+        loss.backward()
+
+    with pytest.raises(autopar.UsageError, match="weight has changed"):
+        compare(net, script, options={"recompute": "full"})
+
+
+def test_a_fingerprint_shows_what_a_sum_would_not():
+    x = torch.eye(128).log()
+    changed = (x.roll(1, 0), x.clamp(max=-1e-30), x[1:])
+    assert [bool(differs(y, fingerprint(x))) for y in (x.t(), *changed)] == [False, True, True, True]
+
+
 def changes_weights_before_backward():
     layers = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
     options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "ddp", "recompute": "full"}
@@ -352,6 +376,11 @@ def changes_weights_before_backward():
     loss.backward(retain_graph=True)
     model[0][0].weight.data.mul_(2)
     with pytest.raises(autopar.UsageError, match="a weight has changed through `.data`"):
+        loss.backward()
+    held = model[0][0].weight.data
+    loss = model(rows()).square().sum()
+    held[0].neg_()
+    with pytest.raises(autopar.UsageError, match="weight has changed"):
         loss.backward()
     loss = model(x := rows()).square().sum()
     x.numpy()[:] *= 2

@@ -14,18 +14,18 @@ from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.ir.layout import P, replicated
+from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from autopar.runtime.parameters.shards import MERGED, Share, from_first
-from autopar.runtime.parameters.sources import total_of
 
 _REMEDY = "Do that on a plain copy, from `.full_tensor().clone()`, and write the result back on every rank."
 
 
 def unified(whole: Tensor, world: World) -> tuple[Tensor, Tensor | None]:
-    """Overwrite a tensor with the first rank's values. Also returns whether that has changed its sum."""
+    """Overwrite a tensor with the first rank's values. Also returns whether that has changed it."""
     if world.control_group is None:
         return whole, None
-    own = total_of(whole)
-    return from_first(whole, world), own != total_of(whole)
+    own = fingerprint(whole)
+    return from_first(whole, world), differs(whole, own)
 
 
 def keeps_own_values(world: World) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import UsageError
+from autopar.runtime.parameters.fingerprints import differs, fingerprint
 
 
 class Source:
@@ -22,7 +23,8 @@ class Source:
         self.is_stale = False
         """Whether the parameter may have changed since the last `refresh`."""
         if x is not None:
-            self._dtype, self._view, self._total = x.dtype, (x.storage_offset(), x.shape, x.stride()), total_of(x)
+            self._dtype, self._view = x.dtype, (x.storage_offset(), x.shape, x.stride())
+            self._fingerprint = fingerprint(x)
 
     @property
     def is_held(self) -> bool:
@@ -39,12 +41,12 @@ class Source:
         """Give it the parameter's values."""
         self.is_stale, self._history = False, history
         if (x := self._tensor()) is not None:
-            self._total = total_of(x.copy_(whole))
+            self._fingerprint = fingerprint(x.copy_(whole))
 
     def check(self, name: str) -> None:
         """Raise if the script has written to it."""
         x = self._tensor()
-        if x is not None and not torch.allclose(total_of(x), self._total, rtol=0, atol=0, equal_nan=True):
+        if x is not None and differs(x, self._fingerprint):
             raise UsageError(
                 f"the script has changed a tensor whose memory {name} had. The parameter is sharded, and did not change"
                 " with it. Assign to its `.data` after each change, or give it a clone."
@@ -55,8 +57,3 @@ class Source:
         if storage is None or not storage.nbytes():
             return None
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._view)
-
-
-def total_of(x: Tensor) -> Tensor:
-    """A number that shows most changes of `x`, on its device."""
-    return x.detach().sum(dtype=torch.float32 if x.itemsize < 4 else None)
