@@ -67,3 +67,15 @@ def around_script_saves(replaced: Callable[[list[Any]], list[Any]]) -> None:
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in {"save", "save_to_buffer", "_save_for_lite_interpreter"} & vars(kind).keys():
             setattr(kind, name, replacing(getattr(kind, name)))
+
+
+def around_staging(stage: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+    """`async_save` takes `stage(x)` as its copy of a tensor on the host, unless that is None."""
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    original = StateDictStager._offload_tensor
+
+    def offload(stager: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(stager, x, *args, **kwargs) if (staged := stage(x)) is None else staged
+
+    StateDictStager._offload_tensor = offload  # type: ignore[method-assign, assignment]

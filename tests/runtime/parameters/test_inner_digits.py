@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.checkpoint.format_utils import BroadcastingTorchSaveReader, DynamicMetaLoadPlanner
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor import Replicate, distribute_tensor
 
@@ -63,6 +65,19 @@ def as_a_script_sees_them(folder):
     dcp.save(compiled.state_dict(), checkpoint_id=folder / "torch")
     dcp.load((other := Fused().double()).state_dict(), checkpoint_id=folder / "torch")
     assert_same_weights(other, plain)
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True, enable_consolidation=True)
+    dcp.save(compiled.state_dict(), storage_writer=writer)
+    (file,) = (folder / "hub").glob("*.safetensors")
+    torch.testing.assert_close(load_file(file), dict(plain.state_dict()))
+    with pytest.raises(dcp.CheckpointException, match="cannot fill sharded tensors"):
+        dcp.load(
+            compiled.state_dict(), storage_reader=BroadcastingTorchSaveReader(file), planner=DynamicMetaLoadPlanner()
+        )
+    saving = dcp.async_save(compiled.state_dict(), checkpoint_id=folder / "later", process_group=dist.new_group())
+    weight.data.zero_()
+    saving.result()
+    dcp.load(compiled.state_dict(), checkpoint_id=folder / "later")
+    assert_same_weights(compiled, plain)
     for broadcasts in (False, True):
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
         other = Fused().double()

@@ -32,6 +32,7 @@ from autopar.runtime.parameters.overwrites import Rereads
 from autopar.runtime.parameters.saving import NoStorage, teach_safetensors, teach_torchscript
 from autopar.runtime.parameters.shards import Form, Share, spread
 from autopar.runtime.parameters.sources import Source
+from autopar.runtime.parameters.torch_checkpoints import teach_distributed_checkpoint
 
 Step = Callable[[Tensor], Tensor]
 
@@ -147,7 +148,6 @@ class Sharded(Spread):
 
     @property
     def data(self) -> Tensor:
-        Rereads.see_data(self)
         return _torch.data_of(self)
 
     @data.setter
@@ -264,6 +264,7 @@ def _check_assignment(target: Tensor, data: Tensor) -> None:
 def introduce(kind: type[Spread]) -> None:
     """Tell torch about a class before its first tensor is made. A process without any leaves torch as it is."""
     _torch.before_set_data(_check_assignment)
+    teach_distributed_checkpoint(Spread)
     teach_safetensors(Spread)
     teach_torchscript(Spread)
     if issubclass(kind, Sharded):
