@@ -7,19 +7,22 @@ when it is used. `logits` is not optional, and is None, as it is wherever a loss
 import copy
 import dataclasses
 import operator
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from autopar.errors import UsageError
+from autopar.frontend.origin import is_script
 from autopar.frontend.structure import split
 from autopar.integrations.transformers.outputs import is_asked_for
 
 LOGITS = "logits"
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor".split()
-_USES = "bool float int index getitem setitem array neg abs invert lt le gt ge".split()
+_USES = "bool float int index len getitem setitem array neg abs invert eq ne lt le gt ge".split()
 
 
 class _NotComputed(UsageError, AttributeError):
@@ -29,21 +32,47 @@ class _NotComputed(UsageError, AttributeError):
 class Omitted:
     """In place of a field that a call has not computed."""
 
-    def __init__(self, field: str) -> None:
-        self._field = field
+    def __init__(self, field: str, attributes: frozenset[str], may_be_a_term: bool) -> None:
+        """`attributes` are those that the field would have, and a tensor has not."""
+        self._field, self._attributes, self._may_be_a_term = field, attributes, may_be_a_term
+
+    @staticmethod
+    def of(field: str, item: Any) -> "Omitted":
+        is_differentiable = isinstance(item, Tensor | tuple | list | dict) and any(
+            x.requires_grad for x in split(item)[1]
+        )
+        return Omitted(
+            field,
+            frozenset() if isinstance(item, Tensor) else frozenset(dir(item)).difference(dir(Tensor)),
+            is_differentiable,
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this. A script that sums the tensors of a result must not pass one over."""
+        frame = sys._getframe(1)
+        frame = frame.f_back or frame if frame.f_code is torch.is_tensor.__code__ else frame
+        if self._may_be_a_term and is_script(frame.f_code.co_filename):
+            self._refuse()
+        return Omitted
 
     def __repr__(self) -> str:
         return f"<{self._field}, which needs outputs='all'>"
 
     def __reduce__(self) -> Any:
-        return Omitted, (self._field,)
+        return Omitted, (self._field, self._attributes, self._may_be_a_term)
 
-    def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise _NotComputed(
+    @property
+    def _reason(self) -> str:
+        return (
             f"the output `{self._field}` is not computed, as the model returns its loss. Compile it with outputs='all'."
         )
 
-    __getattr__ = _refuse
+    def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise UsageError(self._reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise (UsageError if name in self._attributes and not name.startswith("_") else _NotComputed)(self._reason)
 
     @classmethod
     def __torch_function__(cls, _func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -52,6 +81,25 @@ class Omitted:
 
 for _name in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(Omitted, f"__{_name}__", Omitted._refuse)
+
+
+@dataclasses.dataclass(frozen=True)
+class _InOrder:
+    """Unpickles as an output with all its keys. Its constructor drops that of a None, so `output[1]` would move on."""
+
+    output: Any
+    keys: tuple[str, ...]
+
+    def __reduce__(self) -> Any:
+        return _with_keys, (self.output, self.keys)
+
+
+def _with_keys(output: Any, keys: tuple[str, ...]) -> Any:
+    items = {key: output.get(key) for key in keys}
+    output.clear()
+    for key, item in items.items():
+        output[key] = item
+    return output
 
 
 def scalars_only(output: Any) -> tuple[Any, list[str]]:
@@ -68,9 +116,15 @@ def scalars_only(output: Any) -> tuple[Any, list[str]]:
     if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
         return output, []
     large = (name for name, item in fields.items() if any(tensor.ndim for tensor in split(item)[1]))
-    blank = {name: None if name == LOGITS else Omitted(name) for name in large if not is_asked_for(name, fields[name])}
-    if dataclasses.is_dataclass(output) and isinstance(output, Mapping):  # its constructor leaves None out of the keys
-        return dataclasses.replace(output, **blank), list(blank)
+    blank = {
+        name: None if name == LOGITS else Omitted.of(name, fields[name])
+        for name in large
+        if not is_asked_for(name, fields[name])
+    }
+    if dataclasses.is_dataclass(output) and isinstance(output, Mapping):
+        result = dataclasses.replace(output, **blank)
+        has_moved = any(name not in blank and name != old for name, old in zip(result, fields, strict=False))
+        return _InOrder(result, tuple(fields)) if has_moved else result, list(blank)
     if isinstance(output, tuple):
         return output._replace(**blank), list(blank)  # type: ignore[attr-defined]
     result = copy.copy(output)

@@ -207,7 +207,9 @@ def test_small_results_keep_no_output_alive_and_small_outputs_are_plain(two):
 
 
 @pytest.mark.parametrize(
-    "use", [torch.sum, lambda x: x.sum(), lambda x: 2 * x, lambda x: x[0], lambda x: torch.cat([x])]
+    "use",
+    [torch.sum, lambda x: x.sum(), lambda x: 2 * x, lambda x: x[0], lambda x: torch.cat([x])]
+    + [len, lambda x: x == 1, torch.is_tensor, lambda x: isinstance(x, torch.Tensor)],
 )
 def test_an_optional_output_that_is_left_out_raises_when_it_is_used(use):
     def forward(m, x):
@@ -225,5 +227,5 @@ def test_hidden_states_that_the_script_asks_for_are_not_left_out():
     found, wanted = (model(**inputs, output_hidden_states=True) for model in (compiled, plain))
     for outputs in (found, wanted):
         (outputs.loss + outputs.hidden_states[0].square().sum()).backward()
-    assert found.logits is None
+    assert found.logits is found[1] is None and list(found) == list(wanted)
     assert_same_state(compiled, plain)
