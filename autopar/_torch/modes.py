@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import _pop_mode_temporarily as without_innermost_mode
 
 __all__ = [
     "default_device",
     "function_modes",
+    "is_constructor",
     "is_recording",
     "maker_of",
     "without_innermost_mode",
@@ -29,6 +30,11 @@ def function_modes() -> list[TorchFunctionMode]:
 def default_device() -> torch.device | None:
     """That of `torch.set_default_device`, or of a `with torch.device(...)`."""
     return next((mode.device for mode in function_modes() if isinstance(mode, DeviceContext)), None)
+
+
+def is_constructor(function: Any) -> bool:
+    """Whether it makes a tensor on the default device, as `torch.arange` does."""
+    return function in _device_constructors()
 
 
 def is_recording() -> bool:

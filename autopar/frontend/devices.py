@@ -12,9 +12,10 @@ A program computes all on the GPU, and its results then go where they would be.
 
 import contextlib
 import dis
+import functools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import _torch, ops
 from autopar._torch import modes
+from autopar.frontend.callers import running
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
@@ -46,6 +48,7 @@ _FACTS: dict[Any, Callable[[torch.device], Any]] = {
 _WITHOUT_DEVICES = frozenset(
     (torch.device, Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")))
 )
+_COPIES = (torch.tensor, torch.as_tensor, torch.asarray)
 _NAMES = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
 _TENSOR_TYPE = re.compile(r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _UNSEEN_MAKERS = (aten.lift_fresh.default, aten.lift_fresh_copy.default, aten.empty.memory_format)
@@ -144,7 +147,12 @@ class Devices:
         return None, (func, args, kwargs)
 
     def _meant_by(self, device: str | int | torch.device) -> torch.device:
-        """Each rank has one GPU, so any that the model names is that one."""
+        """Each rank has one GPU, so any that the model names is that one.
+
+        That includes the meta device if it has only kept that from when it was built there.
+        """
+        if self._is_traced and str(device) == "meta" and any("meta" in x.f_code.co_consts for x in running()[:1]):
+            raise Escape("it makes a tensor on the meta device")
         return HOST if str(device).startswith("cpu") else self.home
 
     def _target(
@@ -153,8 +161,7 @@ class Devices:
         """An operator with an operand on the GPU runs there: a scalar or an index may lie on the host."""
         if self.home == HOST:
             return HOST
-        operands = leaves(args[:1] if func is Tensor.__getitem__ else (args, kwargs))
-        places = [self.of(x) for x in operands if isinstance(x, Tensor)]
+        places = [self.of(x) for x in _operands(func, args, kwargs) if isinstance(x, Tensor)]
         if given:
             return given
         if not places:
@@ -222,6 +229,25 @@ def tests_tensor_types(code: CodeType) -> bool:
         if is_inside and _TENSOR_TYPE.fullmatch(str(each.argval)):
             return True
     return False
+
+
+def _operands(func: Any, args: Any, kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The arguments that decide where a torch function runs. A tensor that is only a size or a number does not."""
+    first = args[:1] or tuple(kwargs.values())[:1]
+    if modes.is_constructor(func):
+        return first if func in _COPIES else ()
+    return leaves(first if args and _follows_first(getattr(func, "__name__", "")) else (args, kwargs))
+
+
+@functools.cache
+def _follows_first(name: str) -> bool:
+    """Whether a function's result lies with its first argument, wherever the others do."""
+    if name in ("__getitem__", "new_tensor", "reshape_as"):
+        return True
+    packet = getattr(aten, name, None) if name.isidentifier() and not name.startswith("__") else None
+    overloads = [getattr(packet, x) for x in packet.overloads()] if isinstance(packet, _torch.OpOverloadPacket) else []
+    later = (x for op in overloads for x in _torch.schema(op).arguments[1:] if not x.is_out)
+    return bool(overloads) and not any("Tensor" in str(x.type) for x in later)
 
 
 def _second(args: Any, kwargs: dict[str, Any], name: str) -> Any:

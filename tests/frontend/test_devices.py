@@ -53,6 +53,20 @@ def test_each_tensor_tells_its_device_and_is_returned_there():
     assert captured.fetched == set(range(len(on_host)))
 
 
+def test_a_size_or_a_number_from_the_gpu_leaves_a_tensor_on_the_host():
+    def forward(m, x, n):
+        two, top, host = n.cuda()[2], x.max(), torch.ones(4)
+        on_host = [torch.arange(two), torch.full((2,), top), host.new_full((2,), top), host.repeat(two)]
+        return [y.is_cuda for y in (*on_host, host.new_tensor(x), torch.as_tensor(x), host[0] * top)]
+
+    assert traced(forward)[0].result.fill([]) == [False] * 5 + [True] * 2
+
+
+def test_a_tensor_that_the_model_puts_on_the_meta_device_is_there():
+    m = autopar.compile(model(lambda m, x: (net(m, x), x.to("meta").is_meta)), backend="eager")
+    assert m(rows(0))[1]
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_move_between_devices_is_a_copy(device):
     def forward(m, x, n):
