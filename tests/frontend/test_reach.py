@@ -462,3 +462,12 @@ def test_a_signal_that_arrives_in_a_trace_is_handled_after_it():
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert seen == [float(m.a.weight.detach().sum())] and not m.plan.plain
+
+
+@pytest.mark.parametrize("read", [lambda owner: f"{owner}", lambda owner: next(iter(vars(owner).values()))])
+def test_a_list_that_is_only_appended_to_by_name_may_be_read_through_its_owner(read):
+    def forward(m, x):
+        m.stats.losses.append(1.0)
+        return net(m, x) * len(read(m.stats))
+
+    same(lambda wrap: train(wrap(model(forward, stats=types.SimpleNamespace(losses=[])))))

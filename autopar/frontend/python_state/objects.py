@@ -1,5 +1,6 @@
 """The walk from a model to all that it can reach, which finds its tensors and notes facts about the rest."""
 
+import argparse
 import contextlib
 import contextvars
 import functools
@@ -429,17 +430,28 @@ class ObjectWalk(CodeWalk):
             inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
             may_pick = bool(self.reads and self.reads.computes_names) and is_scripts_object(item)
             self._picked.update(map(id, table.values()) if may_pick else ())
+            is_read_whole = self._may_be_read_whole(item)
             for name, child in table.items():
                 is_section = type(child) is type(item)  # of a nested config
                 is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
                 is_data = is_data or (callable(child) and may_pick)
-                if self.reads is None or is_data or name in self.reads.names or name in inner:
+                if type(child) in _LOGS and is_read_whole:
+                    self._walk(child, join(path, name), depth, (table, name), is_named=True)
+                elif self.reads is None or is_data or name in self.reads.names or name in inner:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
             read, write = functools.partial(member.__get__, item), functools.partial(member.__set__, item)
             self._walk_slot(Slot(or_missing(read), write, key=(id(item), name)), join(path, name), depth, name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
+
+    def _may_be_read_whole(self, item: Any) -> bool:
+        """Whether `vars`, `asdict` or a `repr` in C may read a list in it that the code only appends to."""
+        if self.reads is None or isinstance(item, nn.Module):
+            return False
+        if isinstance(item, types.SimpleNamespace | argparse.Namespace):
+            return self.reads.computes_names or self.reads.formats
+        return self.reads.computes_names and is_scripts_object(item)
 
 
 def codec_of(tensor: Tensor) -> object:

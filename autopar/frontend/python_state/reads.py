@@ -23,6 +23,7 @@ Namespace = dict[str, Any]
 _SYMBOLS = re.compile(r"Sym(Int|Float|Bool)")
 _REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
 """These read attributes that the code does not name."""
+_FORMATTING = frozenset(("repr", "str", "format", "print", "pprint", "pformat"))
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Mentions:
     """The variables of its closure that it may assign to."""
     computes_names: bool
     """Whether it may reach an attribute by a name that is not in it."""
+    formats: bool
+    """Whether it may turn an object into text."""
     imports: tuple[str, ...]
     """The modules that it imports, and their packages. A relative one's name begins with dots."""
 
@@ -85,6 +88,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(assigned | strings if "setattr" in names else assigned),
         tuple(x.argval for x in instructions if x.opname == "STORE_DEREF" and x.argval in code.co_freevars),
         computes,
+        not _FORMATTING.isdisjoint(code.co_names) or any(x.opname.startswith("FORMAT") for x in instructions),
         tuple(dict.fromkeys(_imports(instructions))),
     )
 
@@ -160,6 +164,11 @@ class Reads:
     def computes_names(self) -> bool:
         """In the script's own code."""
         return any(mentions(code).computes_names for code in self.codes if is_script(code.co_filename))
+
+    @functools.cached_property
+    def formats(self) -> bool:
+        """In the script's own code."""
+        return any(mentions(code).formats for code in self.codes if is_script(code.co_filename))
 
     @functools.cached_property
     def script_names(self) -> frozenset[str]:
