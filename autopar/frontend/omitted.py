@@ -23,6 +23,7 @@ LOGITS = "logits"
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor".split()
 _USES = "bool float int index len getitem setitem array neg abs invert eq ne lt le gt ge".split()
+_COPIES = ("detach", "clone", "cpu", "to", "float")
 
 
 class _NotComputed(UsageError, AttributeError):
@@ -30,37 +31,30 @@ class _NotComputed(UsageError, AttributeError):
 
 
 class Omitted:
-    """In place of a field that a call has not computed."""
+    """In place of a field that a call has not computed. A script can tell it from a scalar, and pass it around."""
 
-    def __init__(self, field: str, attributes: frozenset[str], may_be_a_term: bool) -> None:
-        """`attributes` are those that the field would have, and a tensor has not."""
-        self._field, self._attributes, self._may_be_a_term = field, attributes, may_be_a_term
+    def __init__(self, field: str, kind: type, attributes: frozenset[str], ndim: int | None) -> None:
+        """`attributes` are those that the field would have, and a tensor has not. Only a tensor has an `ndim`."""
+        self._field, self._kind, self._attributes, self._ndim = field, kind, attributes, ndim
 
     @staticmethod
     def of(field: str, item: Any) -> "Omitted":
-        is_differentiable = isinstance(item, Tensor | tuple | list | dict) and any(
-            x.requires_grad for x in split(item)[1]
-        )
-        return Omitted(
-            field,
-            frozenset() if isinstance(item, Tensor) else frozenset(dir(item)).difference(dir(Tensor)),
-            is_differentiable,
-        )
+        if isinstance(item, Tensor):
+            return Omitted(field, Tensor, frozenset(), item.ndim)
+        return Omitted(field, type(item), frozenset(dir(item)).difference(dir(Tensor)), None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this. A script that sums the tensors of a result must not pass one over."""
         frame = sys._getframe(1)
         frame = frame.f_back or frame if frame.f_code is torch.is_tensor.__code__ else frame
-        if self._may_be_a_term and is_script(frame.f_code.co_filename):
-            self._refuse()
-        return Omitted
+        return self._kind if is_script(frame.f_code.co_filename) else Omitted
 
     def __repr__(self) -> str:
         return f"<{self._field}, which needs outputs='all'>"
 
     def __reduce__(self) -> Any:
-        return Omitted, (self._field, self._attributes, self._may_be_a_term)
+        return Omitted, (self._field, self._kind, self._attributes, self._ndim)
 
     @property
     def _reason(self) -> str:
@@ -71,7 +65,11 @@ class Omitted:
     def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise UsageError(self._reason)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if self._ndim is not None and name in ("ndim", "dim"):
+            return self._ndim if name == "ndim" else lambda: self._ndim
+        if self._ndim is not None and name in _COPIES:
+            return lambda *_args, **_kwargs: self
         raise (UsageError if name in self._attributes and not name.startswith("_") else _NotComputed)(self._reason)
 
     @classmethod

@@ -209,7 +209,7 @@ def test_small_results_keep_no_output_alive_and_small_outputs_are_plain(two):
 @pytest.mark.parametrize(
     "use",
     [torch.sum, lambda x: x.sum(), lambda x: 2 * x, lambda x: x[0], lambda x: torch.cat([x])]
-    + [len, lambda x: x == 1, torch.is_tensor, lambda x: isinstance(x, torch.Tensor)],
+    + [len, lambda x: x == 1, lambda x: torch.is_tensor(x) and x.detach().cpu().mean()],
 )
 def test_an_optional_output_that_is_left_out_raises_when_it_is_used(use):
     def forward(m, x):
@@ -218,6 +218,7 @@ def test_an_optional_output_that_is_left_out_raises_when_it_is_used(use):
     model = Lambda(forward, a=nn.Linear(8, 4), b=nn.Linear(8, 4))
     found = autopar.compile(model, backend="eager", hardware=SLOW_CHIPS)(torch.ones(2, 8))
     assert found["absent"] is None and found["aux"] is not None and not hasattr(found["aux"], "dtype")
+    assert [key for key, x in found.items() if isinstance(x, torch.Tensor) and x.detach().dim() == 0] == ["loss"]
     with pytest.raises(autopar.UsageError, match="`aux` is not computed.*outputs='all'"):
         use(found["aux"])
 
