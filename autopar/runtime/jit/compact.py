@@ -119,7 +119,7 @@ class _Alternatives:
         if (found := self._programs[bound]) is None:
             return variant, seen
         has_own_width = found.has_own_width and len(steps) == world.size
-        is_uneven = not has_own_width and sum(counts) < SHARES[-1] * len(counts) * most * self._step
+        is_uneven = not has_own_width and sum(steps) < SHARES[-1] * len(steps) * most
         lengths = at(steps[world.rank] if has_own_width else most)
         if world.largest(int(is_uneven or not found.serves(lengths)))[0]:
             return variant, seen
