@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.errors import CaptureError
-from autopar.frontend import absent_gpu, aliasing, intermediates, surface
+from autopar.frontend import aliasing, intermediates, surface
 from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import MODEL, Function, replaced, running
 from autopar.frontend.captured import Capture, Mode
@@ -27,16 +27,18 @@ from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.selected_rows import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
-from autopar.frontend.devices import HOST, Devices, Showing, shown_by_fakes, tests_tensor_types
+from autopar.frontend.devices import HOST, Devices, Showing, tests_tensor_types
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
 from autopar.frontend.input_aliasing import InputAliasing
 from autopar.frontend.intercept import Interceptor
+from autopar.frontend.learning import learn_from
 from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
 from autopar.frontend.origin import Recorder, is_script, is_users
+from autopar.frontend.pretence import devices_of, pretending, real_device
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
@@ -121,7 +123,7 @@ class Tracer:
             _torch.conversions_seen(self._see_conversion),
             _torch.view_replay(),
             _torch.lists_seen(),
-            self._with_devices(),
+            pretending(self._mode.home),
             self._with_plain_functions(),
             self._with_routed_experts(),
             self._with_scans(),
@@ -133,7 +135,8 @@ class Tracer:
             fakes = _make_fakes(real, captured.names, mode)
             module = _torch.trace(self._step, fakes, DECOMPOSITIONS | self.guards.decompositions(), mode)
             self._blocks.close(module)
-            self._learn_from(module, before)
+            has_dynamic_inputs = bool(symbols_in(self._arguments.tensors))
+            learn_from(module, captured, self.guards, self._interceptor.failure, before, has_dynamic_inputs)
             aliasing.check_rebinding(module.graph)
             aliasing.check_backward(module.graph)
             aliasing.check_sharing(module.graph, self._plain.sharing)
@@ -162,12 +165,10 @@ class Tracer:
         with self._substituted(inputs), undoing(before := State(self._model)), self._reader(before) as reader:
             before.walk_passed(arguments.references)
             self._watch, self._caches = before.watch, before.caches
-            devices = self._devices(inputs)
+            devices, device = devices_of(inputs, state, arguments, mode), real_device(state, arguments, mode)
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, devices, reader, recorder, self.guards)
             self._interceptor = interceptor
-            around = Surroundings(
-                state, inputs, before.watch, mode.autocast, devices, self._device(), interceptor.own, reader
-            )
+            around = Surroundings(state, inputs, before.watch, mode.autocast, devices, device, interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.messages = self._messages
             interceptor.skips = skips = Skips(self._model, state, self.guards)
@@ -396,32 +397,6 @@ class Tracer:
             raise Escape("it uses a reentrant `checkpoint` inside a function that cannot be traced")
         return result
 
-    def _device(self) -> torch.device:
-        """Where real tensors can be computed with. In a plan alone, that need not be where the model seems to be."""
-        is_on_gpu = any(x.is_cuda for x in chain(self._state.tensors, self._arguments.tensors))
-        return self._mode.home if is_on_gpu else HOST
-
-    def _devices(self, inputs: Sequence[Tensor]) -> Devices:
-        """A model that is only planned for a GPU is taken to have all its tensors there."""
-        state, mode = self._state, self._mode
-        devices, is_real = Devices(mode.home, HOST, is_traced=True), self._device() != HOST
-        on_host = {len(state.tensors) + place for place in mode.on_host}
-        on_host |= {i for i, x in enumerate(state.tensors) if is_real and i >= state.parameters and x.is_cpu}
-        for place, x in chain(enumerate(inputs), enumerate(state.tensors)):
-            devices.place(x, HOST if place in on_host else mode.home)
-        return devices
-
-    @contextlib.contextmanager
-    def _with_devices(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._mode.home != HOST:
-                flatten = Function("flatten_parameters", None, ((nn.RNNBase, "flatten_parameters"),))
-                stack.enter_context(replaced([flatten], lambda *_: None))  # it lays the weights out for cuDNN
-                stack.enter_context(shown_by_fakes())
-                if not torch.cuda.is_available():
-                    stack.enter_context(absent_gpu.as_if_present())
-            yield
-
     @contextlib.contextmanager
     def _with_plain_functions(self) -> Iterator[None]:
         def call(*given: Any) -> Any:
@@ -475,33 +450,6 @@ class Tracer:
         if any(old != new for old, new in found.items()):
             raise Conversion(module, found)
         return True
-
-    def _learn_from(self, module: fx.GraphModule, before: chance.Chance) -> None:
-        """A trace that came to its end may still be one that cannot last."""
-        hints, symbols = self._hints, self._captured.symbols
-        if (failure := self._interceptor.failure) and hints.run_plain(failure[1], Reason.VALUES):
-            raise Retrace from failure[0]
-        if (after := chance.Chance.now(before.device)).tensors != before.tensors:
-            raise Escape("it sets the state of torch's random generator")
-        has_drawn = after.host != before.host
-        if has_drawn and not hints.uses_host_chance:
-            hints.uses_host_chance = True
-            raise Retrace
-        if has_drawn and hints.run_plain([MODEL], Reason.CHANCE):
-            raise Retrace
-        constants = (getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr", sort=False))
-        if not hints.bans_pieces and any(isinstance(x, _torch.FakeTensor) for x in constants):
-            hints.bans_pieces = hints.bans_chunks = True
-            raise Retrace
-        stored = (effect.change for effect in self._captured.effects if effect.is_number)
-        counters = {(id(c.container), c.key): c.container for c in stored if isinstance(c.container, dict)}
-        if counters.keys() - hints.counters.keys() and not symbols_in(self._arguments.tensors):
-            hints.counters |= counters
-            raise Retrace
-        for guard in self.guards.found if symbols else ():
-            is_pinned = any(symbols and symbols.is_pinned(symbol) for symbol in guard.floats)
-            if is_pinned and hints.run_plain(guard.callers, Reason.VALUES):
-                raise Retrace
 
 
 def symbols_in(tensors: Sequence[Tensor]) -> Symbols | None:

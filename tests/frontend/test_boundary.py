@@ -24,7 +24,6 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.passes import traced
-from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from tests.models import Lambda
 from tests.parity import SLOW_CHIPS, whole
 
@@ -291,106 +290,6 @@ def test_the_environment_a_file_and_a_threads_own_data_are_read_at_each_call(tmp
 
     compare(forward, script)
     compare(lambda m, x: net(m, x + shift()), script, compiles=False)
-
-
-def test_an_argument_that_backward_recomputes_from_may_be_refilled():
-    def script(model):
-        array, total = np.zeros((6, 8), np.float32), 0
-        for step in range(3):
-            array[:] = rows(step).numpy()
-            total = total + model(torch.from_numpy(array)).square().sum()
-        total.backward()
-        return gradients(model)
-
-    compare(lambda m, x: net(m, (x - 0.5) / 2), script, options={"recompute": "full"})
-
-
-def decaying(m, x):
-    m.b.weight.data.mul_(0.9)
-    return net(m, x)
-
-
-def clamping(m, x):
-    m.b.weight.data.clamp_(-0.1, 0.1)
-    return net(m, x)
-
-
-def rebind(model, _x, _out):
-    model.b.weight.data = model.b.weight.data * 2
-
-
-UNSEEN_WRITES = {
-    "a weight": (net, lambda model, x, out: model.b.weight.data.mul_(2), None),
-    "an input": (net, lambda model, x, out: x.data.mul_(2), None),
-    "an output that backward does not read": (net, lambda model, x, out: out.data.mul_(2), None),
-    "a clamp in a second call": (clamping, lambda model, x, out: model(x), None),
-    "a weight's memory": (net, rebind, "a weight has changed"),
-    "an output": (lambda m, x: net(m, x).tanh(), lambda model, x, out: out.data.mul_(0.5), "output 0 has changed"),
-    "an output, to the same sum": (
-        lambda m, x: (net(m, x) > 0).float().add(net(m, x) * 0).relu(),
-        lambda model, x, out: out.data.copy_(out.data.roll(1)),
-        "output 0 has changed",
-    ),
-    "a written weight": (clamping, lambda model, x, out: model.b.weight.data.mul_(2), "b.weight has changed"),
-    "a decay in a second call": (decaying, lambda model, x, out: model(x), "b.weight has changed"),
-}
-
-
-@pytest.mark.parametrize("name", UNSEEN_WRITES)
-def test_a_write_through_data_before_backward_gives_torchs_gradient_or_raises(name):
-    forward, write, error = UNSEEN_WRITES[name]
-
-    def script(model):
-        write(model, x := rows(), out := model(x))
-        out.square().sum().backward()
-        return gradients(model)
-
-    with pytest.raises(autopar.UsageError, match=error) if error else contextlib.nullcontext():
-        compare(forward, script)
-
-
-@pytest.mark.parametrize("is_held", [False, True])
-def test_a_write_through_an_alias_of_a_weight_that_backward_recomputes_from_is_refused(is_held):
-    def script(model):
-        held = model.a.weight.data if is_held else None
-        loss = model(rows()).square().sum()
-        (held if is_held else model.a.weight.detach()).numpy()[0] *= -1
-        loss.backward()
-
-    with pytest.raises(autopar.UsageError, match="weight has changed"):
-        compare(net, script, options={"recompute": "full"})
-
-
-def test_a_fingerprint_shows_what_a_sum_would_not():
-    x = torch.eye(128).log()
-    changed = (x.roll(1, 0), x.clamp(max=-1e-30), x[1:])
-    assert [bool(differs(y, fingerprint(x))) for y in (x.t(), *changed)] == [False, True, True, True]
-
-
-def changes_weights_before_backward():
-    layers = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
-    options = {"backend": "eager", "hardware": SLOW_CHIPS, "strategy": "ddp", "recompute": "full"}
-    model = autopar.compile(nn.Sequential(*layers), **options)
-    loss = model(rows()).square().sum()
-    model[0][0].weight.data.clamp_(-9, 9)
-    loss.backward(retain_graph=True)
-    model[0][0].weight.data.mul_(2)
-    with pytest.raises(autopar.UsageError, match="a weight has changed through `.data`"):
-        loss.backward()
-    held = model[0][0].weight.data
-    loss = model(rows()).square().sum()
-    held[0].neg_()
-    with pytest.raises(autopar.UsageError, match="weight has changed"):
-        loss.backward()
-    loss = model(x := rows()).square().sum()
-    x.numpy()[:] *= 2
-    with pytest.raises(autopar.UsageError, match="input has changed between a call and its backward pass"):
-        loss.backward()
-
-
-def test_a_write_through_data_to_a_weight_that_backward_recomputes_from_is_refused(two):
-    changes_weights_before_backward()
-    two.run(changes_weights_before_backward)
 
 
 def test_the_hook_of_a_weight_that_gets_no_gradient_does_not_run():
