@@ -35,6 +35,7 @@ def as_on_a_gpu(kernels_win=True, record=None):
     with (
         mock.patch("autopar.api.join", join_cards),
         mock.patch.multiple(autopar._torch, compile_boxed=uncompiled, bytes_allocated_by=lambda _: 0),
+        mock.patch("autopar.codegen.backend.cpu.matmuls.prefers_onednn", return_value=False),
         mock.patch("autopar.compiler.kernels.is_better", lambda *_: kernels_win),
         mock.patch("autopar.runtime.replay.record", record or mock.Mock(side_effect=RuntimeError)),
         mock.patch("torch.compile", lambda function, **_: function),

@@ -178,6 +178,8 @@ def _class_for(runner: Runner, integration: Integration) -> type:
     if type(model).__eq__ is object.__eq__:  # the model's own code has the original as `self`, and may look that up
         attributes["__eq__"] = lambda compiled, other: other is compiled or other is model or NotImplemented
         attributes["__hash__"] = lambda _: hash(model)
+        # A trainer that holds the original puts the wrapper in its place if the two differ.
+        attributes["__ne__"] = lambda compiled, other: other is not compiled
     return types.new_class(
         type(model).__name__,
         (CompiledModule, type(model)),

@@ -99,7 +99,7 @@ def checkpoint_round_trip(folder):
     batch = text()
     first, second = start(strategy="tp"), start(strategy="fsdp")
     train(*first)
-    assert first[0].transformer.h[0].attn.c_attn.weight.placements[0].is_shard()
+    assert first[0].transformer.h[0].attn.c_attn.weight.placements[0].split_factor == 3  # by head
     dcp.save(dict(zip(("model", "optimizer"), get_state_dict(*first), strict=True)), checkpoint_id=folder)
     state = dict(zip(("model", "optimizer"), get_state_dict(*second), strict=True))
     dcp.load(state, checkpoint_id=folder)  # before the first call lays the parameters out
