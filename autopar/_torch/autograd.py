@@ -29,6 +29,14 @@ def running_autograd_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def saved_by(node: Any) -> Iterator[torch.Tensor]:
+    """The tensors that a node of the autograd graph has saved, less those that it could no longer read."""
+    for name in (name for name in dir(type(node)) if name.startswith(("_saved_", "saved_tensors"))):
+        with contextlib.suppress(RuntimeError):
+            item = getattr(node, name)
+            yield from (x for x in (item if isinstance(item, tuple) else (item,)) if isinstance(x, torch.Tensor))
+
+
 def will_store(node: Any) -> bool:
     """From inside a backward pass: whether this node of a leaf stores its gradient, unlike under `autograd.grad`."""
     try:

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from autopar import _torch, ops
 from autopar._torch import modes
 from autopar.frontend.callers import running
+from autopar.frontend.gradients import functions_behind, is_users_function
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
@@ -62,6 +63,9 @@ class Devices:
         self.home, self._actual, self._is_traced = home, actual, is_traced
         self._is_pretence = is_traced or home.type != actual.type
         self._places = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device]()
+        self._host_edges: set[tuple[Any, int]] = set()
+        """Of a trace's tensors on the host: each one's node in autograd, and which of that node's results it is."""
+        self._prepared: set[Any] = set()
         self.target = home
         """Where the running torch function would compute."""
 
@@ -78,11 +82,13 @@ class Devices:
                 return x.device
         if self.home == HOST:
             return HOST
-        if (storage := _storage(x)) is not None and (place := self._places.get(storage)):
-            return place
         with _torch.without_function_modes():
-            is_on_host = modes.maker_of(x) in _UNSEEN_MAKERS if is_fake else x.is_cpu and self._is_traced
-        return self._settle(x, HOST if is_on_host else self.home)
+            if (storage := _storage(x)) is None or not (place := self._places.get(storage)):
+                is_on_host = modes.maker_of(x) in _UNSEEN_MAKERS if is_fake else x.is_cpu and self._is_traced
+                place = self._settle(x, HOST if is_on_host else self.home)
+            if place == HOST and self._is_traced and x.grad_fn is not None:
+                self._host_edges.add((x.grad_fn, x.output_nr))
+        return place
 
     def is_on_host(self, x: Tensor) -> bool:
         """Whether it lies apart from a model that is on a GPU."""
@@ -105,6 +111,29 @@ class Devices:
         self.place(x, HOST)
         return x
 
+    def differentiate(self, grad: Callable[..., Any], outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        """The result of `grad()`. Each gradient that it gives, or hands to a custom `backward`, lies with its tensor.
+
+        Torch's own formulas come to no torch function mode, so what they compute would count as on the GPU.
+        """
+        if self.home == HOST or not self._is_traced:
+            return grad()
+        for node in functions_behind([x for x in outputs if isinstance(x, Tensor)]):
+            if is_users_function(node) and node not in self._prepared:
+                self._prepared.add(node)
+                node.register_prehook(functools.partial(self._place_gradients, node))
+        pairs = zip(grad(), inputs, strict=True)
+        return tuple(self._moved(y, self.of(x)) if isinstance(x, Tensor) else y for y, x in pairs)
+
+    def _place_gradients(self, node: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        places = (HOST if (node, number) in self._host_edges else self.home for number in range(len(gradients)))
+        return tuple(map(self._moved, gradients, places))
+
+    def _moved(self, x: Tensor | None, device: torch.device) -> Tensor | None:
+        if x is not None and self.of(x) != device:
+            self.place(x := x.clone(), device)
+        return x
+
     def call(self, work: Work, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of a torch function that the model calls. `work` calls it on the actual device."""
         if func in _WITHOUT_DEVICES or not self.is_shown:
@@ -113,6 +142,8 @@ class Devices:
             return _FACTS[func](self.of(args[0]))
         if func is Tensor.type and _second(args, kwargs, "dtype") is None:
             return _type_name(args[0].dtype, self.of(args[0]))
+        if func is Tensor.register_hook and self._is_traced and self.home != HOST:
+            work(func, (args[0], functools.partial(self._moved, device=self.of(args[0]))), {})
         if self._is_pretence and self.home != self._actual:
             _check_override(func)
         default = modes.default_device()
@@ -195,7 +226,8 @@ class Showing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
             with self:  # for the model's own code in backward
-                return modes.without_overrides(func)(*args, **kwargs or {})
+                grad = functools.partial(modes.without_overrides(func), *args, **kwargs or {})
+                return self.devices.differentiate(grad, *args[:2])
         if not self.devices.is_shown:
             return func(*args, **kwargs or {})
         return self.devices.call(lambda *call: self.autocast.call(*call), func, args, kwargs or {})

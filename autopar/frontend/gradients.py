@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, fx
 
 from autopar import _torch, ops
+from autopar._torch.autograd import saved_by
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_script, origin
 
 
 def runs_users_code(outputs: Sequence[Tensor]) -> bool:
     """Whether the backward pass runs the model's own code, through a `torch.autograd.Function` or a module's hook."""
-    return any(map(_is_users, functions_behind(outputs)))
+    return any(map(is_users_function, functions_behind(outputs)))
 
 
-def _is_users(function: Any) -> bool:
+def is_users_function(function: Any) -> bool:
+    """Whether a node of the autograd graph runs the model's own code."""
     return (kind := _torch.function_class(function)) is not None and not kind.__module__.startswith("autopar.")
 
 
@@ -37,6 +39,13 @@ def functions_behind(outputs: Sequence[Tensor], ends: Sequence[Any] = ()) -> Ite
             seen.add(function)
             stack += [child for child, _ in function.next_functions]
             yield function
+
+
+def storages_saved_behind(outputs: Sequence[Tensor]) -> set[int]:
+    """Those of the tensors that autograd has saved for the gradients of these."""
+    with _torch.outside_trace():
+        saved = (x for function in functions_behind(outputs) for x in saved_by(function))
+        return {_torch.storage_id(x) for x in saved if x.layout == torch.strided}
 
 
 def is_one_behind_another(tensors: Sequence[Tensor]) -> bool:
@@ -68,7 +77,7 @@ def differentiate(
         roots = [(port, output) for port, output in enumerate(outputs) if reach[port]]
         tangents = [ops.tangent(port, list(output.shape), output.dtype) for port, output in roots]
         cuts: set[tuple[Any, int]] = set()
-        for function in filter(_is_users, functions_behind(outputs)) if len(roots) > 1 else ():
+        for function in filter(is_users_function, functions_behind(outputs)) if len(roots) > 1 else ():
             function.register_hook(functools.partial(_note_cuts, cuts, function))
             function.register_hook(_tied_to_tangents)
             _check_missing_gradients(function, outputs)

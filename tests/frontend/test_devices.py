@@ -111,6 +111,27 @@ def test_a_custom_function_sees_the_gpu_in_both_passes():
     assert captured.result.fill([None])[1] == torch.float32 and not captured.guards
 
 
+def test_a_gradient_lies_with_its_tensor():
+    class Checked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.device = x.device
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (2 if grad.device == ctx.device else torch.nan)
+
+    def forward(m, x, n):
+        host = Checked.apply(Checked.apply(m.a(x)).cpu()).tanh()
+        host.register_hook(lambda grad: grad * (torch.nan if grad.is_cuda else 1))
+        (inner,) = torch.autograd.grad(host.square().sum(), host)
+        return m.b(host.cuda()), inner.is_cuda
+
+    captured, _ = traced(forward, grad=True)
+    assert captured.result.fill([None])[1] is False and not captured.guards and "nan" not in captured.module.code
+
+
 def test_calls_that_only_a_gpu_can_make_are_traced():
     def forward(m, x, n):
         return torch.histc(n.cuda().int(), 4, 0, 3), torch.mm(x.bfloat16(), x.bfloat16().T, out_dtype=torch.float32)
