@@ -88,6 +88,8 @@ class Capture:
     """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
     saved: frozenset[int] = frozenset()
     """The inputs that autograd itself would keep for backward, but for buffers that may be quantized weights."""
+    read_late: frozenset[int] = frozenset()
+    """Of those, the ones that only the model's own backward code reads. It finds the values that they have then."""
     saved_outputs: frozenset[int] = frozenset()
     """The outputs that it would keep."""
     rebound: frozenset[int] = frozenset()
@@ -100,6 +102,8 @@ class Capture:
     """The inputs behind what it differentiates. The graph takes none of them to be computed from another."""
     views: dict[int, View] = field(default_factory=dict)
     """The outputs that share memory with an input or another output, by port."""
+    orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For the outputs that are transposed in memory, their dims from the outermost."""
     reassignments: list[Effect] = field(default_factory=list)
     """Assignments of the value that was there. Another call may find another, so they join the effects in the end."""
     unfrozen: tuple[int, ...] = ()

@@ -25,8 +25,8 @@ class InputAliasing:
     ) -> None:
         self._captured, self._graph, self._inputs, self._state, self._seen = captured, graph, inputs, state, seen
 
-    def note(self) -> None:
-        """Put what the runtime must know into the capture."""
+    def note(self, checked: set[int] | None) -> None:
+        """Put what the runtime must know into the capture. Autograd has saved the `checked` storages, if not all."""
         captured, graph, inputs, seen = self._captured, self._graph, self._inputs, self._seen
         strided = seen.asked_for_layout | aliasing.read_by_strides(graph)
         told = aliasing.told_from_copies(graph, seen.scripts_views)
@@ -38,6 +38,8 @@ class InputAliasing:
         captured.copied = self._places(aliasing.copied(graph) | unsaved)
         own = inputs[captured.parameters : self._state]
         captured.saved = self._places(saved - {_torch.storage_id(x) for x in own if x.dtype in _PACKED})
+        if checked is not None:
+            captured.read_late = captured.saved - self._places(checked) - set(range(captured.parameters))
         made = saved - set(map(_torch.storage_id, inputs))
         outputs = leaves(graph.output_node().args)[: len(captured.reach)]
         captured.saved_outputs = frozenset(i for i, x in enumerate(outputs) if storages(x) & made)

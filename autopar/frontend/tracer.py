@@ -29,7 +29,7 @@ from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Source, Values
 from autopar.frontend.devices import HOST, Devices, Showing, tests_tensor_types
 from autopar.frontend.functionalize import functionalize
-from autopar.frontend.gradients import differentiate, runs_users_code
+from autopar.frontend.gradients import differentiate, runs_users_code, storages_saved_behind
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
 from autopar.frontend.input_aliasing import InputAliasing
 from autopar.frontend.intercept import Interceptor
@@ -57,7 +57,7 @@ from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
 from autopar.frontend.routes import find_routes
 from autopar.frontend.structure import Arguments
-from autopar.frontend.views import find_views, shared_bases
+from autopar.frontend.views import find_orders, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
@@ -87,6 +87,8 @@ class Tracer:
     """Those that the model can reach."""
     _has_own_backward: bool
     """Whether the model's own code may run in backward."""
+    _checked: set[int] | None
+    """If so, the storages whose versions autograd checks then."""
 
     def __init__(
         self,
@@ -142,7 +144,7 @@ class Tracer:
             aliasing.check_sharing(module.graph, self._plain.sharing)
             inputs = InputAliasing(captured, module.graph, fakes, len(self._state.tensors), self._interceptor)
             inputs.check_rereads(self._has_own_backward)
-            inputs.note()
+            inputs.note(self._checked)
             aliasing.copy_arrays(module, self._arrays)
             if captured.symbols:
                 captured.symbols.simplify()
@@ -208,6 +210,8 @@ class Tracer:
             captured.intermediates = intermediates.find(outputs)
             captured.routes = find_routes(outputs, inputs) if self.guards.found else None
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
+            captured.orders = find_orders(outputs)
+            self._checked = storages_saved_behind(outputs) if self._has_own_backward else None
             watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
             is_shown = self._has_own_backward and mode.home != HOST
             showing = interceptor.in_backward() if is_shown else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Outputs that share memory with an input or with another output.
+"""How outputs lie in memory: the order of their dims, and what they share with an input or with another output.
 
     return hidden, hidden[:, 0]        return out, self.memory[:rows]        self.prototypes = self.weight.detach()
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from autopar import _torch
+from autopar import _torch, ops
 from autopar.frontend.functionalize import is_mutation
 from autopar.ir.graph import map_leaves
 from autopar.ir.sizes import hint
@@ -103,6 +103,25 @@ def find_views(
             found[port] = min(views, key=lambda view: view.is_alias)
         bases.append((port, False, x, path))
     return found
+
+
+def find_orders(outputs: Sequence[Tensor]) -> dict[int, tuple[int, ...]]:
+    """By port, the dims of each transposed output, from the outermost in memory. A program's results are contiguous.
+
+    Attention's result lies as its kernel chooses, which a trace does not know.
+    """
+    found = {}
+    for port, x in enumerate(outputs):
+        strides = {dim: hint(x.stride(dim)) for dim in range(x.ndim) if hint(x.size(dim)) > 1 and hint(x.stride(dim))}
+        moved = dict(zip(strides, sorted(strides, key=lambda dim: -strides[dim]), strict=True))
+        if list(moved.values()) != list(moved) and not (isinstance(x, _torch.FakeTensor) and _is_attentions(x)):
+            found[port] = tuple(moved.get(dim, dim) for dim in range(x.ndim))
+    return found
+
+
+def _is_attentions(x: Tensor) -> bool:
+    maker: Any = _path(x)[0]
+    return maker.target is operator.getitem and maker.args[0].target in (ops.attention, ops.general_attention)
 
 
 def shared_bases(outputs: Sequence[Tensor], inputs: Sequence[Tensor], returned: int) -> list[SharedBase]:

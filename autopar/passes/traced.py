@@ -84,6 +84,11 @@ class Traced:
         return frozenset(port for port, index in enumerate(self.used) if index in self.capture.copied)
 
     @functools.cached_property
+    def read_late(self) -> frozenset[int]:
+        """The ports of the inputs that only the model's own backward code reads."""
+        return frozenset(port for port, index in enumerate(self.used) if index in self.capture.read_late)
+
+    @functools.cached_property
     def splitter(self) -> Splitter:
         arguments = range(len(self.capture.names) - len(self.inputs), len(self.capture.names))
         ports = [port for port, index in enumerate(self.used) if index in arguments]

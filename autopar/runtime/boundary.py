@@ -1,6 +1,6 @@
 """Between the caller's plain, whole tensors and the layouts in which a program takes and returns them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,10 @@ class Exit(NamedTuple):
 
     output: Conversion
     tangent: Conversion
+
+    def in_order(self, order: Sequence[int]) -> "Exit":
+        """The same, for an output whose dims lie in memory in this order."""
+        return Exit(lambda x: in_order(self.output(x), order), self.tangent)
 
 
 AS_IT_IS = Exit(lambda x: x, lambda grad: grad)
@@ -68,6 +72,11 @@ class Rows:
         if min(self.counts) == most:
             return whole
         return torch.cat([part[:count] for part, count in zip(whole.split(most), self.counts, strict=True)])
+
+
+def in_order(x: Tensor, order: Sequence[int] | None) -> Tensor:
+    """A copy whose dims lie in memory in this order, from the outermost. With None, the tensor itself."""
+    return x if order is None else torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def to_layout(whole: Tensor, layout: Layout, world: World) -> Tensor:

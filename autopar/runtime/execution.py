@@ -62,6 +62,8 @@ class Execution:
     """If the program is a watched one."""
     prepared: Prepared = field(default_factory=Prepared)
     unseen_writes: UnseenWrites | None = None
+    read_late: Container[int] = ()
+    """The ports that backward reads as they are then."""
 
     @property
     def is_split(self) -> list[bool]:
@@ -135,7 +137,8 @@ class CompiledModel(torch.autograd.Function):
         ctx.tiers = [x.share.tier if isinstance(x, Sharded) else None for x in differentiated]
         ctx.types = [(x.shape, x.dtype) for x in outputs]
         # Autograd checks that nobody changes these. The rest is in a list that backward can empty as it goes.
-        ctx.save_for_backward(*(inputs[port] for port in program.rereads if not execution.keeps_copy(port)))
+        checked = (port for port in program.rereads if not (execution.keeps_copy(port) or port in execution.read_late))
+        ctx.save_for_backward(*(inputs[port] for port in checked))
         ctx.mark_non_differentiable(*(x for x, ports in zip(outputs, execution.reach, strict=True) if not ports))
         ctx.set_materialize_grads(False)
         return tuple(outputs)

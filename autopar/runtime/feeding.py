@@ -98,7 +98,8 @@ class Feeder:
         exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
         exit_for_stored = local.exit_for_stored if local else boundary.exit_for
         exits = [(exit_for if i < traced.returned else exit_for_stored)(at, world) for i, at in layouts]
-        staying = self._staying_split(variant)
+        staying, orders = self._staying_split(variant), traced.capture.orders
+        exits = [way.in_order(orders[i]) if i in orders else way for i, way in enumerate(exits)]
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
@@ -106,7 +107,7 @@ class Feeder:
         prepared = Prepared(foreseen=seen.mirrors)
         writes = UnseenWrites(self._verdicts) if any(traced.reach) else None
         watchers = (self._owner.recorder, None, prepared, writes)
-        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, *watchers)
+        execution = Execution(program, traced.reach, inputs, exits, seeds, *how, *watchers, traced.read_late)
         if debugging() is Debugging.NAN:
             inspector = Inspector(program.schedule.graph, world)
             execution = replace(execution, program=program.watched(), replay=None, inspector=inspector)
@@ -118,7 +119,8 @@ class Feeder:
             given[port].detach().copy_(back(inputs[port], program.input_layouts[port], world))
         if writes:
             writes.watch(traced, program, given, inputs, outputs)
-        outputs = [split_output(x, world, self._gather_outputs) if i in staying else x for i, x in enumerate(outputs)]
+        split = {i: split_output(outputs[i], orders.get(i), world, self._gather_outputs) for i in sorted(staying)}
+        outputs = [split.get(i, x) for i, x in enumerate(outputs)]
         outputs = [x.cpu() if port in traced.capture.fetched else x for port, x in enumerate(outputs)]
         views, own_ports = [], {port for port in range(traced.returned if local else 0) if outputs[port].ndim}
         for port, view in traced.capture.views.items():

@@ -2,6 +2,7 @@
 
 Plain PyTorch's backward then reads the new values of what it has saved, beside activations from the old ones. A program
 *follows* that if it reads the tensor where it lies, and recomputes nothing. Otherwise its backward pass raises.
+The same goes for any write to a tensor that only a hook or a custom `backward` reads, as autograd checks none of those.
 """
 
 from collections import deque
@@ -57,7 +58,9 @@ class UnseenWrites:
             is_followed = is_direct and is_saved and port in rereads and not is_written
             if not isinstance(x, nn.Parameter):
                 is_alike = is_followed and port not in traced.copied and fed[port] is x and x.is_contiguous()
-                if is_saved and not (is_alike or is_written) and x.device == fed[port].device:
+                if place in capture.read_late and not (is_alike or is_written):
+                    self._noted.append(_Noted(capture.names[place], x, fingerprint(x), None))
+                elif is_saved and not (is_alike or is_written) and x.device == fed[port].device:
                     self._note(capture.names[place], x)
             elif is_saved and is_written:  # the next call writes to it too
                 self._noted.append(_Noted(capture.names[place], x, fingerprint(x), None))
@@ -99,6 +102,6 @@ def _refuse(names: Sequence[str], verdict: Tensor) -> None:
     for name, has_changed in zip(names, verdict.tolist(), strict=True):
         if has_changed:
             raise UsageError(
-                f"{name} has changed between a call and its backward pass, as through `.data` or NumPy. The gradients"
-                " would differ from plain PyTorch's. Change it after that pass, or change a clone."
+                f"{name} has changed between a call and its backward pass, perhaps through `.data` or NumPy. The"
+                " gradients would differ from plain PyTorch's. Change it after that pass, or change a clone."
             )

@@ -16,7 +16,7 @@ from autopar.passes import traced
 from autopar.runtime.outputs.deferred_gather import DeferredGathers
 from autopar.runtime.outputs.tensors import SplitTensor
 from tests.models import Lambda, one_layer, text
-from tests.parity import SLOW_CHIPS, assert_same_state, pair
+from tests.parity import SLOW_CHIPS, assert_same_state, pair, whole
 
 ROWS, LENGTH, CLASSES = 4, 5, 24
 
@@ -181,6 +181,26 @@ def chained():
 
 def test_an_output_may_feed_another_compiled_model(two):
     two.run(chained)
+
+
+def transposed():
+    def forward(m, x):
+        return m.a(x).transpose(1, 2), m.a(x).tanh().transpose(0, 1)[:, :, :4]
+
+    with all_are_large():
+        found = []
+        for model in pair(Lambda(forward, a=nn.Linear(8, 6)), strategy="ddp"):
+            first, second = model(torch.linspace(-1, 1, 96).view(4, 3, 8))
+            flat = first.transpose(1, 2).view(-1, 6)
+            (flat.square().mean() + second.transpose(0, 1)[0].sum()).backward()
+            found.append([flat + 0, first.stride(), second.is_contiguous(), whole(model.a.weight.grad)])
+            found[-1].append(first.tolist() and first.transpose(1, 2).view(-1))
+    torch.testing.assert_close(*found)
+
+
+def test_an_output_is_transposed_in_memory_as_the_models_is(two):
+    transposed()
+    two.run(transposed)
 
 
 def keeps_nothing():

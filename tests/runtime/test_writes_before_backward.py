@@ -69,16 +69,85 @@ def test_a_write_through_data_before_backward_gives_torchs_gradient_or_raises(na
         compare(forward, script)
 
 
-@pytest.mark.parametrize("is_held", [False, True])
-def test_a_write_through_an_alias_of_a_weight_that_backward_recomputes_from_is_refused(is_held):
+ALIASES = [
+    None,
+    lambda x: x.detach().numpy(),
+    lambda x: x[1].data,
+    lambda x: torch.t(x).data,
+    lambda x: np.asarray(x.view(-1).detach()),
+    lambda x: torch.from_dlpack(x.T.detach()),
+]
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_write_through_an_alias_of_a_weight_that_backward_recomputes_from_is_refused(alias):
     def script(model):
-        held = model.a.weight.data if is_held else None
+        held = None if alias else model.a.weight.data
         loss = model(rows()).square().sum()
-        (held if is_held else model.a.weight.detach()).numpy()[0] *= -1
+        (alias(model.a.weight) if alias else held)[0] *= -1
         loss.backward()
 
     with pytest.raises(autopar.UsageError, match="weight has changed"):
         compare(net, script, options={"recompute": "full"})
+
+
+def test_a_trace_knows_data_while_another_backward_pass_is_due():
+    def script(model):
+        loss = model(rows()).square().sum() + model(rows(1, 4)).sum()
+        loss.backward()
+        return gradients(model)
+
+    compare(lambda m, x: net(m, x) * net(m, x).data, script)
+
+
+def hooked(m, x):
+    (hidden := m.a(x)).register_hook(lambda grad: grad * (m.scale * 2))
+    return m.b(hidden + m.scale * 2)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(scale)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize(
+    ("forward", "recompute", "error"),
+    [
+        (hooked, "auto", None),
+        (hooked, "full", "scale has changed between"),
+        (lambda m, x: Reversed.apply(net(m, x), m.scale), "auto", "modified by an inplace operation"),
+    ],
+)
+def test_a_hook_reads_a_tensor_as_it_is_in_backward(forward, recompute, error):
+    def script(model):
+        model.scale = scale = torch.ones(())
+        out = model(rows())
+        scale.fill_(3)
+        out.square().sum().backward()
+        return gradients(model)
+
+    with pytest.raises(Exception, match=error) if error else contextlib.nullcontext():
+        compare(forward, script, options={"recompute": recompute}, scale=torch.ones(()))
+
+
+def test_a_tensor_that_a_hook_has_collected_may_change_before_backward():
+    def script(model):
+        seen = []
+        for layer in (model.a, model.b):
+            layer.register_forward_hook(lambda _, args, out: seen.extend([out, out.detach()]))
+        loss = model(rows()).sum()
+        for x in seen:
+            x.mul_(2)
+        (loss + seen[0].square().sum()).backward()
+        return seen, gradients(model)
+
+    compare(net, script)
 
 
 def test_a_fingerprint_shows_what_a_sum_would_not():

@@ -102,17 +102,17 @@ class SplitTensor(Gatherable):
         self._state = _whole(new).detach()
 
 
-def split_output(part: Tensor, world: World, on_gather: Callable[[], None]) -> Tensor:
+def split_output(part: Tensor, order: Sequence[int] | None, world: World, on_gather: Callable[[], None]) -> Tensor:
     """The output of which these are this rank's rows. `on_gather` is called on all ranks if any needs it whole."""
-    layout = by_rows(world.mesh)
+    layout, in_order = by_rows(world.mesh), functools.partial(boundary.in_order, order=order)
 
     def forward(x: Tensor) -> Tensor:
         is_large = x.nbytes * world.size >= traced.LARGE_OUTPUT
         if not is_large or (output := DeferredGathers.of(world).defer(x, world, on_gather)) is None:
-            return boundary.from_layout(x, layout, world)
+            return in_order(boundary.from_layout(x, layout, world))
         like = torch.empty(x.size(0) * world.size, *x.shape[1:], dtype=x.dtype, device="meta")
-        recipe = _Recipe(frozenset([output]), output.serial, lambda: output.whole.contiguous())  # type: ignore[union-attr]
-        return SplitTensor(like, Local(x.detach(), layout), recipe)
+        recipe = _Recipe(frozenset([output]), output.serial, lambda: in_order(output.whole.contiguous()))  # type: ignore[union-attr]
+        return SplitTensor(in_order(like), Local(in_order(x.detach()), layout), recipe)
 
     def backward(grad: Tensor) -> Tensor:
         state = _split_state(grad)
