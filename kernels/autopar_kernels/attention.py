@@ -222,11 +222,13 @@ def _place(heads, count, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr):
 @triton.jit
 def forward_kernel(
     q, q_strides, k, k_strides, v, v_strides, out, out_strides, tops, log_totals, spans, spans_stride,
-    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    query_marks, query_strides, key_marks, key_strides, mask, mask_strides,
+    bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
     MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
     FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, SAFE: tl.constexpr,
 ):  # fmt: skip
+    sight = query_marks, query_strides, key_marks, key_strides, mask, mask_strides
     batch, head, start = _place(heads, queries, OWN, True)
     query, at = start + tl.arange(0, OWN), (batch * heads + head) * queries
     own = _load(q, q_strides, batch, head, start, queries, OWN, WIDTH, PADDED, True)
@@ -263,11 +265,13 @@ def forward_kernel(
 def queries_kernel(
     q, q_strides, k, k_strides, v, v_strides, out, out_strides, grad, grad_strides, tops, log_totals, shifts, deltas,
     low, dq, dq_strides, dbias, dbias_strides, spans, spans_stride,
-    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    query_marks, query_strides, key_marks, key_strides, mask, mask_strides,
+    bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
     MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
     FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, LEARNS: tl.constexpr,
 ):  # fmt: skip
+    sight = query_marks, query_strides, key_marks, key_strides, mask, mask_strides
     batch, head, start = _place(heads, queries, OWN, True)
     query, at = start + tl.arange(0, OWN), (batch * heads + head) * queries
     own = _load(q, q_strides, batch, head, start, queries, OWN, WIDTH, PADDED, True)
@@ -316,13 +320,15 @@ def queries_kernel(
 def keys_kernel(
     q, q_strides, k, k_strides, v, v_strides, grad, grad_strides, tops, log_totals, shifts, deltas,
     low, dk, dk_strides, dv, dv_strides, spans, spans_stride,
-    sight, bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
+    query_marks, query_strides, key_marks, key_strides, mask, mask_strides,
+    bias, bias_strides, draws, floor, heads, group, queries, keys, scale, cap, fill, dropout,
     MARKS: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, BIAS: tl.constexpr, CAP: tl.constexpr,
     FILL: tl.constexpr, EXTREME: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
     OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
 ):  # fmt: skip
     """The gradients of the keys, of the values, or both. The compiler drops what only the other one needs."""
+    sight = query_marks, query_strides, key_marks, key_strides, mask, mask_strides
     batch, key_head, start = _place(heads // group, keys, OWN, False)
     key = start + tl.arange(0, OWN)
     own = _load(k, k_strides, batch, key_head, start, keys, OWN, WIDTH, PADDED, True)
@@ -479,7 +485,7 @@ def _is_hopper(x: Tensor) -> bool:
 def _launch(
     kernel: Any, owned: torch.Size, tensors: tuple[Any, ...], q: Tensor, k: Tensor, scoring: Scoring, *more: bool
 ) -> None:
-    """One program for each block of the `owned` tokens."""
+    """One program for each block of the `owned` tokens. No tuple holds another, as Triton 3.6 loses a 1 in those."""
     (batch, heads, queries, width), keys, sight, fill = q.shape, k.size(2), scoring.sight, scoring.fill
     own, other, warps, stages = tiling(kernel, padded := max(16, triton.next_power_of_2(width)), q, scoring)
     marks = [x.expand(batch, -1, -1) for x in sight.marks] if sight.marks else [q[0], q[0]]
@@ -488,7 +494,7 @@ def _launch(
     draws = q if scoring.draws is None else scoring.draws.contiguous()
     has_bias = scoring.bias is not None
     arguments = (
-        *(*tensors, _strided(*marks, mask), *_strided(bias), draws, fill.floor if fill else q),
+        *(*tensors, *_strided(*marks, mask, bias), draws, fill.floor if fill else q),
         *(heads, heads // k.size(1), queries, keys),
         *(scoring.scale, scoring.cap, fill.value if fill else 0.0, scoring.dropout),
         *(marks[1].size(2) if sight.marks else 0, sight.mask is not None, sight.causal, has_bias, bool(scoring.cap)),
