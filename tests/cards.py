@@ -49,8 +49,8 @@ def winning(name):
     """Make the way with this name the fastest wherever it is one, after the usual check that it is right."""
     ranking = autotune._ranking
 
-    def rigged(ways, args, device, _times):
-        working = ranking(ways, args, device, False)
+    def rigged(ways, args, device, _clock):
+        working = ranking(ways, args, device, None)
         assert name in working or name not in ways
         return sorted(working, key=lambda way: way != name)
 

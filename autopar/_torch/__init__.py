@@ -51,6 +51,7 @@ from autopar._torch.kernels import (
     copy_each,
     has_cuda_autocast,
     inductor,
+    keep_gpu_busy,
     onednn_linear,
     recompilations,
     when_cuda_starts,

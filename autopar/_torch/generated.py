@@ -112,11 +112,17 @@ def _installation() -> str:
 
 
 @functools.cache
-def _processor(device: torch.device) -> object:
-    """C++ is compiled for the very instructions that the host has, also for a graph on a GPU."""
+def host_instructions() -> object:
+    """Those that the processor has, and the widest that torch may use."""
     info = Path("/proc/cpuinfo")
     flags = re.findall(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE) if info.exists() else []
-    host = platform.machine(), flags[:1] or platform.node(), torch.backends.cpu.get_cpu_capability()
+    return platform.machine(), flags[:1] or platform.node(), torch.backends.cpu.get_cpu_capability()
+
+
+@functools.cache
+def _processor(device: torch.device) -> object:
+    """C++ is compiled for the very instructions that the host has, also for a graph on a GPU."""
+    host = host_instructions()
     if device.type != "cuda":
         return host
     import triton

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import (
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from autopar._torch.generated import host_instructions
 from autopar._torch.tracing import clean_slate, trace
 
 
@@ -35,6 +36,11 @@ def add_to_each(tensors: Sequence[torch.Tensor], amount: float) -> None:
 
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     torch.cuda._lazy_call(callback)
+
+
+def keep_gpu_busy(seconds: float) -> None:
+    """For about so long, on the current stream."""
+    torch.cuda._sleep(int(2e9 * seconds))
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -67,11 +73,12 @@ def after_first_call(compiled: Any) -> Callable[[list[Any]], Sequence[torch.Tens
 
 
 def _keyed_by_vector_width() -> contextlib.AbstractContextManager[None]:
-    """Inductor's cache would hand code that was written for AVX2 to an AVX-512 build, which corrupts the heap."""
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    """Inductor's cache would hand code that was written for AVX2 to an AVX-512 build, which corrupts the heap.
 
+    Asking Inductor for its width would build and load a C++ program for each, which a graph on a GPU has no use for.
+    """
     config: Any = torch.compiler.config
-    return config.patch(cache_key_tag=f"{config.cache_key_tag} {pick_vec_isa()}")  # type: ignore[no-any-return]
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {host_instructions()}")  # type: ignore[no-any-return]
 
 
 def share_triton_cache() -> None:

@@ -11,6 +11,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from autopar import _torch, cache
 log = logging.getLogger("autopar")
 
 Kernels = Mapping[str, Callable[..., Any]]
+Trial = Callable[[], Sequence[Any]]
+"""Makes the arguments to try them on."""
 
 ROUNDS = 5
 MOST_CALLS = 10
@@ -30,7 +33,18 @@ LONG = 0.05
 """Seconds. A round takes about so long, and a call that takes longer is timed only once."""
 HOPELESS = 8
 """A kernel whose first call is this many times slower than another's is timed no further."""
+HEAD_START = 3e-4
+"""Seconds that the host gets to launch a call before the GPU's clock runs."""
 _VERDICTS: dict[Hashable, str] = {}
+
+
+class Clock(Enum):
+    """What a race is timed by."""
+
+    GPU = auto()
+    """In a step the host runs ahead of the GPU, or a CUDA graph stands in for it. So a launch costs nothing."""
+    WALL = auto()
+    """For ways that differ in how much they ask of the host."""
 
 
 def on_gpu(x: Tensor) -> bool:
@@ -38,22 +52,22 @@ def on_gpu(x: Tensor) -> bool:
     return x.is_cuda
 
 
-def fastest(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
+def fastest(key: Hashable, kernels: Kernels, trial: Trial) -> Callable[..., Any]:
     """The fastest of `kernels` that agrees with the first, on the arguments of `trial()`. Tried once for a key."""
     return kernels[name_of_fastest(key, kernels, trial)]
 
 
-def name_of_fastest(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> str:
+def name_of_fastest(key: Hashable, kernels: Kernels, trial: Trial, clock: Clock = Clock.GPU) -> str:
     """The name of `fastest`'s result."""
-    return _choose(key, kernels, trial, times=True)
+    return _choose(key, kernels, trial, clock)
 
 
-def preferred(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]]) -> Callable[..., Any]:
+def preferred(key: Hashable, kernels: Kernels, trial: Trial) -> Callable[..., Any]:
     """The last of `kernels` that runs and agrees with the first."""
-    return kernels[_choose(key, kernels, trial, times=False)]
+    return kernels[_choose(key, kernels, trial, None)]
 
 
-def ranking(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]], times: bool = True) -> list[str]:
+def ranking(key: Hashable, kernels: Kernels, trial: Trial, clock: Clock | None = Clock.GPU) -> list[str]:
     """The kernels that work on this rank's GPU, the best first. It is tried once for each key and kind of GPU."""
     with _torch.clean_slate():
         args = trial()
@@ -63,7 +77,7 @@ def ranking(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]],
         if isinstance(names, list) and names and all(name in list(kernels) for name in names):
             return names
         try:
-            names = _ranking(kernels, args, device, times)
+            names = _ranking(kernels, args, device, clock)
         except torch.OutOfMemoryError:  # which says nothing about the kernels
             return [next(iter(kernels))]
     cache.store("choices", stored, json.dumps(names))
@@ -82,7 +96,18 @@ def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def seconds(run: Callable[[], object], device: torch.device, calls: int) -> float:
+def seconds(run: Callable[[], object], device: torch.device, calls: int, clock: Clock) -> float:
+    """Of so many calls in a row."""
+    if clock is Clock.GPU and device.type == "cuda":
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(device):
+            _torch.keep_gpu_busy(calls * HEAD_START)
+            first.record()
+            for _ in range(calls):
+                run()
+            last.record()
+        last.synchronize()
+        return float(first.elapsed_time(last)) / 1000
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -97,26 +122,26 @@ def _gpu_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
 
 
-def _choose(key: Hashable, kernels: Kernels, trial: Callable[[], Sequence[Any]], times: bool) -> str:
+def _choose(key: Hashable, kernels: Kernels, trial: Trial, clock: Clock | None) -> str:
     if len(kernels) == 1:
         return next(iter(kernels))
     if (both := (key, *kernels)) not in _VERDICTS:
-        _VERDICTS[both] = _as_other_ranks(repr(both), ranking(key, kernels, trial, times))
+        _VERDICTS[both] = _as_other_ranks(repr(both), ranking(key, kernels, trial, clock))
     return _VERDICTS[both]
 
 
-def _ranking(kernels: Kernels, args: Sequence[Any], device: torch.device, times: bool) -> list[str]:
-    """The kernels that agree with the first: the fastest first if it `times` them, and otherwise the last first."""
+def _ranking(kernels: Kernels, args: Sequence[Any], device: torch.device, clock: Clock | None) -> list[str]:
+    """The kernels that agree with the first: the fastest first if there is a `clock`, and otherwise the last first."""
     working = {name: functools.partial(kernels[name], *args) for name in _agreeing(kernels, args)}
-    if not times or len(working) == 1:
+    if clock is None or len(working) == 1:
         return list(working)[::-1]
-    once = {name: seconds(run, device, 1) for name, run in working.items()}
+    once = {name: seconds(run, device, 1, clock) for name, run in working.items()}
     by_first_call = sorted(working, key=once.__getitem__)
     close = [name for name in by_first_call if once[name] <= HOPELESS * once[by_first_call[0]]]
     if len(close) == 1 or once[close[-1]] > LONG:
         return by_first_call
     calls = min(MOST_CALLS, math.ceil(LONG / once[close[-1]]))
-    rounds = [{name: seconds(working[name], device, calls) for name in close} for _ in range(ROUNDS)]
+    rounds = [{name: seconds(working[name], device, calls, clock) for name in close} for _ in range(ROUNDS)]
     close.sort(key=lambda name: statistics.median(taken[name] for taken in rounds))
     return close + by_first_call[len(close) :]
 

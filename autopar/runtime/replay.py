@@ -188,7 +188,7 @@ class _Graph:
             "plain calls": functools.partial(self._returned, self.plain),
             "a CUDA graph": functools.partial(self._returned, self),
         }
-        return autotune.name_of_fastest(self._name, ways, lambda: inputs) == "a CUDA graph"
+        return autotune.name_of_fastest(self._name, ways, lambda: inputs, autotune.Clock.WALL) == "a CUDA graph"
 
     @_torch.clean_slate()  # a later call, which writes to the graph's tensors, may be outside inference mode
     def _capture(self, inputs: Sequence[Tensor], warms_up: bool) -> bool:
