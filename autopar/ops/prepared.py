@@ -56,13 +56,13 @@ def may_wait() -> bool:
     return (prepared := _CURRENT.get()) is None or prepared.may_wait
 
 
-def once(prepare: Callable[..., T], query_marks: Tensor, key_marks: Tensor, *settings: Hashable) -> T:
-    """`prepare` of these arguments. Marks are told apart by address, so they are kept alive along with the result."""
+def once(prepare: Callable[..., T], *args: Hashable) -> T:
+    """`prepare` of these arguments. Tensors are told apart by address, so they are kept alive along with the result."""
     if (prepared := _CURRENT.get()) is None:
-        return prepare(query_marks, key_marks, *settings)
-    key = (prepare, *settings, *((x.data_ptr(), x.shape, x.stride()) for x in (query_marks, key_marks)))
+        return prepare(*args)
+    key = (prepare, *[(x.data_ptr(), x.shape, x.stride()) if isinstance(x, Tensor) else x for x in args])
     if key not in prepared.found:
         if len(prepared.found) >= MAX_KEPT:
             del prepared.found[next(iter(prepared.found))]
-        prepared.found[key] = prepare(query_marks, key_marks, *settings), query_marks, key_marks
+        prepared.found[key] = prepare(*args), args
     return prepared.found[key][0]  # type: ignore[no-any-return]

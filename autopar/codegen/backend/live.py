@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from autopar import ops
@@ -60,6 +61,8 @@ def live_mm(
     transposed: bool = False,
     aligned: bool = False,
 ) -> Tensor:
+    if not aligned and _are_all_multiplied(live):
+        return F.linear(a, b, bias) if transposed else torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     b = b.T if transposed else b
 
     def empty(rows: int) -> Tensor:
@@ -93,6 +96,8 @@ def live_outer(a: Tensor, b: Tensor, live: Tensor, scratch: int, onednn: int | N
 
 def live_matmul(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype, live: Tensor, *limits: Any) -> Tensor:
     empty = functools.partial(gpu.empty_result, a, b, transposed, dtype)
+    if _are_all_multiplied(live):
+        return gpu.multiply(empty(), a.T if transposed else a, b, adds=False)
     return _summed(empty, dtype, a if transposed else a.T, b, live, *limits)
 
 
@@ -175,6 +180,20 @@ def _is_narrow_on_a_gpu(x: Tensor) -> bool:
 # Choosing the parts
 
 
+def _are_all_multiplied(live: Tensor) -> bool:
+    """Whether a GPU has nothing to choose. Every matmul of a dense batch asks this, so the answer is kept."""
+    return autotune.on_gpu(live) and prepared.once(_worth_skipping, live) is None
+
+
+def _worth_skipping(live: Tensor) -> "_Tokens | None":
+    """The live tokens, if the host knows them and enough are dead."""
+    if (flags := mirrors.on_host(live)) is None:
+        return None
+    tokens = prepared.by_value(_Tokens, flags.numpy().tobytes(), live.device)
+    least = len(live) / SLACK if autotune.on_gpu(live) else CALL // 4
+    return tokens if len(live) - len(tokens.index) >= least else None
+
+
 def _fastest_sum(
     kind: str, dtype: torch.dtype, a: Tensor, b: Tensor, live: Tensor, scratch: int, trial: Callable[[Parts], Tensor]
 ) -> Parts:
@@ -187,14 +206,10 @@ def _fastest(
     key: tuple[Any, ...], live: Tensor, most: int, trial: Callable[[Parts], Tensor], is_single: bool = False
 ) -> Parts:
     """The quickest way to cover the live tokens, gathering at `most` so many at a time."""
-    if (flags := mirrors.on_host(live)) is None:
-        return None
-    tokens = prepared.by_value(_Tokens, flags.numpy().tobytes(), live.device)
-    count, is_on_gpu = len(tokens.index), autotune.on_gpu(live)
-    if len(live) - count < (len(live) / SLACK if is_on_gpu else CALL // 4):
+    if (tokens := _worth_skipping(live)) is None:
         return None
     ways = {name: parts for name, parts in tokens.ways(most).items() if len(parts) <= (1 if is_single else MAX_RUNS)}
-    if not is_on_gpu:
+    if not autotune.on_gpu(live):
         return min([None, *ways.values()], key=lambda parts: len(live) + CALL if parts is None else _cpu_cost(parts))
 
     def timed(parts: Parts, _live: Tensor) -> None:
@@ -202,8 +217,9 @@ def _fastest(
         trial(parts)
 
     trials = {name: functools.partial(timed, parts) for name, parts in ({"all tokens": None} | ways).items()}
-    sizes = len(live).bit_length(), 4 * count // len(live), *(len(parts).bit_length() for parts in ways.values())
-    return ways.get(autotune.name_of_fastest(("live tokens", *key, *sizes), trials, lambda: (live,)))
+    quarter, counts = 4 * len(tokens.index) // len(live), (len(parts).bit_length() for parts in ways.values())
+    key = ("live tokens", *key, len(live).bit_length(), quarter, *counts)
+    return ways.get(autotune.name_of_fastest(key, trials, lambda: (live,), autotune.Clock.WALL))
 
 
 def _cpu_cost(parts: Sequence[slice | Tensor]) -> float:
