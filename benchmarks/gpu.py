@@ -1,8 +1,8 @@
 """The whole GPU check in ten minutes of one card: parity, a 1B Llama's step beside its rivals, and each kernel.
 
     python benchmarks/gpu.py [PART ...] [-o results.jsonl]   # `pip install liger-kernel` adds Liger
-    python benchmarks/gpu.py offload float8 decoding         # ten more minutes; needs torchao
-    python benchmarks/gpu.py padding                         # a batch that is half padding
+    python benchmarks/gpu.py step                            # other models' steps too, beside torch.compile
+    python benchmarks/gpu.py offload float8 decoding         # float8 needs torchao
     python benchmarks/gpu.py --tiny                          # sizes that an emulated card can finish
     TRITON_INTERPRET=1 python benchmarks/gpu.py --cpu        # the same without CUDA, to keep the script working
 
@@ -23,17 +23,16 @@ from pathlib import Path
 
 PARTS = {
     "parity": 70,
-    "step:autopar": 150,
-    "step:torch.compile": 120,
-    "step:Liger": 40,
+    "step:llama-1b": 240,
     "sharded": 80,
     "experts": 50,
     "attention": 60,
     "kernels": 100,
-    "small": 70,
+    "step:small": 100,
 }
 """With the most seconds that each may take. What one leaves over goes to the later ones, up to the whole limit."""
-RACES = {"offload": 180, "float8": 210, "decoding": 180, "padding": 210}
+STEPS = ("llama", "llama-padded", "gpt2", "bert", "vit", "convnext", "qwen-moe", "gpt-oss", "mamba2")
+RACES = {f"step:{name}": 240 for name in STEPS} | {"offload": 180, "float8": 210, "decoding": 180}
 """These run only by name."""
 
 
@@ -55,7 +54,7 @@ def work(part: str, run: Run) -> None:
     """torch is imported only here, as a process that has started CUDA cannot fork."""
     os.setpgrp()
     name, *arguments = part.split(":")
-    getattr(importlib.import_module("gpu_races" if name in RACES else "gpu_parts"), name)(run, *arguments)
+    getattr(importlib.import_module("gpu_races" if name in (*RACES, "step") else "gpu_parts"), name)(run, *arguments)
 
 
 def outcome(part: str, run: Run, seconds: float) -> str:
@@ -72,9 +71,9 @@ def outcome(part: str, run: Run, seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS | RACES) + "; `step` is all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS | RACES) + "; `step` is all steps")
     parser.add_argument("-o", "--output", type=Path, help="a file to add one line of JSON to for each result")
-    parser.add_argument("--minutes", type=float, help="the whole limit; by default 9.5, or 60 at the tiny sizes")
+    parser.add_argument("--minutes", type=float, help="the limit for the usual parts; by default 9.5, or 60 if tiny")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--cpu", action="store_true")
     args = parser.parse_args()
@@ -84,7 +83,7 @@ def main() -> None:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     run = Run("cpu" if args.cpu else "cuda", args.cpu or args.tiny, args.output)
     if args.cpu:
-        importlib.import_module("gpu_parts")  # once, and not in each part
+        importlib.import_module("gpu_races")  # once, and not in each part
     minutes = args.minutes or (60 if run.is_tiny else 9.5)
     start, allowed, outcomes = time.monotonic(), 0.0, []
     if outcome("machine", run, 6 * minutes) != "done":
@@ -93,7 +92,8 @@ def main() -> None:
         if not {part, part.partition(":")[0]} & set(args.parts or PARTS):
             continue
         print(part, flush=True)
-        allowed = min(60 * minutes, max(allowed, time.monotonic() - start) + seconds * minutes / 9.5)
+        allowed = max(allowed, time.monotonic() - start) + seconds * minutes / 9.5
+        allowed = allowed if args.parts else min(allowed, 60 * minutes)
         outcomes.append(outcome(part, run, allowed - (time.monotonic() - start)))
         run.write(part, outcome=outcomes[-1], elapsed=time.monotonic() - start)
     sys.exit(set(outcomes) != {"done"})

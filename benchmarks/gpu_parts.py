@@ -2,14 +2,10 @@
 
 import copy
 import datetime
-import gc
-import importlib.util
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from workloads import Workload, gpt2, llama, padded, qwen_moe, t5, trainer
+from workloads import Workload, gpt2, llama, padded, qwen_moe, t5
 
 import autopar
 from autopar import ops
@@ -95,59 +91,6 @@ def sharded(run: "Run") -> None:
         for process in ranks:
             process.join()
     sys.exit(any(process.exitcode for process in ranks))
-
-
-def step(run: "Run", name: str) -> None:
-    """A Llama of 1.1B parameters, in bf16."""
-    if name == "Liger" and (run.is_tiny or not importlib.util.find_spec("liger_kernel")):
-        run.write(name, skipped="it is not installed, or the sizes are tiny")
-        return
-    measure(run, name, llama(64, 1, 32, 1, 8) if run.is_tiny else llama(2048, 16, 32000, 4, 4096, heads=32))
-
-
-def small(run: "Run") -> None:
-    """A step that Python's calls bound."""
-    for name in ("autopar", "plain"):
-        measure(run, name, llama(64, 1, 32, 1, 8) if run.is_tiny else llama(512, 8, 8192, 2, 128), "small step, ")
-
-
-def set_up(run: "Run", name: str, workload: Workload) -> tuple[Callable[[], Tensor], Any]:
-    torch.manual_seed(0)
-    with torch.device(run.device):
-        model, batch = workload.build().bfloat16().train(), workload.draw()
-    model.config.use_cache = False
-    if name == "autopar":
-        model = autopar.compile(model, **options(run))
-    if name == "Liger":
-        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
-    forward = torch.compile(model, dynamic=False, disable=run.is_tiny) if name == "torch.compile" else model
-    return trainer(forward, model, batch, fused=True), model
-
-
-def measure(run: "Run", name: str, workload: Workload, prefix: str = "") -> None:
-    """Activation memory is what is allocated when backward begins, beyond the weights and the optimizer's state."""
-    is_cuda, tokens = run.device == "cuda", workload.draw()["input_ids"].numel()
-    allocated = torch.cuda.memory_allocated if is_cuda else lambda: 0
-    train, model = set_up(run, name, workload)
-    for _ in range(4):
-        train()
-    times = []
-    for _ in range(2 if run.is_tiny else 10):
-        start = time.perf_counter()
-        train().item()
-        times.append(time.perf_counter() - start)
-    run.write(prefix + name, tokens_per_second=tokens / statistics.median(times))
-    gc.collect()
-    marks = [allocated()]
-    model.register_forward_hook(lambda *_: marks.append(allocated()))
-    if is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        train()
-        peak = torch.cuda.max_memory_allocated()
-        run.write(prefix + name, peak_gib=peak / 2**30, activations_gib=(marks[-1] - marks[0]) / 2**30)
-    if name == "autopar":
-        plan = model.plan
-        run.write(f"{prefix}(predicted)", tokens_per_second=tokens / plan.step_time, peak_gib=plan.peak_memory / 2**30)
 
 
 def experts(run: "Run") -> None:

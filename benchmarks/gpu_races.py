@@ -1,11 +1,13 @@
-"""The parts of benchmarks/gpu.py that race offload, float8, padding and decoding against a rival each."""
+"""The parts of benchmarks/gpu.py that race autopar against its rivals: whole steps, offload, float8 and decoding."""
 
 import copy
 import functools
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,8 @@ import transformers
 from gpu_parts import options
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from workloads import Batch, Workload, llama, lopsided, trainer
+from transformers.models.llama import modeling_llama
+from workloads import Batch, bert, convnext, gpt2, gpt_oss, llama, lopsided, mamba2, qwen_moe, trainer, vit
 
 import autopar
 from autopar.ir.hardware import this_machine
@@ -21,21 +24,106 @@ from autopar.ir.hardware import this_machine
 if TYPE_CHECKING:
     from gpu import Run
 
+Way = Callable[[], Tensor]
 
-def race(run: "Run", name: str, ways: dict[str, Callable[[], Tensor]], tolerance: float) -> dict[str, float]:
-    """Median seconds. The ways take turns, autopar's first, and their first results must agree."""
-    ours, theirs = (way().cpu() for way in ways.values())
-    torch.testing.assert_close(ours.float(), theirs.float(), rtol=tolerance, atol=0)
+IN_BF16 = {
+    "llama-1b": llama(2048, 16, 32000, 4, 4096, heads=32),
+    "small": llama(512, 8, 8192, 2, 128),
+    "qwen-moe": qwen_moe(2048, 2, 32000, 4, 4096, experts=128, choices=8),
+}
+"""Their weights are in bf16 too."""
+MIXED = {
+    "llama": llama(2048, 8, 32000, 4, 4096, heads=16),
+    "llama-padded": lopsided(llama(2048, 8, 32000, 16, 1024, heads=16)),
+    "gpt2": gpt2(768, 12, 50257, 16, 1024, heads=12),
+    "bert": bert(768, 12, 30522, 32, 512, heads=12),
+    "vit": vit(768, 12, 96),
+    "convnext": convnext(96, 224, "convnext_tiny"),
+    "gpt-oss": gpt_oss(1024, 4, 32000, 2, 4096),
+    "mamba2": mamba2(1024, 4, 32000, 4, 2048),
+}
+"""Their weights are in float32, under autocast."""
+
+
+def race(
+    run: "Run", name: str, ways: dict[str, Way], tolerance: float, warm_up: int = 6, calls: int = 3
+) -> dict[str, float]:
+    """Median seconds of a call. The ways take turns, autopar's first, and their first results must agree.
+
+    A turn is so many `calls`, with no wait between them. Memory is what a call takes beyond what stays between calls.
+    """
+    rounds, calls = (1, 1) if run.is_tiny else (5, calls)
+    results, first = {}, {}
+    for key, way in ways.items():
+        start = time.perf_counter()
+        results[key], first[key] = way().float().cpu(), time.perf_counter() - start
+        torch.testing.assert_close(results[key], results["autopar"], rtol=tolerance, atol=0)
+        for _ in range(0 if run.is_tiny else warm_up - 1):
+            way()
     times: dict[str, list[float]] = {key: [] for key in ways}
-    for _ in range(1 if run.is_tiny else 9):
+    memory = {key: working_memory(run, way) for key, way in ways.items()}
+    for _ in range(rounds):
         for key, way in ways.items():
             start = time.perf_counter()
-            way().cpu()
-            times[key].append(time.perf_counter() - start)
-    medians = {key: statistics.median(own) for key, own in times.items()}
-    speed = statistics.median(b / a for a, b in zip(*times.values(), strict=True))
-    run.write(name, **{f"{key}_ms": 1e3 * seconds for key, seconds in medians.items()}, speed=speed)
-    return medians
+            [way() for _ in range(calls)][-1].cpu()
+            times[key].append((time.perf_counter() - start) / calls)
+    for key, own in times.items():
+        ratio = statistics.median(a / b for a, b in zip(own, times["autopar"], strict=True))
+        figures = {"ms": 1e3 * statistics.median(own), "ratio": ratio, "working_gib": memory[key] / 2**30}
+        run.write(f"{name}, {key}", **figures, first_call_s=first[key])
+    return {key: statistics.median(own) for key, own in times.items()}
+
+
+def working_memory(run: "Run", way: Way) -> int:
+    if run.device == "cpu":
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    way().cpu()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def step(run: "Run", name: str) -> None:
+    """Forward, backward and a fused AdamW, beside `torch.compile`. A Llama in bf16 also meets Liger and plain torch."""
+    workload, is_mixed = llama(64, 1, 32, 1, 8) if run.is_tiny else (IN_BF16 | MIXED)[name], name in MIXED
+    torch.manual_seed(0)
+    with torch.device(run.device):
+        model: Any = workload.build().to(torch.float32 if is_mixed else torch.bfloat16).train()
+    batch = {key: x.to(run.device) for key, x in workload.draw().items()}
+    if hasattr(model, "config"):
+        model.config.use_cache = False
+
+    def rival(own: nn.Module, is_compiled: bool = False) -> Way:
+        forward = torch.compile(own, dynamic=False, disable=run.is_tiny or not is_compiled)
+        return trainer(torch.autocast(run.device, torch.bfloat16, is_mixed)(forward), own, batch, fused=True)
+
+    precision = {"precision": "bf16"} if is_mixed else {}
+    ours: Any = autopar.compile(copy.deepcopy(model), **precision, **options(run))
+    ways = {"autopar": trainer(ours, ours, batch, fused=True), "torch.compile": rival(copy.deepcopy(model), True)}
+    if name == "small":
+        ways["torch.compile with CUDA graphs"] = with_cuda_graphs(run, copy.deepcopy(model), batch)
+    if name == "llama-1b" and not run.is_tiny and importlib.util.find_spec("liger_kernel"):
+        ways["Liger"] = with_liger(own := copy.deepcopy(model), rival(own))
+    if name in ("llama-1b", "small"):
+        ways["plain"] = rival(model)
+    del model
+    race(run, name, ways, 2e-2)
+    memory = ours.plan.predicted.memory
+    working = ours.plan.peak_memory - memory["parameters"] - memory["optimizer"]
+    run.write(f"{name}, predicted", ms=1e3 * ours.plan.step_time, working_gib=working / 2**30)
+
+
+def with_cuda_graphs(run: "Run", model: nn.Module, batch: Batch) -> Way:
+    train = trainer(
+        torch.compile(model, dynamic=False, mode="reduce-overhead", disable=run.is_tiny), model, batch, True
+    )
+    return lambda: train().clone()
+
+
+def with_liger(model: nn.Module, way: Way) -> Way:
+    """Liger also patches the Llama's module, which the other ways share. That lasts only while this one runs."""
+    with mock.patch.dict(vars(modeling_llama)):
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
+        return mock.patch.object(modeling_llama, "apply_rotary_pos_emb", modeling_llama.apply_rotary_pos_emb)(way)
 
 
 def built(run: "Run", layers: int, rows: int, tokens: int) -> tuple[Any, Batch]:
@@ -46,15 +134,16 @@ def built(run: "Run", layers: int, rows: int, tokens: int) -> tuple[Any, Batch]:
 
 
 def offload(run: "Run") -> None:
-    """A Llama of 2.1B parameters, under a cap of half its state."""
-    model, batch = built(run, 8, 2, 4096)
+    """A Llama of 1.2B parameters, under a cap of half its state."""
+    model, batch = built(run, 4, 2, 4096)
     given = {"offload": "all"} if run.is_tiny else {"memory": 8 * model.num_parameters()}
     ours = autopar.compile(copy.deepcopy(model), precision="bf16", **options(run), **given)
     dist.init_process_group("cuda:nccl,cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for part in (*model.model.layers, model):
         fully_shard(part, mp_policy=policy, offload_policy=CPUOffloadPolicy())
-    race(run, "offload", {"autopar": trainer(ours, ours, batch), "fsdp2": trainer(model, model, batch, True)}, 2e-2)
+    ways = {"autopar": trainer(ours, ours, batch), "FSDP2": trainer(model, model, batch, True)}
+    race(run, "offload", ways, 2e-2, warm_up=2, calls=1)
 
 
 def float8(run: "Run") -> None:
@@ -71,25 +160,13 @@ def float8(run: "Run") -> None:
     race(run, "float8", {"autopar": trainer(ours, ours, batch), "torchao": trainer(theirs, model, batch, True)}, 2e-2)
 
 
-def padding(run: "Run") -> None:
-    """A Llama of 1.2B parameters on a batch that is half padding, beside `torch.compile`."""
-    model, batch = built(run, 4, 8, 2048)
-    ids = batch["input_ids"].repeat(4 if run.is_tiny else 1, 1).cpu()
-    on_host = lopsided(Workload(lambda: model, lambda: {"input_ids": ids})).draw()
-    on_card = {name: x.to(run.device) for name, x in on_host.items()}
-    ours = autopar.compile(copy.deepcopy(model), precision="bf16", **options(run))
-    theirs = torch.autocast(run.device, torch.bfloat16)(torch.compile(model, dynamic=False, disable=run.is_tiny))
-    rival = trainer(theirs, model, on_card, True)
-    for name, given in {"padding, batch on the GPU": on_card, "padding, batch on the CPU": on_host}.items():
-        race(run, name, {"autopar": trainer(ours, ours, given), "torch.compile": rival}, 5e-2)
-
-
 def decoding(run: "Run") -> None:
     """One prompt and a Llama of 4B parameters, beside `torch.compile` with a static cache.
 
     In bf16 a tie between random logits may fall either way, so only the first token's scores are compared.
     """
     model, batch = built(run, 16, 1, 128)
+    model.config.max_position_embeddings = 1024
     model, count = model.bfloat16().eval(), 3 if run.is_tiny else 256
     settings = {"max_new_tokens": count, "eos_token_id": None, "return_dict_in_generate": True, "output_scores": True}
     static = {"cache_implementation": "static", "disable_compile": run.is_tiny}
@@ -102,6 +179,6 @@ def decoding(run: "Run") -> None:
     if run.is_tiny:  # an emulated card has fused attention only for training
         model.set_attn_implementation("eager")
     ways = {"autopar": functools.partial(generate, ours), "static": functools.partial(generate, model, **static)}
-    seconds = race(run, "decoding", dict(ways), 2e-2)["autopar"] / count
+    seconds = race(run, "decoding", dict(ways), 2e-2, warm_up=3, calls=1)["autopar"] / count
     read = sum(p.nbytes for name, p in model.named_parameters() if "embed" not in name)
     run.write("decoding", share_of_bandwidth=read / seconds / this_machine(model.device).memory_bandwidth)

@@ -125,8 +125,8 @@ def lopsided(workload: Workload) -> Workload:
     return Workload(workload.build, draw)
 
 
-def gpt2(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
-    sizes = {"n_embd": hidden, "n_layer": layers, "n_head": 8, "vocab_size": vocab, "n_positions": seq}
+def gpt2(hidden: int, layers: int, vocab: int, batch: int, seq: int, heads: int = 8) -> Workload:
+    sizes = {"n_embd": hidden, "n_layer": layers, "n_head": heads, "vocab_size": vocab, "n_positions": seq}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     return Workload(lambda: transformers.GPT2LMHeadModel(config), tokens(vocab, batch, seq))
 
@@ -144,11 +144,11 @@ def t5(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
     return Workload(lambda: transformers.T5ForConditionalGeneration(config), tokens(vocab, batch, seq))
 
 
-def bert(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload:
+def bert(hidden: int, layers: int, vocab: int, batch: int, seq: int, heads: int = 8) -> Workload:
     """A masked language model: 15% of the tokens have a label."""
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_hidden_layers": layers, "vocab_size": vocab}
     config = transformers.BertConfig(
-        **sizes, num_attention_heads=8, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+        **sizes, num_attention_heads=heads, hidden_dropout_prob=0, attention_probs_dropout_prob=0
     )
 
     def draw() -> Batch:
@@ -159,10 +159,10 @@ def bert(hidden: int, layers: int, vocab: int, batch: int, seq: int) -> Workload
     return Workload(lambda: transformers.BertForMaskedLM(config), draw)
 
 
-def convnext(batch: int, size: int) -> Workload:
+def convnext(batch: int, size: int, name: str = "convnext_atto") -> Workload:
     import timm
 
-    return Workload(lambda: Classifier(timm.create_model("convnext_atto")), images(batch, size))
+    return Workload(lambda: Classifier(timm.create_model(name)), images(batch, size))
 
 
 def resnet(batch: int, size: int) -> Workload:

@@ -21,7 +21,8 @@ def seeded():
 
 
 def _pool(size, backend="gloo"):
-    ranks = Ranks(size, backend=backend)
+    """What the fork server has imported may have started CUDA, which a fork cannot use."""
+    ranks = Ranks(size, "spawn" if backend == "nccl" else "forkserver", backend)
     yield ranks
     ranks.close()
 

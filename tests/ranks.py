@@ -34,7 +34,7 @@ class Ranks:
             for pipe in multiprocessing.connection.wait(pipes, timeout=1):
                 try:
                     answers[pipe] = pipe.recv()
-                except EOFError:
+                except (EOFError, ConnectionError):
                     self.close()
                     raise AssertionError("a rank died") from None
                 if answers[pipe][0]:  # the others may be waiting for this one

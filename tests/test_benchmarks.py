@@ -17,4 +17,6 @@ def test_the_gpu_benchmark_runs_in_its_cpu_mode(tmp_path):
     assert done.returncode == 0, done.stderr
     results = [json.loads(line) for line in (tmp_path / "results").read_text().splitlines()]
     assert sum("worst_gradient" in result for result in results) == 6
-    assert {"linear and cross entropy", "(predicted)", "attention, causal"} <= {result["name"] for result in results}
+    assert {"linear and cross entropy", "llama-1b, predicted", "attention, causal"} <= {
+        result["name"] for result in results
+    }

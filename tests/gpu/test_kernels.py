@@ -1,10 +1,15 @@
 """Each Triton kernel against its reference, on odd sizes and strides."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import autopar_kernels as kernels
+from autopar.ops.scans import ssd
 from tests.kernels.cases import ATTENTIONS, attend, check, choose, decode, multiply, route
+from tests.ops.test_scans import assert_matches
+from tests.scans import OPERANDS
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
@@ -32,6 +37,13 @@ def test_routing(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)], ids=str)
 def test_decoding(dtype, tolerance):
     torch.testing.assert_close(*decode(dtype, "cuda"), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("width", "features"), [(20, 33), (64, 128)])
+def test_the_scan(width, features):
+    tensors = OPERANDS["ssd"](length=131, heads=4, width=width, features=features, dtype=torch.bfloat16, rate=0.05)
+    with mock.patch("autopar.ops.scans.operators.Recurrence.way", return_value=ssd.TRITON):
+        assert_matches("ssd", [x.cuda() for x in tensors], 1e-2)
 
 
 @pytest.mark.parametrize("kind", ATTENTIONS)

@@ -24,7 +24,7 @@ OPS = {"ssd": ssd_scan, "delta": delta_rule, "delta by feature": delta_rule}
 def both_passes(function, tensors, uses_last=True):
     leaves = [None if x is None else x.detach().requires_grad_() for x in tensors]
     results = function(*leaves)[: 1 + uses_last]
-    tangents = [torch.linspace(-1, 2, x.numel()).sin().view(x.shape).to(x.dtype) for x in results]
+    tangents = [torch.linspace(-1, 2, x.numel()).sin().view(x.shape).to(x) for x in results]
     return [*results, *torch.autograd.grad(results, [x for x in leaves if x is not None], tangents)]
 
 
