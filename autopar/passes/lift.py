@@ -17,7 +17,8 @@ from torch import Tensor, fx
 
 from autopar import _torch, ops
 from autopar.analysis.rules import Bottleneck, find_rule, operator_of
-from autopar.errors import CaptureError
+from autopar.analysis.rules.table import PURE_NAMESPACES
+from autopar.errors import CaptureError, Uncompilable
 from autopar.frontend.captured import Capture
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.origin import Origin
@@ -35,8 +36,6 @@ aten = torch.ops.aten
 
 _FILLS = dict.fromkeys(("zeros", "empty", "empty_strided", "empty_permuted", "zero"), 0) | {"ones": 1}
 _FILLS_BY_ARGUMENT = frozenset(("full", "scalar_tensor", "fill"))
-_DETERMINISTIC = ("aten", "autopar")
-"""Another library's operator may draw random numbers without saying so."""
 
 
 @dataclass
@@ -137,6 +136,8 @@ class _Lifter:
             raise self.refusal(f"it calls {op}, which is not a plain operator")
         if op.namespace == "profiler" or op is aten._assert_tensor_metadata.default:
             return None
+        if op.namespace not in PURE_NAMESPACES and not _torch.schema(op).returns:
+            raise Uncompilable(f"it calls {op} only for its effects, at {self.origin.line}")
         if op is aten.copy_.default:
             return self.update(*args[:2])
         if op is ops.tangent:
@@ -259,7 +260,7 @@ class _Lifter:
         if call.op is aten._to_copy.default and len(calls) > 1 and not self.origin.module[-1:].isdigit():
             calls = calls[:-1]  # under autocast, sibling layers cast the same input
         key = (call, tuple(uses), self.origin.backward, calls)
-        if key not in self.known or call.op.namespace not in _DETERMINISTIC:
+        if key not in self.known or call.op.namespace not in PURE_NAMESPACES:
             name = self.name(call.name)
             several = len(call.results) > 1
             values = tuple(Value(f"{name}[{i}]" if several else name, type) for i, type in enumerate(call.results))

@@ -20,6 +20,8 @@ F = TypeVar("F", bound=Callable[..., Rule | str | None])
 OPERATORS: dict[Any, Operator] = {}
 """By operator, or by the tag of a family of operators."""
 REPLICATED = Rule()
+PURE_NAMESPACES = ("aten", "autopar")
+"""Another library's operator may draw random numbers, or have effects, without saying so."""
 _UNKNOWN = Operator()
 
 
@@ -75,7 +77,11 @@ def fusion_of(call: Call) -> Fusion:
 
 
 def is_recomputable(node: Node) -> bool:
-    return node.call is not None and node.when is When.EACH and operator_of(node.call.op).recomputable
+    """Another library's operator is not, unless it has a record. It may draw random numbers, or count its calls."""
+    if node.call is None or node.when is not When.EACH:
+        return False
+    record = operator_of(node.call.op)
+    return record.recomputable and (record is not _UNKNOWN or node.call.op.namespace in PURE_NAMESPACES)
 
 
 def is_barrier(node: Node) -> bool:
