@@ -79,6 +79,11 @@ def retire(old: Tensor, new: Tensor, keeps_values: bool) -> None:
         vars(new)["_hash"] = old.__hash__
 
 
+def successor(old: Tensor) -> Tensor | None:
+    """Of a tensor that has been replaced, and keeps its values."""
+    return _SUCCESSORS.get(old)  # type: ignore[no-any-return]
+
+
 def former_ids(tensors: Iterable[Tensor]) -> set[int]:
     """The ids of the tensors that these have replaced."""
     return {each for tensor in tensors for each in _FORMER_IDS.get(tensor, ())}

@@ -214,3 +214,21 @@ def what_was_taken_before():
 
 def test_what_the_script_took_before_compile_stands_for_the_new_parameters(two):
     two.run(what_was_taken_before)
+
+
+def changes_a_frozen_parameter_of_two_models():
+    for compiles_both in (False, True):
+        first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.ones(2, 4)
+        second.weight = first.weight.requires_grad_(False)
+        first = autopar.compile(first, **OPTIONS)
+        second = autopar.compile(second, **OPTIONS) if compiles_both else second
+        for model in (first, second):
+            nn.init.constant_(model.weight, 2)
+        first(x), second(x)
+        first.weight.fill_(3)
+        with pytest.raises(autopar.UsageError, match="weight was frozen and another model had it too"):
+            (second if compiles_both else first)(x)
+
+
+def test_a_frozen_parameter_that_two_models_have_must_stay_equal(two):
+    two.run(changes_a_frozen_parameter_of_two_models)
