@@ -88,7 +88,8 @@ def _sink_pads(origins: Origins) -> Origins:
 
     def whole(use: Use, origin: Origin) -> Use:
         if use.value in sparse and use.value not in padded:
-            found[pad := _pad(use.value, *sparse[use.value], producer[use.value])] = origin
+            pad = _pad(use.value, *sparse[use.value], maker := producer[use.value])
+            found[pad] = origin if origin.backward else origins[maker]  # a gradient's sink may follow a buffer's update
             padded[use.value] = reshape(Use(pad.results[0]), use.value.type.shape)
         return Use(padded[use.value].value, padded[use.value].views + use.views) if use.value in sparse else use
 
