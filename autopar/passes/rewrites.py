@@ -178,20 +178,22 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _bias_sizes: 
 # Random operators, from the one that autopar can split and repeat
 
 
-def _uniform(shape: Sequence[int]) -> Any:
-    return ops.uniform(None, list(shape))
+def _uniform(shape: Sequence[int], dtype: torch.dtype | None = None) -> Any:
+    """A draw has 24 bits. A model asks for float64 to get more, as for the tails of Gumbel noise."""
+    drawn = ops.uniform(None, list(shape))
+    return drawn.double() + _uniform(shape).double() * 2**-24 if dtype == torch.float64 else drawn
 
 
 def _rand(shape: Sequence[int], dtype: torch.dtype | None) -> Any:
     dtype = dtype or torch.get_default_dtype()
     steps = 2 / torch.finfo(dtype).eps  # rounding to a narrow dtype must not give 1
-    return (_uniform(shape) if dtype.itemsize > 2 else (_uniform(shape) * steps).floor() / steps).to(dtype)
+    return (_uniform(shape, dtype) if dtype.itemsize > 2 else (_uniform(shape) * steps).floor() / steps).to(dtype)
 
 
 def _randn(shape: Sequence[int], dtype: torch.dtype | None) -> Any:
     if dtype is not None and dtype.is_complex:
         return NotImplemented
-    radius, angle = (-2 * (1 - _uniform(shape)).log()).sqrt(), 2 * math.pi * _uniform(shape)
+    radius, angle = (-2 * (1 - _uniform(shape, dtype)).log()).sqrt(), 2 * math.pi * _uniform(shape)
     return (radius * angle.cos()).to(dtype or torch.get_default_dtype())
 
 
@@ -200,8 +202,9 @@ def _randint(low: int, high: int, shape: Sequence[int], dtype: torch.dtype | Non
     return ((first * 2**42 + second * 2**21 + third) % (high - low) + low).to(dtype or torch.int64)
 
 
-def _exponential(shape: Sequence[int]) -> Any:
-    return -(_uniform(shape).double() + 2**-25).log()
+def _exponential(shape: Sequence[int], dtype: torch.dtype) -> Any:
+    half_step = 2**-49 if dtype == torch.float64 else 2**-25
+    return -(_uniform(shape, dtype).double() + half_step).log()
 
 
 @_rewrites(aten.multinomial.default)
@@ -209,8 +212,9 @@ def _multinomial(weights: Tensor, count: int, replacement: bool, **_: Any) -> An
     is_valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()
     aten._assert_async(is_valid, "multinomial: the probabilities hold `inf`, `nan` or a negative one, or are all zero")
     if not replacement:
-        return (weights / _exponential(weights.shape)).topk(count).indices
-    return (weights.unsqueeze(-2) / _exponential([*weights.shape[:-1], count, weights.size(-1)])).argmax(-1)
+        return (weights / _exponential(weights.shape, weights.dtype)).topk(count).indices
+    shape = [*weights.shape[:-1], count, weights.size(-1)]
+    return (weights.unsqueeze(-2) / _exponential(shape, weights.dtype)).argmax(-1)
 
 
 @_rewrites(aten.native_dropout.default)
@@ -239,5 +243,5 @@ REWRITES |= {
     aten.bernoulli.default: lambda p, **_: (_uniform(p.shape) < p).to(p.dtype),
     aten.bernoulli.p: lambda x, p, **_: (_uniform(x.shape) < p).to(x.dtype),
     aten.bernoulli.Tensor: lambda x, p, **_: (_uniform(x.shape) < p).to(x.dtype),
-    aten.exponential.default: lambda x, rate, **_: (_exponential(x.shape) / rate).to(x.dtype),
+    aten.exponential.default: lambda x, rate, **_: (_exponential(x.shape, x.dtype) / rate).to(x.dtype),
 }
