@@ -84,6 +84,7 @@ from autopar._torch.subclasses import (
 from autopar._torch.tracing import (
     DATA_DEPENDENT_ERRORS,
     LOOKED_AT_VALUE,
+    OUT_OF_RANGE,
     base_of,
     caches_parametrizations,
     checkpointing_ignored,

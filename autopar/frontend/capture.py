@@ -21,11 +21,12 @@ from autopar.frontend.collectives import refusing_collectives
 from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
 from autopar.frontend.devices import HOST
+from autopar.frontend.functionalize import is_mutation
 from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
-from autopar.frontend.python_state.identities import Held, check_lookups
+from autopar.frontend.python_state.identities import Held, check_arrays, check_lookups
 from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, split
@@ -95,7 +96,10 @@ def capture(
     for _ in range(MAX_ATTEMPTS):
         try:
             with signals_held_back():
-                return _settled(model, trace, call_hints)
+                captured, state = _settled(model, trace, call_hints)
+            written = _written(captured, [*state.tensors, *arguments.tensors])
+            check_arrays([*state.objects.values(), *arguments.copied], written)
+            return captured, state
         except Retrace as again:
             if symbols_in(arguments.tensors):  # the attempt has left its guards on them
                 raise CaptureError("the model does other work when its lengths are symbols") from again
@@ -133,6 +137,12 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], call_hints: Ca
     return captured, state
 
 
+def _written(captured: Capture, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that the call writes to."""
+    pairs = zip(captured.module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return [x for node, x in pairs if any(is_mutation(user) and user.args[0] is node for user in node.users)]
+
+
 def _described(change: Change) -> str:
     """Of an object that cannot be copied, only that it is assigned."""
     with contextlib.suppress(CaptureError):
@@ -148,7 +158,7 @@ def _stores(captured: Capture) -> list[object]:
     """Equal for traces that put their tensors in the same places, with the same around them."""
 
     def shown(item: Any) -> object:
-        return str(item) if is_symbolic(item) else (id(item.item), item.key) if isinstance(item, Held) else item
+        return str(item) if is_symbolic(item) else (id(item.item), item.keys) if isinstance(item, Held) else item
 
     effects = (effect for effect in captured.effects if not effect.is_message)
     return [(x.change.name, x.template.mapped(shown), x.aliases) for x in effects if x.template]

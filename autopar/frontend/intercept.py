@@ -24,7 +24,17 @@ from autopar.frontend.devices import HOST, Devices, Showing
 from autopar.frontend.gradients import has_opaque_backward, leaves_of
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
-from autopar.frontend.lowerings import attention, convolution, functional, gpu_only, masked, patterns, recurrent, sparse
+from autopar.frontend.lowerings import (
+    attention,
+    convolution,
+    functional,
+    gpu_only,
+    masked,
+    patterns,
+    ranges,
+    recurrent,
+    sparse,
+)
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.lowerings.written_attention import WrittenAttention
 from autopar.frontend.origin import Recorder, is_script
@@ -218,6 +228,8 @@ class Interceptor(Showing):
             result = self._call_plain(func, args, kwargs, Reason.CHANCE)
             _torch.node_of(result).meta["is_drawn"] = is_drawn
             return result
+        if func in ranges.CHECKS and not self._guards.selections.are_in((args, kwargs)):
+            ranges.CHECKS[func](*args, **kwargs)
         try:
             result = self._traced(func, args, kwargs)
         except _torch.DATA_DEPENDENT_ERRORS:

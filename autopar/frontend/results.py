@@ -38,7 +38,7 @@ class Given:
         copies = {name: x for name, x in self._items.items() if id(x) not in self._held}
         self._entries = {name: dict(x) for name, x in copies.items() if isinstance(x, MutableMapping)}
         self._contents = self._read()
-        self.references = dict(passed_in(list(self._items.values())))
+        self.references = passed_in(list(self._items.values()))
 
     def updates(self) -> list[dict[Any, Any]]:
         """For each argument, the entries that the model has set in it. Any other change is refused."""

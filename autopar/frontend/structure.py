@@ -4,15 +4,18 @@ Pickle does the walking, so dataclasses, caches and user classes work without be
 The bytes never leave the process.
 """
 
+import argparse
 import enum
 import inspect
 import io
 import pickle
 import types
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +23,7 @@ from autopar.errors import CaptureError
 from autopar.frontend.origin import is_scripts_class
 
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, torch.Generator)
+_CONTAINERS = (dict, list, set, deque, np.ndarray, types.SimpleNamespace, argparse.Namespace)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
@@ -70,7 +74,7 @@ class _Splitter(pickle.Pickler):
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.references: list[Any] = []
         self.copied: list[Any] = []
-        """The objects of the script's own classes."""
+        """The objects of the script's own classes, and the containers that can be changed."""
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, Tensor):
@@ -84,7 +88,7 @@ class _Splitter(pickle.Pickler):
         if is_scripts_class(type(item)) and isinstance(item, enum.Enum):  # its attributes may change
             self.references.append(item)
             return -len(self.references)
-        if is_scripts_class(type(item)):
+        if isinstance(item, _CONTAINERS) or is_scripts_class(type(item)):
             self.copied.append(item)
         return None
 
@@ -101,7 +105,7 @@ def split(
 
 
 def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple[Template, list[Tensor], list[Any]]:
-    """As `split`, and also the objects of the script's classes that the template has copies of."""
+    """As `split`, and also the containers and the script's objects that the template has copies of."""
     if isinstance(item, Tensor):
         return Template(), [item], []
     file = io.BytesIO()
@@ -116,7 +120,8 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
 
 def lost_in_a_copy(item: Any) -> set[str]:
     """The attributes that an object's own way of pickling leaves out or replaces."""
-    if all(getattr(type(item), name) is getattr(object, name) for name in _PICKLING):
+    kind = type(item)
+    if not is_scripts_class(kind) or all(getattr(kind, name) is getattr(object, name) for name in _PICKLING):
         return set()
     if isinstance(reduced := item.__reduce_ex__(pickle.DEFAULT_PROTOCOL), str):  # a global, which is not copied
         return set()
@@ -155,7 +160,9 @@ class Arguments:
     repeats: tuple[tuple[int, int], ...] = ()
     """The place of each tensor that is passed again, with the place where it first was."""
     copied: tuple[Any, ...] = ()
-    """The objects of the script's classes of which a trace would get copies."""
+    """The containers and the script's objects of which a trace would get copies."""
+    shares: bool = False
+    """Whether one of those, or a tuple of tensors, is in several arguments. Each argument gets a copy of its own."""
     containers: tuple[int, ...] = ()
     """The ids of the arguments that are dicts or lists. A trace gets a copy of each, too."""
 
@@ -173,19 +180,20 @@ class Arguments:
         given = [(names[i] if i < len(names) else f"arg{i}", False, item) for i, item in enumerate(args)]
         given += [(name, True, kwargs[name]) for name in sorted(kwargs)]
         positions = {name: index for index, name in enumerate(name for name in kwargs if name not in names)}
-        parts, tensors, copied = [], [], []
+        parts, tensors, copied, ids = [], [], [], list[int]()
         for name, keyword, item in given:
             template, found, objects = _split(item, (), {})
             if held := without_tensors(list(filter(is_held, objects))):
                 template, found, objects = _split(item, (), {id(x): Identity(x) for x in held})
             parts.append(Argument(name, keyword, template, len(found), positions.get(name, -1)))
             copied += objects
+            ids += {*map(id, objects), *([id(item)] if found and isinstance(item, tuple) else ())}
             tensors += found
         firsts: dict[int, int] = {}
         places = [(place, firsts.setdefault(id(x), place)) for place, x in enumerate(tensors)]
         repeats = tuple(pair for pair in places if pair[0] != pair[1])
         containers = tuple(id(item) for _, _, item in given if isinstance(item, dict | list))
-        return Arguments(tuple(parts), tensors, repeats, tuple(copied), containers)
+        return Arguments(tuple(parts), tensors, repeats, tuple(copied), len(set(ids)) < len(ids), containers)
 
     @property
     def references(self) -> list[Any]:

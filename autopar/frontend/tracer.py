@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from types import BuiltinFunctionType, FrameType, FunctionType
@@ -43,13 +43,16 @@ from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
 from autopar.frontend.python_state.identities import (
+    Passed,
     check_callables,
     check_no_fakes,
+    check_no_ids,
     held_by,
     stored_by,
 )
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader, mentions
+from autopar.frontend.python_state.spying import Spies
 from autopar.frontend.python_state.state import State
 from autopar.frontend.python_state.undoing import refuse_later_changes, reordered, undoing
 from autopar.frontend.recomputed import same_if_run_again
@@ -189,7 +192,7 @@ class Tracer:
                 self._check_rest(before, reader)
                 changes = before.watch.changes()
                 outputs = keep_result(captured, result, updates, held_by(before, changes) | passed.references, mode)
-                outputs += self._keep_effects(changes, before, inputs)
+                outputs += self._keep_effects(changes, before, inputs, passed.references)
                 check_callables(captured.result.references, before)
                 recurrent.check_result(captured.result, mode.device)
                 stored = (x.template or x.change.new for x in captured.effects if not x.is_message)
@@ -273,14 +276,19 @@ class Tracer:
         captured.differentiated = places(seen.differentiated)
         captured.behind_derivatives = places(seen.behind_derivatives)
 
-    def _keep_effects(self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _keep_effects(
+        self, changes: Sequence[Change], before: State, inputs: Sequence[Tensor], passed: Mapping[int, Passed]
+    ) -> list[Tensor]:
         """Returns the tensors that the effects store."""
         places = {id(x): place for place, x in enumerate(inputs[: len(self._state.tensors)])}
         old, found = held_by(before, ()), []
+        stand_ins = {*map(id, inputs), *passed} - old.keys()
         for change in filter(matters, changes):
-            found.append(effect_of(change, places, old))
+            found.append(effect_of(change, places, old, passed))
+            check_no_ids([change.key, change.new], stand_ins, before)
             if found[-1][0].template:
                 check_copies(change.new, old)
+            if found[-1][0].template or found[-1][0].fresh:
                 old = stored_by([change]) | old
         self._messages.refuse_leaks([self._captured.result, *(change.new for change in changes)])
         if self._messages.lines:
@@ -316,6 +324,8 @@ class Tracer:
 
         def see(frame: FrameType) -> None:
             before.follow(frame)
+            spies.watch(before.classes)
+            reader.touched |= before.spelled
             classes.see(code := frame.f_code, frame.f_globals)
             names = mentions(code).names
             for path in before.iterators.values():
@@ -343,9 +353,13 @@ class Tracer:
             if not self._plain.is_trying:
                 self._leave_graph(self.guards.callers(running()), Reason.OPAQUE)
 
+        def touch(item: Any, name: str) -> None:
+            if before.holds(item):
+                reader.touched.update((name, *before.names_leading_to(item)))
+
         reader = Reader(see, leave)
         try:
-            with RealClasses() as classes:
+            with RealClasses() as classes, Spies(touch) as spies:
                 yield reader
         finally:
             after = State(self._model, reader.reads([]))

@@ -13,7 +13,7 @@ from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import Uncompilable
-from autopar.frontend.python_state.identities import Held, Passed
+from autopar.frontend.python_state.identities import Held, resolved
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments
 from autopar.ir.layout import by_rows
@@ -185,29 +185,26 @@ class Feeder:
         capture = variant.traced.capture
         count = len(outputs) - capture.stored
         stored = iter(outputs[count:])
-        for effect in capture.effects:
-            effect.apply(host.now, self._owner.state.tensors, list(islice(stored, effect.tensors)))
-        host.end_forward()
-
-        def resolve(item: Any) -> Any:
-            if isinstance(item, Passed):
-                return item.resolve(given)
-            return item.resolve(host.now) if isinstance(item, Held) else host.now(item)
-
         # The script's own containers would not do if they have other rows, or lie on another device.
         shared = capture.shared_result
+        is_in_place = bool(shared or capture.effects) and all(map(self._is_in_place, arguments.tensors))
+        for effect in capture.effects:
+            tensors = list(islice(stored, effect.tensors))
+            is_shared = not tensors or (is_in_place and local is None)
+            effect.apply(host.now, self._owner.state.tensors, tensors, given if is_shared else ())
+        host.end_forward()
         held = [item for item in shared.references if isinstance(item, Held)] if shared else []
         has_other_rows = local is not None and any(item.has_tensors for item in held)
-        if shared and not has_other_rows and all(map(self._is_in_place, arguments.tensors)):
-            _, result = shared.mapped(resolve).fill(outputs[:count])
+        if shared and is_in_place and not has_other_rows:
+            _, result = resolved(shared, host.now, given).fill(outputs[:count])
         else:
-            result = capture.result.mapped(resolve).fill(outputs[:count])
+            result = resolved(capture.result, host.now, given).fill(outputs[:count])
         if capture.updates_arguments:
-            result, (entries, tensors) = result
+            result, (entries, rewritten) = result
             for argument, new in zip(given, entries, strict=True):
                 for key, item in new.items():
                     argument[key] = item
-            for place, x in tensors.items():
+            for place, x in rewritten.items():
                 arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
         return result
 

@@ -384,6 +384,15 @@ class Runner:
             except Uncompilable:
                 attempts.rewind()
                 raise
+            except (IndexError, RuntimeError) as error:
+                has_effects = variant.traced.capture.effects or variant.program.updates
+                if not (has_effects and _torch.OUT_OF_RANGE.search(str(error))):
+                    raise
+                if self.world.size > 1:  # the others may not have come to it
+                    error.add_note("What the model did before this is undone.")
+                    raise
+                attempts.rewind()
+                raise RaisesLate(f"it raises {type(error).__name__}, perhaps after it has changed its state") from error
         raise CaptureError(f"the model took {MAX_GUARD_FAILURES} different ways through one call, and came to no end")
 
     def prepare(self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0) -> tuple[Variant, int]:

@@ -90,13 +90,19 @@ def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
     for item in arguments.copied:
         for name in sorted(lost_in_a_copy(item) & capture.reads.names):
             raise Uncompilable(f"it may use `{name}` of a {type(item).__name__}, which that does not pickle")
+    if state.recognized and not state.recognized.isdisjoint(map(id, (*arguments.tensors, *arguments.copied))):
+        raise Uncompilable("it is passed something that it has as a key, by its `id` or by a weak reference")
+    if arguments.shares and (capture.updates_arguments or capture.reads.script_compares_identities):
+        raise Uncompilable("it is passed one container twice, and may change it or test for that with `is`")
     if passed := arguments.containers:
         changed = {id(state.counterpart(capture.addresses, x.change.container)) for x in capture.effects}
-        is_passed_twice = capture.updates_arguments and len(set(passed)) < len(passed)
         is_held = (capture.updates_arguments or capture.assignments) and any(map(state.holds_id, passed))
-        if is_passed_twice or is_held or changed.intersection(passed):
+        if is_held or changed.intersection(passed):
             raise Uncompilable("it may change a dict or a list that it is passed, and can reach in two ways")
-    for item in without_tensors(list(filter(state.holds, arguments.copied))):
+    can_tell = capture.effects or capture.reads.script_compares_identities
+    for item in without_tensors(
+        [x for x in arguments.copied if state.holds(x) and (can_tell or is_scripts_class(type(x)))]
+    ):
         raise Uncompilable(f"it is passed a {type(item).__name__} that it holds, and may test for that with `is`")
 
 

@@ -4,6 +4,7 @@ The tracer goes on with the value that it knows or guesses, or with a symbol, an
 program gets there it reads the true value, and stops if the trace does not hold for it.
 """
 
+import functools
 import math
 import sys
 from collections import Counter
@@ -130,7 +131,8 @@ class Guards:
             aten.index_put.default: self._index_put,
             aten.repeat_interleave.Tensor: self._repeat_interleave,
             aten._linalg_check_errors.default: self._see_check,
-            **dict.fromkeys(_LOOKUPS, self._see_lookup),
+            aten.multinomial.default: functools.partial(self._see_error, "RuntimeError"),
+            **dict.fromkeys(_LOOKUPS, functools.partial(self._see_error, "IndexError")),
         }
 
     def to_list(self, x: Tensor) -> Any:
@@ -271,11 +273,11 @@ class Guards:
                 raise Retrace
         return NotImplemented
 
-    def _see_lookup(self, *_: Any, **__: Any) -> Any:
-        """The same for an index that is out of range, if the script's own `except` is for that."""
+    def _see_error(self, kind: str, /, *_: Any, **__: Any) -> Any:
+        """The same for a common operator, if the script's own `except` names the kind of its error."""
         frames = running()
         for index, frame in enumerate(frames):
-            is_meant = "IndexError" in frame.f_code.co_names and is_script(frame.f_code.co_filename)
+            is_meant = kind in frame.f_code.co_names and is_script(frame.f_code.co_filename)
             if is_meant and may_catch(frame) and self.hints.run_plain(self.callers(frames[index:]), Reason.VALUES):
                 raise Retrace
         return NotImplemented
@@ -295,7 +297,7 @@ class Guards:
         return self._index(x, [mask]) if x.ndim else NotImplemented
 
     def _index(self, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-        self._see_lookup()
+        self._see_error("IndexError")
         return aten.index(x, self._without_masks(x, indices)) if any(map(_is_mask, indices)) else NotImplemented
 
     def _index_put(self, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:

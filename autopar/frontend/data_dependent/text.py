@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from autopar.frontend.callers import may_catch, running
@@ -23,6 +24,7 @@ from autopar.frontend.python_state import messages
 from autopar.ir.sizes import hint
 
 _NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_HELPERS = ("functools", "torch.utils._pytree")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _OUTPUTS = re.compile(r"(.*\.)?(print|debug|info|warning|error)|warnings\.warn")
 _REWORKED = "(reworked)"
@@ -171,20 +173,38 @@ _FLOAT_ARITHMETIC: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]
 
 
 def _attribute(number: type) -> Callable[[Any, str], Any]:
+    """The script finds a number's attributes, and no others. Those that a symbol lacks make it a constant."""
+
     def attribute(symbol: Any, name: str) -> Any:
-        if name == "__class__" and _tests_types(sys._getframe(1)):
+        frame = sys._getframe(1)
+        if name == "__class__" and _tests_types(frame):
             return number
+        is_scripts = is_script(frame.f_code.co_filename)
+        if name == "__array__" and is_scripts and "CALL" in _operation(frame):  # or NumPy makes an array of objects
+            return functools.partial(np.array, number(symbol))
+        if is_scripts and not name.startswith("__"):
+            if not hasattr(number, name):
+                raise AttributeError(f"{number.__name__!r} object has no attribute {name!r}")
+            if name not in vars(type(symbol)):
+                return getattr(number(symbol), name)
         return object.__getattribute__(symbol, name)
 
     return attribute
 
 
 def _tests_types(frame: FrameType) -> bool:
+    """Whether the model does, or a helper that the script has called, such as `singledispatch` or `tree_map_only`."""
     if frame.f_code.co_name == "__instancecheck__" and frame.f_back:
         frame = frame.f_back
-    code = frame.f_code
-    is_test = "isinstance" in code.co_names or dis.opname[code.co_code[frame.f_lasti]] == "MATCH_CLASS"
-    return is_test and is_users(code.co_filename)
+    if is_users(frame.f_code.co_filename):
+        return "isinstance" in frame.f_code.co_names or _operation(frame) == "MATCH_CLASS"
+    while frame.f_globals.get("__name__") in _HELPERS and frame.f_back:
+        frame = frame.f_back
+    return is_script(frame.f_code.co_filename)
+
+
+def _operation(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 @contextlib.contextmanager

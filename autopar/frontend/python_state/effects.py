@@ -20,7 +20,7 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_scripts_class
-from autopar.frontend.python_state.identities import Held
+from autopar.frontend.python_state.identities import Held, Passed, resolved
 from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import APPENDED, MISSING, Change, Slot, assign
@@ -41,28 +41,38 @@ class Effect:
     """Whether it prints and logs, in place of storing."""
     fresh: frozenset[int] = frozenset()
     """The ids of the containers in a constant that the trace has made. Each call stores its own copies."""
+    shared: Template | None = None
+    """If the new item has the caller's containers in it: a template of its tensors and itself, with references."""
 
     def apply(
         self,
         now: Callable[[Any], Any] = lambda item: item,
         own: Sequence[Tensor] = (),
         tensors: Sequence[Tensor] = (),
+        given: Sequence[Any] = (),
     ) -> None:
-        """`now` gives this call's counterpart of a traced object or symbol. `own` are the state's tensors."""
+        """`now` gives this call's counterpart of a traced object or symbol. `own` are the state's tensors.
+
+        Without the arguments that the call was `given`, it stores copies of their containers.
+        """
         if self.template:
-            pairs = zip(tensors, self.aliases, strict=True)
-            template = self.template.mapped(lambda x: x.resolve(now) if isinstance(x, Held) else now(x))
-            new = template.fill([x if place is None else own[place] for x, place in pairs])
+            tensors = [x if place is None else own[place] for x, place in zip(tensors, self.aliases, strict=True)]
+            if self.shared and given:
+                _, new = resolved(self.shared, now, given).fill(tensors)
+            else:
+                new = resolved(self.template, now, given).fill(tensors)
         else:
             new = _copied(self.change.new, self.fresh, now)
         assign(now(self.change.container), now(self.change.key), new)
 
 
-def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]) -> tuple[Effect, list[Tensor]]:
+def effect_of(
+    change: Change, places: Mapping[int, int], old: Mapping[int, Held], passed: Mapping[int, Passed]
+) -> tuple[Effect, list[Tensor]]:
     """The effect that repeats a change, and the tensors that the graph must return for it.
 
     `places` has the state's fakes by id. `old` has the objects that were there before the call, or that an earlier
-    effect has stored. Those are not copied.
+    effect has stored. Those are not copied, nor are the containers that the model was `passed`.
     """
     if not change.can_be_undone:
         raise CaptureError(f"the forward pass changes {change.name}, which a graph cannot repeat. Do that outside.")
@@ -70,16 +80,23 @@ def effect_of(change: Change, places: Mapping[int, int], old: Mapping[int, Held]
         raise Escape(f"it changes {change.name} from inside, as a draw does to a random generator")
     with contextlib.suppress(CaptureError):  # what cannot be copied, such as a hook's handle, is stored as it is
         template, tensors = split(change.new, known=old)
-        if any(isinstance(x, _torch.FakeTensor) for x in tensors) or any(map(_varies, template.references)):
+        shared = split((tensors, change.new), known={**passed, **old})[0] if passed else template
+        has_passed = any(isinstance(item, Passed) for item in shared.references)
+        if (
+            has_passed
+            or any(isinstance(x, _torch.FakeTensor) for x in tensors)
+            or any(map(_varies, template.references))
+        ):
             aliases = tuple(places.get(id(x)) for x in tensors)
             bare = replace(change, old=None, new=None)
-            return Effect(bare, template, len(tensors), aliases, is_symbolic(change.new)), tensors
+            effect = Effect(bare, template, len(tensors), aliases, is_symbolic(change.new))
+            return replace(effect, shared=shared if has_passed else None), tensors
     is_librarys = change.path.startswith(LIBRARY)
     return Effect(change, fresh=frozenset(() if is_librarys else _fresh(change.new, old, set()))), []
 
 
 def _varies(reference: Any) -> bool:
-    return is_symbolic(reference) or (isinstance(reference, Held) and reference.key is not MISSING)
+    return is_symbolic(reference) or (isinstance(reference, Held) and bool(reference.keys))
 
 
 def _fresh(item: Any, old: Container[int], found: set[int]) -> set[int]:
@@ -147,4 +164,4 @@ def matters(change: Change) -> bool:
             return all(map(is_alike, new, old))
         return new is old or type(new) is type(old) is weakref.ref
 
-    return change.key is APPENDED or not is_alike(change.new, change.old)
+    return change.key is APPENDED or isinstance(change.new, weakref.ref) or not is_alike(change.new, change.old)

@@ -228,6 +228,8 @@ class CodeWalk(abc.ABC):
             is_plain = isinstance(item := table[name], (*ATOMS, *NUMBERS, types.ModuleType))
             if has_data or is_plain or callable(item) or (self._is_script_nearby and isinstance(item, list)):
                 self._walk_entry(table, name, _namespace_path(table), depth + 1)
+            elif item is sys.modules and self.reads and self._is_script_nearby:
+                self._walk_slot(Slot(functools.partial(_imported, names)), "(sys).modules", 0)
 
     def _walk_flags(self, owner: Any, path: str, names: frozenset[str]) -> None:
         """Torch keeps its backends' flags in C++, behind properties."""
@@ -270,6 +272,10 @@ class CodeWalk(abc.ABC):
         while self.watch.containers.get(path, owner) is not owner:
             path += "'"
         return path
+
+
+def _imported(names: frozenset[str]) -> str:
+    return " ".join(sorted(name for name in names if name in sys.modules))
 
 
 def _logging_levels() -> str:

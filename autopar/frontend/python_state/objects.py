@@ -11,6 +11,7 @@ import logging
 import operator
 import os
 import pickle
+import re
 import threading
 import types
 import weakref
@@ -61,6 +62,7 @@ _WITH_EXTRAS += (functools.partial, io.IOBase)
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
 _LOGS = (list, dict, OrderedDict, defaultdict)
 """A subclass's `append` may read what is there."""
+_NAMESPACES = {types.SimpleNamespace, argparse.Namespace}
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
@@ -84,6 +86,10 @@ class ObjectWalk(CodeWalk):
         """The paths of dicts and sets whose keys are the model's own tensors, and of the ids of those."""
         self.fixed: dict[str, bool] = {}
         """The paths of its own tensors in a tuple or a closure. Both say whether `compile` has replaced one since."""
+        self.recognized: set[int] = set()
+        """The ids by which the model may know an argument: those of tensors in keys and weak references, and ints."""
+        self.spelled: set[str] = set()
+        """The names that objects such as an `attrgetter` hold, and no code may have."""
         self.objects: dict[str, Any] = {}
         """The mutable objects that were looked into, by path."""
         self.has_optimizer = False
@@ -94,6 +100,8 @@ class ObjectWalk(CodeWalk):
         self._instances: list[Any] = []
         """The modules, and the objects of the script's classes. A script may give them other classes."""
         self._homes: list[tuple[Any, Any, int]] = []
+        self._homeless: dict[int, str] = {}
+        """By place, the paths of its other tensors in a tuple, a closure or a default."""
         self._paths: dict[int, str] = {}
         self._reached: dict[str, Any] = {}
         """The modules, functions and other objects, by path."""
@@ -235,6 +243,8 @@ class ObjectWalk(CodeWalk):
                 self._homes.append((*home, index))
             elif id(self.tensors[index]) in self._registered:
                 self.fixed[path] = self.tensors[index] is not item
+            else:
+                self._homeless[index] = path
             self._walk_attributes(self.tensors[index], path, depth)
         elif isinstance(item, type | types.ModuleType):
             self.facts[path] = Identity(item)
@@ -289,6 +299,8 @@ class ObjectWalk(CodeWalk):
             own, now = id(key), id(successors.current(key, self._registered))
         else:
             own = now = key
+        if isinstance(key, Tensor) or (self.reads and "id" in self.reads.script_names):
+            self.recognized.add(own)
         if now in self._registered or own in self._former_ids:
             self.keyed[path] = self.keyed.get(path, False) or own not in self._registered
 
@@ -323,6 +335,8 @@ class ObjectWalk(CodeWalk):
             self.caches.append(item)
             if is_script(getattr(getattr(item.__wrapped__, "__code__", None), "co_filename", None)):
                 self._walk_memoized(item, path, depth)
+        if isinstance(item, operator.attrgetter):
+            self.spelled.update(re.findall(r"\w+", repr(item).partition("(")[2]))
         if isinstance(item, torch.optim.Optimizer):
             self._walk_optimizer(item, path, depth + 1)
         elif isinstance(item, _VIEWS) and not hasattr(item, "_mapping"):
@@ -387,6 +401,8 @@ class ObjectWalk(CodeWalk):
         is_scripts = self.reads is not None and name_in(path) in self.reads.script_names
         with contextlib.suppress(ReferenceError):
             item = reference.__repr__.__self__ if type(reference) in weakref.ProxyTypes else reference()
+            if isinstance(item, Tensor):
+                self.recognized.add(id(item))
             if item is not None and (is_scripts or not isinstance(item, Tensor)):
                 self._walk(item, join(path, "()"), depth)
 
@@ -432,7 +448,7 @@ class ObjectWalk(CodeWalk):
             self._picked.update(map(id, table.values()) if may_pick else ())
             is_read_whole = self._may_be_read_whole(item)
             for name, child in table.items():
-                is_section = type(child) is type(item)  # of a nested config
+                is_section = type(child) is type(item) or {type(child), type(item)} <= _NAMESPACES  # of a config
                 is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
                 is_data = is_data or (callable(child) and may_pick)
                 if type(child) in _LOGS and is_read_whole:

@@ -4,6 +4,7 @@ import builtins
 import functools
 import inspect
 import io
+import json
 import os
 import queue
 import random
@@ -19,6 +20,8 @@ from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_machinery, is_script, is_users
 from autopar.frontend.python_state.standard import HARMLESS, PURE, READERS, THIN, package_of
 from autopar.garbage import is_collecting
+from autopar.ir.graph import leaves
+from autopar.ir.sizes import is_symbolic
 
 _RANDOM_STATE = frozenset(
     id(inspect.unwrap(getattr(library, name)).__code__)
@@ -50,8 +53,10 @@ _UNSEEN = {
 }
 """By the id of their code, functions that read or change what no watch covers."""
 _DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-WATCHED = {*_RANDOM_STATE, *_UNSEEN, *map(id, (_DISPATCH, _PUT, random.Random.seed.__code__, _GET_VARIABLE))}
-"""The ids of the code whose calls `see_call` and `variable_read_by` are told of."""
+_ENCODE, _HASH = json.JSONEncoder.iterencode.__code__, torch.Tensor.__hash__.__code__
+WATCHED = {*_RANDOM_STATE, *_UNSEEN}
+WATCHED |= set(map(id, (_DISPATCH, _PUT, random.Random.seed.__code__, _GET_VARIABLE, _ENCODE, _HASH)))
+"""The ids of the code whose calls `see_call` and the three functions after it are told of."""
 _BOOKKEEPERS = ("importlib", "_frozen_importlib", "logging", "linecache", "warnings", "threading", "tqdm")
 _CONSOLES = ("rich", "loguru")
 """They buffer or queue the script's text, so by the time that they write it, it is too late to stop them."""
@@ -102,6 +107,18 @@ def variable_read_by(frame: FrameType) -> str | None:
         return None
     asker = next(_askers(frame), None)
     return name if asker and is_users(asker.f_code.co_filename) else None
+
+
+def encodes_a_symbol(frame: FrameType) -> bool:
+    """Whether this call turns a symbol into JSON. The encoder would hand it to `default`, as it would no number."""
+    return frame.f_code is _ENCODE and any(map(is_symbolic, leaves(frame.f_locals["o"])))
+
+
+def hashes_a_tensor(frame: FrameType) -> bool:
+    """Whether the script makes this call by using a tensor, other than a parameter, as a key."""
+    if frame.f_code is not _HASH or isinstance(frame.f_locals["self"], torch.nn.Parameter):
+        return False
+    return _is_for_script(frame.f_back)
 
 
 def profiler(on_read: Callable[[], None]) -> Callable[[FrameType, str, Any], None]:

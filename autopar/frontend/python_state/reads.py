@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopar.frontend.bytecode import Instruction, instructions_of
 from autopar.frontend.callers import may_catch
@@ -21,6 +21,7 @@ from autopar.garbage import noting_collections
 Namespace = dict[str, Any]
 
 _SYMBOLS = re.compile(r"Sym(Int|Float|Bool)")
+_NAME = re.compile(r"(?!\d)\w+(\.\w+)*")
 _REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
 """These read attributes that the code does not name."""
 _FORMATTING = frozenset(("repr", "str", "format", "print", "pprint", "pformat"))
@@ -41,6 +42,8 @@ class Mentions:
     """Those that it does anything else with."""
     compares_identities: bool
     """Whether it may ask if two tensors are one."""
+    compared: frozenset[str]
+    """The globals that the script's code compares with `is`. Few of them are tensors."""
     assigned: frozenset[str]
     """The attributes that it may set or delete."""
     rebound: tuple[str, ...]
@@ -56,7 +59,7 @@ class Mentions:
 @functools.lru_cache(maxsize=2**14)
 def mentions(code: CodeType) -> Mentions:
     instructions = instructions_of(code)
-    strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and item.isidentifier()}
+    strings = {item for item in _constants(code.co_consts) if isinstance(item, str) and _NAME.fullmatch(item)}
     appended, indexed, used = set[str](), set[str](), set(strings)
     for index, each in enumerate(instructions):
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
@@ -66,7 +69,7 @@ def mentions(code: CodeType) -> Mentions:
             if method.argval == "append" and method is not after[0]:
                 indexed.add(each.argval)
     names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
-    tests = (instructions[index - 2 : index] for index, x in enumerate(instructions) if x.opname == "IS_OP")
+    tests = [instructions[index - 2 : index] for index, x in enumerate(instructions) if x.opname == "IS_OP"]
     is_own = is_script(code.co_filename)
     compares = (is_own and ("id" in names or any(x.opname == "BUILD_SET" for x in instructions))) or any(
         _may_be_tensors(pair, is_own) for pair in tests
@@ -85,6 +88,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(indexed),
         frozenset(used),
         compares,
+        frozenset(x.argval for pair in tests for x in pair if is_own and _is_compared_global(x, pair)),
         frozenset(assigned | strings if "setattr" in names else assigned),
         tuple(x.argval for x in instructions if x.opname == "STORE_DEREF" and x.argval in code.co_freevars),
         computes,
@@ -117,6 +121,10 @@ def _may_be_tensors(operands: Sequence[Instruction], is_own: bool) -> bool:
     )
 
 
+def _is_compared_global(operand: Instruction, operands: Sequence[Instruction]) -> bool:
+    return operand.opname == "LOAD_GLOBAL" and all(x.opname not in ("LOAD_CONST", "LOAD_ATTR") for x in operands[1:])
+
+
 def _is_computed(arguments: Sequence[Instruction]) -> bool:
     """Unless they end in a string, and perhaps a default."""
     last = [x for x in arguments if x.opname != "PRECALL"][-2:]
@@ -146,19 +154,32 @@ class Reads:
     """Numbers that the program reads when it runs, by the id of their dict and their key."""
     methods: Mapping[str, frozenset[str]] = field(default_factory=dict, compare=False)
     """The names in the methods of Python's and torch's own classes that ran, by the class's name."""
+    touched: frozenset[str] = frozenset()
+    """The attributes that were read of the script's other objects, and those that lead to these objects."""
+    hashes_tensors: bool = False
+    """Whether the script has used one as a key."""
 
     def __hash__(self) -> int:
         return len(self.codes)
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
-        return frozenset({"__call__", *(name for _, name in self.attributes)}).union(
+        return frozenset({"__call__", *self.touched, *(name for _, name in self.attributes)}).union(
             *(mentions(c).names for c in self.codes)
         )
 
     @functools.cached_property
     def compares_identities(self) -> bool:
-        return any(mentions(code).compares_identities for code in self.codes)
+        return self.script_compares_identities or any(mentions(code).compares_identities for code in self.codes)
+
+    @functools.cached_property
+    def script_compares_identities(self) -> bool:
+        """Whether the script's own code may ask if two tensors or containers are one."""
+        pairs = zip(self.codes, self.namespaces, strict=True)
+        own = [(mentions(code), table) for code, table in pairs if is_script(code.co_filename)]
+        compared = (table.get(name) for found, table in own for name in found.compared)
+        is_asked = self.hashes_tensors or any(found.compares_identities for found, _ in own)
+        return is_asked or any(isinstance(x, Tensor | dict | list) for x in compared)
 
     @functools.cached_property
     def computes_names(self) -> bool:
@@ -213,6 +234,8 @@ class Reader:
         self._attributes: set[tuple[type, str]] = set()
         self._variables: set[str] = set()
         self._methods: dict[str, frozenset[str]] = {}
+        self.touched: set[str] = set()
+        self._hashes_tensors = False
 
     def has_read(self, module: nn.Module, name: str) -> bool:
         return not self._attributes.isdisjoint([(type(module), name), (type(module), "__dict__")])
@@ -229,8 +252,8 @@ class Reader:
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
         attributes, variables = frozenset(self._attributes), frozenset(self._variables)
-        methods = dict(self._methods)
-        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, methods=methods)  # type: ignore[arg-type]
+        more = frozenset[tuple[int, str]](), dict(self._methods), frozenset(self.touched), self._hashes_tensors
+        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, *more)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -266,6 +289,9 @@ class Reader:
             outside.see_call(frame)
             if variable := outside.variable_read_by(frame):
                 self._variables.add(variable)
+            if outside.encodes_a_symbol(frame):
+                self._on_outside()
+            self._hashes_tensors |= outside.hashes_a_tensor(frame)
         if id(code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(code.co_filename) and code.co_name != "<module>":

@@ -51,6 +51,20 @@ class State(ObjectWalk):
     def holds_id(self, key: int) -> bool:
         return key in self._paths
 
+    def names_leading_to(self, item: Any) -> list[str]:
+        """The attributes and keys on the way to an object that it holds."""
+        return self._paths[id(item)].split(".")
+
+    @property
+    def classes(self) -> Iterator[type]:
+        """Of the modules, and of the script's objects."""
+        return map(type, self._instances)
+
+    @property
+    def doubled(self) -> list[str]:
+        """The paths at which a trace finds a real tensor, whose fake it finds elsewhere."""
+        return [self._homeless[place] for *_, place in self._homes if place in self._homeless]
+
     def addresses(self) -> Addresses:
         homes = enumerate((self._reached, self.watch.containers))
         return {_key(item): (home, path) for home, items in homes for path, item in items.items()}
@@ -95,7 +109,7 @@ class State(ObjectWalk):
 
     def _read_types(self) -> list[Any]:
         tensors = ((t.shape, t.dtype, t.requires_grad, t.device, codec_of(t)) for t in self.tensors)
-        return [*tensors, *map(type, self._instances)]
+        return [*tensors, *self.classes]
 
 
 def _key(item: Any) -> Hashable:
