@@ -5,15 +5,21 @@ which is far quicker.
 """
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from autopar import _torch
+from autopar.frontend.hints import Escape
 from autopar.frontend.origin import Origin, origin
 from autopar.ir.graph import leaves
 from autopar.ops.pure import pure_form, written_by
+
+aten = torch.ops.aten
+
+_TRANSPOSES = (aten.t_.default, aten.transpose_.default)
 
 
 def is_mutation(node: fx.Node) -> bool:
@@ -25,12 +31,39 @@ def functionalize(module: fx.GraphModule) -> fx.GraphModule:
     mutations = list(filter(is_mutation, module.graph.nodes))
     if not mutations:
         return module
+    if any(node.target in (aten.unfold.default, *_TRANSPOSES) for node in module.graph.nodes):
+        _check_writes(mutations)
     written = set[int]().union(*(storages(other) for node in mutations for other in targets(node)))
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     mode = next(x.fake_mode for node in module.graph.nodes if isinstance(x := node.meta.get("val"), _torch.FakeTensor))
     with torch.no_grad(), _torch.without_autocast(), _torch.enable_python_dispatcher():
         fakes = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
         return _torch.trace(_Functionalizer(module, written).run, fakes, mode=mode)
+
+
+def _check_writes(mutations: list[fx.Node]) -> None:
+    """Through two kinds of view, torch follows a write wrongly.
+
+    It undoes `unfold` by its gradient, which is zero between the windows. And it replays a view without a later `t_`.
+    """
+    turned = set[int]()
+    for node in mutations:
+        for target in targets(node):
+            makers = set(_makers(target))
+            if aten.unfold.default in makers:
+                raise Escape("it writes to a result of `unfold`")
+            if node.target in _TRANSPOSES:
+                turned |= storages(target) if any(getattr(op, "is_view", False) for op in makers) else set()
+            elif turned & storages(target):
+                raise Escape("it transposes a view in place, and then writes to its memory")
+
+
+def _makers(node: fx.Node | None) -> Iterator[Any]:
+    """The operators that lead back to the one that has made a node's memory."""
+    while node is not None:
+        yield node.target
+        memory = storages(node)
+        node = next((other for other in node.all_input_nodes if storages(other) & memory), None)
 
 
 class _Functionalizer:

@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,8 @@ class Bound:
     key: Use | None
     sign: int = 1
     gap: int = 0
+    is_wide: bool = False
+    """Whether a key may hold the largest or smallest int64, as a sentinel, so that adding the gap would overflow."""
 
 
 @dataclass(frozen=True)
@@ -200,8 +202,13 @@ class MaskReader:
             (query, along_queries), (key, along_keys) = sides[::flip]
             if {HEAD, KEY}.isdisjoint(along_queries) and {HEAD, QUERY}.isdisjoint(along_keys):
                 vectors = _vector(query, along_queries), _vector(key, along_keys)
-                return [Bound(*vectors, sign * flip, gap + sign * offset) for sign, gap in _COMPARISONS[relation]]
+                bounds = (Bound(*vectors, sign * flip, gap + sign * offset) for sign, gap in _COMPARISONS[relation])
+                return [replace(x, is_wide=x.gap != 0 and self._is_wide(vectors[1])) for x in bounds]
         raise _Opaque
+
+    def _is_wide(self, vector: Use) -> bool:
+        with _torch.clean_slate():
+            return vector.type.dtype == torch.int64 and self._at_hints().value(vector) is None
 
     def _levels(self, use: Use, dims: Dims) -> _Levels:
         if use.type.dtype == torch.bool:
@@ -322,6 +329,9 @@ def _marks(bound: Bound, sides: Sequence[Tensor | None], queries: int, keys: int
         return x.long().expand(-1, length)
 
     first, second = side(sides[0], queries), side(sides[1], keys)
+    if bound.is_wide:
+        limit = torch.iinfo(torch.int64).max - abs(bound.gap) - 1
+        first, second = first.clamp(-limit, limit), second.clamp(-limit, limit)
     if bound.sign > 0:
         return first, second + bound.gap if bound.gap else second
     return ~first, ~second + bound.gap if bound.gap else ~second  # ~x is -x - 1, and cannot overflow

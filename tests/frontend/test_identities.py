@@ -176,6 +176,19 @@ def test_a_bad_label_raises_after_what_the_model_did_before(loss):
     same(script)
 
 
+@pytest.mark.parametrize("view", [lambda h: h.unfold(1, 2, 3)[..., 0], lambda h: h.view(6, 8).t_()[0]])
+def test_a_write_goes_through_an_unusual_view(view):
+    def forward(m, x):
+        view(h := m.a(x)).mul_(2)
+        return m.b(h)
+
+    same(lambda wrap: train(wrap(model(forward)), 1), compiles=False)
+
+
+def test_a_picked_feature_has_gradients_behind_a_norm():
+    same(lambda wrap: train(wrap(model(lambda m, x: m.norm(net(m, x)).sigmoid()[:, 0], norm=nn.BatchNorm1d(4))), 1))
+
+
 def test_the_model_catches_the_error_of_a_draw():
     def forward(m, x, weights):
         try:

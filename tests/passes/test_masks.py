@@ -23,6 +23,10 @@ def columns():
     return torch.arange(S)
 
 
+def times(ids):
+    return ids.masked_fill(ids == 0, torch.iinfo(torch.int64).max)
+
+
 MASKS = {
     "causal": (lambda ids: rows() >= columns(), True),
     "strictly causal": (lambda ids: columns() < rows(), True),
@@ -34,6 +38,7 @@ MASKS = {
     "padded queries": (lambda ids: (ids > 0)[:, None, :, None] * (ids > 0)[:, None, None], True),
     "documents": (lambda ids: (ids[:, :, None] == ids[:, None])[:, None] & (columns() <= rows()), True),
     "transposed": (lambda ids: (ids[:, :, None] > ids[:, None]).mT[:, None], True),
+    "earlier times, with a sentinel": (lambda ids: times(ids)[:, None, :, None] > times(ids)[:, None, None], True),
     "a prefix or causal": (lambda ids: (rows() >= columns()) | (ids == 0)[:, None, None], False),
     "a stride": (lambda ids: (rows() - columns()) % 3 == 0, False),
     "for each head": (lambda ids: rows() + torch.arange(2)[:, None, None] >= columns(), False),
