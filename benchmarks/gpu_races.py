@@ -40,7 +40,7 @@ MIXED = {
     "vit": vit(768, 12, 96),
     "convnext": convnext(96, 224, "convnext_tiny"),
     "gpt-oss": gpt_oss(1024, 4, 32000, 2, 4096),
-    "mamba2": mamba2(1024, 4, 32000, 4, 2048),
+    "mamba2": mamba2(1024, 4, 32000, 2, 2048),
 }
 """Their weights are in float32, under autocast."""
 
@@ -99,11 +99,13 @@ def step(run: "Run", name: str) -> None:
     precision = {"precision": "bf16"} if is_mixed else {}
     ours: Any = autopar.compile(copy.deepcopy(model), **precision, **options(run))
     ways = {"autopar": trainer(ours, ours, batch, fused=True), "torch.compile": rival(copy.deepcopy(model), True)}
+    if name == "mamba2":  # Inductor fails on transformers' scan under torch 2.11
+        del ways["torch.compile"]
     if name == "small":
         ways["torch.compile with CUDA graphs"] = with_cuda_graphs(run, copy.deepcopy(model), batch)
     if name == "llama-1b" and not run.is_tiny and importlib.util.find_spec("liger_kernel"):
         ways["Liger"] = with_liger(own := copy.deepcopy(model), rival(own))
-    if name in ("llama-1b", "small"):
+    if name in ("llama-1b", "small", "mamba2"):
         ways["plain"] = rival(model)
     del model
     race(run, name, ways, 2e-2)

@@ -70,6 +70,46 @@ def test_an_odd_vocabulary_is_split_for_the_tensor_cores(interpreter):
     assert interpreter(splits_the_vocabulary)
 
 
+def pitches(has_bias, has_loss, kernels_win):
+    """Of the operands of each matmul that has the odd size."""
+
+    def forward(m, x, labels):
+        logits = m.head(m.first(x))
+        return F.cross_entropy(logits, labels) if has_loss else logits
+
+    model = Lambda(forward, first=nn.Linear(32, 32), head=nn.Linear(32, 1027, has_bias))
+    with as_on_a_gpu(kernels_win), mock.patch.object(matmuls, "multiply", wraps=matmuls.multiply) as multiply:
+        compiled, plain = pair(model, backend="inductor", precision="bf16", hardware="h100")
+        inputs = torch.randn(48, 32), torch.randint(1027, (48,))
+        for each in (compiled, plain):
+            each(*inputs).float().square().sum().backward()
+    assert_same_state(compiled, plain, tolerance=0.05)
+    operands = [x for call in multiply.call_args_list for x in call.args[1:3]]
+    return [max(x.stride()) for x in operands if 1027 in x.shape]
+
+
+@pytest.mark.parametrize(
+    ("has_bias", "has_loss", "kernels_win"), [(False, True, False), (True, True, True), (False, False, True)]
+)
+def test_no_matmul_reads_rows_of_an_odd_length(interpreter, has_bias, has_loss, kernels_win):
+    """On an H100 such a matmul took eight times as long."""
+    assert set(interpreter(pitches, has_bias, has_loss, kernels_win)) == {32, 1088}
+
+
+def copies_of_the_gradient():
+    def forward(m, x):
+        return F.scaled_dot_product_attention(*m.qkv(m.first(x)).view(2, 9, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind())
+
+    with as_on_a_gpu():
+        compiled, plain = pair(Lambda(forward, first=nn.Linear(8, 8), qkv=nn.Linear(8, 24)), backend="inductor")
+        assert_same_step(compiled, plain, torch.randn(2, 9, 8))
+    return sum(graph.code.count("permute.default(cat") + graph.code.count("_grad_cat, [") for graph in compiled.graphs)
+
+
+def test_a_fused_projections_gradient_is_put_in_order_once(interpreter):
+    assert interpreter(copies_of_the_gradient) == 1
+
+
 def learns_a_bias():
     def forward(m, x):
         return F.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1), m.bias)

@@ -25,7 +25,7 @@ from autopar.codegen.chunks import ChunkLoop, LoopCode
 from autopar.codegen.emit import Routine
 from autopar.codegen.fakes import for_device
 from autopar.codegen.peephole.fusion import hidden_bytes
-from autopar.codegen.peephole.nodes import is_wait, tensors
+from autopar.codegen.peephole.nodes import is_wait, storages, tensors
 from autopar.codegen.tracing import Code
 from autopar.codegen.transfers import Copying, Tier, TransferCode
 from autopar.ir.graph import TensorType
@@ -115,7 +115,7 @@ class Linker:
             if key not in self._groups:
                 types = list(map(TensorType.of, tensors(traced)))
                 reference = tuning.reference(traced, self.device)
-                self._groups[key] = self._compiled(reference, types, lambda: 0)
+                self._groups[key] = self._compiled(reference, types, functools.partial(_padding, traced))
             module.add_module(name := f"inductor_{call.name}", self._groups[key])
             with graph.inserting_before(call):
                 results = graph.call_module(name, (_box(graph, [*call.all_input_nodes, *lengths]),))
@@ -175,6 +175,11 @@ class Linker:
 def wait_tensor(x: torch.Tensor) -> torch.Tensor:
     """Torch's operator, on the stopwatch."""
     return _torch.arrived(x)
+
+
+def _padding(node: fx.Node) -> int:
+    """The bytes between the rows of its results."""
+    return sum(storages(node).values()) - sum(x.nbytes for x in tensors(node))
 
 
 def _boxed(traced: fx.Graph, prefix: str, has_lengths: bool) -> fx.Graph:

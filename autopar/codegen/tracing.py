@@ -15,6 +15,7 @@ from autopar.codegen.backend.cuda.linears import merge_linears
 from autopar.codegen.backend.cuda.matmuls import ODD_SIZES, fold_into_matmuls
 from autopar.codegen.fakes import Spec, fakes
 from autopar.codegen.peephole.biases import drop_partial_biases
+from autopar.codegen.peephole.copies import share_copies
 from autopar.codegen.peephole.experts import allow_kernels, fold_recomputation
 from autopar.codegen.peephole.float8 import share_casts
 from autopar.codegen.peephole.formats import CHANNELS_LAST
@@ -105,6 +106,8 @@ class Tracer:
             module = recording.run(run, inputs, self._mode)
         merge_reshapes(module.graph)
         share_casts(module.graph)
+        if self.fuses:
+            share_copies(module.graph)
         drop_partial_biases(module.graph)
         absorb_neighbours(module.graph)
         fold_recomputation(module.graph)

@@ -19,6 +19,8 @@ class Prepared:
 
     may_wait: bool = True
     """Whether the host may wait for the GPU, to read marks and flags."""
+    has_fixed_sizes: bool = False
+    """Whether the program serves one shape alone, so that each call's sizes come again."""
     found: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
     by_value: dict[Hashable, Any] = field(default_factory=dict)
     foreseen: Mapping[int, Tensor] = field(default_factory=dict)
@@ -54,6 +56,10 @@ def by_value(prepare: Callable[..., T], *args: Hashable) -> T:
 
 def may_wait() -> bool:
     return (prepared := _CURRENT.get()) is None or prepared.may_wait
+
+
+def has_fixed_sizes() -> bool:
+    return (prepared := _CURRENT.get()) is not None and prepared.has_fixed_sizes
 
 
 def once(prepare: Callable[..., T], *args: Hashable) -> T:

@@ -14,14 +14,14 @@ from torch.backends.cuda import (
 )
 from torch.nn.functional import pad
 
-from autopar.ops import autotune
+from autopar.ops import autotune, prepared
 
 aten = torch.ops.aten
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 CUDNN_MULTIPLE = 128
-"""cuDNN builds a graph for each shape, which pays only for lengths that come again, as multiples of this do."""
+"""cuDNN builds a graph for each shape, which pays only if it comes again. Where lengths vary, multiples of this do."""
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ def _kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool)
     if not autotune.on_gpu(q):
         return ["cpu"]
     if mask is None and takes_flash(q, k, v, causal):
-        comes_again = q.size(2) % CUDNN_MULTIPLE == k.size(2) % CUDNN_MULTIPLE == 0
+        comes_again = prepared.has_fixed_sizes() or q.size(2) % CUDNN_MULTIPLE == k.size(2) % CUDNN_MULTIPLE == 0
         has_cudnn = comes_again and can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, causal, True))
         return ["flash", "cudnn"] if has_cudnn else ["flash"]
     like_k = k[:, :1].expand(-1, q.size(1), -1, -1)

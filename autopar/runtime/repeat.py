@@ -54,7 +54,7 @@ class Repeat:
         for at, index in self._places.items():
             box[at] = self._feeder.on_device(arguments.tensors[index]).contiguous()
         running, guarding = owner.recorder.running(variant.program.plan), owner.world.guarding()
-        with torch.no_grad(), _torch.without_autocast(), Prepared().shared(), running, guarding:
+        with torch.no_grad(), _torch.without_autocast(), Prepared(has_fixed_sizes=True).shared(), running, guarding:
             if variant.replay:
                 results, lease = variant.replay.forward(box, is_in_place=self._is_replayed)
                 self._is_replayed = lease is not None

@@ -9,6 +9,7 @@ On several GPUs only a token of `generate()` is replayed, with its collectives.
 
 import functools
 import logging
+import math
 import weakref
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from autopar._torch.cuda_graphs import record
 from autopar.analysis.rules.experts import has_few_pairs, is_experts
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
+from autopar.ir.graph import Call
 from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
 from autopar.ops.selected import on_selected
@@ -32,7 +34,9 @@ Boxed = Callable[[list[Tensor]], Sequence[Tensor]]
 WARM_UP = 2
 """Calls that run plainly first, in which kernels are compiled and chosen, and the tensors are seen to stay in place."""
 MAX_SECONDS = 0.05
-"""In a step that is predicted to take longer, the host stays ahead of the GPU anyway."""
+"""In a step that is predicted to take longer, the host stays ahead of the GPU, unless the step has many nodes."""
+NODES = 500
+"""A slow host takes about so long for so many."""
 COPIES = 3
 """Each graph keeps its own memory, and the results are copied. The cap must have room for this many peaks."""
 
@@ -44,18 +48,25 @@ class Lease:
 def suits(program: Program) -> bool:
     """Whether a program can gain from being replayed.
 
-    A library's own operator may do work on the host, which a replay would leave out. So may experts, also in a loop,
-    unless they have only a few tokens and no backward pass.
+    A library's own operator may do work on the host, which a replay would leave out. So may experts in a loop. A layer
+    of experts waits for the GPU, unless it has only a few tokens and no backward pass, or is in bf16 on one GPU.
     """
     plan, graph, decisions = program.plan, program.schedule.graph, program.schedule.decisions
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
-    is_small = (
-        plan.step_time <= MAX_SECONDS and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
-    )
+    is_short = plan.step_time <= MAX_SECONDS * max(1, sum(1 for _ in graph.nodes) / NODES)
+    is_small = is_short and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
+
+    def is_grouped(call: Call) -> bool:
+        return math.prod(plan.mesh) == 1 and call.named["x"].dtype == torch.bfloat16
+
     is_ours = not (plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar")
         and node.call.op is not on_selected
-        and (not is_experts(node) or has_few_pairs(node.call, decisions.strategies[node].factors, decisions.mesh))
+        and (
+            not is_experts(node)
+            or is_grouped(node.call)
+            or has_few_pairs(node.call, decisions.strategies[node].factors, decisions.mesh)
+        )
         for node in graph.nodes
         if node.call
     )
@@ -203,7 +214,7 @@ class _Graph:
         return self._recording is not None
 
     def _without_waiting(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with Prepared(may_wait=False).shared():
+        with Prepared(may_wait=False, has_fixed_sizes=True).shared():
             return self.plain(list(inputs))
 
     def _returned(self, call: Boxed, *tensors: Tensor) -> Sequence[Tensor]:

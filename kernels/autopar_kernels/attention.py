@@ -452,11 +452,14 @@ class Tiling(NamedTuple):
 
 
 HOPPER = {
-    forward_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 3)},
-    queries_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 2)},
-    keys_kernel: {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(128, 32, 8, 2)},
+    forward_kernel: {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 64, 4, 3), 256: Tiling(128, 32, 8, 3)},
+    queries_kernel: {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 64, 4, 2), 256: Tiling(128, 32, 8, 2)},
+    keys_kernel: {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 32, 4, 3), 256: Tiling(128, 32, 8, 2)},
 }
-"""For 16-bit heads of up to these widths. Its matrix instructions need 64 own tokens for each four warps."""
+"""For 16-bit heads of up to these widths. Its matrix instructions need 64 own tokens for each four warps.
+
+Those up to 128 were the fastest of twelve on an H100, for causal attention within documents of 1,400 tokens.
+"""
 
 
 def tiling(kernel: Any, padded: int, q: Tensor, scoring: Scoring) -> Tiling:

@@ -12,12 +12,22 @@ BLOCK = 4096
 
 
 @triton.jit
+def _load_block(logits, row_stride, step, row, start, width, BLOCK: tl.constexpr):
+    """Only the last block has a mask. With an odd width, that would make each load a single element."""
+    columns = start + tl.arange(0, BLOCK).to(tl.int64)
+    if start + BLOCK <= width:
+        values = tl.load(logits + row * row_stride + columns * step).to(tl.float32)
+    else:
+        values = load_row(logits, row_stride, step, row, columns, columns < width, float("-inf"))
+    return values
+
+
+@triton.jit
 def statistics_kernel(logits, row_stride, step, tops, totals, width, TURNS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     top, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
     for turn in range(TURNS):
-        columns = turn * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
-        values = load_row(logits, row_stride, step, row, columns, columns < width, float("-inf"))
+        values = _load_block(logits, row_stride, step, row, turn * BLOCK, width, BLOCK)
         higher = tl.maximum(top, tl.max(values, 0))
         finite = tl.maximum(higher, -3.4028234663852886e38)  # so that a run of -inf adds zero, and not NaN
         total = total * tl.exp(top - finite) + tl.sum(tl.exp(values - finite), 0)
@@ -29,11 +39,14 @@ def statistics_kernel(logits, row_stride, step, tops, totals, width, TURNS: tl.c
 @triton.jit
 def gradient_kernel(logits, row_stride, step, tops, scales, targets, labels, grad, pitch, width, BLOCK: tl.constexpr):
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
-    row, columns = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    values = load_row(logits, row_stride, step, row, columns, columns < width, float("-inf"))
+    row, start = program // blocks, program % blocks * BLOCK
+    columns, values = start + tl.arange(0, BLOCK), _load_block(logits, row_stride, step, row, start, width, BLOCK)
     result = tl.exp(values - tl.load(tops + row)) * tl.load(scales + row)
     result -= tl.where(columns == tl.load(targets + row), tl.load(labels + row), 0.0)
-    tl.store(grad + row * pitch + columns, result.to(grad.dtype.element_ty), mask=columns < width)
+    if start + BLOCK <= width:
+        tl.store(grad + row * pitch + columns, result.to(grad.dtype.element_ty))
+    else:
+        tl.store(grad + row * pitch + columns, result.to(grad.dtype.element_ty), mask=columns < width)
 
 
 def softmax_statistics(results: tuple[Tensor, Tensor], logits: Tensor) -> None:

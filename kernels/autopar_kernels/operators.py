@@ -15,6 +15,8 @@ MAX_ROW = 2**14
 
 ALIGNMENT = 8
 """Tensor cores want rows of 16-bit numbers to start at multiples of this many."""
+PITCH = 64
+"""Padded rows start at multiples of this many, which is a line of the cache. Triton then sees them to be aligned."""
 
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 
@@ -61,7 +63,14 @@ def empty_aligned(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ten
     """With padding between the rows, if they are 16-bit and of an odd length."""
     if dtype.itemsize != 2 or not is_odd(width := shape[-1]):
         return like.new_empty(shape, dtype=dtype)
-    return like.new_empty((*shape[:-1], width + -width % ALIGNMENT), dtype=dtype)[..., :width]
+    return like.new_empty((*shape[:-1], width + -width % PITCH), dtype=dtype)[..., :width]
+
+
+def aligned(x: Tensor) -> Tensor:
+    """A copy that lies in memory as a result of `empty_aligned` does, or `x` itself if that has no padding."""
+    if x.dtype.itemsize != 2 or not is_odd(width := x.size(-1)):
+        return x
+    return torch.constant_pad_nd(x, [0, -width % PITCH])[..., :width]
 
 
 def _per_row(x: Tensor) -> Tensor:
@@ -93,7 +102,11 @@ def norm(
 
 
 def _norm_gradients(_grad: Tensor, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return _dense(x, args[-1]), *(x.new_zeros(x.size(-1), dtype=torch.float32) for _ in range(2))
+    *_, mean, _scale, dtype = args
+    new = x.new_zeros if type(count := x.numel()) is int and count == 0 else x.new_empty
+    return _dense(x, dtype), *(
+        new(size, dtype=torch.float32) for size in (x.size(-1), 0 if mean is None else x.size(-1))
+    )
 
 
 @_operator("norms", _norm_gradients)
@@ -106,12 +119,19 @@ def norm_backward(
     scale: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the normalized `x` plus `residual`, of the weight, and of the bias. RMSNorm has no `mean`."""
+    """The gradients of the normalized `x` plus `residual`, of the weight, and of the bias.
+
+    RMSNorm has no `mean`, and its last result is empty.
+    """
     normalized, weighted = (x if mean is None else x - mean) * scale, _wide(grad) * weight
     dx = weighted - normalized * (weighted * normalized).mean(-1, keepdim=True)
     dx = (dx if mean is None else dx - weighted.mean(-1, keepdim=True)) * scale
     dweight, dbias = (part.reshape(-1, x.size(-1)).sum(0) for part in (grad * normalized, _wide(grad)))
-    return (dx if residual is None else dx + residual).to(dtype), dweight, dbias
+    return (
+        (dx if residual is None else dx + residual).to(dtype),
+        dweight,
+        dweight.new_empty(0) if mean is None else dbias,
+    )
 
 
 @_operator("rotation", lambda x, *args: torch.empty_like(x, dtype=args[-1]))

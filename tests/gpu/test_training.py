@@ -1,5 +1,6 @@
 """Models train on one GPU as they do in plain PyTorch."""
 
+import gc
 import itertools
 from unittest import mock
 
@@ -39,6 +40,18 @@ def t5():
     )
 
 
+def bert():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return hf.BertForMaskedLM(
+        hf.BertConfig(vocab_size=4099, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    )
+
+
+def sparsely_labelled():
+    ids = dense()["input_ids"]
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand_like(ids, dtype=torch.float32) > 0.15, -100)}
+
+
 def convolutional():
     return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.AvgPool2d(2), nn.Conv2d(16, 8, 1))
 
@@ -49,6 +62,8 @@ CASES = {
     "an odd vocabulary, padded": (lambda: wide(vocab_size=1027), padded, BF16),
     "packed": (wide, packed, BF16),
     "gpt2, recomputed": (lambda: gpt2(n_positions=48), padded, {"recompute": "full"}),
+    "a head with a bias and an odd vocabulary": (bert, sparsely_labelled, BF16),
+    "a length that cuDNN takes only as it is fixed": (wide, lambda: dense(4, 197), BF16),
     "t5": (t5, padded, {}),
     "microbatches": (wide, padded, {"microbatches": 2}),
     "experts": (lambda: qwen(num_experts_per_tok=12), padded, BF16),
@@ -138,6 +153,19 @@ def test_a_small_step_is_replayed():
     assert replayed.call_count >= 6
 
 
+def test_experts_in_bf16_are_replayed_with_each_batchs_routing():
+    with winning("a CUDA graph"), mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replayed:
+        replayed.side_effect = torch._C._CUDAGraph.replay
+        trains(lambda: qwen(num_experts_per_tok=12), lambda: dense(4, 48), steps=7, **BF16)
+    assert replayed.call_count >= 8
+
+
+def test_the_start_asks_nothing_of_a_cpp_compiler():
+    """Inductor's search for the CPU's vector width took over a minute on the GPU's host."""
+    with mock.patch("torch._inductor.cpu_vec_isa.valid_vec_isa_list", side_effect=AssertionError):
+        trains(lambda: wide(intermediate_size=72), lambda: dense(3, 40))
+
+
 def test_a_failed_capture_leaves_the_gpu_as_it_was():
     stream, x = torch.cuda.current_stream(), torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError):
@@ -164,6 +192,7 @@ def test_a_healthy_step_never_makes_the_host_wait(draw):
 
 @pytest.mark.parametrize("share", [1, 0.6, 0.35])
 def test_the_peak_is_under_the_cap_and_near_the_prediction(share):
+    gc.collect()  # earlier tests' models
     with torch.device("cuda"):
         model = llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=4, vocab_size=8192)
     batch, options = dense(16, 1024), {"precision": "bf16", "offload": "none"}

@@ -163,7 +163,7 @@ def _write(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, onednn: int |
     if onednn is not None:
         return cpu.matmul_into(out, a, b, bias, onednn)
     if bias is not None:
-        return torch.addmm(bias, a, b, out=out)
+        return torch.addmm(bias, a, b, out=out) if out.is_contiguous() else _add(out.copy_(bias), a, b, None)
     return gpu.multiply(out, a, b, adds=False) if _is_narrow_on_a_gpu(a) else torch.mm(a, b, out=out)
 
 

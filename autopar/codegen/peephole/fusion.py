@@ -142,7 +142,7 @@ def _split_biases(graph: fx.Graph) -> None:
     for (_, before), (is_fusible, run) in list(pairwise(_runs(graph))):
         node = before[-1]
         has_bias = node.target in (aten.addmm.default, ops.live_mm) and node.args[0] is not None
-        if not is_fusible or not has_bias or set(node.kwargs.values()) - {1}:
+        if not is_fusible or not has_bias or "aligned" in node.kwargs or set(node.kwargs.values()) - {1}:
             continue
         if all(reader in run for reader in readers(node)):
             with graph.inserting_before(node):

@@ -116,7 +116,10 @@ class Grouped:
         self._add(total, F.grouped_mm(rows.new_ones(len(rows), 8).T, rows, offs=self.ends)[:, 0])
 
     def _add(self, total: Sum, part: Tensor) -> None:
-        (total.tensor.copy_ if total.unwritten else total.tensor.add_)(part)
+        if total.unwritten and part.dtype == total.tensor.dtype and part.is_contiguous():
+            total.tensor = part
+        else:
+            (total.tensor.copy_ if total.unwritten else total.tensor.add_)(part)
         total.unwritten.clear()
 
 

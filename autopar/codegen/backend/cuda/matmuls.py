@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from autopar import ops
 from autopar.codegen.peephole.nodes import base, drop_dead_code, readers
 from autopar.ops.matmuls import add_matmul_, matmul
-from autopar_kernels import is_odd
+from autopar_kernels import aligned, is_odd
 
 aten = torch.ops.aten
 
@@ -21,13 +21,21 @@ def _is_slow(a: Tensor, b: Tensor) -> bool:
     return a.dtype.itemsize == 2 and any(map(is_odd, (*a.shape, b.size(1))))
 
 
+def _with_aligned_rows(x: Tensor) -> Tensor:
+    """A copy, if `x` would keep the matmul off the fast kernels. The group that makes `x` can write that instead."""
+    if x.stride(1) == 1:
+        return aligned(x) if is_odd(x.stride(0)) else x
+    return aligned(x.permute(1, 0)).permute(1, 0) if x.stride(0) == 1 and is_odd(x.stride(1)) else x
+
+
 def _mm(a: Tensor, b: Tensor, *live: Tensor) -> Any:
-    return matmul(a, b, False, a.dtype, *live) if _is_slow(a, b) else NotImplemented
+    return matmul(*map(_with_aligned_rows, (a, b)), False, a.dtype, *live) if _is_slow(a, b) else NotImplemented
 
 
 def _live_mm(bias: Tensor | None, a: Tensor, b: Tensor, live: Tensor, aligned: bool = False) -> Any:
-    is_slow = bias is None and not aligned and _is_slow(a, b)
-    return ops.live_mm(None, a, b, live, aligned=True) if is_slow else NotImplemented
+    if aligned or not _is_slow(a, b):
+        return NotImplemented
+    return ops.live_mm(bias, *map(_with_aligned_rows, (a, b)), live, aligned=True)
 
 
 ODD_SIZES = {aten.mm.default: _mm, ops.live_outer: _mm, ops.live_mm: _live_mm}

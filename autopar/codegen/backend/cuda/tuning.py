@@ -32,8 +32,10 @@ def reference(call: fx.Node, device: torch.device) -> fx.GraphModule:
     operands = [node.meta["val"] for node in call.all_input_nodes]
 
     def laid_out_alike(x: Tensor, *args: Any) -> Any:
-        """Later views count on the rotary kernel's result lying in memory as its input does."""
+        """Later views count on a rotation lying in memory as its input does, and matmuls on aligned rows."""
         result = kernels.REFERENCES[call.target](x, *args)
+        if call.target is kernels.logits_gradient:
+            return kernels.aligned(result)
         return torch.empty_like(x, dtype=result.dtype).copy_(result) if call.target is kernels.rotary else result
 
     with _torch.clean_slate():
