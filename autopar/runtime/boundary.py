@@ -76,7 +76,9 @@ class Rows:
 
 def in_order(x: Tensor, order: Sequence[int] | None) -> Tensor:
     """A copy whose dims lie in memory in this order, from the outermost. With None, the tensor itself."""
-    return x if order is None else torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    if order is None:
+        return x
+    return torch.empty_permuted(x.shape, list(order), dtype=x.dtype, device=x.device).copy_(x)
 
 
 def to_layout(whole: Tensor, layout: Layout, world: World) -> Tensor:

@@ -23,6 +23,7 @@ from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.state import State
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
+from autopar.runtime.acts import Acts, may_act
 from autopar.runtime.jit.variants import Variant
 
 log = logging.getLogger("autopar")
@@ -41,6 +42,10 @@ class Attempts:
 
     may_give_up: bool = False
     """Whether the call may run uncompiled if compiling is not worth it."""
+    may_run_uncompiled: bool = False
+    """Whether it can at all."""
+    act: str = ""
+    """What a plain function has done that cannot be undone."""
     answers: dict[Key, Answer] = field(default_factory=dict)
     stopped: list[Variant] = field(default_factory=list)
     failure: GuardFailure | None = None
@@ -77,6 +82,11 @@ class Attempts:
             trace = trace.tb_next
         failure.__traceback__ = failure.__context__ = None
         self.rewind()
+        if self.act:
+            raise CaptureError(
+                f"the call must start again, as a value has sent the model another way, and {self.act}, which"
+                " would then happen twice. Do that outside `forward`."
+            )
 
     def teach(self, hints: TraceHints) -> None:
         """Before a new trace."""
@@ -115,7 +125,7 @@ class Host:
         self.lengths: Lengths | None = variant.start()
         self._read_in_backward: Watch | None = None
         self._tapes: dict[int, Any] = {}
-        self._messages = Messages(is_run=True)
+        self._messages = Messages(is_run=True, is_lasting=state.holds)
         self._cuts: dict[tuple[int, int], frozenset[int]] = {}
         self._is_partial = False
         """Whether the running backward pass leaves out some outputs."""
@@ -185,16 +195,8 @@ class Host:
         return self._fresh(results)
 
     def plain(self, handle: int, operands: list[Tensor]) -> list[Tensor]:
-        guard = self._guards[handle]
-        try:
-            with self._in_step(guard.call), self._leaving_state(guard.call), self._messages.held_back():
-                outcome = self._run(guard.call, operands)
-        except Missing as missing:
-            raise GuardFailure(guard, missing=self._state.names[missing.place]) from None
-        form = outcome.answer.form
-        if self._world.sync("running a plain function", form.checksum)[0].differs:
-            raise UsageError(f"{guard.call.function.name} gives other results on different ranks")
-        self._check(guard, Answer(self._agreed(outcome.answer.numbers), form))
+        outcome = self._run_together(guard := self._guards[handle], operands)
+        self._check(guard, Answer(self._agreed(outcome.answer.numbers), outcome.answer.form))
         tape: Any = torch.empty(0, dtype=torch.uint8, device=self._world.device)
         tape.outcome = outcome  # the plan takes the tensor to be as large as what this keeps
         if self._variant.traced.capture.intermediates.sources:
@@ -237,6 +239,32 @@ class Host:
         """The first rank's, as the others' may have rounded another way."""
         (sums,) = self._world.sync("checking a guard", zlib.crc32(repr(numbers).encode()))
         return self._world.broadcast(numbers) if sums.differs else numbers
+
+    def _run_together(self, guard: Guard, operands: Sequence[Tensor]) -> Outcome:
+        """Run a plain function on all ranks. One alone may find that the call cannot go on, as where rank 0 logs."""
+        call, world, acts = guard.call, self._world, Acts(self._attempts.may_run_uncompiled)
+        is_watched = call.function.is_scripts and may_act(self._variant.traced.capture.reads.script_names)
+        outcome: Outcome | None = None
+        cause = ""
+        try:
+            watching = acts.watched() if is_watched else contextlib.nullcontext()
+            with self._in_step(call), self._leaving_state(call), self._messages.held_back(on_file=acts.see), watching:
+                outcome = self._run(call, operands)
+        except Missing as missing:
+            raise GuardFailure(guard, missing=self._state.names[missing.place]) from None
+        except Uncompilable as error:
+            cause = str(error)
+        checksum = outcome.answer.form.checksum if outcome else 0
+        forms, stops, has_acted = world.sync(
+            "running a plain function", checksum, int(bool(cause)), int(bool(acts.first))
+        )
+        if outcome is None or True in stops.distinct:
+            raise Uncompilable(next(filter(None, world.gather(cause))))
+        if True in has_acted.distinct and not self._attempts.act:
+            self._attempts.act = f"in {call.function.name} {next(filter(None, world.gather(acts.first)))}"
+        if forms.differs:
+            raise UsageError(f"{call.function.name} gives other results on different ranks")
+        return outcome
 
     def _run(self, call: Invocation, operands: Sequence[Tensor]) -> Outcome:
         pending = tuple((self.now(container), self.now(key)) for container, key in call.pending)

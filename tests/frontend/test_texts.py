@@ -1,14 +1,18 @@
 """What a model makes of numbers that are symbols in its trace, and the lines that it prints."""
 
 import collections
+import contextlib
 import functools
 import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+import autopar
 from tests.frontend.test_reach import compiled, model, net, rows, same, train
+from tests.parity import SLOW_CHIPS
 
 
 class ByTask(nn.Linear):
@@ -94,3 +98,42 @@ def warn_once(_model):
 def test_a_line_comes_out_as_often_as_in_plain_pytorch(forward, lines, capsys):
     train(compiled(model(forward, scan=Loud(8, 8))), draw=lambda step: [rows(step, 2, 9, 8) * 10**step])
     assert capsys.readouterr().out.split() == lines
+
+
+def written(path, text):
+    with open(path, "a") as file:
+        file.write(text)
+
+
+def printed(path, text):
+    with open(path, "a") as file:
+        print(text, file=file, end="")
+
+
+class Spikes(nn.Module):
+    def forward(self, x):
+        if x.numpy().max() > 20 and self.is_first:
+            printed(self.path, "spike") if self.prints else written(self.path, "spike")
+        return x
+
+
+def notes_a_spike(path, prints=False, **options):
+    """The first rank does, on a branch that the first call does not take, and a later guard then fails."""
+    spikes = Spikes()
+    spikes.path, spikes.prints, spikes.is_first = str(path), prints, not dist.is_initialized() or dist.get_rank() == 0
+    m = model(lambda m, x: net(m, m.spikes(x)) / (50 if x.max() > 20 else 1), spikes=spikes)
+    m = autopar.compile(m, backend="eager", hardware=SLOW_CHIPS, **options)
+    with pytest.raises(autopar.CaptureError, match="would then happen twice") if options else contextlib.nullcontext():
+        train(m, 2, draw=lambda step: [rows(step) * 50**step])
+
+
+@pytest.mark.parametrize("prints", [False, True])
+@pytest.mark.parametrize("options", [{}, {"memory": "1GiB"}])
+def test_a_rare_branch_of_a_plain_function_appends_to_a_file_once(prints, options, tmp_path):
+    notes_a_spike(path := tmp_path / "log", prints, **options)
+    assert path.read_text() == "spike"
+
+
+def test_one_rank_alone_appends_to_a_file_once(two, tmp_path):
+    two.run(notes_a_spike, path := tmp_path / "log")
+    assert path.read_text() == "spike"

@@ -6,6 +6,7 @@ print(f"loss {loss.item():.2f}")    ->    the line "loss \\0 0 \\0", and the fie
 import builtins
 import contextlib
 import functools
+import io
 import logging
 import re
 import sys
@@ -33,9 +34,12 @@ _Line = tuple[Callable[..., object], list[Any]]
 class Messages:
     """The lines of one trace, or those of the plain functions in one run of a program."""
 
-    def __init__(self, is_run: bool = False) -> None:
-        """In a run, a line that is redirected or goes to a file is emitted at once. The function may read it back."""
-        self._is_run = is_run
+    def __init__(self, is_run: bool = False, is_lasting: Callable[[Any], bool] = lambda _: False) -> None:
+        """In a run, a line is emitted at once if it is redirected, or its file is not one that `is_lasting`.
+
+        The function may close that file, or read the line back.
+        """
+        self._is_run, self._is_lasting = is_run, is_lasting
         self.lines: list[_Line] = []
         self.is_open = True
         """False once the forward pass is over."""
@@ -73,10 +77,12 @@ class Messages:
         is_trial: Callable[[], bool] = bool,
         is_for_script: Callable[[], bool] = bool,
         is_once: Callable[[], bool] = bool,
+        on_file: Callable[[str], None] = lambda _: None,
     ) -> Iterator[None]:
         """Meanwhile the script's lines are collected, and those that a library emits for it. A trial's are dropped.
 
-        A line that `is_once`, as no later call would come to it, is emitted now.
+        A line that `is_once`, as no later call would come to it, is emitted now. `on_file` hears of each line that
+        goes to a file at once.
         """
 
         threads = {threading.get_ident()}  # emptied at the end, as a module that is imported meanwhile may keep `emit`
@@ -88,8 +94,12 @@ class Messages:
                 is_redirected = (sys.stdout, sys.stderr) != streams or (
                     original is _WARN and warnings.filters is not filters
                 )
-                is_own = self._is_run and (is_redirected or kwargs.get("file") not in (None, *streams))
-                is_traced = threading.get_ident() in threads and not is_own
+                file = (kwargs.get("file") or sys.stdout) if line is _printed else streams[0]
+                is_own = self._is_run and (is_redirected or not (file in streams or self._is_lasting(file)))
+                is_traced = threading.get_ident() in threads
+                if is_own and is_traced and file not in streams and not isinstance(file, io.StringIO):
+                    on_file("it prints to a file")
+                is_traced = is_traced and not is_own
                 if not (is_traced and (is_script(_caller().f_code.co_filename) or is_for_script())) or is_once():
                     if original is _WARN:  # which counts frames
                         args, kwargs = _one_frame_further(*args, **kwargs)
