@@ -17,6 +17,10 @@ class Uncompilable(CaptureError):
     """No graph can stand for a call. Where its options allow, a compiled model runs that call in plain PyTorch."""
 
 
+class KeepsAlive(Uncompilable):
+    """A trace would keep an object alive that the model holds only weakly."""
+
+
 class RaisesLate(Uncompilable):
     """The model raises on this call's values, after it has changed something. The cause is the model's own error."""
 

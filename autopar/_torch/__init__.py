@@ -89,6 +89,7 @@ from autopar._torch.tracing import (
     caches_parametrizations,
     checkpointing_ignored,
     clean_slate,
+    constant_on_cpu,
     conversions_seen,
     convert,
     decomposition,

@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_dispa
 
 from autopar._torch.autograd import without_autocast
 from autopar._torch.fake_cache import Fakes
+from autopar._torch.fakes import FakeMaker
 from autopar._torch.quick_nodes import add_inputs, make_nodes_quickly
 from autopar._torch.sizes import SizeEnvironment, environment_of
 
@@ -139,6 +140,13 @@ def tracked(fake: torch.Tensor, node: torch.fx.Node) -> torch.Tensor:
     """From inside a traced function: `fake`, as the value of a node that was added by hand."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
     return track_tensor_tree(fake, torch.fx.Proxy(node, tracer), constant=None, tracer=tracer)
+
+
+def constant_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """From inside a traced function: a CPU fake for a real tensor of any device, which the graph holds where it is."""
+    node = get_proxy_mode().tracer.create_arg(tensor)  # type: ignore[union-attr]
+    fake = FakeMaker.of(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)).like(tensor)
+    return torch.ops.aten.alias.default(tracked(fake, node))  # type: ignore[no-any-return, arg-type]
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
-from autopar.errors import AutoparError, CaptureError, RaisesLate, Uncompilable
+from autopar.errors import AutoparError, CaptureError, KeepsAlive, RaisesLate, Uncompilable
 from autopar.frontend import surface
 from autopar.frontend.callers import running_at
 from autopar.frontend.captured import Capture, Mode
@@ -131,10 +131,27 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], call_hints: Ca
     check_lookups(state := State(model, captured.reads))
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
+    _check_weakly_held(captured, state)
     captured.effects += captured.reassignments
     captured.addresses = state.addresses()
     captured.assignments = assignments.union(map(repr, _messages(captured)))
     return captured, state
+
+
+def _check_weakly_held(captured: Capture, state: State) -> None:
+    """Raises if the state or the trace would keep an object alive, where the model may ask whether it still is."""
+    calls = [guard.call for guard in captured.guards if guard.call]
+    templates = [captured.result, captured.shared_result, *(x.template for x in captured.effects)]
+    kept = [
+        x for template in (*templates, *(call.arguments for call in calls)) if template for x in template.references
+    ]
+    kept += [*(x.change.new for x in captured.effects), *(x for call in calls for x in call.modules)]
+    ids = {
+        id(x.item if isinstance(x, Held) else getattr(x, "__self__", x)) for x in (*kept, *(c.original for c in calls))
+    }
+    for path, item in state.weakly_read().items():
+        if path in state.pinned or id(item) in ids:
+            raise KeepsAlive(f"it holds {path.removesuffix('.()')} weakly, and a trace would keep that alive")
 
 
 def _written(captured: Capture, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

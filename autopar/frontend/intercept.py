@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import _torch
-from autopar._torch.modes import without_overrides
+from autopar._torch.modes import is_recording, without_overrides
 from autopar.frontend import aliasing, surface
 from autopar.frontend.blocks.reuse import Blocks
 from autopar.frontend.callers import Function, running
@@ -136,6 +136,13 @@ class Interceptor(Showing):
         self.blocks.check_use(tensor)
         return self.reentrant.recorded(self._pieces.real(self._fakes.get(id(latest(tensor)), tensor)))
 
+    def _operand(self, tensor: Tensor) -> Tensor:
+        """A real tensor on the GPU, as from a memoized function, could not meet the trace's fakes."""
+        x = self.own(tensor)
+        if type(x) is Tensor and x.is_cuda and not x.requires_grad and x.layout == torch.strided and is_recording():
+            self.devices.place(x := _torch.constant_on_cpu(x), self.devices.home)
+        return x
+
     def has_bypassed(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a pattern may have cut these tensors, or a backward of the model's own, out of the graph."""
         if self._patterns is None:
@@ -192,7 +199,7 @@ class Interceptor(Showing):
             self.scripts_views.append(aliasing.PerhapsCopy(position, storage, result is x))
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_tensors((args, kwargs), self.own)
+        args, kwargs = map_tensors((args, kwargs), self._operand)
         self.has_marked_dirty |= surface.marks_dirty(func, args)
         if self._patterns and func in _INSPECTIONS:
             self._hints.bans_patterns = True

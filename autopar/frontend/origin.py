@@ -1,5 +1,6 @@
 """Where each traced node came from: its module, its source line, and for backward, its forward node."""
 
+import argparse
 import bisect
 import contextlib
 import functools
@@ -9,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
 import mpmath
@@ -22,6 +23,7 @@ from autopar import _torch
 
 _FOLDERS = (Path(__file__).parents[1], *(Path(str(package.__file__)).parent for package in (torch, sympy, mpmath)))
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
@@ -40,6 +42,10 @@ def is_script(filename: str | None) -> bool:
 def is_scripts_class(kind: type) -> bool:
     module = kind.__module__
     return module != "builtins" and is_script(getattr(sys.modules.get(module), "__file__", "<string>"))
+
+
+def is_scripts_object(item: Any) -> bool:
+    return type(item) in NAMESPACES or is_scripts_class(type(item))
 
 
 @functools.cache

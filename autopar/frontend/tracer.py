@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from types import BuiltinFunctionType, FrameType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,8 +25,9 @@ from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
 from autopar.frontend.data_dependent.selected_rows import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
-from autopar.frontend.data_dependent.values import Source, Values
-from autopar.frontend.devices import HOST, Devices, Showing, tests_tensor_types
+from autopar.frontend.data_dependent.values import Values
+from autopar.frontend.devices import HOST, Devices, Showing
+from autopar.frontend.filling import Filler
 from autopar.frontend.functionalize import functionalize
 from autopar.frontend.gradients import differentiate, runs_users_code, storages_saved_behind
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
@@ -37,10 +37,10 @@ from autopar.frontend.learning import learn_from
 from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
-from autopar.frontend.origin import Recorder, is_script, is_users
+from autopar.frontend.origin import Recorder, is_users
+from autopar.frontend.oversight import Oversight
 from autopar.frontend.pretence import devices_of, pretending, real_device
 from autopar.frontend.python_state import memoized
-from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.effects import Effect, assignments_seen, effect_of, fills_a_cache, matters
 from autopar.frontend.python_state.identities import (
     Passed,
@@ -51,8 +51,7 @@ from autopar.frontend.python_state.identities import (
     stored_by,
 )
 from autopar.frontend.python_state.messages import Messages
-from autopar.frontend.python_state.reads import Reader, mentions
-from autopar.frontend.python_state.spying import Spies
+from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
 from autopar.frontend.python_state.undoing import refuse_later_changes, reordered, undoing
 from autopar.frontend.recomputed import same_if_run_again
@@ -61,15 +60,13 @@ from autopar.frontend.results import Given, Updates, check_copies, check_outputs
 from autopar.frontend.routes import find_routes
 from autopar.frontend.structure import Arguments
 from autopar.frontend.views import find_orders, find_views, shared_bases
-from autopar.frontend.watch import MISSING, Change, Watch, assign, name_in
+from autopar.frontend.watch import MISSING, Change, Watch, assign
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
 from autopar.integrations.transformers.scans import Scans
 from autopar.ir.sizes import Symbols, fake_mode, is_same, symbols_of
 
 _CONSTANTS = (type(None), int, float, str, torch.Size, torch.dtype, FunctionType, BuiltinFunctionType)
-_REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
-"""These reach what no code names."""
 
 
 class Conversion(BaseException):
@@ -167,10 +164,12 @@ class Tracer:
         real = [*state.tensors, *(self._call_hints.arguments or arguments.tensors)]
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
         recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
-        with self._substituted(inputs), undoing(before := State(self._model)), self._reader(before) as reader:
+        devices, device = devices_of(inputs, state, arguments, mode), real_device(state, arguments, mode)
+        is_for_real = device == mode.home and not any(x.is_meta for x in state.tensors)
+        filler = Filler(devices, device, mode.autocast, inputs, is_for_real)
+        with self._substituted(inputs), undoing(before := State(self._model)), self._overseen(before, filler) as reader:
             before.walk_passed(arguments.references)
             self._watch, self._caches = before.watch, before.caches
-            devices, device = devices_of(inputs, state, arguments, mode), real_device(state, arguments, mode)
             interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, devices, reader, recorder, self.guards)
             self._interceptor = interceptor
             around = Surroundings(state, inputs, before.watch, mode.autocast, devices, device, interceptor.own, reader)
@@ -316,61 +315,14 @@ class Tracer:
                 vars(fake).update(surface.attributes(x))
             yield
 
-    @contextlib.contextmanager
-    def _reader(self, before: State) -> Iterator[Reader]:
-        """Afterwards, however the trace ends, no memoized function is left with a fake."""
-
-        subclasses = {name for x in self._state.tensors for name in surface.of_subclass(x)}
-
-        def see(frame: FrameType) -> None:
-            before.follow(frame)
-            spies.watch(before.classes)
-            reader.touched |= before.spelled
-            classes.see(code := frame.f_code, frame.f_globals)
-            names = mentions(code).names
-            for path in before.iterators.values():
-                if name_in(path) in names or ("next" in names and not names.isdisjoint(re.findall(r"\w+", path))):
-                    raise Escape(f"it uses the iterator {path}, which no trace can look ahead in")
-            for path in before.unknown if is_script(code.co_filename) else ():
-                if name_in(path) in names:
-                    raise Escape(f"it uses {path}, whose state only C code knows")
-            for name in sorted(names & subclasses):
-                raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
-            if "register_multi_grad_hook" in names:
-                raise Escape("it hooks several gradients at once")
-            if "grad_fn" in names and is_script(code.co_filename) and not self._hints.bans_patterns:
-                self._ban_patterns()
-            if not self._hints.uses_host_chance and memoized.is_filling(before.caches):
-                self._hints.uses_host_chance = True  # or its cache would keep a draw of the trace's
-                raise Retrace
-            is_opaque = "__subclasses__" in names or _REFLECTION.intersection(mentions(code).globals)
-            if (is_opaque or {"mkldnn", "enabled"} <= names) and is_script(code.co_filename):
-                leave()
-            if self._mode.home != HOST and tests_tensor_types(code):
-                leave()
-
+    def _overseen(self, before: State, filler: Filler) -> contextlib.AbstractContextManager[Reader]:
         def leave() -> None:
             if not self._plain.is_trying:
                 self._leave_graph(self.guards.callers(running()), Reason.OPAQUE)
 
-        def touch(item: Any, name: str) -> None:
-            if before.holds(item):
-                reader.touched.update((name, *before.names_leading_to(item)))
-
-        reader = Reader(see, leave)
-        try:
-            with RealClasses() as classes, Spies(touch) as spies:
-                yield reader
-        finally:
-            after = State(self._model, reader.reads([]))
-            kept = [x for cache in after.caches for x in memoized.take_fakes(cache)]
-        if any(self.guards.values.source(x) is not Source.CONSTANTS for x in kept):
-            raise Escape("a memoized function keeps a tensor that differs from call to call")
-        if after.has_optimizer and after.reads and "state" in after.reads.script_names:
-            raise Escape("it may read an optimizer's state")
-        for key, path in after.iterators.items() if after.reads and "next" in after.reads.names else ():
-            if key not in before.iterators:  # it is too late to run uncompiled
-                raise CaptureError(f"the model uses the iterator {path}. Take from it outside, and pass the item in.")
+        return Oversight(
+            self._model, self._state.tensors, before, self.guards, self._mode.home, filler, leave
+        ).reading()
 
     def _ban_patterns(self) -> NoReturn:
         self._hints.bans_patterns = True

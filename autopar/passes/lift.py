@@ -285,7 +285,7 @@ class _Lifter:
         """A `copy_` into an input, as a sink."""
         port = self.ports.get(target.value)
         if port is None or target.views:
-            raise self.refusal("it changes a tensor in place that is not its own. Register that as a buffer")
+            raise Uncompilable("it changes a tensor in place that is not its own. Register that as a buffer")
         if port >= self.capture.parameters and self.placeholders[port].requires_grad:
             raise self.refusal(f"it changes {self.capture.names[port]}, which requires grad, in place. Clone it first")
         self.sink(f"{self.capture.names[port]}.update", Role.UPDATE, new, port)

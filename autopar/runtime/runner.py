@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from autopar.compiler.settings import Settings
 from autopar.distributed.deputy import Errand
 from autopar.distributed.whereabouts import line_number
 from autopar.distributed.world import World
-from autopar.errors import CaptureError, RaisesLate, Uncompilable
+from autopar.errors import CaptureError, KeepsAlive, RaisesLate, Uncompilable
 from autopar.frontend.devices import HOST
 from autopar.frontend.hints import CallHints
 from autopar.frontend.lowerings.autocast import map_tensors
@@ -188,8 +189,10 @@ class Runner:
                     raise CaptureError(
                         f"the call cannot be compiled: {error}\nNor can it run uncompiled: {obstacle}."
                     ) from None
-                variant, cause = None, str(error)
+                variant, cause, has_garbage = None, str(error), isinstance(error, KeepsAlive)
         if variant is None:
+            if has_garbage:
+                gc.collect()
             see(None)
             self.recorder.uncompiled[cause] += 1
             return None, self.run_plainly(module, args, kwargs, cause)
@@ -368,7 +371,7 @@ class Runner:
         self, arguments: Arguments, request: Request, see: Callable[[Variant], None]
     ) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
-        attempts, seed = Attempts(may_give_up=self._is_the_scripts), 0
+        attempts, seed = Attempts(self._is_the_scripts, may_run_uncompiled=not self.obstacle()), 0
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
             variant, seed = self.prepare(arguments, request, attempts, seed)
             see(variant)

@@ -46,7 +46,7 @@ def test_a_weak_reference_to_a_tensor():
             found.append(stepped(model, rows()))
         return found
 
-    compare(lambda m, x: net(m, x) * m.scale(), script)
+    compare(lambda m, x: net(m, x) * m.scale(), script, compiles=False)
 
 
 class Rounding(TorchFunctionMode):

@@ -1,13 +1,16 @@
-"""Objects that keep their state where no attribute shows it: arrays, random generators and iterators."""
+"""Objects that keep their state where no attribute shows it: arrays, random generators, iterators and wrappers."""
 
 import array
 import ctypes
 import functools
+import gc
 import inspect
 import io
+import operator
 import pickle
 import random
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,3 +69,19 @@ def _pickled(read: Any, write: Any) -> Slot:
 
 def _fill(buffer: Any, content: bytes) -> None:
     memoryview(buffer).cast("B")[:] = content
+
+
+def parts_of(item: Any) -> Iterable[Any] | None:
+    """Of an object that only wraps a function."""
+    if isinstance(item, types.MethodType):
+        return item.__func__, item.__self__
+    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):  # such as a list's `append`
+        is_bound = not isinstance(item.__self__, type | types.ModuleType | None)
+        return (item.__name__, item.__self__) if is_bound else None
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, operator.itemgetter | operator.attrgetter | operator.methodcaller):
+        return tuple(x for x in gc.get_referents(item) if x is not type(item))
+    if isinstance(item, staticmethod | classmethod):
+        return (item.__func__,)
+    return (item.fget, item.fset) if isinstance(item, property) else None

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.errors import CaptureError, Uncompilable
 from autopar.frontend.hints import Escape
-from autopar.frontend.python_state.namespaces import is_scripts_object
+from autopar.frontend.origin import is_scripts_object
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Template, split
 from autopar.frontend.surface import is_ours

@@ -1,7 +1,6 @@
 """What code can reach by name: its globals and closures, and the attributes of classes and of Python modules."""
 
 import abc
-import argparse
 import builtins
 import contextlib
 import enum
@@ -23,7 +22,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.frontend.hints import Escape
-from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, is_users
+from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, is_scripts_object, is_users
 from autopar.frontend.python_state import flags
 from autopar.frontend.python_state.reads import Namespace, Reads, mentions
 from autopar.frontend.structure import Identity
@@ -298,10 +297,6 @@ def or_missing(read: Callable[[], Any]) -> Callable[[], Any]:
             return MISSING
 
     return guarded
-
-
-def is_scripts_object(item: Any) -> bool:
-    return type(item) in (types.SimpleNamespace, argparse.Namespace) or is_scripts_class(type(item))
 
 
 def is_watched(kind: type) -> bool:

@@ -1,7 +1,6 @@
 """The walk from a model to all that it can reach, which finds its tensors and notes facts about the rest."""
 
-import argparse
-import contextlib
+import abc
 import contextvars
 import functools
 import gc
@@ -16,7 +15,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, MutableMapping, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -27,7 +26,7 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend import successors, surface
-from autopar.frontend.origin import is_script, is_scripts_class
+from autopar.frontend.origin import NAMESPACES, is_script, is_scripts_class, is_scripts_object
 from autopar.frontend.python_state import contents, memoized
 from autopar.frontend.python_state.classes import is_builtin_type_in
 from autopar.frontend.python_state.namespaces import (
@@ -38,7 +37,6 @@ from autopar.frontend.python_state.namespaces import (
     NEAR,
     NUMBERS,
     CodeWalk,
-    is_scripts_object,
     is_watched,
     or_missing,
 )
@@ -62,7 +60,6 @@ _WITH_EXTRAS += (functools.partial, io.IOBase)
 _VIEWS = (types.MappingProxyType, KeysView, ValuesView, ItemsView)
 _LOGS = (list, dict, OrderedDict, defaultdict)
 """A subclass's `append` may read what is there."""
-_NAMESPACES = {types.SimpleNamespace, argparse.Namespace}
 _STRUCTURE = frozenset(("training", "_parameters", "_buffers", "_modules"))
 
 
@@ -90,7 +87,7 @@ class ObjectWalk(CodeWalk):
         """The ids by which the model may know an argument: those of tensors in keys and weak references, and ints."""
         self.spelled: set[str] = set()
         """The names that objects such as an `attrgetter` hold, and no code may have."""
-        self.objects: dict[str, Any] = {}
+        self.objects: MutableMapping[str, Any] = {}
         """The mutable objects that were looked into, by path."""
         self.has_optimizer = False
         self.caches: list[Any] = []
@@ -103,7 +100,7 @@ class ObjectWalk(CodeWalk):
         self._homeless: dict[int, str] = {}
         """By place, the paths of its other tensors in a tuple, a closure or a default."""
         self._paths: dict[int, str] = {}
-        self._reached: dict[str, Any] = {}
+        self._reached: MutableMapping[str, Any] = {}
         """The modules, functions and other objects, by path."""
         self._handles: dict[int, int] = {}
         self._unopened: set[int] = set()
@@ -150,7 +147,7 @@ class ObjectWalk(CodeWalk):
             self._walk_class(type(module))
             return
         read = self.reads.by_class.get(type(module), set())
-        if "__dict__" in read:
+        if "__dict__" in read or "__reduce_ex__" in read:
             self._walk_object(module, path, 0)
         names = (read | _STRUCTURE).difference(*_torch.module_tables(module), table["_modules"], ["__dict__"])
         for name in [*(name for name in table if name in names), *sorted(names - table.keys())]:
@@ -343,7 +340,7 @@ class ObjectWalk(CodeWalk):
             self._walk(tuple(gc.get_referents(item)), join(path, "()"), depth)
         elif isinstance(item, contextvars.ContextVar):
             self._walk_slot(Slot(or_missing(item.get), item.set), join(path, "get()"), depth)
-        elif (parts := _parts(item)) is not None:
+        elif (parts := contents.parts_of(item)) is not None:
             self._walk(parts, join(path, "()"), depth)
         elif not self._walk_object(item, path, depth + 1):
             self.unknown += [path] if contents.may_change(item) else []
@@ -393,18 +390,13 @@ class ObjectWalk(CodeWalk):
             self.walk_globals(wrapped.__code__, wrapped.__globals__, depth)
             self._walk_slot(Slot(lambda: function.cache_info().currsize > 0), join(path, "cache_info"), depth)
             self.watch.slot(f"id({path})", Slot(lambda: repr(list(map(id, memoized.mutable_results(function))))))
+            self._walk_slot(Slot(functools.partial(memoized.count_writes, function)), join(path, "writes"), depth)
+            oldest = join(path, "oldest()")
+            self.facts[oldest] = Identity(self.watch.slot(oldest, Slot(lambda: memoized.oldest_tensor(function))))
         self._walk(memoized.mutable_results(function), join(path, "results()"), depth)
 
-    def _walk_weakly(self, reference: Any, path: str, depth: int) -> None:
-        """Of tensors, only the script's own. Torch's and libraries' point at those that the model holds anyway."""
-        self.facts[path] = type(reference)
-        is_scripts = self.reads is not None and name_in(path) in self.reads.script_names
-        with contextlib.suppress(ReferenceError):
-            item = reference.__repr__.__self__ if type(reference) in weakref.ProxyTypes else reference()
-            if isinstance(item, Tensor):
-                self.recognized.add(id(item))
-            if item is not None and (is_scripts or not isinstance(item, Tensor)):
-                self._walk(item, join(path, "()"), depth)
+    @abc.abstractmethod
+    def _walk_weakly(self, reference: Any, path: str, depth: int) -> None: ...
 
     def _walk_attributes(self, tensor: Tensor, path: str, depth: int) -> None:
         if id(table := vars(tensor)) in self._paths:
@@ -441,51 +433,28 @@ class ObjectWalk(CodeWalk):
             for n, x in vars(c).items()
             if inspect.ismemberdescriptor(x)
         ]
+        is_read_whole = self.reads is not None and self.reads.may_read_whole(item)
         if isinstance(table, dict):
             self.watch.table(path, table)
             inner = self.reads.names_in(type(item)) if self.reads and not isinstance(item, nn.Module) else ()
             may_pick = bool(self.reads and self.reads.computes_names) and is_scripts_object(item)
             self._picked.update(map(id, table.values()) if may_pick else ())
-            is_read_whole = self._may_be_read_whole(item)
             for name, child in table.items():
-                is_section = type(child) is type(item) or {type(child), type(item)} <= _NAMESPACES  # of a config
+                is_section = type(child) is type(item) or {type(child), type(item)} <= {*NAMESPACES}  # of a config
                 is_data = issubclass(type(child), DATA) or is_section or self._may_be_computed(name, child)
                 is_data = is_data or (callable(child) and may_pick)
-                if type(child) in _LOGS and is_read_whole:
+                if is_read_whole and (type(child) in _LOGS or is_scripts_object(child)):
                     self._walk(child, join(path, name), depth, (table, name), is_named=True)
                 elif self.reads is None or is_data or name in self.reads.names or name in inner:
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
             read, write = functools.partial(member.__get__, item), functools.partial(member.__set__, item)
-            self._walk_slot(Slot(or_missing(read), write, key=(id(item), name)), join(path, name), depth, name)
+            slot = Slot(or_missing(read), write, key=(id(item), name))
+            self._walk_slot(slot, join(path, name), depth, "" if is_read_whole else name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
-
-    def _may_be_read_whole(self, item: Any) -> bool:
-        """Whether `vars`, `asdict` or a `repr` in C may read a list in it that the code only appends to."""
-        if self.reads is None or isinstance(item, nn.Module):
-            return False
-        if isinstance(item, types.SimpleNamespace | argparse.Namespace):
-            return self.reads.computes_names or self.reads.formats
-        return self.reads.computes_names and is_scripts_object(item)
 
 
 def codec_of(tensor: Tensor) -> object:
     """A quantized weight loses its own when the script writes to it."""
     return getattr(tensor, "codec", None) if type(tensor) is not nn.Parameter else None
-
-
-def _parts(item: Any) -> Iterable[Any] | None:
-    """Of an object that only wraps a function."""
-    if isinstance(item, types.MethodType):
-        return item.__func__, item.__self__
-    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):  # such as a list's `append`
-        is_bound = not isinstance(item.__self__, type | types.ModuleType | None)
-        return (item.__name__, item.__self__) if is_bound else None
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
-    if isinstance(item, operator.itemgetter | operator.attrgetter | operator.methodcaller):
-        return tuple(x for x in gc.get_referents(item) if x is not type(item))
-    if isinstance(item, staticmethod | classmethod):
-        return (item.__func__,)
-    return (item.fget, item.fset) if isinstance(item, property) else None

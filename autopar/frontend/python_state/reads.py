@@ -14,16 +14,21 @@ from torch import Tensor, nn
 
 from autopar.frontend.bytecode import Instruction, instructions_of
 from autopar.frontend.callers import may_catch
-from autopar.frontend.origin import is_script, is_users
+from autopar.frontend.origin import NAMESPACES, is_script, is_scripts_object, is_users
 from autopar.frontend.python_state import outside
 from autopar.garbage import noting_collections
 
 Namespace = dict[str, Any]
+Surrounding = Callable[[FrameType], Callable[[Any], None] | None]
+"""Hears of a call as it begins. What it returns gets the call's result, or None after an error."""
 
 _SYMBOLS = re.compile(r"Sym(Int|Float|Bool)")
 _NAME = re.compile(r"(?!\d)\w+(\.\w+)*")
 _REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getmembers", "format_map"))
 """These read attributes that the code does not name."""
+_WHOLE = frozenset(("__dict__", "__reduce_ex__"))
+"""Whoever reads one of these has all attributes."""
+_COPYING = frozenset(("dump", "dumps", "deepcopy", "packb"))
 _FORMATTING = frozenset(("repr", "str", "format", "print", "pprint", "pformat"))
 
 
@@ -158,6 +163,8 @@ class Reads:
     """The attributes that were read of the script's other objects, and those that lead to these objects."""
     hashes_tensors: bool = False
     """Whether the script has used one as a key."""
+    unnamed: frozenset[str] = frozenset()
+    """The attributes that code has read which does not name them."""
 
     def __hash__(self) -> int:
         return len(self.codes)
@@ -200,12 +207,20 @@ class Reads:
     def only_appended(self) -> frozenset[str]:
         """A list under such a name is written and never read, so the graph does not depend on what it holds."""
         found = list(map(mentions, self.codes))
-        return frozenset[str]().union(*(x.appended for x in found)).difference(*(x.used for x in found))
+        return frozenset[str]().union(*(x.appended for x in found)).difference(self.unnamed, *(x.used for x in found))
 
     @functools.cached_property
     def indexed(self) -> frozenset[str]:
         """A list under such a name has lists in it that are appended to."""
         return frozenset[str]().union(*(mentions(code).indexed for code in self.codes))
+
+    def may_read_whole(self, item: Any) -> bool:
+        """Whether `vars`, `pickle` or a `repr` in C may have read all of an object, even what is only appended to."""
+        if not _WHOLE.isdisjoint(read := self.by_class.get(type(item), ())):
+            return "__reduce_ex__" in read or is_scripts_object(item)
+        if isinstance(item, NAMESPACES):
+            return self.computes_names or self.formats or not _COPYING.isdisjoint(self.script_names)
+        return self.computes_names and is_scripts_object(item) and not isinstance(item, nn.Module)
 
     def names_in(self, kind: type) -> frozenset[str]:
         """Those by which the methods of Python's or torch's own may have read an object of this class."""
@@ -236,12 +251,27 @@ class Reader:
         self._methods: dict[str, frozenset[str]] = {}
         self.touched: set[str] = set()
         self._hashes_tensors = False
+        self._unnamed: set[str] = set()
+        self._reflecting: set[int] = set()
+        """The ids of libraries' code that may read any attribute of what it is passed."""
+        self._surroundings: dict[int, Surrounding] = {}
 
     def has_read(self, module: nn.Module, name: str) -> bool:
         return not self._attributes.isdisjoint([(type(module), name), (type(module), "__dict__")])
 
     def count_as_read(self, module: nn.Module, name: str) -> None:
         self._attributes.add((type(module), name))
+
+    def see_read(self, item: Any, name: str, code: CodeType) -> None:
+        """Of an attribute of one of the script's objects, by this code."""
+        if name in _WHOLE:
+            self._attributes.add((type(item), name))
+        elif name not in code.co_names:
+            self._unnamed.add(name)
+
+    def surround(self, code: CodeType, surrounding: Surrounding) -> None:
+        """Each call of this code, from the one that is beginning."""
+        self._surroundings[id(code)] = surrounding
 
     def count_as_run(self, function: FunctionType) -> None:
         """The trace depends on this function's globals, although something else has run in its place."""
@@ -252,8 +282,8 @@ class Reader:
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
         attributes, variables = frozenset(self._attributes), frozenset(self._variables)
-        more = frozenset[tuple[int, str]](), dict(self._methods), frozenset(self.touched), self._hashes_tensors
-        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, *more)  # type: ignore[arg-type]
+        more = dict(self._methods), frozenset(self.touched), self._hashes_tensors, frozenset(self._unnamed)
+        return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, frozenset(), *more)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -261,7 +291,10 @@ class Reader:
             is_new = (type(module), name) not in self._attributes
             if is_new and (name != "__dict__" or is_users(sys._getframe(1).f_code.co_filename)):
                 self._attributes.add((type(module), name))
-            return object.__getattribute__(module, name)
+            item = object.__getattribute__(module, name)
+            if type(item) is list and is_users((code := sys._getframe(1).f_code).co_filename):
+                self.see_read(module, name, code)
+            return item
 
         nn.Module.__getattribute__ = spy  # type: ignore[method-assign, assignment]
         try:
@@ -299,25 +332,33 @@ class Reader:
                 self._codes.append((code, frame.f_globals))
                 self._on_new_code(frame)
                 self._handling |= {id(code)} if code.co_exceptiontable else set()
+                if mentions(code).computes_names and not is_script(code.co_filename):
+                    self._reflecting.add(id(code))
             elif owner := code.co_qualname.partition(".<locals>")[0].rpartition(".")[0]:
                 self._methods[owner] = self._methods.get(owner, frozenset()).union(code.co_names)
             if outside.is_unlisted(frame):
                 self._unlisted.add(id(code))
         if id(code) in self._unlisted:
             outside.see_unlisted(frame)
+        for item in frame.f_locals.values() if id(code) in self._reflecting else ():
+            if type(item) in NAMESPACES:  # no spy can sit in these
+                self._attributes.add((type(item), "__dict__"))
         debugger = self._debugger and self._debugger(frame, event, argument)
-        if id(code) not in self._handling:
+        end = self._surroundings[id(code)](frame) if id(code) in self._surroundings else None
+        if id(code) not in self._handling and not end:
             return debugger
         frame.f_trace_lines = bool(debugger)
-        return functools.partial(self._on_event, debugger)
+        return functools.partial(self._on_event, debugger, end)
 
-    def _on_event(self, debugger: Any, frame: FrameType, event: Any, argument: Any) -> Any:
+    def _on_event(self, debugger: Any, end: Any, frame: FrameType, event: Any, argument: Any) -> Any:
         """The model must not catch an error that a symbol raises and a number would not, as in `table[length]`."""
+        if event == "return" and end:
+            end(argument)
         if event == "exception" and isinstance(error := argument[1], Exception):
             is_symbols = any(isinstance(part, str) and _SYMBOLS.search(part) for part in error.args)
             if is_symbols and (may_catch(frame) or "suppress" in frame.f_code.co_names):
                 self._on_outside()
-        return functools.partial(self._on_event, debugger and debugger(frame, event, argument))
+        return functools.partial(self._on_event, debugger and debugger(frame, event, argument), end)
 
 
 class _Hooked:

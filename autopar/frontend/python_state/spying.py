@@ -6,7 +6,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
@@ -15,9 +15,12 @@ from autopar.frontend.origin import is_machinery, is_users
 
 
 class Spies(contextlib.ExitStack):
-    """Until its exit, `see` hears of each attribute that the model reads of an object of a watched class."""
+    """Until its exit, `see` hears of each attribute that the model reads of an object of a watched class.
 
-    def __init__(self, see: Callable[[Any, str], None]) -> None:
+    It also gets the code that reads it.
+    """
+
+    def __init__(self, see: Callable[[Any, str, CodeType], None]) -> None:
         super().__init__()
         self._see, self._classes = see, set[type]()
 
@@ -32,8 +35,8 @@ class Spies(contextlib.ExitStack):
 
     def _spy(self) -> Callable[[Any, str], Any]:
         def spy(item: Any, name: str) -> Any:
-            if name != "__class__" and _is_for_model(sys._getframe(1)):
-                self._see(item, name)
+            if name != "__class__" and _is_for_model(frame := sys._getframe(1)):
+                self._see(item, name, frame.f_code)
             return object.__getattribute__(item, name)
 
         return spy

@@ -12,19 +12,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopar.frontend.python_state.objects import ObjectWalk, codec_of
+from autopar.frontend.python_state.objects import codec_of
 from autopar.frontend.python_state.reads import Reads
+from autopar.frontend.python_state.weak import WeakWalk
 from autopar.frontend.watch import Slot, Watch
 
 Addresses = Mapping[Hashable, tuple[int, str]]
 """Where each of a state's objects lies."""
 
 
-class State(ObjectWalk):
+class State(WeakWalk):
     """What one walk has found. It can be compared with another, and can put other tensors in the model."""
 
-    def __init__(self, model: nn.Module, reads: Reads | None = None) -> None:
-        super().__init__(model, reads)
+    def __init__(self, model: nn.Module, reads: Reads | None = None, follows_weakly: bool = True) -> None:
+        super().__init__(model, reads, follows_weakly)
         self.every_place = self.places
         """`places`, with those of the tensors that are `substituted`."""
         self._types = self._read_types()
@@ -54,11 +55,6 @@ class State(ObjectWalk):
     def names_leading_to(self, item: Any) -> list[str]:
         """The attributes and keys on the way to an object that it holds."""
         return self._paths[id(item)].split(".")
-
-    @property
-    def classes(self) -> Iterator[type]:
-        """Of the modules, and of the script's objects."""
-        return map(type, self._instances)
 
     @property
     def doubled(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The cache around the compiler: which program serves a call."""
 
+import gc
 import itertools
 import logging
 import weakref
@@ -11,6 +12,7 @@ from torch import nn
 
 from autopar.compiler.driver import Compiler
 from autopar.distributed.world import World
+from autopar.errors import UsageError
 from autopar.frontend.hints import TraceHints
 from autopar.frontend.omitted import LOGITS
 from autopar.frontend.python_state.reads import Reads
@@ -41,7 +43,7 @@ class VariantCache:
     """
 
     def __init__(self, model: nn.Module, compiler: Compiler, agreement: Agreement) -> None:
-        self.state = State(model)
+        self.state = State(model, follows_weakly=False)
         """The model's state at the latest call."""
         self.hints = TraceHints()
         self._states: dict[Reads | None, State] = {}
@@ -99,6 +101,7 @@ class VariantCache:
         self.calm = 0
         with self._agreement.or_fail():
             traced = request.trace()
+            self._check_released(request.state)
         self._agreement.check_same_graph(traced.planned)
         self._warn_if_restless(request.state)
         self.cause = self._cause(request, stopped)
@@ -109,7 +112,19 @@ class VariantCache:
             variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped), request)
         self.hints = request.call_hints.learned
         self.hints.latest |= traced.capture.answers
+        if self.state.weakly_read():  # what the tracer has left must not keep those alive
+            gc.collect()
         return self._keep((self._key(request), (request.shapes, request.counts)), variant)
+
+    def _check_released(self, state: State) -> None:
+        """Raises if the model now holds only weakly what it held before. An earlier state keeps that alive."""
+        for path, item in state.weakly_read().items():
+            is_comparable = isinstance(item, nn.Module) or self.state.reads in (None, state.reads)
+            if is_comparable and self.state.keeps(item) and not State(self._model, follows_weakly=False).holds(item):
+                raise UsageError(
+                    f"the model now holds {path.removesuffix('.()')} only weakly, and autopar keeps that object alive"
+                    " from an earlier call. Clear the weak reference too, or let the model keep the object."
+                )
 
     def _has_traced(self, reads: Reads | None, kind: Hashable) -> bool:
         keys = itertools.chain((key for key, _ in self._known), self._histories)
