@@ -22,8 +22,8 @@ from autopar.runtime.parameters.aliases import aliases_in
 from autopar.runtime.parameters.constructors import forgotten_in_constructor, forgotten_in_script
 from autopar.runtime.parameters.initialization import OneAtATime, initializers
 from autopar.runtime.parameters.readers import Part, Reader, shape_of
+from autopar.runtime.parameters.replacing import parameter_from, replace_tensors
 from autopar.runtime.parameters.shards import spread
-from autopar.runtime.parameters.store import parameter_from, replace_tensors
 from autopar.runtime.parameters.unread import Unread
 from autopar.runtime.parameters.weights import Weights, some
 
