@@ -5,9 +5,10 @@ call runs uncompiled. Where no call can, it acts, and the call raises if it must
 """
 
 import contextlib
+import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,8 @@ from autopar.garbage import noting_collections
 _VERBS = re.compile(r"write|open|dump|save|send|execute|system|mkdir|rename|unlink|to_csv|to_json|add_scalar|^put")
 
 
-def may_act(names: Iterable[str]) -> bool:
+@functools.lru_cache(maxsize=64)
+def may_act(names: frozenset[str]) -> bool:
     """Whether code with these names is worth watching, which slows it down."""
     return any(map(_VERBS.search, names))
 

@@ -1,9 +1,11 @@
 """Objects that a model holds only weakly. A state that outlasts a call must let them die when the script does."""
 
 import contextlib
+import operator
 import weakref
 from collections import ChainMap
 from collections.abc import Iterator
+from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -35,8 +37,7 @@ class WeakWalk(ObjectWalk):
     @property
     def classes(self) -> Iterator[type]:
         """Of the modules, and of the script's objects. One that has died has None's."""
-        yield from map(type, self._instances)
-        yield from (type(reference()) for reference in self.weakly_held.values())
+        return map(type, chain(self._instances, map(operator.call, self.weakly_held.values())))
 
     def keeps(self, item: Any) -> bool:
         """Whether it has found a strong way to this object."""
