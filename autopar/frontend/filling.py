@@ -47,6 +47,9 @@ class Filler:
             function.cache_clear()
 
     def _begin(self, functions: Sequence[Any], reader: Reader, frame: FrameType) -> Callable[[Any], None] | None:
+        given = set(map(id, frame.f_locals.values()))
+        if not given.isdisjoint(map(id, self._inputs)):  # to be rid of that key, the whole cache would be cleared
+            raise Escape("a memoized function has one of the call's tensors as a key")
         if not modes.is_recording() or _has_fakes(list(frame.f_locals.values()), 2):
             return None
         stack, devices, default = (

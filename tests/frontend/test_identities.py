@@ -49,6 +49,15 @@ def test_a_model_knows_an_argument_again(is_new, key, contexts):
     same(lambda wrap: train(wrap(model(forward, key=None)), 4, draw=lambda i: [rows(i), contexts[i // 2]]), False)
 
 
+def test_a_memoized_function_knows_an_argument_again():
+    def script(wrap):
+        mean, context = functools.cache(lambda x: x.mean()), rows(7)
+        m = wrap(model(lambda m, x, context: net(m, x) * mean(context)))
+        return train(m, 2, lambda *_: context.add_(1), draw=lambda step: [rows(step), context])
+
+    same(script, compiles=False)
+
+
 def with_default(m, x, other=EMPTY):
     return net(m, x) * (1 if other is EMPTY else 3)
 
