@@ -4,11 +4,11 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.fx.experimental.sym_node import DynamicInt
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_statically_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
+from autopar._torch.any_sizes import AnySizes
 from autopar._torch.autograd import (
     after_backward,
     autograd_number,
@@ -50,12 +50,9 @@ from autopar._torch.kernels import (
     compile_boxed,
     copy_each,
     has_cuda_autocast,
-    inductor,
     keep_gpu_busy,
     onednn_linear,
-    recompilations,
     when_cuda_starts,
-    with_dynamic_dims,
 )
 from autopar._torch.recording import Recording, graph_module
 from autopar._torch.replaying import (

@@ -47,18 +47,6 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
-def recompilations(limit: int) -> contextlib.AbstractContextManager[None]:
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)  # type: ignore[no-any-return]
-
-
-def with_dynamic_dims(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    if dims:
-        torch._dynamo.maybe_mark_dynamic(tensor, dims)
-    return tensor
-
-
 def bytes_allocated_by(compiled: Any) -> int:
     """By one call of what `compile_boxed` returned, results included."""
     buffers = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)", compiled.source_code)

@@ -84,12 +84,16 @@ def ranking(key: Hashable, kernels: Kernels, trial: Trial, clock: Clock | None =
     return names
 
 
-def agree(ours: Any, theirs: Any, given: Sequence[Any] = ()) -> bool:
-    """Whether two results are equal but for rounding in the narrowest dtype among them and the `given` arguments."""
-    pairs = list(zip(_tensors(ours), _tensors(theirs), strict=True))
+def agree(ours: Any, theirs: Any, given: Sequence[Any] = (), again: Any = None) -> bool:
+    """Whether two results are equal but for rounding in the narrowest dtype among them and the `given` arguments.
+
+    Sums by atomics come in any order, so a gradient that is zero but for rounding differs from call to call. If
+    `theirs` was computed `again`, ours may be a few times as far off as that.
+    """
+    results = zip(_tensors(ours), _tensors(theirs), _tensors(theirs if again is None else again), strict=True)
     dtypes = {x.dtype for x in (*_tensors(given), *_tensors(theirs)) if x.is_floating_point()}
     tolerance = max([2e-3 if uses_tf32() else 1e-4, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
-    return all(_is_close(a, b, tolerance) for a, b in pairs)
+    return all(_is_close(*each, tolerance) for each in results)
 
 
 def uses_tf32() -> bool:
@@ -153,7 +157,9 @@ def _agreeing(kernels: Kernels, args: Sequence[Any]) -> Iterator[str]:
     yield first
     for name in others:
         try:
-            is_right = agree(kernels[name](*args), wanted, args)
+            found = kernels[name](*args)
+            is_right = agree(found, wanted, args) or agree(found, wanted, args, kernels[first](*args))
+            del found
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the GPU or its libraries may lack it
@@ -173,13 +179,16 @@ def _as_other_ranks(key: str, names: Sequence[str]) -> str:
     return theirs if theirs in names else names[0]
 
 
-def _is_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+def _is_close(ours: Tensor, theirs: Tensor, again: Tensor, tolerance: float) -> bool:
     if ours.shape != theirs.shape or not theirs.is_floating_point():
         return torch.equal(ours, theirs)
     if not torch.equal(ours.isfinite(), theirs.isfinite()):
         return False
-    error, size = (torch.linalg.vector_norm(x.float().nan_to_num(0, 0, 0)) for x in (ours - theirs, theirs))
-    return bool(error <= size * tolerance)
+    return bool(_norm(ours - theirs) <= _norm(theirs) * tolerance + 4 * _norm(again - theirs))
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x.float().nan_to_num(0, 0, 0))  # type: ignore[no-any-return]
 
 
 def _tensors(item: Any) -> list[Tensor]:

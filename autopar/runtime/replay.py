@@ -57,7 +57,7 @@ def suits(program: Program) -> bool:
     is_small = is_short and weights + COPIES * (plan.peak_memory - weights) <= plan.predicted.memory_cap
 
     def is_grouped(call: Call) -> bool:
-        return math.prod(plan.mesh) == 1 and call.named["x"].dtype == torch.bfloat16
+        return math.prod(decisions.mesh) == 1 and call.named["x"].dtype == torch.bfloat16
 
     is_ours = not (plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar")

@@ -466,6 +466,8 @@ def tiling(kernel: Any, padded: int, q: Tensor, scoring: Scoring) -> Tiling:
     """Other GPUs get blocks that fit the smallest shared memory."""
     if q.element_size() == 2 and _is_hopper(q):
         found = HOPPER[kernel][max(64, padded)]
+    elif q.element_size() == 4:
+        found = Tiling(64 if padded <= 64 else 32 if padded <= 128 else 16, 32 if padded <= 128 else 16, 4, 2)
     else:
         row_bytes, held = padded * q.element_size(), 1 if kernel is forward_kernel else 2
         own, other = max(16, min(128, 2**15 // (row_bytes * held))), max(16, min(64, 2**14 // row_bytes))
@@ -495,13 +497,13 @@ def _launch(
     mask = q if sight.mask is None else sight.mask.view(torch.uint8).expand(batch, heads, queries, keys)
     bias = q if scoring.bias is None else scoring.bias.expand(batch, heads, queries, keys)
     draws = q if scoring.draws is None else scoring.draws.contiguous()
-    has_bias = scoring.bias is not None
+    has_bias, precision = scoring.bias is not None, precision_for(q, "tf32x3")  # as torch's own kernel multiplies
     arguments = (
         *(*tensors, *_strided(*marks, mask, bias), draws, fill.floor if fill else q),
         *(heads, heads // k.size(1), queries, keys),
         *(scoring.scale, scoring.cap, fill.value if fill else 0.0, scoring.dropout),
         *(marks[1].size(2) if sight.marks else 0, sight.mask is not None, sight.causal, has_bias, bool(scoring.cap)),
-        *(fill.replaces if fill else "", has_bias or fill is not None, scoring.draws is not None, precision_for(q)),
+        *(fill.replaces if fill else "", has_bias or fill is not None, scoring.draws is not None, precision),
         *(width, padded, own, other),
     )
     with torch.cuda.device_of(q):

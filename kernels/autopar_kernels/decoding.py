@@ -8,6 +8,8 @@ from torch import Tensor
 from autopar_kernels.operators import PROGRAMS
 
 BLOCK = 64
+PARTS = 32
+"""So many spans are joined at a time."""
 
 
 @triton.jit(do_not_specialize=["length", "span"])
@@ -44,6 +46,26 @@ def decoding_kernel(
     tl.store(totals + at, total, mask=members < group)
 
 
+@triton.jit(do_not_specialize=["parts"])
+def joining_kernel(sums, tops, totals, out, lse, parts, width, PARTS: tl.constexpr, WIDTH: tl.constexpr):
+    """One query's result from those of its spans. It is zero if the query sees no key."""
+    query, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    top, total, result = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32), tl.zeros([WIDTH], tl.float32)
+    for first in range(0, parts, PARTS):
+        part = first + tl.arange(0, PARTS)
+        at, inside = query * parts + part, part < parts
+        own = tl.load(tops + at, mask=inside, other=-float("inf"))
+        higher = tl.maximum(top, tl.max(own, 0))
+        shift = tl.where(higher > -float("inf"), higher, 0.0)
+        weights, shrink = tl.exp(own - shift), tl.exp(top - shift)
+        values = tl.load(sums + at[:, None] * width + columns, mask=inside[:, None] & (columns < width), other=0.0)
+        result = result * shrink + tl.sum(weights[:, None] * values, 0)
+        top, total = higher, total * shrink + tl.sum(weights * tl.load(totals + at, mask=inside, other=0.0), 0)
+    top, total = tl.where(total == 0, 0.0, top), tl.where(total == 0, 1.0, total)
+    tl.store(out + query * width + columns, (result / total).to(out.dtype.element_ty), mask=columns < width)
+    tl.store(lse + query, top + tl.log(total))
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """`visible` is (batch or 1, queries, keys). Returns the output and the log-sum-exp."""
     (batch, heads, length, width), group = k.shape, q.size(1) // k.size(1) * q.size(2)
@@ -53,10 +75,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tu
     sums = q.new_empty(batch, heads * group, parts, width, dtype=torch.float32)
     tops, totals = sums.new_empty(2, batch, heads * group, parts)
     given = (q.contiguous(), k, *k.stride()[:3], v, *v.stride()[:3], visible, visible.stride(0), sums, tops, totals)
-    blocks = (max(16, triton.next_power_of_2(size)) for size in (group, width))
+    blocks = [max(16, triton.next_power_of_2(size)) for size in (group, width)]
+    out, lse = q.new_empty(q.shape), sums.new_empty(q.shape[:3])
     with torch.cuda.device_of(q):
         decoding_kernel[batch * heads, parts](
             *given, q.size(2), heads, group, width, length, span, scale, *blocks, BLOCK
         )
-    lse = (tops + totals.log()).logsumexp(-1, keepdim=True).nan_to_num(neginf=0)
-    return ((tops - lse).exp()[:, :, None] @ sums).to(q.dtype).view(q.shape), lse.view(q.shape[:3])
+        joining_kernel[(lse.numel(),)](sums, tops, totals, out, lse, parts, width, PARTS, blocks[1])
+    return out, lse

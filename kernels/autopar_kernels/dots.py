@@ -15,7 +15,8 @@ def dot(a, b, total, PRECISION: tl.constexpr):
         return tl.dot(a.to(b.dtype), b, total, input_precision=PRECISION)
 
 
-def precision_for(x: Tensor) -> str:
+def precision_for(x: Tensor, exact: str = "ieee") -> str:
+    """`exact` serves float32, unless the script allows TF32."""
     if triton.knobs.runtime.interpret:  # the interpreter cannot multiply bfloat16
         return "widened"
-    return "ieee" if x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+    return exact if x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"

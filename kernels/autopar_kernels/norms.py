@@ -115,9 +115,9 @@ def norm_backward(
     scale: Tensor,
     _dtype: torch.dtype,
 ) -> None:
-    """Loads run ahead through shared memory, unless a row is too long for that."""
+    """Loads run ahead through shared memory, unless a row is too long for that. So fewer programs fill the GPU."""
     (rows, height, block), width = _tiling(x), x.size(-1)
-    programs, stages = min(PROGRAMS, triton.cdiv(rows, height)), STAGES if block <= 2 * TILE else 1
+    programs, stages = min(PROGRAMS // 2, triton.cdiv(rows, height)), STAGES if block <= 2 * TILE else 1
     parts = x.new_empty(1 if mean is None else 2, programs, width, dtype=torch.float32)
     operands = (*strided(grad), *strided(x), *strided(x if residual is None else residual), weight.contiguous())
     statistics = (scale if mean is None else mean).float().contiguous(), scale.float().contiguous()

@@ -217,8 +217,11 @@ def _sizes(x: Tensor, B: Tensor) -> tuple[int, ...]:
 
 
 def _constants(x: Tensor, B: Tensor) -> dict[str, Any]:
-    """Triton's interpreter cannot multiply matrices in bfloat16."""
-    width, features = (max(16, triton.next_power_of_2(y.size(3))) for y in (x, B))
+    """Triton's interpreter cannot multiply matrices in bfloat16.
+
+    No block is narrower than 64. With one of 32, Triton 3.6's code for an H100 was wrong, and read out of bounds.
+    """
+    width, features = (max(64, triton.next_power_of_2(y.size(3))) for y in (x, B))
     narrow = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}.get(x.dtype, tl.float32)
     dtype = tl.float32 if triton.knobs.runtime.interpret else narrow
     return {"WIDTH": width, "FEATURES": features, "CHUNK": CHUNK, "DTYPE": dtype}

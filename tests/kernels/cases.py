@@ -111,15 +111,15 @@ def multiply(dtype, device="cpu"):
 
 
 def decode(dtype, device="cpu"):
-    """Over spans with nothing to see, a width that is no power of two, and queries that see different keys."""
+    """Over many spans, some with nothing to see, an odd width, and queries that see different keys."""
     from autopar_kernels.decoding import attend
 
     q, (k, v) = (
         torch.randn(2, 6, 2, 24, device=device).to(dtype),
-        torch.randn(2, 2, 2, 200, 24, device=device).to(dtype),
+        torch.randn(2, 2, 1, 2200, 24, device=device).to(dtype),
     )
-    positions = torch.arange(200, device=device)
-    visible = (positions >= torch.tensor([[[0]], [[70]]], device=device)) & (positions < positions[140:142, None])
+    positions = torch.arange(2200, device=device)
+    visible = (positions >= torch.tensor([[[0]], [[70]]], device=device)) & (positions < positions[2140:2142, None])
     wanted = F.scaled_dot_product_attention(
         q.float(), k.float(), v.float(), visible[:, None], scale=0.3, enable_gqa=True
     )

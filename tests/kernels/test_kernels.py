@@ -47,7 +47,7 @@ def test_a_few_rows_times_several_weights(interpreter, dtype):
 def rows_shared_unevenly():
     x, scale = torch.randn(7, 5), torch.rand(7, 1)
     args = (x.cos(), x, None, x[0], None, scale, torch.float32)
-    with mock.patch.multiple("autopar_kernels.norms", PROGRAMS=3, TILE=16):
+    with mock.patch.multiple("autopar_kernels.norms", PROGRAMS=6, TILE=16):
         torch.testing.assert_close(kernels.norm_backward(*args), kernels.REFERENCES[kernels.norm_backward](*args))
 
 
@@ -75,7 +75,7 @@ def test_each_kernel_compiles(architecture):
         decode(torch.bfloat16)
         choose(torch.bfloat16)
         multiply(torch.bfloat16)
-    assert len(built) == len(kernels.REFERENCES) + 8 and all(x.asm["cubin"] for x in built.values())
+    assert len(built) == len(kernels.REFERENCES) + 9 and all(x.asm["cubin"] for x in built.values())
 
 
 def test_the_scans_kernels_compile_for_blackwell():

@@ -22,3 +22,11 @@ def test_results_may_differ_by_the_rounding_of_16_bit_arguments():
     assert autotune.agree(x.bfloat16().float(), x, given=[x.bfloat16()])
     assert not autotune.agree(x.bfloat16().float(), x, given=[x])
     assert not autotune.agree(x * 1.05, x, given=[x.bfloat16()])
+
+
+def test_a_result_that_is_only_rounding_may_differ_as_the_reference_does_from_itself():
+    def noisy(x):
+        return x, 1e-7 * torch.randn(64)
+
+    ways = {"first": noisy, "alike": noisy, "wrong": lambda x: (x, 1e-5 * torch.randn(64))}
+    assert list(autotune._agreeing(ways, [torch.ones(3)])) == ["first", "alike"]

@@ -1,6 +1,6 @@
 """Fused groups for the second and later shapes of a call. Sizes are arguments, so that new ones compile nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Library:
     """
 
     def __init__(self) -> None:
-        self._functions: dict[str, Callable[..., Sequence[Tensor]]] = {}
+        self._functions: dict[str, _torch.AnySizes] = {}
 
     def module(self, group: fx.GraphModule, has_symbols: bool) -> nn.Module:
         """A module that runs the group.
@@ -46,7 +46,7 @@ class Library:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lifted)  # type: ignore[assignment, misc]
         general = fx.GraphModule({}, graph)
         if general.code not in self._functions:
-            self._functions[general.code] = torch.compile(general.forward, fullgraph=True, backend=_torch.inductor)
+            self._functions[general.code] = _torch.AnySizes(general.forward)
         return _Flexible(self._functions[general.code], numbers, varying)
 
 
@@ -55,20 +55,14 @@ def _is_indexing(node: fx.Node) -> bool:
 
 
 class _Flexible(nn.Module):
-    def __init__(
-        self, function: Callable[..., Sequence[Tensor]], numbers: Sequence[int], varying: Sequence[list[int]]
-    ) -> None:
+    def __init__(self, function: _torch.AnySizes, numbers: Sequence[int], varying: Sequence[list[int]]) -> None:
         """`varying` has the symbolic dims of each input."""
         super().__init__()
         self._function, self._numbers, self._varying = function, numbers, varying
 
     def forward(self, inputs: list[Any]) -> Sequence[Tensor]:
-        numbers = self._numbers
-        if inputs and isinstance(inputs[-1], Lengths):
-            numbers = [_torch.DynamicInt(n) if type(n) is int else n for n in map(inputs.pop(), numbers)]
-        tensors = [_torch.with_dynamic_dims(x.detach(), dims) for x, dims in zip(inputs, self._varying, strict=True)]
-        with _torch.recompilations(2**20), _torch.without_dispatch_modes():
-            outputs = self._function(*tensors, *numbers)
-        outputs = unshared(outputs, inputs)
+        has_lengths = bool(inputs) and isinstance(inputs[-1], Lengths)
+        numbers = list(map(inputs.pop(), self._numbers)) if has_lengths else self._numbers
+        outputs = unshared(self._function(inputs, self._varying, numbers, has_lengths), inputs)
         inputs.clear()
         return outputs

@@ -19,7 +19,9 @@ def _with_channels_last(op: Any, images: int) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if args[0].ndim != 4 or args[0].dtype == torch.float64 or all(map(_is_channels_last, args[:images])):
             return NotImplemented
-        return op(*(x.contiguous(memory_format=torch.channels_last) for x in args[:images]), *args[images:])
+        moved = [x.contiguous(memory_format=torch.channels_last) for x in args[:images]]
+        is_known = all(map(_is_channels_last, moved))  # torch 2.11 cannot tell if a size depends on values
+        return op(*moved, *args[images:]) if is_known else NotImplemented
 
     return run
 

@@ -131,10 +131,14 @@ def _location(x: Tensor) -> tuple[Any, ...]:
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of tensors as Inductor's kernels, for any number of rows."""
-    kernels = torch.compile(function, fullgraph=True, backend=_torch.inductor)
+
+    def listed(*tensors: Tensor) -> Sequence[Tensor]:
+        return [results] if isinstance(results := function(*tensors), Tensor) else results
+
+    kernels = _torch.AnySizes(listed)
 
     def call(*tensors: Tensor) -> Any:
-        with _torch.recompilations(2**20), _torch.without_dispatch_modes():
-            return kernels(*(_torch.with_dynamic_dims(x.detach(), [0]) for x in tensors))
+        results = kernels(tensors, [[0]] * len(tensors))
+        return results[0] if len(results) == 1 else results
 
     return call
