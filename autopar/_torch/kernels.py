@@ -39,8 +39,9 @@ def when_cuda_starts(callback: Callable[[], object]) -> None:
 
 
 def keep_gpu_busy(seconds: float) -> None:
-    """For about so long, on the current stream."""
-    torch.cuda._sleep(int(2e9 * seconds))
+    """For about so long, on the current stream. An emulated GPU lacks the kernel."""
+    with contextlib.suppress(torch.AcceleratorError):
+        torch.cuda._sleep(int(2e9 * seconds))
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

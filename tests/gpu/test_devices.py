@@ -1,6 +1,7 @@
 """A model that goes by its tensors' devices, beside plain PyTorch on the GPU."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -43,3 +44,11 @@ def test_each_tensor_lies_where_it_would(forward):
 def test_an_input_on_the_host_goes_to_the_gpu_where_it_meets_a_weight(hindrance):
     (compiled, twin), x = compiled_beside_twin(lambda m, x: (hindrance(x), m.a(x) + x)[1]), torch.randn(4, 8)
     torch.testing.assert_close(compiled(x), twin.a(x.cuda()) + x.cuda())
+
+
+def test_a_memoized_mask_is_kept_on_the_gpu():
+    mask = functools.cache(lambda size, device: torch.ones(size, size, device=device).tril())
+    compiled, twin = compiled_beside_twin(lambda m, x: m.a(x) @ mask(8, x.device))
+    for x in torch.randn(3, 4, 8).cuda():
+        torch.testing.assert_close(compiled(x), twin(x))
+    assert mask.cache_info().misses == 1 and mask(8, x.device).sum() == 36

@@ -39,7 +39,7 @@ def test_decoding(dtype, tolerance):
     torch.testing.assert_close(*decode(dtype, "cuda"), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("width", "features"), [(20, 33), (64, 128)])
+@pytest.mark.parametrize(("width", "features"), [(20, 33), (32, 64), (16, 128), (64, 128)])
 def test_the_scan(width, features):
     tensors = OPERANDS["ssd"](length=131, heads=4, width=width, features=features, dtype=torch.bfloat16, rate=0.05)
     with mock.patch("autopar.ops.scans.operators.Recurrence.way", return_value=ssd.TRITON):
