@@ -6,7 +6,6 @@ a share of its measured matmul rate. benchmarks/gpu.py runs this.
 
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,8 @@ from torch import Tensor, nn
 
 import autopar
 import autopar_kernels as kernels
+from autopar._torch import keep_gpu_busy
+from autopar.ops import autotune
 
 if TYPE_CHECKING:
     from gpu import Run
@@ -37,14 +38,12 @@ class Case:
 
 
 def seconds(run: Callable[[], object], device: str, is_tiny: bool) -> float:
-    synchronize, times = torch.get_device_module(device).synchronize, []
+    """Of a call, by the GPU's clock. The host starts well ahead, as autograd takes it longer than a kernel runs."""
+    times, calls = [], 1 if is_tiny else 10
     for _ in range(2 if is_tiny else 6):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(calls := 1 if is_tiny else 10):
-            run()
-        synchronize()
-        times.append((time.perf_counter() - start) / calls)
+        if device == "cuda":
+            keep_gpu_busy(0.02)
+        times.append(autotune.seconds(run, torch.device(device), calls, autotune.Clock.GPU) / calls)
     return statistics.median(times[1:])
 
 
@@ -110,7 +109,7 @@ def report(run: "Run", tokens: int, hidden: int, vocab: int, options: dict[str, 
     device, is_gpu, liger = run.device, not run.is_tiny, None
     if is_gpu and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.functional")
-    block, square = (torch.ones(size, dtype=BF16, device=device) for size in (8 * tokens * hidden, (hidden * 4,) * 2))
+    block, square = (torch.randn(size, dtype=BF16, device=device) for size in (8 * tokens * hidden, (hidden * 4,) * 2))
     bandwidth = 2 * block.nbytes / seconds(block.clone, device, run.is_tiny)
     rate = 2 * len(square) ** 3 / seconds(lambda: square @ square, device, run.is_tiny)
     run.write("the card's rates", copy_gb_per_second=bandwidth / 1e9, matmul_tflops=rate / 1e12)

@@ -19,6 +19,7 @@ from workloads import Workload, gpt2, llama, padded, qwen_moe, t5
 
 import autopar
 from autopar import ops
+from autopar.ops.prepared import Prepared
 
 if TYPE_CHECKING:
     from gpu import Run
@@ -126,11 +127,12 @@ def attention(run: "Run") -> None:
     )
     positions = torch.arange(tokens, device=run.device)
     documents = (positions // (tokens // 4))[None, :, None]
-    packed = (documents == documents.mT) & (positions[:, None] >= positions)
+    packed = ((documents == documents.mT) & (positions[:, None] >= positions))[None]
+    step = Prepared()  # the marks are read once for all layers
     for name, marks, mask in (("causal", None, None), ("four documents", -documents, packed)):
 
         def ours(marks: Tensor | None = marks) -> object:
-            with torch.no_grad():
+            with torch.no_grad(), step.shared():
                 visibility = (marks, marks, None, True, width**-0.5)
                 return ops.attention_backward(q, q, k, v, *ops.attention(q, k, v, *visibility), *visibility)
 

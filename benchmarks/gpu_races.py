@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import importlib.util
 import statistics
 import time
@@ -48,42 +49,48 @@ MIXED = {
 def race(
     run: "Run", name: str, ways: dict[str, Way], tolerance: float, warm_up: int = 6, calls: int = 3
 ) -> dict[str, float]:
-    """Median seconds of a call. The ways take turns, autopar's first, and their first results must agree.
-
-    A turn is so many `calls`, with no wait between them. Memory is what a call takes beyond what stays between calls.
-    """
-    rounds, calls = (1, 1) if run.is_tiny else (5, calls)
-    results, first = {}, {}
-    for key, way in ways.items():
-        start = time.perf_counter()
-        results[key], first[key] = way().float().cpu(), time.perf_counter() - start
-        torch.testing.assert_close(results[key], results["autopar"], rtol=tolerance, atol=0)
-        for _ in range(0 if run.is_tiny else warm_up - 1):
-            way()
-    times: dict[str, list[float]] = {key: [] for key in ways}
-    memory = {key: working_memory(run, way) for key, way in ways.items()}
-    for _ in range(rounds):
-        for key, way in ways.items():
-            start = time.perf_counter()
-            [way() for _ in range(calls)][-1].cpu()
-            times[key].append((time.perf_counter() - start) / calls)
-    for key, own in times.items():
-        ratio = statistics.median(a / b for a, b in zip(own, times["autopar"], strict=True))
-        figures = {"ms": 1e3 * statistics.median(own), "ratio": ratio, "working_gib": memory[key] / 2**30}
-        run.write(f"{name}, {key}", **figures, first_call_s=first[key])
+    """Median seconds of a call. The ways take turns, autopar's first, and their first results must agree."""
+    firsts = {key: warmed(run, way, 0 if run.is_tiny else warm_up) for key, way in ways.items()}
+    times = in_turns(ways, *((1, 1) if run.is_tiny else (5, calls)))
+    for key, (result, size) in firsts.items():
+        torch.testing.assert_close(result, firsts["autopar"][0], rtol=tolerance, atol=0)
+        ratio = statistics.median(a / b for a, b in zip(times[key], times["autopar"], strict=True))
+        run.write(f"{name}, {key}", ms=1e3 * statistics.median(times[key]), ratio=ratio, gib=size / 2**30)
     return {key: statistics.median(own) for key, own in times.items()}
 
 
-def working_memory(run: "Run", way: Way) -> int:
+def warmed(run: "Run", way: Way, calls: int) -> tuple[Tensor, int]:
+    """The first result, and the most that a later call reserves beyond what lay on the GPU before, as the weights did.
+
+    Reserved memory counts fragments, and what a CUDA graph keeps.
+    """
     if run.device == "cpu":
-        return 0
+        return way().float(), 0
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, first = torch.cuda.memory_reserved(), way().float().cpu()
+    for _ in range(calls):
+        way()
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     way().cpu()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return first, torch.cuda.max_memory_reserved() - before
+
+
+def in_turns(ways: dict[str, Way], rounds: int, calls: int) -> dict[str, list[float]]:
+    """A turn is so many `calls` with no wait between them. The first round only fills the allocator's cache."""
+    times: dict[str, list[float]] = {key: [] for key in ways}
+    for count in [1, *[calls] * rounds]:
+        for key, way in ways.items():
+            start = time.perf_counter()
+            [way() for _ in range(count)][-1].cpu()
+            times[key].append((time.perf_counter() - start) / count)
+    return {key: own[1:] for key, own in times.items()}
 
 
 def step(run: "Run", name: str) -> None:
-    """Forward, backward and a fused AdamW, beside `torch.compile`. A Llama in bf16 also meets Liger and plain torch."""
+    """Forward, backward and a fused AdamW, beside `torch.compile`. The Llama of 1B also meets Liger."""
     workload, is_mixed = llama(64, 1, 32, 1, 8) if run.is_tiny else (IN_BF16 | MIXED)[name], name in MIXED
     torch.manual_seed(0)
     with torch.device(run.device):
@@ -105,13 +112,12 @@ def step(run: "Run", name: str) -> None:
         ways["torch.compile with CUDA graphs"] = with_cuda_graphs(run, copy.deepcopy(model), batch)
     if name == "llama-1b" and not run.is_tiny and importlib.util.find_spec("liger_kernel"):
         ways["Liger"] = with_liger(own := copy.deepcopy(model), rival(own))
-    if name in ("llama-1b", "small", "mamba2"):
+    if name in ("small", "mamba2"):
         ways["plain"] = rival(model)
     del model
     race(run, name, ways, 2e-2)
-    memory = ours.plan.predicted.memory
-    working = ours.plan.peak_memory - memory["parameters"] - memory["optimizer"]
-    run.write(f"{name}, predicted", ms=1e3 * ours.plan.step_time, working_gib=working / 2**30)
+    size = ours.plan.peak_memory - ours.plan.predicted.memory["parameters"]
+    run.write(f"{name}, predicted", ms=1e3 * ours.plan.step_time, gib=size / 2**30)
 
 
 def with_cuda_graphs(run: "Run", model: nn.Module, batch: Batch) -> Way:
@@ -145,17 +151,17 @@ def offload(run: "Run") -> None:
     for part in (*model.model.layers, model):
         fully_shard(part, mp_policy=policy, offload_policy=CPUOffloadPolicy())
     ways = {"autopar": trainer(ours, ours, batch), "FSDP2": trainer(model, model, batch, True)}
-    race(run, "offload", ways, 2e-2, warm_up=2, calls=1)
+    race(run, "offload", ways, 2e-2, warm_up=0, calls=1)
 
 
 def float8(run: "Run") -> None:
-    """A Llama of 1.2B parameters, beside torchao's tensorwise recipe under `torch.compile`."""
+    """A Llama of 0.7B parameters, beside torchao's tensorwise recipe under `torch.compile`."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     def is_in_a_block(_: nn.Module, name: str) -> bool:
         return name != "lm_head"
 
-    model, batch = built(run, 4, 2, 4096)
+    model, batch = built(run, 2, 2, 4096)
     ours = autopar.compile(copy.deepcopy(model), precision="fp8", **options(run))
     convert_to_float8_training(model, module_filter_fn=is_in_a_block, config=Float8LinearConfig(emulate=run.is_tiny))
     theirs = torch.autocast(run.device, torch.bfloat16)(torch.compile(model, dynamic=False, disable=run.is_tiny))
@@ -181,6 +187,6 @@ def decoding(run: "Run") -> None:
     if run.is_tiny:  # an emulated card has fused attention only for training
         model.set_attn_implementation("eager")
     ways = {"autopar": functools.partial(generate, ours), "static": functools.partial(generate, model, **static)}
-    seconds = race(run, "decoding", dict(ways), 2e-2, warm_up=3, calls=1)["autopar"] / count
+    seconds = race(run, "decoding", dict(ways), 2e-2, warm_up=1, calls=1)["autopar"] / count
     read = sum(p.nbytes for name, p in model.named_parameters() if "embed" not in name)
     run.write("decoding", share_of_bandwidth=read / seconds / this_machine(model.device).memory_bandwidth)

@@ -84,6 +84,7 @@ def pitches(has_bias, has_loss, kernels_win):
         for each in (compiled, plain):
             each(*inputs).float().square().sum().backward()
     assert_same_state(compiled, plain, tolerance=0.05)
+    assert any("constant_pad_nd" in graph.code for graph in compiled.graphs) == (not has_loss)
     operands = [x for call in multiply.call_args_list for x in call.args[1:3]]
     return [max(x.stride()) for x in operands if 1027 in x.shape]
 

@@ -51,4 +51,4 @@ def test_a_memoized_mask_is_kept_on_the_gpu():
     compiled, twin = compiled_beside_twin(lambda m, x: m.a(x) @ mask(8, x.device))
     for x in torch.randn(3, 4, 8).cuda():
         torch.testing.assert_close(compiled(x), twin(x))
-    assert mask.cache_info().misses == 1 and mask(8, x.device).sum() == 36
+    assert mask.cache_info().currsize == 1 and mask(8, x.device).sum() == 36

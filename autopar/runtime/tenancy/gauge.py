@@ -14,6 +14,8 @@ from autopar.runtime import malloc
 
 NOISE = 2**21
 """Bytes by which a CPU's resident set may be off, as libraries are paged in. Twice as many count as none."""
+SMALL = 2**20
+"""A GPU's allocator takes twice so many bytes from the device at a time, so fewer count as none."""
 
 
 class Gauge:
@@ -50,7 +52,7 @@ class Gauge:
         self.pause()
         staying = max(0, self._level - tangents)
         if self._device.type == "cuda":
-            return self._peak - staying, staying
+            return (self._peak - staying, staying) if self._peak >= SMALL else (0, 0)
         return (self._peak - staying + NOISE, staying) if self._peak > 2 * NOISE else (0, 0)
 
 

@@ -130,8 +130,24 @@ def absorb_neighbours(graph: fx.Graph) -> None:
             _absorb_cast_after(node)
     drop_dead_code(graph)
     _propagate(graph, mode)
+    if _drop_padding(graph):
+        _propagate(graph, mode)
     merge_reshapes(graph)
     _share_statistics(graph)
+
+
+def _drop_padding(graph: fx.Graph) -> bool:
+    """A kernel that has taken in a cast to 16 bits aligns its rows itself. Returns whether that has saved a copy."""
+    count = len(graph.nodes)
+    for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        if (padded := cut.all_input_nodes[0]).target is aten.constant_pad_nd.default:
+            source = padded.all_input_nodes[0]
+            x, y = source.meta["val"], cut.meta["val"]
+            is_same_view = is_same((*x.shape, *x.stride(), 0), (*y.shape, *y.stride(), y.storage_offset()))
+            if base(source).target is kernels.logits_gradient and padded.args[1][0] == 0 and is_same_view:  # type: ignore[index]
+                cut.replace_all_uses_with(source)
+    drop_dead_code(graph)
+    return len(graph.nodes) < count
 
 
 def _share_statistics(graph: fx.Graph) -> None:
