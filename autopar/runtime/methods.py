@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -48,6 +48,15 @@ class Methods:
                 self.runner.start_again()
 
 
+def with_original(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments, with the model in the place of its compiled module. Its code may compare them with `self`."""
+
+    def original(x: Any) -> Any:
+        return model if isinstance(x, nn.Module) and vars(x) is vars(model) else x
+
+    return tuple(map(original, args)), {name: original(x) for name, x in kwargs.items()}
+
+
 def calls_itself(model: nn.Module) -> bool:
     """Whether the model's `forward` may, as a recursive one does."""
     return _ITSELF in _attributes_used("forward", _functions_of(model))
@@ -85,7 +94,10 @@ class _Method:
 
     @property
     def forward(self) -> Any:
-        return getattr(self._runner.model, self._name)
+        """The class's. A wrapper that the script has put on the instance is what has called this."""
+        model = self._runner.model
+        found = getattr(model, self._name)  # a trace sees this read
+        return getattr(type(model), self._name).__get__(model) if self._name in vars(model) else found
 
     def replacement(self) -> Callable[..., Any]:
         @functools.wraps(self._function)
@@ -93,7 +105,7 @@ class _Method:
         def method(compiled: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if _has_tensors((args, kwargs)) and self._is_worth_a_plan():
                 try:
-                    result = self._runner.call(self, args, kwargs)  # type: ignore[arg-type]
+                    result = self._runner.call(self, *with_original(self._runner.model, args, kwargs))  # type: ignore[arg-type]
                 except CaptureError as error:
                     self._refuse(str(error))
                 else:

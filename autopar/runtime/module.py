@@ -16,10 +16,10 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.callers import running
 from autopar.frontend.hints import Escape
-from autopar.frontend.origin import is_script
+from autopar.frontend.origin import is_script, is_scripts_class
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
-from autopar.runtime.methods import Methods, calls_itself
+from autopar.runtime.methods import Methods, calls_itself, with_original
 from autopar.runtime.runner import Runner
 from autopar.runtime.uncompiled import in_precision
 
@@ -28,23 +28,31 @@ class _Forward:
     """Goes before the shared attribute table, so that a wrapper which is assigned to it never reaches the original."""
 
     def __init__(self, unbound: Callable[..., Any], bound: Callable[..., Any]) -> None:
-        self._unbound, self._bound, self._own = unbound, bound, bound
+        self._unbound, self._bound, self.own = unbound, bound, bound
         self.recursing: nn.Module | None = None
         """The compiled model, if it may call itself and the script has wrapped `forward`. No trace would see that."""
+
+    @property
+    def replacement(self) -> dict[str, Callable[..., Any]]:
+        """What a copy of the model gets: the script's own `forward`. A library's wrapper would call this model."""
+        function = getattr(self._bound, "func", self._bound)
+        code = getattr(function, "__code__", None)
+        is_scripts = is_script(code.co_filename) if code else is_scripts_class(type(function))
+        return {"forward": self._bound} if is_scripts and self._bound is not self.own else {}
 
     def __get__(self, instance: object, _owner: type) -> Callable[..., Any]:
         return self._unbound if instance is None else self._bound  # libraries read the class's signature
 
     def __set__(self, instance: nn.Module, wrapper: Callable[..., Any]) -> None:
         code = getattr(getattr(wrapper, "func", wrapper), "__code__", None)
-        is_scripts = wrapper is not self._own and (code is None or is_script(code.co_filename))
+        is_scripts = wrapper is not self.own and (code is None or is_script(code.co_filename))
         self._bound = wrapper
         self.recursing = instance if is_scripts and calls_itself(original(instance)) else None
 
     def __delete__(self, instance: nn.Module) -> None:
-        if vars(instance).pop("forward", None) is None and self._bound is self._own:
+        if vars(instance).pop("forward", None) is None and self._bound is self.own:
             raise AttributeError("forward")
-        self._bound, self.recursing = self._own, None
+        self._bound, self.recursing = self.own, None
 
 
 class Integration(NamedTuple):
@@ -125,14 +133,24 @@ class CompiledModule(Joinable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        return wrap(runner.for_a_copy(copy.deepcopy(runner.model, memo)), self._autopar_integration)
+        result = wrap(runner.for_a_copy(copy.deepcopy(runner.model, memo)), self._autopar_integration)
+        memo |= {id(self): result, id(vars(type(self))["forward"].own): result.forward}
+        for name, wrapper in _replacement(self).items():
+            setattr(result, name, copy.deepcopy(wrapper, memo))
+        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the plain model with whole tensors, and opens without autopar."""
-        return operator.getitem, ((self._autopar_runner.model,), 0)
+        state = _replacement(self) or None
+        return operator.getitem, ((self._autopar_runner.model,), 0), state, None, None, nn.Module.__setstate__
 
     def __copy__(self) -> nn.Module:
-        return copy.copy(self._autopar_runner.model)
+        vars(result := copy.copy(self._autopar_runner.model)).update(_replacement(self))
+        return result
+
+
+def _replacement(compiled: CompiledModule) -> dict[str, Callable[..., Any]]:
+    return forward.replacement if isinstance(forward := vars(type(compiled)).get("forward"), _Forward) else {}
 
 
 def wrap(runner: Runner, integration: Integration) -> nn.Module:
@@ -153,7 +171,7 @@ def _class_for(runner: Runner, integration: Integration) -> type:
         if descriptor.recursing is not None:
             return _recurse(runner, descriptor.recursing, args, kwargs)
         methods.before_forward()
-        return integration.call(runner, args, kwargs)
+        return integration.call(runner, *with_original(model, args, kwargs))
 
     descriptor = _Forward(type(model).forward, forward)
 

@@ -1,12 +1,15 @@
 """The compiled model has a class and an identity of its own. A script must not be able to tell."""
 
+import copy
+import functools
+import pickle
 from unittest import mock
 
 import pytest
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-from tests.frontend.test_reach import model, net, same, train
+from tests.frontend.test_reach import model, net, rows, same, train
 
 
 def parametrized_later(wrap):
@@ -73,5 +76,45 @@ def test_a_model_may_call_a_compiled_one():
     def script(wrap):
         teacher = wrap(model(net))
         return train(wrap(model(lambda m, x: net(m, x) - teacher(x).detach())), 2)
+
+    same(script, compiles=False)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+
+    def encode(self, x, teacher=None):
+        return self.a(x) + (teacher is self)
+
+    def forward(self, x, teacher=None):
+        return self.encode(x, teacher).tanh()
+
+
+def doubled(m, x):
+    return 2 * m.a(x)
+
+
+def test_a_method_is_wrapped_on_the_instance():
+    def script(wrap):
+        m = wrap(Encoder())
+        m.encode = functools.partial(lambda old, *args: 2 * old(*args), m.encode)
+        return m.encode(rows(0))
+
+    same(script)
+
+
+def test_a_model_is_passed_itself():
+    same(lambda wrap: ((m := wrap(Encoder())).encode(rows(0), m), m(rows(0), teacher=m)))
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_keeps_the_scripts_forward(copier):
+    def script(wrap):
+        m = wrap(Encoder())
+        m.forward = functools.partial(doubled, m)
+        (other := copier(m)).a.bias.data.add_(1)
+        return m(rows(0)), other(rows(0))
 
     same(script, compiles=False)
