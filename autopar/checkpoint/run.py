@@ -236,7 +236,10 @@ def _with_ties(stored: list[dict[str, Any]], manifest: Manifest) -> dict[str, An
 def _read_tensors(
     model: nn.Module, entries: dict[str, Any], sources: dict[Path, dict[str, Any]], world: World
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors."""
+    """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors.
+
+    A buffer keeps the dtype that it was saved in, as a module may take the tensor itself.
+    """
     own, parameters, weights, state = (
         {name: _storable(x) for name, x in model.state_dict().items() if isinstance(x, Tensor)},
         dict(model.named_parameters()),
@@ -245,7 +248,11 @@ def _read_tensors(
     )
     for source, stored in sources.items():
         tensors: dict[str, Any] = {
-            "model": {n: torch.empty_like(x) for n, x in own.items() if hasattr(stored.get(f"model.{n}"), "size")},
+            "model": {
+                name: torch.empty_like(x, dtype=x.dtype if name in parameters else stored[at].properties.dtype)
+                for name, x in own.items()
+                if hasattr(stored.get(at := f"model.{name}"), "size")
+            },
             "optimizer": {
                 name: {
                     key: _like(stored[at], key, parameters[name])

@@ -251,3 +251,13 @@ def test_each_rank_gets_its_own_buffers_and_extras_back_and_other_readers_the_fi
     export.export(tmp_path / "run", tmp_path / "out")
     exported = load_file(tmp_path / "out" / "model.safetensors")
     assert {name: x.tolist() for name, x in exported.items()} == first != second
+
+
+def test_a_module_that_takes_a_loaded_buffer_gets_it_as_it_was_saved(tmp_path):
+    first, second = (torch.nn.Linear(2, 2) for _ in range(2))
+    first.register_buffer("scale", torch.tensor([0.5]))
+    second.register_buffer("scale", torch.tensor([0]))
+    second.register_load_state_dict_pre_hook(lambda m, state, *_: setattr(m, "scale", state["scale"].clone()))
+    autopar.save(tmp_path, first)
+    autopar.load(tmp_path, second)
+    torch.testing.assert_close(second.scale, first.scale)
