@@ -212,7 +212,7 @@ def keeps_nothing():
         del out
         gc.collect()
         assert not SplitTensor._living
-        for change in (torch.Tensor.zero_, lambda x: x.data.zero_()):
+        for change in (torch.Tensor.zero_, lambda x: x.data[1, 1, 1].zero_()):
             product = models()[0](batch()[0]) * (changed := torch.ones(ROWS, LENGTH, CLASSES))
             change(changed)
             with pytest.raises(autopar.UsageError, match="changed in place"):

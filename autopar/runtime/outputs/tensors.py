@@ -34,6 +34,7 @@ from autopar.runtime.checksums import checksum_of
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.outputs.deferred_gather import READING, DeferredGathers, Output
 from autopar.runtime.outputs.parts import Local, Operation
+from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.operators import Kind, facts_of
 from autopar.runtime.tangents import own_rows
@@ -255,7 +256,7 @@ def _repeater(call: Any, small: float) -> Callable[[], Any]:
             return state[1]
         if x.nbytes <= small:
             return _Recipe(frozenset(), 0, x.clone().detach)
-        return _Recipe(frozenset(), 0, functools.partial(_unchanged, x, _torch.version(x), _sample(x).clone()))
+        return _Recipe(frozenset(), 0, functools.partial(_unchanged, x, _torch.version(x), fingerprint(_sample(x))))
 
     def whole(item: Any) -> Any:
         if type(item) in (list, tuple):
@@ -267,12 +268,12 @@ def _repeater(call: Any, small: float) -> Callable[[], Any]:
 
 
 def _sample(x: Tensor) -> Tensor:
-    """A few of its elements. They show the writes that no version counts: a fused optimizer's, or through `.data`."""
-    return x.detach()[tuple(slice(None, None, max(1, size // 8)) for size in x.shape)]
+    """The elements to compare, for writes that no version counts, as through NumPy. Of a GPU's tensor, a few."""
+    return x if x.is_cpu else x.detach()[tuple(slice(None, None, max(1, size // 8)) for size in x.shape)]
 
 
-def _unchanged(x: Tensor, version: int, sample: Tensor) -> Tensor:
-    if _torch.version(x) != version or checksum_of([_sample(x)]) != checksum_of([sample]):
+def _unchanged(x: Tensor, version: int, earlier: Tensor) -> Tensor:
+    if _torch.version(x) != version or differs(_sample(x), earlier):
         raise UsageError(
             "a tensor has been changed in place since it was combined with an output that stays sharded, and the"
             " result is now needed whole. Clone that tensor first, or compile with outputs='all'."

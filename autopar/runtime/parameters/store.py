@@ -36,7 +36,7 @@ from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.sparse_adam import accept_dense_gradients
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient, viewed
-from autopar.runtime.parameters.ties import Tie
+from autopar.runtime.parameters.ties import Ties
 
 Residence = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
@@ -72,7 +72,7 @@ class ParameterStore:
         self._quickened = weakref.WeakSet[Optimizer]()
         self._epoch = 0
         self._forms: list[Form] = []
-        self._ties: list[Tie] = []
+        self._ties: Ties | None = None
         self._stepping = contextlib.ExitStack()
         if is_trained:
             _stores()[self] = None
@@ -110,8 +110,8 @@ class ParameterStore:
                 share.source.see_call(share.form.name, share.identity.history)
         self.refresh_sources()
         self._refresh_mirrors()
-        for tie in self._ties:
-            tie.check()
+        if self._ties:
+            self._ties.check()
         if ledger := self.ledger:
             ledger.end_step()  # if one has raised, or has called the model
 
@@ -160,7 +160,8 @@ class ParameterStore:
                 replace_tensors(state, tensors, followers)
                 for index, other in (*earlier, *((index, own[index]) for index in plain)):
                     if type(other) is nn.Parameter or (other is not own[index] and isinstance(other, Sharded)):
-                        self._ties.append(Tie(state.names[index], tensors[index], other))
+                        self._ties = self._ties or Ties()
+                        self._ties.add(state.names[index], tensors[index], other)
                 self._agree_on_sources([x.share for x in tensors[: state.parameters] if isinstance(x, Spread)])
         self._parameters = {id(x): x for x in tensors[: state.parameters]}
         self._epoch += 1

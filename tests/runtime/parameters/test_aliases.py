@@ -228,6 +228,17 @@ def changes_a_frozen_parameter_of_two_models():
         first.weight.fill_(3)
         with pytest.raises(autopar.UsageError, match="weight was frozen and another model had it too"):
             (second if compiles_both else first)(x)
+        with pytest.raises(autopar.UsageError, match="weight was frozen and another model had it too"):
+            second(x)
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight.requires_grad_(False)
+    first = autopar.compile(first, **OPTIONS)
+    first(x), second.weight.data.sum(), first(x), second.weight.data.mul_(2)
+    with pytest.raises(autopar.UsageError, match="weight was frozen and another model had it too"):
+        first(x)
+    first.weight.mul_(2)
+    torch.testing.assert_close(second(x) - second.bias, first(x) - first.bias)
+    assert type(second.weight) is nn.Parameter
 
 
 def test_a_frozen_parameter_that_two_models_have_must_stay_equal(two):

@@ -28,7 +28,7 @@ from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.arrays import Array, Mirror
 from autopar.runtime.parameters.collectives import differ, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
-from autopar.runtime.parameters.overwrites import Rereads
+from autopar.runtime.parameters.overwrites import Watcher
 from autopar.runtime.parameters.saving import NoStorage, teach_safetensors, teach_torchscript
 from autopar.runtime.parameters.shards import Form, Share, spread
 from autopar.runtime.parameters.sources import Source
@@ -154,7 +154,7 @@ class Sharded(Spread):
     @torch.compiler.disable
     def data(self, new: Tensor) -> None:
         """As in plain PyTorch, this tensor shares `new`'s values from now on, and earlier aliases keep the old."""
-        Rereads.see_data(self, is_assigned=True)
+        Watcher.see_data(self, is_assigned=True)
         form, world = self.share.form, self.share.form.world
         if isinstance(new, View) and not new.steps:
             new = Sharded(new.share)

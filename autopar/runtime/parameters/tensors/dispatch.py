@@ -16,7 +16,7 @@ from autopar.errors import UsageError
 from autopar.runtime.offload.tier import Slab
 from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.operators import Facts, Kind, column_of, facts_of
-from autopar.runtime.parameters.overwrites import Rereads
+from autopar.runtime.parameters.overwrites import Watcher
 from autopar.runtime.parameters.shards import finish_sums
 from autopar.runtime.parameters.tensors.classes import Disguised, OnMesh, Sharded, Spread, View, viewed, visits_of
 from autopar.runtime.parameters.tensors.on_shards import common_form, elementwise, reduced
@@ -45,7 +45,7 @@ def run_operator(_kind: type, op: Any, _types: Any, args: Any = (), kwargs: Any 
     if early := [x.share for x in tensors if isinstance(x, Spread) and x.share.is_interim]:
         interim.check_operator(op, facts, early, len(tensors))
     if facts.written:
-        Rereads.see_writes(lambda: written_by(op, facts, args, kwargs))
+        Watcher.see_writes(lambda: written_by(op, facts, args, kwargs))
     is_repeated = facts.written or facts.kind is Kind.ELEMENTWISE  # by ranks that have no batches left
     if is_repeated and world.control_group and world.control_group.mirror and not _torch.is_in_backward():
         with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
