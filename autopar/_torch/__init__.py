@@ -79,9 +79,9 @@ from autopar._torch.subclasses import (
     wrapper,
 )
 from autopar._torch.tracing import (
+    BAD_VALUES,
     DATA_DEPENDENT_ERRORS,
     LOOKED_AT_VALUE,
-    OUT_OF_RANGE,
     base_of,
     caches_parametrizations,
     checkpointing_ignored,

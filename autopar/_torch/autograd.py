@@ -70,6 +70,26 @@ def spare_hooks_none(node: Any) -> None:
         hooks[key] = hook if isinstance(hook, _UnlessNone) else _UnlessNone(hook)
 
 
+def spare_storing_hooks_none(node: Any) -> None:
+    """From inside a backward pass: the same for the hooks that run once a gradient is stored, in this pass."""
+    hooks = node.variable._post_accumulate_grad_hooks if hasattr(node, "variable") else None
+    if not (hooks and will_store(node)):
+        return
+    spared = {}
+
+    def before(gradients: Sequence[torch.Tensor | None]) -> None:
+        if gradients[0] is None:
+            spared.update(hooks)
+            hooks.clear()
+
+    def after(*_: Any) -> None:
+        hooks.update(spared)
+        for handle in handles:
+            handle.remove()
+
+    handles = node.register_prehook(before), node.register_hook(after)
+
+
 class _UnlessNone:
     def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
         functools.update_wrapper(self, hook)

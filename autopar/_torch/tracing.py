@@ -30,8 +30,8 @@ from autopar._torch.quick_nodes import add_inputs, make_nodes_quickly
 from autopar._torch.sizes import SizeEnvironment, environment_of
 
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
-OUT_OF_RANGE = re.compile(r"out of (range|bounds)")
-"""In the error of an operator that is given a bad index or class."""
+BAD_VALUES = re.compile(r"out of (range|bounds)|ZeroDivisionError|linalg\.|^(multinomial|ctc_loss|pack_padded)")
+"""In the error of an operator that is given a bad index, class, divisor, matrix, probability or length."""
 LOOKED_AT_VALUE = re.compile(r"_local_scalar_dense|get value out of a tracing tensor|\.numpy\(\)|\.tolist\(\)")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from autopar import _torch
+from autopar import _torch, ops
 from autopar.frontend.functionalize import is_mutation, storages, targets
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import origin
@@ -124,7 +124,9 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
 
 
 def check_backward(graph: fx.Graph) -> None:
-    given = {storage for node in graph.find_nodes(op="placeholder") for storage in storages(node)}
+    """The script may hold the model's inputs and constants, and the gradients of its outputs."""
+    sources = [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="call_function", target=ops.tangent)]
+    given = {storage for node in sources for storage in storages(node)}
     for node in (node for node in graph.nodes if is_mutation(node) and origin(node).backward):
         if any(x.op == "get_attr" or storages(x) & given for x in targets(node)):
             raise Escape("its backward pass writes to a tensor that outlasts the call")

@@ -104,6 +104,8 @@ class Capture:
     """The outputs that share memory with an input or another output, by port."""
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For the outputs that are transposed in memory, their dims from the outermost."""
+    expanded: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For the outputs that are expanded, the dims along which all entries share their memory."""
     reassignments: list[Effect] = field(default_factory=list)
     """Assignments of the value that was there. Another call may find another, so they join the effects in the end."""
     unfrozen: tuple[int, ...] = ()

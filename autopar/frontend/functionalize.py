@@ -20,6 +20,10 @@ from autopar.ops.pure import pure_form, written_by
 aten = torch.ops.aten
 
 _TRANSPOSES = (aten.t_.default, aten.transpose_.default)
+_SAFE_SPLITS = {
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 
 
 def is_mutation(node: fx.Node) -> bool:
@@ -34,11 +38,24 @@ def functionalize(module: fx.GraphModule) -> fx.GraphModule:
     if any(node.target in (aten.unfold.default, *_TRANSPOSES) for node in module.graph.nodes):
         _check_writes(mutations)
     written = set[int]().union(*(storages(other) for node in mutations for other in targets(node)))
+    _declare_splits(module.graph, written)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     mode = next(x.fake_mode for node in module.graph.nodes if isinstance(x := node.meta.get("val"), _torch.FakeTensor))
     with torch.no_grad(), _torch.without_autocast(), _torch.enable_python_dispatcher():
         fakes = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
         return _torch.trace(_Functionalizer(module, written).run, fakes, mode=mode)
+
+
+def _declare_splits(graph: fx.Graph, written: set[int]) -> None:
+    """Functionalization takes the results of `unsafe_split` for copies. Make them views where that can show.
+
+    It cannot in torch's recurrent cells, which never read the whole again, and so keep their cheaper graph.
+    """
+    for split in (node for op in _SAFE_SPLITS for node in graph.find_nodes(op="call_function", target=op)):
+        if memory := storages(split) & written:
+            older = [node for node in graph.nodes if node < split and storages(node) & memory]
+            if any(node.op != "call_function" or any(user > split for user in node.users) for node in older):
+                split.target = _SAFE_SPLITS[split.target]
 
 
 def _check_writes(mutations: list[fx.Node]) -> None:

@@ -109,6 +109,8 @@ class TraceHints:
     """Classes of blocks whose calls could not be proved to repeat each other, so each is traced; and why not."""
     unfused: set[Site] = field(default_factory=set)
     """Attentions that are written out, and whose scores or weights are also read elsewhere."""
+    unread: set[str] = field(default_factory=set)
+    """The script's lines with a lookup that nothing reads. No program runs that, so its indices are checked."""
     unselectable: set[CodeType] = field(default_factory=set)
     """Functions whose loops do more with the rows that a mask selects than operators that split can."""
     bans_patterns: bool = False

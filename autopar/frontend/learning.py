@@ -10,6 +10,7 @@ from autopar.frontend.captured import Capture
 from autopar.frontend.data_dependent import chance
 from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.hints import Escape, Reason, Retrace
+from autopar.frontend.lowerings.ranges import unread_lookups
 
 
 def learn_from(
@@ -45,3 +46,10 @@ def learn_from(
         is_pinned = any(symbols and symbols.is_pinned(symbol) for symbol in guard.floats)
         if is_pinned and hints.run_plain(guard.callers, Reason.VALUES):
             raise Retrace
+
+
+def learn_unread_lookups(graph: fx.Graph, guards: Guards) -> None:
+    """Raises Retrace if the finished graph drops one of the script's lookups, whose indices nothing checks."""
+    if guards.lookups and (lines := unread_lookups(graph) & guards.lookups - guards.hints.unread):
+        guards.hints.unread |= lines
+        raise Retrace

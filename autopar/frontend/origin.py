@@ -135,7 +135,7 @@ class Recorder:
 
     def _stamp(self, node: fx.Node) -> None:
         if self._differentiating is None:
-            self._forward.append(Origin(self.position, False, self.calls, _users_line()))
+            self._forward.append(Origin(self.position, False, self.calls, line_of(users_frame())))
             self.position += 1
             self._passes.add(_torch.backward_number())
             self._autograd_numbers.append(_torch.next_autograd_number())
@@ -147,8 +147,8 @@ class Recorder:
         node.meta["origin"] = Origin(source.position, True, source.calls, source.line)
 
 
-def _users_line() -> str:
-    frame = users_frame()
+def line_of(frame: FrameType | None) -> str:
+    """As an `Origin` has it."""
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 

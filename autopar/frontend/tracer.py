@@ -33,7 +33,7 @@ from autopar.frontend.gradients import differentiate, runs_users_code, storages_
 from autopar.frontend.hints import CallHints, Escape, Reason, Retrace
 from autopar.frontend.input_aliasing import InputAliasing
 from autopar.frontend.intercept import Interceptor
-from autopar.frontend.learning import learn_from
+from autopar.frontend.learning import learn_from, learn_unread_lookups
 from autopar.frontend.lowerings import recurrent
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.lowerings.functional import DECOMPOSITIONS
@@ -59,7 +59,7 @@ from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
 from autopar.frontend.routes import find_routes
 from autopar.frontend.structure import Arguments
-from autopar.frontend.views import find_orders, find_views, shared_bases
+from autopar.frontend.views import find_expanded, find_orders, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign
 from autopar.integrations.torchao import is_torchaos
 from autopar.integrations.transformers import experts as transformers_experts
@@ -152,6 +152,7 @@ class Tracer:
             self._blocks.expand(captured.module)
             if self._interceptor.attentions:
                 self._interceptor.attentions.check_unread(captured.module.graph)
+            learn_unread_lookups(captured.module.graph, self.guards)
             captured.intermediates.take_gradients(captured.module)
             if self.guards.selections.loops:
                 collapse_selections(captured.module)
@@ -213,6 +214,7 @@ class Tracer:
             captured.routes = find_routes(outputs, inputs) if self.guards.found else None
             captured.views = find_views(outputs, inputs, bases, captured.intermediates.ports, self._hints.bans_patterns)
             captured.orders = find_orders(outputs)
+            captured.expanded = find_expanded(outputs)
             self._checked = storages_saved_behind(outputs) if self._has_own_backward else None
             watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
             is_shown = self._has_own_backward and mode.home != HOST

@@ -119,6 +119,16 @@ def find_orders(outputs: Sequence[Tensor]) -> dict[int, tuple[int, ...]]:
     return found
 
 
+def find_expanded(outputs: Sequence[Tensor]) -> dict[int, tuple[int, ...]]:
+    """By port, the dims along which an output repeats its memory."""
+    found = {}
+    for port, x in enumerate(outputs):
+        dims = tuple(dim for dim in range(x.ndim) if hint(x.size(dim)) > 1 and not hint(x.stride(dim)))
+        if dims and isinstance(x, _torch.FakeTensor) and any(node.target is aten.expand.default for node in _path(x)):
+            found[port] = dims
+    return found
+
+
 def _is_attentions(x: Tensor) -> bool:
     maker: Any = _path(x)[0]
     return maker.target is operator.getitem and maker.args[0].target in (ops.attention, ops.general_attention)

@@ -11,7 +11,7 @@ from autopar.ir.mesh import of_a_stage, parse_mesh, show_mesh
 from autopar.ir.options import CHOICES, MAX_MICROBATCHES, Options
 
 MAX_CHUNKS = 2**16
-TRACER_VERSION = 5
+TRACER_VERSION = 6
 """Raise it with any change that gives a model another graph. Stored plans are then transferred, and not refused."""
 
 

@@ -24,6 +24,15 @@ class Exit(NamedTuple):
         """The same, for an output whose dims lie in memory in this order."""
         return Exit(lambda x: in_order(self.output(x), order), self.tangent)
 
+    def expanded(self, dims: Sequence[int]) -> "Exit":
+        """The same, for an output that repeats its memory along these dims."""
+
+        def output(part: Tensor) -> Tensor:
+            x = self.output(part)
+            return x.as_strided(x.shape, [0 if dim in dims else stride for dim, stride in enumerate(x.stride())])
+
+        return Exit(output, self.tangent)
+
 
 AS_IT_IS = Exit(lambda x: x, lambda grad: grad)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar._torch.autograd import spare_hooks_none, will_store
+from autopar._torch.autograd import spare_hooks_none, spare_storing_hooks_none, will_store
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -165,7 +165,7 @@ class CompiledModel(torch.autograd.Function):
                 inspector.check(Role.GRADIENT)
         if recorder := ctx.execution.recorder:
             _torch.after_backward(recorder.see_backward)
-        reached = host.reached(given)
+        reached = used = host.reached(given)
         if exchange:
             reached = exchange.end_backward(reached)
         results: list[Tensor | None] = [
@@ -174,9 +174,11 @@ class CompiledModel(torch.autograd.Function):
                 ctx.execution.program.gradients, gradients, ctx.forms, ctx.tiers, strict=True
             )
         ]
-        for result, (node, _) in zip(results, ctx.next_functions, strict=True):
-            if result is None:  # plain PyTorch would not have come to this leaf
+        for port, result, (node, _) in zip(ctx.execution.program.gradients, results, ctx.next_functions, strict=True):
+            if result is None:
                 spare_hooks_none(node)
+            if port not in used:  # plain PyTorch would not have come to this leaf
+                spare_storing_hooks_none(node)
         if ledger:
             ledger.name([x.share for x in results if isinstance(x, Sharded)])
         return None, *results

@@ -100,6 +100,8 @@ class Feeder:
         exits = [(exit_for if i < traced.returned else exit_for_stored)(at, world) for i, at in layouts]
         staying, orders = self._staying_split(variant), traced.capture.orders
         exits = [way.in_order(orders[i]) if i in orders else way for i, way in enumerate(exits)]
+        for port, dims in traced.capture.expanded.items():
+            exits[port] = exits[port].expanded(dims)
         exits = [boundary.AS_IT_IS if i in staying else way for i, way in enumerate(exits)]
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []

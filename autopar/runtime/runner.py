@@ -389,7 +389,7 @@ class Runner:
                 raise
             except (IndexError, RuntimeError) as error:
                 has_effects = variant.traced.capture.effects or variant.program.updates
-                if not (has_effects and _torch.OUT_OF_RANGE.search(str(error))):
+                if not (has_effects and _torch.BAD_VALUES.search(str(error))):
                     raise
                 if self.world.size > 1:  # the others may not have come to it
                     error.add_note("What the model did before this is undone.")

@@ -211,3 +211,68 @@ def test_the_model_catches_the_error_of_a_draw():
 def test_draws_in_float64_are_finer_than_in_float32():
     draws = compiled(model(lambda m, x: (net(m, x), torch.rand(30_000, dtype=torch.float64))))(rows(0))[1]
     assert len(draws.unique()) == len(draws) and 0.49 < draws.mean() < 0.51 and 0 <= draws.min() <= draws.max() < 1
+
+
+def test_a_write_goes_through_an_unsafe_chunk():
+    def forward(m, x):
+        (h := m.a(x) * 1).unsafe_chunk(2, 1)[1].detach().mul_(2)
+        return m.b(h)
+
+    same(lambda wrap: train(wrap(model(forward)), 1))
+
+
+def test_an_expanded_output_shares_its_rows():
+    def script(wrap):
+        _, means = wrap(model(lambda m, x: (net(m, x), x.mean(0).expand(3, 8))))(rows(0))
+        means[0, 0] = 7
+        return means
+
+    same(script)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m, n: m.table(n) is None,
+        lambda m, n: m.table.weight[n] is None,
+        lambda m, n: m.table.weight.gather(0, n[:, None]) is None,
+        lambda m, n: torch.bernoulli(n / 3) * 0,
+        lambda m, n: torch.normal(0.0, 3.0 - n) * 0,
+        lambda m, n: torch.linalg.inv((4.0 - n).diag()),
+    ],
+)
+def test_a_bad_value_raises_after_the_changes_before_it(use):
+    def forward(m, x, numbers):
+        return m.norm(net(m, x)), use(m, numbers)
+
+    def script(wrap):
+        m = wrap(model(forward, table=nn.Embedding(4, 2), norm=nn.BatchNorm1d(4)))
+        first = m(rows(0), torch.arange(4))
+        with pytest.raises((IndexError, RuntimeError)):
+            m(rows(1), torch.arange(4) + 1)
+        return first, m.state_dict()
+
+    same(script)
+
+
+def test_a_backward_writes_to_the_scripts_gradient():
+    class Clipped(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: grad.clamp_(-1, 1))
+
+    def script(wrap):
+        wrap(model(lambda m, x: Clipped.apply(net(m, x))))(rows(0)).backward(given := rows(1, 6, 4))
+        return given
+
+    same(script, compiles=False)
+
+
+def test_a_hook_that_steps_a_parameter_waits_for_a_gradient():
+    def script(wrap):
+        m, seen = wrap(model(lambda m, x: (m.a(x), m.b(x)))), []
+        m.a.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+        for step in range(3):
+            m(rows(step))[step % 2].sum().backward()
+        return seen
+
+    same(script)

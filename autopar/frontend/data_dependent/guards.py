@@ -23,7 +23,8 @@ from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, may
 from autopar.frontend.data_dependent.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
-from autopar.frontend.origin import is_script
+from autopar.frontend.lowerings import ranges
+from autopar.frontend.origin import is_script, line_of, users_frame
 from autopar.ir.sizes import Lengths, Symbols, is_symbolic, settled
 from autopar.ops import host
 
@@ -35,8 +36,6 @@ MAX_GUESSES, MAX_INDIRECT_GUESSES = 128, 1024
 """So does one whose loop guesses one branch more often: its own, or one in a function that it calls."""
 MAX_GUESSING_FUNCTIONS = 4
 """If more functions than this take sizes from activations, the whole call runs uncompiled where it may."""
-
-_LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.gather.default)
 
 
 class Unreadable(RuntimeError):
@@ -113,6 +112,8 @@ class Guards:
         self.call_hints, self.hints, self.symbols, self._model = call_hints, call_hints.learned, symbols, model
         self.frame_keys = FrameKeys()
         self.selections = Selections(self.hints, self.frame_keys)
+        self.lookups: set[str] = set()
+        """The lines at which the script looks indices up."""
         self._passes: Counter[Site] = Counter()
         self._turns: Counter[tuple[FrameKey, int]] = Counter()
         self._guesses: Counter[tuple[FrameKey, int, Site]] = Counter()
@@ -121,6 +122,7 @@ class Guards:
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return {
+            **{op: functools.partial(self._see_lookup, op) for op in ranges.LOOKUPS},
             aten._local_scalar_dense.default: lambda x: self.numbers(x)[0],
             aten.equal.default: lambda x, y: x.shape == y.shape and self.numbers((x == y).all())[0],
             aten.allclose.default: lambda *args, **kwargs: self.numbers(torch.isclose(*args, **kwargs).all())[0],
@@ -132,7 +134,6 @@ class Guards:
             aten.repeat_interleave.Tensor: self._repeat_interleave,
             aten._linalg_check_errors.default: self._see_check,
             aten.multinomial.default: functools.partial(self._see_error, "RuntimeError"),
-            **dict.fromkeys(_LOOKUPS, functools.partial(self._see_error, "IndexError")),
         }
 
     def to_list(self, x: Tensor) -> Any:
@@ -282,6 +283,13 @@ class Guards:
                 raise Retrace
         return NotImplemented
 
+    def _see_lookup(self, op: Any, *args: Any, **_: Any) -> Any:
+        if self.is_open and (frame := users_frame()) and is_script(frame.f_code.co_filename):
+            self.lookups.add(line := line_of(frame))
+            if line in self.hints.unread and not self.selections.are_in(args):
+                ranges.check_lookup(op, *args)
+        return self._see_error("IndexError")
+
     def _nonzero(self, x: Tensor) -> Tensor:
         return self._once(x, self._find_nonzero)  # type: ignore[no-any-return]
 
@@ -297,8 +305,10 @@ class Guards:
         return self._index(x, [mask]) if x.ndim else NotImplemented
 
     def _index(self, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+        if not any(map(_is_mask, indices)):
+            return self._see_lookup(aten.index.Tensor, x, indices)
         self._see_error("IndexError")
-        return aten.index(x, self._without_masks(x, indices)) if any(map(_is_mask, indices)) else NotImplemented
+        return aten.index(x, self._without_masks(x, indices))
 
     def _index_put(self, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
         """With symbols, or for the values' gradient, the count is needed. It is read now, as backward cannot."""
