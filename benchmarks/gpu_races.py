@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from gpu_parts import options
+from hand_tuned import by_block
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from transformers.models.llama import modeling_llama
@@ -44,6 +45,8 @@ MIXED = {
     "mamba2": mamba2(1024, 4, 32000, 2, 2048),
 }
 """Their weights are in float32, under autocast."""
+BY_BLOCK = ("llama-1b", "llama", "gpt2", "bert", "qwen-moe")
+"""Compiled whole, these attend under a dense mask. Compiled block by block, they do not."""
 
 
 def race(
@@ -108,6 +111,9 @@ def step(run: "Run", name: str) -> None:
     ways = {"autopar": trainer(ours, ours, batch, fused=True), "torch.compile": rival(copy.deepcopy(model), True)}
     if name == "mamba2":  # Inductor fails on transformers' scan under torch 2.11
         del ways["torch.compile"]
+    if name in BY_BLOCK:
+        own = copy.deepcopy(model)
+        ways["torch.compile by block"] = rival(own if run.is_tiny else by_block(own))
     if name == "small":
         ways["torch.compile with CUDA graphs"] = with_cuda_graphs(run, copy.deepcopy(model), batch)
     if name == "llama-1b" and not run.is_tiny and importlib.util.find_spec("liger_kernel"):

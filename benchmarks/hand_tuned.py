@@ -22,6 +22,15 @@ def alone(model: nn.Module, compiled: bool) -> Any:
     return torch.compile(model, dynamic=False) if compiled else model
 
 
+def by_block(model: Any) -> Any:
+    """Each block and the loss under `torch.compile`. transformers then builds no mask that a causal flag stands for."""
+    for block in _blocks(model):
+        block.compile(dynamic=False)
+    if hasattr(model, "loss_function"):
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    return model
+
+
 def ddp(model: nn.Module, compiled: bool) -> Any:
     model = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     return torch.compile(model, dynamic=False) if compiled else model
@@ -30,12 +39,8 @@ def ddp(model: nn.Module, compiled: bool) -> Any:
 def fsdp(model: nn.Module, compiled: bool) -> Any:
     """Weights stay gathered between forward and backward, which is the faster setting."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for block in _blocks(model):
-        if compiled:
-            block.compile(dynamic=False)
+    for block in _blocks(by_block(model) if compiled else model):
         fully_shard(block, mesh=mesh, reshard_after_forward=False)
-    if compiled and hasattr(model, "loss_function"):
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
     return fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
 

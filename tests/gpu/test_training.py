@@ -12,21 +12,15 @@ from torch import nn
 import autopar
 from autopar.runtime import replay
 from tests.cards import winning
-from tests.gpu.twins import no_fallbacks, padded, pair, trains
+from tests.gpu.twins import BF16, dense, no_fallbacks, padded, pair, trains
 from tests.huggingface.test_experts import gpt_oss, qwen
-from tests.models import VOCAB, Lambda, Stack, gpt2, llama, text
+from tests.models import VOCAB, gpt2, llama, text
 from tests.parity import assert_same_state, assert_same_step, whole
 from tests.passes.test_live_tokens import Multiplications
-
-BF16 = {"precision": "bf16", "tolerance": 0.05}
 
 
 def wide(**sizes):
     return llama(**{"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1} | sizes)
-
-
-def dense(rows=4, length=128):
-    return dict.fromkeys(("input_ids", "labels"), torch.randint(3, VOCAB, (rows, length), device="cuda"))
 
 
 def packed():
@@ -134,49 +128,10 @@ def test_adapters_on_quantized_weights(format):
     assert_same_step(compiled, plain, **padded())
 
 
-def test_dropout_differs_between_replays_and_backward_repeats_it():
-    model = Lambda(lambda m, x: nn.functional.dropout(x * m.scale, 0.5), scale=nn.Parameter(torch.ones(64)))
-    compiled, x, seen = autopar.compile(model.cuda()), torch.ones(8, 64, device="cuda"), set()
-    with winning("a CUDA graph"):
-        for _ in range(6):
-            compiled.zero_grad()
-            (y := compiled(x)).sum().backward()
-            assert torch.equal(compiled.scale.grad, y.sum(0))
-            seen.add(tuple(y.flatten().tolist()))
-    assert len(seen) == 6
-
-
-def test_a_small_step_is_replayed():
-    with winning("a CUDA graph"), mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replayed:
-        replayed.side_effect = torch._C._CUDAGraph.replay
-        trains(Stack, lambda: {"x": torch.randn(6, 8, device="cuda")}, steps=6)
-    assert replayed.call_count >= 6
-
-
-def test_experts_in_bf16_are_replayed_with_each_batchs_routing():
-    with winning("a CUDA graph"), mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replayed:
-        replayed.side_effect = torch._C._CUDAGraph.replay
-        trains(lambda: qwen(num_experts_per_tok=12), lambda: dense(4, 48), steps=7, **BF16)
-    assert replayed.call_count >= 8
-
-
 def test_the_start_asks_nothing_of_a_cpp_compiler():
     """Inductor's search for the CPU's vector width took over a minute on the GPU's host."""
     with mock.patch("torch._inductor.cpu_vec_isa.valid_vec_isa_list", side_effect=AssertionError):
         trains(lambda: wide(intermediate_size=72), lambda: dense(3, 40))
-
-
-def test_a_failed_capture_leaves_the_gpu_as_it_was():
-    stream, x = torch.cuda.current_stream(), torch.ones(4, device="cuda")
-    with pytest.raises(RuntimeError):
-        replay.record(lambda: [x * x.sum().item()])
-    assert torch.cuda.current_stream() == stream and not torch.cuda.is_current_stream_capturing()
-    assert torch.rand(4, device="cuda").sum() > 0
-    torch.cuda.empty_cache()
-    run, (y,) = replay.record(lambda: [x * 2])
-    x += 1
-    run()
-    assert y.tolist() == [4] * 4
 
 
 @pytest.mark.parametrize("draw", [dense, padded])

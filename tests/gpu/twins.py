@@ -8,12 +8,18 @@ from unittest import mock
 import torch
 
 import autopar
-from tests.models import text
+from tests.models import VOCAB, text
 from tests.parity import assert_same_state, loss_of
+
+BF16 = {"precision": "bf16", "tolerance": 0.05}
 
 
 def on_gpu(batch):
     return {name: x.cuda() for name, x in batch.items()}
+
+
+def dense(rows=4, length=128):
+    return dict.fromkeys(("input_ids", "labels"), torch.randint(3, VOCAB, (rows, length), device="cuda"))
 
 
 def padded(batch=4, length=48):
