@@ -106,7 +106,7 @@ class Feeder:
         number = world.control_group.count if world.control_group else 0
         lengths = [host.lengths] if variant.planned and host.lengths else []
         how = (world, self.accumulation, number, host, lengths, variant.replay, traced.copied, self._owner.exchange)
-        prepared = Prepared(has_fixed_sizes=program.schedule.graph.symbols is None, foreseen=seen.mirrors)
+        prepared = Prepared(not seen.is_blind, program.schedule.graph.symbols is None, foreseen=seen.mirrors)
         writes = UnseenWrites(self._verdicts) if any(traced.reach) else None
         watchers = (self._owner.recorder, None, prepared, writes)
         execution = Execution(program, traced.reach, inputs, exits, seeds, *how, *watchers, traced.read_late)

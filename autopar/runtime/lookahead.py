@@ -33,6 +33,11 @@ from autopar.runtime.host_code import HostCode, Size, read
 
 LEAST_GAIN = 0.02
 """Rows stay where they are unless the busiest rank loses this share of its live tokens."""
+DENSE, STREAK, EVERY = 0.98, 4, 16
+"""After a streak of batches with so large a share of live tokens, a GPU's host looks at only one in so many.
+
+To look, it must wait for the GPU, which then idles until the host is ahead again.
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Foresight:
     """The share of its tokens that the first matmul needs."""
     repeated: frozenset[int] = frozenset()
     """The ports at which `on_host` has this rank's rows in the place of every rank's."""
+    is_blind: bool = False
+    """Whether the batch is taken to be dense, so that the program need not look either."""
 
 
 class Lookahead:
@@ -79,6 +86,10 @@ class Lookahead:
         self._layouts = {_slot(x): strategies[x].results[0] for x in once if is_marker(x, ops.mirrored)}
         self._mirrored = {_slot(x): x.results[0] for x in graph.nodes if is_marker(x, ops.mirrored)}
         self._code = HostCode(graph, [*(use.value for use in self._work), *self._mirrored.values()])
+        self._has_marks = any(value.type.dtype != torch.bool for value in self._mirrored.values())
+        """Whether attention reads them on the host anyway."""
+        self._dense = 0
+        """The calls since the last batch that was seen to have dead tokens."""
 
     @property
     def tokens(self) -> int:
@@ -91,11 +102,14 @@ class Lookahead:
         if not ports or any(type(given[port]) is not Tensor for port in (*ports, *self._batched)):
             return Foresight(given)
         size: Size = lengths or (lambda item: item)
+        if self._looks_away(world):
+            return Foresight(given, is_blind=True)
         share = self._share(given, size, counts)
         if not (share or counts) and (not self._layouts or any(is_remote(given[port]) for port in ports)):
             return Foresight(given)
         if (values := self._code.run(inputs := _on_host(given, ports), size)) is None:
             return Foresight(given)
+        self._note(values, size)
         seen = Foresight(given, {}, inputs, self._live(values, size) if counts else 1.0)
         if share and (order := dealt(self._loads(values, size), share)) and self._may_permute:
             index = torch.tensor(order, device="cpu")
@@ -114,9 +128,12 @@ class Lookahead:
         is_apart = self._code.rows_in(next(iter(self._work)).value, own, world.size) is not None
         if not is_apart or any(type(given[port]) is not Tensor for port in ports):
             return Foresight(given)
+        if self._looks_away(world):
+            return Foresight(given, is_blind=True)
         inputs = {port: torch.cat([x] * world.size) if port in own else x for port, x in _on_host(given, ports).items()}
         if (values := self._code.run(inputs, size)) is None:
             return Foresight(given)
+        self._note(values, size)
         seen = Foresight(given, {}, inputs, self._live(values, size), own)
         return replace(seen, mirrors=self._parts(values, seen, size, world))
 
@@ -130,6 +147,18 @@ class Lookahead:
         width = self._microbatches.width if self._microbatches else size(self._rows)
         counts = (size(at.outer) * n for at, n in zip(self._layout, self._mesh, strict=True) if isinstance(at, Shard))
         return max((count for count in counts if width % count == 0), default=1)
+
+    def _looks_away(self, world: World) -> bool:
+        """It goes by the batches' values alone, so ranks that share those decide alike."""
+        is_due = self._dense < STREAK or self._dense % EVERY == 0
+        if is_due or self._has_marks or world.place.device != "cuda":
+            return False
+        self._dense += 1
+        return True
+
+    def _note(self, values: Mapping[Value, Tensor], size: Size) -> None:
+        is_dense = all(read(values, use, size).float().mean() >= DENSE for use in self._work)
+        self._dense = self._dense + 1 if is_dense else 0
 
     def _live(self, values: Mapping[Value, Tensor], size: Size) -> float:
         return float(read(values, next(iter(self._work)), size).float().mean())

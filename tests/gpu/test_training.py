@@ -134,10 +134,11 @@ def test_the_start_asks_nothing_of_a_cpp_compiler():
         trains(lambda: wide(intermediate_size=72), lambda: dense(3, 40))
 
 
-@pytest.mark.parametrize("draw", [dense, padded])
-def test_a_healthy_step_never_makes_the_host_wait(draw):
+@pytest.mark.parametrize(("draw", "is_replayed"), [(dense, True), (padded, True), (dense, False)])
+def test_a_healthy_step_never_makes_the_host_wait(draw, is_replayed):
     with winning("tiles"), mock.patch.dict("autopar.ops.autotune._VERDICTS", clear=True):
-        compiled, batch = trains(wide, draw, steps=6, **BF16), draw()
+        with mock.patch.object(replay, "MAX_SECONDS", replay.MAX_SECONDS * is_replayed):
+            compiled, batch = trains(wide, draw, steps=6, **BF16), draw()
         torch.cuda.set_sync_debug_mode("error")
         try:
             compiled(**batch).loss.backward()

@@ -163,6 +163,25 @@ def test_two_gpus_share_the_live_tokens(two, options):
     assert 0.85 < sum(work) <= 1.15
 
 
+def looks_at_dense_batches():
+    """The steps at which the host waits, and those that are compact. From the 15th on, most labels are missing."""
+    with on_cards("runs"), compacting() as ran, mock.patch("autopar.runtime.lookahead.is_remote", lambda _: True):
+        (compiled, plain), waits = pair(llama(num_hidden_layers=1, max_position_embeddings=64), strategy="ddp"), []
+        for step in range(18):
+            ids = torch.randint(3, 50, (4, 64))
+            labels = (
+                ids.masked_fill(torch.arange(64) > torch.tensor([[40], [30], [9], [5]]), -100) if step > 13 else ids
+            )
+            with mock.patch.object(mirrors, "fetched", wraps=mirrors.fetched) as transfers:
+                assert_same_step(compiled, plain, input_ids=ids, labels=labels)
+            waits += [step] * transfers.call_count
+    return waits, [step for step, program in enumerate(ran) if program]
+
+
+def test_after_some_dense_batches_a_gpu_is_seldom_waited_for(two):
+    assert two.run(looks_at_dense_batches) == [([0, 1, 2, 3, 16, 17], [16, 17])] * 2
+
+
 def under_ddp():
     """One rank's batch is full, and the other's mostly padding."""
     batch = of_lengths(24, 24, 24, 24) if torch.distributed.get_rank() else of_lengths(24, 5, 9, 3)

@@ -185,7 +185,7 @@ def _scratch(
     if ranks > 1 or may_host(tokens * width, len(up), rest["sharing"]):
         total += _for_guests(up, down, ranks, rest)
     is_large = rest["tuned"] and size == 2
-    pairs = min(rows * width, blocks.block_size(features, hidden, is_large))
+    pairs = min(rows * width, blocks.block_size(features, hidden, up.numel() + down.numel(), is_large))
     each = (4 * features + 3 * hidden + 2 * inner if is_backward else 3 * features + hidden + 2 * inner) * size
     if not is_large:  # the activation is not fused, and each block's result is widened
         each += (inner * min(8, activation_of(rest["activation"]).steps) + features) * wide

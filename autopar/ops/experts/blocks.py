@@ -15,7 +15,10 @@ from autopar.ops.float8 import Scaled
 
 SMALL_PAIRS = 1024
 LARGE_ELEMENTS = 2**28
-"""Of a large block's inputs and hidden values."""
+"""Of a large block's inputs and hidden values.
+
+Each block writes a gradient for all weights. So it may be as large as those are, up to twice this.
+"""
 
 
 class Run(NamedTuple):
@@ -126,9 +129,10 @@ class Grouped:
 Block = Looped | Grouped
 
 
-def block_size(features: int, hidden: int, is_large: bool) -> int:
+def block_size(features: int, hidden: int, weights: int, is_large: bool) -> int:
     """The most pairs in a block. Large blocks need kernels that keep the activation's temporaries out of memory."""
-    return max(SMALL_PAIRS, LARGE_ELEMENTS // (features + hidden)) if is_large else SMALL_PAIRS
+    elements = min(max(LARGE_ELEMENTS, weights), 2 * LARGE_ELEMENTS)
+    return max(SMALL_PAIRS, elements // (features + hidden)) if is_large else SMALL_PAIRS
 
 
 class Sorted:

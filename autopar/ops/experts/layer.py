@@ -54,7 +54,8 @@ class Layer:
         self._cast = cast = compiled(by_row) if self._float8 and self._is_grouped else by_row
         self._cast_weights = functools.cache(lambda weights, back: cast(weights if back else weights.mT))
         self._put_off: Callable[[], None] | None = None
-        self._block_size = block_size(self.features, hidden, self.is_tuned and up.element_size() == 2)
+        is_large = self.is_tuned and up.element_size() == 2
+        self._block_size = block_size(self.features, hidden, up.numel() + own.down.numel(), is_large)
         self._activation = activation_of(activation, self.is_tuned)
         flat = up.new_empty(0) if kept is None else kept.view(-1)
         self._room = flat[: len(flat) // hidden * hidden].view(-1, hidden)
