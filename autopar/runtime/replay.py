@@ -26,6 +26,7 @@ from autopar.distributed.world import World
 from autopar.ir.graph import Call
 from autopar.ops import autotune
 from autopar.ops.prepared import Prepared
+from autopar.ops.recurrent import recurrent_backward
 from autopar.ops.selected import on_selected
 
 log = logging.getLogger("autopar")
@@ -48,8 +49,9 @@ class Lease:
 def suits(program: Program) -> bool:
     """Whether a program can gain from being replayed.
 
-    A library's own operator may do work on the host, which a replay would leave out. So may experts in a loop. A layer
-    of experts waits for the GPU, unless it has only a few tokens and no backward pass, or is in bf16 on one GPU.
+    A library's own operator may do work on the host, which a replay would leave out. So do experts in a loop, and
+    recurrent layers, which hand autograd's graph to their backward pass. A layer of experts waits for the GPU, unless
+    it has only a few tokens and no backward pass, or is in bf16 on one GPU.
     """
     plan, graph, decisions = program.plan, program.schedule.graph, program.schedule.decisions
     weights = 0 if plan.model.grad else plan.predicted.memory.get("parameters", 0)
@@ -61,7 +63,7 @@ def suits(program: Program) -> bool:
 
     is_ours = not (plan.pipeline or plan.offload) and all(
         node.call.op.namespace in ("aten", "autopar")
-        and node.call.op is not on_selected
+        and node.call.op not in (on_selected, recurrent_backward)
         and (
             not is_experts(node)
             or is_grouped(node.call)

@@ -137,6 +137,16 @@ def test_experts_in_bf16_are_replayed_with_each_batchs_routing():
     assert replayed.call_count >= 8
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_train_and_are_not_replayed(kind):
+    def build():
+        return Lambda(lambda m, x: m.rnn(x)[0], rnn=kind(16, 24, 2, batch_first=True, bidirectional=True))
+
+    with replays() as replayed:
+        trains(build, lambda: {"x": torch.randn(4, 9, 16, device="cuda")}, steps=5)
+    assert not replayed.called
+
+
 def test_a_failed_capture_leaves_the_gpu_as_it_was():
     stream, x = torch.cuda.current_stream(), torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError):

@@ -1,16 +1,19 @@
 """The features around a step, on two ranks over NCCL."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import autopar
 from tests.ddp_twins import Net, as_data, own_rows, train
-from tests.gpu.test_nccl import EAGER
-from tests.gpu.twins import dense, on_gpu, pair
+from tests.gpu.test_nccl import EAGER, SLOW_GPUS
+from tests.gpu.twins import dense, on_gpu, pair, trains
 from tests.models import Stack, llama
 from tests.parity import assert_same_step, whole
 from tests.planner.test_long_context import attention_splits, mistral, packed, splitting
+from tests.runtime.test_compression import flat
 
 
 def wrapped_as_by_ddp():
@@ -41,6 +44,10 @@ def stepped_by_muon():
         assert (whole(ours) - theirs).norm() <= 0.05 * (theirs - old).norm()  # Muon computes in bf16
 
 
+def tuned():
+    trains(llama, lambda: dense(4, 16), tune=True, **EAGER)
+
+
 def measured():
     model, batch = autopar.compile(llama().cuda(), strategy="fsdp", **EAGER), dense(4, 16)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -69,9 +76,23 @@ def told_of_a_hidden_write():
         first(x), first(x)
 
 
-SCRIPTS = [wrapped_as_by_ddp, round_a_ring, stepped_by_muon, measured, verified_and_searched_for_a_nan]
+SCRIPTS = [wrapped_as_by_ddp, round_a_ring, tuned, stepped_by_muon, measured, verified_and_searched_for_a_nan]
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, told_of_a_hidden_write])
 def test_on_two_ranks(two_gpus, script):
     two_gpus.run(script)
+
+
+def compressed(kind, tolerance):
+    slow_links = dataclasses.replace(SLOW_GPUS, link_bandwidth=1e7)
+    compiled, plain = pair(Stack(66, 130), strategy="ddp", compress=kind, backend="eager", hardware=slow_links)
+    x = torch.randn(64, 66, device="cuda")
+    for model in (compiled, plain):
+        model(x).square().mean().backward()
+    assert 1e-5 < (flat(compiled) - flat(plain)).norm() / flat(plain).norm() < tolerance
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("bf16", 4e-3), ("fp8", 5e-2)])
+def test_compressed_gradients(two_gpus, kind, tolerance):
+    two_gpus.run(compressed, kind, tolerance)
