@@ -22,7 +22,8 @@ class AnySizes:
     call with the sizes of an earlier one, as in the next layer, goes straight to that one's code.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], is_exact: bool = False) -> None:
+        self._is_exact = is_exact
         self._compiled = torch.compile(function, fullgraph=True, backend=self._backend)
         self._direct: dict[Hashable, Direct] = {}
         self._seen: list[tuple[Any, Sequence[Any], Sequence[Any]]] = []
@@ -52,7 +53,7 @@ class AnySizes:
         return results
 
     def _backend(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        code = inductor(module, inputs)
+        code = inductor(module, inputs, self._is_exact)
 
         def seen(*args: Any) -> Any:
             self._seen.append((code, args, made := code(*args)))

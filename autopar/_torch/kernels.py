@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from autopar._torch.generated import host_instructions
@@ -77,42 +77,31 @@ def share_triton_cache() -> None:
     os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(0)  # the script's own, if it has set one
 
 
-def inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
+def _rounding(is_exact: bool) -> contextlib.AbstractContextManager[None]:
+    """If it `is_exact`, Inductor rounds to 16 bits after each operator, also what it would compute as an index."""
+    from torch._inductor import config
+
+    exact = {"emulate_precision_casts": True, "constant_and_index_propagation": False}
+    return config.patch(exact if is_exact else {})  # type: ignore[no-any-return]
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], is_exact: bool) -> Any:
     """As a back end for `torch.compile`."""
     from torch._inductor.compile_fx import compile_fx
 
-    with _keyed_by_vector_width():
+    with _keyed_by_vector_width(), _rounding(is_exact):
         return compile_fx(module, inputs)
-
-
-def _rounds_on_purpose(graph: Graph) -> bool:
-    """Whether a value is cast to 16 bits and read at another precision, as in `x - x.half().float()`.
-
-    Inductor computes in float32, and would skip that rounding.
-    """
-
-    def is_narrow(node: Node) -> bool:
-        return getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
-
-    def is_widened(node: Node) -> bool:
-        readers = (x for x in node.users if x.op != "output")
-        return any(not is_narrow(x) or (getattr(x.target, "is_view", False) and is_widened(x)) for x in readers)
-
-    casts = graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)
-    return any(is_narrow(cast) and is_widened(cast) for cast in casts)
 
 
 def compile_boxed(module: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
     """Compile for these inputs' strides, as one graph. The result empties the list that it is called with."""
     from torch._guards import TracingContext, tracing
-    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # the disk cache needs a ShapeEnv
-    exact_casts = {"emulate_precision_casts": True} if _rounds_on_purpose(module.graph) else {}
-    with clean_slate(), config.patch(exact_casts):
+    with clean_slate(), _rounding(module.meta.get("is_exact", False)):
         with mode:
             fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
         with enable_python_dispatcher():

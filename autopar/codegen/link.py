@@ -157,10 +157,11 @@ class Linker:
 
     def _group(self, group: Any) -> nn.Module:
         inputs = [TensorType.of(node.meta["val"]) for node in group.graph.find_nodes(op="placeholder")]
-        if (key := (group.code, *inputs)) not in self._groups:
+        if (key := (group.code, group.meta["is_exact"], *inputs)) not in self._groups:
             graph = fx.Graph()
             graph.output(graph.graph_copy(group.graph, {}))
             self.graphs.append(module := fx.GraphModule({}, for_device(graph, self.device), "Fused"))
+            module.meta.update(group.meta)
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
             self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self.device.type))
         return self._groups[key]

@@ -21,7 +21,7 @@ class Library:
     """
 
     def __init__(self) -> None:
-        self._functions: dict[str, _torch.AnySizes] = {}
+        self._functions: dict[tuple[str, bool], _torch.AnySizes] = {}
 
     def module(self, group: fx.GraphModule, has_symbols: bool) -> nn.Module:
         """A module that runs the group.
@@ -45,9 +45,10 @@ class Library:
         for node in [node for node in graph.nodes if node.op == "call_function" and not _is_indexing(node)]:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lifted)  # type: ignore[assignment, misc]
         general = fx.GraphModule({}, graph)
-        if general.code not in self._functions:
-            self._functions[general.code] = _torch.AnySizes(general.forward)
-        return _Flexible(self._functions[general.code], numbers, varying)
+        is_exact = group.meta.get("is_exact", False)
+        if (key := (general.code, is_exact)) not in self._functions:
+            self._functions[key] = _torch.AnySizes(general.forward, is_exact)
+        return _Flexible(self._functions[key], numbers, varying)
 
 
 def _is_indexing(node: fx.Node) -> bool:

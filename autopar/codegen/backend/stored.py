@@ -43,7 +43,7 @@ def _key(group: fx.GraphModule, inputs: Sequence[Tensor]) -> object:
     found = [circumstances(torch.device(device)) for device in devices]
     if not found or None in found:
         return None
-    return group.code, [(x.shape, x.stride(), x.dtype, x.device) for x in inputs], found
+    return group.code, group.meta.get("is_exact"), [(x.shape, x.stride(), x.dtype, x.device) for x in inputs], found
 
 
 def _is_spelled_out(node: fx.Node) -> bool:

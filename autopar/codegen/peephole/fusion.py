@@ -27,6 +27,7 @@ from autopar.codegen.peephole.nodes import (
     storages,
     tensors,
 )
+from autopar.codegen.peephole.rounding import is_exact, mark_exact
 
 aten = torch.ops.aten
 
@@ -37,6 +38,7 @@ _SLOW_ON_A_CPU = (aten.gelu.default, aten.gelu_backward.default)
 def fuse(module: fx.GraphModule, device: str) -> fx.GraphModule:
     """The outline of `module`, in which each group is a call of a submodule."""
     _straighten_broadcasts(module.graph)
+    mark_exact(module.graph, _is_fusible)
     _split_biases(module.graph)
     _repeat_cheap_work(module.graph)
     graph = fx.Graph()
@@ -144,7 +146,7 @@ def _split_biases(graph: fx.Graph) -> None:
         has_bias = node.target in (aten.addmm.default, ops.live_mm) and node.args[0] is not None
         if not is_fusible or not has_bias or "aligned" in node.kwargs or set(node.kwargs.values()) - {1}:
             continue
-        if all(reader in run for reader in readers(node)):
+        if not is_exact(node) and all(reader in run for reader in readers(node)):
             with graph.inserting_before(node):
                 is_live = node.target is ops.live_mm
                 product = graph.call_function(
@@ -214,4 +216,6 @@ def _extract(group: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], l
         copied(node)
     outputs = [node for node in group if not members.issuperset(readers(node))]
     graph.output([found[node] for node in outputs])
-    return _torch.graph_module({}, graph), inputs, outputs
+    module = _torch.graph_module({}, graph)
+    module.meta["is_exact"] = any(map(is_exact, group))
+    return module, inputs, outputs
