@@ -150,6 +150,9 @@ class Interceptor(Showing):
         return self.has_marked_dirty or not self._patterns.bypassed.isdisjoint(map(id, tensors))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            with self:
+                return surface.deep_copy(*args)
         with self.reader.paused():
             return self.devices.call(functools.partial(self.blocks.call, self._seen), func, args, kwargs or {})
 

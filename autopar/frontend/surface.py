@@ -7,6 +7,7 @@ listed here as the same for the stand-in. If it is not, the call runs uncompiled
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -51,6 +52,15 @@ def check_result(func: Any, args: Any, result: Any) -> None:
     is_operator = isinstance(func, _torch.OpOverload | _torch.OpOverloadPacket) or any(True for _ in _tensors(result))
     if not is_operator and result != () and any(True for _ in _tensors(args)):
         raise Escape(f"it uses `{name}`, which only a real tensor can answer")
+
+
+def deep_copy(x: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """`Tensor.__deepcopy__`, as an operator. Torch's own copies the storage, which no dispatch mode survives."""
+    if x.requires_grad or x.layout != torch.strided or attributes(x):
+        raise Escape("it makes a deep copy of a tensor that has more than its values")
+    if memo.setdefault((deep_copy, _torch.storage_id(x.detach())), x) is not x:
+        raise Escape("it makes a deep copy of tensors that share memory")
+    return x.clone()
 
 
 def reads_no_values(name: str) -> bool:

@@ -319,6 +319,24 @@ def test_pure_parts_of_python_compile_also_while_a_finalizer_asks_the_system():
     same(lambda wrap: scaled(wrap, scale, leave_garbage))
 
 
+def on_copied_targets(m, x):
+    targets = copy.deepcopy([{"boxes": x, "again": x, "scale": torch.tensor(2.0)}])[0]
+    targets["boxes"][:, :2] *= targets["scale"]
+    return net(m, targets["again"] + x)
+
+
+def on_copied_views(m, x):
+    whole, first = copy.deepcopy((x, x[0]))
+    first += 1
+    return net(m, whole)
+
+
+@pytest.mark.parametrize("forward", [on_copied_targets, on_copied_views])
+def test_tensors_may_be_copied_deeply(forward, caplog):
+    same(lambda wrap: train(wrap(model(forward))), compiles=forward is on_copied_targets)
+    assert "plain PyTorch" not in caplog.text
+
+
 def test_a_checkpointed_function_prints_as_often_as_torchs(capsys):
     train(compiled(under_checkpoint(lambda m, x: print("run") or net(m, x))), 2)
     assert capsys.readouterr().out.split() == ["run"] * 4

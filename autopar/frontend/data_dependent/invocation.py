@@ -264,6 +264,9 @@ class _Redirector(Showing):
         self.has_hooks, self.side_doors = False, _SideDoors(given)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            with self:
+                return surface.deep_copy(*args)
         surface.check_call(func, args, self._is_given)
         self._check_autograd(func, args, kwargs or {})
         self.has_hooks |= func is Tensor.register_hook or surface.name_of(func) == "grad_fn"
