@@ -171,7 +171,8 @@ class _Routed:
             return self.__wrapped__(*args, **kwargs)
         self._is_running = True
         try:
-            return as_share(self._runner, kwargs, call_module(self._runner, self._module, args, kwargs))
+            call = self._runner, self._module, args, kwargs
+            return as_share(*call, call_module(*call))
         finally:
             self._is_running = False
 

@@ -4,17 +4,18 @@ Under DDP that is one rank's share, which scripts and trainers multiply by the n
 is the sum of all shares, so the adapters return their mean.
 """
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar.runtime.runner import Runner
 
 
-def as_share(runner: Runner, kwargs: Mapping[str, Any], outputs: Any) -> Any:
-    """The `outputs` of a call with these `kwargs`, with the loss that one rank would have under DDP, on average."""
-    if runner.is_bypassed or kwargs.get("num_items_in_batch") is None or "labels" not in kwargs:
+def as_share(runner: Runner, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Any) -> Any:
+    """The `outputs` of this call of a module, with the loss that one rank would have under DDP, on average."""
+    inputs = {**dict(zip(runner.entry(module).names, args, strict=False)), **kwargs}
+    if runner.is_bypassed or inputs.get("num_items_in_batch") is None or "labels" not in inputs:
         return outputs
     return outputs if (loss := loss_in(outputs)) is None else with_loss(outputs, loss / runner.world.size)
 

@@ -25,7 +25,8 @@ def run(folder, options, resume=None):
     if resume:
         accelerator.load_state(resume)
     for step, ids in list(enumerate(batches))[2 * bool(resume) :]:
-        outputs = model(input_ids=ids, labels=ids, use_cache=False, num_items_in_batch=torch.tensor(28))
+        args, kwargs = ((), {"input_ids": ids, "labels": ids}) if step else ((ids, *[None] * 4, ids), {})
+        outputs = model(*args, **kwargs, use_cache=False, num_items_in_batch=torch.tensor(28))
         accelerator.backward(outputs.logits[:, -1].logsumexp(-1).mean() + outputs.loss)
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -52,7 +52,7 @@ def _returning_shares(model: Any) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def with_share(*args: Any, **kwargs: Any) -> Any:
-        return as_share(runner, kwargs, forward(*args, **kwargs))
+        return as_share(runner, runner.model, args, kwargs, forward(*args, **kwargs))
 
     vars(with_share)["returns_shares"] = True
     return with_share

@@ -138,8 +138,8 @@ class _Adapted(Evaluating):
             stack.enter_context(self.model.register_forward_hook(self._as_share, with_kwargs=True))
         return stack
 
-    def _as_share(self, _model: nn.Module, _args: Any, kwargs: Mapping[str, Any], outputs: Any) -> Any:
-        return as_share(self._runner, kwargs, outputs)
+    def _as_share(self, _model: nn.Module, args: Any, kwargs: Mapping[str, Any], outputs: Any) -> Any:
+        return as_share(self._runner, self._runner.model, args, kwargs, outputs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         generates = getattr(self.args, "predict_with_generate", False) and not self.model.training
