@@ -60,7 +60,7 @@ def deep_copy(x: Tensor, memo: dict[Any, Any]) -> Tensor:
         raise Escape("it makes a deep copy of a tensor that has more than its values")
     if memo.setdefault((deep_copy, _torch.storage_id(x.detach())), x) is not x:
         raise Escape("it makes a deep copy of tensors that share memory")
-    return x.clone()
+    return torch.clone(x)
 
 
 def reads_no_values(name: str) -> bool:
