@@ -76,32 +76,6 @@ def test_on_a_cpu_a_pointwise_convolution_is_a_matmul_and_a_lone_gelu_is_compile
     assert {where for where, name in calls if "gelu" in name} == {"Fused"}
 
 
-def test_16_bits_are_rounded_where_that_shows():
-    def forward(_, x):
-        positions = torch.arange(1000, 1000 + len(x)).bfloat16().float()[:, None]
-        return (x - x.bfloat16().float()) * 256 + positions % 8 + (x.half() * 60000).isinf()
-
-    compiled = autopar.compile(model := Lambda(forward), inference=True)
-    for x in torch.randn(5, 8), torch.randn(7, 8):
-        torch.testing.assert_close(compiled(x), model(x))
-
-
-def test_backward_finds_the_maximum_of_16_bits_that_it_computes_again():
-    model = Lambda(lambda m, x: (x * m.linear.bias + 0.25).amax(1), linear=nn.Linear(8, 8)).bfloat16()
-    (compiled, plain), x = pair(model, backend="inductor", recompute="full"), torch.randn(2, 5, 8).bfloat16()
-    for each in compiled, plain:
-        each(x).sum().backward()
-    torch.testing.assert_close(compiled.linear.bias.grad, plain.linear.bias.grad)
-
-
-def test_a_value_of_16_bits_equals_itself_in_another_group():
-    def forward(_, x):
-        return (scores := x * 1.25 + 0.25) >= scores.topk(2).values[:, -1:]
-
-    model, x = Lambda(forward), torch.randn(64, 8).bfloat16()
-    assert torch.equal(autopar.compile(model, inference=True)(x), model(x))
-
-
 def test_the_ranks_of_a_machine_each_compile_a_share_of_the_groups_ahead(monkeypatch):
     def compiled_by(rank):
         monkeypatch.setenv("LOCAL_RANK", str(rank))

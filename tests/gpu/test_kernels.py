@@ -7,6 +7,7 @@ import torch
 
 import autopar_kernels as kernels
 from autopar.ops.scans import ssd
+from tests.codegen import test_rounding
 from tests.kernels.cases import ATTENTIONS, attend, check, choose, decode, multiply, route
 from tests.ops.test_scans import assert_matches
 from tests.scans import OPERANDS
@@ -65,3 +66,8 @@ def test_attention(kind):
 )
 def test_attention_at_other_widths(dtype, width, kind):
     attend(dtype, width, kind, 333, 333, "cuda")
+
+
+@pytest.mark.parametrize("case", test_rounding.CASES)
+def test_inductor_rounds_where_that_shows(case):
+    case("cuda")

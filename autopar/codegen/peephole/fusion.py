@@ -50,8 +50,7 @@ def fuse(module: fx.GraphModule, device: str) -> fx.GraphModule:
         return found[node]
 
     for group in _groups(module.graph):
-        is_slow = device == "cpu" and group[0].target in _SLOW_ON_A_CPU and _is_fusible(group[0])
-        if sum(node.target is not operator.getitem for node in group) <= 1 and not is_slow:
+        if not _is_compiled(group, device):
             for node in group:
                 copied(node)
             continue
@@ -85,6 +84,13 @@ def hidden_bytes(group: fx.Graph, device: str) -> int:
         if is_reduction or (is_join and device == "cpu") or is_broadcast:
             total += x.nbytes
     return total
+
+
+def _is_compiled(group: Sequence[fx.Node], device: str) -> bool:
+    if device == "cpu" and any(map(is_exact, group)):  # torch 2.11's C++ drops the casts that would round
+        return False
+    is_slow = device == "cpu" and group[0].target in _SLOW_ON_A_CPU and _is_fusible(group[0])
+    return is_slow or sum(node.target is not operator.getitem for node in group) > 1
 
 
 def _is_fusible(node: fx.Node) -> bool:
