@@ -78,10 +78,13 @@ def share_triton_cache() -> None:
 
 
 def _rounding(is_exact: bool) -> contextlib.AbstractContextManager[None]:
-    """If it `is_exact`, Inductor rounds to 16 bits after each operator, also what it would compute as an index."""
+    """If it `is_exact`, Inductor rounds to 16 bits after each operator, also what it would compute as an index.
+
+    One of torch 2.11's patterns would drop a cast that is widened again.
+    """
     from torch._inductor import config
 
-    exact = {"emulate_precision_casts": True, "constant_and_index_propagation": False}
+    exact = {"emulate_precision_casts": True, "constant_and_index_propagation": False, "pattern_matcher": False}
     return config.patch(exact if is_exact else {})  # type: ignore[no-any-return]
 
 

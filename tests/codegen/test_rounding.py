@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config
 
 import autopar
 from autopar.codegen.peephole import fusion
@@ -53,3 +54,14 @@ def test_in_the_groups_that_a_gpu_gets(case, monkeypatch):
     is_compiled = fusion._is_compiled
     monkeypatch.setattr(fusion, "_is_compiled", lambda group, _: is_compiled(group, "cuda"))
     case("cpu")
+
+
+def test_a_cast_reaches_inductors_generator_at_changing_sizes():
+    dtypes = []
+
+    def note(graph):
+        dtypes.extend(node.meta["val"].dtype for node in graph.nodes if node.op == "call_function")
+
+    with config.patch(post_grad_custom_post_pass=note):
+        autopar._torch.AnySizes(lambda x: [x - x.bfloat16().float()], is_exact=True)([torch.randn(4, 8)], [[0]])
+    assert torch.bfloat16 in dtypes
