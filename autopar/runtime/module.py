@@ -141,12 +141,23 @@ class CompiledModule(Joinable):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the plain model with whole tensors, and opens without autopar."""
-        state = _replacement(self) or None
-        return operator.getitem, ((self._autopar_runner.model,), 0), state, None, None, nn.Module.__setstate__
+        model = self._autopar_runner.model
+        state = [_Assignment(model, name, wrapper) for name, wrapper in _replacement(self).items()]
+        return operator.getitem, ((model,), 0), state or None, None, None, operator.is_  # which does nothing more
 
     def __copy__(self) -> nn.Module:
         vars(result := copy.copy(self._autopar_runner.model)).update(_replacement(self))
         return result
+
+
+class _Assignment:
+    """Sets an attribute as it is unpickled. A model's `__setstate__` may need its whole state."""
+
+    def __init__(self, model: nn.Module, name: str, value: object) -> None:
+        self._arguments = model, name, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return setattr, self._arguments
 
 
 def _replacement(compiled: CompiledModule) -> dict[str, Callable[..., Any]]:

@@ -6,6 +6,7 @@ import pickle
 from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -111,6 +112,8 @@ def test_a_model_is_passed_itself():
 
 @pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_keeps_the_scripts_forward(copier):
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # Dynamo then patches nn.Module's `__setstate__`
+
     def script(wrap):
         m = wrap(Encoder())
         m.forward = functools.partial(doubled, m)

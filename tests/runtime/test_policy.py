@@ -102,8 +102,8 @@ def test_ranks_go_on_with_rows_of_their_own_after_a_parameter_has_changed_its_sh
 
 
 def is_an_int(size):
-    """Its class would not tell, as a symbol passes for an int."""
-    return not hasattr(size, "node")
+    """Neither its class nor its public attributes would tell, as a symbol passes for an int."""
+    return not hasattr(size, "__dict__")
 
 
 def insists_on_an_int(m, x):
