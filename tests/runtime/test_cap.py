@@ -19,6 +19,7 @@ from tests.ranks import Ranks
 
 def peaks(share):
     """The cap, as a share of what no cap needs, then the predicted and the measured peak."""
+    gc.collect()  # an earlier model that was freed later would leave holes in the heap
     x, options = torch.randn(8192, 128), {"backend": "eager"}
     model = Stack(128, 1024, depth=4)
     cap = int(share * autopar.plan(model, example_args=x, **options).peak_memory)
