@@ -5,7 +5,7 @@ import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress, repeat, starmap
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ MISSING: Any = type("Missing", (), {})
 APPENDED: Any = type("Appended", (), {})
 CONTENTS: Any = type("Contents", (), {})
 """These two are the keys of a change to a list, set or deque: more items at its end, or other items altogether."""
+_EMPTY = (LookupError, AttributeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,17 @@ class Slot:
     """Whether the value is the bytes of an object's inner state. A change to that can be undone, but not repeated."""
     key: Hashable = None
     """Equal for two that stand for one place, if a call may write to that."""
+    may_be_empty: bool = False
+    """Whether `read` raises when the place holds nothing."""
+
+    def get(self) -> Any:
+        """What it holds, or `MISSING`."""
+        try:
+            return self.read()
+        except _EMPTY:
+            if self.may_be_empty:
+                return MISSING
+            raise
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ class Watch:
     def slot(self, path: str, slot: Slot) -> Any:
         """Returns what it holds."""
         self.containers[path] = slot
-        self._slots.append((path, slot, item := slot.read()))
+        self._slots.append((path, slot, item := slot.get()))
         return item
 
     def anything(self, container: Any, key: Any) -> None:
@@ -133,25 +145,27 @@ class Watch:
         return self._check()
 
     def _quick_check(self) -> Callable[[], bool]:
-        entries = list(self._entries.values())
-        getters, keys = [_getter(entry[1]) for entry in entries], [entry[2] for entry in entries]
-        wholes = [*(_listing(table).keys(table) for _, table, _ in self._tables), *(x for _, x, _ in self._sequences)]
-        lengths = [len(copy) for _, _, copy in (*self._tables, *self._sequences)]
+        """Its time goes on fetching objects from memory, so it touches few. Most tables are modules' empty hooks."""
+        empty = [table for _, table, copy in self._tables if not copy]
         tables = [(table, copy) for _, table, copy in self._tables if copy]
-        views = [*(_listing(t).keys(t) for t, _ in tables), *(_listing(t).values(t) for t, _ in tables)]
+        views = [_listing(t).keys(t) for t, _ in tables] + [_listing(t).values(t) for t, _ in tables]
         views += [items for _, items, _ in self._sequences]
-        wanted = [
-            *chain(*(c for _, c in tables), *(c.values() for _, c in tables), *(c for _, _, c in self._sequences))
-        ]
-        wanted += [entry[3] for entry in entries]
+        copies = [*(c for _, c in tables), *(c.values() for _, c in tables), *(c for *_, c in self._sequences)]
+        entries = list(self._entries.values())
+        getter_of = {id(container): _getter(container) for _, container, _, _ in entries}
+        getters, keys = [getter_of[id(entry[1])] for entry in entries], [entry[2] for entry in entries]
+        lengths, wanted = list(map(len, copies)), [*chain(*copies), *(entry[3] for entry in entries)]
+        reads = [slot.get if old is MISSING else slot.read for _, slot, old in self._slots]
+        held = [old for *_, old in self._slots]
 
         def check() -> bool:
             found = chain(chain.from_iterable(views), map(operator.call, getters, keys, repeat(MISSING)))
-            return (
-                list(map(len, wholes)) == lengths
-                and all(map(operator.is_, found, wanted))
-                and all(_is_same(slot.read(), old) for _, slot, old in self._slots)
-            )
+            if any(map(dict.__len__, empty)) or list(map(len, views)) != lengths:
+                return False
+            try:
+                return all(map(operator.is_, found, wanted)) and _are_same(list(map(operator.call, reads)), held)
+            except _EMPTY:
+                return False
 
         return check
 
@@ -197,7 +211,7 @@ class Watch:
             elif len(new) > len(old):
                 yield Change(path, items, APPENDED, old, new[len(old) :])
         for path, slot, old in self._slots:
-            if not _is_same(new := slot.read(), old):
+            if not _is_same(new := slot.get(), old):
                 yield Change(path, slot, None, old, new)
 
 
@@ -227,6 +241,11 @@ def _listing(table: dict[Any, Any]) -> Any:
 def _getter(container: Any) -> Callable[[Any, Any], Any]:
     """A subclass of dict may have another idea of `get`."""
     return vars(container).get if isinstance(container, type) else dict.get.__get__(container)  # type: ignore[no-any-return]
+
+
+def _are_same(new: list[Any], old: list[Any]) -> bool:
+    others = compress(zip(new, old, strict=True), map(operator.is_not, new, old))
+    return all(starmap(_is_same, others))
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -12,7 +12,7 @@ import os
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from autopar.frontend.origin import is_machinery, is_script, is_scripts_class, i
 from autopar.frontend.python_state import flags
 from autopar.frontend.python_state.reads import Namespace, Reads, mentions
 from autopar.frontend.structure import Identity
-from autopar.frontend.watch import MISSING, Slot, Watch, join, name_in
+from autopar.frontend.watch import Slot, Watch, join, name_in
 
 NEAR, FAR = 3, 48
 """How many objects deep the walk goes without reads, and with them. Beyond, objects count by identity."""
@@ -257,7 +257,7 @@ class CodeWalk(abc.ABC):
                 functools.partial(getattr, cell, "cell_contents"),
                 functools.partial(setattr, cell, "cell_contents"),
             )
-            self._walk_slot(Slot(or_missing(read), write, key=id(cell)), join(path, name), depth, name)
+            self._walk_slot(Slot(read, write, key=id(cell), may_be_empty=True), join(path, name), depth, name)
         if self.reads is None and is_users(function.__code__.co_filename):
             self.walk_globals(function.__code__, function.__globals__, depth)
 
@@ -287,16 +287,6 @@ def _logging_levels() -> str:
 def _namespace_path(namespace: Namespace) -> str:
     name = namespace.get("__name__", id(namespace))
     return f"({name})" if is_script(namespace.get("__file__", "<string>")) else f"{LIBRARY}{name})"
-
-
-def or_missing(read: Callable[[], Any]) -> Callable[[], Any]:
-    def guarded() -> Any:
-        try:
-            return read()
-        except (LookupError, AttributeError, ValueError):
-            return MISSING
-
-    return guarded
 
 
 def is_watched(kind: type) -> bool:

@@ -38,7 +38,6 @@ from autopar.frontend.python_state.namespaces import (
     NUMBERS,
     CodeWalk,
     is_watched,
-    or_missing,
 )
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.structure import Identity
@@ -339,7 +338,7 @@ class ObjectWalk(CodeWalk):
         elif isinstance(item, _VIEWS) and not hasattr(item, "_mapping"):
             self._walk(tuple(gc.get_referents(item)), join(path, "()"), depth)
         elif isinstance(item, contextvars.ContextVar):
-            self._walk_slot(Slot(or_missing(item.get), item.set), join(path, "get()"), depth)
+            self._walk_slot(Slot(item.get, item.set, may_be_empty=True), join(path, "get()"), depth)
         elif (parts := contents.parts_of(item)) is not None:
             self._walk(parts, join(path, "()"), depth)
         elif not self._walk_object(item, path, depth + 1):
@@ -449,7 +448,7 @@ class ObjectWalk(CodeWalk):
                     self._walk_named(name, child, join(path, name), depth, (table, name))
         for name, member in slots:
             read, write = functools.partial(member.__get__, item), functools.partial(member.__set__, item)
-            slot = Slot(or_missing(read), write, key=(id(item), name))
+            slot = Slot(read, write, key=(id(item), name), may_be_empty=True)
             self._walk_slot(slot, join(path, name), depth, "" if is_read_whole else name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
