@@ -154,7 +154,7 @@ def test_a_cuda_graph_serves_other_padding_than_it_was_recorded_with():
 
     def record(run):
         def replay():
-            with mock.patch.object(live, "_Tokens", side_effect=AssertionError):
+            with mock.patch.object(live, "Tokens", side_effect=AssertionError):
                 replays.append([old.copy_(new) for old, new in zip(results, run(), strict=True)])
 
         return replay, (results := run())
@@ -202,7 +202,8 @@ def test_the_kernels_give_the_live_tokens_results(pattern, scratch):
     index = torch.arange(400)
     flags = {"none": index < 0, "all": index >= 0, "runs": index % 200 > 120, "scattered": index % 7 == 0}[pattern]
     a, b, bias, grad = torch.randn(400, 6), torch.randn(6, 5), torch.randn(5), torch.randn(400, 5) * flags[:, None]
-    torch.testing.assert_close(live.live_mm(bias, a, b, flags, scratch, None)[flags], (a @ b + bias)[flags])
-    torch.testing.assert_close(live.live_mm(None, grad, b.T, flags, scratch, None), grad @ b.T)
-    torch.testing.assert_close(live.live_outer(a.T, grad, flags, scratch, None), a.T @ grad)
-    torch.testing.assert_close(live.add_live_outer(b.clone(), a.T, grad, flags, scratch, None), b + a.T @ grad)
+    tokens = live.live_tokens(flags)
+    torch.testing.assert_close(live.live_mm(bias, a, b, tokens, scratch, None)[flags], (a @ b + bias)[flags])
+    torch.testing.assert_close(live.live_mm(None, grad, b.T, tokens, scratch, None), grad @ b.T)
+    torch.testing.assert_close(live.live_outer(a.T, grad, tokens, scratch, None), a.T @ grad)
+    torch.testing.assert_close(live.add_live_outer(b.clone(), a.T, grad, tokens, scratch, None), b + a.T @ grad)

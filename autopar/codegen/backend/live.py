@@ -33,6 +33,26 @@ Parts = Sequence[slice | Tensor] | None
 """The rows of each matmul that a product is made of. None: one matmul, of all rows."""
 
 
+class Tokens:
+    """Where the live tokens lie. All matmuls with the same flags share it."""
+
+    def __init__(self, flags: bytes, device: torch.device) -> None:
+        self.index, self._device = np.flatnonzero(np.frombuffer(flags, np.bool_)), device
+        gaps = np.diff(self.index) - 1
+        bridged = min(CALL, len(self.index) // (SLACK * max(1, int(np.count_nonzero(gaps)))))
+        runs = np.split(self.index, np.flatnonzero(gaps > bridged)[:MAX_RUNS] + 1)
+        self._runs = [slice(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+
+    def ways(self, most: int) -> Mapping[str, Sequence[slice | Tensor]]:
+        if len(self._runs) <= 1 or len(self.index) > most * MAX_RUNS:
+            return {"runs": self._runs}
+        return {"runs": self._runs, "gathered": self._on_device.tensor_split(-(-len(self.index) // most))}
+
+    @functools.cached_property
+    def _on_device(self) -> Tensor:
+        return mirrors.uploaded(torch.from_numpy(self.index), self._device)
+
+
 def skip_dead_tokens(graph: fx.Graph, device: str, spare: int, uses_onednn: bool) -> None:
     """Make the matmuls leave out the rows that cannot reach the loss.
 
@@ -40,9 +60,14 @@ def skip_dead_tokens(graph: fx.Graph, device: str, spare: int, uses_onednn: bool
     """
     scratch = min(CPU_SCRATCH if device == "cpu" else GPU_SCRATCH, spare // 4)
     onednn = min(cpu.MAX_SCRATCH, spare // 4) if uses_onednn else None
+    found: dict[Any, fx.Node] = {}
     for node in graph.nodes:
         if node.target in _FUNCTIONS and (node.target not in (gpu.matmul, gpu.add_matmul_) or node.args[4:]):
-            node.target, node.args = _FUNCTIONS[node.target], (*node.args, scratch, onednn)
+            *operands, live = node.args
+            if live not in found:
+                with graph.inserting_before(node):
+                    found[live] = graph.call_function(live_tokens, (live,))
+            node.target, node.args = _FUNCTIONS[node.target], (*operands, found[live], scratch, onednn)
 
 
 def keep_mirrors(graph: fx.Graph) -> None:
@@ -51,17 +76,26 @@ def keep_mirrors(graph: fx.Graph) -> None:
         node.target = mirrors.clone
 
 
+def live_tokens(live: Tensor) -> Tokens | None:
+    """The live tokens, if the host knows them and enough are dead. With None, a matmul takes all rows."""
+    if (flags := mirrors.on_host(live)) is None:
+        return None
+    tokens = prepared.by_value(Tokens, flags.numpy().tobytes(), live.device)
+    least = len(live) / SLACK if autotune.on_gpu(live) else CALL // 4
+    return tokens if len(live) - len(tokens.index) >= least else None
+
+
 def live_mm(
     bias: Tensor | None,
     a: Tensor,
     b: Tensor,
-    live: Tensor,
+    tokens: Tokens | None,
     scratch: int,
     onednn: int | None,
     transposed: bool = False,
     aligned: bool = False,
 ) -> Tensor:
-    if not aligned and _are_all_multiplied(live):
+    if tokens is None and onednn is None and not aligned:
         return F.linear(a, b, bias) if transposed else torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     b = b.T if transposed else b
 
@@ -69,7 +103,10 @@ def live_mm(
         return empty_aligned(a, (rows, b.size(1)), a.dtype) if aligned else a.new_empty(rows, b.size(1))
 
     def product(x: Tensor) -> Tensor:
-        return _write(empty(len(x)), x, b, bias, onednn) if onednn is None else cpu.matmul(x, b, bias, onednn)
+        return _product(lambda: empty(len(x)), x, b, bias, onednn)
+
+    if tokens is None:
+        return product(a)
 
     def over(parts: Parts) -> Tensor:
         if parts is None:
@@ -87,26 +124,33 @@ def live_mm(
         return result
 
     most = scratch // (a.element_size() * sum(b.shape))
-    return over(_fastest(("rows", b.shape, b.stride(), b.dtype), live, most, over))
+    return over(_fastest(("rows", b.shape, b.stride(), b.dtype), a, tokens, most, over))
 
 
-def live_outer(a: Tensor, b: Tensor, live: Tensor, scratch: int, onednn: int | None) -> Tensor:
-    return _summed(lambda: a.new_empty(len(a), b.size(1)), a.dtype, a.T, b, live, scratch, onednn)
+def live_outer(a: Tensor, b: Tensor, tokens: Tokens | None, scratch: int, onednn: int | None) -> Tensor:
+    def empty() -> Tensor:
+        return a.new_empty(len(a), b.size(1))
+
+    if tokens is None:
+        return _product(empty, a, b, None, onednn)
+    return _summed(empty, a.dtype, a.T, b, tokens, scratch, onednn)
 
 
-def live_matmul(a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype, live: Tensor, *limits: Any) -> Tensor:
+def live_matmul(
+    a: Tensor, b: Tensor, transposed: bool, dtype: torch.dtype, tokens: Tokens | None, *limits: Any
+) -> Tensor:
     empty = functools.partial(gpu.empty_result, a, b, transposed, dtype)
-    if _are_all_multiplied(live):
+    if tokens is None:
         return gpu.multiply(empty(), a.T if transposed else a, b, adds=False)
-    return _summed(empty, dtype, a if transposed else a.T, b, live, *limits)
+    return _summed(empty, dtype, a if transposed else a.T, b, tokens, *limits)
 
 
-def add_live_outer(total: Tensor, a: Tensor, b: Tensor, live: Tensor, *limits: Any) -> Tensor:
-    return add_live_matmul(total, a, b, False, live, *limits)
+def add_live_outer(total: Tensor, a: Tensor, b: Tensor, tokens: Tokens | None, *limits: Any) -> Tensor:
+    return add_live_matmul(total, a, b, False, tokens, *limits)
 
 
 def add_live_matmul(
-    total: Tensor, a: Tensor, b: Tensor, transposed: bool, live: Tensor, scratch: int, onednn: int | None
+    total: Tensor, a: Tensor, b: Tensor, transposed: bool, tokens: Tokens | None, scratch: int, onednn: int | None
 ) -> Tensor:
     a = a if transposed else a.T
 
@@ -118,7 +162,7 @@ def add_live_matmul(
     def trial(parts: Parts) -> Tensor:
         return over(parts, torch.zeros_like(b))
 
-    return over(_fastest_sum("added", total.dtype, a, b, live, scratch, trial), b)
+    return over(_fastest_sum("added", total.dtype, a, b, tokens, scratch, trial), b)
 
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
@@ -135,28 +179,30 @@ def _summed(
     dtype: torch.dtype,
     a: Tensor,
     b: Tensor,
-    live: Tensor,
+    tokens: Tokens,
     scratch: int,
     onednn: int | None,
 ) -> Tensor:
     """`a.T @ b`, where the rows of both are tokens."""
 
-    def product(rows: slice | Tensor) -> Tensor:
-        x, y = _taken(a, rows).T, _taken(b, rows)
-        return _write(empty(), x, y, None, onednn) if onednn is None else cpu.matmul(x, y, None, onednn)
-
     def over(parts: Parts) -> Tensor:
         parts = [slice(None)] if parts is None else parts
-        total = product(parts[0]) if parts else empty().zero_()
+        if not parts:
+            return empty().zero_()
+        total = _product(empty, _taken(a, parts[0]).T, _taken(b, parts[0]), None, onednn)
         for rows in parts[1:]:
             _add(total, _taken(a, rows).T, _taken(b, rows), onednn)
         return total
 
-    return over(_fastest_sum("summed", dtype, a, b, live, scratch, over))
+    return over(_fastest_sum("summed", dtype, a, b, tokens, scratch, over))
 
 
 def _taken(x: Tensor, rows: slice | Tensor) -> Tensor:
     return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
+
+
+def _product(empty: Callable[[], Tensor], a: Tensor, b: Tensor, bias: Tensor | None, onednn: int | None) -> Tensor:
+    return _write(empty(), a, b, bias, None) if onednn is None else cpu.matmul(a, b, bias, onednn)
 
 
 def _write(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, onednn: int | None) -> Tensor:
@@ -180,67 +226,44 @@ def _is_narrow_on_a_gpu(x: Tensor) -> bool:
 # Choosing the parts
 
 
-def _are_all_multiplied(live: Tensor) -> bool:
-    """Whether a GPU has nothing to choose. Every matmul of a dense batch asks this, so the answer is kept."""
-    return autotune.on_gpu(live) and prepared.once(_worth_skipping, live) is None
-
-
-def _worth_skipping(live: Tensor) -> "_Tokens | None":
-    """The live tokens, if the host knows them and enough are dead."""
-    if (flags := mirrors.on_host(live)) is None:
-        return None
-    tokens = prepared.by_value(_Tokens, flags.numpy().tobytes(), live.device)
-    least = len(live) / SLACK if autotune.on_gpu(live) else CALL // 4
-    return tokens if len(live) - len(tokens.index) >= least else None
-
-
 def _fastest_sum(
-    kind: str, dtype: torch.dtype, a: Tensor, b: Tensor, live: Tensor, scratch: int, trial: Callable[[Parts], Tensor]
+    kind: str,
+    dtype: torch.dtype,
+    a: Tensor,
+    b: Tensor,
+    tokens: Tokens | None,
+    scratch: int,
+    trial: Callable[[Parts], Tensor],
 ) -> Parts:
     """A sum in 16 bits is one matmul, as each further part would round it again."""
     most = scratch // (a.element_size() * (a.size(1) + b.size(1)))
-    return _fastest((kind, a.size(1), b.size(1), a.dtype, dtype), live, most, trial, is_single=dtype.itemsize < 4)
+    return _fastest((kind, a.size(1), b.size(1), a.dtype, dtype), a, tokens, most, trial, is_single=dtype.itemsize < 4)
 
 
 def _fastest(
-    key: tuple[Any, ...], live: Tensor, most: int, trial: Callable[[Parts], Tensor], is_single: bool = False
+    key: tuple[Any, ...],
+    x: Tensor,
+    tokens: Tokens | None,
+    most: int,
+    trial: Callable[[Parts], Tensor],
+    is_single: bool = False,
 ) -> Parts:
-    """The quickest way to cover the live tokens, gathering at `most` so many at a time."""
-    if (tokens := _worth_skipping(live)) is None:
+    """The quickest way to cover the live rows of `x`, gathering at `most` so many at a time."""
+    if tokens is None:
         return None
     ways = {name: parts for name, parts in tokens.ways(most).items() if len(parts) <= (1 if is_single else MAX_RUNS)}
-    if not autotune.on_gpu(live):
-        return min([None, *ways.values()], key=lambda parts: len(live) + CALL if parts is None else _cpu_cost(parts))
+    if not autotune.on_gpu(x):
+        return min([None, *ways.values()], key=lambda parts: len(x) + CALL if parts is None else _cpu_cost(parts))
 
-    def timed(parts: Parts, _live: Tensor) -> None:
+    def timed(parts: Parts, _sample: Tensor) -> None:
         """With no result to compare, a trial needs no more memory than the matmul does."""
         trial(parts)
 
     trials = {name: functools.partial(timed, parts) for name, parts in ({"all tokens": None} | ways).items()}
-    quarter, counts = 4 * len(tokens.index) // len(live), (len(parts).bit_length() for parts in ways.values())
-    key = ("live tokens", *key, len(live).bit_length(), quarter, *counts)
-    return ways.get(autotune.name_of_fastest(key, trials, lambda: (live,), autotune.Clock.WALL))
+    quarter, counts = 4 * len(tokens.index) // len(x), (len(parts).bit_length() for parts in ways.values())
+    key = ("live tokens", *key, len(x).bit_length(), quarter, *counts)
+    return ways.get(autotune.name_of_fastest(key, trials, lambda: (x.new_empty(0),), autotune.Clock.WALL))
 
 
 def _cpu_cost(parts: Sequence[slice | Tensor]) -> float:
     return sum(CALL + (x.stop - x.start if isinstance(x, slice) else GATHERING * len(x)) for x in parts)
-
-
-class _Tokens:
-    """Where the live tokens lie. All matmuls with the same flags share it."""
-
-    def __init__(self, flags: bytes, device: torch.device) -> None:
-        self.index, self._device = np.flatnonzero(np.frombuffer(flags, np.bool_)), device
-        gaps = np.diff(self.index) - 1
-        bridged = min(CALL, len(self.index) // (SLACK * max(1, int(np.count_nonzero(gaps)))))
-        runs = np.split(self.index, np.flatnonzero(gaps > bridged)[:MAX_RUNS] + 1)
-        self._runs = [slice(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
-
-    def ways(self, most: int) -> Mapping[str, Sequence[slice | Tensor]]:
-        if len(self._runs) <= 1 or len(self.index) > most * MAX_RUNS:
-            return {"runs": self._runs}
-        return {"runs": self._runs, "gathered": self._on_device.tensor_split(-(-len(self.index) // most))}
-
-    @functools.cached_property
-    def _on_device(self) -> Tensor:
-        return mirrors.uploaded(torch.from_numpy(self.index), self._device)
