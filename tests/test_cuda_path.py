@@ -1,6 +1,7 @@
 """Models trained by the code that a GPU would get, with real values."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -104,7 +105,8 @@ def copies_of_the_gradient():
     with as_on_a_gpu():
         compiled, plain = pair(Lambda(forward, first=nn.Linear(8, 8), qkv=nn.Linear(8, 24)), backend="inductor")
         assert_same_step(compiled, plain, torch.randn(2, 9, 8))
-    return sum(graph.code.count("permute.default(cat") + graph.code.count("_grad_cat, [") for graph in compiled.graphs)
+    copies = r"permute.default\(cat|\bcat\w*\.permute|_grad_cat(?:, |\.\w+\()\["
+    return sum(len(re.findall(copies, graph.code)) for graph in compiled.graphs)
 
 
 def test_a_fused_projections_gradient_is_put_in_order_once(interpreter):

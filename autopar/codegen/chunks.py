@@ -20,6 +20,7 @@ from autopar.codegen.notes import note_node
 from autopar.codegen.peephole.waits import cut_in_order
 from autopar.codegen.tracing import Code, Tracer
 from autopar.codegen.transport import Place, combine_into
+from autopar.codegen.unhooked import Unhooked
 from autopar.ir.layout import Partial, Placement, Shape, Shard, Window, local_outer, local_shape
 from autopar.ir.sizes import Lengths, is_symbolic
 from autopar.schedule.instructions import Convert, Local, Loop, Run
@@ -140,7 +141,7 @@ def _store(target: Tensor, chunk: Tensor, placement: Placement) -> None:
         target.copy_(chunk.reshape(target.shape))
 
 
-class ChunkLoop(nn.Module):
+class ChunkLoop(Unhooked):
     """Runs a `LoopCode`. Like its bodies, it takes a list of inputs and empties it."""
 
     def __init__(self, code: LoopCode, bodies: Mapping[int, Sequence[nn.Module]], device: torch.device) -> None:

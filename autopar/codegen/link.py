@@ -28,10 +28,14 @@ from autopar.codegen.peephole.fusion import hidden_bytes
 from autopar.codegen.peephole.nodes import is_wait, storages, tensors
 from autopar.codegen.tracing import Code
 from autopar.codegen.transfers import Copying, Tier, TransferCode
+from autopar.codegen.unhooked import UnhookedGraph
 from autopar.ir.graph import TensorType
 from autopar.ir.sizes import is_symbolic, settled
 from autopar.ops import host
 from autopar.schedule.instructions import Local
+
+_METHODS = {torch.ops.aten.reshape.default: "reshape", torch.ops.aten.permute.default: "permute"}
+"""Most of a step's calls are these views, and a tensor's method takes the host about half as long as the operator."""
 
 
 class Linker:
@@ -82,7 +86,7 @@ class Linker:
             for index, local in enumerate(routine.outputs):
                 found[local] = _item(graph, results, index, local.value.name)
         graph.output([found[local] for local in outputs])
-        return fx.GraphModule(root, graph, name)
+        return UnhookedGraph(root, graph, name)
 
     def _mark(self, routine: Routine) -> tuple[int, str]:
         """The index of its region, and what the profiler calls it."""
@@ -146,9 +150,9 @@ class Linker:
             batch_calls(graph)
         for node in filter(is_wait, graph.nodes):
             node.target = wait_tensor
-        self.graphs.append(
-            module := fx.GraphModule(code.module, for_device(graph, self.device), _identifier(code.name))
-        )
+        for node in (node for node in graph.nodes if node.target in _METHODS):
+            node.op, node.target = "call_method", _METHODS[node.target]
+        self.graphs.append(module := UnhookedGraph(code.module, for_device(graph, self.device), _identifier(code.name)))
         for name, group in code.module.named_children():
             module.add_module(name, self._group(group))
         if self._accepted is not None:
@@ -160,7 +164,7 @@ class Linker:
         if (key := (group.code, group.meta["is_exact"], *inputs)) not in self._groups:
             graph = fx.Graph()
             graph.output(graph.graph_copy(group.graph, {}))
-            self.graphs.append(module := fx.GraphModule({}, for_device(graph, self.device), "Fused"))
+            self.graphs.append(module := UnhookedGraph({}, for_device(graph, self.device), "Fused"))
             module.meta.update(group.meta)
             types = [TensorType.of(node.meta["val"]) for node in graph.output_node().args[0]]  # type: ignore[union-attr]
             self._groups[key] = self._compiled(module, types, lambda: hidden_bytes(group.graph, self.device.type))

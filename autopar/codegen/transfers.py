@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import Tensor, dtype, nn
+from torch import Tensor, dtype
 
+from autopar.codegen.unhooked import Unhooked
 from autopar.schedule.instructions import Transfer
 
 
@@ -32,7 +33,7 @@ class TransferCode:
         return f"{'start' if self.transfer.is_start else 'finish'} {'fetch' if self.transfer.fetches else 'stash'}"
 
 
-class Copying(nn.Module):
+class Copying(Unhooked):
     """Runs a `TransferCode`. Like all linked code, it takes a list and empties it."""
 
     def __init__(self, code: TransferCode, tier: Tier) -> None:

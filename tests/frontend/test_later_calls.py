@@ -155,6 +155,8 @@ def hook_on_all_modules(wrap):
     def collect(seen, module, _args, out):
         if type(module) is nn.Linear:
             seen.append(out.detach())
+        else:
+            seen.append(len(list(module.children())))
 
     seen = []
     with nn.modules.module.register_module_forward_hook(functools.partial(collect, seen)):

@@ -58,5 +58,7 @@ def test_the_worked_example_in_the_docs_is_what_the_compiler_makes():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     assert listing(schedule_of(graph, plan)) in page
     forward = program_of(graph, plan, Place.first((2,)), torch.device("cpu")).linker.graphs[0]
-    calls = [line.split(";")[0].strip() for line in forward.code.splitlines() if "torch.ops" in line]
+    calls = [
+        line.split(";")[0].strip() for line in forward.code.splitlines() if "torch.ops" in line or "permute(" in line
+    ]
     assert calls and all(call.replace("torch.ops.", "") in page for call in calls)

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import _torch
 from autopar.codegen.backend.stored import compile_once
+from autopar.codegen.unhooked import Unhooked
 from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.ir.graph import TensorType
 
 log = logging.getLogger("autopar")
 
 
-class Compiled(nn.Module):
+class Compiled(Unhooked):
     """A group of operators that Inductor compiles on first use, for the strides that its inputs turn out to have."""
 
     def __init__(self, module: fx.GraphModule, types: list[TensorType], allowance: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from autopar import _torch
 from autopar.codegen.backend.compiled import unshared
+from autopar.codegen.unhooked import Unhooked
 from autopar.ir.sizes import Lengths, is_symbolic, settled
 
 SMALL = 4
@@ -55,7 +56,7 @@ def _is_indexing(node: fx.Node) -> bool:
     return not isinstance(node.target, _torch.OpOverload) or node.target is torch.ops.aten.permute.default
 
 
-class _Flexible(nn.Module):
+class _Flexible(Unhooked):
     def __init__(self, function: _torch.AnySizes, numbers: Sequence[int], varying: Sequence[list[int]]) -> None:
         """`varying` has the symbolic dims of each input."""
         super().__init__()
