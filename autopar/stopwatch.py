@@ -36,7 +36,7 @@ class Doing(Enum):
 Label = Doing | int
 """A number is a region's index."""
 
-_open = weakref.WeakSet["Timeline"]()
+_open = set[weakref.ref["Timeline"]]()
 _range = contextlib.ExitStack()
 """The profiler's range for the running region."""
 
@@ -50,7 +50,7 @@ class Timeline:
         self._times: list[Any] = []
         self.runs_own_program = False
         self.mark(Doing.REST)
-        _open.add(self)
+        _open.add(weakref.ref(self, _open.discard))
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -69,8 +69,8 @@ class Timeline:
         else:
             return
         self._labels.append(label)
-        if len(self) > MAX_MARKS:
-            _open.discard(self)
+        if len(self._labels) > MAX_MARKS:
+            _open.discard(weakref.ref(self))
 
     def was_between(self, start: int) -> None:
         """What was `REST`, from the mark with this index on, turns out to have been `BETWEEN`."""
@@ -78,7 +78,7 @@ class Timeline:
 
     def close(self) -> None:
         self.mark(Doing.REST)
-        _open.discard(self)
+        _open.discard(weakref.ref(self))
 
     @property
     def is_ready(self) -> bool:
@@ -93,9 +93,14 @@ class Timeline:
         return dict(totals) if len(self) <= MAX_MARKS else {}
 
 
+def _timelines() -> list[Timeline]:
+    """The open ones. Any thread may ask."""
+    return [timeline for reference in tuple(_open) if (timeline := reference()) is not None]
+
+
 def enter(region: int, name: str) -> None:
     """Called by a program before the code of a region. `name` is for the profiler."""
-    for timeline in list(_open):
+    for timeline in _timelines():
         timeline.mark(region if timeline.runs_own_program else Doing.OTHER_MODEL)
     if is_profiling():
         _range.close()
@@ -104,7 +109,7 @@ def enter(region: int, name: str) -> None:
 
 def leave() -> None:
     """After a program's last region, or after it has raised."""
-    for timeline in list(_open):
+    for timeline in _timelines():
         timeline.mark(Doing.REST)
     _range.close()
 
@@ -112,7 +117,7 @@ def leave() -> None:
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
     """Around a wait for other ranks."""
-    before = [(timeline, timeline.label) for timeline in _open]
+    before = [(timeline, timeline.label) for timeline in _timelines()]
     for timeline, _ in before:
         timeline.mark(Doing.WAITING)
     try:

@@ -16,8 +16,8 @@ class Debugging(StrEnum):
 
 def debugging() -> Debugging:
     text = os.environ.get("AUTOPAR_DEBUG", "")
+    if not text:
+        return Debugging.NAN if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() else Debugging.OFF
     if text not in list(Debugging):
         raise UsageError(f"AUTOPAR_DEBUG must be 'plain', 'nan' or empty, not {text!r}")
-    if not text and torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
-        return Debugging.NAN
     return Debugging(text)

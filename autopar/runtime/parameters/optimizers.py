@@ -21,6 +21,7 @@ ELEMENTWISE = (
 """These exact classes. Any other optimizer goes through the sharded tensors' dispatch, operator by operator."""
 
 
+_PLAIN = (Tensor, nn.Parameter)
 _LOCAL, _FORM = operator.attrgetter("share.held"), operator.attrgetter("share.form")
 
 
@@ -62,9 +63,7 @@ def _step_fused(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:
     if not rows or any(isinstance(x, Tensor) for x in numbers.values()):
         return
     device = rows[0][0].device
-    suits = [
-        all(_is_dense_float(x, device) for x in row) and step.is_cpu for row, step in zip(rows, steps, strict=True)
-    ]
+    suits = [_are_dense_floats(row, device) and step.is_cpu for row, step in zip(rows, steps, strict=True)]
     if not any(suits):
         return
     *tensors, counts = ([*itertools.compress(items, suits)] for items in lists)
@@ -105,8 +104,11 @@ def _strike(lists: Sequence[list[Any]], done: Sequence[bool]) -> None:
         items[:] = [x for x, is_done in zip(items, done, strict=False) if not is_done]
 
 
-def _is_dense_float(x: Tensor, device: torch.device) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32 and x.device == device and x.is_contiguous()
+def _are_dense_floats(tensors: Sequence[Tensor], device: torch.device) -> bool:
+    for x in tensors:
+        if not (type(x) in _PLAIN and x.dtype is torch.float32 and x.device == device and x.is_contiguous()):
+            return False
+    return True
 
 
 def _aligned(lists: Sequence[list[Any]]) -> list[list[Sharded]]:
