@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
@@ -22,6 +21,7 @@ from autopar.checkpoint.manifest import FROZEN, Manifest, checksums
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.structure import split
+from autopar.ops.raw import bytes_of
 from autopar.runtime.parameters.tensors import Sharded
 
 
@@ -76,7 +76,7 @@ def _digest(tensors: Mapping[str, Tensor], world: World) -> str:
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         digest.update(f"{name}{tensor.shape}{tensor.dtype}{getattr(tensor, 'placements', '')}{world.mesh}".encode())
-        digest.update(_torch.local_of(tensor).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(_torch.local_of(tensor).detach().cpu()).numpy().data)
     return hashlib.sha256("".join(world.gather(digest.hexdigest())).encode()).hexdigest()
 
 

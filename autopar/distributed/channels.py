@@ -10,6 +10,7 @@ from torch import Tensor
 from autopar import _torch, stopwatch
 from autopar._torch.groups import group_of_own
 from autopar.distributed.world import World, backend_for
+from autopar.ops.raw import bytes_of
 
 
 class Channels:
@@ -75,7 +76,7 @@ def _has_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 
 def _bytes(x: Tensor) -> Tensor:
-    return x.detach().resolve_conj().view(-1).view(torch.uint8)
+    return bytes_of(x.detach().resolve_conj().view(-1))
 
 
 @functools.cache

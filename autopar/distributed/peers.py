@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autopar.distributed import sockets
+from autopar.ops.raw import bytes_of
 
 Address = tuple[str, int, bytes]
 """A host, a port and the secret that callers must show."""
@@ -94,4 +95,4 @@ class Peers:
 
 
 def _bytes(x: Tensor) -> memoryview:
-    return x.view(-1).view(torch.uint8).numpy().data if x.numel() else memoryview(b"")
+    return bytes_of(x).numpy().data if x.numel() else memoryview(b"")

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar.ops import autotune, prepared
 from autopar.ops.defining import define
+from autopar.ops.raw import bytes_of
 
 
 def _mirrored(x: Tensor, slot: int) -> Tensor:
@@ -43,7 +44,7 @@ def clone(x: Tensor, memory_format: Any = None) -> Tensor:
 
 def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Contiguous copies in the host's memory, by one transfer."""
-    data = torch.cat([x.contiguous().flatten().view(torch.uint8) for x in tensors]).cpu()
+    data = torch.cat(list(map(bytes_of, tensors))).cpu()
     pairs = zip(data.split([x.nbytes for x in tensors]), tensors, strict=True)
     return [part.clone().view(x.dtype).view(x.shape) for part, x in pairs]
 

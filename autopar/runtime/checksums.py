@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.ops.raw import bytes_of
 from autopar.runtime.parameters.tensors import Spread
 
 ROW = 2**12
@@ -46,10 +47,7 @@ def digest(tensor: Tensor) -> Tensor:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):  # which a single element may have, and still count as contiguous
-        flat = flat.new_empty(len(flat)).copy_(flat)
-    return flat.view(torch.uint8)
+    return bytes_of(tensor.detach().resolve_conj().resolve_neg())
 
 
 @functools.cache

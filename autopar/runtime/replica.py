@@ -28,6 +28,7 @@ from autopar.ir.hardware import ELSEWHERE, Hardware, as_configured
 from autopar.ir.options import Options
 from autopar.ir.sizes import Lengths
 from autopar.ir.units import show_bytes
+from autopar.ops.raw import bytes_of
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
 from autopar.runtime import uncompiled
@@ -161,7 +162,7 @@ class Replica(Runner):
         if buffers := [x for x in self.model.buffers() if not isinstance(x, Spread) and x.numel()]:
             with _torch.clean_slate(), world.guarding():
                 buffers.sort(key=lambda x: -x.itemsize)  # so that each starts at a multiple of its own size
-                flat = torch.cat([x.detach().reshape(-1).view(torch.uint8).to(world.device) for x in buffers])
+                flat = torch.cat([bytes_of(x.detach()).to(world.device) for x in buffers])
                 from_rank(flat, world, source)
                 for x, part in zip(buffers, flat.split([x.nbytes for x in buffers]), strict=True):
                     if world.rank != source:

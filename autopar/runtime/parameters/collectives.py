@@ -14,6 +14,7 @@ from autopar.codegen.collectives import converted
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.ir.layout import P, replicated
+from autopar.ops.raw import bytes_of
 from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from autopar.runtime.parameters.shards import MERGED, Share, from_first
 
@@ -35,7 +36,7 @@ def keeps_own_values(world: World) -> bool:
 
 def differ(wholes: Sequence[Tensor], world: World) -> bool:
     """Whether any rank has other bits in these than the first. A collective, for which the host waits."""
-    bits = [x.contiguous().view(-1).view(torch.uint8) for x in wholes]
+    bits = list(map(bytes_of, wholes))
     count = torch.tensor([sum(not torch.equal(x, from_first(x.clone(), world)) for x in bits)], device=world.device)
     return bool(converted(count, (1,), (P,) * len(world.mesh), replicated(world.mesh), world.place))
 

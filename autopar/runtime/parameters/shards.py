@@ -39,6 +39,7 @@ from autopar.ir.layout import (
     with_placement,
 )
 from autopar.ir.mesh import Mesh, stride_of
+from autopar.ops.raw import bytes_of
 from autopar.runtime.offload.tier import Slab, Tier
 from autopar.runtime.parameters.arrays import Mirror
 from autopar.runtime.parameters.sources import Source
@@ -320,6 +321,8 @@ def spread(shape: Sequence[int], world: World) -> Layout:
 
 def from_first(tensor: Tensor, world: World) -> Tensor:
     """Overwrite a tensor with the first rank's values. Returns it."""
+    if tensor.layout != torch.strided:
+        return tensor.copy_(world.broadcast(tensor.cpu()).to(tensor.device))
     dense = tensor.to(world.device).contiguous()
     from_rank(dense, world, 0)
     if dense is not tensor and not torch.equal(tensor, dense := dense.to(tensor.device)):
@@ -346,4 +349,4 @@ def merged(tensor: Tensor, is_written: Tensor, world: World) -> Tensor:
 
 def _broadcast(dense: Tensor, world: World, axis: int, source: int) -> None:
     if world.device_mesh and dense.numel():
-        dist.broadcast(dense.view(-1).view(torch.uint8), group=world.device_mesh.get_group(axis), group_src=source)
+        dist.broadcast(bytes_of(dense), group=world.device_mesh.get_group(axis), group_src=source)
