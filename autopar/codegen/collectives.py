@@ -67,8 +67,10 @@ def _conversion(
         if compression and compression.narrows(hop.axis, hop.move):
             x = yield from _Axis(hop, shape, place).reduced(x, compression.kind == "fp8")
         elif x.is_complex():
-            pairs = yield from _Axis(hop, (*shape, 2), place).move(torch.view_as_real(x))
+            pairs = yield from _Axis(hop, (*shape, 2), place).move(torch.view_as_real(x.resolve_conj()))
             x = torch.view_as_complex(pairs.contiguous())
+        elif x.is_floating_point() and (old := hop.before[hop.axis]) in (Partial("max"), Partial("min")):
+            x = yield from _Axis(hop, shape, place).extreme(x, is_max=old == Partial("max"))
         elif x.dtype == torch.int16 and hop.move.is_collective:  # neither gloo nor NCCL has it
             x = (yield from _Axis(hop, shape, place).move(x.int())).short()
         else:
@@ -136,6 +138,17 @@ class _Axis:
                 shares = yield Collective(move, axis, self.dealt(x, new))
                 dim, _ = self.digit(new)
                 return self.joined(shares.flatten(dim + 1, dim + 2), old)
+
+    def extreme(self, x: Tensor, is_max: bool) -> Conversion:
+        """A max or min that a NaN wins, as on one device. The numbers travel as integers of the same order."""
+        wide, integers = (torch.float64, torch.int64) if x.dtype == torch.float64 else (torch.float32, torch.int32)
+        limits = torch.iinfo(integers)
+
+        def flipped(bits: Tensor) -> Tensor:
+            return torch.where(bits < 0, bits ^ limits.max, bits)
+
+        keys = flipped(x.to(wide).view(integers)).masked_fill(x.isnan(), limits.max if is_max else limits.min)
+        return flipped((yield from self.move(keys))).view(wide).to(x.dtype)
 
     def reduced(self, x: Tensor, in_float8: bool) -> Conversion:
         """A reduce-scatter or an all-reduce whose shares travel in bf16 or float8, and are added in float32."""

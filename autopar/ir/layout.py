@@ -47,6 +47,8 @@ class Partial:
     """The tensor is the sum, max or min of what the devices on the axis hold."""
 
     op: str = "sum"
+    keeps_nan: bool = True
+    """False if a max or min may ignore a device's NaN, as the collectives' own do."""
 
     def __str__(self) -> str:
         return "P" if self.op == "sum" else f"P{self.op}"

@@ -129,7 +129,7 @@ def test_dropout_draws_what_it_does_for_the_whole_batch():
 def test_float16_gradients_get_the_losss_scale_from_the_start():
     model = Lambda(lambda m, x: m.stack(x).float().square().mean() * 1e-7, stack=Stack())
     compiled, plain = pair(model, microbatches=2)
-    for scale in (2.0**24, 2.0**24, 2.0**22):
+    for scale in (0.0, 0.0, 2.0**24, 2.0**24, 2.0**22):
         x = torch.randn(4, 8)
         for each in (compiled, plain):
             each.zero_grad()

@@ -11,6 +11,7 @@ from autopar.analysis.rules.rule import Fusion, Rule
 from autopar.analysis.rules.signature import signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call
+from autopar.ir.layout import P, Partial
 
 _SIGNATURES = {
     ops.rms_norm: "... _, _ -> ... _, ... _",
@@ -26,7 +27,7 @@ _SIGNATURES = {
 
 @register_rule(*_SIGNATURES, fusion=Fusion.REDUCTION)
 def layer(call: Call, *_: Any) -> Rule:
-    reduce = "max" if call.op is ops.top_logit else "sum"
+    reduce = Partial("max", keeps_nan=False) if call.op is ops.top_logit else P  # a NaN shows in `sum_exp`
     return signature(call, _SIGNATURES[call.op], reduce=reduce)
 
 

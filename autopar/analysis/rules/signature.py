@@ -31,7 +31,7 @@ def signature(
     text: str,
     *,
     sizes: Mapping[str, int] | None = None,
-    reduce: str = "sum",
+    reduce: str | Partial = "sum",
     linear: Sequence[Sequence[int]] = (),
     local: Callable[..., Any] | None = None,
     fusion: Fusion = Fusion.NONE,
@@ -49,7 +49,7 @@ def signature(
     operands = [_read(terms[i].lstrip("+"), type, sizes or {}) for i, type in enumerate(call.operands)]
     results = [_read(returns[i], type, sizes or {}) for i, type in zip(call.returned, call.results, strict=True)]
 
-    factors = []
+    factors, partial = [], Partial(reduce) if isinstance(reduce, str) else reduce
     for name in dict.fromkeys(name for dims in (*results, *operands) for name in dims):
         found = {dims[name][1] for dims in (*operands, *results) if name in dims}
         if len(found) > 1:
@@ -63,7 +63,7 @@ def signature(
                 name,
                 found.pop(),
                 tuple(dims[name][0] if name in dims else other for dims, other in zip(operands, absent, strict=True)),
-                tuple(dims[name][0] if name in dims else Partial(reduce) for dims in results),
+                tuple(dims[name][0] if name in dims else partial for dims in results),
             )
         )
     return Rule((*factors, *linear_factors(call, linear)), local, fusion)

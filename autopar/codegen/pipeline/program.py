@@ -108,8 +108,10 @@ class PipelinedProgram(Program):
         if not self._is_early:
             self._unused = absent
             fresh.position, fresh.store = (progress.position, progress.store.copy()) if holds else (0, {})
-        elif holds:
+        elif holds and 0 < abs(float(tangents[0])) < torch.inf:
             self._scale = [tangents[0].clone()]
+        elif holds:  # no later gradients could be scaled from such a guess
+            self._learns_scale = True
         if not retains:
             progress.store, progress.returned = {}, {}
         self._give(fresh, ports, tangents)
