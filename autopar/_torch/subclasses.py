@@ -45,6 +45,22 @@ def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     )
 
 
+def copy_sign_bits(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Make a `wrapper` a conjugated or negated view, if `like` is one."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+
+
+def with_dispatch(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """A method that `torch.tensor` calls on the items of a list, for which it turns `__torch_dispatch__` off."""
+
+    def dispatching(tensor: torch.Tensor) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False):
+            return method(tensor)
+
+    return dispatching
+
+
 def refuse_pointers(tensor: torch.Tensor) -> None:
     """C++ code that asks a `wrapper` for its memory gets an error, and not a null pointer."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]

@@ -34,6 +34,9 @@ class Gatherable(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec)
 
+    def apply_(self, function: Any) -> Tensor:
+        return self.copy_(self.plain().clone().apply_(function))
+
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """Setting it to itself changes nothing. A parametrization does that, as LoRA on experts does in each call."""
         return self if len(args) == 1 and args[0] is self and not kwargs else super().set_(*args, **kwargs)

@@ -64,6 +64,24 @@ def written_to_a_file(out, y):
     return (out * torch.from_numpy(out.detach().numpy())).sum()
 
 
+def with_a_metric_in_inference_mode(out, y):
+    with torch.inference_mode():
+        hits = (out.detach()[:, 1:].reshape(-1, CLASSES).argmax(-1) == y[:, 1:].flatten()).sum().item()
+    return out.square().mean() * (1 + hits)
+
+
+def gathered_in_inference_mode(out, y):
+    doubled = out * 2
+    with torch.inference_mode():
+        out.tolist()
+    return doubled.relu_().sum()
+
+
+def kept_through_data(out, y):
+    (memory := torch.zeros(0)).data = out.detach() * 2
+    return (out * memory * out.detach().clone().apply_(abs)).sum()
+
+
 ON_PARTS = [
     lambda out, y: F.cross_entropy(out[:, :-1].reshape(-1, CLASSES), y[:, 1:].flatten()),
     lambda out, y: F.cross_entropy(out.mT, y, torch.rand(CLASSES).double(), label_smoothing=0.1),
@@ -73,13 +91,13 @@ ON_PARTS = [
     lambda out, y: Cube.apply(out).std() + out.abs().amax() + out.mean(0).square().sum(),
     lambda out, y: F.huber_loss(*out.chunk(2, -1), reduction="none").mean((1, 2)).softmax(0)[0],
     lambda out, y: F.dropout(out, 0.5).sum(),
-    *(with_accuracy, distilled, hooked, through_its_gradient),
+    *(with_accuracy, distilled, hooked, through_its_gradient, with_a_metric_in_inference_mode),
 ]
 ON_WHOLES = [
     lambda out, y: (out[0] - out[-1]).square().sum(),
     lambda out, y: (out.flatten(1) @ out.flatten(1).T).logsumexp(0).sum(),
     lambda out, y: out[y > 3].mean(),
-    *(in_place, written_to_a_file),
+    *(in_place, written_to_a_file, gathered_in_inference_mode, kept_through_data),
 ]
 
 

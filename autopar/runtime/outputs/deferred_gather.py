@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from autopar import _torch
 from autopar.distributed.deputy import Errand
 from autopar.distributed.tree import ByRank
 from autopar.distributed.world import World
@@ -70,6 +71,7 @@ class DeferredGathers:
         self._pending.append(_Pending(weakref.ref(output), share, on_gather))
         return output
 
+    @_torch.clean_slate()
     def make_whole(self, world: World) -> None:
         """Give the outputs that this rank holds their `whole`. The other ranks get theirs by their next sync."""
         self._is_wanted = True
@@ -91,6 +93,7 @@ class DeferredGathers:
         if any(is_wanted for _, is_wanted in notes.distinct):
             self.gather_all()
 
+    @_torch.clean_slate()
     def gather_all(self) -> None:
         pending, self._pending, self._is_wanted = self._pending, [], False
         for each in pending:

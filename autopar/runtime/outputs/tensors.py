@@ -70,6 +70,12 @@ class SplitTensor(Gatherable):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if torch.is_inference_mode_enabled():
+            if facts_of(op).is_composite:  # otherwise autograd has taken it apart
+                return op.decompose(*args, **kwargs or {})
+            if op.is_view and not args[0].is_inference():  # a view is of its base's kind
+                with torch.inference_mode(False), torch.no_grad():
+                    return cls.__torch_dispatch__(op, _types, args, kwargs)
         result = _while_split(op, args, kwargs or {})
         return _on_wholes(op, args, kwargs or {}) if result is NotImplemented else result
 
@@ -85,6 +91,11 @@ class SplitTensor(Gatherable):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.plain().__dlpack__(*args, **kwargs)
+
+    def before_assignment(self, target: Tensor) -> None:
+        """For `target.data = self`, which takes the memory that torch sees."""
+        if not isinstance(target, Gatherable):
+            _torch.set_data(self, _whole(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _whole(self).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -136,7 +147,7 @@ def _whole(x: Tensor) -> Tensor:
     if not isinstance(x._state, Tensor):
         if waiting := [output for output in x._state[1].outputs if output.whole is None]:
             DeferredGathers.of(waiting[0].world).make_whole(waiting[0].world)
-        with _torch.without_autocast():
+        with _torch.clean_slate():
             for each in list(SplitTensor._living.values()):
                 if not isinstance(each._state, Tensor) and all(o.whole is not None for o in each._state[1].outputs):
                     each._state = each._state[1].whole

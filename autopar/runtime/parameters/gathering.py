@@ -10,6 +10,7 @@ import torch
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.runtime.parameters.operators import BATCH_NORMS
 from autopar.runtime.parameters.tensors import Spread, gathered
 
 
@@ -18,7 +19,8 @@ class Gathering(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A view stays one, so that a write to it reaches the shards."""
-        if any(issubclass(kind, Spread) for kind in types) and not (_torch.schema(op).is_mutable or op.is_view):
+        are_sharded = any(issubclass(kind, Spread) for kind in types)
+        if are_sharded and not (_torch.schema(op).is_mutable or op.is_view or op in BATCH_NORMS):
             args, kwargs = map_tensors((args, kwargs), lambda x: gathered(x).detach())
         return op(*args, **kwargs or {})
 

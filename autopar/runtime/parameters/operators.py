@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -54,6 +54,7 @@ _REDUCTIONS = frozenset(
     )
 )
 _OVERWRITING = frozenset(("copy", "zero", "fill", "normal", "uniform", "_foreach_zero"))
+BATCH_NORMS = frozenset((aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default))
 _LINEAR = (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default, aten.clone.default, aten.zero_.default)
 
 
@@ -69,6 +70,13 @@ def facts_of(op: Any) -> Facts:
     is_factory, tag = name.endswith("_like"), zlib.crc32(str(op).encode())
     is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, is_factory, is_composite, tag)
+
+
+def with_statistics(op: Any, facts: Facts, args: Any, kwargs: Any) -> Facts:
+    """The facts of one call. The schemas of batch norm do not say that training writes to the running statistics."""
+    if op in BATCH_NORMS and _torch.named_arguments(op, args, kwargs)["training"]:
+        return replace(facts, written=("running_mean", "running_var"))
+    return facts
 
 
 def column_of(argument: Any, index: int) -> Any:

@@ -12,6 +12,11 @@ from autopar._torch.saving import around_script_saves
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
 
+NO_MEMORY = (
+    "this tensor is sharded over the ranks, and has no one block of memory to read or share. Call `.full_tensor()`"
+    " first."
+)
+
 
 class NoStorage:
     """Tells tensors that share memory from those that do not, as savers want to. It cannot be read or written."""
@@ -28,10 +33,7 @@ class NoStorage:
     size = nbytes
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise UsageError(
-            "this tensor is sharded over the ranks, and has no one block of memory to read or share. Call"
-            " `.full_tensor()` first."
-        )
+        raise UsageError(NO_MEMORY)
 
 
 @functools.cache

@@ -180,14 +180,31 @@ def test_a_write_to_the_array_of_a_sharded_tensor_reaches_it(two):
     two.run(through_numpy)
 
 
+def past_the_dispatch():
+    world = join((2,), "cpu")
+
+    def used(x, z):
+        F.batch_norm(torch.arange(8.0).view(2, 4), x[0], x[1], training=True)
+        return torch.tensor([x[2, 1], x[3, 3]]), x.apply_(abs).tolist(), z.conj().imag.tolist()
+
+    plain = torch.randn(4, 4), torch.randn(4, 4, dtype=torch.complex64)
+    sharded = [shard(x, Form((4, 4), stored((0,), (2,)), world)) for x in plain]
+    torch.testing.assert_close(used(*sharded), used(*plain))
+
+
+def test_what_torch_does_past_the_dispatch_reaches_the_shards(two):
+    two.run(past_the_dispatch)
+
+
 def refusals():
     x = shard(torch.randn(4, 4), Form((4, 4), stored((0,), (2,)), join((2,), "cpu")))
     with pytest.raises(ValueError, match="read-only"):
         x.numpy().flat[0] = 1
     with pytest.raises(ValueError, match="Assign to `.data`"):
         x.t_()
-    with pytest.raises(ValueError, match="full_tensor"):
-        x.untyped_storage().fill_(0)
+    for share in (lambda x: x.untyped_storage().fill_(0), torch.from_dlpack, lambda x: x.share_memory_()):
+        with pytest.raises(ValueError, match="full_tensor"):
+            share(x)
     with pytest.raises(ValueError, match="cannot share the memory"):
         torch.zeros(4, 4).data = x
     dist.all_reduce(y := x.clone())

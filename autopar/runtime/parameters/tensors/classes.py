@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar._torch import saving
 from autopar._torch.pieces import full_tensor, write_items
-from autopar._torch.subclasses import can_swap, honour_dispatch, is_memory_shared
+from autopar._torch.subclasses import can_swap, copy_sign_bits, honour_dispatch, is_memory_shared, with_dispatch
 from autopar.codegen.collectives import converted
 from autopar.distributed.deputy import Errand
 from autopar.distributed.world import World
@@ -29,7 +29,7 @@ from autopar.runtime.parameters.arrays import Array, Mirror
 from autopar.runtime.parameters.collectives import differ, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, Visits, key_for, meet
 from autopar.runtime.parameters.overwrites import Watcher
-from autopar.runtime.parameters.saving import NoStorage, teach_safetensors, teach_torchscript
+from autopar.runtime.parameters.saving import NO_MEMORY, NoStorage, teach_safetensors, teach_torchscript
 from autopar.runtime.parameters.shards import Form, Share, spread
 from autopar.runtime.parameters.sources import Source
 from autopar.runtime.parameters.torch_checkpoints import teach_distributed_checkpoint
@@ -83,6 +83,21 @@ class Spread(Heir, Gatherable):
 
     storage = untyped_storage
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("copy"):
+            raise UsageError(NO_MEMORY)
+        return self.plain().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> NoReturn:
+        raise UsageError(NO_MEMORY)
+
+    def is_shared(self) -> bool:
+        return self.is_cuda
+
+    __bool__, __int__, __index__, __float__, __complex__ = map(  # type: ignore[assignment]
+        with_dispatch, (Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__complex__)
+    )
+
     def plain(self, device: str | None = None) -> Tensor:
         whole = self.detach().full_tensor().to(device or self.device)  # type: ignore[attr-defined]
         is_parameter = isinstance(self, nn.Parameter)
@@ -93,6 +108,8 @@ class View(Spread):
     def __new__(cls, share: Share, steps: tuple[Step, ...], like: Tensor) -> "View":
         view: View = _torch.wrapper(cls, like, share.device)
         view.share, view.steps = share, steps
+        if like.is_conj() or like.is_neg():
+            copy_sign_bits(view, like)
         return view
 
 
@@ -315,6 +332,8 @@ def gathered(x: Tensor) -> Tensor:
     """The whole of any tensor, outside autograd. The ranks must have synced."""
     if isinstance(x, Spread):
         return viewed(x.share.whole(), x)
+    if isinstance(x, Gatherable):
+        return x.plain()
     return full_tensor(x) if isinstance(x, DTensor) else x
 
 

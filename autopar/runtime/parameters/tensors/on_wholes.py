@@ -18,7 +18,7 @@ from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.collectives import check_collective, differ, is_uniform, keeps_own_values, unified
 from autopar.runtime.parameters.ledger import Ledger, key_for
-from autopar.runtime.parameters.operators import Facts
+from autopar.runtime.parameters.operators import Facts, with_statistics
 from autopar.runtime.parameters.shards import MERGED, Share, merged
 from autopar.runtime.parameters.tensors.classes import Distributed, Sharded, Spread, View, gathered, viewed
 from autopar.runtime.parameters.tensors.operands import shares_of, written_by
@@ -26,6 +26,7 @@ from autopar.runtime.parameters.tensors.operands import shares_of, written_by
 
 def on_wholes(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor], world: World) -> Any:
     """Gather the operands, run the operator, and write back what it has changed."""
+    facts = with_statistics(op, facts, args, kwargs)
     written = [x for x in written_by(op, facts, args, kwargs) if isinstance(x, Spread)]
     shares, targets, ledger = shares_of(tensors), shares_of(written), Ledger.of(world)
     if op.namespace == "c10d":
