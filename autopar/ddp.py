@@ -19,6 +19,7 @@ from autopar.errors import UsageError
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.integrations.transformers.model import TRANSFORMERS
 from autopar.planner.plan import Plan
+from autopar.runtime.checksums import checksum_of
 from autopar.runtime.joining import join_hook
 from autopar.runtime.module import CompiledModule, Integration, wrap
 from autopar.runtime.parameters.ledger import meet
@@ -71,10 +72,14 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
         options = {name: x for name, x in arguments.items() if name not in _TUNING and x is not None}
         options.setdefault("outputs", "all")
 
+        unsynced = [] if arguments.get("init_sync", True) else list(module.parameters())
+        checksum = checksum_of(x for x in unsynced if type(x) is nn.Parameter)
         owner = api.runner_for(module, {"mesh": mesh, "batch": "local"} | options, True, self.shares_buffers)
         self._autopar_runner, self.module = owner, module
         self.process_group: Any = group or (mesh.get_group() if mesh else dist.group.WORLD)
         self._share_parameters()
+        if unsynced and owner.world.sync("wrapping the model", checksum)[0].differs:
+            raise UsageError("with init_sync=False the ranks' weights must be equal, as the ranks share one copy")
         self._runner: Runner = Replica(owner) if owner.world.size > 1 and owner.store.parameters else owner
         vars(self)["_compiled"] = wrap(self._runner, Integration(TRANSFORMERS.call, lambda *_: {}))  # no submodule
         owner.follow = self._follow

@@ -1,5 +1,6 @@
 """Under DDP each rank has tensors of its own. What makes them differ gives DDP's numbers, or an error on all ranks."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.distributed.world import all_hosts
-from tests.ddp_twins import HARDWARE, Net, own_rows, same_as_ddp, train
+from tests.ddp_twins import HARDWARE, Net, as_data, own_rows, same_as_ddp, train
 from tests.test_ddp import gradients
 
 
@@ -97,6 +98,30 @@ def one_rank_drops_the_averages(wrap):
     return gradients(model)
 
 
+def gradients_in_a_flat_buffer(wrap):
+    parameters = list((model := wrap(Net())).parameters())
+    flat, optimizer = torch.zeros(sum(x.numel() for x in parameters)), torch.optim.SGD(parameters, 0.1)
+    for x, part in zip(parameters, flat.split([x.numel() for x in parameters]), strict=True):
+        x.grad = part.view(x.shape)
+    for step in range(2):
+        flat.zero_()
+        model(own_rows(step)).square().mean().backward()
+        flat.div_(flat.norm())
+        optimizer.step()
+    return flat, parameters
+
+
+def a_hook_that_clips_the_accumulated_gradient(wrap):
+    def clip(x):
+        x.grad.clamp_(-0.05, 0.05)
+
+    (model := wrap(Net())).module.b.weight.register_post_accumulate_grad_hook(clip)
+    for step in range(4):
+        with contextlib.nullcontext() if step % 2 else model.no_sync():
+            model(own_rows(step)).square().mean().backward()
+    return gradients(model)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
     "script",
@@ -110,6 +135,8 @@ def one_rank_drops_the_averages(wrap):
         nested_passes,
         a_call_that_syncs_and_one_that_does_not,
         one_rank_drops_the_averages,
+        gradients_in_a_flat_buffer,
+        a_hook_that_clips_the_accumulated_gradient,
     ],
 )
 def test_a_script_gives_ddps_numbers(two, script, strategy):
@@ -126,6 +153,32 @@ def a_pass_through_the_module_alone(wrap):
 
 def test_a_pass_after_the_one_that_synced_keeps_each_ranks_gradient(two):
     two.run(same_as_ddp, a_pass_through_the_module_alone, strategy="ddp")
+
+
+def gradients_that_are_held_across_no_sync(wrap):
+    model, held, seen = wrap(Net()), [], []
+    for step in range(2):
+        with model.no_sync():
+            model(own_rows(step)).square().mean().backward()
+        held = held or [x.grad for x in model.parameters()]
+        model(own_rows(step + 2)).square().mean().backward()
+        seen.append(as_data(held))
+        model.zero_grad(set_to_none=False)
+    return seen
+
+
+def test_a_gradient_that_the_script_holds_gets_the_average(two):
+    two.run(same_as_ddp, gradients_that_are_held_across_no_sync, strategy="ddp")
+
+
+def unequal_from_the_start():
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(autopar.UsageError, match="init_sync=False"):
+        autopar.DistributedDataParallel(Net(), init_sync=False, backend="eager", hardware=HARDWARE)
+
+
+def test_weights_that_differ_and_are_not_to_be_broadcast_are_refused(two):
+    two.run(unequal_from_the_start)
 
 
 def sharded():

@@ -50,6 +50,11 @@ def count_hooks(leaf: torch.Tensor) -> int:
     return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
 
 
+def count_storing_hooks(leaf: torch.Tensor) -> int:
+    """Those that run after a leaf's gradient is stored."""
+    return len(leaf._post_accumulate_grad_hooks or ())
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

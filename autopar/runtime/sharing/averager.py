@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar._torch.autograd import count_hooks, running_autograd_node, will_store
+from autopar._torch.autograd import count_hooks, count_storing_hooks, running_autograd_node, will_store
 from autopar.codegen.collectives import converted_together
 from autopar.distributed.deputy import Errand
 from autopar.distributed.tree import ByRank
@@ -72,6 +72,12 @@ class Averager:
         """The parameters that autograd has given a gradient. It is taken once their other hooks have seen it."""
         self._ahead: dict[int, Identity] = {}
         """Of the sums that are the gradients while this rank makes more passes under `no_sync()` than another."""
+        self._homes: dict[int, Tensor] = {}
+        """The plain gradients that the pass has found. The script may hold them, so the averages go there."""
+        self._views = weakref.WeakValueDictionary[int, Tensor]()
+        """Those of them that cannot be a share's memory, as views of a flat buffer cannot. They stay plain."""
+        self._spared: frozenset[int] = frozenset()
+        """The sharded parameters that keep their own gradients in this pass, as the script's hooks will read those."""
         self._hooked: set[int] = set()
         self._is_offering = False
         self._stream, self._in_flight = SideStream(self._world.device), list[Tensor]()
@@ -132,6 +138,7 @@ class Averager:
         if self._pass and not _torch.is_in_backward():
             self._pass.close()
             self._pass, self._pending, self._sums, self._used, self._ready = None, {}, {}, set(), []
+            self._homes = {}
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         """One of this rank's own. It counts as a gradient only if the parameter is also `used`."""
@@ -166,7 +173,8 @@ class Averager:
                     " step must follow a call of the DistributedDataParallel module itself, outside `no_sync()`."
                 )
             for x, gradient in zip(own, gradients, strict=True):
-                x.grad = shard(as_dense(gradient), self._forms[self._indices[id(x)]])
+                if self._views.get(index := self._indices[id(x)]) is not gradient:
+                    x.grad = shard(as_dense(gradient), self._forms[index])
 
     def note(self) -> tuple[int, ...]:
         return tuple(sorted(self._pending)) if self._is_offering else ()
@@ -205,6 +213,7 @@ class Averager:
             for index, gradient in held.items():
                 gradient.share.is_interim = False
                 self._parameters[index].grad = None if index in kept else gradient.full_tensor()
+            self._homes = self._find_homes() if self._reduces else {}
             self._stream.join()
             for index, gradient in kept.items():
                 if self._sums.get(index, gradient) is not gradient:  # ranks that were sooner have begun
@@ -213,17 +222,38 @@ class Averager:
             self._used |= kept.keys() - self._ahead.keys()
             self._pass, self._ahead = stack.pop_all(), {}
 
+    def _find_homes(self) -> dict[int, Tensor]:
+        plain = ((index, x.grad) for index, x in enumerate(self._parameters) if type(x.grad) is Tensor)
+        dense = ((index, x) for index, x in plain if x is not None and x.layout == torch.strided)
+        return {index: x for index, x in dense if self._can_hold(index, x) or _torch.base_of(x) is not None}
+
+    def _can_hold(self, index: int, home: Tensor) -> bool:
+        """Whether a plain gradient can be the memory of the average's share."""
+        return self._forms[index].is_whole and self._places[index][0] is None and home.is_contiguous()
+
     def _are_alike(self, gradients: Mapping[int, Spread]) -> bool:
-        """Meet the other ranks. False if one has treated these earlier averages otherwise, as by dropping them."""
+        """Meet the other ranks. False if one has treated these earlier averages otherwise, as by dropping them.
+
+        Also if a hook of the script's is to find them in `.grad`.
+        """
         shares = [x.share for x in gradients.values()]
-        histories = hash((*gradients, *(x.identity.history for x in shares)))
         early = next((index for index, x in gradients.items() if x.share.is_interim), -1)
-        columns = self._ledger.begin_backward(self._world, shares, histories, early, bool(self._ahead))
-        if columns is None or self._group.mirror or any(columns[2].distinct) or not columns[0].differs:
+        are_read = early < 0 and any(map(self._is_read, gradients))
+        histories = hash((are_read, *gradients, *(x.identity.history for x in shares)))
+        unaveraged = (i for i in range(len(self._parameters)) if early < 0 or i not in gradients)
+        read = () if self.is_syncing else tuple(filter(self._is_read, unaveraged))
+        columns = self._ledger.begin_backward(self._world, shares, histories, early, bool(self._ahead), hash(read))
+        is_together = columns is not None and not (self._group.mirror or any(columns[2].distinct))
+        self._spared = frozenset(read if columns and is_together and not columns[3].differs else ())
+        if not (columns and is_together and (are_read or columns[0].differs)):
             return True
         if (index := max(columns[1].distinct)) >= 0:
             raise interim.uneven(self._forms[index].name)
         return False
+
+    def _is_read(self, index: int) -> bool:
+        """Whether the script has a hook that runs once this parameter's gradient is stored."""
+        return count_storing_hooks(self._parameters[index]) > (index in self._hooked)
 
     def _check_ahead(self) -> None:
         for index, identity in self._ahead.items():
@@ -236,7 +266,7 @@ class Averager:
     def _take_ready(self) -> None:
         while self._ready:
             parameter = self._parameters[index := self._ready.pop()]
-            if (gradient := parameter.grad) is not None:
+            if (gradient := parameter.grad) is not None and (self.is_syncing or index not in self._spared):
                 parameter.grad = None
                 self.add(parameter, gradient)
                 self._used.add(index)
@@ -271,10 +301,15 @@ class Averager:
             self._parameters[index].grad, gradient.share.is_interim = gradient, not self.is_syncing
         self._ledger.name([x.share for x in gradients.values()])
         self._ledger.parts.pin()
+        homes, self._homes = self._homes, {}
+        for index in sorted(homes.keys() & used):
+            self._parameters[index].grad = self._views[index] = homes[index].copy_(gradients[index].full_tensor())
 
     def _go_ahead(self) -> None:
         """The sums are not complete, as another rank is in a later pass or in none. They cannot be read until then."""
         self._stream.join()
+        self._ready, self._spared = list(self._spared), frozenset()
+        self._take_ready()
         for index, x in enumerate(self._parameters):
             if x.requires_grad and index not in self._sums:
                 self._sums[index] = Sharded(Share(self._forms[index].cut(x.new_zeros(x.shape)), self._forms[index]))
@@ -292,14 +327,23 @@ class Averager:
             own = (x / ranks if x.dtype == torch.float16 else x for x in self._in_flight)  # a sum could overflow
             wanted = [(x, to.shape, partial, to.layout, None) for x, to in zip(own, forms, strict=True)]
             for index, total in zip(indices, converted_together(wanted, world.place), strict=True):
-                total = total.contiguous() if total.dtype == torch.float16 else total.contiguous().div_(ranks)
-                if index in self._sums:
-                    _add_to(self._sums[index].share, total)
-                else:
-                    self._sums[index] = Sharded(share := Share(total, self._forms[index]))
-                    share.put(*self._places[index])
+                self._store(index, total.contiguous(), 1 if total.dtype == torch.float16 else ranks)
         if world.device.type == "cpu":
             self._in_flight = []
+
+    def _store(self, index: int, total: Tensor, divisor: int) -> None:
+        """Add a part of a sum over the ranks to the average. That moves to its home, once autograd is done there."""
+        home, earlier = self._homes.get(index), self._sums.get(index)
+        if home is not None and self._parameters[index].grad is None and self._can_hold(index, home):
+            total = torch.div(total, divisor, out=self._homes.pop(index).detach())
+            total = total if earlier is None else total.add_(earlier.share.local)
+        elif earlier is None:
+            total.div_(divisor)
+        else:
+            _add_to(earlier.share, total.div_(divisor))
+            return
+        self._sums[index] = Sharded(share := Share(total, self._forms[index]))
+        share.put(*self._places[index])
 
     def _own(self, index: int) -> Tensor:
         """This rank's pending gradient, or zeros."""
