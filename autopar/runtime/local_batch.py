@@ -22,7 +22,7 @@ Shapes = tuple[Shape, ...]
 """Of a call's tensors."""
 MAX_ROW = 2**16
 
-_OR_DDP = "For a call that is each rank's own, whatever its inputs and outputs, use `autopar.DistributedDataParallel`."
+OR_DDP = "For a call that is each rank's own, whatever its inputs and outputs, use `autopar.DistributedDataParallel`."
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class LocalBatch:
             if type.ndim and type.shape[0] != times * sum(self.counts):
                 raise UsageError(
                     "with batch='local', each output must be a scalar or have one row for each of the whole batch's,"
-                    f" but for {times * sum(self.counts)} rows one is {type}. Put the batch first. {_OR_DDP}"
+                    f" but for {times * sum(self.counts)} rows one is {type}. Put the batch first. {OR_DDP}"
                 )
 
     def refusal(self, reason: object) -> UnequalLengths:
@@ -164,15 +164,15 @@ def _mismatch(calls: Sequence[str], counts: Sequence[int], kinds_differ: bool, h
     if not has_rows:
         return UsageError(
             f"with batch='local', each rank passes its own rows, but no input has any: rank 0 passed {calls[0]}."
-            f" If all ranks make the same call, compile with batch='global'. {_OR_DDP}"
+            f" If all ranks make the same call, compile with batch='global'. {OR_DDP}"
         )
     if min(counts) < 0 and not kinds_differ:
         return UsageError(
             "with batch='local', dim 0 of every input is the batch, but a rank passed"
-            f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`. {_OR_DDP}"
+            f" {calls[counts.index(-1)]}. Name the inputs that have no rows in `unbatched=`. {OR_DDP}"
         )
     other = next((rank for rank, call in enumerate(calls) if call != calls[0]), 0)
-    advice = _OR_DDP if kinds_differ else "Pad all ranks to one length."
+    advice = OR_DDP if kinds_differ else "Pad all ranks to one length."
     return UsageError(
         f"with batch='local', the ranks' inputs may differ in their rows, and if each has some, in length, but"
         f" rank 0 has {calls[0]} and rank {other} has {calls[other]}. {advice}"

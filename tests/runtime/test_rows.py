@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.codegen.transport import Place
 from autopar.compiler import driver, planning
 from tests.models import Lambda, Stack, one_layer, text
 from tests.parity import assert_same_state, assert_same_step, pair
@@ -160,3 +161,33 @@ def returns_as_many_prototypes_as_rows():
 
 def test_an_output_that_is_only_as_long_as_the_batch_is_not_shared_out(two):
     two.run(returns_as_many_prototypes_as_rows)
+
+
+def returns_rows_that_are_no_tensor():
+    for name, pack in ("list", lambda y: y.argmax(1).tolist()), ("Normal", lambda y: torch.distributions.Normal(y, 1)):
+        model = Lambda(lambda m, x: {"result": m.pack(m.layer(x))}, layer=nn.Linear(3, 3), pack=pack)
+        with pytest.raises(autopar.UsageError, match=f"a {name} for all 4 rows"):
+            pair(model, batch="local")[0](torch.randn(2, 3))
+    model.pack = lambda y: [y.sum(), y.mean(), y.amax(), y.amin()]
+    assert len(pair(model, batch="local")[0](torch.randn(2, 3))["result"]) == 4
+
+
+def test_an_object_with_all_ranks_rows_is_not_returned(two):
+    two.run(returns_rows_that_are_no_tensor)
+
+
+def extremes():
+    def function(m, x):
+        return (y := x @ m.weight).real.amax(0), y.imag.amin(0), y.abs().amax()
+
+    model = Lambda(function, weight=nn.Parameter(torch.randn(8, 8, dtype=torch.complex128)))
+    with mock.patch.object(Place, "shares_memory", False):
+        compiled, plain = pair(model, strategy="fsdp")
+        assert_same_step(compiled, plain, x := torch.randn(4, 8, dtype=torch.complex128))
+        for row in (0, 3):
+            spoilt = x.index_fill(0, torch.tensor(row), torch.nan)
+            torch.testing.assert_close(compiled(spoilt), plain(spoilt), equal_nan=True)
+
+
+def test_a_nan_on_one_rank_wins_a_maximum_and_complex_weights_train(two):
+    two.run(extremes)

@@ -1,26 +1,30 @@
 """Under `batch="local"` a rank gets its part of each output's dim 0, so that must really be the batch."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from autopar.errors import UsageError
 from autopar.frontend.hints import CallHints
 from autopar.ir.graph import Role, TensorType
-from autopar.ir.sizes import is_symbolic
+from autopar.ir.sizes import hint, is_symbolic
 from autopar.runtime.jit.request import Request
-from autopar.runtime.local_batch import LocalBatch
+from autopar.runtime.local_batch import OR_DDP, LocalBatch
 
 log = logging.getLogger("autopar")
 
 
 def check_output_rows(request: Request, batch: LocalBatch) -> None:
-    """If the number of rows is another of the call's sizes too, trace it with twice as many to tell them apart."""
+    """If the number of rows is also another size or a result's length, trace twice as many to tell them apart."""
     rows, pairs = sum(batch.counts), zip(request.example.tensors, batch.has_rows, strict=True)
     others = [*(x.shape for x in request.state.tensors), *(x.shape[1:] if has else x.shape for x, has in pairs)]
-    if not (any(x.ndim for x in _outputs(request)) and any(rows in shape for shape in others)):
+    holders = _holders_of(rows, request)
+    if not (holders or (any(x.ndim for x in _outputs(request)) and any(rows in shape for shape in others))):
         return
 
     def doubled(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -30,11 +34,36 @@ def check_output_rows(request: Request, batch: LocalBatch) -> None:
     example, known = replace(request.example, tensors=doubled(request.example.tensors)), request.call_hints
     hints = CallHints(known.learned.copy(), arguments=doubled(known.arguments or request.example.tensors))
     try:
-        outputs = _outputs(request.but(example=example, call_hints=hints))
+        outputs = _outputs(twice := request.but(example=example, call_hints=hints))
     except Exception as error:  # the model may take only so many rows
         log.info("the outputs are taken to have the batch first, as twice the rows cannot be traced: %s", error)
         return
     batch.check(outputs, times=2)
+    if holders and (grown := holders - _holders_of(rows, twice)):
+        raise UsageError(
+            f"with batch='local', a rank gets its own rows only of tensors, but the model returns a {next(iter(grown))}"
+            f" for all {rows} rows. Return a tensor with the batch first, and make that from it. {OR_DDP}"
+        )
+
+
+def _holders_of(rows: int, request: Request) -> Counter[str]:
+    """By class, the objects in the result that may have this many rows, and cannot be cut as a tensor is."""
+    traced, found = request.trace(), Counter[str]()
+    types = {node.port: node.type for node in traced.graph.nodes if node.role is Role.OUTPUT}
+    tensors = [torch.empty(list(map(hint, types[port].shape)), device="meta") for port in range(traced.returned)]
+    pending, seen = [traced.capture.result.fill(tensors)], set(map(id, traced.capture.result.references))
+    for item in pending:
+        if id(item) in seen or isinstance(item, Tensor):
+            continue
+        seen.add(id(item))
+        if isinstance(item, list | tuple | dict):
+            pending += (entries := list(item.values() if isinstance(item, dict) else item))
+            has_rows = len(entries) == rows and not any(isinstance(x, Tensor) and x.ndim for x in entries)
+        else:
+            has_rows = isinstance(item, Distribution) and item.batch_shape[:1] == (rows,)
+            pending += getattr(item, "__dict__", {}).values()
+        found[type(item).__name__] += has_rows
+    return +found
 
 
 def _outputs(request: Request) -> list[TensorType]:
