@@ -79,3 +79,9 @@ def around_staging(stage: Callable[[torch.Tensor], torch.Tensor | None]) -> None
         return original(stager, x, *args, **kwargs) if (staged := stage(x)) is None else staged
 
     StateDictStager._offload_tensor = offload  # type: ignore[method-assign, assignment]
+
+
+def loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    """Whether it sees its entries of a `state_dict` before they are copied. Batch norm only fills in an old one's."""
+    usual = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
+    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict not in usual

@@ -53,11 +53,11 @@ def export(checkpoint: Path, target: Path) -> None:
             record: dict[str, Any] = {"stem": "model", "keys": {name: name for name in stored}, "files": {}}
             if (version / recipe.FILE).exists():
                 record = json.loads(read_text(version / recipe.FILE))
-        if stored.keys().isdisjoint(record["keys"]):
+        if stored.keys().isdisjoint(record["keys"]) and "tensors" not in record:
             raise UsageError(f"{checkpoint} has no model: save its state_dict at the top, or under the key 'model'")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            _write_folder(record, stored, draft := Path(scratch, "files"))
+            _write_folder(record, stored, version, draft := Path(scratch, "files"))
             _copy_companions(
                 [*_trainers_folder(checkpoint), *record.get("sources", ())], record.get("yields", ()), draft
             )
@@ -88,15 +88,19 @@ def _stored(folders: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
         yield from found[models[0] if models else ()].items()
 
 
-def _write_folder(record: Mapping[str, Any], stored: Mapping[str, _Stored], draft: Path) -> None:
+def _write_folder(record: Mapping[str, Any], stored: Mapping[str, _Stored], version: Path, draft: Path) -> None:
     """Make a folder with what a recipe lists."""
     draft.mkdir()
     wanted = {new: stored[old] for old, new in record["keys"].items() if old in stored}
-    _write_weights(wanted, Path(record["stem"]).name, draft)
+    stem = Path(record["stem"]).name
+    if "tensors" in record:
+        shutil.copyfile(version / Path(record["tensors"]).name, draft / f"{stem}.safetensors")
+    else:
+        _write_weights(wanted, stem, draft)
     for name, text in record["files"].items():
         (draft / Path(name).name).write_text(text, encoding="utf-8")
     for name, inner in record.get("folders", {}).items():
-        _write_folder(inner, stored, draft / Path(name).name)
+        _write_folder(inner, stored, version, draft / Path(name).name)
 
 
 def _write_weights(wanted: Mapping[str, _Stored], stem: str, draft: Path) -> None:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from autopar._torch.saving import loads_in_its_own_way
 from autopar.checkpoint import extra_state, folder, optimizer_state, own_state, recipe
 from autopar.checkpoint.background import BackgroundSave
 from autopar.checkpoint.manifest import FROZEN, Manifest
@@ -166,10 +167,10 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
     with world.all_or_none():
         own, firsts, ties = model.state_dict(keep_vars=True), dict[Hashable, str](), {}
         for name, item in own.items():
-            if isinstance(item, Tensor) and (first := firsts.setdefault(id(item), name)) != name:
+            if _is_dense(item) and (first := firsts.setdefault(id(item), name)) != name:
                 ties[name] = first
-        once = {name: _storable(x) for name, x in own.items() if isinstance(x, Tensor) and name not in ties}
-        rest["modules"] = {name: x for name, x in own.items() if not isinstance(x, Tensor)}
+        once = {name: _storable(x) for name, x in own.items() if _is_dense(x) and name not in ties}
+        rest["modules"] = {name: x for name, x in own.items() if not _is_dense(x)}
         rest["quantized"], rest["versions"] = _formats(own), _versions(own)
         frozen = {n: x for n, x in once.items() if isinstance(own[n], nn.Parameter) and not own[n].requires_grad}
         tensors: dict[str, Any] = {"model": {name: x for name, x in once.items() if name not in frozen}}
@@ -181,7 +182,7 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
         runner = runner_of(model)
         if runner and runner.feedback.state:
             tensors["feedback"] = runner.feedback.stored(runner.world)
-        files = {recipe.FILE: recipe.describe(model, runner.source if runner else None).encode()}
+        files = recipe.describe(model, runner.source if runner else None)
         if runner and (plan := runner.compiler.planner.first):
             files[_PLAN] = plan.to_json().encode()
     rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
@@ -193,6 +194,11 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
     if not world.is_first:  # of plain tensors that several ranks bring, torch would take some from each
         tensors["model"] = {name: x for name, x in tensors["model"].items() if name not in buffers}
     return Snapshot(tensors, frozen, ties, files)
+
+
+def _is_dense(item: object) -> bool:
+    """Any other entry of a `state_dict`, such as a sparse buffer, is stored as a module's extra state is."""
+    return isinstance(item, Tensor) and item.layout == torch.strided
 
 
 def _storable(x: Tensor) -> Tensor:
@@ -238,7 +244,7 @@ def _read_tensors(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors.
 
-    A buffer keeps the dtype that it was saved in, as a module may take the tensor itself.
+    A buffer keeps the dtype and shape that it was saved in, as a module may take the tensor itself.
     """
     own, parameters, weights, state = (
         {name: _storable(x) for name, x in model.state_dict().items() if isinstance(x, Tensor)},
@@ -249,7 +255,7 @@ def _read_tensors(
     for source, stored in sources.items():
         tensors: dict[str, Any] = {
             "model": {
-                name: torch.empty_like(x, dtype=x.dtype if name in parameters else stored[at].properties.dtype)
+                name: torch.empty_like(x) if name in parameters else _like_buffer(stored[at], x)
                 for name, x in own.items()
                 if hasattr(stored.get(at := f"model.{name}"), "size")
             },
@@ -289,10 +295,11 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
             f"in the checkpoint {path}, {name} is {there_as.get(name, 'not quantized')}, and here it is"
             f" {here_as.get(name, 'not quantized')}. Compile with the same `quantize`, or start from `autopar export`."
         )
-    ours = {
+    ours: dict[str, object] = {
         name: list(_storable(x).shape) if isinstance(x, Tensor) and name not in rest["modules"] else "extra state"
         for name, x in model.state_dict().items()
     }
+    ours |= {name: theirs[name] for name in _resizable(model) & ours.keys() & theirs.keys()}
     for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         there, here = theirs.get(name, "missing"), ours.get(name, "missing")
         raise UsageError(f"the checkpoint {path} is for another model: {name} is {there} there, and {here} here")
@@ -302,6 +309,21 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
         groups = optimizer_state.names_by_group(model, optimizer)
         if groups != [group["params"] for group in rest.get("groups", ())]:
             raise UsageError(f"the checkpoint {path} has no optimizer with these parameter groups")
+
+
+def _resizable(model: nn.Module) -> set[str]:
+    """The buffers of modules that may give them a loaded shape, as quantization's observers do."""
+    return {
+        name
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if loads_in_its_own_way(module)
+        for name, _ in module.named_buffers(prefix, recurse=False)
+    }
+
+
+def _like_buffer(stored: Any, own: Tensor) -> Tensor:
+    dtype = stored.properties.dtype
+    return torch.empty_like(own, dtype=dtype) if stored.size == own.shape else own.new_empty(stored.size, dtype=dtype)
 
 
 def _like(stored: Any, key: str, parameter: Tensor) -> Tensor:

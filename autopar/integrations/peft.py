@@ -2,12 +2,12 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _WRAPPED = ("base_layer", "original_module", "modules_to_save", "token_adapter")
 """The attributes under which PEFT's layers keep the model's own, or copies of those."""
@@ -86,31 +86,45 @@ def adapter_initializers(layer: Any, configs: Mapping[str, Any]) -> Iterator[tup
             yield layer.lora_embedding_A, partial(layer.reset_lora_parameters, name, how)
 
 
-def adapter_files(model: Any, names: Sequence[str], source: str | None) -> dict[str, Any] | None:
-    """What a PEFT model saves, given the `names` in its state dict, in the terms of a recipe. None for another model.
+def adapter_files(model: Any, state: Mapping[str, Tensor], source: str | None) -> dict[str, Any] | None:
+    """What a PEFT model saves, given its tensors' `state`, in the terms of a recipe. None for another model.
 
     The active adapter lies at the top, and each other in a folder of its name. The base model came from the `source`.
     """
     if not hasattr(model, "active_peft_config"):
         return None
     is_resized = bool(source and _is_resized(model, source))
-    adapters = {adapter: _files_of(model, adapter, names, source, is_resized) for adapter in model.peft_config}
+    adapters = {adapter: _files_of(model, adapter, state, source, is_resized) for adapter in model.peft_config}
     return adapters.pop(model.active_adapter) | {"folders": adapters}
 
 
 def _files_of(
-    model: Any, adapter: str, names: Sequence[str], source: str | None, with_embeddings: bool
+    model: Any, adapter: str, state: Mapping[str, Tensor], source: str | None, with_embeddings: bool
 ) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
-    # PEFT picks and renames. It gets each tensor's number, as it would gather the tensor, and one rank runs this.
-    numbers = {name: torch.tensor([[number]]) for number, name in enumerate(names)}
-    picked = get_peft_model_state_dict(model, numbers, adapter, save_embedding_layers=with_embeddings)
-    keys = {names[int(number)]: name for name, number in picked.items()}
+    entries = partial(get_peft_model_state_dict, model, adapter_name=adapter, save_embedding_layers=with_embeddings)
+    keys = _renaming(entries, state)
     settings = model.peft_config[adapter].to_dict() | {"inference_mode": True}
     settings["base_model_name_or_path"] = settings["base_model_name_or_path"] or source or None
     files = {"adapter_config.json": json.dumps(settings, indent=2, default=sorted)}
-    return {"stem": "adapter_model", "keys": keys, "files": files}
+    contents = {"keys": {}, "tensors": entries(model.state_dict())} if keys is None else {"keys": keys}
+    return {"stem": "adapter_model", "files": files} | contents
+
+
+def _renaming(entries: Callable[..., dict[str, Tensor]], state: Mapping[str, Tensor]) -> dict[str, str] | None:
+    """The new name of each tensor that PEFT picks. None if it computes any, as it does a prompt's embeddings.
+
+    It gets stand-ins, as it would gather a sharded tensor.
+    """
+    stand_ins = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
+    sources = {id(x): name for name, x in stand_ins.items()}
+    try:
+        picked = entries(dict(stand_ins))
+    except (RuntimeError, IndexError, ValueError):
+        return None
+    keys = {sources[id(x)]: name for name, x in picked.items() if id(x) in sources}
+    return keys if len(keys) == len(picked) else None
 
 
 def _is_resized(model: Any, source: str) -> bool:

@@ -261,3 +261,21 @@ def test_a_module_that_takes_a_loaded_buffer_gets_it_as_it_was_saved(tmp_path):
     autopar.save(tmp_path, first)
     autopar.load(tmp_path, second)
     torch.testing.assert_close(second.scale, first.scale)
+
+
+def resumes_unusual_buffers(path):
+    def fresh(size):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.ao.quantization.PerChannelMinMaxObserver())
+        model.register_buffer("edges", (size * torch.eye(4)).to_sparse())
+        model.register_buffer("corner", torch.full((1, 4), size)[:, 0])
+        return autopar.compile(model, backend="eager")
+
+    (first := fresh(1.0))[1](torch.randn(3, 4))
+    autopar.save(path, first)
+    autopar.load(path, second := fresh(2.0))
+    torch.testing.assert_close(dict(second.named_buffers()), dict(first.named_buffers()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_buffers_may_be_sparse_or_strided_and_may_have_grown(two, tmp_path):
+    two.run(resumes_unusual_buffers, tmp_path / "run")

@@ -10,6 +10,7 @@ from torch import nn
 
 import autopar
 from autopar.cli.main import main
+from tests.ddp_twins import HARDWARE
 from tests.models import VOCAB, llama, one_layer
 
 
@@ -66,3 +67,18 @@ def test_an_export_has_all_adapters_and_embeddings_that_the_base_lacks(tmp_path,
     for name in ("adapter_model.safetensors", "second/adapter_model.safetensors"):
         torch.testing.assert_close(load_file(tmp_path / "out" / name), load_file(tmp_path / "wanted" / name))
     assert peft.PeftConfig.from_pretrained(tmp_path / "out" / "second").r == 4
+
+
+def exports_a_wrapped_adapter(tmp_path):
+    prompt = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+    for name, config in {"lora": peft.LoraConfig(r=2), "prompt": prompt}.items():
+        model, folder = peft.get_peft_model(one_layer(), config), tmp_path / name
+        wanted = {key: x.clone() for key, x in peft.get_peft_model_state_dict(model).items()}
+        autopar.save(folder / "run", autopar.DistributedDataParallel(model, strategy="fsdp", hardware=HARDWARE))
+        if torch.distributed.get_rank() == 0:
+            assert exit_code(folder) == 0
+            torch.testing.assert_close(load_file(folder / "out" / "adapter_model.safetensors"), wanted)
+
+
+def test_an_export_is_of_ddps_module_and_has_what_peft_computes(two, tmp_path):
+    two.run(exports_a_wrapped_adapter, tmp_path)

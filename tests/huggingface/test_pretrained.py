@@ -11,7 +11,9 @@ import transformers as hf
 from transformers import AutoModelForCausalLM
 
 import autopar
+from autopar.api import open_weights
 from autopar.huggingface import from_pretrained
+from autopar.runtime.parameters.loading import point_at
 from tests.frameworks import OPTIONS
 from tests.models import VOCAB, gpt2, llama, one_layer, text
 from tests.parity import assert_same_step, whole
@@ -156,6 +158,13 @@ def adapts_on_meta(folder):
             assert found[name].std().item() == pytest.approx(x.std().item(), rel=0.4)
         else:
             torch.testing.assert_close(found[name], x)
+
+
+def test_a_trainer_may_call_a_model_from_the_meta_device_before_it_is_compiled(folder):
+    """As TRL's do under `precompute_ref_log_probs`."""
+    model, ids = on_meta(AutoModelForCausalLM, folder / "llama"), torch.arange(6)[None]
+    point_at(model, open_weights(model, folder / "llama"), is_quiet=True)
+    torch.testing.assert_close(model(ids).logits, eagerly(AutoModelForCausalLM, folder / "llama")(ids).logits)
 
 
 def test_weights_fill_a_base_under_new_adapters_and_a_new_head(two, folder):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.codegen.transport import Place
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
@@ -73,9 +74,17 @@ def materialize(
 
 
 def point_at(model: nn.Module, weights: Weights, is_quiet: bool) -> None:
-    """Make the tensors that are in `weights` `Unread` ones, on which a library can work before `compile`."""
+    """Make the tensors that are in `weights` `Unread` ones, on which a library can work before `compile`.
+
+    It may call the model too, so the buffers that no file holds are initialized.
+    """
     state, readers = State(model), weights.readers_for(model, is_quiet)
     replace_tensors(state, [_in_place_of(x, Unread.of(readers[x])) if x in readers else x for x in state.tensors])
+    state, alone = State(model), World(torch.device("cpu"), Place.first((1,)))
+    lacking = [index for index, x in enumerate(state.tensors) if x.is_meta and index >= state.parameters]
+    layouts = [replicated(alone.mesh)] * len(state.tensors)
+    made = _initialized(model, state, layouts, lacking, True, alone, None)
+    replace_tensors(state, [_on(made[i], alone) if i in made else x for i, x in enumerate(state.tensors)])
 
 
 def read_whole(model: nn.Module) -> None:
