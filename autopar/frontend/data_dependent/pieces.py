@@ -63,7 +63,8 @@ class Pieces:
         self._hints, self._call, self._takes_chunks = hints, call, not hints.bans_chunks
         self._chunks: dict[str, _Cut] = {}
         self._cuts: dict[int, tuple[list[int], _Cut]] = {}
-        self._pieces: dict[int, tuple[Tensor, _Piece]] = {}
+        self._pieces: dict[int, tuple[Tensor, _Piece, Hashable]] = {}
+        """By id, each stand-in with its piece, and the `_circumstances` in which it was made."""
         self._wholes: dict[Hashable, Tensor] = {}
         self._read: list[Any] = []
         """Kept alive, as keys have their ids."""
@@ -81,13 +82,15 @@ class Pieces:
         if piece.cut.lengths is None:  # it may be a true loop, which `LoopFinder` must see
             self._hints.bans_chunks = True
             raise Retrace
-        if piece.is_copy or (piece.whole.requires_grad and not torch.is_grad_enabled()):  # as in an autograd.Function
+        if piece.is_copy or self._piece(x) is None:
             self._hints.bans_pieces = True
             raise Retrace
         return piece.whole.narrow(piece.dim, sum(piece.cut.sizes[: piece.index]), piece.cut.sizes[piece.index])
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The call's result, or NotImplemented if it must be traced."""
+        if kwargs.get("out") is not None:
+            return NotImplemented
         if self._takes_chunks and func in _SPLITS and len(args) > 1 and isinstance(args[1], int):
             return self._chunked(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("dim", 0))
         if not (self._cuts or self._chunks) or not args:
@@ -117,12 +120,14 @@ class Pieces:
         return NotImplemented
 
     def _piece(self, x: Any) -> _Piece | None:
-        return self._pieces[id(x)][1] if id(x) in self._pieces else None
+        """None also if its whole can no longer stand in for it."""
+        _, piece, circumstances = self._pieces.get(id(x), (None, None, None))
+        return piece if piece and circumstances == _circumstances(piece.whole) else None
 
     def _stand_in(self, piece: _Piece) -> Tensor:
         shape = [piece.cut.sizes[piece.index] if d == piece.dim else n for d, n in enumerate(piece.whole.shape)]
         x = _torch.stand_in(piece.whole, shape)
-        self._pieces[id(x)] = x, piece
+        self._pieces[id(x)] = x, piece, _circumstances(piece.whole)
         return x
 
     def _once(self, piece: _Piece, what: Hashable, work: Callable[[], Tensor]) -> Tensor:
@@ -139,7 +144,8 @@ class Pieces:
         return tuple(self._stand_in(_Piece(x, dim % x.ndim, cut, index)) for index in range(len(listed)))
 
     def _chunked(self, x: Tensor, size: int, dim: int) -> Any:
-        if self._piece(x) or not isinstance(x, _torch.FakeTensor) or not 0 < MAX_TURNS * size < hint(x.size(dim)):
+        is_whole = isinstance(x, _torch.FakeTensor) and id(x) not in self._pieces
+        if not is_whole or not 0 < MAX_TURNS * size < hint(x.size(dim)):
             return NotImplemented
         count = int((x.size(dim) - 1) // size)
         sizes = (*[size] * count, x.size(dim) - size * count)
@@ -167,8 +173,9 @@ class Pieces:
     def _lines_up(self, x: Any, piece: _Piece) -> bool:
         """Whether it is the same piece of another tensor, or the same for all pieces."""
         back = piece.dim - piece.whole.ndim
-        if other := self._piece(x):
-            return (other.cut, other.index, other.dim - x.ndim) == (piece.cut, piece.index, back)
+        if id(x) in self._pieces:
+            other = self._piece(x)
+            return other is not None and (other.cut, other.index, other.dim - x.ndim) == (piece.cut, piece.index, back)
         return not isinstance(x, Tensor) or x.ndim < -back or surely(x.size(back) == 1)
 
     def _cat(self, tensors: Sequence[Any], dim: int) -> Any:
@@ -200,6 +207,11 @@ class Pieces:
 
         what = (*map(id, wholes), *map(_torch.version, wholes), repr(kwargs))
         return self._stand_in(replace(first, whole=self._once(first, what, attend), is_copy=False))
+
+
+def _circumstances(whole: Tensor) -> Hashable:
+    """They change if it is written to or detached, and with the grad mode, as inside an `autograd.Function`."""
+    return _torch.version(whole), whole.requires_grad, torch.is_grad_enabled()
 
 
 def _same(sizes: Sequence[int], listed: Sequence[int]) -> bool:
