@@ -111,12 +111,19 @@ class _Functionalizer:
             self._copies[node] = _torch.node_of(given[node]) if node in given else graph.node_copy(node, self._latest)
             if is_written and isinstance(node.meta["val"], Tensor):
                 self._wrapped[node] = _torch.to_functional(given[node] if node in given else self._operand(node))
-        results = fx.node.map_arg(node.args[0], lambda x: _torch.from_functional(self._operand(x)))
+        results = fx.node.map_arg(node.args[0], self._result)
         for source in (node for node in self._wrapped if node.op in ("placeholder", "get_attr")):
             x = given[source] if source in given else getattr(self._module, str(source.target))
             if (new := _torch.from_functional(self._wrapped[source])) is not x:
                 x.copy_(new)
         return results
+
+    def _result(self, node: fx.Node) -> Tensor:
+        """A view of memory that has changed is taken again only now. A gradient's belongs to backward all the same."""
+        outer, self._origin = self._origin, origin(node) if origin(node).backward else self._origin
+        result = _torch.from_functional(self._operand(node))
+        self._origin = outer
+        return result
 
     def _operand(self, node: fx.Node) -> Any:
         if node in self._wrapped:

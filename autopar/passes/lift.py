@@ -252,7 +252,7 @@ class _Lifter:
     def emit(self, call: Call, uses: Sequence[Use]) -> list[Use]:
         """Add a node for the call, unless an equal one is near, and return its results."""
         if torch.Tag.nondeterministic_seeded in call.op.tags:
-            raise self.refusal(f"autopar cannot split the random operator {call.op}. Build it from torch.rand or randn")
+            raise Uncompilable(f"it draws with {call.op} at {self.origin.line}. Build that from torch.rand or randn")
         if _torch.schema(call.op).is_mutable or call.op.namespace in ("c10d", "_c10d_functional"):
             raise self.refusal(f"{call.op} has side effects. Call it outside the compiled module")
         # Equal work is shared within one module call. Further afield, sharing would tie blocks together.
@@ -332,7 +332,10 @@ def _trace(function: Callable[..., Any], call: Call, symbols: Symbols | None) ->
     def run(*operands: Tensor) -> list[Tensor]:
         nonlocal declined
         args, kwargs = call.bind(operands)
-        value = function(*args, **kwargs)
+        try:
+            value = function(*args, **kwargs)
+        except _torch.DATA_DEPENDENT_ERRORS:  # torch's own may index with a tensor of no dims
+            value = NotImplemented
         if declined := value is NotImplemented:
             return []
         returns = value if isinstance(value, list | tuple) else [value]

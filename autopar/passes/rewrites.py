@@ -185,14 +185,29 @@ def _uniform(shape: Sequence[int], dtype: torch.dtype | None = None) -> Any:
 
 
 def _rand(shape: Sequence[int], dtype: torch.dtype | None) -> Any:
-    dtype = dtype or torch.get_default_dtype()
+    if (dtype := dtype or torch.get_default_dtype()).is_complex:
+        return _between(0, 1, shape, dtype)
     steps = 2 / torch.finfo(dtype).eps  # rounding to a narrow dtype must not give 1
     return (_uniform(shape, dtype) if dtype.itemsize > 2 else (_uniform(shape) * steps).floor() / steps).to(dtype)
 
 
+def _between(low: float, high: float, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """What rounds to `high` becomes `low`, as in torch's kernels."""
+    if dtype.is_complex:
+        return torch.complex(*(_between(low, high, shape, dtype.to_real()) for _ in range(2)))
+    drawn = low + (high - low) * _rand(shape, dtype)
+    return drawn.masked_fill(drawn == high, low)
+
+
+def _normal(mean: float, std: float, shape: Sequence[int], dtype: torch.dtype | None) -> Any:
+    if dtype is not None and dtype.is_complex:
+        return torch.complex(*(_normal(mean, std / math.sqrt(2), shape, dtype.to_real()) for _ in range(2)))
+    return mean + std * _randn(shape, dtype)
+
+
 def _randn(shape: Sequence[int], dtype: torch.dtype | None) -> Any:
     if dtype is not None and dtype.is_complex:
-        return NotImplemented
+        return _normal(0, 1, shape, dtype)
     radius, angle = (-2 * (1 - _uniform(shape, dtype)).log()).sqrt(), 2 * math.pi * _uniform(shape)
     return (radius * angle.cos()).to(dtype or torch.get_default_dtype())
 
@@ -227,14 +242,14 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
 REWRITES |= {
     aten.rand.default: lambda shape, dtype, **_: _rand(shape, dtype),
     aten.rand_like.default: lambda x, dtype, **_: _rand(x.shape, dtype or x.dtype),
-    aten.uniform.default: lambda x, low, high, **_: low + (high - low) * _rand(x.shape, x.dtype),
+    aten.uniform.default: lambda x, low, high, **_: _between(low, high, x.shape, x.dtype),
     aten.randn.default: lambda shape, dtype, **_: _randn(shape, dtype),
     aten.randn_like.default: lambda x, dtype, **_: _randn(x.shape, dtype or x.dtype),
-    aten.normal_functional.default: lambda x, mean, std, **_: mean + std * _randn(x.shape, x.dtype),
+    aten.normal_functional.default: lambda x, mean, std, **_: _normal(mean, std, x.shape, x.dtype),
     aten.normal.Tensor_float: lambda mean, std, **_: mean + std * _randn(mean.shape, mean.dtype),
     aten.normal.float_Tensor: lambda mean, std, **_: mean + std * _randn(std.shape, std.dtype),
     aten.normal.Tensor_Tensor: lambda mean, std, **_: mean + std * _randn((mean + std).shape, mean.dtype),
-    aten.normal.float_float: lambda mean, std, shape, dtype, **_: mean + std * _randn(shape, dtype),
+    aten.normal.float_float: lambda mean, std, shape, dtype, **_: _normal(mean, std, shape, dtype),
     aten.randint.default: lambda high, shape, dtype, **_: _randint(0, high, shape, dtype),
     aten.randint.low: lambda low, high, shape, dtype, **_: _randint(low, high, shape, dtype),
     aten.randint_like.default: lambda x, high, dtype, **_: _randint(0, high, x.shape, dtype or x.dtype),

@@ -152,6 +152,5 @@ def unfused_attention(
     wide = torch.promote_types(q.dtype, torch.float32)
     logits = scores(q, k, additive(mask, q.dtype), is_causal, scale).to(wide)
     weights = torch.ops.aten._safe_softmax(logits, -1).to(q.dtype)
-    return (
-        torch.nn.functional.dropout(weights, dropout_p) @ v if dropout_p in (0, 1) else dropout(weights, dropout_p) @ v
-    )
+    dropped = dropout(weights, dropout_p)
+    return (torch.nn.functional.dropout(weights, dropout_p) if dropped is NotImplemented else dropped) @ v

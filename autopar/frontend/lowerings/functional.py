@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    if not (training and 0 < p < 1):
+    if not (training and 0 < p < 1) or _torch.is_transformed():  # `vmap` decides which rows draw alike
         return NotImplemented
     result = input * (ops.uniform(None, list(input.shape)) >= p) * (1 / (1 - p))
     return input.copy_(result) if inplace else result
