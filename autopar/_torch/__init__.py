@@ -82,6 +82,7 @@ from autopar._torch.tracing import (
     BAD_VALUES,
     DATA_DEPENDENT_ERRORS,
     LOOKED_AT_VALUE,
+    WROTE_TO_LEAF,
     base_of,
     caches_parametrizations,
     checkpointing_ignored,

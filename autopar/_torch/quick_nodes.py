@@ -13,7 +13,6 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import (
-    ProxyTorchDispatchMode,
     _ProxyTensor,
     disable_proxy_modes_tracing,
     get_proxy_mode,
@@ -23,6 +22,7 @@ from torch.fx.experimental.proxy_tensor import (
 
 from autopar._torch.fake_cache import PLAIN, call_on_fakes, detached, is_plain_fake
 from autopar._torch.fakes import without_function_modes
+from autopar._torch.operands import ReplacingMode
 
 _DEVICE = torch.ops.prim.device.default
 _SPECIAL = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
@@ -55,11 +55,7 @@ class _Uncommon(Exception):
     pass
 
 
-class _QuickMode(ProxyTorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or each operator would pay for leaving Dynamo, which is not running
-
+class _QuickMode(ReplacingMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
             return args[0].fake_device

@@ -32,6 +32,7 @@ from autopar._torch.sizes import SizeEnvironment, environment_of
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 BAD_VALUES = re.compile(r"out of (range|bounds)|ZeroDivisionError|linalg\.|^(multinomial|ctc_loss|pack_padded)")
 """In the error of an operator that is given a bad index, class, divisor, matrix, probability or length."""
+WROTE_TO_LEAF = re.compile("leaf Variable that requires grad is being used in an in-place")
 LOOKED_AT_VALUE = re.compile(r"_local_scalar_dense|get value out of a tracing tensor|\.numpy\(\)|\.tolist\(\)")
 
 

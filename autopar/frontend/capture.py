@@ -28,7 +28,7 @@ from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache
 from autopar.frontend.python_state.identities import Held, check_arrays, check_lookups
 from autopar.frontend.python_state.signals import signals_held_back
-from autopar.frontend.python_state.state import State
+from autopar.frontend.python_state.state import State, complete_state
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Conversion, Tracer, symbols_in
 from autopar.frontend.watch import APPENDED, Change
@@ -82,6 +82,8 @@ def capture(
         except Exception as error:
             if isinstance(error, AttributeError) and any(error.name in surface.extras(x) for x in arguments.tensors):
                 raise Uncompilable(f"it uses `{error.name}` of a tensor that it is passed{_where(error)}") from None
+            if _torch.WROTE_TO_LEAF.search(str(error)) and not all(x.is_leaf for x in state.tensors):
+                raise Uncompilable(f"it writes to a tensor that has an earlier call's history{_where(error)}") from None
             if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
             is_real = not (tracer.guards.has_guessed or symbols_in(arguments.tensors))
@@ -128,7 +130,7 @@ def _settled(model: nn.Module, trace: Callable[[State], Capture], call_hints: Ca
     assignments = frozenset(_described(change) for change in _constant_changes(captured))
     if assignments:
         captured, near = _past_set_up(captured, near, trace, model, call_hints)
-    check_lookups(state := State(model, captured.reads))
+    check_lookups(state := complete_state(model, captured.reads))
     if list(map(id, state.tensors)) != list(map(id, near.tensors)):  # it reads fewer of them, or some from afar
         captured = trace(state)
     _check_weakly_held(captured, state)

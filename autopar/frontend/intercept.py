@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from autopar.frontend.data_dependent.loops import LoopFinder
 from autopar.frontend.data_dependent.pieces import Pieces
 from autopar.frontend.data_dependent.plain import Plain
 from autopar.frontend.data_dependent.skips import Skips
-from autopar.frontend.devices import HOST, Devices, Showing
+from autopar.frontend.devices import Devices, Showing
 from autopar.frontend.gradients import has_opaque_backward, leaves_of
 from autopar.frontend.hints import Escape, Reason, Retrace
 from autopar.frontend.intermediates import is_entangled
@@ -41,17 +41,20 @@ from autopar.frontend.origin import Recorder, is_script
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.reentrant import Reentrant
-from autopar.frontend.successors import latest
+from autopar.frontend.stand_ins import StandIns
 
+_THROUGH_DATA: dict[Any, Callable[..., Any]] = {
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: aliasing.rebind,  # type: ignore[attr-defined]
+}
+"""`.data` makes an alias that the tracer cannot see."""
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **_THROUGH_DATA,
     F.dropout: functional.dropout,
     Tensor.__setitem__: masked.set_item,
     torch.masked_scatter: masked.masked_scatter,
     Tensor.masked_scatter: masked.masked_scatter,
     Tensor.masked_scatter_: masked.masked_scatter_,
-    # `.data` makes an alias that the tracer cannot see.
-    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.data.__set__: aliasing.rebind,  # type: ignore[attr-defined]
 }
 _OWN_BACKWARD: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: functional.cross_entropy,
@@ -87,7 +90,7 @@ class Interceptor(Showing):
     def __init__(
         self,
         inputs: Sequence[Tensor],
-        fakes: Mapping[int, Tensor],
+        stand_ins: StandIns,
         autocast: Autocast,
         device: str,
         devices: Devices,
@@ -95,9 +98,8 @@ class Interceptor(Showing):
         recorder: Recorder,
         guards: Guards,
     ) -> None:
-        """`fakes` has a stand-in for each real tensor, by id, for when the model reaches one by a side path."""
         super().__init__(devices, autocast)
-        self._fakes, self.reader, self._recorder = fakes, reader, recorder
+        self._stand_ins, self.reader, self._recorder = stand_ins, reader, recorder
         self._guards, self._hints = guards, guards.hints
         self._given = set(map(id, inputs))
         self._replacements = _replacements(device, self._hints.is_differentiated_twice)
@@ -118,6 +120,8 @@ class Interceptor(Showing):
         self.scripts_views: list[aliasing.PerhapsCopy] = []
         self.has_marked_dirty = False
         """Whether a custom `Function` has given a tensor another history, which no node shows."""
+        self.has_saved_through_hooks = False
+        """Whether backward may run a hook that unpacks a saved tensor."""
         self.differentiated: list[Tensor] = []
         """Those whose gradients the forward pass takes."""
         self.behind_derivatives: list[Tensor] = []
@@ -134,7 +138,7 @@ class Interceptor(Showing):
     def own(self, tensor: Tensor) -> Tensor:
         """The trace's own tensor for one that the model holds."""
         self.blocks.check_use(tensor)
-        return self.reentrant.recorded(self._pieces.real(self._fakes.get(id(latest(tensor)), tensor)))
+        return self.reentrant.recorded(self._pieces.real(self._stand_ins.of(tensor)))
 
     def _operand(self, tensor: Tensor) -> Tensor:
         """A real tensor on the GPU, as from a memoized function, could not meet the trace's fakes."""
@@ -204,6 +208,7 @@ class Interceptor(Showing):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors((args, kwargs), self._operand)
         self.has_marked_dirty |= surface.marks_dirty(func, args)
+        self.has_saved_through_hooks |= _torch.has_saved_tensors_hooks()
         if self._patterns and func in _INSPECTIONS:
             self._hints.bans_patterns = True
             raise Retrace
@@ -223,14 +228,14 @@ class Interceptor(Showing):
         if func is Tensor.tolist:
             self._pieces.note(args[0], listed := self._guards.to_list(args[0]))
             return listed
-        if func is torch.autograd.grad and self.devices.home != HOST:
-            with self.in_backward():
+        if func is torch.autograd.grad:
+            with self.in_backward(), self.reader.resumed():
                 return func(*args, **kwargs)
         return self._operator(func, args, kwargs)
 
     def in_backward(self) -> Showing:
         """The mode for `autograd.grad`, if that may run the model's own code."""
-        return Showing(self.devices, self._autocast)
+        return _InBackward(self.devices, self._autocast, self._stand_ins)
 
     def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_drawn = func is torch.rand and site_of(running()) in self._hints.draws
@@ -241,7 +246,8 @@ class Interceptor(Showing):
         if func in ranges.CHECKS and not self._guards.selections.are_in((args, kwargs)):
             ranges.CHECKS[func](*args, **kwargs)
         try:
-            result = self._traced(func, args, kwargs)
+            with self.reader.resumed() if surface.may_call_back(func, args, kwargs) else contextlib.nullcontext():
+                result = self._traced(func, args, kwargs)
         except _torch.DATA_DEPENDENT_ERRORS:
             return self._call_plain(func, args, kwargs, Reason.VALUES)
         self._note_certainties(func, args, result)
@@ -304,6 +310,20 @@ class Interceptor(Showing):
                 self._always_false.append(result)
             elif getattr(func, "__name__", "").endswith("_") and result is args[0]:
                 self._uniform_draws = [draw for draw in self._uniform_draws if draw is not result]
+
+
+class _InBackward(Showing):
+    """A custom `backward` or a hook may do no more to a stand-in than `forward` may."""
+
+    def __init__(self, devices: Devices, autocast: Autocast, stand_ins: StandIns) -> None:
+        super().__init__(devices, autocast)
+        self._stand_ins = stand_ins
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        surface.check_call(func, args, lambda _: False)
+        if is_recording():
+            args, kwargs = map_tensors((args, kwargs), self._stand_ins.of)
+        return super().__torch_function__(_THROUGH_DATA.get(func, func), types, args, kwargs)
 
 
 def _replacements(device: str, is_differentiated_twice: bool) -> dict[Any, Callable[..., Any]]:

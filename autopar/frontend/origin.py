@@ -23,6 +23,7 @@ from autopar import _torch
 
 _FOLDERS = (Path(__file__).parents[1], *(Path(str(package.__file__)).parent for package in (torch, sympy, mpmath)))
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+_DISTRIBUTIONS = f"{Path(torch.distributions.__file__).parent}{os.sep}"
 NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
@@ -52,6 +53,11 @@ def is_scripts_object(item: Any) -> bool:
 def is_machinery(filename: str) -> bool:
     """Whether it is autopar's, or torch's and its algebra's."""
     return filename.startswith(_MACHINERY)
+
+
+def is_distributions(filename: str) -> bool:
+    """Whether it is of `torch.distributions`, which has settings and registries as any other library does."""
+    return filename.startswith(_DISTRIBUTIONS)
 
 
 @dataclass(frozen=True, eq=False)

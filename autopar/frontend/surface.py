@@ -4,6 +4,7 @@ An operator gives tensors, and the graph records it. Whatever else Python learns
 listed here as the same for the stand-in. If it is not, the call runs uncompiled.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar._torch.modes import is_recording
 from autopar.frontend.hints import Escape
+from autopar.ir.graph import leaves
 
 _TYPE = """shape size dim ndim ndimension numel nelement __len__ nbytes dtype type itemsize element_size result_type
     layout names has_names requires_grad is_floating_point is_complex is_signed is_conj is_neg is_same_size
@@ -32,6 +35,8 @@ _OF_RESULTS = frozenset(("grad", "_grad", "_base", "_version", "_is_view", "regi
 _WITHOUT_VALUES = frozenset((*_TYPE.split(), *LAYOUT, *_OF_RESULTS, "data", "detach")) - {"type"}
 _SETTABLE = frozenset(("data", "requires_grad"))
 _LASTING = frozenset(("backward", "retain_grad", "register_post_accumulate_grad_hook", "set_", "share_memory_"))
+_INERT = frozenset(("builtins", "torch", "numpy", "autopar"))
+"""The packages whose objects, other than functions, have none of the model's code."""
 
 
 def check_call(func: Any, args: Any, is_given: Callable[[Tensor], bool]) -> None:
@@ -74,6 +79,29 @@ def name_of(func: Any) -> str:
     if name not in ("__get__", "__set__", "__delete__"):
         return name
     return str(getattr(func.__self__, "fget", func.__self__).__name__)
+
+
+@functools.lru_cache(maxsize=2**12)
+def is_torchs(function: Any) -> bool:
+    """Or autopar's. Another library's function or operator may read any Python state when it is traced."""
+    if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
+        return str(function).startswith(("aten.", "prim.", "autopar."))
+    descriptor = getattr(function, "__self__", function)
+    owner = getattr(descriptor, "__objclass__", None) or getattr(descriptor, "fget", function)
+    return str(getattr(owner, "__module__", "")).partition(".")[0] in ("torch", "autopar")
+
+
+def may_call_back(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the model's own code may run inside a torch function: a callback, a mode, a hook or an `__index__`."""
+    if not is_torchs(func) or (is_recording() and _torch.ambient_state() is None):
+        return True
+    return any(map(_has_code, leaves((args, kwargs))))
+
+
+def _has_code(item: Any) -> bool:
+    if isinstance(item, slice):
+        return any(map(_has_code, (item.start, item.stop, item.step)))
+    return callable(item) or str(type(item).__module__).partition(".")[0] not in _INERT
 
 
 def is_assignment(func: Any) -> bool:

@@ -58,6 +58,7 @@ from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
 from autopar.frontend.routes import find_routes
+from autopar.frontend.stand_ins import StandIns
 from autopar.frontend.structure import Arguments
 from autopar.frontend.views import find_expanded, find_orders, find_views, shared_bases
 from autopar.frontend.watch import MISSING, Change, Watch, assign
@@ -164,15 +165,16 @@ class Tracer:
         captured, state, arguments, mode = self._captured, self._state, self._arguments, self._mode
         real = [*state.tensors, *(self._call_hints.arguments or arguments.tensors)]
         self.guards.values = Values(inputs, real, state.parameters, len(state.tensors))
-        recorder, fakes = Recorder(self._model), {key: inputs[place] for key, place in state.places.items()}
+        recorder, stand_ins = Recorder(self._model), StandIns(state, inputs)
         devices, device = devices_of(inputs, state, arguments, mode), real_device(state, arguments, mode)
         is_for_real = device == mode.home and not any(x.is_meta for x in state.tensors)
         filler = Filler(devices, device, mode.autocast, inputs, is_for_real)
         with self._substituted(inputs), undoing(before := State(self._model)), self._overseen(before, filler) as reader:
             before.walk_passed(arguments.references)
             self._watch, self._caches = before.watch, before.caches
-            interceptor = Interceptor(inputs, fakes, mode.autocast, mode.device, devices, reader, recorder, self.guards)
-            self._interceptor = interceptor
+            self._interceptor = interceptor = Interceptor(
+                inputs, stand_ins, mode.autocast, mode.device, devices, reader, recorder, self.guards
+            )
             around = Surroundings(state, inputs, before.watch, mode.autocast, devices, device, interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.messages = self._messages
@@ -208,7 +210,8 @@ class Tracer:
                 self._ban_patterns()
             self._note_derivatives(inputs, recorder, reader)
             check_outputs(outputs, {*map(id, inputs), *map(id, interceptor.libraries_leaves)})
-            self._has_own_backward = self._hints.bans_patterns or runs_users_code(outputs)
+            has_hooks = self._hints.bans_patterns or interceptor.has_saved_through_hooks
+            self._has_own_backward = has_hooks or runs_users_code(outputs)
             captured.fetched = frozenset(port for port, x in enumerate(outputs) if devices.is_on_host(x))
             captured.intermediates = intermediates.find(outputs)
             captured.routes = find_routes(outputs, inputs) if self.guards.found else None
@@ -217,8 +220,7 @@ class Tracer:
             captured.expanded = find_expanded(outputs)
             self._checked = storages_saved_behind(outputs) if self._has_own_backward else None
             watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
-            is_shown = self._has_own_backward and mode.home != HOST
-            showing = interceptor.in_backward() if is_shown else contextlib.nullcontext()
+            showing = interceptor.in_backward() if self._has_own_backward else contextlib.nullcontext()
             with blocks.backward(outputs), showing, watching, reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)

@@ -147,7 +147,12 @@ class CompiledModel(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UsageError("a compiled model cannot be differentiated twice (create_graph=True)")
-        _ = ctx.saved_tensors
+        try:
+            _ = ctx.saved_tensors
+        except RuntimeError as error:
+            if ctx.kept is not None and ctx.execution.program.schedule.decisions.recompute:
+                error.add_note("The plan recomputes activations, so backward reads all that those were computed from.")
+            raise
         if ctx.kept is None:
             raise UsageError("backward ran twice through one call. Pass retain_graph=True the first time.")
         world, retains, host = ctx.execution.world, _torch.backward_retains_graph(), ctx.execution.host

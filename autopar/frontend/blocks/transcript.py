@@ -121,7 +121,7 @@ class Writer(Transcriber):
         name = surface.name_of(function)
         is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__", "__delete__")
         is_read = not surface.is_assignment(function) and (name in _FACTS or name in _VIEW_ATTRIBUTES)
-        if not _is_torchs(function) or name in _UNREPEATABLE or (is_attribute and not is_read):
+        if not surface.is_torchs(function) or name in _UNREPEATABLE or (is_attribute and not is_read):
             raise Unrepeatable(f"it uses `{name}`")
         if name in surface.LAYOUT and (frame := users_frame()) and is_script(frame.f_code.co_filename):
             raise Unrepeatable("it asks for strides")
@@ -207,12 +207,3 @@ def is_dense(x: Tensor) -> bool:
 def _is_fact(function: Any) -> bool:
     name = surface.name_of(function)
     return name in _FACTS or name in surface.LAYOUT
-
-
-def _is_torchs(function: Any) -> bool:
-    """Or autopar's. Another library's function or operator may read any Python state when it is traced."""
-    if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
-        return str(function).startswith(("aten.", "autopar."))
-    descriptor = getattr(function, "__self__", function)
-    owner = getattr(descriptor, "__objclass__", None) or getattr(descriptor, "fget", function)
-    return str(getattr(owner, "__module__", "")).partition(".")[0] in ("torch", "autopar")

@@ -6,7 +6,7 @@ The tracer tries it out with this code, and the runtime runs it with the same.
 import contextlib
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,7 @@ class Invocation:
     """If that is a GPU, the operands that the function finds on the host."""
     writes: tuple[int, ...] = ()
     """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     @property
     def tables(self) -> list[dict[str, Any]]:
@@ -135,6 +136,9 @@ class Invocation:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(state.swapped(own))
                 stack.enter_context(refusing_collectives())
+                if (outer := torch.get_default_dtype()) != self.default_dtype:  # a loop runs again in backward
+                    torch.set_default_dtype(self.default_dtype)
+                    stack.callback(torch.set_default_dtype, outer)
                 for (container, key), value in zip(self.pending, values, strict=True):
                     stack.enter_context(_assigned(container, key, value))
                 for container, key in self.pending:

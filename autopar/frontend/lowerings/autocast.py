@@ -148,6 +148,8 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return function(tree)
     if type(tree) in (list, tuple):
         return type(tree)(map_tensors(item, function) for item in tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make(map_tensors(item, function) for item in tree)
     if type(tree) is slice:
         return slice(*map_tensors((tree.start, tree.stop, tree.step), function))
     if type(tree) is dict:

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import enum
 import functools
 import gc
 import inspect
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from autopar.frontend.origin import is_users
+from autopar.frontend.origin import is_scripts_class, is_users
 from autopar.frontend.watch import Slot
 
 _BUFFERS: Any = (bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
@@ -71,13 +72,21 @@ def _fill(buffer: Any, content: bytes) -> None:
     memoryview(buffer).cast("B")[:] = content
 
 
+def behind_value(item: Any) -> Any:
+    """What may change in an object that otherwise counts by its value. NumPy's records are views of an array."""
+    if isinstance(item, slice):
+        return item.start, item.stop, item.step
+    return item.value if isinstance(item, enum.Enum) else item.base if isinstance(item, np.void) else None
+
+
 def parts_of(item: Any) -> Iterable[Any] | None:
     """Of an object that only wraps a function."""
     if isinstance(item, types.MethodType):
         return item.__func__, item.__self__
-    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):  # such as a list's `append`
-        is_bound = not isinstance(item.__self__, type | types.ModuleType | None)
-        return (item.__name__, item.__self__) if is_bound else None
+    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):  # a list's `append`, or `Function.apply`
+        owner = item.__self__
+        is_free = not is_scripts_class(owner) if isinstance(owner, type) else isinstance(owner, types.ModuleType | None)
+        return None if is_free else (item.__name__, owner)
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
     if isinstance(item, operator.itemgetter | operator.attrgetter | operator.methodcaller):

@@ -1,7 +1,9 @@
-"""Torch's settings for the whole process. They lie in C++, behind functions."""
+"""Torch's and NumPy's settings for the whole process. They lie in C++, behind functions."""
 
+import functools
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from autopar.frontend.watch import Slot
@@ -19,6 +21,17 @@ _FLAGS = {
     "is_anomaly_enabled": Slot(torch.is_anomaly_enabled),
 }
 """By the functions that get or set each."""
+_AUTOCAST = frozenset(("autocast", "get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"))
+_NUMPY = frozenset(("np", "numpy"))
+
+
+def consulted(names: frozenset[str]) -> Iterator[tuple[str, Slot]]:
+    """Those that such code may go by, and changes only within a `with`. Autocast has a dtype also while it is off."""
+    for device in ("cpu", "cuda") if names & _AUTOCAST else ():
+        read, write = (functools.partial(f, device) for f in (torch.get_autocast_dtype, torch.set_autocast_dtype))
+        yield f"torch.get_autocast_dtype({device})", Slot(read, write)
+    if names & _NUMPY:
+        yield "numpy.geterr", Slot(lambda: "raise" in np.geterr().values(), lambda _: None)
 
 
 def named(names: frozenset[str]) -> Iterator[tuple[str, Slot]]:

@@ -19,6 +19,7 @@ from typing import Any
 from torch import Tensor
 
 from autopar.errors import CaptureError
+from autopar.frontend.callers import may_catch, running
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import map_tensors
 from autopar.frontend.origin import is_script
@@ -108,6 +109,8 @@ class Messages:
                     self.dropped += 1
                 elif is_redirected:
                     raise Escape("it prints or warns while it redirects or filters that")
+                elif original is _WARN and any(is_script(x.f_code.co_filename) and may_catch(x) for x in running()):
+                    raise Escape("it warns inside a `try`, and a filter may make that an error")
                 else:
                     self._add(*line(*args, **kwargs))
 

@@ -148,6 +148,8 @@ class CodeWalk(abc.ABC):
             self._walk(hooks, name, 1)
         for name in sorted(name for name in reads.script_names if hasattr(Tensor, name) and name[0] != "_"):
             self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)  # a script may add or replace methods
+        for name, slot in flags.consulted(reads.script_names):
+            self._walk_slot(slot, name, 0)
         for name in sorted(reads.variables):
             self._walk_slot(Slot(functools.partial(os.environ.get, name)), f"${name}", 0)
         if _LOGGING & reads.script_names or {"logging", "level"} <= reads.script_names:
@@ -187,7 +189,7 @@ class CodeWalk(abc.ABC):
             path = self._unique(f"{base.__module__}.{base.__qualname__}", base)
             for name, item in list(vars(base).items()):
                 is_named = name in names and (not name.startswith("__") or isinstance(item, types.FunctionType))
-                if is_named or (self._may_be_computed(name, item) and is_scripts_class(base)):
+                if is_named or ((self._has_run(item) or self._may_be_computed(name, item)) and is_scripts_class(base)):
                     self._walk_entry(base, name, path, 1)
                     if self.reads and isinstance(item, types.FunctionType) and is_machinery(item.__code__.co_filename):
                         self._walk_callees(item)
@@ -203,14 +205,16 @@ class CodeWalk(abc.ABC):
                     self._walk_entry(namespace, name, _namespace_path(namespace), 1)
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
-        """Of a library, only what the code at hand names. Its objects, such as a `config`, if that is the script."""
+        """Of a library, only what its own code at hand names, or the script. For that, its objects too."""
         table = vars(module)
         is_own = (
             is_script(table.get("__file__"))
             if "__file__" in table
             else type(module) is types.ModuleType and not module.__spec__
         )
-        names = self.reads.names if self.reads and is_own else self._nearby
+        names, is_scripts = self._nearby, self._is_script_nearby
+        if self.reads and (is_own or is_scripts or not names):  # the script may keep it in a closure or an attribute
+            names, is_scripts = self.reads.names if is_own else self.reads.script_names, True
         if (visit := (id(module), id(names))) in self._visits or depth >= FAR:
             return
         self._visits.add(visit)
@@ -222,12 +226,12 @@ class CodeWalk(abc.ABC):
             self._walk_flags(module, _namespace_path(table), names)
         if is_own and self.reads and self.reads.computes_names:
             names = names.union(name for name, item in table.items() if self._may_be_computed(name, item))
-        has_data = is_own or (self._is_script_nearby and is_users(table.get("__file__") or "<built in>"))
+        has_data = is_own or (is_scripts and is_users(table.get("__file__") or "<built in>"))
         for name in sorted(names & table.keys()):
             is_plain = isinstance(item := table[name], (*ATOMS, *NUMBERS, types.ModuleType))
-            if has_data or is_plain or callable(item) or (self._is_script_nearby and isinstance(item, list)):
+            if has_data or is_plain or callable(item) or (is_scripts and isinstance(item, list)):
                 self._walk_entry(table, name, _namespace_path(table), depth + 1)
-            elif item is sys.modules and self.reads and self._is_script_nearby:
+            elif item is sys.modules and self.reads and is_scripts:
                 self._walk_slot(Slot(functools.partial(_imported, names)), "(sys).modules", 0)
 
     def _walk_flags(self, owner: Any, path: str, names: frozenset[str]) -> None:
@@ -261,6 +265,11 @@ class CodeWalk(abc.ABC):
         if self.reads is None and is_users(function.__code__.co_filename):
             self.walk_globals(function.__code__, function.__globals__, depth)
 
+    def _has_run(self, member: Any) -> bool:
+        """No code names a method such as `__getitem__` or `backward`."""
+        function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+        return type(function) is types.FunctionType and id(function.__code__) in self._ran
+
     def _may_be_computed(self, name: str, item: Any) -> bool:
         """Whether the script may have read this setting by a name that is not in its code."""
         if self.reads is None or not self.reads.computes_names or name.startswith("__"):
@@ -290,8 +299,8 @@ def _namespace_path(namespace: Namespace) -> str:
 
 
 def is_watched(kind: type) -> bool:
-    """Python's own classes, and torch's other than its layers, are taken to stay as they are."""
+    """Python's own classes, and torch's other than its layers and distributions, are taken to stay as they are."""
     package = kind.__module__.partition(".")[0] if isinstance(kind.__module__, str) else ""
-    return issubclass(kind, nn.Module) or not (
+    return issubclass(kind, nn.Module | torch.distributions.Distribution | torch.distributions.Transform) or not (
         package in sys.stdlib_module_names or package in ("torch", "numpy", "autopar")
     )

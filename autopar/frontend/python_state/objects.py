@@ -225,11 +225,10 @@ class ObjectWalk(CodeWalk):
             self.facts[path] = type(item)
         elif type(item) in weakref.ProxyTypes or isinstance(item, weakref.ref):
             self._walk_weakly(item, path, depth)
-        elif isinstance(item, ATOMS):
-            self.facts[path] = (type(item), item)
-            self._walk_extras(item, path, depth)
-        elif isinstance(item, NUMBERS):
-            self.facts[path] = repr(item)
+        elif isinstance(item, (*ATOMS, *NUMBERS)):
+            self.facts[path] = (kind, item) if isinstance(item, ATOMS) else kind if kind is slice else repr(item)
+            if (inner := contents.behind_value(item)) is not None:
+                self._walk(inner, join(path, "()"), depth)
             self._walk_extras(item, path, depth)
         elif isinstance(item, Tensor):
             index = self._number(item, path)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,14 @@ from torch import Tensor, nn
 
 from autopar.frontend.bytecode import Instruction, instructions_of
 from autopar.frontend.callers import may_catch
-from autopar.frontend.origin import NAMESPACES, is_script, is_scripts_object, is_users
+from autopar.frontend.origin import (
+    NAMESPACES,
+    is_distributions,
+    is_script,
+    is_scripts_class,
+    is_scripts_object,
+    is_users,
+)
 from autopar.frontend.python_state import outside
 from autopar.garbage import noting_collections
 
@@ -146,11 +154,11 @@ def _constants(items: Any) -> Iterator[Any]:
 @dataclass(frozen=True)
 class Reads:
     codes: tuple[CodeType, ...]
-    """Outside torch and Python's own library, in the order in which they first ran."""
+    """Outside Python's own library and torch, but for its distributions, in the order in which they first ran."""
     attributes: frozenset[tuple[type, str]]
     """Of modules, by class. "__dict__" stands for all."""
     passed: tuple[Any, ...]
-    """Functions and modules among the call's arguments."""
+    """Functions and modules among the call's arguments, and functions that nothing else of the model's leads to."""
     namespaces: Sequence[Namespace] = field(compare=False)
     """The globals of each of the `codes`."""
     variables: frozenset[str] = frozenset()
@@ -165,6 +173,8 @@ class Reads:
     """Whether the script has used one as a key."""
     unnamed: frozenset[str] = frozenset()
     """The attributes that code has read which does not name them."""
+    receivers: Mapping[int, Sequence[weakref.ref[Any]]] = field(default_factory=dict, compare=False)
+    """By the id of the script's code, those of the script's objects that its first call was passed, such as `self`."""
 
     def __hash__(self) -> int:
         return len(self.codes)
@@ -252,6 +262,7 @@ class Reader:
         self.touched: set[str] = set()
         self._hashes_tensors = False
         self._unnamed: set[str] = set()
+        self._receivers: dict[int, list[weakref.ref[Any]]] = {}
         self._reflecting: set[int] = set()
         """The ids of libraries' code that may read any attribute of what it is passed."""
         self._surroundings: dict[int, Surrounding] = {}
@@ -282,7 +293,8 @@ class Reader:
     def reads(self, passed: Sequence[Any]) -> Reads:
         codes, namespaces = ([pair[side] for pair in self._codes] for side in (0, 1))
         attributes, variables = frozenset(self._attributes), frozenset(self._variables)
-        more = dict(self._methods), frozenset(self.touched), self._hashes_tensors, frozenset(self._unnamed)
+        unnamed, receivers = frozenset(self._unnamed), dict(self._receivers)
+        more = dict(self._methods), frozenset(self.touched), self._hashes_tensors, unnamed, receivers
         return Reads(tuple(codes), attributes, tuple(passed), namespaces, variables, frozenset(), *more)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
@@ -327,9 +339,10 @@ class Reader:
             self._hashes_tensors |= outside.hashes_a_tensor(frame)
         if id(code) not in self._seen:
             self._seen[id(code)] = code
-            if is_users(code.co_filename) and code.co_name != "<module>":
+            if (is_users(code.co_filename) or is_distributions(code.co_filename)) and code.co_name != "<module>":
                 outside.see_first_call(frame)
                 self._codes.append((code, frame.f_globals))
+                self._receivers[id(code)] = _scripts_objects_in(frame)
                 self._on_new_code(frame)
                 self._handling |= {id(code)} if code.co_exceptiontable else set()
                 if mentions(code).computes_names and not is_script(code.co_filename):
@@ -359,6 +372,11 @@ class Reader:
             if is_symbols and (may_catch(frame) or "suppress" in frame.f_code.co_names):
                 self._on_outside()
         return functools.partial(self._on_event, debugger and debugger(frame, event, argument), end)
+
+
+def _scripts_objects_in(frame: FrameType) -> list[weakref.ref[Any]]:
+    items = frame.f_locals.values() if is_script(frame.f_code.co_filename) else ()
+    return [weakref.ref(x) for x in items if type(x).__weakrefoffset__ and is_scripts_class(type(x))]
 
 
 class _Hooked:

@@ -6,15 +6,22 @@ Its `key` says whether a trace still holds.
 """
 
 import contextlib
+import dataclasses
 import functools
+import gc
+import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from autopar.errors import Uncompilable
+from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.objects import codec_of
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.weak import WeakWalk
+from autopar.frontend.structure import Identity
 from autopar.frontend.watch import Slot, Watch
 
 Addresses = Mapping[Hashable, tuple[int, str]]
@@ -61,6 +68,13 @@ class State(WeakWalk):
         """The paths at which a trace finds a real tensor, whose fake it finds elsewhere."""
         return [self._homeless[place] for *_, place in self._homes if place in self._homeless]
 
+    def unreached_code(self) -> list[CodeType]:
+        """That of the script's functions which have run, and which neither the walk has found nor the trace made."""
+        pairs = zip(self.reads.codes, self.reads.namespaces, strict=True) if self.reads else ()
+        codes = [code for code, table in pairs if is_script(code.co_filename) and not _is_generated(code, table)]
+        known = self._accounted | {id(inner) for code in codes for inner in code.co_consts}
+        return [code for code in codes if id(code) not in known]
+
     def addresses(self) -> Addresses:
         homes = enumerate((self._reached, self.watch.containers))
         return {_key(item): (home, path) for home, items in homes for path, item in items.items()}
@@ -106,6 +120,41 @@ class State(WeakWalk):
     def _read_types(self) -> list[Any]:
         tensors = ((t.shape, t.dtype, t.requires_grad, t.device, codec_of(t)) for t in self.tensors)
         return [*tensors, *self.classes]
+
+
+def complete_state(model: nn.Module, reads: Reads) -> State:
+    """With the functions that only torch leads to, such as an operator's registered backward, and their owners.
+
+    A frame does not tell which function it runs, so the collector is asked.
+    """
+    state = State(model, reads)
+    if not (codes := state.unreached_code()):
+        return state
+    receivers = [x for code in codes for x in reads.receivers.get(id(code), ())]
+    if len(found := _functions_with_data(codes)) > len({x.__code__ for x in found}) or receivers:
+        del found
+        gc.collect()  # what the trace has made must go, and ranks must not differ in their garbage
+        found = _functions_with_data(codes)
+    for code in filter(_has_closure, codes) if gc.get_freeze_count() else ():
+        if not any(x.__code__ is code for x in found):
+            raise Uncompilable(f"`{code.co_qualname}` reads its closure, which cannot be found after `gc.freeze()`")
+    more = (*found, *(Identity(x) for x in map(operator.call, receivers) if x is not None and not state.holds(x)))
+    return State(model, dataclasses.replace(reads, passed=reads.passed + more)) if more else state
+
+
+def _functions_with_data(codes: list[CodeType]) -> list[FunctionType]:
+    functions = [x for x in gc.get_referrers(*codes) if type(x) is FunctionType and x.__code__ in codes]
+    functions.sort(key=lambda x: codes.index(x.__code__))
+    return [x for x in functions if x.__defaults__ or x.__kwdefaults__ or _has_closure(x.__code__)]
+
+
+def _is_generated(code: CodeType, namespace: Mapping[str, Any]) -> bool:
+    """By `dataclass` or `namedtuple`."""
+    return code.co_qualname.startswith("__create_fn__") or str(namespace.get("__name__")).startswith("namedtuple_")
+
+
+def _has_closure(code: CodeType) -> bool:
+    return any(name != "__class__" for name in code.co_freevars)
 
 
 def _key(item: Any) -> Hashable:
