@@ -15,6 +15,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.python_state.state import State
 from autopar.passes.traced import Traced
+from autopar.runtime.arriving import Arriving
 from autopar.runtime.checksums import checksum_of, digest
 
 PIECE = 2**12
@@ -148,18 +149,15 @@ class _LateChecksums:
 
     def __init__(self, waits_first: bool) -> None:
         self._waits_first = waits_first
-        self._pending: tuple[list[Tensor], torch.cuda.Event] | None = None
+        self._pending: Arriving | None = None
 
     def of(self, tensors: Sequence[Tensor]) -> int:
         ready = [x for x in tensors if not x.is_cuda]
         if len(ready) < len(tensors):
-            copies = [digest(x).to("cpu", non_blocking=True) for x in tensors if x.is_cuda]
-            (event := torch.cuda.Event()).record()
-            due = self._pending or ((copies, event) if self._waits_first else None)
-            self._pending = copies, event
+            digests = Arriving(torch.cat([digest(x) for x in tensors if x.is_cuda]))
+            due, self._pending = self._pending or (digests if self._waits_first else None), digests
             if due:
-                due[1].synchronize()
-                ready += due[0]
+                ready.append(due.wait())
         return checksum_of(ready)
 
 

@@ -18,6 +18,7 @@ from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.ir.layout import Layout
+from autopar.runtime.arriving import Arriving
 from autopar.runtime.boundary import to_layout
 
 ELEMENTS = 2**20
@@ -36,7 +37,7 @@ class TangentCheck:
     """
 
     def __init__(self) -> None:
-        self._pending: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
+        self._pending: deque[tuple[int, Arriving]] = deque()
         self._has_waited = False
 
     def agree(
@@ -71,13 +72,11 @@ class TangentCheck:
         with _torch.without_dispatch_modes():
             count, sketch = len(parts), _combined(parts) if parts else torch.zeros(3, device=world.device)
             if sketch.is_cuda:
-                self._pending.append((count, sketch.to("cpu", non_blocking=True), torch.cuda.Event()))
-                self._pending[-1][-1].record()
-                count, sketch, arrival = self._pending[0]
-                if self._has_waited and not arrival.query():
+                self._pending.append((count, Arriving(sketch)))
+                count, oldest = self._pending[0]
+                if self._has_waited and not oldest.has_arrived:
                     return _NOT_READY
-                arrival.synchronize()
-                self._has_waited = True
+                sketch, self._has_waited = oldest.wait(), True
             return count, *map(_to_bits, sketch.tolist())
 
 

@@ -17,10 +17,11 @@ from autopar._torch.subclasses import is_memory_shared
 from autopar.codegen.program import Program
 from autopar.errors import UsageError
 from autopar.passes.traced import Traced
+from autopar.runtime.arriving import Arriving
 from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from autopar.runtime.parameters.overwrites import Rereads
 
-Verdicts = deque[tuple[list[str], Tensor, torch.cuda.Event]]
+Verdicts = deque[tuple[list[str], Arriving]]
 """Of one model's earlier passes on a GPU, on their way to the host: names, and whether each has changed."""
 
 
@@ -85,21 +86,17 @@ class UnseenWrites:
             flags = [differs(x.tensor, x.fingerprint) for x in noted]
             device = next((flag.device for flag in flags if flag.is_cuda), None)
             names, verdict = [x.name for x in noted], torch.stack([x.to(device, non_blocking=True) for x in flags])
-            if device is None:
-                _refuse(names, verdict)
-            else:
-                self._verdicts.append((names, verdict.to("cpu", non_blocking=True), torch.cuda.Event()))
-                self._verdicts[-1][-1].record()
-        while self._verdicts and self._verdicts[0][-1].query():
-            _refuse(*self._verdicts.popleft()[:2])
+            self._verdicts.append((names, Arriving(verdict)))
+        while self._verdicts and self._verdicts[0][1].has_arrived:
+            _refuse(*self._verdicts.popleft())
 
     def _note(self, name: str, x: Tensor) -> None:
         if type(x) is Tensor and not x.is_inference():
             self._noted.append(_Noted(name, x.detach(), fingerprint(x), _torch.version(x)))
 
 
-def _refuse(names: Sequence[str], verdict: Tensor) -> None:
-    for name, has_changed in zip(names, verdict.tolist(), strict=True):
+def _refuse(names: Sequence[str], verdict: Arriving) -> None:
+    for name, has_changed in zip(names, verdict.wait().tolist(), strict=True):
         if has_changed:
             raise UsageError(
                 f"{name} has changed between a call and its backward pass, perhaps through `.data` or NumPy. The"

@@ -16,6 +16,7 @@ from autopar._torch.subclasses import is_memory_shared
 from autopar.errors import UsageError
 from autopar.frontend import successors, surface
 from autopar.ir.graph import leaves
+from autopar.runtime.arriving import Arriving
 from autopar.runtime.parameters.fingerprints import differs, fingerprint
 from autopar.runtime.parameters.overwrites import Watcher, is_plain, key_of
 from autopar.runtime.parameters.tensors import Spread
@@ -68,7 +69,7 @@ class _Tie:
         self._marks: list[Hashable] = []
         self._fingerprint: Tensor | None = None
         """Of the other tensor, from when the script could first write to it unseen by its version."""
-        self._verdict: tuple[Tensor, torch.cuda.Event] | None = None
+        self._verdict: Arriving | None = None
         """Whether it had changed by the last call, on its way from a GPU."""
 
     @property
@@ -109,11 +110,8 @@ class _Tie:
             self._fingerprint = fingerprint(other) if is_memory_shared(other) else None
             if (flag := differs(other, earlier)).is_cpu:
                 return bool(flag)
-            self._verdict = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._verdict[1].record()
-        if due:
-            due[1].synchronize()
-        return due is not None and bool(due[0])
+            self._verdict = Arriving(flag)
+        return due is not None and bool(due.wait())
 
 
 class _Left(nn.Parameter):
