@@ -94,7 +94,8 @@ class _Lifter:
         for port, use in enumerate(gradients):
             if use is not None:
                 self.sink(f"{capture.names[port]}.grad", Role.GRADIENT, use, port)
-        nodes = without_dead(self.lifted.nodes)
+        if not (nodes := without_dead(self.lifted.nodes)):
+            raise Uncompilable("it neither returns nor changes a tensor")
         by_input = [node for node in nodes if node.role in (Role.PARAMETER, Role.INPUT, Role.UPDATE, Role.GRADIENT)]
         used = sorted({node.port for node in by_input})
         number = {port: index for index, port in enumerate(used)}
@@ -339,7 +340,9 @@ def _trace(function: Callable[..., Any], call: Call, symbols: Symbols | None) ->
         if declined := value is NotImplemented:
             return []
         returns = value if isinstance(value, list | tuple) else [value]
-        return [returns[i].to(type.dtype) for i, type in zip(call.returned, call.results, strict=True)]
+        pairs = [(returns[i], type) for i, type in zip(call.returned, call.results, strict=True)]
+        declined = any(x.ndim != type.ndim for x, type in pairs)  # torch's gives attention's weights for its statistics
+        return [x.to(type.dtype) for x, type in pairs]
 
     module = _trace_on(run, call.operands, symbols)
     if declined or any(getattr(node.target, "namespace", "") == "prims" for node in module.graph.nodes):

@@ -36,6 +36,12 @@ def arange(call: Call, *_: Any, **__: Any) -> Rule:
     return signature(call, "-> n", local=local)
 
 
+@register_rule(aten.linspace.default, aten.logspace.default)
+def spaced(*_: Any, **__: Any) -> str:
+    """Models round these to indices, where the last bit shows. Torch's decompositions round in another way."""
+    return "-> _"
+
+
 @register_rule(ops.uniform, fusion=Fusion.POINTWISE)
 def uniform(call: Call, *_: Any) -> Rule:
     def local(piece: Piece, seed: Tensor, _size: Any) -> Tensor:

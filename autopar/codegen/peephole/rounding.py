@@ -14,7 +14,7 @@ from autopar.codegen.peephole.nodes import base, readers, tensors
 aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16)
-_CASTS = (aten._to_copy, aten.arange, aten.linspace)
+_CASTS = (aten._to_copy, aten.arange)
 _STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.frac, aten.fmod, aten.remainder, aten.floor_divide)
 _PICKS = (aten.amax, aten.amin, aten.aminmax, aten.max, aten.min, aten.linalg_vector_norm)
 _RANKS = (aten.topk, aten.sort, aten.kthvalue, aten.median, aten.nanmedian)

@@ -177,6 +177,8 @@ def _outcome(
     for item in template.references:
         if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.int64):
             raise CaptureError(f"NumPy's {type(item).__name__} cannot enter a graph")
+    if any(x.layout != torch.strided for x in tensors):
+        raise CaptureError("a sparse tensor cannot enter a graph")
     numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if isinstance(x, _NUMBERS)]
     template = template.mapped(lambda x: Number if isinstance(x, _NUMBERS) else x)
     positions = {id(x): index for index, x in enumerate(given)}
