@@ -55,7 +55,6 @@ _REDUCTIONS = frozenset(
 )
 _OVERWRITING = frozenset(("copy", "zero", "fill", "normal", "uniform", "_foreach_zero"))
 BATCH_NORMS = frozenset((aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default))
-_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"))
 _LINEAR = (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default, aten.clone.default, aten.zero_.default)
 
 
@@ -65,8 +64,6 @@ def facts_of(op: Any) -> Facts:
     written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
     if op.namespace == "c10d":  # its schemas do not say what it writes to
         written = [arguments[0].name]
-    if name in _NORMS:  # nor do these
-        written = ["running_mean", "running_var"]
     is_foreach = name.startswith(("_foreach", "_amp_foreach")) or (name.startswith("_fused") and name in _ELEMENTWISE)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     kind, overwrites = Kind.OTHER if is_random else _kind(op, name), name in _OVERWRITING and bool(written)

@@ -160,18 +160,6 @@ def test_where_ranks_write_different_values_the_first_ranks_count(two):
     assert first == second
 
 
-def normalized():
-    plain, x = [torch.zeros(4), torch.ones(4)], torch.randn(3, 4)
-    sharded = [shard(each, Form((4,), stored((0,), (2,)), join((2,), "cpu"))) for each in plain]
-    for training in (True, False):
-        torch.testing.assert_close(*(F.batch_norm(x, *each, training=training) for each in (sharded, plain)))
-    torch.testing.assert_close(list(map(whole, sharded)), plain)
-
-
-def test_batch_norm_updates_statistics_that_are_parameters(two):
-    two.run(normalized)
-
-
 def through_numpy():
     plain = torch.randn(4, 4)
     sharded, arrays = shard(plain, Form((4, 4), stored((0,), (2,)), join((2,), "cpu"))), []

@@ -19,8 +19,6 @@ def written_by(op: Any, facts: Facts, args: Any, kwargs: Any) -> list[Tensor]:
     if facts.written in ((), ("self",)):
         return operands(args[: len(facts.written)], {})
     by_name = _torch.named_arguments(op, args, kwargs)
-    if "running_mean" in facts.written and not by_name.get("training", True):
-        return []
     return operands([by_name[name] for name in facts.written], {})
 
 
