@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from autopar._torch.saving import loads_in_its_own_way
-from autopar.checkpoint import extra_state, folder, optimizer_state, own_state, recipe
+from autopar.checkpoint import extra_state, folder, optimizer_state, own_state, recipe, resizing
 from autopar.checkpoint.background import BackgroundSave
 from autopar.checkpoint.manifest import FROZEN, Manifest
 from autopar.checkpoint.reading import read_into, read_metadata
@@ -117,14 +116,15 @@ def load(
         with explained(f"the checkpoint {path} is damaged"):
             if feedback:
                 read_into({"feedback": feedback}, version, world)
+    weights |= rest.get("buffers", {})
+    weights |= {name: weights[first] for name, first in manifest.ties.items()} | rest["modules"]
     with contextlib.ExitStack() as undoing:
         with world.all_or_none():
+            resizing.offer_new_shapes(model, weights, undoing, path)
             for name, item in extras.items():
                 undoing.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
                 item.load_state_dict(rest["states"][name])
         undoing.pop_all()
-    weights |= rest.get("buffers", {})
-    weights |= {name: weights[first] for name, first in manifest.ties.items()} | rest["modules"]
     for name, x in (own := model.state_dict()).items():
         if isinstance(x, Quantized):
             x.packed.copy_(weights.pop(name))
@@ -299,7 +299,7 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
         name: list(_storable(x).shape) if isinstance(x, Tensor) and name not in rest["modules"] else "extra state"
         for name, x in model.state_dict().items()
     }
-    ours |= {name: theirs[name] for name in _resizable(model) & ours.keys() & theirs.keys()}
+    ours |= {name: theirs[name] for name in resizing.resizable(model) & ours.keys() & theirs.keys()}
     for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         there, here = theirs.get(name, "missing"), ours.get(name, "missing")
         raise UsageError(f"the checkpoint {path} is for another model: {name} is {there} there, and {here} here")
@@ -309,16 +309,6 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
         groups = optimizer_state.names_by_group(model, optimizer)
         if groups != [group["params"] for group in rest.get("groups", ())]:
             raise UsageError(f"the checkpoint {path} has no optimizer with these parameter groups")
-
-
-def _resizable(model: nn.Module) -> set[str]:
-    """The buffers of modules that may give them a loaded shape, as quantization's observers do."""
-    return {
-        name
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        if loads_in_its_own_way(module)
-        for name, _ in module.named_buffers(prefix, recurse=False)
-    }
 
 
 def _like_buffer(stored: Any, own: Tensor) -> Tensor:

@@ -279,3 +279,18 @@ def resumes_unusual_buffers(path):
 @pytest.mark.filterwarnings("ignore")
 def test_buffers_may_be_sparse_or_strided_and_may_have_grown(two, tmp_path):
     two.run(resumes_unusual_buffers, tmp_path / "run")
+
+
+def test_a_shape_that_a_module_refuses_changes_nothing(tmp_path):
+    def fresh(size):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Identity())
+        model[1].register_buffer("scale", torch.rand(1))
+        model[1].register_buffer("table", torch.rand(size))
+        model[1].register_load_state_dict_pre_hook(lambda *_: None)
+        return autopar.compile(model, backend="eager")
+
+    autopar.save(tmp_path, fresh(2))
+    before = copy.deepcopy((model := fresh(3)).state_dict())
+    with pytest.raises(autopar.UsageError, match="size mismatch for table"):
+        autopar.load(tmp_path, model)
+    torch.testing.assert_close(model.state_dict(), before)
