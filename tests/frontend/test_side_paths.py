@@ -137,6 +137,18 @@ def test_the_closure_of_a_function_that_only_torch_leads_to_is_compared(is_froze
         gc.unfreeze()
 
 
+def test_an_operator_that_is_patched_between_calls():
+    def script(wrap):
+        def change(_, step):
+            if step:
+                patch.setattr(torch.Tensor, "__matmul__", lambda a, b: 2 * torch.matmul(a, b))
+
+        with pytest.MonkeyPatch.context() as patch:
+            return train(wrap(model(lambda m, x: net(m, x @ m.a.weight))), 2, change)
+
+    same(script)
+
+
 def values_that_change(wrap):
     class Mode(enum.Enum):
         WIDE = [1.0]

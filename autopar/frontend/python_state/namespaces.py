@@ -36,6 +36,9 @@ LIBRARY = "(library "
 ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, enum.Enum)
 NUMBERS = (float, complex, slice, range, np.generic)
 DATA = (*ATOMS, *NUMBERS, Tensor, tuple, frozenset, list, set, deque, dict, np.ndarray)
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor".split()
+_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")] + ["__getitem__", "__setitem__"]
+"""The methods of `Tensor` that code calls without naming them."""
 _LOGGING = frozenset(("isEnabledFor", "getEffectiveLevel", "debug", "info", "warning", "error"))
 
 
@@ -148,6 +151,11 @@ class CodeWalk(abc.ABC):
             self._walk(hooks, name, 1)
         for name in sorted(name for name in reads.script_names if hasattr(Tensor, name) and name[0] != "_"):
             self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)  # a script may add or replace methods
+        for name in _OPERATORS:
+            if _is_torchs_own(vars(Tensor).get(name)):
+                self.watch.entry("(Tensor)", Tensor, name)
+            else:
+                self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)
         for name, slot in flags.consulted(reads.script_names):
             self._walk_slot(slot, name, 0)
         for name in sorted(reads.variables):
@@ -280,6 +288,12 @@ class CodeWalk(abc.ABC):
         while self.watch.containers.get(path, owner) is not owner:
             path += "'"
         return path
+
+
+def _is_torchs_own(method: Any) -> bool:
+    if isinstance(method, types.FunctionType):
+        return is_machinery(method.__code__.co_filename)
+    return method is None or isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType)
 
 
 def _imported(names: frozenset[str]) -> str:
