@@ -73,7 +73,6 @@ from autopar._torch.subclasses import (
     local_of,
     move_attributes,
     prepend_hook,
-    refuse_pointers,
     set_data,
     set_sizes,
     wrapper,

@@ -39,10 +39,15 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has the sizes, strides and dtype of `like`, and no memory."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    """An instance of a tensor subclass that has the sizes, strides and dtype of `like`, and no memory.
+
+    C++ code that asks for its memory gets an error, and not a null pointer.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
 
 
 def copy_sign_bits(tensor: torch.Tensor, like: torch.Tensor) -> None:
@@ -59,11 +64,6 @@ def with_dispatch(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tens
             return method(tensor)
 
     return dispatching
-
-
-def refuse_pointers(tensor: torch.Tensor) -> None:
-    """C++ code that asks a `wrapper` for its memory gets an error, and not a null pointer."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
 
 
 def set_sizes(tensor: torch.Tensor, like: torch.Tensor) -> None:

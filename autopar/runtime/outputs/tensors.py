@@ -65,7 +65,6 @@ class SplitTensor(Gatherable):
     def __new__(cls, like: Tensor, local: Local, recipe: _Recipe) -> "SplitTensor":
         tensor: SplitTensor = _torch.wrapper(cls, like, local.part.device)
         tensor._state, cls._living[id(tensor)] = (local, recipe), tensor
-        _torch.refuse_pointers(tensor)
         return tensor
 
     @classmethod

@@ -39,7 +39,6 @@ class Unread(Tensor):
     def __new__(cls, memory: _Memory, like: Tensor, device: torch.device) -> Self:
         introduce(cls)  # type: ignore[arg-type]
         tensor: Self = _torch.wrapper(cls, like, device)
-        _torch.refuse_pointers(tensor)
         tensor.unread_memory = memory
         return tensor
 

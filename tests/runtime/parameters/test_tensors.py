@@ -202,6 +202,8 @@ def refusals():
         x.numpy().flat[0] = 1
     with pytest.raises(ValueError, match="Assign to `.data`"):
         x.t_()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(x)
     for share in (lambda x: x.untyped_storage().fill_(0), torch.from_dlpack, lambda x: x.share_memory_()):
         with pytest.raises(ValueError, match="full_tensor"):
             share(x)
