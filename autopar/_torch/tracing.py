@@ -174,10 +174,10 @@ def from_functional(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def fake_attributes() -> frozenset[str]:
-    """The names under which torch keeps its own data in a fake tensor."""
+    """The names under which torch keeps its own data in a fake tensor. `mark_static_address` only advises Dynamo."""
     with clean_slate(), fake_mode():
         own = vars(torch.nn.Parameter(torch.empty(0, device="cpu")))
-    return frozenset((*own, *dir(FakeTensor), *FakeTensor.__annotations__))
+    return frozenset((*own, *dir(FakeTensor), *FakeTensor.__annotations__, "_dynamo_static_input_type"))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

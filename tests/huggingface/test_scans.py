@@ -50,6 +50,14 @@ def test_a_mamba2_of_repeated_blocks_trains():
     trains(functools.partial(mamba2, num_hidden_layers=4), ssd_scan)
 
 
+@torch.no_grad()
+def test_an_evaluation_that_returns_its_recurrent_state_compiles():
+    models, ids = pair(mamba2().eval()), text(2, 12)["input_ids"]
+    caches = [model(ids, use_cache=True).cache_params for model in models]
+    assert ssd_scan in called(models[0])
+    torch.testing.assert_close(*(models[1](ids[:, :1], cache_params=cache).logits for cache in caches))
+
+
 def test_a_gated_delta_rule_trains():
     trains(qwen3_5, delta_rule)
 
