@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 import autopar
+from autopar.frontend.structure import split
 from autopar.integrations.transformers import offered, scans
 from autopar.ops.scans.operators import BACKWARDS, delta_rule, ssd_scan
 from tests.cards import as_on_a_gpu, winning
@@ -53,9 +54,9 @@ def test_a_mamba2_of_repeated_blocks_trains():
 @torch.no_grad()
 def test_an_evaluation_that_returns_its_recurrent_state_compiles():
     models, ids = pair(mamba2().eval()), text(2, 12)["input_ids"]
-    caches = [model(ids, use_cache=True).cache_params for model in models]
-    assert ssd_scan in called(models[0])
-    torch.testing.assert_close(*(models[1](ids[:, :1], cache_params=cache).logits for cache in caches))
+    ours, theirs = (split(model(ids, use_cache=True))[1] for model in models)
+    assert ssd_scan in called(models[0]) and len(theirs) > 2
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_gated_delta_rule_trains():
