@@ -28,6 +28,15 @@ class Sharing(NamedTuple):
     storages: frozenset[int]
 
 
+class Kept(NamedTuple):
+    """A storage that a plain function has saved for its backward."""
+
+    position: int
+    """Of the first node whose write to it would matter."""
+    storage: int
+    is_copy: bool
+
+
 class PerhapsCopy(NamedTuple):
     """A call such as `flatten` that has given no copy, and would for other strides."""
 
@@ -102,6 +111,15 @@ def check_sharing(graph: fx.Graph, groups: Sequence[Sharing]) -> None:
                 raise Escape("it writes to memory of which a function that cannot be traced has returned a view")
             if own := _written_by(node) & group:
                 stale |= group - own
+
+
+def check_kept(graph: fx.Graph, kept: Sequence[Kept], through_data: set[int]) -> None:
+    """A copy misses a later write through `.data`. The model's own tensor gets all writes only after the program."""
+    changed = written(graph) if kept else set()
+    for position, storage, is_copy in kept:
+        is_at_risk = storage in changed and (storage in through_data or not is_copy)
+        if is_at_risk and any(storage in _written_by(node) for node in _from(graph, position)):
+            raise Escape("it writes to a tensor that the backward pass of a function which cannot be traced reads")
 
 
 def _from(graph: fx.Graph, position: int) -> list[fx.Node]:

@@ -108,12 +108,12 @@ def replaced(functions: Iterable[Function], call: Callable[..., Any]) -> Iterato
         for function in functions:
             for place, name in function.bindings:
                 if (original := _table(place).get(name)) is not None:
-                    assign(place, name, _Replacement(function, original, call))
+                    assign(place, name, Replacement(function, original, call))
                     stack.callback(assign, place, name, original)
         yield
 
 
-class _Replacement:
+class Replacement:
     def __init__(self, function: Function, original: Any, call: Callable[..., Any]) -> None:
         self._function, self._original, self._call = function, original, call
         self.__wrapped__ = getattr(original, "__func__", original) if isinstance(original, staticmethod) else original
@@ -136,7 +136,7 @@ def _table(place: Any) -> Any:
 
 def _leads_to(item: Any, code: CodeType, depth: int = 6) -> bool:
     """Whether it is the function with this code, perhaps decorated."""
-    if isinstance(item, staticmethod | _Replacement):
+    if isinstance(item, staticmethod | Replacement):
         return _leads_to(item.__wrapped__, code, depth)
     if not isinstance(item, types.FunctionType) or not depth:
         return False

@@ -111,7 +111,8 @@ class Interceptor(Showing):
         self._pieces = Pieces(self._hints, self._call)
         self._loops = None if self._hints.is_differentiated_twice else LoopFinder(guards.frame_keys)
         self._uniform_draws: list[Tensor] = []
-        self._always_false: list[Tensor] = []
+        self._always_false: list[tuple[Tensor, int]] = []
+        """Each with its version then."""
         self.asked_for_layout: set[int] = set()
         self.perhaps_copied: set[int] = set()
         """These two are storages."""
@@ -269,7 +270,7 @@ class Interceptor(Showing):
         raise Retrace
 
     def _truth(self, x: Tensor) -> bool:
-        if any(x is known for known in self._always_false):
+        if any(x is known and _torch.version(x) == version for known, version in self._always_false):
             return False
         x = x if x.dtype == torch.bool else x != 0
         return bool(self._guards.numbers(x)[0] if (side := self.skips.branch(x)) is None else side)
@@ -307,7 +308,7 @@ class Interceptor(Showing):
             _torch.node_of(result).meta["site"] = site_of(running())
         elif args and any(args[0] is draw for draw in self._uniform_draws):
             if func in (Tensor.lt, Tensor.__lt__) and isinstance(args[1], int | float) and args[1] <= 0:
-                self._always_false.append(result)
+                self._always_false.append((result, _torch.version(result)))
             elif getattr(func, "__name__", "").endswith("_") and result is args[0]:
                 self._uniform_draws = [draw for draw in self._uniform_draws if draw is not result]
 

@@ -13,7 +13,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,30 +66,49 @@ class _Filler(pickle.Unpickler):
         return self._tensors[index] if index >= 0 else self._references[~index]
 
 
-class _Splitter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, kept: tuple[type, ...], known: Mapping[int, Any]) -> None:
-        super().__init__(file)
-        self._known = known
+class Parts(NamedTuple):
+    template: Template
+    tensors: list[Tensor]
+    copied: list[Any]
+    """The objects of the script's own classes and the changeable containers, of which the template has copies."""
+
+
+class Splitter(pickle.Pickler):
+    """For one object."""
+
+    def __init__(self, kept: tuple[type, ...] = (), known: Mapping[int, Any] | None = None) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self._known = known or {}
         self._kept = (*_BY_REFERENCE, torch.SymInt, torch.SymFloat, torch.SymBool, *kept)
-        self.tensors: dict[int, tuple[int, Tensor]] = {}
-        self.references: list[Any] = []
-        self.copied: list[Any] = []
-        """The objects of the script's own classes, and the containers that can be changed."""
+        self._tensors: dict[int, tuple[int, Tensor]] = {}
+        self._references: list[Any] = []
+        self._copied: list[Any] = []
+
+    def parts_of(self, item: Any) -> Parts:
+        try:
+            self.dump(item)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            kind = type(item).__name__
+            raise CaptureError(f"a {kind} passed to or from the model cannot be copied: {error}") from None
+        tensors = [tensor for _, tensor in self._tensors.values()]
+        return Parts(Template(self._file.getvalue(), tuple(self._references)), tensors, self._copied)
+
+    def refer(self, reference: Any) -> int:
+        self._references.append(reference)
+        return -len(self._references)
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, Tensor):
-            return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
+            return self._tensors.setdefault(id(item), (len(self._tensors), item))[0]
         if type(item) is object or (isinstance(item, self._kept) and not isinstance(item, bool)):
-            self.references.append(bool(item) if isinstance(item, torch.SymBool) else item)
-            return -len(self.references)
+            return self.refer(bool(item) if isinstance(item, torch.SymBool) else item)
         if id(item) in self._known:
-            self.references.append(self._known[id(item)])
-            return -len(self.references)
+            return self.refer(self._known[id(item)])
         if is_scripts_class(type(item)) and isinstance(item, enum.Enum):  # its attributes may change
-            self.references.append(item)
-            return -len(self.references)
+            return self.refer(item)
         if isinstance(item, _CONTAINERS) or is_scripts_class(type(item)):
-            self.copied.append(item)
+            self._copied.append(item)
         return None
 
 
@@ -105,17 +124,7 @@ def split(
 
 
 def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple[Template, list[Tensor], list[Any]]:
-    """As `split`, and also the containers and the script's objects that the template has copies of."""
-    if isinstance(item, Tensor):
-        return Template(), [item], []
-    file = io.BytesIO()
-    splitter = _Splitter(file, kept, known)
-    try:
-        splitter.dump(item)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise CaptureError(f"a {type(item).__name__} passed to or from the model cannot be copied: {error}") from None
-    tensors = [tensor for _, tensor in splitter.tensors.values()]
-    return Template(file.getvalue(), tuple(splitter.references)), tensors, splitter.copied
+    return (Template(), [item], []) if isinstance(item, Tensor) else Splitter(kept, known).parts_of(item)
 
 
 def lost_in_a_copy(item: Any) -> set[str]:

@@ -143,6 +143,7 @@ class Tracer:
             aliasing.check_rebinding(module.graph)
             aliasing.check_backward(module.graph)
             aliasing.check_sharing(module.graph, self._plain.sharing)
+            aliasing.check_kept(module.graph, self._plain.kept, self._interceptor.through_data)
             inputs = InputAliasing(captured, module.graph, fakes, len(self._state.tensors), self._interceptor)
             inputs.check_rereads(self._has_own_backward)
             inputs.note(self._checked)
@@ -175,7 +176,7 @@ class Tracer:
             self._interceptor = interceptor = Interceptor(
                 inputs, stand_ins, mode.autocast, mode.device, devices, reader, recorder, self.guards
             )
-            around = Surroundings(state, inputs, before.watch, mode.autocast, devices, device, interceptor.own, reader)
+            around = Surroundings(state, inputs, before, mode.autocast, devices, device, interceptor.own, reader)
             self._plain = interceptor.plain = plain = Plain(self.guards, around)
             interceptor.messages = self._messages
             interceptor.skips = skips = Skips(self._model, state, self.guards)
@@ -226,7 +227,7 @@ class Tracer:
             captured.backward_names = frozenset(names)
             refuse_later_changes(changes, before.watch.changes())
             self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
-        count_other_branches(reader, [guard.call for guard in self.guards.found if guard.call])
+        count_other_branches(self._model, reader, [guard.call for guard in self.guards.found if guard.call])
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))
         return [*outputs, *gradients]
@@ -249,7 +250,7 @@ class Tracer:
                 self._assigned[id(vars(module)), name] = module
 
         try:
-            with assignments_seen(see):
+            with assignments_seen(see), self._plain.ages.seeing_modules():
                 yield
         except Exception:
             changes = (change for change in watch.changes() if matters(change) and not fills_a_cache(change))

@@ -12,15 +12,17 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.distributed.world import World
-from autopar.errors import CaptureError, Uncompilable, UsageError
+from autopar.errors import AutoparError, CaptureError, Uncompilable, UsageError
 from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.data_dependent.guards import Guard
-from autopar.frontend.data_dependent.invocation import Invocation, Missing, Outcome, keeping_nothing
+from autopar.frontend.data_dependent.invocation import Invocation, Outcome, keeping_nothing
+from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.gradients import leaves_of
 from autopar.frontend.hints import Answer, Escape, Key, Reason, TraceHints
 from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.state import State
+from autopar.frontend.structure import split
 from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
 from autopar.runtime.acts import Acts, may_act
@@ -60,6 +62,12 @@ class Attempts:
         """Before a plain function runs."""
         self.chance = self.chance or chance
         self.logs = self.logs or [(log, len(log)) for log in state.logs]
+
+    def check_logs(self) -> None:
+        """A tensor that a plain function appends has neither the history nor the memory of the graph's."""
+        for log, length in self.logs:
+            if len(log) > length and split(log[length:])[1]:
+                raise CaptureError("a function that cannot be traced appends a tensor to a list")
 
     def rewind(self) -> None:
         """Undo what plain functions have done, as the call starts again."""
@@ -243,7 +251,7 @@ class Host:
     def _run_together(self, guard: Guard, operands: Sequence[Tensor]) -> Outcome:
         """Run a plain function on all ranks. One alone may find that the call cannot go on, as where rank 0 logs."""
         call, world, acts = guard.call, self._world, Acts(self._attempts.may_run_uncompiled)
-        is_watched = call.function.is_scripts and may_act(self._variant.traced.capture.reads.script_names)
+        is_watched = call.runs_script and may_act(self._variant.traced.capture.reads.script_names)
         outcome: Outcome | None = None
         cause = ""
         try:
@@ -254,6 +262,10 @@ class Host:
             raise GuardFailure(guard, missing=self._state.names[missing.place]) from None
         except Uncompilable as error:
             cause = str(error)
+        except Exception as error:  # the model may catch it, or have changed its state by now
+            if isinstance(error, AutoparError | torch.OutOfMemoryError) or not self._attempts.may_run_uncompiled:
+                raise
+            cause = f"{call.function.name} raises {type(error).__name__}"
         checksum = outcome.answer.form.checksum if outcome else 0
         forms, stops, has_acted = world.sync(
             "running a plain function", checksum, int(bool(cause)), int(bool(acts.first))
@@ -272,7 +284,11 @@ class Host:
             call, original=self.now(call.original), modules=tuple(map(self.now, call.modules)), pending=pending
         )
         try:
-            return call.run(operands, self._world.device, self._state, self.now, self._see_generator)
+            outcome = call.run(operands, self._world.device, self._state, self.now, self._see_generator)
+            if call.runs_script and call.reason is not Reason.LOOP:  # it may have taken another branch
+                call.check_leaves(outcome, self._state)
+                self._attempts.check_logs()
+            return outcome
         except (CaptureError, Escape) as error:
             raise Uncompilable(f"{error}, which it did not do when it was traced") from None
 
@@ -299,7 +315,7 @@ class Host:
     @contextlib.contextmanager
     def _leaving_state(self, call: Invocation) -> Iterator[None]:
         """The script's function may take a branch that its trial did not, and change what the graph depends on."""
-        watch, is_scripts = self._state.watch, call.function.is_scripts
+        watch, is_scripts = self._state.watch, call.runs_script
         is_watched = is_scripts and self._state.named_by_script.is_unchanged()  # another thread's change must stay
         try:
             yield

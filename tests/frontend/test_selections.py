@@ -189,6 +189,7 @@ MIXING = {
     "the length, passed on": lambda y, tokens: y * (1 if is_crowded(len(tokens)) else 2),
     "a loss for each row": lambda y, _: y * F.kl_div(y, y.softmax(-1), reduction="batchmean"),
     "a loss with soft labels": lambda y, _: y * F.cross_entropy(y, y.softmax(-1)),
+    "a single row": lambda y, _: y * y.squeeze().dim(),
     "the positions": lambda y, tokens: y * tokens[:, None],
     "a capacity": lambda y, tokens: y * torch.isin(tokens, tokens[:4])[:, None],
     "a backward of its own": lambda y, _: Averaging.apply(y),

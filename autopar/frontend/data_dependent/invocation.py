@@ -11,35 +11,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.errors import CaptureError
+from autopar.errors import CaptureError, UsageError
 from autopar.frontend import surface
-from autopar.frontend.callers import MODEL, Function
+from autopar.frontend.callers import Function
 from autopar.frontend.collectives import refusing_collectives
-from autopar.frontend.devices import Devices, Showing
-from autopar.frontend.hints import Answer, Escape, Reason
-from autopar.frontend.lowerings.autocast import Autocast, map_tensors
-from autopar.frontend.mixing import call_mixed
+from autopar.frontend.data_dependent.crossing import Copier, check_copies
+from autopar.frontend.data_dependent.redirector import Missing, Redirector
+from autopar.frontend.devices import Devices
+from autopar.frontend.gradients import leaves_of
+from autopar.frontend.hints import Answer, Reason
+from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Template, split
+from autopar.frontend.structure import Identity, Parts, Splitter, Template
 from autopar.frontend.successors import latest
 from autopar.frontend.watch import Watch, assign
 
 _NUMBERS = (int, float, np.int64)
 """A symbol can stand for these. NumPy's other numbers round, wrap and become tensors unlike Python's."""
-_NORMS = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3, torch.native_batch_norm: 3}
-"""These write to their running statistics, which start at this position, without saying so."""
-_METADATA = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point", "element_size")
-
-
-class Missing(BaseException):
-    """The function has read one of the model's tensors that it was not given."""
-
-    def __init__(self, place: int) -> None:
-        self.place = place
 
 
 @dataclass(frozen=True)
@@ -77,6 +68,8 @@ class Outcome:
     """The operands, as the results' autograd graph has them."""
     has_hooks: bool = False
     """Whether the function has hooked a gradient."""
+    storages: Sequence[int] = ()
+    """Of the operands, as the function had them."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,8 @@ class Invocation:
     original: Callable[..., Any]
     arguments: Template
     """Of the positional ones, the named ones, and the values for `pending`."""
+    homes: tuple[int | None, ...]
+    """For each tensor in those, its place if it is one of the state's. The others are the first operands."""
     pending: tuple[tuple[Any, Any], ...]
     """Python state that the forward pass has changed by now, which a program would change only at its end."""
     places: tuple[int, ...]
@@ -101,9 +96,12 @@ class Invocation:
     """Where the model's code finds its parameters."""
     on_host: frozenset[int] = frozenset()
     """If that is a GPU, the operands that the function finds on the host."""
+    runs_script: bool = False
+    """Whether it is the script's own code, or is passed some. A trial may not have taken all of that's branches."""
     writes: tuple[int, ...] = ()
     """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    is_inference: bool = field(default_factory=torch.is_inference_mode_enabled)
 
     @property
     def tables(self) -> list[dict[str, Any]]:
@@ -130,8 +128,14 @@ class Invocation:
                 vars(x).update(surface.attributes(state.tensors[place]))
                 if place < state.parameters:
                     _torch.pass_for_parameter(x)
-            args, kwargs, values = everything = self.arguments.mapped(resolve).fill(given)
-            before, watch, others = _contents(everything), Watch(), Watch()
+            rest = iter(given)
+            template = self.arguments.mapped(lambda x: Identity(resolve(x.item)) if type(x) is Identity else resolve(x))
+            args, kwargs, values = everything = template.fill([next(rest) if x is None else own[x] for x in self.homes])
+            held = {id(x.item if type(x) is Identity else x) for x in template.references}
+            before, marks, watch, others = _contents(everything, held), list(map(_marks, given)), Watch(), Watch()
+            redirector = Redirector(
+                self.function, devices, self.autocast, state.every_place, given, own, self.read_only, see
+            )
             tables = self.tables
             with contextlib.ExitStack() as stack:
                 stack.enter_context(state.swapped(own))
@@ -147,42 +151,61 @@ class Invocation:
                 for index, table in enumerate(tables):
                     watch.table(str(index), table)
                 try:
-                    with self.autocast.entered(), _Redirector(self, devices, state, given, see) as redirector:
+                    inference = torch.inference_mode() if self.is_inference else contextlib.nullcontext()
+                    with inference, torch.set_grad_enabled(self.grad), self.autocast.entered(), redirector:
                         result = self.original(*args, **kwargs)
+                        if torch.is_grad_enabled() != self.grad:
+                            raise CaptureError(f"{self.function.name} leaves the grad mode changed")
                 finally:
                     changes = [] if watch.is_unchanged() else watch.changes()
                     for change in reversed(changes):
                         stack.callback(change.undo)
+                    unseen = redirector.unseen_writes()
                 if others.changes():
                     raise CaptureError(f"{self.function.name} changes what the forward pass has changed before it")
-        if _contents(everything) != before:
+        if not (_are_alike(before, _contents(everything, held)) and all(map(_is_unmarked, given, marks))):
             raise CaptureError(f"{self.function.name} changes one of its arguments")
-        unseen = redirector.side_doors.written()
         written = tuple(
             i
             for i, x in enumerate(given)
-            if _torch.version(x) != versions[i] or i in self.writes or _torch.storage_id(x) in unseen
+            if _torch.version(x) != versions[i] or i in self.writes or redirector.storages[i] in unseen
         )
-        if any(self.read_only[i] for i in written):
-            raise CaptureError(f"{self.function.name} changes a parameter in place")
+        if any(self.read_only[i] for i in written):  # the call cannot start again, as it would write twice
+            raise UsageError(f"{self.function.name} changes a parameter in place, outside Python. Do that in Python.")
+        parts = Splitter((*_NUMBERS, np.number, np.ndarray)).parts_of((result, [change.new for change in changes]))
+        passed = set(map(id, before.copied)) | held
+        for item in parts.copied:
+            if not isinstance(item, tuple) and (id(item) in passed or state.holds(item)):
+                raise CaptureError(f"{self.function.name} returns or stores a {type(item).__name__} that others hold")
         changed = tuple((int(change.path), change.key) for change in changes)
-        outcome = _outcome((result, [change.new for change in changes]), changed, given, written, leaves, devices)
-        return replace(outcome, has_hooks=redirector.has_hooks)
+        outcome = _outcome(parts, changed, given, written, leaves, devices)
+        return replace(outcome, has_hooks=redirector.has_hooks, storages=redirector.storages)
+
+    def check_leaves(self, outcome: Outcome, state: State) -> None:
+        """TorchScript and a custom `Function` take tensors that no torch function mode sees."""
+        given = set(map(id, outcome.leaves))
+        for leaf in (leaf for leaf in leaves_of(outcome.results) if id(leaf) not in given):
+            if (place := state.every_place.get(id(latest(leaf)))) is not None and place not in self.places:
+                raise Missing(place)
+            raise CaptureError(f"{self.function.name} uses a tensor that requires grad and is not the model's")
 
 
 def _outcome(
-    pair: Any, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor], devices: Devices
+    pair: Parts, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor], devices: Devices
 ) -> Outcome:
-    template, tensors = split(pair, (*_NUMBERS, np.number, np.ndarray))
+    template, tensors, copied = pair
+    check_copies(copied)
     for item in template.references:
         if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.int64):
             raise CaptureError(f"NumPy's {type(item).__name__} cannot enter a graph")
     if any(x.layout != torch.strided for x in tensors):
         raise CaptureError("a sparse tensor cannot enter a graph")
-    numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if isinstance(x, _NUMBERS)]
-    template = template.mapped(lambda x: Number if isinstance(x, _NUMBERS) else x)
+    numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if type(x) in _NUMBERS]
+    template = template.mapped(lambda x: Number if type(x) in _NUMBERS else x)
     positions = {id(x): index for index, x in enumerate(given)}
     results = [*(x for x in tensors if id(x) not in positions), *(given[i] for i in written)]
+    if any(surface.attributes(x) for x in tensors if id(x) not in positions):
+        raise CaptureError("a tensor that has attributes cannot enter a graph")
     form = Form(
         template,
         changed,
@@ -213,9 +236,23 @@ class Number:
     """Stands for one in a `Form`."""
 
 
-def _contents(item: Any) -> object:
-    template, tensors = split(item)
-    return template, list(map(id, tensors))
+def _contents(item: Any, held: set[int]) -> Parts:
+    return Copier(lambda x: id(x) in held).parts_of(item)
+
+
+def _are_alike(old: Parts, new: Parts) -> bool:
+    return old.template == new.template and list(map(id, old.tensors)) == list(map(id, new.tensors))
+
+
+def _marks(x: Tensor) -> tuple[Any, ...]:
+    """What a function can change of a tensor other than its values."""
+    return x.shape, x.stride(), x.requires_grad, dict(vars(x))
+
+
+def _is_unmarked(x: Tensor, marks: tuple[Any, ...]) -> bool:
+    shape, strides, requires_grad, attributes = marks
+    is_kept = (x.shape, x.stride()) == (shape, strides) and x.requires_grad >= requires_grad
+    return is_kept and vars(x).keys() == attributes.keys() and all(vars(x)[k] is v for k, v in attributes.items())
 
 
 @contextlib.contextmanager
@@ -228,94 +265,3 @@ def _assigned(container: Any, key: Any, value: Any) -> Any:
     finally:
         for change in watch.changes():
             change.undo()
-
-
-class _SideDoors:
-    """Aliases of the operands through which a write does not count in their versions: `.data`, and NumPy arrays."""
-
-    def __init__(self, given: Sequence[Tensor]) -> None:
-        self._storages = {_torch.storage_id(x) for x in given}
-        self._tensors: list[tuple[Tensor, int]] = []
-        self._arrays: list[tuple[int, np.ndarray, bytes]] = []
-
-    def see(self, name: str, x: Tensor, result: Any) -> None:
-        """After a torch function whose first argument was `x`."""
-        if name == "data" and isinstance(result, Tensor) and result.layout == torch.strided:
-            if _torch.storage_id(result) in self._storages:
-                self._tensors.append((result, _torch.version(result)))
-        elif isinstance(result, np.ndarray) and (storage := _torch.storage_id(x)) in self._storages:
-            self._arrays.append((storage, result, result.tobytes()))
-
-    def written(self) -> set[int]:
-        """The storages that have been written to through them."""
-        found = {_torch.storage_id(x) for x, version in self._tensors if _torch.version(x) != version}
-        return found | {storage for storage, array, before in self._arrays if array.tobytes() != before}
-
-
-class _Redirector(Showing):
-    """Gives the function its operands for the model's tensors, also where it reaches them by a side path."""
-
-    def __init__(
-        self,
-        call: Invocation,
-        devices: Devices,
-        state: State,
-        given: list[Tensor],
-        see: Callable[[torch.Generator], None],
-    ) -> None:
-        super().__init__(devices, call.autocast)
-        self._places, self._see = state.every_place, see
-        self._own = dict(zip(call.places, given[len(given) - len(call.places) :], strict=True))
-        self._given, self._is_whole = set(map(id, given)), call.function is MODEL
-        self.has_hooks, self.side_doors = False, _SideDoors(given)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__:
-            with self:
-                return surface.deep_copy(*args)
-        surface.check_call(func, args, self._is_given)
-        self._check_autograd(func, args, kwargs or {})
-        self.has_hooks |= func is Tensor.register_hook or surface.name_of(func) == "grad_fn"
-        result = self._call(func, args, kwargs or {})
-        surface.check_result(func, args, result)
-        return result
-
-    def _is_given(self, x: Tensor) -> bool:
-        return id(x) in self._given or id(latest(x)) in self._places
-
-    def _check_autograd(self, func: Any, args: Any, kwargs: Any) -> None:
-        """The operands are copies, with no history."""
-        if func is torch.autograd.grad and not self._is_whole and any(map(self._is_given, args[1])):
-            raise Escape("it differentiates inside a function that cannot be traced")
-        is_flag = func is Tensor.requires_grad_ or surface.is_assignment(func)
-        if not (is_flag and self._is_given(args[0])):
-            return
-        if surface.name_of(func) == "data":
-            raise Escape("it assigns to `.data` inside a function that cannot be traced")
-        is_state = id(latest(args[0])) in self._places or any(args[0] is x for x in self._own.values())
-        if is_state and args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
-            raise Escape("it freezes or unfreezes a parameter inside a function that cannot be traced")
-
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
-
-        def operand(x: Tensor) -> Tensor:
-            if (place := self._places.get(id(latest(x)))) is None or place in self._own:
-                return x if place is None else self._own[place]
-            if name in _METADATA and not isinstance(func(*args, **kwargs), Tensor):
-                return x
-            raise Missing(place)
-
-        args, kwargs = map_tensors((args, kwargs), operand)
-        if func in _NORMS:
-            found = [*args[_NORMS[func] : _NORMS[func] + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
-            torch.autograd.graph.increment_version([x for x in found if x is not None])
-        if (generator := kwargs.get("generator")) is not None:
-            self._see(generator)
-        result = self.devices.call(self._computed, func, args, kwargs)
-        if args and isinstance(args[0], Tensor):
-            self.side_doors.see(surface.name_of(func), args[0], result)
-        return result
-
-    def _computed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return self.autocast.call(func, args, kwargs, call_mixed)

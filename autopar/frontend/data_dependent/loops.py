@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.frontend.callers import FrameKey, FrameKeys, running
 from autopar.frontend.data_dependent.independence import Follower, Mixes, Steps
-from autopar.frontend.data_dependent.invocation import Missing, Outcome, keeping_nothing
+from autopar.frontend.data_dependent.invocation import Outcome, keeping_nothing
 from autopar.frontend.data_dependent.meter import Cost, Meter
+from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.gradients import runs_users_code
-from autopar.frontend.hints import Escape
+from autopar.frontend.hints import Answer, Escape
 from autopar.frontend.origin import users_frame
 from autopar.ir.layout import Shape
 
@@ -108,12 +109,11 @@ def stays_within(
     run: Run,
     shapes: Sequence[Shape],
     dtypes: Sequence[torch.dtype],
-    sizes: Sequence[int],
+    answer: Answer,
 ) -> bool:
-    """Whether a run at these shapes keeps to a study's `sites`, draws nothing, and gives results of these `sizes`."""
+    """Whether a run at these shapes keeps to a study's `sites`, draws nothing, and gives this `answer`."""
     with contextlib.suppress(Exception, Missing, Escape), Meter() as meter, _Sites() as seen, keeping_nothing():
-        found = run(_empty(shapes, dtypes)).answer.numbers
-        return list(found) == list(sizes) and seen.found <= sites and not meter.cost.is_random
+        return run(_empty(shapes, dtypes)).answer == answer and seen.found <= sites and not meter.cost.is_random
     return False
 
 

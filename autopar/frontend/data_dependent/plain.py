@@ -10,31 +10,37 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.errors import CaptureError
-from autopar.frontend.aliasing import Sharing
+from autopar._torch.replaying import surrounding_code
+from autopar.errors import CaptureError, UsageError
+from autopar.frontend import surface
+from autopar.frontend.aliasing import Kept, Sharing
 from autopar.frontend.callers import MODEL, Function, running
 from autopar.frontend.data_dependent import chance, loops
+from autopar.frontend.data_dependent.crossing import Ages, Withheld, check_copies
 from autopar.frontend.data_dependent.guards import Guard, Guards
-from autopar.frontend.data_dependent.invocation import Form, Invocation, Missing, Number, Outcome
+from autopar.frontend.data_dependent.invocation import Form, Invocation, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
+from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.devices import HOST, Devices
-from autopar.frontend.gradients import is_one_behind_another, leaves_of
+from autopar.frontend.gradients import is_one_behind_another, storages_saved_behind
 from autopar.frontend.hints import Answer, Escape, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
-from autopar.frontend.origin import origin
+from autopar.frontend.origin import is_script, is_scripts_class, origin
 from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.messages import silenced
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import split
-from autopar.frontend.watch import Change, Watch, assign
+from autopar.frontend.structure import Identity
+from autopar.frontend.watch import APPENDED, CONTENTS, Change, assign
 from autopar.ir.sizes import Lengths, hint, is_symbolic, settled
 from autopar.ops import host
 from autopar.ops.host import Outline
@@ -55,7 +61,8 @@ class Surroundings:
     state: State
     fakes: Sequence[Tensor]
     """Of the state's tensors, and then the arguments'."""
-    watch: Watch
+    before: State
+    """All that the model held before the call."""
     autocast: Autocast
     devices: Devices
     device: torch.device
@@ -83,6 +90,8 @@ class Plain:
         self._studies: dict[Hashable, loops.Study] = {}
         self.is_trying = False
         self.sharing: list[Sharing] = []
+        self.kept: list[Kept] = []
+        self.ages, self._ambience = Ages(around.before, around.reader), _ambience()
 
     def call(self, function: Function, original: Any, args: Any, kwargs: Any, reason: Reason | None = None) -> Any:
         """In place of `original(*args, **kwargs)`."""
@@ -114,10 +123,20 @@ class Plain:
         self, function: Function, reason: Reason, original: Any, args: Any, kwargs: Any
     ) -> tuple[Invocation, list[Tensor]]:
         around = self._around
-        owners = [x for x in (*split((args, kwargs))[0].references, _owner(original)) if isinstance(x, nn.Module)]
+        if _ambience() != self._ambience:
+            raise CaptureError(f"{function.name} is called inside a context that the forward pass has entered")
+        references = self.ages.taken_apart((args, kwargs)).template.references
+        owners = [x for x in (*references, _owner(original)) if isinstance(x, nn.Module)]
         modules = tuple(dict.fromkeys(chain.from_iterable(owner.modules() for owner in owners)))
         pending = list(self._pending(modules)) if function.code or function is MODEL else []
-        template, tensors = split((args, kwargs, [change.new for change in pending]))
+        template, found, copied = self.ages.taken_apart((args, kwargs, [change.new for change in pending]))
+        check_copies(copied)
+        found = list(map(around.own, found))
+        homes = tuple(around.state.every_place.get(id(x)) for x in found)
+        homes = tuple(x if x is not None and x < len(around.state.tensors) else None for x in homes)
+        tensors = [x for x, place in zip(found, homes, strict=True) if place is None]
+        if any(map(surface.attributes, tensors)):
+            raise CaptureError(f"{function.name} is passed a tensor that has attributes")
         autocast = replace(around.autocast, dtype=around.autocast.current())
         if reason is Reason.LOOP:
             if autocast.dtype and not autocast.cuda_policy:
@@ -125,24 +144,30 @@ class Plain:
             autocast = replace(autocast, cuda_policy=True)
         changed = tuple((change.container, change.key) for change in pending)
         mode = (torch.is_grad_enabled(), autocast, around.devices.home)
-        invocation = Invocation(function, reason, original, template, changed, (), (), (), modules, *mode)
+        invocation = Invocation(function, reason, original, template, homes, changed, (), (), (), modules, *mode)
+        runs_script = function.is_scripts or any(map(_is_scripts, (*references, *modules)))
+        invocation = replace(invocation, runs_script=runs_script)
         running_modules = modules if function.is_forward else ()
         own = (x for module in running_modules for x in (*module.parameters(False), *module.buffers(False)))
         names = self._hints.needs.get(function, ())
         places = {around.state.every_place[id(x)] for x in own if id(x) in around.state.every_place}
         places |= {place for place, name in enumerate(around.state.names) if name in names}
-        return self._with_places(invocation, list(map(around.own, tensors)), sorted(places))
+        places |= {place for place in homes if place is not None}
+        return self._with_places(invocation, tensors, sorted(places))
 
     def _pending(self, modules: Sequence[nn.Module]) -> Iterator[Change]:
-        """Less the tensors that other modules have stored, which the function has no way to."""
+        """It withholds what cannot be copied, as a hook's handle, and the tensors that other modules have stored."""
         own = {id(table) for module in modules for table in (vars(module), *_torch.module_tables(module))}
-        for change in self._around.watch.changes():
+        for change in (x for x in self._around.before.watch.changes() if matters(x) and not fills_a_cache(x)):
             is_far = isinstance(change.container, dict) and "_modules" in change.container
             is_far = (is_far or change.path.endswith("_buffers")) and id(change.container) not in own
-            with contextlib.suppress(CaptureError):  # such as a hook's handle
-                if matters(change) and not fills_a_cache(change) and not (is_far and split(change.new)[1]):
-                    split(change.new)
-                    yield change
+            try:
+                is_given = not (self.ages.taken_apart(change.new).tensors and is_far)
+            except CaptureError:
+                is_given = False
+            other = Identity(Withheld(change.name))
+            is_list = change.key is APPENDED or change.key is CONTENTS
+            yield change if is_given else replace(change, new=[other] if is_list else other)
 
     def _with_places(
         self, invocation: Invocation, tensors: list[Tensor], places: Sequence[int]
@@ -161,14 +186,16 @@ class Plain:
         while True:
             if invocation.reason is Reason.BOOKKEEPING and any(isinstance(x, nn.Parameter) for x in operands):
                 raise CaptureError("it reads a parameter")
-            before = _marks(self._around.watch.changes())
+            before = _marks(self._around.before.watch.changes())
             try:
                 trial = (self._study if invocation.reason is Reason.LOOP else self._run)(invocation, operands)
             except Missing as missing:
                 places = sorted({*invocation.places, *_alike(state, missing.place)})
                 invocation, operands = self._with_places(invocation, operands[:count], places)
                 continue
-            if names := [name for name, _ in _marks(self._around.watch.changes()) - before]:
+            except UsageError as error:  # a trial has only made-up parameters
+                raise CaptureError(str(error)) from None
+            if names := [name for name, _ in _marks(self._around.before.watch.changes()) - before]:
                 raise CaptureError(f"{invocation.function.name} changes {names[0]}")
             return invocation, operands, trial
 
@@ -204,7 +231,7 @@ class Plain:
             cost, is_random = meter.cost, chance.host_state() != before.host
             for generator, state in generators.items():
                 generator.set_state(state)
-            _check_leaves(invocation, outcome)
+            self._check_results(invocation, outcome)
         return outcome, cost, Source.GUESSES if is_random or cost.is_random or any(y is None for y in known) else source
 
     def _study(self, invocation: Invocation, operands: list[Tensor]) -> loops.Study:
@@ -214,20 +241,24 @@ class Plain:
         key = (invocation.function, arguments, *circumstances, *shapes, *dtypes)
         if key not in self._studies:
             with self._trying(torch.device("cpu")) as before, silenced() as messages:
-                self._studies[key] = loops.study(
+                study = loops.study(
                     _runner(invocation, self._around.state, hint), shapes, dtypes, self._hints.splits.get(key)
                 )
                 is_random = chance.host_state() != before.host
-            study = self._studies[key]
-            self._hints.splits[key] = study.splits
+            self._check_results(invocation, study.outcome)
+            self._studies[key], self._hints.splits[key] = study, study.splits
             form: Form = study.outcome.answer.form
-            _check_leaves(invocation, study.outcome)
             has_effects = is_random or study.forward.is_random or form.changed or messages.dropped
             if has_effects or Number in form.result.references:
                 raise CaptureError("it is not a pure function of tensors")
             if not study.splits and study.forward.kernels <= MAX_UNROLLED:
                 raise CaptureError("it cannot be split")
         return self._studies[key]
+
+    def _check_results(self, invocation: Invocation, outcome: Outcome) -> None:
+        if any(isinstance(x, _torch.FakeTensor) for x in outcome.results):
+            raise CaptureError(f"{invocation.function.name} reads an activation that it is not passed")
+        invocation.check_leaves(outcome, self._around.state)
 
     def _loop(self, guard: Guard, operands: list[Tensor], study: loops.Study) -> Any:
         invocation, form = guard.call, study.outcome.answer.form
@@ -277,7 +308,19 @@ class Plain:
         results = _Call.apply(operator, *operands)
         for index, x in enumerate(results):
             self._guards.values.tell(x, outcome.results[index] if form == outcome.answer.form else None, source)
-        return self._result(invocation, form, operands, results, numbers)
+        result = self._result(invocation, form, operands, results, numbers)
+        self._note_kept(outcome, operands)
+        return result
+
+    def _note_kept(self, outcome: Outcome, operands: list[Tensor]) -> None:
+        """Its backward reads copies of the operands. One in a tuple may have reached a custom `Function` itself."""
+        saved, position = storages_saved_behind(outcome.results), _next_position()
+        pairs = zip(operands, outcome.storages, strict=True)
+        self.kept += [Kept(position, _torch.storage_id(x), is_copy=True) for x, storage in pairs if storage in saved]
+        with _torch.outside_trace():
+            for x, fake in zip(self._around.state.tensors, self._around.fakes, strict=False):
+                if type(x) in (Tensor, nn.Parameter) and _torch.storage_id(x) in saved:
+                    self.kept.append(Kept(0, _torch.storage_id(fake), is_copy=False))
 
     def _expect(
         self, guard: Guard, answer: Answer, position: int, is_size: bool, operands: list[Tensor]
@@ -309,7 +352,7 @@ class Plain:
             if storages.count(storages[index]) > 1:
                 raise Escape(f"{invocation.function.name} cannot be traced, and writes to memory that it gets twice")
             operands[index].copy_(new)
-        position = origin(_torch.GraphBuilder().last_node()).position + 1
+        position = _next_position()
         self.sharing += [Sharing(position, frozenset(storages[i] for i in places)) for places in form.sharing]
         result, values = form.result.mapped(lambda x: next(remaining) if x is Number else x).fill(tensors)
         for (table, name), value in zip(form.changed, values, strict=True):
@@ -324,6 +367,7 @@ class _LoopCheck:
         self, invocation: Invocation, state: State, operands: list[Tensor], sizes: list[int], study: loops.Study
     ) -> None:
         self._invocation, self._state, self._sites = invocation, state, study.sites
+        self._form = study.outcome.answer.form
         self._shapes, self._dtypes = [tuple(map(settled, x.shape)) for x in operands], [x.dtype for x in operands]
         self._sizes = list(map(settled, sizes))
         counts = (x for x in invocation.arguments.references if isinstance(x, torch.SymInt))
@@ -336,7 +380,11 @@ class _LoopCheck:
             shapes, sizes = [tuple(map(lengths, shape)) for shape in self._shapes], list(map(lengths, self._sizes))
             with _torch.outside_trace(), self._state.watch.rewound(), chance.undone(torch.device("cpu")) as before:
                 with silenced() as messages:
-                    holds = loops.stays_within(self._sites, run, shapes, self._dtypes, sizes)
+                    holds = loops.stays_within(self._sites, run, shapes, self._dtypes, Answer(tuple(sizes), self._form))
+                changes = [x for x in self._state.watch.changes() if x.can_be_undone and not fills_a_cache(x)]
+                for change in filter(matters, changes):
+                    change.undo()
+                    holds = False
                 self._known[key] = holds and not messages.dropped and chance.host_state() == before.host
         return self._known[key]
 
@@ -381,6 +429,22 @@ class _Call(torch.autograd.Function):
         return None, *map(dict(zip(wanted, found, strict=True)).get, range(count))
 
 
+def _ambience() -> list[Any]:
+    """What a `with` in the model may have changed for the functions that it calls, other than the modes of a call."""
+    code = [x for x in surrounding_code() if not surface.is_ours(type(x))]
+    return [*code, np.geterr(), _torch.caches_parametrizations()]
+
+
+def _is_scripts(reference: Any) -> bool:
+    item = reference.item if type(reference) is Identity else reference
+    code = item.__code__ if isinstance(item, FunctionType) else item
+    return is_script(code.co_filename) if isinstance(code, CodeType) else is_scripts_class(type(item))
+
+
+def _next_position() -> int:
+    return origin(_torch.GraphBuilder().last_node()).position + 1
+
+
 def _alike(state: State, place: int) -> list[int]:
     """The tensors that differ from this one only in a number in their names, as those of a list of experts do."""
     patterns = [re.sub(r"\.\d+(?!.*\.\d)", ".", name) for name in state.names]
@@ -422,11 +486,3 @@ def _runner(invocation: Invocation, state: State, value: Callable[[Any], Any]) -
 def _marks(changes: Sequence[Change]) -> set[tuple[str, Any]]:
     relevant = (change for change in changes if not fills_a_cache(change))
     return {(c.name, tuple(map(id, c.new)) if isinstance(c.new, list) else id(c.new)) for c in relevant}
-
-
-def _check_leaves(invocation: Invocation, outcome: Outcome) -> None:
-    given = set(map(id, outcome.leaves))
-    if any(isinstance(x, _torch.FakeTensor) for x in outcome.results):
-        raise CaptureError(f"{invocation.function.name} reads an activation that it is not passed")
-    if any(id(leaf) not in given for leaf in leaves_of(outcome.results)):
-        raise CaptureError(f"{invocation.function.name} uses a tensor that requires grad and is not the model's")

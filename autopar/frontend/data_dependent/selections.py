@@ -65,6 +65,8 @@ class Selections:
         """The calls that have made selections."""
         self._made: dict[fx.Node, _Selection] = {}
         self._failure: str | None = None
+        self._is_squeezed = False
+        """Whether a single row would have lost its dim."""
         self._shares: dict[Hashable, list[float]] = defaultdict(list)
 
     def make(self, mask: Tensor, guess: Callable[[Tensor], Tensor | None]) -> Tensor | None:
@@ -98,6 +100,11 @@ class Selections:
             self.give_up("selected rows pass a custom backward, which could read their number")
         if name in _TELL_MORE or (name in _CUTS and is_rows(x.size(_argument(args, kwargs, _CUTS[name], 0)))):
             self.give_up(f"it uses `{name}` of selected rows")
+        if name in ("squeeze", "squeeze_"):
+            dim = _argument(args, kwargs, 1, None)
+            self._is_squeezed |= not isinstance(dim, int) or x.size(dim) == ROWS
+        if name in ("dim", "ndim", "ndimension") and self._is_squeezed:
+            self.give_up("it may ask whether there is a single row")
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._size(name, x, _argument(args, kwargs, 1, None))
         return self._dropout(*args, **kwargs) if func is F.dropout else NotImplemented

@@ -60,9 +60,14 @@ class Skips:
         if self._waiting:
             raise CaptureError("no layer follows the draw")
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        if self._waiting and module in self._modules and args and isinstance(args[0], Tensor):
-            self._running, self._waiting = (module, self._waiting, args[0], [x.clone() for x in module.buffers()]), None
+    def _enter(self, module: nn.Module, args: Any) -> Any:
+        """A skipped layer passes no gradient on, as a zero that has met an overflow in there is NaN."""
+        if not ((gate := self._waiting) and module in self._modules and args and isinstance(args[0], Tensor)):
+            return None
+        self._running, self._waiting = (module, gate, args[0], [x.clone() for x in module.buffers()]), None
+        if isinstance(runs := gate.runs, bool):
+            return None
+        return tuple(torch.where(runs, x, x.detach()) if getattr(x, "requires_grad", False) else x for x in args)
 
     def _leave(self, module: nn.Module, _args: Any, output: Any) -> Any:
         if not self._running or self._running[0] is not module:

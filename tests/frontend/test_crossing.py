@@ -1,0 +1,235 @@
+"""What goes to a function in plain PyTorch and comes back, and what that does on a branch that its trial missed."""
+
+import enum
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.frontend.test_plain import plain_names
+from tests.frontend.test_reach import compiled, model, rows, same, train
+
+
+def apply(function, *args):
+    """It runs plain."""
+    next(x for x in args if torch.is_tensor(x)).detach().numpy()
+    return function(*args)
+
+
+def scan(step, xs):
+    state = torch.zeros_like(xs[:, 0])
+    for position in range(xs.size(1)):
+        state = step(state + xs[:, position])
+    return state[:, None] + xs
+
+
+def layers():
+    return nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+
+
+@pytest.mark.parametrize("name", ["apply", "scan"])
+def test_a_closure_has_its_variables_as_they_were_at_the_call(name):
+    def forward(m, x):
+        for rate, layer in enumerate(m.layers, 1):
+            gate = m.a.bias.sigmoid()
+            x = (scan if name == "scan" else apply)(lambda z: layer(z).tanh() * gate / rate, x)  # noqa: B023
+        return m.b(x)
+
+    same(lambda wrap: train(wrap(model(forward, layers=layers())), 1, draw=lambda step: [rows(step, 2, 9, 8)]))
+    (m := compiled(model(forward, layers=layers())))(rows(0, 2, 9, 8))
+    assert plain_names(m) == {name}
+
+
+class Level(enum.IntEnum):
+    LOW, HIGH = 2, 3
+
+
+class Forgetful:
+    gain = 1
+
+    def __getstate__(self):
+        return {}
+
+
+def records(m, h):
+    path = []
+    return apply(lambda z: path.append(z.detach()) or z, h) * path[0]
+
+
+def changes_a_module_later(m, h):
+    h, act.negative_slope = apply((act := nn.LeakyReLU(0.9)).forward, h), 0.1
+    return apply(act, h)
+
+
+def defines_a_class(m, h):
+    for rate in (2, 3):
+
+        class Scale:
+            def __call__(self, z):
+                return z * rate  # noqa: B023
+
+        h = apply(Scale(), h)
+    return h
+
+
+def forgets(m, h):
+    (settings := Forgetful()).gain = 3
+    return apply(lambda s, z: z * s.gain, settings, h)
+
+
+def marks_a_tensor(m, h):
+    h.scale = 3
+    return apply(lambda z: z * getattr(z, "scale", 1), h)
+
+
+def gets_its_list_back(m, h):
+    apply(lambda _, items: items, h, kept := [h]).append(h * 2)
+    return sum(kept)
+
+
+def rounds_what_is_saved(m, h):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda x: x):
+        return apply(torch.square, h)
+
+
+def sets_numpys_errors(m, h):
+    with np.errstate(divide="raise"):
+        return apply(lambda z: z * (2 if np.geterr()["divide"] == "raise" else 1), h)
+
+
+def writes_to_what_is_saved(m, h):
+    h = apply(lambda z, scale: z * scale, h, m.scale.data)
+    m.scale.data.add_(1)
+    return h
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        records,
+        changes_a_module_later,
+        defines_a_class,
+        forgets,
+        marks_a_tensor,
+        gets_its_list_back,
+        rounds_what_is_saved,
+        sets_numpys_errors,
+        writes_to_what_is_saved,
+        lambda m, h: apply(lambda task, z: z * (1 + (task is m.task)), m.task, h),
+        lambda m, h: h * apply(lambda x: x * (1 + (x is m.a.bias and isinstance(x, nn.Parameter))), m.a.bias),
+        lambda m, h: h * getattr(apply(lambda z: setattr(y := z * 2, "scale", 3) or y, h), "scale", 1),
+        lambda m, h: h * (1 + (apply(lambda z: list(Level)[int(z.argmax()) % 2], h) is Level.HIGH)),
+        lambda m, h: apply(lambda z: z.detach_() * 2, h) + h + m.a.bias,
+        lambda m, h: apply(lambda z: torch.batch_norm_update_stats(z.detach(), m.scale, None, 0.1) and z, h),
+    ],
+)
+def test_the_function_and_its_caller_see_the_same_objects(use):
+    def script(wrap):
+        m = model(lambda m, x: m.b(use(m, m.a(x))), task=types.SimpleNamespace())
+        m.register_buffer("scale", torch.ones(8))
+        return train(wrap(m), 2)
+
+    same(script, compiles=False)
+
+
+def halves(m, h):
+    m.b.weight.data.mul_(0.5)
+    return h
+
+
+def halves_through_numpy(m, h):
+    m.b.weight.detach().numpy()[:] *= 0.5
+    return h
+
+
+def appends(m, h):
+    m.losses.append(h.mean())
+    return h
+
+
+def refuses(m, h):
+    raise ValueError("too large")
+
+
+class Shifted(torch.autograd.Function):
+    """Like a kernel of one's own, it runs no torch function on `bias`."""
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum(0)
+
+
+class Rare(nn.Module):
+    def __init__(self, act, owner):
+        super().__init__()
+        self.act, self.owners = act, [owner]
+
+    def forward(self, h):
+        return self.act(self.owners[0], h) if h.detach().numpy().max() > 50 else h
+
+
+@pytest.mark.parametrize(
+    "act",
+    [halves, halves_through_numpy, appends, refuses, lambda m, h: h + m.last, lambda m, h: Shifted.apply(h, m.a.bias)],
+)
+def test_a_branch_that_the_trial_missed(act):
+    def forward(m, x):
+        m.last = (h := m.a(x)).detach()
+        try:
+            return m.b(m.rare(h))
+        except ValueError:
+            return m.b(-h)
+
+    def script(wrap):
+        m = model(forward, losses=[], last=None)
+        m.rare = Rare(act, m)
+        whole = wrap(m)
+        for scale in (1, 1, 200):
+            (whole(rows(0) * scale).sum() + sum(m.losses)).backward()
+        return [x.grad for x in m.parameters()], m.state_dict()
+
+    same(script, compiles=False)
+
+
+def scan_and_tell(xs):
+    state = torch.zeros_like(xs[:, 0])
+    for position in range(xs.size(1)):
+        state = (state + xs[:, position]).tanh()
+    return state, xs.size(1) > 8
+
+
+def test_a_loop_gives_other_constants_at_another_length():
+    def forward(m, x):
+        state, is_long = scan_and_tell(m.a(x))
+        return m.b(-state if is_long else state)
+
+    same(lambda wrap: train(wrap(model(forward)), draw=lambda step: [rows(step, 2, 7 + step, 8)]))
+
+
+def test_a_draw_that_cannot_decide_is_joined_by_a_value_in_place():
+    def forward(m, x):
+        skips = torch.rand([]) < 0.0
+        skips |= x.sum() > 0
+        return m.b(m.a(-x if skips else x))
+
+    same(lambda wrap: train(wrap(model(forward)), 1))
+
+
+def test_a_dropped_layer_that_overflows_spoils_no_gradient():
+    def forward(m, x):
+        x = m.a(x)
+        for layer in m.layers:
+            if torch.rand([]) < 1e-9:
+                x = layer(x)
+        return m.b(x)
+
+    m = compiled(model(forward, layers=layers()))
+    nn.init.constant_(m.layers[0].weight, torch.inf)
+    m(rows(0)).sum().backward()
+    assert m.a.weight.grad.isfinite().all()
