@@ -236,6 +236,36 @@ def test_ranks_with_prompts_of_their_own_share_the_graphs(two):
     two.run(own_prompts)
 
 
+def rows_that_would_show_in_a_joined_batch():
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}}
+    ids = torch.arange(3, 6 + 8 * torch.distributed.get_rank())[None]
+    for settings in ({}, rope | {"max_position_embeddings": 6}):
+        model, found = llama(num_hidden_layers=1, eos_token_id=None, **settings).eval(), []
+        for each in compiled_pair(model, batch="local"):
+            if not settings:
+                each.lm_head.register_forward_hook(lambda _, args, y: found.append(y.detach()))
+            output = each.generate(ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+            found += output.logits if settings else ()
+        torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_neither_hooks_nor_rotary_frequencies_see_other_ranks_prompts(two):
+    two.run(rows_that_would_show_in_a_joined_batch)
+
+
+def test_a_hook_sees_the_true_logits_of_a_finished_row():
+    compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None).eval())
+    inputs, found = prompts(), []
+    tokens = plain.generate(**inputs, max_new_tokens=1)[:, -1]
+    while tokens[0] == tokens[1]:  # one row must go on
+        tokens = plain.generate(**(inputs := prompts()), max_new_tokens=1)[:, -1]
+    end = int(tokens[0])
+    for model in (compiled, plain):
+        model.lm_head.register_forward_hook(lambda _, args, y: found.append(y.detach()))
+        model.generate(**inputs, max_new_tokens=2, eos_token_id=end, pad_token_id=0)
+    torch.testing.assert_close(found[:2], found[2:], atol=1e-3, rtol=1e-3)
+
+
 def test_a_finished_rows_cache_is_not_read():
     compiled, plain = compiled_pair(llama(num_hidden_layers=1, eos_token_id=None, max_position_embeddings=512).eval())
     inputs, forward = prompts(400), sdpa.forward

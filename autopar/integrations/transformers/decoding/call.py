@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,10 @@ class GenerateCall:
         """The positions that the cache is expected to need, given how many it has. It may turn out to be more."""
         self._total = self._total or (length + self._new_tokens if self._new_tokens else self._length or 0)
         return self._total if self._total >= length else 2 * length
+
+    def longest(self, prompt: int) -> float:
+        """The most positions that a call with such a `prompt` can come to."""
+        return max(prompt + self._new_tokens, self._length or 0) if self._new_tokens else self._length or math.inf
 
     def watch(self, make_criteria: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         """Learn which tokens end a row. Only here are the settings final, as a model may have changed the script's."""

@@ -33,7 +33,7 @@ from autopar.integrations.transformers.decoding.call import (
 )
 from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
 from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
-from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
+from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join, stretches
 from autopar.integrations.transformers.decoding.proof import Proof
 from autopar.integrations.transformers.together import generate_together
 from autopar.runtime.parameters.gathering import Gathering
@@ -117,7 +117,7 @@ class Generation:
             largest(setting("max_new_tokens")), largest(setting("max_length")), _is_alone(self._model, given)
         )
         shows_cache = any(isinstance(x, Cache) for x in given)
-        is_observed = shows_cache or len(args) > 1 or kwargs.get("logits_processor")
+        is_observed = shows_cache or len(args) > 1 or kwargs.get("logits_processor") or _is_watched(self._model)
         forward = functools.partial(self._own_forward, largest(setting("num_beams"))) if are_own else self._forward
         with self._ending(), intercepting(self._model, "forward", forward), contextlib.ExitStack() as stack:
             if hasattr(self._model, _CRITERIA) and not is_observed:
@@ -154,8 +154,11 @@ class Generation:
         name, cache, inputs = _without_cache(kwargs)
         world, is_first = self._trainer.world, not (self._joined or self._call.is_uncompiled)
         if is_first:
-            is_text = name and not args and self._is_text(inputs, cache)
-            if can_join(prompts := world.gather(Prompt.of(inputs, cache) if is_text else None)):
+            is_text = name and not args and self._is_text(inputs, cache) and not _is_watched(self._model)
+            prompts = world.gather(Prompt.of(inputs, cache) if is_text else None)
+            if can_join(prompts) and not stretches(
+                self._model, self._call.longest(max(x.length for x in prompts if x))
+            ):
                 self._joined = Joined(prompts, cache, world, (beams or 1) > 1)
             else:
                 self._give_up("the ranks have prompts of their own, which cannot be joined as one batch of text")
@@ -308,6 +311,11 @@ def _can_be_probed(model: Any) -> bool:
     modules = list(model.modules())
     is_stock = all(type(module).__module__.partition(".")[0] in _LIBRARIES for module in modules)
     return is_stock and not any(map(_torch.has_hooks, modules[1:])) and not any(_torch.global_hooks().values())
+
+
+def _is_watched(model: Any) -> bool:
+    """Whether code of the script's may see the rows of a pass, which must then be those of a plain call."""
+    return _torch.has_hooks(model) or not _can_be_probed(model)
 
 
 def _without_cache(kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:

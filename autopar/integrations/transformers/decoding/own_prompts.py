@@ -42,6 +42,20 @@ def can_join(prompts: Sequence[Prompt | None]) -> bool:
     return all(kind is not None and kind == kinds[0] for kind in kinds)
 
 
+def stretches(model: Any, length: float) -> bool:
+    """Whether the rotary frequencies of all rows would follow the longest, at so many positions."""
+    for module in (x for x in model.modules() if hasattr(x, "rope_type") and hasattr(x, "config")):
+        kinds, config = module.rope_type, module.config
+        for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            if "dynamic" in kind and length > config.max_position_embeddings:
+                return True
+            if kind == "longrope":
+                settings = config.rope_parameters[layer] if layer else config.rope_parameters
+                if length > settings.get("original_max_position_embeddings", config.max_position_embeddings):
+                    return True
+    return False
+
+
 class Joined:
     """The batch of all ranks' rows, and this rank's place in it."""
 
