@@ -168,6 +168,11 @@ def returns_rows_that_are_no_tensor():
         model = Lambda(lambda m, x: {"result": m.pack(m.layer(x))}, layer=nn.Linear(3, 3), pack=pack)
         with pytest.raises(autopar.UsageError, match=f"a {name} for all 4 rows"):
             pair(model, batch="local")[0](torch.randn(2, 3))
+    model.pack = lambda y: (y, y.shape)
+    with pytest.raises(autopar.UsageError, match="counts all 4 rows"):
+        pair(model, batch="local")[0](torch.randn(2, 3))
+    model.pack = lambda y: (y, y.size(1))
+    assert pair(model, batch="local")[0](torch.randn(2, 3))["result"][1] == 3
     model.pack = lambda y: [y.sum(), y.mean(), y.amax(), y.amin()]
     assert len(pair(model, batch="local")[0](torch.randn(2, 3))["result"]) == 4
 
