@@ -116,7 +116,7 @@ class DistributedDataParallel(CompiledModule, _TORCHS):  # type: ignore[misc]
                 is_still_due = self._sync_buffers_if(self.require_forward_param_sync, is_source=True)
             will_step = torch.is_grad_enabled() and self.require_backward_grad_sync
             self.require_forward_param_sync = will_step or is_still_due
-            if torch.is_grad_enabled():
+            if will_step:  # as under DDP, a call under `no_sync()` does not take back an earlier call's wish
                 self.prepare_backward()
 
     def prepare_backward(self) -> None:

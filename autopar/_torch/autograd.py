@@ -55,6 +55,17 @@ def count_storing_hooks(leaf: torch.Tensor) -> int:
     return len(leaf._post_accumulate_grad_hooks or ())
 
 
+def edges_with_hooks(function: Any) -> list[int]:
+    """The places among a node's `next_functions` of the leaves' nodes that have hooks.
+
+    Such a node lives only while it is held, so only those that Python holds are looked at.
+    """
+    edges = (*function.next_functions, (object(), 0))
+    *counts, least = [sys.getrefcount(edge[0]) for edge in edges]
+    held = ((index, edges[index][0]) for index, count in enumerate(counts) if count > least)
+    return [index for index, node in held if hasattr(node, "variable") and any(_tables(node))]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -120,8 +131,11 @@ def without_hooks(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
 def hook_tables(tensor: torch.Tensor) -> list[Any]:
     """The dicts that will hold any hooks on a computed tensor's gradient, and on the node that takes that."""
     assert tensor.grad_fn is not None
-    registrations = (tensor.register_hook, tensor.grad_fn.register_prehook, tensor.grad_fn.register_hook)
-    handles = [register(lambda *_: None) for register in registrations]
+    return _tables(tensor.grad_fn, tensor.register_hook)
+
+
+def _tables(node: Any, *others: Callable[..., Any]) -> list[Any]:
+    handles = [register(lambda *_: None) for register in (*others, node.register_prehook, node.register_hook)]
     tables = [handle.hooks_dict_ref() for handle in handles]
     for handle in handles:
         handle.remove()

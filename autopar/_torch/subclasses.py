@@ -1,6 +1,7 @@
 """Tensor subclasses, and the parts of torch that must be told about them."""
 
 import functools
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -122,6 +123,14 @@ def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torc
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, kernel, "PythonTLSSnapshot")
     return library
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Those that run before or after its step, with the ones on all optimizers."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables += module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks  # type: ignore[assignment]
+    return [hook for table in tables for hook in table.values()]
 
 
 def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequence[list[Any]]], None]) -> None:

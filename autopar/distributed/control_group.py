@@ -65,6 +65,10 @@ class Mirror(Protocol):
 
     def doing(self, what: str, order: Callable[[], Any] | None) -> contextlib.AbstractContextManager[list[Any]]: ...
 
+    def forget(self, share: Any) -> None: ...
+
+    def see_operator(self, op: Any, args: Any, kwargs: Any, written: Sequence[Any]) -> None: ...
+
 
 class Service(Protocol):
     """Collectives that some ranks want, and in which all take part at whatever sync they come to next."""

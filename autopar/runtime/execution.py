@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar._torch.autograd import spare_hooks_none, spare_storing_hooks_none, will_store
+from autopar._torch.autograd import edges_with_hooks, spare_hooks_none, spare_storing_hooks_none, will_store
 from autopar.codegen.program import Program
 from autopar.distributed.world import World
 from autopar.errors import UsageError
@@ -163,9 +163,15 @@ class CompiledModel(torch.autograd.Function):
             if ledger := Ledger.of(world):
                 _torch.after_backward(ledger.parts.pin)
             if exchange := ctx.execution.exchange:
-                exchange.begin_backward(_stored_by_autograd(ctx), ctx.is_syncing)
-            with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
-                gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
+                watched = [ctx.execution.program.gradients[index] for index in edges_with_hooks(ctx)]
+                exchange.begin_backward(_stored_by_autograd(ctx), watched, ctx.is_syncing)
+            try:
+                with _torch.without_autocast(), ctx.execution.entered(), world.guarding():
+                    gradients = _backward(ctx, {port: tangents[port] for port in given}, retains)
+            except Exception:
+                if exchange:
+                    exchange.averager.give_back()
+                raise
             if inspector := ctx.execution.inspector:
                 inspector.check(Role.GRADIENT)
         if recorder := ctx.execution.recorder:

@@ -9,7 +9,8 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +18,29 @@ import torch
 from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 
+from autopar import _torch
+from autopar._torch.subclasses import step_hooks
 from autopar.distributed.control_group import ABSENT
 from autopar.distributed.whereabouts import name_ranks
 from autopar.errors import UsageError
 from autopar.frontend.structure import Arguments, Template, split
+from autopar.ir.graph import leaves
+from autopar.runtime.checksums import checksum_of
 from autopar.runtime.parameters.ledger import Ledger
+from autopar.runtime.parameters.optimizers import ELEMENTWISE
 from autopar.runtime.parameters.shards import Share
-from autopar.runtime.parameters.tensors import Sharded, Spread
+from autopar.runtime.parameters.tensors import Sharded, Spread, gathered
 from autopar.runtime.runner import Runner
 
 Settings = Sequence[dict[str, Any]]
 """An optimizer's groups, less their parameters."""
 Name = tuple[str, int]
 """Of a sharded tensor: "parameter" or "gradient" with the parameter's index, or "result" with a running number."""
+_DIVERGED = (
+    "a rank has run out of batches, and has not repeated the others' optimizer step or hooks on gradients exactly. It"
+    " runs them with their settings in `param_groups`, but with no arguments and with its own variables. Keep what"
+    " changes from step to step in `param_groups`, or give all ranks the same number of batches."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,11 @@ class Joining(JoinHook):
         self._results: dict[int, Tensor] = {}
         self._outputs: dict[tuple[int, int], Tensor] = {}
         """On an absent rank: by the call's number and the port."""
+        self._own_gradients: dict[int, Tensor] | None = None
+        """On an absent rank: the gradients of its own that it had when it ran out, by the parameter's index."""
+        self._has_absent = self._is_stepping = False
+        self._operators = 0
+        """A checksum of those that the script's own code has run, where absent ranks run that code too."""
 
     @contextlib.contextmanager
     def doing(self, what: str, order: Callable[[], Any] | None) -> Iterator[list[Any]]:
@@ -77,7 +93,23 @@ class Joining(JoinHook):
                 self._numbers.setdefault(x.share, self._next_result)
             self._next_result += 1
 
+    def forget(self, share: Share) -> None:
+        """This rank has put other values in it than absent ranks have in theirs."""
+        self._numbers.pop(share, None)
+
+    def see_operator(self, op: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> None:
+        """Before elementwise work or a write on sharded tensors."""
+        is_in_hook = _torch.is_in_backward() and not self._world.has_own_calls
+        if self._has_absent and (self._is_stepping or is_in_hook):
+            read = (x for x in leaves((args, kwargs)) if not any(x is each for each in written))
+            operands = [x for x in read if not isinstance(x, Spread | torch.device)]
+            numbers = [checksum_of([x]) if isinstance(x, Tensor) else x for x in operands]
+            self._operators = zlib.crc32(f"{op}{numbers}".encode(), self._operators)
+
     def main_hook(self) -> None:
+        if self._own_gradients is None:
+            own = ((index, x) for index, x in enumerate(self._parameters) if not _has_shared_gradient(x))
+            self._own_gradients = {index: x.grad for index, x in own if x.grad is not None}
         with self._busy():
             _, leader = self._count_off(ABSENT)
             self._world.raise_first(None)
@@ -91,13 +123,25 @@ class Joining(JoinHook):
         ledger = Ledger.of(self._world)
         assert ledger is not None
         with ledger.unsettled():
-            (are_last,) = self._world.sync("leaving Join", is_last_joiner)
+            are_last, operators = self._world.sync("leaving Join", is_last_joiner, self._operators)
+            if operators.differs:
+                raise UsageError(_DIVERGED)
             order: Any = self._world.together(lambda: self._write("end") if is_last_joiner else None)
             order = self._world.broadcast(order, next(ranks[0] for ranks, is_last in are_last.spans() if is_last))
             self._world.together(lambda: is_last_joiner or self._read(order)())
         self._results = {}
+        self._restore_gradients()
         for follow in filter(None, (runner.follow for runner in self.runners)):
             follow("end", is_last_joiner)
+
+    def _restore_gradients(self) -> None:
+        """A rank gets back what it had accumulated. It then holds no part of the others' average, so they take all."""
+        own, parameters = self._own_gradients or {}, self._parameters
+        for index in sorted(set[int]().union(*self._world.gather(list(own)))):
+            if isinstance(average := parameters[index].grad, Spread):
+                with self._world.guarding():
+                    parameters[index].grad = gathered(average).detach()
+            parameters[index].grad = own.get(index, parameters[index].grad)
 
     def _end(self) -> None:
         assert self._world.control_group is not None
@@ -112,7 +156,7 @@ class Joining(JoinHook):
             self._end()  # `Join` does not call the hook then
             raise
         finally:
-            self._is_busy = False
+            self._is_busy = self._is_stepping = False
 
     def _notify(self) -> bool:
         """Tell `Join` that this rank has batches left. False if that is disabled."""
@@ -122,8 +166,11 @@ class Joining(JoinHook):
     def _count_off(self, what: str) -> tuple[list[int], int]:
         """The ranks that are absent, and the first that is not."""
         assert self._world.control_group is not None
-        spans = list(self._world.control_group.sync(what, (), self.timeout).spans())
+        spans = list(self._world.control_group.sync(what, (self._operators,), self.timeout).spans())
+        if len({operators for _, (_, operators) in spans}) > 1:
+            raise UsageError(_DIVERGED)
         absent = [rank for ranks, (doing, _) in spans if doing == ABSENT for rank in ranks]
+        self._has_absent = bool(absent)
         self.divisor = self._world.size - (0 if self._divides_by_all else len(absent))
         return absent, next(ranks[0] for ranks, (doing, _) in spans if doing != ABSENT)
 
@@ -152,6 +199,7 @@ class Joining(JoinHook):
             details = self._write_call(*details)
         elif kind == "step":
             store, optimizer = details
+            self._is_stepping = _runs_the_scripts_code(optimizer)
             settings = _settings(optimizer)
             scaling = {
                 key: name(x)
@@ -163,6 +211,7 @@ class Joining(JoinHook):
                 store.optimizers.index(optimizer),
                 settings,
                 scaling,
+                [_outline(optimizer.state.get(x, {}), names, name) for x in _sharded_in(optimizer)],
             )
         elif kind == "end":
             details = tuple([_settings(each) for each in runner.store.optimizers] for runner in self.runners)
@@ -233,9 +282,12 @@ class Joining(JoinHook):
         if order.kind == "end":
             return functools.partial(self._catch_up, order.details)
         if order.kind == "step":
-            runner, index, settings, scaling = order.details
+            runner, index, settings, scaling, outlines = order.details
             if index >= len(optimizers := self.runners[runner].store.optimizers):
                 raise UsageError("a rank ran out of batches before its optimizer's first step. Give each rank a batch.")
+            for parameter, outline in zip(_sharded_in(optimizers[index]), outlines, strict=True):
+                _follow_state(optimizers[index].state, parameter, outline, find)
+            self._is_stepping = _runs_the_scripts_code(optimizers[index])
             return functools.partial(_step, optimizers[index], settings, {key: find(x) for key, x in scaling.items()})
         if order.kind == "backward":
             number, ports, retains = order.details
@@ -282,10 +334,49 @@ def _adopt(optimizer: Any, settings: Settings) -> None:
         group.update(theirs)
 
 
+def _runs_the_scripts_code(optimizer: Any) -> bool:
+    """Whether its step may depend on more than its settings and state."""
+    modules = (getattr(hook, "__module__", "") or "" for hook in step_hooks(optimizer))
+    return type(optimizer) not in ELEMENTWISE or not all(x.startswith(("autopar.", "torch.")) for x in modules)
+
+
+def _sharded_in(optimizer: Any) -> list[Tensor]:
+    return [x for group in optimizer.param_groups for x in group["params"] if isinstance(x, Spread)]
+
+
+def _outline(state: dict[str, Any], names: Container[int], name: Callable[[Tensor], Any]) -> dict[str, Any]:
+    """A parameter's optimizer state, which the script may have reset. None stands for what each rank has a part of."""
+    outline: dict[str, Any] = {}
+    for key, item in state.items():
+        template, tensors = split(item)
+        is_known = all(not isinstance(x, Spread) or id(x.share) in names for x in tensors)
+        outline[key] = (template, list(map(name, tensors)), [x.is_cpu for x in tensors]) if is_known else None
+    return outline
+
+
+def _follow_state(states: Any, parameter: Tensor, outline: dict[str, Any], find: Callable[[Any], Tensor]) -> None:
+    own = states.pop(parameter, {})
+    for key, item in outline.items():
+        if item is None and key not in own:
+            raise UsageError(f"this rank has run out of batches, and lacks the optimizer's {key!r}")
+        if item is not None:
+            template, names, on_host = item
+            pairs = zip(names, on_host, strict=True)
+            own[key] = template.fill([x if is_cpu and isinstance(x, Tensor) else find(x) for x, is_cpu in pairs])
+    if outline:
+        states[parameter] = {key: own[key] for key in outline}
+
+
 def _step(optimizer: Any, settings: Settings, scaling: dict[str, Tensor]) -> None:
+    """Plain parameters are this rank's own, and have had their last step."""
+    own = [(x, x.grad) for group in optimizer.param_groups for x in group["params"] if not isinstance(x, Spread)]
     _adopt(optimizer, settings)
     vars(optimizer).update(scaling)
+    for parameter, _ in own:
+        parameter.grad = None
     optimizer.step()
+    for parameter, gradient in own:
+        parameter.grad = gradient
     for key in scaling:
         delattr(optimizer, key)
 

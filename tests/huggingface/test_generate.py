@@ -243,7 +243,7 @@ def rows_that_would_show_in_a_joined_batch():
         model, found = llama(num_hidden_layers=1, eos_token_id=None, **settings).eval(), []
         for each in compiled_pair(model, batch="local"):
             if not settings:
-                each.lm_head.register_forward_hook(lambda _, args, y: found.append(y.detach()))
+                each.lm_head.register_forward_hook(lambda _, args, y, found=found: found.append(y.detach()))
             output = each.generate(ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
             found += output.logits if settings else ()
         torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)

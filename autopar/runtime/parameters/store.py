@@ -26,6 +26,7 @@ from autopar.ir.layout import Layout, replicated
 from autopar.runtime.offload.tier import Tier
 from autopar.runtime.parameters import shards
 from autopar.runtime.parameters.aliases import aliases_in, followers_of
+from autopar.runtime.parameters.composite import tensors_in
 from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.owners.moves import OwnerForm
@@ -328,10 +329,12 @@ class ParameterStore:
             self.on_step(_held(optimizer))
         order = ("step", self, optimizer)
         self._stepping.enter_context(self.world.mirrored("stepping an optimizer", lambda: order))
+        if is_joined := self.world.control_group and self.world.control_group.mirror:
+            # Ranks that have plain parameters to step run other operators, and so get other histories.
+            self._stepping.callback(lambda: ledger.name(_shares_of(optimizer)))
         own = [x for x in _held(optimizer) if isinstance(x, Sharded) and id(x) in self._parameters]
         pairs = [(x.share, gradient.share) for x in own if isinstance(gradient := x.grad, Sharded)]
         if any(x.share.is_disputed or not x.share.form.is_whole for x in own):
-            is_joined = self.world.control_group and self.world.control_group.mirror
             histories = 0 if is_joined else hash(tuple(x.identity.history for _, x in pairs))
             rate, gradients = self.world.sync("stepping an optimizer", zlib.crc32(repr(numbers).encode()), histories)
             if rate.differs or gradients.differs:
@@ -401,6 +404,13 @@ class ParameterStore:
 
 def _held(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _shares_of(optimizer: Optimizer) -> list[Share]:
+    """Those of its sharded parameters, and of their gradients and state."""
+    own = (x for x in _held(optimizer) if isinstance(x, Spread))
+    tensors = tensors_in([(x, x.grad, optimizer.state.get(x)) for x in own])
+    return list(dict.fromkeys(x.share for x in tensors if isinstance(x, Spread)))
 
 
 @torch.compiler.disable

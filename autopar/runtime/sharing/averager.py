@@ -7,7 +7,7 @@ what it has so far, or with zeros. The results add up, so a rank that is late ha
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,17 +24,24 @@ from autopar.runtime.checksums import checksum_of
 from autopar.runtime.parameters import interim
 from autopar.runtime.parameters.ledger import Ledger, meet
 from autopar.runtime.parameters.shards import Identity, Share
-from autopar.runtime.parameters.tensors import Sharded, Spread, shard
+from autopar.runtime.parameters.tensors import Sharded, Spread, View, shard
+from autopar.runtime.parameters.tensors.classes import named
+from autopar.runtime.sharing.homes import Homes
 from autopar.runtime.sharing.streams import SideStream
 
 _ENDING = "ending a backward pass"
+_LOST = (
+    "a backward pass has raised outside the model, while the gradients of earlier passes were being averaged with its"
+    " own. They are lost. Call `zero_grad()`, and begin the step again."
+)
 
 
 class Averager:
     """The gradients of one model. It is a `Service` of the ranks' control group, and parameters go by their index.
 
     Autograd gives a parameter this rank's own gradient, as under DDP, and the averager takes it from there. Whole
-    parameters keep theirs under `no_sync()`. Sharded ones have no room for that, so they are averaged in every pass.
+    parameters keep theirs under `no_sync()`. Sharded ones have no room for that, so they are averaged in every pass,
+    unless they are *spared*: those stay whole and this rank's own until a pass that syncs ends.
     """
 
     def __init__(
@@ -72,12 +79,12 @@ class Averager:
         """The parameters that autograd has given a gradient. It is taken once their other hooks have seen it."""
         self._ahead: dict[int, Identity] = {}
         """Of the sums that are the gradients while this rank makes more passes under `no_sync()` than another."""
-        self._homes: dict[int, Tensor] = {}
-        """The plain gradients that the pass has found. The script may hold them, so the averages go there."""
-        self._views = weakref.WeakValueDictionary[int, Tensor]()
-        """Those of them that cannot be a share's memory, as views of a flat buffer cannot. They stay plain."""
+        self._homes = Homes(self._parameters)
+        self._known: set[int] = set()
+        """The parameters whose plain gradients the script may hold, and the pass has yet to take."""
         self._spared: frozenset[int] = frozenset()
-        """The sharded parameters that keep their own gradients in this pass, as the script's hooks will read those."""
+        self._has_taken_earlier = False
+        """Whether the pass takes gradients of earlier ones from the parameters."""
         self._hooked: set[int] = set()
         self._is_offering = False
         self._stream, self._in_flight = SideStream(self._world.device), list[Tensor]()
@@ -103,7 +110,12 @@ class Averager:
     def takes_early(self, parameter: Tensor) -> bool:
         """Whether its gradient may go past autograd, as no hook of the script's waits for it."""
         index = self._indices.get(id(parameter))
-        return index is not None and self._reduces and count_hooks(parameter) == 1 + (index in self._hooked)
+        return (
+            index is not None
+            and self._reduces
+            and count_hooks(parameter) == 1 + (index in self._hooked)
+            and index not in self._spared
+        )
 
     def see_gradient(self, index: int) -> None:
         """Before autograd stores a gradient of this parameter."""
@@ -117,12 +129,16 @@ class Averager:
         if self._pass and self._reduces:
             self._take_ready()
             self.offer()
-            self._ready.append(index)
+            if index not in self._spared:
+                self._ready.append(index)
 
-    def begin(self) -> None:
-        """Inside a backward pass that stores gradients. Only the first call counts."""
+    def begin(self, watched: Sequence[Tensor] = ()) -> None:
+        """Inside a backward pass that stores gradients. Only the first call counts.
+
+        The `watched` parameters have hooks on the nodes that store theirs.
+        """
         if self._pass is None:
-            self._open()
+            self._open({self._indices[id(x)] for x in watched})
             _torch.after_backward(self._end)
 
     def follow(self, is_syncing: bool) -> None:
@@ -130,22 +146,41 @@ class Averager:
         self.is_syncing = is_syncing
         for x in (x for x in self._parameters if not isinstance(x.grad, Spread)):
             x.grad = None
-        self._open()
+        self._open(())
+        for x in self._parameters:
+            x.grad = None
         self._end()
 
+    def give_back(self) -> None:
+        """From inside a backward pass that is raising: the parameters get what there is of their gradients."""
+        if self._pass is None:
+            return
+        self._stream.join()
+        for index, gradient in self._pending.items():
+            self._parameters[index].grad = gradient
+        for index, total in self._sums.items():
+            self._parameters[index].grad, total.share.is_interim = total, True
+        self._forget()
+
     def abandon(self) -> None:
-        """Before a call: forget a backward pass that has raised."""
+        """Before a call or a step: forget a backward pass that has raised outside the model."""
         if self._pass and not _torch.is_in_backward():
-            self._pass.close()
-            self._pass, self._pending, self._sums, self._used, self._ready = None, {}, {}, set(), []
-            self._homes = {}
+            self._forget()
+            if self._has_taken_earlier:
+                raise UsageError(_LOST)
+
+    def _forget(self) -> None:
+        assert self._pass is not None
+        self._pass.close()
+        self._pass, self._pending, self._sums, self._used, self._ready = None, {}, {}, set(), []
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         """One of this rank's own. It counts as a gradient only if the parameter is also `used`."""
         index = self._indices[id(parameter)]
-        if isinstance(earlier := parameter.grad, Tensor):
-            parameter.grad, gradient = None, earlier + gradient
-            self._used.add(index)
+        self._take(index)
+        self._add_pending(index, gradient)
+
+    def _add_pending(self, index: int, gradient: Tensor) -> None:
         self._pending[index] = self._pending[index] + gradient if index in self._pending else gradient
 
     def use(self, parameters: Sequence[Tensor]) -> None:
@@ -161,20 +196,32 @@ class Averager:
         """Gradients that were never reduced must be equal, as after a script's own `all_reduce`."""
         if not (own := [x for x in parameters if id(x) in self._indices]):
             return
+        self.abandon()
         self.is_syncing = False
         for share in (x.grad.share for x in own if isinstance(x.grad, Spread) and x.grad.share.is_interim):
             raise interim.refusal(share)
         if own := [x for x in own if x.grad is not None and not isinstance(x.grad, Spread)]:
-            gradients = [x.grad for x in own if x.grad is not None]
-            sums = [x.to_dense().sum(dtype=torch.float64 if x.is_floating_point() else None) for x in gradients]
-            if self._world.sync("stepping on gradients that are not averaged", checksum_of(sums))[0].differs:
+            indices = [self._indices[id(x)] for x in own]
+            sums = (x.grad.to_dense().sum(dtype=torch.float64 if x.is_floating_point() else None) for x in own)  # type: ignore[union-attr]
+            numbers = checksum_of(list(sums)), hash(held := tuple(filter(self._must_stay_plain, indices)))
+            values, holders = self._world.sync("stepping on gradients that are not averaged", *numbers)
+            if values.differs:
                 raise UsageError(
                     "the ranks' gradients differ, so their weights would drift apart. The last backward pass before a"
                     " step must follow a call of the DistributedDataParallel module itself, outside `no_sync()`."
                 )
-            for x, gradient in zip(own, gradients, strict=True):
-                if self._views.get(index := self._indices[id(x)]) is not gradient:
-                    x.grad = shard(as_dense(gradient), self._forms[index])
+            for index in sorted(set(indices) - self._of_any_rank(held, holders)):
+                parameter, form = self._parameters[index], self._forms[index]
+                gradient = as_dense(parameter.grad)  # type: ignore[arg-type]
+                is_in_place = self._homes.can_be_a_share(index, gradient)
+                parameter.grad = named(Share(gradient.detach(), form)) if is_in_place else shard(gradient, form)
+
+    def _must_stay_plain(self, index: int) -> bool:
+        return not self._homes.can_be_a_share(index, self._parameters[index].grad) and self._homes.is_held(index)  # type: ignore[arg-type]
+
+    def _of_any_rank(self, indices: Collection[int], hashes: ByRank[int]) -> set[int]:
+        """After all ranks have compared the `hashes` of their indices."""
+        return set[int]().union(*self._world.gather(indices)) if hashes.differs else set(indices)
 
     def note(self) -> tuple[int, ...]:
         return tuple(sorted(self._pending)) if self._is_offering else ()
@@ -196,56 +243,68 @@ class Averager:
         finally:
             self._is_offering = False
 
-    def _open(self) -> None:
+    def _open(self, watched: Collection[int]) -> None:
         """Take the averages of earlier passes from the parameters, so that autograd stores only this rank's own."""
         self._stream.follow()
         self._stream.join()
         with contextlib.ExitStack() as stack, _torch.clean_slate():
             self._check_ahead()
+            self._homes.begin_pass()
             held = {i: x.grad for i, x in enumerate(self._parameters) if isinstance(x.grad, Spread)}
+            self._known = {i for i, x in enumerate(self._parameters) if x.grad is not None}
             kept: dict[int, Sharded] = {}
+            are_alike, self._spared = False, frozenset()
             if self._reduces:
                 order = ("follow", self._runner, "backward", self.is_syncing)
                 stack.enter_context(self._world.mirrored("running backward", lambda: order))
-                if self._are_alike(held):
-                    kept = {i: x for i, x in held.items() if isinstance(x, Sharded) and x.share.form == self._forms[i]}
+                if are_alike := self._meet(held, self._wishes(watched, held)):
+                    rest = ((i, x) for i, x in held.items() if i not in self._spared)
+                    kept = {i: x for i, x in rest if isinstance(x, Sharded) and x.share.form == self._forms[i]}
                 stack.enter_context(self._ledger.parts.changing(x.share for x in kept.values()))
-            for index, gradient in held.items():
-                gradient.share.is_interim = False
-                self._parameters[index].grad = None if index in kept else gradient.full_tensor()
-            self._homes = self._find_homes() if self._reduces else {}
+            for index in sorted(held.keys() - kept.keys()):
+                self._homes.lend(index, held[index], are_alike and index in self._spared)
             self._stream.join()
             for index, gradient in kept.items():
-                if self._sums.get(index, gradient) is not gradient:  # ranks that were sooner have begun
-                    _add_to(gradient.share, self._sums[index].share.local)
-                self._sums[index] = gradient
+                self._parameters[index].grad, gradient.share.is_interim = None, False
+                self._add_up_in(index, gradient)
+            self._has_taken_earlier = self._reduces and bool(
+                self._known if self.is_syncing else self._known - self._spared
+            )
+            self._known = (self._known | self._spared) - kept.keys()
             self._used |= kept.keys() - self._ahead.keys()
             self._pass, self._ahead = stack.pop_all(), {}
 
-    def _find_homes(self) -> dict[int, Tensor]:
-        plain = ((index, x.grad) for index, x in enumerate(self._parameters) if type(x.grad) is Tensor)
-        dense = ((index, x) for index, x in plain if x is not None and x.layout == torch.strided)
-        return {index: x for index, x in dense if self._can_hold(index, x) or _torch.base_of(x) is not None}
+    def _add_up_in(self, index: int, gradient: Sharded) -> None:
+        if self._sums.get(index, gradient) is not gradient:  # ranks that were sooner have begun
+            _add_to(gradient.share, self._sums[index].share.local)
+        self._sums[index] = gradient
 
-    def _can_hold(self, index: int, home: Tensor) -> bool:
-        """Whether a plain gradient can be the memory of the average's share."""
-        return self._forms[index].is_whole and self._places[index][0] is None and home.is_contiguous()
+    def _wishes(self, watched: Collection[int], averages: Mapping[int, Spread]) -> tuple[int, ...]:
+        """The parameters that this rank would have spared: those whose gradients a hook may read, or are whole anyway.
 
-    def _are_alike(self, gradients: Mapping[int, Spread]) -> bool:
-        """Meet the other ranks. False if one has treated these earlier averages otherwise, as by dropping them.
-
-        Also if a hook of the script's is to find them in `.grad`.
+        Under `Join` it may be all, as DDP leaves out what a rank had when it ran out.
         """
-        shares = [x.share for x in gradients.values()]
-        early = next((index for index, x in gradients.items() if x.share.is_interim), -1)
-        are_read = early < 0 and any(map(self._is_read, gradients))
-        histories = hash((are_read, *gradients, *(x.identity.history for x in shares)))
-        unaveraged = (i for i in range(len(self._parameters)) if early < 0 or i not in gradients)
-        read = () if self.is_syncing else tuple(filter(self._is_read, unaveraged))
-        columns = self._ledger.begin_backward(self._world, shares, histories, early, bool(self._ahead), hash(read))
-        is_together = columns is not None and not (self._group.mirror or any(columns[2].distinct))
-        self._spared = frozenset(read if columns and is_together and not columns[3].differs else ())
-        if not (columns and is_together and (are_read or columns[0].differs)):
+        indices, mirror = range(len(self._parameters)), self._group.mirror
+        if mirror and (not self.is_syncing or (averages and mirror.divisor < self._world.size)):
+            return tuple(indices)
+        whole = {i for i, x in averages.items() if isinstance(x, View)}
+        whole |= set() if self.is_syncing else self._known.difference(averages)
+        return tuple(i for i in indices if i in watched or i in whole or self._is_read(i))
+
+    def _meet(self, averages: Mapping[int, Spread], wishes: tuple[int, ...]) -> bool:
+        """Agree on what is spared. False if a rank has treated the earlier averages otherwise, as by dropping them."""
+        shares = [x.share for x in averages.values()]
+        early = [index for index, x in averages.items() if x.share.is_interim]
+        histories = hash((*averages, *(x.identity.history for x in shares if not self._group.mirror)))
+        numbers = histories, min(early, default=-1), bool(self._ahead), hash(wishes)
+        columns = self._ledger.begin_backward(self._world, shares, *numbers)
+        if columns is None or any(columns[2].distinct):
+            self._spared = frozenset(wishes).difference(averages)
+            return True
+        self._spared = frozenset(self._of_any_rank(wishes, columns[3]))
+        if not columns[0].differs:
+            for index in () if self._group.mirror else self._spared.intersection(early):
+                raise interim.refusal(averages[index].share)
             return True
         if (index := max(columns[1].distinct)) >= 0:
             raise interim.uneven(self._forms[index].name)
@@ -265,11 +324,22 @@ class Averager:
 
     def _take_ready(self) -> None:
         while self._ready:
-            parameter = self._parameters[index := self._ready.pop()]
-            if (gradient := parameter.grad) is not None and (self.is_syncing or index not in self._spared):
-                parameter.grad = None
-                self.add(parameter, gradient)
-                self._used.add(index)
+            self._take(self._ready.pop())
+
+    def _take(self, index: int) -> None:
+        """Move the gradient that autograd has stored, if there is one, to the pending ones."""
+        if (parameter := self._parameters[index]).grad is None:
+            return
+        if index in self._known:
+            self._known.remove(index)
+            if (zeros := self._homes.vacate(index)) is not None:
+                self._stream.join()
+                self._add_up_in(index, zeros)
+                if mirror := self._group.mirror:
+                    mirror.forget(zeros.share)
+        gradient, parameter.grad = parameter.grad, None
+        self._add_pending(index, gradient)
+        self._used.add(index)
 
     def _end(self) -> None:
         assert self._pass is not None
@@ -277,9 +347,9 @@ class Averager:
             self._pass = None
             if not self._reduces:
                 return
-            self._ready = list(range(len(self._parameters)))
+            self._ready = [i for i in range(len(self._parameters)) if self.is_syncing or i not in self._spared]
             self._take_ready()
-            numbers = hash(tuple(sorted(self._used))), self._has_news()
+            numbers = hash(tuple(sorted(self._used))), self._has_news(), hash(tuple(sorted(self._homes.lasting)))
             with self._offering():
                 if self.is_syncing:
                     columns = self._world.sync(f"{_ENDING} ({self._name})", *numbers)
@@ -288,32 +358,35 @@ class Averager:
                     return
                 else:
                     columns = found
-            self._publish(set().union(*self._world.gather(self._used)) if columns[0].differs else self._used)
+            used = self._of_any_rank(self._used, columns[0])
+            self._publish(used, self._of_any_rank(list(self._homes.lasting), columns[2]))
             self._on_sync(any(columns[1].distinct))
             if running_autograd_node() is None:  # otherwise it is a part of a pass, as under a reentrant checkpoint
                 self.is_syncing = False
 
-    def _publish(self, used: set[int]) -> None:
+    def _publish(self, used: set[int], lasting: set[int]) -> None:
+        """Give the `used` parameters their averages. The `lasting` ones are plain, as a rank's script holds them."""
         self._stream.join()
         sums, self._sums, self._used, self._in_flight = self._sums, {}, set(), []
         gradients = {index: sums[index] for index in sorted(used)}
+        for index in () if self.is_syncing else used & self._spared:  # another rank has not spared it
+            raise interim.uneven(self._forms[index].name)
         for index, gradient in gradients.items():
             self._parameters[index].grad, gradient.share.is_interim = gradient, not self.is_syncing
         self._ledger.name([x.share for x in gradients.values()])
         self._ledger.parts.pin()
-        homes, self._homes = self._homes, {}
-        for index in sorted(homes.keys() & used):
-            self._parameters[index].grad = self._views[index] = homes[index].copy_(gradients[index].full_tensor())
+        homes = self._homes.end_pass()
+        for index in sorted(lasting):
+            whole = gradients[index].full_tensor()
+            self._parameters[index].grad = homes[index].copy_(whole) if index in homes else whole.clone()
 
     def _go_ahead(self) -> None:
         """The sums are not complete, as another rank is in a later pass or in none. They cannot be read until then."""
         self._stream.join()
-        self._ready, self._spared = list(self._spared), frozenset()
-        self._take_ready()
         for index, x in enumerate(self._parameters):
-            if x.requires_grad and index not in self._sums:
+            if x.requires_grad and index not in self._sums and index not in self._spared:
                 self._sums[index] = Sharded(Share(self._forms[index].cut(x.new_zeros(x.shape)), self._forms[index]))
-        for index, gradient in self._sums.items():
+        for index, gradient in ((i, x) for i, x in self._sums.items() if i not in self._spared):
             gradient.share.identity = self._ahead[index] = Identity(0, 0)
             self._parameters[index].grad, gradient.share.is_interim = gradient, True
 
@@ -333,9 +406,9 @@ class Averager:
 
     def _store(self, index: int, total: Tensor, divisor: int) -> None:
         """Add a part of a sum over the ranks to the average. That moves to its home, once autograd is done there."""
-        home, earlier = self._homes.get(index), self._sums.get(index)
-        if home is not None and self._parameters[index].grad is None and self._can_hold(index, home):
-            total = torch.div(total, divisor, out=self._homes.pop(index).detach())
+        home, earlier = self._homes.reused.pop(index, None), self._sums.get(index)
+        if home is not None:
+            total = torch.div(total, divisor, out=home.detach())
             total = total if earlier is None else total.add_(earlier.share.local)
         elif earlier is None:
             total.div_(divisor)

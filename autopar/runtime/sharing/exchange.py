@@ -29,15 +29,16 @@ class Exchange:
     def reserve(self, _size: int) -> None:
         """The plan counts whole parameters, which are in no one place."""
 
-    def begin_backward(self, parameters: dict[int, Tensor], is_syncing: bool) -> None:
+    def begin_backward(self, parameters: dict[int, Tensor], watched: Sequence[int], is_syncing: bool) -> None:
         """Before a program's backward pass, which gives these parameters, by port, gradients that are to be stored.
 
+        The nodes that store those of the `watched` ports have hooks.
         If its call was made outside `no_sync()`, the pass `is_syncing`, even if it is not the first since then.
         """
         self.errand, self._early = Errand.STEP, {}
         if parameters:
             self.averager.is_syncing |= is_syncing
-            self.averager.begin()
+            self.averager.begin([parameters[port] for port in watched if port in parameters])
             self._early = {port: x for port, x in parameters.items() if self.averager.takes_early(x)}
 
     def end_backward(self, reached: frozenset[int]) -> frozenset[int]:

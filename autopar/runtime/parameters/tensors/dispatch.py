@@ -47,10 +47,12 @@ def run_operator(_kind: type, op: Any, _types: Any, args: Any = (), kwargs: Any 
     if facts.written:
         Watcher.see_writes(lambda: written_by(op, facts, args, kwargs))
     is_repeated = facts.written or facts.kind is Kind.ELEMENTWISE  # by ranks that have no batches left
-    if is_repeated and world.control_group and world.control_group.mirror and not _torch.is_in_backward():
-        with world.mirrored(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
-            results.append(_run(op, facts, args, kwargs, tensors, world))
-        return results[0]
+    if is_repeated and (mirror := world.control_group and world.control_group.mirror):
+        mirror.see_operator(op, args, kwargs, written_by(op, facts, args, kwargs))
+        if not _torch.is_in_backward():
+            with mirror.doing(f"running {op}", lambda: ("operator", str(op), (args, kwargs))) as results:
+                results.append(_run(op, facts, args, kwargs, tensors, world))
+            return results[0]
     return _run(op, facts, args, kwargs, tensors, world)
 
 
