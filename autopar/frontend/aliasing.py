@@ -100,8 +100,15 @@ def told_from_copies(graph: fx.Graph, views: Sequence[PerhapsCopy]) -> set[int]:
     return found
 
 
-def check_sharing(graph: fx.Graph, groups: Sequence[Sharing]) -> None:
-    """A plain function's results are copies. So none of a group may be read after a write to another."""
+def check_sharing(graph: fx.Graph, groups: Sequence[Sharing], state: Sequence[Tensor]) -> None:
+    """A plain function's results are copies. So none of a group may be read after a write to another.
+
+    Nor may a view of the model's `state` outlast the call.
+    """
+    own = set(map(_torch.storage_id, state)) if groups else set()
+    lasting = {storage for node in graph.output_node().all_input_nodes for storage in storages(node)} - own
+    if any(group & own and group & lasting for _, group in groups):
+        raise Escape("it returns or stores a view of its own tensor, which a function that cannot be traced has made")
     changed = written(graph) if groups else set()
     given = {storage for node in graph.find_nodes(op="placeholder") for storage in storages(node)}
     for position, group in (group for group in groups if group.storages & changed):
@@ -109,8 +116,8 @@ def check_sharing(graph: fx.Graph, groups: Sequence[Sharing]) -> None:
         for node in _from(graph, position):
             if stale & given or any(storages(operand) & stale for operand in node.all_input_nodes):
                 raise Escape("it writes to memory of which a function that cannot be traced has returned a view")
-            if own := _written_by(node) & group:
-                stale |= group - own
+            if fresh := _written_by(node) & group:
+                stale |= group - fresh
 
 
 def check_kept(graph: fx.Graph, kept: Sequence[Kept], through_data: set[int]) -> None:

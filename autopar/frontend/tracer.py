@@ -142,7 +142,7 @@ class Tracer:
             learn_from(module, captured, self.guards, self._interceptor.failure, before, has_dynamic_inputs)
             aliasing.check_rebinding(module.graph)
             aliasing.check_backward(module.graph)
-            aliasing.check_sharing(module.graph, self._plain.sharing)
+            aliasing.check_sharing(module.graph, self._plain.sharing, fakes[: len(self._state.tensors)])
             aliasing.check_kept(module.graph, self._plain.kept, self._interceptor.through_data)
             inputs = InputAliasing(captured, module.graph, fakes, len(self._state.tensors), self._interceptor)
             inputs.check_rereads(self._has_own_backward)
@@ -190,6 +190,7 @@ class Tracer:
                 seeing = self._seeing_changes(before.watch)
                 with seeing, blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
+                    plain.end_forward()
                 updates = Updates(passed.updates(), self._rewritten(inputs))
                 self._note_marks(inputs, before.watch)
                 self._check_rest(before, reader)

@@ -227,6 +227,12 @@ class Host:
         if pairs:
             roots, seeds = [root for root, _ in pairs], [x.to(root.device) for root, x in pairs]
             found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
+        for place, x, version in outcome.buffers:
+            if _torch.version(x) != version:
+                raise UsageError(
+                    f"the backward pass of {guard.call.function.name}, which cannot be traced, writes to a copy of"
+                    f" {self._state.names[place]}. Reach that through its module in `backward`, or in a hook."
+                )
         missed = {i for i, x in zip(leaves, found, strict=True) if x is None}
         for result in given:
             if self._is_partial and len(given) > 1:  # its tangent may be zeros that stand for none

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import autopar
 from tests.frontend.test_plain import plain_names
 from tests.frontend.test_reach import compiled, model, rows, same, train
 
@@ -99,6 +100,12 @@ def sets_numpys_errors(m, h):
         return apply(lambda z: z * (2 if np.geterr()["divide"] == "raise" else 1), h)
 
 
+def changes_what_a_hook_reads(m, h):
+    h = apply(lambda z, box: (y := z * 1).register_hook(lambda g: g * box[0]) and y, h, box := [1])
+    box[0] = 3
+    return h
+
+
 def writes_to_what_is_saved(m, h):
     h = apply(lambda z, scale: z * scale, h, m.scale.data)
     m.scale.data.add_(1)
@@ -116,6 +123,7 @@ def writes_to_what_is_saved(m, h):
         gets_its_list_back,
         rounds_what_is_saved,
         sets_numpys_errors,
+        changes_what_a_hook_reads,
         writes_to_what_is_saved,
         lambda m, h: apply(lambda task, z: z * (1 + (task is m.task)), m.task, h),
         lambda m, h: h * apply(lambda x: x * (1 + (x is m.a.bias and isinstance(x, nn.Parameter))), m.a.bias),
@@ -195,6 +203,36 @@ def test_a_branch_that_the_trial_missed(act):
         return [x.grad for x in m.parameters()], m.state_dict()
 
     same(script, compiles=False)
+
+
+def test_a_returned_view_of_a_buffer_follows_it():
+    def script(wrap):
+        m = model(lambda m, x: (m.a(x), apply(torch.flatten, m.table)))
+        m.register_buffer("table", torch.ones(2, 2))
+        _, view = wrap(m)(rows(0))
+        m.table.add_(1)
+        return view
+
+    same(script, compiles=False)
+
+
+class Counted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.count.add_(1)
+        return gradient, None
+
+
+def test_a_write_to_a_buffer_in_its_backward_is_not_lost_silently():
+    m = model(lambda m, x: apply(Counted.apply, m.a(x), m.count))
+    m.register_buffer("count", torch.zeros(()))
+    with pytest.raises(autopar.UsageError, match="writes to a copy of count"):
+        compiled(m)(rows(0)).sum().backward()
 
 
 def scan_and_tell(xs):

@@ -110,6 +110,10 @@ class Withheld:
     __hash__ = object.__hash__
 
 
+def are_alike(old: Parts, new: Parts) -> bool:
+    return old.template == new.template and list(map(id, old.tensors)) == list(map(id, new.tensors))
+
+
 def check_copies(copied: Iterable[Any]) -> None:
     for item in copied:
         for name in sorted(lost_in_a_copy(item)):

@@ -18,7 +18,7 @@ from autopar.errors import CaptureError, UsageError
 from autopar.frontend import surface
 from autopar.frontend.callers import Function
 from autopar.frontend.collectives import refusing_collectives
-from autopar.frontend.data_dependent.crossing import Copier, check_copies
+from autopar.frontend.data_dependent.crossing import Copier, are_alike, check_copies
 from autopar.frontend.data_dependent.redirector import Missing, Redirector
 from autopar.frontend.devices import Devices
 from autopar.frontend.gradients import leaves_of
@@ -70,6 +70,8 @@ class Outcome:
     """Whether the function has hooked a gradient."""
     storages: Sequence[int] = ()
     """Of the operands, as the function had them."""
+    buffers: Sequence[tuple[int, Tensor, int]] = ()
+    """The copies that it had of the model's tensors, each with its place and its version afterwards."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class Invocation:
                     unseen = redirector.unseen_writes()
                 if others.changes():
                     raise CaptureError(f"{self.function.name} changes what the forward pass has changed before it")
-        if not (_are_alike(before, _contents(everything, held)) and all(map(_is_unmarked, given, marks))):
+        if not (are_alike(before, _contents(everything, held)) and all(map(_is_unmarked, given, marks))):
             raise CaptureError(f"{self.function.name} changes one of its arguments")
         written = tuple(
             i
@@ -179,7 +181,8 @@ class Invocation:
                 raise CaptureError(f"{self.function.name} returns or stores a {type(item).__name__} that others hold")
         changed = tuple((int(change.path), change.key) for change in changes)
         outcome = _outcome(parts, changed, given, written, leaves, devices)
-        return replace(outcome, has_hooks=redirector.has_hooks, storages=redirector.storages)
+        buffers = [(place, x, _torch.version(x)) for place, x in own.items() if place >= state.parameters]
+        return replace(outcome, has_hooks=redirector.has_hooks, storages=redirector.storages, buffers=buffers)
 
     def check_leaves(self, outcome: Outcome, state: State) -> None:
         """TorchScript and a custom `Function` take tensors that no torch function mode sees."""
@@ -238,10 +241,6 @@ class Number:
 
 def _contents(item: Any, held: set[int]) -> Parts:
     return Copier(lambda x: id(x) in held).parts_of(item)
-
-
-def _are_alike(old: Parts, new: Parts) -> bool:
-    return old.template == new.template and list(map(id, old.tensors)) == list(map(id, new.tensors))
 
 
 def _marks(x: Tensor) -> tuple[Any, ...]:

@@ -24,14 +24,14 @@ from autopar.frontend import surface
 from autopar.frontend.aliasing import Kept, Sharing
 from autopar.frontend.callers import MODEL, Function, running
 from autopar.frontend.data_dependent import chance, loops
-from autopar.frontend.data_dependent.crossing import Ages, Withheld, check_copies
+from autopar.frontend.data_dependent.crossing import Ages, Withheld, are_alike, check_copies
 from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.invocation import Form, Invocation, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
 from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.devices import HOST, Devices
-from autopar.frontend.gradients import is_one_behind_another, storages_saved_behind
+from autopar.frontend.gradients import is_one_behind_another, runs_users_code, storages_saved_behind
 from autopar.frontend.hints import Answer, Escape, Reason, Retrace
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_script, is_scripts_class, origin
@@ -39,7 +39,7 @@ from autopar.frontend.python_state.effects import fills_a_cache, matters
 from autopar.frontend.python_state.messages import silenced
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
-from autopar.frontend.structure import Identity
+from autopar.frontend.structure import Identity, Parts
 from autopar.frontend.watch import APPENDED, CONTENTS, Change, assign
 from autopar.ir.sizes import Lengths, hint, is_symbolic, settled
 from autopar.ops import host
@@ -88,6 +88,7 @@ class Plain:
     def __init__(self, guards: Guards, around: Surroundings) -> None:
         self._guards, self._around, self._hints = guards, around, guards.hints
         self._studies: dict[Hashable, loops.Study] = {}
+        self._read_in_backward: list[tuple[Function, Any, Parts]] = []
         self.is_trying = False
         self.sharing: list[Sharing] = []
         self.kept: list[Kept] = []
@@ -114,10 +115,19 @@ class Plain:
             if reason.is_optional or self._hints.run_plain(outer, reason):
                 raise Retrace from error
             raise Refused from error
+        outcome = trial.outcome if isinstance(trial, loops.Study) else trial[0]
+        if outcome.has_hooks or runs_users_code(outcome.results):
+            self._read_in_backward.append((function, (args, kwargs), self.ages.taken_apart((args, kwargs))))
         guard = Guard(key, self._guards.callers(frames), (), call=invocation)
         if isinstance(trial, loops.Study):
             return self._loop(guard, operands, trial)
         return self._once(guard, operands, *trial)
+
+    def end_forward(self) -> None:
+        """A function's own backward code has copies of its arguments, which miss what the model has done since."""
+        for function, arguments, then in self._read_in_backward:
+            if not are_alike(then, self.ages.taken_apart(arguments)):
+                raise Escape(f"it changes what it has passed to {function.name}, whose backward pass may read that")
 
     def _invocation(
         self, function: Function, reason: Reason, original: Any, args: Any, kwargs: Any
