@@ -81,18 +81,8 @@ for _name in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(Omitted, f"__{_name}__", Omitted._refuse)
 
 
-@dataclasses.dataclass(frozen=True)
-class _InOrder:
-    """Unpickles as an output with all its keys. Its constructor drops that of a None, so `output[1]` would move on."""
-
-    output: Any
-    keys: tuple[str, ...]
-
-    def __reduce__(self) -> Any:
-        return _with_keys, (self.output, self.keys)
-
-
 def _with_keys(output: Any, keys: tuple[str, ...]) -> Any:
+    """An output with all these keys. Its constructor has dropped that of a None, so `output[1]` would move on."""
     items = {key: output.get(key) for key in keys}
     output.clear()
     for key, item in items.items():
@@ -122,7 +112,7 @@ def scalars_only(output: Any) -> tuple[Any, list[str]]:
     if dataclasses.is_dataclass(output) and isinstance(output, Mapping):
         result = dataclasses.replace(output, **blank)
         has_moved = any(name not in blank and name != old for name, old in zip(result, fields, strict=False))
-        return _InOrder(result, tuple(fields)) if has_moved else result, list(blank)
+        return _with_keys(result, tuple(fields)) if has_moved else result, list(blank)
     if isinstance(output, tuple):
         return output._replace(**blank), list(blank)  # type: ignore[attr-defined]
     result = copy.copy(output)

@@ -5,14 +5,15 @@ The bytes never leave the process.
 """
 
 import argparse
+import copyreg
 import enum
 import inspect
 import io
 import pickle
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +111,12 @@ class Splitter(pickle.Pickler):
         if isinstance(item, _CONTAINERS) or is_scripts_class(type(item)):
             self._copied.append(item)
         return None
+
+    def reducer_override(self, item: Any) -> Any:
+        """A model's output may be a dataclass and a dict at once. Its constructor would put the keys in field order."""
+        if isinstance(item, OrderedDict) and is_dataclass(item):
+            return copyreg.__newobj__, (type(item),), dict(vars(item)), None, iter(item.items())  # type: ignore[attr-defined]
+        return NotImplemented
 
 
 def split(

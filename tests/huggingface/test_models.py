@@ -8,7 +8,7 @@ import transformers as hf
 
 from autopar.compiler import planning
 from tests.frontend.test_values import Seeded
-from tests.models import text
+from tests.models import Lambda, text
 from tests.parity import assert_same_step, pair
 
 DECODER = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
@@ -84,3 +84,15 @@ def denoises():
 @pytest.mark.parametrize("case", [listens, sees, scans, denoises])
 def test_it_gives_the_plain_models_gradients(case, two):
     two.run(case)
+
+
+def test_an_outputs_keys_stay_in_the_order_in_which_they_were_set():
+    def forward(m, x):
+        output = hf.modeling_outputs.BaseModelOutputWithPooling(x := m.layer(x), hidden_states=(x.tanh(),))
+        output.pooler_output = x.sum(1)
+        return output
+
+    x = torch.randn(2, 4)
+    ours, theirs = (model(x) for model in pair(Lambda(forward, layer=torch.nn.Linear(4, 4))))
+    assert list(ours) == list(theirs) and ours.attentions is None
+    torch.testing.assert_close((ours[2], ours.pooler_output), (theirs[2], theirs.pooler_output))
