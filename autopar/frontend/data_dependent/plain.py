@@ -28,6 +28,7 @@ from autopar.frontend.data_dependent.crossing import Ages, Withheld, are_alike, 
 from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.invocation import Form, Invocation, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
+from autopar.frontend.data_dependent.plain_operator import PlainCall, PlainOperator, coarse, outline_of
 from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.devices import HOST, Devices
@@ -42,8 +43,6 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Identity, Parts
 from autopar.frontend.watch import APPENDED, CONTENTS, Change, assign
 from autopar.ir.sizes import Lengths, hint, is_symbolic, settled
-from autopar.ops import host
-from autopar.ops.host import Outline
 
 MAX_TRIAL_BYTES = 2**32
 MAX_UNROLLED = 2000
@@ -70,18 +69,6 @@ class Surroundings:
     own: Callable[[Tensor], Tensor]
     """The trace's own tensor for one that the model holds."""
     reader: Reader
-
-
-@dataclass(frozen=True)
-class _Operator:
-    handle: Tensor
-    sizes: list[int]
-    form: Form
-    forward: Outline
-    backward: Outline
-    is_loop: bool
-    is_entangled: bool
-    """Whether one of its results is computed from another."""
 
 
 class Plain:
@@ -276,11 +263,11 @@ class Plain:
         if symbols := self._guards.symbols:
             symbols.require(_LoopCheck(invocation, self._around.state, operands, sizes, study))
         lead, elements = len(operands), max(1, study.outcome.results[0].numel()) if study.outcome.results else 1
-        forward = _outline(invocation.function.name, form.types, lead, study.forward, elements, study.splits)
-        backward = _outline(invocation.function.name, (), lead, study.both, elements, study.splits)
+        forward = outline_of(invocation.function.name, form.types, lead, study.forward, elements, study.splits)
+        backward = outline_of(invocation.function.name, (), lead, study.both, elements, study.splits)
         handle = self._guards.add(guard, Answer(()))
         is_entangled = is_one_behind_another(study.outcome.results)
-        results = _Call.apply(_Operator(handle, sizes, form, forward, backward, True, is_entangled), *operands)
+        results = PlainCall.apply(PlainOperator(handle, sizes, form, forward, backward, True, is_entangled), *operands)
         return self._result(invocation, form, operands, results, [])
 
     def _loop_sizes(self, invocation: Invocation, operands: list[Tensor], study: loops.Study) -> list[int]:
@@ -307,15 +294,15 @@ class Plain:
         lead = max(range(given), key=lambda i: hint(operands[i].numel()), default=None)
         elements = 1 if lead is None else max(1, hint(operands[lead].numel()))
         name = invocation.function.name
-        tape = math.ceil(_coarse(cost.kept / elements)) * (1 if lead is None else operands[lead].numel())
-        forward = _outline(name, (*form.types, (torch.uint8, 1)), lead, cost, elements)
+        tape = math.ceil(coarse(cost.kept / elements)) * (1 if lead is None else operands[lead].numel())
+        forward = outline_of(name, (*form.types, (torch.uint8, 1)), lead, cost, elements)
         total = replace(cost, flops=2 * cost.flops, traffic=2 * cost.traffic, kernels=2 * cost.kernels)
-        backward = _outline(name, (), 0, total, max(1, hint(tape)))
+        backward = outline_of(name, (), 0, total, max(1, hint(tape)))
         passed = [x for x in invocation.arguments.references if is_symbolic(x)]
         handle = self._guards.add(replace(guard, expected=tuple(x for x, _ in pairs), form=form), answer)
         sizes += [tape if form.differentiable else 0, *passed]
-        operator = _Operator(handle, sizes, form, forward, backward, False, is_one_behind_another(outcome.results))
-        results = _Call.apply(operator, *operands)
+        operator = PlainOperator(handle, sizes, form, forward, backward, False, is_one_behind_another(outcome.results))
+        results = PlainCall.apply(operator, *operands)
         for index, x in enumerate(results):
             self._guards.values.tell(x, outcome.results[index] if form == outcome.answer.form else None, source)
         result = self._result(invocation, form, operands, results, numbers)
@@ -399,46 +386,6 @@ class _LoopCheck:
         return self._known[key]
 
 
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operator: _Operator, *operands: Tensor) -> Any:
-        op = host.loop if operator.is_loop else host.plain
-        results = op(operator.handle, [x.detach() for x in operands], operator.sizes, str(operator.forward))
-        ctx.operator, ctx.types = operator, [(x.shape, x.dtype) for x in operands]
-        ctx.is_entangled = operator.is_entangled
-        with _torch.outside_trace():
-            ctx.plain_handle = int(operator.handle)
-        ctx.save_for_backward(*(operands if operator.is_loop else [results.pop()]))
-        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i not in operator.form.differentiable))
-        ctx.set_materialize_grads(False)
-        return tuple(results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
-        operator, count = ctx.operator, len(ctx.types)
-        given = [i for i, x in enumerate(tangents) if x is not None and i in operator.form.differentiable]
-        wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
-        if not given:
-            return (None,) * (1 + count)
-        order = [*range(count), *(count + i for i in given), *wanted]
-        outline = replace(
-            operator.backward,
-            results=[(_name(ctx.types[i][1]), len(ctx.types[i][0])) for i in wanted],
-            splits=[[dims[i] for i in order] for dims in operator.backward.splits],
-            given=given,
-        )
-        if operator.is_loop and given[0]:  # its amounts are for each element of the first result
-            first: Any = tangents[given[0]]
-            share = hint(math.prod(operator.forward.shapes(operator.sizes)[0])) / max(1, hint(first.numel()))
-            amounts = {name: _coarse(getattr(outline, name) * share, 16) for name in ("flops", "traffic", "scratch")}
-            outline = replace(outline, **amounts)
-        op = host.loop_backward if operator.is_loop else host.plain_backward
-        sizes = [size for i in wanted for size in ctx.types[i][0]]
-        found = op(operator.handle, [*ctx.saved_tensors, *(tangents[i] for i in given)], sizes, str(outline))
-        return None, *map(dict(zip(wanted, found, strict=True)).get, range(count))
-
-
 def _ambience() -> list[Any]:
     """What a `with` in the model may have changed for the functions that it calls, other than the modes of a call."""
     code = [x for x in surrounding_code() if not surface.is_ours(type(x))]
@@ -459,25 +406,6 @@ def _alike(state: State, place: int) -> list[int]:
     """The tensors that differ from this one only in a number in their names, as those of a list of experts do."""
     patterns = [re.sub(r"\.\d+(?!.*\.\d)", ".", name) for name in state.names]
     return [other for other, pattern in enumerate(patterns) if pattern == patterns[place]]
-
-
-def _outline(
-    name: str, types: Sequence[Any], lead: int | None, cost: Cost, elements: int, splits: Sequence[loops.Dims] = ()
-) -> Outline:
-    """What was measured on values is rounded coarsely, so that other values give the same graph."""
-    steps = 16 if splits else 1
-    flops, traffic, scratch = (_coarse(x / elements, steps) for x in (cost.flops, cost.traffic, cost.peak))
-    results = [(_name(dtype), ndim) for dtype, ndim in types]
-    return Outline(name, results, lead, flops, traffic, scratch, int(_coarse(cost.kernels, steps)), splits)
-
-
-def _coarse(amount: float, steps: int = 1) -> float:
-    """Rounded up, in this many steps from one power of two to the next."""
-    return float(f"{2 ** (math.ceil(math.log2(amount) * steps) / steps):.4g}") if amount else 0.0
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _owner(function: Any) -> Any:
