@@ -6,7 +6,8 @@ them. For the second part, the proof follows what the spare slots hold:
 
     mask: 0  ->  bias: the least float  ->  scores: hugely negative  ->  softmax: 0  ->  weights @ values
 
-`window[:, keys - 1 : keys]` fails the first part, and a mean over the keys the second.
+`window[:, keys - 1 : keys]` fails the first part, and a mean over the keys the second. So does
+`values / values.amax(-1)`: it may be NaN in a spare slot, and no weight makes that zero.
 
 The slots' dim needs no propagation, as its size is the symbol. The proof reads the captured FX graph.
 """
@@ -29,8 +30,8 @@ from autopar.ir.sizes import is_symbolic
 
 HIDDEN = -1e4
 """A bias of at most this leaves a slot no weight in a softmax."""
-_INDEX, _POSITIVE = "index", "positive"
-"""In place of a number: each spare slot holds its own index, or some number above zero."""
+_INDEX, _POSITIVE, _NAN = "index", "positive", "nan"
+"""In place of a number: each spare slot holds its own index, some number above zero, or perhaps no finite one."""
 
 _FILLS: dict[str, Any] = dict.fromkeys(("zeros", "new_zeros", "zeros_like"), 0)
 _FILLS |= dict.fromkeys(("ones", "new_ones", "ones_like"), 1)
@@ -40,6 +41,11 @@ _RESHAPES = frozenset("view reshape _unsafe_view unsqueeze squeeze".split())
 _MOVES = frozenset("expand permute transpose t alias detach clone lift_fresh_copy contiguous".split())
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
 """The positions of the two factors."""
+_FINITE = frozenset(
+    """_to_copy copy add sub rsub mul neg abs sign round floor ceil trunc clamp clamp_min clamp_max minimum maximum
+    where masked_fill sin cos tanh sigmoid relu gelu silu softplus""".split()
+)
+"""The pointwise operators that are defined for any numbers."""
 _BY_ROW = frozenset("native_layer_norm rms_norm rotary gated embedding".split())
 _SOFTMAXES = frozenset("_softmax _safe_softmax".split())
 _PICKS = frozenset("select split split_with_sizes unbind index_select".split())
@@ -65,13 +71,15 @@ class _Known(NamedTuple):
     is_mask: bool = False
 
 
-def reader_of_padding(module: fx.GraphModule, slots: Any, masks: Sequence[int]) -> str | None:
+def reader_of_padding(
+    module: fx.GraphModule, slots: Any, masks: Sequence[int], knows_places: Callable[[str], bool]
+) -> str | None:
     """The first operator whose result may depend on how many slots are spare, or None if there is none.
 
     `slots` is the symbolic size. The inputs at the places in `masks` are zero in the spare slots, and one in the
-    token's own.
+    token's own. Only a source line that `knows_places` may number the slots, or go by their order.
     """
-    proof = _Proof(module, slots.node.expr)
+    proof = _Proof(module, slots.node.expr, knows_places)
     inputs = module.graph.find_nodes(op="placeholder")
     proof.known.update((inputs[place], _Known(0, is_mask=True)) for place in masks)
     for node in _live(module.graph):
@@ -93,8 +101,8 @@ def _live(graph: fx.Graph) -> list[fx.Node]:
 
 
 class _Proof:
-    def __init__(self, module: fx.GraphModule, slots: sympy.Symbol) -> None:
-        self._module, self._slots = module, slots
+    def __init__(self, module: fx.GraphModule, slots: sympy.Symbol, knows_places: Callable[[str], bool]) -> None:
+        self._module, self._slots, self._knows_places = module, slots, knows_places
         self.known: dict[fx.Node, _Known] = {}
 
     def see(self, node: fx.Node) -> None:
@@ -123,6 +131,7 @@ class _Proof:
             return _Known(_FILLS[name] if name in _FILLS else self._value(named[_FILLS_BY[name]]))
         if name == "arange" and numbers:
             _require(numbers == {"end"} and named.get("step", 1) == 1 and self._is_exact(node))
+            self._require_places(node)
             return _Known(_INDEX if named.get("start", 0) == 0 else None)
         if name in _RESHAPES:
             return _Known(self._value(first), self._inner_after_reshape(first, node))
@@ -139,10 +148,13 @@ class _Proof:
         inner, *others = {self.known.get(x, _Known()).inner for x in slotted} or {1}
         _require(not others)
         if name == "copy" or (name and operator_of(op).rule is pointwise):
-            return _Known(self._pointwise(node, name, named), inner)
-        if not slotted:
+            value, is_defined = self._pointwise(node, name, named), _is_defined(name, named, slotted)
+        elif slotted:
+            value, is_defined = self._across(node, name, named, slotted), named.get("eps") != 0
+        else:
             return _Known()
-        return _Known(self._across(node, name, named, slotted), inner)
+        may_be_nan = value is None and slotted and (not is_defined or self._has_nan(slotted))
+        return _Known(_NAN if may_be_nan and self._dim(node) is not None and _is_floating(node) else value, inner)
 
     def _across(self, node: fx.Node, name: str, named: dict[str, Any], slotted: Sequence[fx.Node]) -> Any:
         """The value in the spare slots, for an operator that reads more than one element for each of its own."""
@@ -153,10 +165,11 @@ class _Proof:
             terms = [x for x in slotted if x in (named["mask"], named.get("bias"))]
             _require({*slotted} == {named["k"], named["v"], *terms} and not named["causal"])
             _require(self._dim(named["k"]) == self._dim(named["v"]) == 2 and all(self._dim(x) == 3 for x in terms))
-            _require(any(self._hides(x, named) for x in terms))
+            _require(any(self._hides(x, named) for x in terms) and not self._has_nan(slotted))
         elif name in _PRODUCTS:
             factors = [args[place] for place in _PRODUCTS[name]]
-            _require(self._dim(factors[0]) != factors[0].meta["val"].ndim - 1 or 0 in map(self._value, factors))
+            adds_zero = 0 in map(self._value, factors) and not self._has_nan(factors)
+            _require(self._dim(factors[0]) != factors[0].meta["val"].ndim - 1 or adds_zero)
         elif name in _BY_ROW:
             _require(
                 name == "embedding" and args[0] not in slotted or dim < ndim - len(named.get("normalized_shape", "1"))
@@ -174,7 +187,9 @@ class _Proof:
             _require(_is_hidden(self._value(args[0])))
             return 0
         elif name == "cumsum":
-            return _POSITIVE if self.known.get(args[0], _Known()).is_mask and dim in _dims(named, ndim) else None
+            if dim in _dims(named, ndim):
+                self._require_places(node)
+                return _POSITIVE if self.known.get(args[0], _Known()).is_mask else None
         elif name == "repeat":
             _require(named["repeats"][dim - ndim] == 1)
         elif name == "constant_pad_nd":
@@ -203,6 +218,7 @@ class _Proof:
             _require(start == 0 and named["step"] == 1 and (is_whole or self._is_exact(node)))
         elif numbers:
             _require(numbers == {"end"} and isinstance(start, int) and start >= 0 and self._is_exact(node))
+            self._require_places(node)
         return self.known.get(x, _Known())
 
     def _pointwise(self, node: fx.Node, name: str, named: dict[str, Any]) -> Any:
@@ -214,7 +230,7 @@ class _Proof:
             return values["value"] if values["mask"] else first
         if name == "copy":
             return values["src"] if values["src"] == 0 else None
-        if name in ("mul", "bitwise_and", "logical_and") and 0 in (first, other):
+        if name in ("mul", "bitwise_and", "logical_and") and 0 in (first, other) and _NAN not in (first, other):
             return 0
         if name in ("bitwise_or", "logical_or") and node.meta["val"].dtype == torch.bool and 1 in (first, other):
             return True
@@ -233,7 +249,14 @@ class _Proof:
             return None
         with _torch.without_dispatch_modes():
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._scalar)
-            return node.target(*args, **kwargs).item()  # type: ignore[operator]
+            number = node.target(*args, **kwargs).item()  # type: ignore[operator]
+        return _NAN if isinstance(number, float) and not number < math.inf else number
+
+    def _has_nan(self, nodes: Sequence[fx.Node]) -> bool:
+        return _NAN in map(self._value, nodes)
+
+    def _require_places(self, node: fx.Node) -> None:
+        _require(self._knows_places(origin(node).line))
 
     def _scalar(self, node: fx.Node) -> Tensor:
         return torch.tensor(self._value(node), device="cpu", dtype=torch.float64).to(node.meta["val"].dtype)
@@ -279,6 +302,18 @@ class _Proof:
 def _require(condition: bool) -> None:
     if not condition:
         raise _Unproved
+
+
+def _is_defined(name: str, named: dict[str, Any], slotted: Sequence[fx.Node]) -> bool:
+    """Whether a pointwise operator stays finite, whatever finite numbers the spare slots hold."""
+    if name == "pow":
+        return named["exponent"] in (0, 1, 2, 3)
+    return named["other"] not in slotted if name == "div" else name in _FINITE
+
+
+def _is_floating(node: fx.Node) -> bool:
+    first = leaves(node.meta["val"])[0]
+    return bool(first.is_floating_point() or first.is_complex())
 
 
 def _is_number(value: Any) -> bool:

@@ -361,6 +361,18 @@ def counting_keys(use):
     return model
 
 
+def attending(attend, window=None):
+    """A model whose attention is `attend(scores, values)`."""
+
+    def attention(module, query, key, value, attention_mask, **kwargs):
+        return attend(query @ key.mT + attention_mask, value).transpose(1, 2), None
+
+    hf.AttentionInterface.register("own", attention)
+    hf.AttentionMaskInterface.register("own", hf.AttentionMaskInterface()["eager"])
+    sizes = SMALL | {"num_hidden_layers": 1, "num_key_value_heads": 4}
+    return hf.MistralForCausalLM(hf.MistralConfig(**sizes, sliding_window=window, attn_implementation="own"))
+
+
 def local_window():
     sizes = {"vocab_size": VOCAB, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "eos_token_id": None}
     return hf.GPTNeoForCausalLM(hf.GPTNeoConfig(**sizes, attention_types=[[["local"], 1]], window_size=8))
@@ -371,6 +383,8 @@ NEEDING_ITS_LENGTH = {
     "mul": lambda: counting_keys(lambda x, keys: x * keys.size(2)),
     "mean": lambda: counting_keys(lambda x, keys: x + keys.mean((1, 2))[:, None, None]),
     "select": lambda: counting_keys(lambda x, keys: x + keys[:, 0, -1, None, None]),
+    "bmm": lambda: attending(lambda scores, v: scores.sigmoid() @ (v / v.abs().amax(-1, keepdim=True))),
+    "arange": lambda: attending(lambda scores, v: (scores + torch.arange(v.size(2))).softmax(-1) @ v, window=4),
     "branches": lambda: counting_keys(lambda x, keys: 2 * x if keys.size(2) > 9 else x),
 }
 

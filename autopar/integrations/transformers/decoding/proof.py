@@ -47,7 +47,13 @@ class Proof:
             traced(real)
             captured = traced(replace(real, tensors=fakes))
         first = len(captured.names) - len(fakes)
-        if reader := reader_of_padding(captured.module, self._slots, [first + index for index in masks]):
+        slides = any(0 < slots.window < decoder.capacity for slots in decoder.slots.values())
+
+        def knows_places(line: str) -> bool:
+            """Under a sliding window, a key lies elsewhere than in transformers' cache. Only its masks know where."""
+            return not slides or line.startswith("masking_utils.py:")
+
+        if reader := reader_of_padding(captured.module, self._slots, [first + index for index in masks], knows_places):
             raise CaptureError(f"its {reader} may give other results with a cache of a fixed size")
 
     def holds_from(self, length: int) -> bool:
