@@ -64,6 +64,21 @@ def changes_a_module_later(m, h):
     return apply(act, h)
 
 
+def changes_a_function_later(m, h):
+    def field(z):
+        return z.tanh()
+
+    for field.step in (2, 3):
+        h = apply(lambda f, z: f(z) * f.step, field, h)
+    return h
+
+
+def changes_what_torch_wraps(m, h):
+    wrapped = torch.enable_grad()((act := nn.LeakyReLU(0.9)).forward)
+    h, act.negative_slope = apply(wrapped, h), 0.1
+    return apply(wrapped, h)
+
+
 def defines_a_class(m, h):
     for rate in (2, 3):
 
@@ -117,6 +132,8 @@ def writes_to_what_is_saved(m, h):
     [
         records,
         changes_a_module_later,
+        changes_a_function_later,
+        changes_what_torch_wraps,
         defines_a_class,
         forgets,
         marks_a_tensor,
@@ -201,6 +218,34 @@ def test_a_branch_that_the_trial_missed(act):
         for scale in (1, 1, 200):
             (whole(rows(0) * scale).sum() + sum(m.losses)).backward()
         return [x.grad for x in m.parameters()], m.state_dict()
+
+    same(script, compiles=False)
+
+
+def tries_to_add(h, other):
+    try:
+        return h + other.mean()
+    except Exception:
+        return h
+
+
+@pytest.mark.parametrize(
+    ("use", "is_tried"),
+    [
+        (tries_to_add, False),
+        (lambda h, x: h * (1 + torch.is_tensor(x)), False),
+        (lambda h, x: h * (1 + (type(x) is torch.Tensor)), True),
+    ],
+)
+def test_a_function_looks_at_a_tensor_that_another_module_has_stored(use, is_tried):
+    def forward(m, x):
+        m.last = (h := m.a(x)).detach()
+        return m.b(h + m.rare(200 * (x if is_tried else h)))
+
+    def script(wrap):
+        m = model(forward, last=None)
+        m.rare = Rare(lambda owner, h: use(h, owner.last), m)
+        return train(wrap(m), 1)
 
     same(script, compiles=False)
 

@@ -7,7 +7,7 @@ with its tensors as operands. That includes closures, bound methods and modules:
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ class Copier(Splitter):
         self._is_old = is_old
 
     def persistent_id(self, item: Any) -> int | None:
+        if type(item) is Withheld:
+            return self.refer((Identity(item), item.uses))
         if isinstance(item, Identity | CodeType):
             return self.refer(item)
         if isinstance(item, Replacement):
@@ -85,11 +87,15 @@ class Ages:
             raise CaptureError(f"the forward pass defines the class {item.__name__}, which cannot be copied")
         if not isinstance(item, FunctionType) or self._before.holds(item):
             return self._before.holds(item)
-        if not (item.__closure__ or item.__defaults__ or item.__kwdefaults__):
-            return True
         if is_users(item.__code__.co_filename):
             return not self._has_defined(item.__code__.co_qualname)
-        return "<locals>" not in item.__qualname__  # torch's wrappers take the name of what they wrap
+        if not (item.__closure__ or item.__defaults__ or item.__kwdefaults__):
+            return True
+        if "<locals>" in item.__qualname__:  # torch's wrappers take the name of what they wrap
+            return False
+        wrapped = vars(item).get("__wrapped__")
+        owner = wrapped.__self__ if isinstance(wrapped, MethodType) else wrapped
+        return isinstance(owner, NoneType | BuiltinFunctionType | type) or self._is_old(owner)
 
     def _has_defined(self, name: str) -> bool:
         """Whether the function around the definition of this name has run."""
@@ -98,12 +104,21 @@ class Ages:
 
 
 class Withheld:
-    """Stands where the forward pass has stored something that a plain function is not given. Any use raises."""
+    """Stands where the forward pass has stored something that a plain function is not given. Any use raises.
+
+    The function may catch that, or only ask for the class. So a use also counts as a change to its arguments.
+    """
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self.uses = name, 0
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        self.uses += 1
+        return Withheld
 
     def _refuse(self, *_: Any) -> NoReturn:
+        self.uses += 1
         raise CaptureError(f"a function that cannot be traced uses {self._name}, which the forward pass has set")
 
     __getattr__ = __bool__ = __call__ = __getitem__ = __eq__ = _refuse

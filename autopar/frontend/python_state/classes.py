@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.frontend import surface
 from autopar.frontend.origin import is_script
 from autopar.frontend.python_state.reads import Namespace, mentions
 
@@ -38,7 +39,7 @@ def is_builtin_type_in(table: Any) -> bool:
 def _class_of(item: Any) -> type:
     if issubclass(kind := type(item), _torch.FakeTensor):
         return nn.Parameter if isinstance(item, nn.Parameter) else Tensor
-    return _NUMBER_OF.get(kind, kind)
+    return _NUMBER_OF.get(kind) or (item.__class__ if surface.is_ours(kind) else kind)
 
 
 def _attribute(fake: Tensor, name: str) -> Any:
