@@ -30,6 +30,7 @@ from autopar.frontend.gradients import functions_behind, is_users_function
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
+from autopar.frontend.patched import past_patches
 from autopar.ir.graph import leaves
 
 aten = torch.ops.aten
@@ -223,6 +224,7 @@ class Showing(TorchFunctionMode):
         """That of the running torch function. A GPU's leaves the host's work alone."""
         return self._autocast if self.devices.target == self.devices.home else Autocast()
 
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
             with self:  # for the model's own code in backward

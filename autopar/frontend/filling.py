@@ -21,6 +21,7 @@ from autopar.frontend.data_dependent.chance import Chance
 from autopar.frontend.devices import Devices, Showing
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import Autocast
+from autopar.frontend.patched import past_patches
 from autopar.frontend.python_state.memoized import tensors_in
 from autopar.frontend.python_state.reads import Reader, Surrounding
 
@@ -82,6 +83,7 @@ class _WithoutFakes(Showing):
         super().__init__(devices, autocast)
         self._reader = reader
 
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._reader.paused():
             return super().__torch_function__(func, types, self._real(func, args), kwargs)

@@ -38,6 +38,7 @@ from autopar.frontend.lowerings import (
 from autopar.frontend.lowerings.autocast import Autocast, cast_arguments, map_tensors
 from autopar.frontend.lowerings.written_attention import WrittenAttention
 from autopar.frontend.origin import Recorder, is_script
+from autopar.frontend.patched import past_patches
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.reentrant import Reentrant
@@ -154,6 +155,7 @@ class Interceptor(Showing):
             return False
         return self.has_marked_dirty or not self._patterns.bypassed.isdisjoint(map(id, tensors))
 
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
             with self:
@@ -320,6 +322,7 @@ class _InBackward(Showing):
         super().__init__(devices, autocast)
         self._stand_ins = stand_ins
 
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         surface.check_call(func, args, lambda _: False)
         if is_recording():

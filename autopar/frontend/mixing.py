@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.patched import past_patches
 from autopar.ir.graph import leaves
 
 
@@ -34,5 +35,6 @@ def call_mixed(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Mixing(TorchFunctionMode):
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call_mixed(func, args, kwargs or {})

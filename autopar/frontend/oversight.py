@@ -26,6 +26,8 @@ from autopar.frontend.watch import name_in
 
 _REFLECTION = frozenset(("eval", "exec", "globals", "dir"))
 """These reach what no code names."""
+_HISTORY = frozenset(("grad_fn", "_base", "_is_view"))
+"""These tell how a tensor was made, which is otherwise after a pattern or a repeated block."""
 
 
 class Oversight:
@@ -72,7 +74,7 @@ class Oversight:
         self._classes.see(code, frame.f_globals)
         self._check_names(code)
         names, is_own = mentions(code).names, is_script(code.co_filename)
-        if "grad_fn" in names and is_own and not hints.bans_patterns:
+        if names & _HISTORY and is_own and not hints.bans_patterns:
             hints.bans_patterns = True
             raise Retrace
         if not hints.uses_host_chance and memoized.is_filling(before.caches):

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar._torch.modes import is_recording
 from autopar.frontend.hints import Escape
+from autopar.frontend.patched import calls_a_patch
 from autopar.ir.graph import leaves
 
 _TYPE = """shape size dim ndim ndimension numel nelement __len__ nbytes dtype type itemsize element_size result_type
@@ -92,8 +93,8 @@ def is_torchs(function: Any) -> bool:
 
 
 def may_call_back(func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the model's own code may run inside a torch function: a callback, a mode, a hook or an `__index__`."""
-    if not is_torchs(func) or (is_recording() and _torch.ambient_state() is None):
+    """Whether the model's own code may run inside a torch function: a callback, patch, mode, hook or `__index__`."""
+    if not is_torchs(func) or calls_a_patch(func) or (is_recording() and _torch.ambient_state() is None):
         return True
     return any(map(_has_code, leaves((args, kwargs))))
 

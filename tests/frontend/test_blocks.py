@@ -244,6 +244,7 @@ AROUND = {
     "skip around the template": (USUAL, {"between": collects, "finish": lambda x, kept: x + kept[0]}, ALL),
     "all outputs": (USUAL, {"between": collects, "finish": lambda _, kept: kept}, ALL),
     "early exit": (USUAL, {"between": collects, "finish": lambda x, kept: kept[ODD].sum()}, 0),
+    "asks for a base": (REPEATED["view"], {"between": lambda x, _: x if x._base is None else x * 2}, 0),
     "in place": (USUAL, {"between": lambda x, _: x.mul_(2)}, 0),
     "derivative": (
         USUAL,
@@ -319,6 +320,19 @@ def test_a_skip_past_the_template_alone(skipped, count, repeats):
         return m.second(kept[-1])
 
     assert repeats(Skipping(work, skipped), rows()) == count
+
+
+def test_a_patch_that_torch_calls_runs_in_every_block(repeats, monkeypatch):
+    relu = torch.relu
+    monkeypatch.setattr(torch, "relu", lambda x: relu(x) * SETTINGS["scale"])
+
+    def work(m, x, *_):
+        SETTINGS["scale"] = m.odd(1, 2)
+        result = F.relu(m.usual(x))
+        SETTINGS["scale"] = 1
+        return result
+
+    assert repeats(Stack(work), rows()) == 0
 
 
 def test_without_gradients_and_under_autocast(repeats):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import distributions, nn
 from torch.autograd import Variable
 
+from tests.frontend.test_crossing import apply as in_plain_pytorch
 from tests.frontend.test_reach import LIBRARY, compiled, model, net, rows, same, train
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -135,6 +136,36 @@ def test_the_closure_of_a_function_that_only_torch_leads_to_is_compared(is_froze
         same(lambda wrap: train(wrap(model(lambda m, x: net(m, x @ m.a.weight))), 2, change), compiles=not is_frozen)
     finally:
         gc.unfreeze()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "use"),
+    [
+        (F, "softmax", lambda h: F.softmax(h, -1)),
+        (F, "dropout", nn.Dropout(0.0)),
+        (torch.Tensor, "tanh", lambda h: h.tanh()),
+        (torch.Tensor, "norm", lambda h: h * h.norm()),
+        (torch.Tensor, "softmax", lambda h: F.softmax(h, -1)),
+        (torch, "relu", F.relu),
+        (F, "softmax", lambda h: in_plain_pytorch(lambda z: F.softmax(z, -1), h)),
+    ],
+)
+def test_a_patch_around_a_function_of_torchs_runs_once(owner, name, use, monkeypatch):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: original(*args, **kwargs) * scale())
+
+    def script(wrap):
+        return train(wrap(model(lambda m, x: m.b(use(m.a(x))))), 2, lambda _, step: SETTINGS.update(scale=2.0 + step))
+
+    same(script)
+
+
+def test_statistics_that_an_operator_updates_without_saying_so():
+    def forward(m, x):
+        mean, var = torch.batch_norm_update_stats(x, m.norm.running_mean, m.norm.running_var, 0.1)
+        return net(m, (x - mean) / var)
+
+    same(lambda wrap: train(wrap(model(forward, norm=nn.BatchNorm1d(8))), 2))
 
 
 def test_an_operator_that_is_patched_between_calls():

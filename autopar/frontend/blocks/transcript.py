@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from autopar import _torch
 from autopar.frontend import surface
 from autopar.frontend.origin import is_script, users_frame
+from autopar.frontend.patched import calls_a_patch
 
 _FACTS = frozenset(
     """shape size dim ndim ndimension numel nelement __len__ dtype itemsize element_size requires_grad device layout
@@ -82,6 +83,8 @@ class Transcriber:
         if not _is_fact(function):
             if (state := _torch.ambient_state()) is None:
                 raise Unrepeatable("it runs under a mode, a transform or hooks on saved tensors")
+            if calls_a_patch(function):
+                raise Unrepeatable(f"`{function.__name__}` calls a function that the script has replaced")
             frame = users_frame()
             call += state, frame and (frame.f_code.co_filename, frame.f_lineno)
         return call

@@ -19,6 +19,7 @@ from autopar.frontend.devices import Devices, Showing
 from autopar.frontend.hints import Escape
 from autopar.frontend.lowerings.autocast import Autocast, map_tensors
 from autopar.frontend.mixing import call_mixed
+from autopar.frontend.patched import past_patches
 from autopar.frontend.successors import latest
 from autopar.ir.graph import leaves
 
@@ -96,6 +97,7 @@ class Redirector(Showing):
             raise CaptureError(f"{self._function.name} changes a parameter through NumPy")
         return written
 
+    @past_patches
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
             with self:

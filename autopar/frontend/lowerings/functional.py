@@ -191,6 +191,18 @@ def batch_norm(
     return out.to(x.dtype).contiguous(memory_format=_memory_format(x)), mean, rstd
 
 
+def batch_norm_update_stats(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor]:
+    """Its schema hides the same."""
+    wide, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.size(1)
+    var, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+    for running, new in ((running_mean, mean), (running_var, var * count / (count - 1))):
+        if running is not None:
+            running.copy_(running.to(new.dtype).lerp(new, momentum))
+    return mean, var
+
+
 def _memory_format(x: Tensor) -> torch.memory_format:
     """The one that PyTorch keeps. It decides whether a later `flatten` is a view."""
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
@@ -207,6 +219,7 @@ DECOMPOSITIONS = {
     aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *rest: batch_norm(
         x, w, b, mean, var, False, *rest
     ),
+    aten.batch_norm_update_stats.default: batch_norm_update_stats,
     aten.native_layer_norm.default: layer_norm,
     aten.native_layer_norm_backward.default: layer_norm_backward,
 }
