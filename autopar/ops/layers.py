@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import gelu, silu  # as they are now: a script's patch is for its own calls
 
 from autopar.ops.defining import define
 from autopar.ops.hashing import sample
@@ -68,7 +68,7 @@ def rotary_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _activation(gate: Tensor, kind: str) -> Tensor:
-    return F.silu(gate) if kind == "silu" else F.gelu(gate, approximate=kind)
+    return silu(gate) if kind == "silu" else gelu(gate, approximate=kind)
 
 
 @operator_from

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import linear  # as it is now: a script's patch is for its own calls
 
 from autopar.ops.defining import define
 
@@ -201,7 +201,7 @@ def _unpack(x: Tensor, format: str, dtype: torch.dtype) -> Tensor:
 
 def _packed_mm(bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:
     matrix = _unpack(weight, format, a.dtype)
-    return F.linear(a, matrix if transposed else matrix.T, bias)
+    return linear(a, matrix if transposed else matrix.T, bias)
 
 
 def _blank_product(_bias: Tensor | None, a: Tensor, weight: Tensor, transposed: bool, format: str) -> Tensor:

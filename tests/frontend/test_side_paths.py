@@ -168,14 +168,17 @@ def test_statistics_that_an_operator_updates_without_saying_so():
     same(lambda wrap: train(wrap(model(forward, norm=nn.BatchNorm1d(8))), 2))
 
 
-def test_an_operator_that_is_patched_between_calls():
+@pytest.mark.parametrize("name", ["__matmul__", "softmax"])
+def test_an_operator_that_is_patched_between_calls(name):
+    original, layer = getattr(torch.Tensor, name), nn.Softmax(-1)
+
     def script(wrap):
         def change(_, step):
             if step:
-                patch.setattr(torch.Tensor, "__matmul__", lambda a, b: 2 * torch.matmul(a, b))
+                patch.setattr(torch.Tensor, name, lambda *args: 2 * original(*args))
 
         with pytest.MonkeyPatch.context() as patch:
-            return train(wrap(model(lambda m, x: net(m, x @ m.a.weight))), 2, change)
+            return train(wrap(model(lambda m, x: net(m, m.layer(x @ m.a.weight)), layer=layer)), 2, change)
 
     same(script)
 

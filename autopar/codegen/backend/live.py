@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.nn.functional import linear  # as it is now: a script's patch is for its own calls
 
 from autopar import ops
 from autopar.codegen.backend.cpu import matmuls as cpu
@@ -96,7 +96,7 @@ def live_mm(
     aligned: bool = False,
 ) -> Tensor:
     if tokens is None and onednn is None and not aligned:
-        return F.linear(a, b, bias) if transposed else torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+        return linear(a, b, bias) if transposed else torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     b = b.T if transposed else b
 
     def empty(rows: int) -> Tensor:

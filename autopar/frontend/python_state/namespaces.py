@@ -211,6 +211,9 @@ class CodeWalk(abc.ABC):
                     self._walk_python_module(item, 1)
                 elif namespace is vars(F) and callable(item):
                     self._walk_entry(namespace, name, _namespace_path(namespace), 1)
+            for name in code.co_names if namespace is vars(F) else ():
+                if name[0] != "_" and callable(getattr(Tensor, name, None)):
+                    self._walk_entry(Tensor, name, "(Tensor)", FAR - 1)
 
     def _walk_python_module(self, module: types.ModuleType, depth: int) -> None:
         """Of a library, only what its own code at hand names, or the script. For that, its objects too."""
