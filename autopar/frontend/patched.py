@@ -34,7 +34,7 @@ def calls_a_patch(function: Any) -> bool:
 
 
 def past_patches(method: T) -> T:
-    """For a mode's `__torch_function__`. It gets the function that was called, which meanwhile has its name back."""
+    """For a `__torch_function__`. It gets the function that was called, which meanwhile has its name back."""
 
     @functools.wraps(method)
     def handle(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
 from autopar.frontend.lowerings.autocast import map_tensors
+from autopar.frontend.patched import past_patches
 from autopar.frontend.surface import is_ours
 
 _SUCCESSORS = WeakIdKeyDictionary()
@@ -27,6 +28,7 @@ class Alias(nn.Parameter):
     _successor: Tensor
 
     @classmethod
+    @past_patches
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         now, kwargs = map_tensors((args, kwargs or {}), latest)
         if func in (Tensor.__eq__, Tensor.eq) and now[0] is now[1] and args[0] is not args[1]:

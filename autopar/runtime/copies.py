@@ -20,6 +20,7 @@ from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend import surface
+from autopar.frontend.patched import past_patches
 from autopar.frontend.views import View
 from autopar.ir.graph import leaves
 from autopar.runtime.views import Writes, guard_backward
@@ -69,6 +70,7 @@ class Copy(Tensor):
     _side: _Side
 
     @classmethod
+    @past_patches
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = surface.name_of(func), kwargs or {}
         operands = [x for x in leaves((args, kwargs)) if isinstance(x, Copy)]

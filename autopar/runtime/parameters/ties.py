@@ -15,6 +15,7 @@ from autopar import _torch
 from autopar._torch.subclasses import is_memory_shared
 from autopar.errors import UsageError
 from autopar.frontend import successors, surface
+from autopar.frontend.patched import past_patches
 from autopar.ir.graph import leaves
 from autopar.runtime.arriving import Arriving
 from autopar.runtime.parameters.fingerprints import differs, fingerprint
@@ -120,6 +121,7 @@ class _Left(nn.Parameter):
     ties: "weakref.WeakValueDictionary[int, _Tie]" = weakref.WeakValueDictionary()
 
     @classmethod
+    @past_patches
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = surface.name_of(func), kwargs or {}
         left = {id(x): x for x in leaves((args, kwargs)) if type(x) is _Left}

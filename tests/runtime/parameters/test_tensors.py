@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+import autopar
 from autopar.distributed.world import join
 from autopar.ir.layout import P, R, stored
 from autopar.runtime.parameters.shards import Form, Share
@@ -215,3 +217,15 @@ def refusals():
 
 def test_what_cannot_reach_the_shards_is_refused(two):
     two.run(refusals)
+
+
+def patched_on_an_earlier_reference():
+    weight = (layer := nn.Linear(4, 4)).weight
+    wanted, original = 2 * F.softmax(weight, -1), F.softmax
+    autopar.compile(layer, backend="eager", strategy="fsdp")(torch.ones(2, 4))
+    with mock.patch.object(F, "softmax", lambda *args, **kwargs: 2 * original(*args, **kwargs)):
+        torch.testing.assert_close(F.softmax(weight, -1), wanted)
+
+
+def test_a_scripts_patch_runs_once_on_a_parameter_that_compile_has_replaced(two):
+    two.run(patched_on_an_earlier_reference)
