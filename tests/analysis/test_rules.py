@@ -84,6 +84,7 @@ CASES = {
     "packed weights": (packed, few_bits(12, 192), few_bits(12, 192)),
     "float8": (in_float8, few_bits(12, 192), few_bits(12, 192), few_bits(12, 12)),
     "matmul": (lambda x, w: x @ w, r(4, 6, 12), r(12, 4)),
+    "spaced": (lambda x: x * torch.linspace(-1, 2, 12) + torch.logspace(0, 1, 12), r(4, 12)),
     "linear": (F.linear, r(12, 6), r(4, 6), r(4)),
     "addmm": (lambda b, x, w: torch.addmm(b, x, w, beta=0.5, alpha=2), r(4, 1), r(4, 6), r(6, 12)),
     "bmm": (torch.baddbmm, r(4, 1, 6), r(4, 6, 12), r(4, 12, 6)),

@@ -27,6 +27,7 @@ def full(call: Call, _shape: Any, value: Any, **_: Any) -> Rule:
     return Rule((*signature(call, "-> ...").factors, *zero_is_partial), local)
 
 
+@register_rule(aten.linspace.default, aten.logspace.default)  # not fused: as indices, their last bit shows
 @register_rule(aten.arange.default, aten.arange.start, aten.arange.start_step, fusion=Fusion.POINTWISE)
 def arange(call: Call, *_: Any, **__: Any) -> Rule:
     def local(piece: Piece, *args: Any, **kwargs: Any) -> Any:
@@ -34,12 +35,6 @@ def arange(call: Call, *_: Any, **__: Any) -> Rule:
         return whole[piece.results[0].positions(0)] if piece.results[0].is_split(0) else whole
 
     return signature(call, "-> n", local=local)
-
-
-@register_rule(aten.linspace.default, aten.logspace.default)
-def spaced(*_: Any, **__: Any) -> str:
-    """Models round these to indices, where the last bit shows. Torch's decompositions round in another way."""
-    return "-> _"
 
 
 @register_rule(ops.uniform, fusion=Fusion.POINTWISE)
