@@ -61,7 +61,8 @@ def with_dispatch(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tens
     """A method that `torch.tensor` calls on the items of a list, for which it turns `__torch_dispatch__` off."""
 
     def dispatching(tensor: torch.Tensor) -> Any:
-        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False):
+        excluding, keys = torch._C._SetExcludeDispatchKeyGuard, torch.DispatchKey
+        with excluding(keys.Python, False), excluding(keys.PythonTLSSnapshot, False):
             return method(tensor)
 
     return dispatching
