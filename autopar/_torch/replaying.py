@@ -64,6 +64,11 @@ def surrounding_code() -> list[Any]:
     return [*torch.overrides._get_current_function_mode_stack(), *(hooks or ())]
 
 
+def dispatch_modes() -> list[Any]:
+    """Those that are in force."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
 @contextlib.contextmanager
 def without_saved_tensors_hooks() -> Iterator[None]:
     engine: Any = torch._C._autograd

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from autopar import _torch
 from autopar._torch.compiled import without_dynamo
-from autopar._torch.replaying import surrounding_code
+from autopar._torch.replaying import dispatch_modes, surrounding_code
 from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend import surface
@@ -23,6 +23,7 @@ from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Arguments, lost_in_a_copy, without_tensors
 from autopar.ir.options import Options
 from autopar.ir.plan import PlanData
+from autopar.runtime.dispatch_modes import only_watches
 from autopar.runtime.host import drawing_alike
 from autopar.runtime.parameters.tensors import Sharded
 
@@ -33,6 +34,8 @@ def check_call(module: nn.Module, arguments: Sequence[Tensor], are_sharded: bool
         raise Uncompilable("the call is under `torch.func` or forward-mode differentiation")
     if any(map(_is_scripts, surrounding_code())):
         raise Uncompilable("the call is under the script's own torch function mode or hooks on saved tensors")
+    if any(is_scripts_class(type(mode)) and not only_watches(type(mode)) for mode in dispatch_modes()):
+        raise Uncompilable("the call is under a dispatch mode of the script's own, which may change results")
     if are_sharded and _torch.is_in_functional_call():
         raise Uncompilable("`functional_call` stands in for its parameters")
     if _torch.caches_parametrizations() and any(map(parametrize.is_parametrized, module.modules())):

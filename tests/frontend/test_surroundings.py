@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode, has_torch_function
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.frontend.test_boundary import compare, net, rows, stepped
 
@@ -55,9 +56,44 @@ class Rounding(TorchFunctionMode):
         return result + (result.round() - result).detach() if func is F.linear else result
 
 
+class RoundingResults(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result.round() if func is torch.ops.aten.addmm.default else result
+
+
+class RoundingInPlace(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.addmm.default:
+            result.round_()
+        return result
+
+
+class RoundingOperands(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.addmm.default:
+            args = [x.round() for x in args]
+        return func(*args, **kwargs or {})
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.count += "mm" in op.__name__
+        return result
+
+
 @pytest.mark.parametrize(
     ("context", "compiles"),
-    [(Rounding, False), (lambda: saved_tensors_hooks(torch.sign, lambda x: x), False), (save_on_cpu, True)],
+    [
+        *((mode, False) for mode in (Rounding, RoundingResults, RoundingInPlace, RoundingOperands)),
+        (lambda: saved_tensors_hooks(torch.sign, lambda x: x), False),
+        (save_on_cpu, True),
+        (Counting, True),
+    ],
 )
 def test_a_context_around_a_call(context, compiles, caplog):
     def script(model):

@@ -32,6 +32,10 @@ class LateCollectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
+        self.delay(func, args, result)
+        return result
+
+    def delay(self, func, args, result):
         if func is c10d.wait_tensor.default:
             self.events += "w"
             for out, value, sent, before in self.pending.pop(result.untyped_storage().data_ptr(), ()):
@@ -44,7 +48,6 @@ class LateCollectives(TorchDispatchMode):
             self.pending[result.untyped_storage().data_ptr()].append((result, value, args[0], args[0].clone()))
         elif "mm" in func.__name__:
             self.events += "m"
-        return result
 
 
 def staggered(plan):
