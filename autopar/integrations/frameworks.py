@@ -15,7 +15,7 @@ from autopar.ddp import DistributedDataParallel, averaging_copy, refused_in
 from autopar.distributed import launched
 from autopar.errors import UsageError
 from autopar.monitoring import metrics
-from autopar.runtime.module import Integration, runner_of, wrap
+from autopar.runtime.module import Integration, runner_of, with_copied_wrapper, wrap
 from autopar.runtime.runner import Runner
 
 _LOGGED = """step_time predicted_step_time tokens_per_second mfu peak_memory waiting_time time_between_steps
@@ -98,7 +98,7 @@ def _as_its_module(ddp: DistributedDataParallel) -> nn.Module:
         return {
             **api.TRANSFORMERS.methods(owner, forward),
             **_methods_of(ddp),
-            "__deepcopy__": lambda _, memo: copy.deepcopy(ddp.module, memo),
+            "__deepcopy__": lambda own, memo: with_copied_wrapper(copy.deepcopy(ddp.module, memo), own, memo),
         }
 
     return wrap(_owner_of(ddp), Integration(call, methods))

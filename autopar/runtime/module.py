@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.callers import running
 from autopar.frontend.hints import Escape
-from autopar.frontend.origin import is_script, is_scripts_class
+from autopar.frontend.origin import is_script
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
 from autopar.runtime.methods import Methods, calls_itself, with_original
@@ -27,32 +28,56 @@ from autopar.runtime.uncompiled import in_precision
 class _Forward:
     """Goes before the shared attribute table, so that a wrapper which is assigned to it never reaches the original."""
 
-    def __init__(self, unbound: Callable[..., Any], bound: Callable[..., Any]) -> None:
-        self._unbound, self._bound, self.own = unbound, bound, bound
+    def __init__(self, model: nn.Module, run: Callable[..., Any]) -> None:
+        self.run, self._unbound = run, type(model).forward
+        self.method = _as_method(model.forward.__func__) if inspect.ismethod(model.forward) else None
+        self.wrapper: Callable[..., Any] | None = None
+        """What has been assigned in its place."""
         self.recursing: nn.Module | None = None
         """The compiled model, if it may call itself and the script has wrapped `forward`. No trace would see that."""
 
-    @property
-    def replacement(self) -> dict[str, Callable[..., Any]]:
-        """What a copy of the model gets: the script's own `forward`. A library's wrapper would call this model."""
-        function = getattr(self._bound, "func", self._bound)
-        code = getattr(function, "__code__", None)
-        is_scripts = is_script(code.co_filename) if code else is_scripts_class(type(function))
-        return {"forward": self._bound} if is_scripts and self._bound is not self.own else {}
-
     def __get__(self, instance: object, _owner: type) -> Callable[..., Any]:
-        return self._unbound if instance is None else self._bound  # libraries read the class's signature
+        if instance is None:
+            return self._unbound  # libraries read the class's signature
+        if self.wrapper is not None:
+            return self.wrapper
+        return types.MethodType(self.method, instance) if self.method else self.run
 
     def __set__(self, instance: nn.Module, wrapper: Callable[..., Any]) -> None:
+        if self._is_own(instance, wrapper):
+            self.wrapper = self.recursing = None
+            return
         code = getattr(getattr(wrapper, "func", wrapper), "__code__", None)
-        is_scripts = wrapper is not self.own and (code is None or is_script(code.co_filename))
-        self._bound = wrapper
-        self.recursing = instance if is_scripts and calls_itself(original(instance)) else None
+        is_scripts = code is None or is_script(code.co_filename)
+        self.wrapper, self.recursing = wrapper, instance if is_scripts and calls_itself(original(instance)) else None
 
     def __delete__(self, instance: nn.Module) -> None:
-        if vars(instance).pop("forward", None) is None and self._bound is self.own:
+        if vars(instance).pop("forward", None) is None and self.wrapper is None:
             raise AttributeError("forward")
-        self._bound, self.recursing = self.own, None
+        self.wrapper = self.recursing = None
+
+    def _is_own(self, instance: nn.Module, function: Callable[..., Any]) -> bool:
+        """Accelerate takes its wrapper off by binding the innermost function again."""
+        if self.method and inspect.ismethod(function) and function.__self__ is instance:
+            return function.__func__ in (self.method, inspect.unwrap(self.method))
+        return function is self.run
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A model's `forward` as one that runs the program of whichever copy of the model it is bound to."""
+
+    @functools.wraps(function)
+    @torch.compiler.disable
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(module, CompiledModule):
+            return _forward_of(module).run(*args, **kwargs)
+        return function(module, *args, **kwargs)
+
+    return method
+
+
+def _forward_of(compiled: "CompiledModule") -> _Forward:
+    return cast(_Forward, vars(type(compiled))["forward"])
 
 
 class Integration(NamedTuple):
@@ -61,7 +86,7 @@ class Integration(NamedTuple):
     call: Callable[[Runner, Sequence[Any], Mapping[str, Any]], Any]
     """Runs one call of `forward`."""
     methods: Callable[[Runner, Callable[..., Any]], Mapping[str, Any]]
-    """Gives the methods to override, from the runner and the compiled `forward`."""
+    """Gives the methods to override, from the runner and the function of the compiled `forward`."""
 
 
 class _StandIn(abc.ABCMeta):
@@ -133,11 +158,13 @@ class CompiledModule(Joinable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._autopar_runner
-        result = wrap(runner.for_a_copy(copy.deepcopy(runner.model, memo)), self._autopar_integration)
-        memo |= {id(self): result, id(vars(type(self))["forward"].own): result.forward}
-        for name, wrapper in _replacement(self).items():
-            setattr(result, name, copy.deepcopy(wrapper, memo))
-        return result
+        if (begun := memo.get(id(runner.model))) is not None and not vars(begun):
+            return cast(nn.Module, begun)  # the original is being copied, and has led here
+        memo[id(self)] = result = object.__new__(type(self))  # the model may hold a method that is bound to this
+        object.__setattr__(result, "__dict__", vars(model := copy.deepcopy(runner.model, memo)))
+        object.__setattr__(result, "__class__", _class_for(runner.for_a_copy(model), self._autopar_integration))
+        memo[id(_forward_of(self).run)] = _forward_of(result).run
+        return with_copied_wrapper(cast(nn.Module, result), self, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the plain model with whole tensors, and opens without autopar."""
@@ -161,7 +188,17 @@ class _Assignment:
 
 
 def _replacement(compiled: CompiledModule) -> dict[str, Callable[..., Any]]:
-    return forward.replacement if isinstance(forward := vars(type(compiled)).get("forward"), _Forward) else {}
+    """What a plain model would have in its attribute table, and a copy gets too."""
+    wrapper = getattr(_forward_of(compiled), "wrapper", None)  # DDP's class has an ordinary method
+    return {} if wrapper is None else {"forward": wrapper}
+
+
+def with_copied_wrapper(result: nn.Module, compiled: CompiledModule, memo: dict[int, Any]) -> nn.Module:
+    """A deep copy of a compiled model, with a copy of what has been assigned to that one's `forward`."""
+    memo[id(compiled)] = result
+    for name, wrapper in _replacement(compiled).items():
+        setattr(result, name, copy.deepcopy(wrapper, memo))
+    return result
 
 
 def wrap(runner: Runner, integration: Integration) -> nn.Module:
@@ -184,16 +221,16 @@ def _class_for(runner: Runner, integration: Integration) -> type:
         methods.before_forward()
         return integration.call(runner, *with_original(model, args, kwargs))
 
-    descriptor = _Forward(type(model).forward, forward)
+    descriptor = _Forward(model, forward)
 
     def set_attribute(compiled: nn.Module, name: str, value: Any) -> None:
         if name != "__class__":
             type(model).__setattr__(compiled, name, value)
             return
-        wrapper, model.__class__ = compiled.forward, _plain_class(value)
+        model.__class__ = _plain_class(value)
         object.__setattr__(compiled, name, _class_for(runner, integration))
-        if wrapper is not forward:
-            compiled.forward = wrapper
+        if descriptor.wrapper is not None:
+            compiled.forward = descriptor.wrapper
 
     attributes: dict[str, Any] = {
         "_autopar_runner": runner,
@@ -202,7 +239,7 @@ def _class_for(runner: Runner, integration: Integration) -> type:
         "__module__": type(model).__module__,
         "__setattr__": set_attribute,
         **methods.replacements(),
-        **integration.methods(runner, forward),
+        **integration.methods(runner, descriptor.method or forward),
     }
     if type(model).__eq__ is object.__eq__:  # the model's own code has the original as `self`, and may look that up
         attributes["__eq__"] = lambda compiled, other: other is compiled or other is model or NotImplemented

@@ -91,6 +91,8 @@ class Runner:
         """What `weights=` named."""
         self.is_bypassed = False
         """While the model holds whole parameters, as for saving, a call is a plain one."""
+        self.returns_shares = False
+        """Whether a framework takes each rank's loss for a share of the whole batch's. See `losses.as_share`."""
         self.needs_one_length = ""
         """Once set, to the reason, a call at unequal lengths is refused before it is traced."""
         self._is_trained = is_trained

@@ -3,13 +3,16 @@
 import copy
 import functools
 import pickle
+import types
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
+import autopar
 from tests.frontend.test_reach import model, net, rows, same, train
 
 
@@ -121,3 +124,26 @@ def test_a_copy_keeps_the_scripts_forward(copier):
         return m(rows(0)), other(rows(0))
 
     same(script, compiles=False)
+
+
+def in_mixed_precision(m):
+    """As `Accelerator.prepare` wraps a method."""
+    m._original_forward = m.forward
+    m.forward = types.MethodType(torch.autocast("cpu", torch.bfloat16)(m.forward.__func__), m)
+    return m
+
+
+@pytest.mark.parametrize("is_original", [False, True])
+def test_a_copy_runs_a_wrapped_method_on_its_own_weights(is_original):
+    compiled = in_mixed_precision(autopar.compile(plain := Encoder(), backend="eager"))
+    (other := copy.deepcopy(plain if is_original else compiled)).a.weight.data.zero_()
+    wanted = other.a.bias.tanh().expand(4, 8)
+    torch.testing.assert_close(other._original_forward(torch.ones(4, 8)), wanted)
+    torch.testing.assert_close(other(torch.ones(4, 8)), wanted if is_original else wanted.bfloat16())
+    assert compiled.plan is None and (is_original or other.plan)
+
+
+def test_a_model_stays_compiled_when_accelerate_unwraps_it():
+    m = in_mixed_precision(autopar.compile(Encoder(), backend="eager"))
+    assert accelerate.utils.extract_model_from_parallel(m, keep_fp32_wrapper=False)(rows(0)).dtype == torch.float32
+    assert m.plan

@@ -1,15 +1,13 @@
 """Accelerate's `Accelerator`."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import accelerate
 from torch import nn
 
 from autopar.integrations.frameworks import compiled_for_framework, ddp_of, unwrapped, wrapped
-from autopar.runtime.losses import as_share
 from autopar.runtime.module import runner_of
 from autopar.runtime.takeover import is_meta
 from autopar.runtime.whole import whole_parameters
@@ -31,8 +29,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             model = model.to(self.device)
         buffers = {"broadcast_buffers": self.ddp_handler.broadcast_buffers} if self.ddp_handler else {}
         model = compiled_for_framework(model, self._options, ddp_arguments=buffers)
-        if ddp_of(model) is None and not hasattr(model.forward, "returns_shares"):
-            model.forward = _returning_shares(model)  # type: ignore[method-assign]
+        if ddp_of(model) is None and (runner := runner_of(model)):
+            runner.returns_shares = True
         prepared = super().prepare_model(model, False, evaluation_mode=True)  # no DDP
         return prepared if evaluation_mode or ddp_of(model) is None else wrapped(model)
 
@@ -44,15 +42,3 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             for runner in filter(None, map(runner_of, self._models)):
                 stack.enter_context(whole_parameters(runner, keeps=True, writes_back=True))
             super().load_state(*args, **kwargs)
-
-
-def _returning_shares(model: Any) -> Callable[..., Any]:
-    forward, runner = model.forward, runner_of(model)
-    assert runner is not None
-
-    @functools.wraps(forward)
-    def with_share(*args: Any, **kwargs: Any) -> Any:
-        return as_share(runner, runner.model, args, kwargs, forward(*args, **kwargs))
-
-    vars(with_share)["returns_shares"] = True
-    return with_share

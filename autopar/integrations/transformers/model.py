@@ -21,6 +21,7 @@ from autopar.integrations.trl import with_plain_head
 from autopar.ir.hardware import Hardware
 from autopar.passes.traced import Traced
 from autopar.planner.plan import Plan
+from autopar.runtime.losses import as_share
 from autopar.runtime.module import Integration
 from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.tensors import Spread
@@ -44,7 +45,8 @@ def _call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     if any(isinstance(x, cache) for x in (*args, *kwargs.values())):
         return _call_with_cache(runner, args, kwargs)
     with with_plain_head(kwargs):
-        return call_module(runner, runner.model, args, kwargs)
+        outputs = call_module(runner, runner.model, args, kwargs)
+    return as_share(runner, runner.model, args, kwargs, outputs) if runner.returns_shares else outputs
 
 
 def _call_with_cache(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
