@@ -23,7 +23,7 @@ from autopar.frontend.data_dependent import chance, text
 from autopar.frontend.data_dependent.branches import count_other_branches
 from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.data_dependent.plain import Plain, Surroundings
-from autopar.frontend.data_dependent.selected_rows import collapse_selections
+from autopar.frontend.data_dependent.selected.collapse import collapse_selections
 from autopar.frontend.data_dependent.skips import Skips
 from autopar.frontend.data_dependent.values import Values
 from autopar.frontend.devices import HOST, Devices, Showing

@@ -8,17 +8,18 @@ import functools
 import inspect
 import re
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 _IN_PLACE = re.compile(r"[a-z].*_")
 
 
 @functools.lru_cache(maxsize=64)
-def only_watches(mode: Any) -> bool:
-    """Whether the source of this class's `__torch_dispatch__` returns only `func(*args, **kwargs)`, untouched."""
+def only_watches(dispatch: Callable[..., Any]) -> bool:
+    """Whether the source of a `__torch_dispatch__` returns only `func(*args, **kwargs)`, untouched."""
     try:
-        method = ast.parse(textwrap.dedent(inspect.getsource(mode.__torch_dispatch__))).body[0]
-        _, func, _, args, kwargs = inspect.signature(mode.__torch_dispatch__).parameters
+        method = ast.parse(textwrap.dedent(inspect.getsource(dispatch))).body[0]
+        _, func, _, args, kwargs = inspect.signature(dispatch).parameters
     except (OSError, SyntaxError, ValueError):  # it has no source, or other parameters
         return False
     keywords = [kwargs, *(form.format(kwargs) for form in ("{0} or {{}}", "{0} if {0} else {{}}"))]

@@ -34,7 +34,8 @@ def check_call(module: nn.Module, arguments: Sequence[Tensor], are_sharded: bool
         raise Uncompilable("the call is under `torch.func` or forward-mode differentiation")
     if any(map(_is_scripts, surrounding_code())):
         raise Uncompilable("the call is under the script's own torch function mode or hooks on saved tensors")
-    if any(is_scripts_class(type(mode)) and not only_watches(type(mode)) for mode in dispatch_modes()):
+    modes: list[Any] = [type(mode) for mode in dispatch_modes() if is_scripts_class(type(mode))]
+    if not all(only_watches(kind.__torch_dispatch__) for kind in modes):
         raise Uncompilable("the call is under a dispatch mode of the script's own, which may change results")
     if are_sharded and _torch.is_in_functional_call():
         raise Uncompilable("`functional_call` stands in for its parameters")

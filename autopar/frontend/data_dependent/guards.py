@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, may_catch, running
-from autopar.frontend.data_dependent.selections import Selections
+from autopar.frontend.data_dependent.selected.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
 from autopar.frontend.lowerings import ranges

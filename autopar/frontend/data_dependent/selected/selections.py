@@ -5,7 +5,7 @@
         out[tokens] += expert(x[tokens]) * gates[tokens, slots, None]
 
 Such a *selection* is traced as if it had `ROWS` rows, a prime that no real size has. Python may ask whether there are
-any, which is a branch like any other, and learns nothing more of their number. selected_rows.py then makes operators
+any, which is a branch like any other, and learns nothing more of their number. collapse.py then makes operators
 of the work on those rows. If any of that fails, the model is traced again without selections in that function.
 """
 
