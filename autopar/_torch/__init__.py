@@ -100,6 +100,7 @@ from autopar._torch.tracing import (
     has_hooks,
     is_under_dispatch_mode,
     lists_seen,
+    module_hooks,
     module_tables,
     named_arguments,
     node_of,

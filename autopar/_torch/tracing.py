@@ -274,6 +274,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
+def module_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def caches_parametrizations() -> bool:
     return bool(torch.nn.utils.parametrize._cache_enabled)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import autopar
+from autopar.integrations.transformers.padding import can_be_padded
 from tests.models import VOCAB, llama
 from tests.parity import assert_same_state, pair
 
@@ -88,3 +89,24 @@ def classifies():
 
 def test_an_encoder_is_padded_only_behind_a_mask(two):
     two.run(classifies)
+
+
+def test_nothing_is_padded_that_might_read_the_padding():
+    sizes = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ids = torch.ones(2, 6, dtype=torch.long)
+
+    def is_padded(model, **more):
+        return can_be_padded(model, {"input_ids": ids, "attention_mask": ids} | more, [[(2, 6)], [(2, 9)]])
+
+    answers = transformers.BertForQuestionAnswering(transformers.BertConfig(**sizes))
+    assert is_padded(answers) and not is_padded(answers, start_positions=ids[:, 0], end_positions=ids[:, 0])
+    assert not is_padded(transformers.ConvBertForMaskedLM(transformers.ConvBertConfig(**sizes, embedding_size=16)))
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    assert not is_padded(llama(max_position_embeddings=8, rope_parameters=rope))
+    model = llama()
+    model.enable_input_require_grads()
+    assert is_padded(model) and not is_padded(type("OwnModel", (type(model),), {})(model.config))
+    peft = pytest.importorskip("peft")
+    assert not is_padded(peft.get_peft_model(llama(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2)))
+    model.model.norm.register_forward_hook(lambda _module, _args, x: x - x.mean(1, keepdim=True))
+    assert not is_padded(model)
