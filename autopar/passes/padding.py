@@ -92,6 +92,17 @@ def reader_of_padding(
     return None
 
 
+def reads_place(module: fx.GraphModule, place: int, knows_places: Callable[[str], bool]) -> bool:
+    """Whether a result depends on the input at `place`, the token's slot, other than by a line that `knows_places`."""
+    reached = {module.graph.find_nodes(op="placeholder")[place]}
+    for node in module.graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes) and not (
+            "origin" in node.meta and knows_places(origin(node).line)
+        ):
+            reached.add(node)
+    return any(node.op == "output" for node in reached)
+
+
 def _live(graph: fx.Graph) -> list[fx.Node]:
     live: set[fx.Node] = set()
     for node in reversed(graph.nodes):

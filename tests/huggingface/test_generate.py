@@ -239,8 +239,13 @@ def test_ranks_with_prompts_of_their_own_share_the_graphs(two):
 def rows_that_would_show_in_a_joined_batch():
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}}
     ids = torch.arange(3, 6 + 8 * torch.distributed.get_rank())[None]
-    for settings in ({}, rope | {"max_position_embeddings": 6}):
-        model, found = llama(num_hidden_layers=1, eos_token_id=None, **settings).eval(), []
+    tuned = {"num_hidden_layers": 1, "moe_layers": [], "no_rope_layers": [0], "floor_scale": 4, "attn_scale": 2.0}
+    for settings in ({}, rope | {"max_position_embeddings": 6}, tuned):
+        if settings is tuned:  # it scales a query by its place in the cache
+            model = hf.Llama4ForCausalLM(hf.Llama4TextConfig(**SMALL | tuned, intermediate_size_mlp=32)).eval()
+        else:
+            model = llama(num_hidden_layers=1, eos_token_id=None, **settings).eval()
+        found = []
         for each in compiled_pair(model, batch="local"):
             if not settings:
                 each.lm_head.register_forward_hook(lambda _, args, y, found=found: found.append(y.detach()))
@@ -249,7 +254,7 @@ def rows_that_would_show_in_a_joined_batch():
         torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
-def test_neither_hooks_nor_rotary_frequencies_see_other_ranks_prompts(two):
+def test_no_hook_frequency_or_position_shows_other_ranks_prompts(two):
     two.run(rows_that_would_show_in_a_joined_batch)
 
 
@@ -395,6 +400,31 @@ def test_a_model_that_spare_slots_would_mislead_runs_uncompiled(reason, caplog):
     settings = prompts() | {"max_new_tokens": 7, "return_dict_in_generate": True, "output_scores": True}
     torch.testing.assert_close(*(x.generate(**settings).scores for x in (compiled, plain)), atol=1e-3, rtol=1e-3)
     assert f" {reason} " in caplog.text
+
+
+def test_a_cache_with_state_of_its_own_starts_each_call_anew():
+    config = hf.MiniMaxConfig(**SMALL, num_local_experts=2, layer_types=["full_attention", "linear_attention"])
+    compiled, plain = compiled_pair(hf.MiniMaxForCausalLM(config).eval(), inference=True)
+    for _ in range(2):
+        settings = prompts() | {"max_new_tokens": 3, "return_dict_in_generate": True, "output_scores": True}
+        torch.testing.assert_close(*(x.generate(**settings).scores for x in (compiled, plain)), atol=1e-3, rtol=1e-3)
+
+
+def test_rotary_frequencies_that_an_earlier_call_has_stretched_stay_so():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    pair = compiled_pair(llama(num_hidden_layers=1, max_position_embeddings=4, rope_parameters=rope).eval())
+    for model in pair:
+        model.model.rotary_emb(torch.zeros(1), torch.arange(30)[None])
+    assert_generates_alike(*pair, prompts(), max_new_tokens=1, return_dict_in_generate=True, output_scores=True)
+
+
+def test_a_model_that_checks_the_length_of_its_cache_runs_uncompiled():
+    def checked(x, keys):
+        assert keys.size(2) < 100
+        return x
+
+    settings = prompts() | {"max_new_tokens": 2}
+    assert torch.equal(*(x.generate(**settings) for x in compiled_pair(counting_keys(checked).eval())))
 
 
 def test_a_hook_sees_the_passes_that_it_would_without_autopar():

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, TextIteratorStreamer, TextStreamer
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache
 from transformers.utils import ModelOutput
 
 from autopar import _torch
@@ -33,8 +33,9 @@ from autopar.integrations.transformers.decoding.call import (
 )
 from autopar.integrations.transformers.decoding.decoder import Decoder, self_attention
 from autopar.integrations.transformers.decoding.graphs import Graphs, Remainder, TooManyShapes, position
-from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join, stretches
+from autopar.integrations.transformers.decoding.own_prompts import Joined, Prompt, can_join
 from autopar.integrations.transformers.decoding.proof import Proof
+from autopar.integrations.transformers.padding import stretches
 from autopar.integrations.transformers.together import generate_together
 from autopar.runtime.parameters.gathering import Gathering
 from autopar.runtime.runner import Runner
@@ -48,8 +49,8 @@ _OTHER_LOOPS = """assistant_model prompt_lookup_num_tokens assistant_early_exit 
     cache_implementation prefill_chunk_size output_attentions output_hidden_states token_healing""".split()
 
 
-class _TooShort(Exception):
-    """The token's graph is not known to hold for so few positions."""
+class _Unproved(Exception):
+    """The graphs are not known to hold for this call, though they may for another."""
 
 
 class Generation:
@@ -167,8 +168,13 @@ class Generation:
         inputs, ends = self._joined.inputs(inputs, None if is_first else self._call.ends(inputs["input_ids"]))
         self._call.finish(ends)
         with Gathering():
-            logits = self._whole_forward(original, inputs | {name: self._joined.cache}).logits
-        return ModelOutput({"logits": self._joined.own(logits), name: cache})
+            output = self._compiled(original, whole := inputs | {name: self._joined.cache})
+            if output is None and not is_first:
+                output = original(**whole)
+        if output is None:  # nothing shows that the padding would go unnoticed
+            self._joined = None
+            return original(*args, **kwargs)
+        return ModelOutput({"logits": self._joined.own(output.logits), name: cache})
 
     def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, cache, inputs = _without_cache(kwargs)
@@ -178,18 +184,21 @@ class Generation:
             return original(*args, **kwargs)
         if cache is self._call.cache and (ids := inputs.get(self._key("input_ids"))) is not None:
             self._call.finish(self._call.ends(ids))
-        output = self._whole_forward(original, kwargs)
+        if (output := self._compiled(original, kwargs)) is None:
+            return original(**kwargs)
         if self._call.run and self._trainer.world.size > 1:  # transformers' loop reads no weight, so needs no Gathering
             self._call.between.enter_context(without_innermost_mode())
         return output
 
-    def _whole_forward(self, original: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        """The model's forward pass on arguments that all ranks share: compiled if it can be, and else `original`."""
+    def _compiled(self, original: Callable[..., Any], kwargs: dict[str, Any]) -> ModelOutput | None:
+        """The model's forward pass on arguments that all ranks share. None if it has to run in plain PyTorch."""
         call, (name, cache, inputs) = self._call, _without_cache(kwargs)
         is_first, call.cache = call.cache is None, cache if call.cache is None else call.cache
         ids = inputs.get(self._key("input_ids"))
         if cache is call.cache and not call.is_uncompiled:
             try:
+                if (kind := type(self_attention(cache))) is not DynamicCache:  # the decoder would not follow its state
+                    raise _Unproved(f"its cache is a {kind.__name__}")
                 with _torch.without_dispatch_modes(), torch.no_grad():
                     if self._made is None or (is_first and self._graphs.decoder.model_forward != original):
                         self._made = Graphs(self._trainer, Decoder(self._model, original, name))
@@ -198,13 +207,13 @@ class Generation:
                     if not is_first and ids is not None and ids.size(1) == 1:
                         return self._output(self._token(inputs), name)
                 reason = "" if is_first else "a step has several tokens"
-            except (TooManyShapes, _TooShort) as error:
+            except (TooManyShapes, _Unproved) as error:
                 reason = str(error)
             except (CaptureError, PlanError) as error:
                 reason = self._refusal = str(error).partition("\n")[0].removesuffix(".")
             if reason:
                 self._give_up(reason)
-        return original(**kwargs)
+        return None
 
     def _give_up(self, reason: str) -> None:
         """Run uncompiled for the rest of this call."""
@@ -221,11 +230,17 @@ class Generation:
     def _prompt(self, original: Callable[..., Any], name: str, inputs: dict[str, Any]) -> Tensor:
         ids, cache = inputs["input_ids"], self._call.cache
         if (probe := self._probes.get(kinds := (self._model.dtype, *map(type, cache.layers)))) is None:
-            original(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
+            with _keeping_attributes(self._model):
+                original(input_ids=ids[:1, :1], **{name: (probe := copy.deepcopy(cache))}, use_cache=True)
             self._probes[kinds] = probe
         cache.layers += [type(layer)() for layer in probe.layers[len(cache.layers) :]]
         last = {key: x[..., -1:] if key in ("input_ids", "position_ids") else x for key, x in inputs.items()}
         self._open(probe, last, ids.size(1) - 1, inputs)
+        if self._joined and self._joined.is_padded:
+            at, padded = position(ids.size(1) - 1), self._padded(last, ids.size(1) - 1)
+            proof = self._proof(self._graphs.runner.program_for((at,), padded, is_repeated=True), at, padded)
+            if not (proof.ignores_left_padding and proof.holds_from(self._joined.shortest + 1)):
+                raise _Unproved("the ranks' prompts differ in length, and padding might change its results")
         logits: Tensor = self._graphs.runner(None, **inputs)
         self._graphs.storage.length = ids.size(1)
         return logits
@@ -244,7 +259,7 @@ class Generation:
         logits: Tensor = (call.run or runner)(at, **padded)
         try:
             self._prove(runner.program, at, padded)
-        except (CaptureError, _TooShort) as error:  # the token has changed the cache, so it cannot run again
+        except (CaptureError, _Unproved) as error:  # the token has changed the cache, so it cannot run again
             self._refusal = str(error)
             raise UsageError(f"the model took another way during generate(), where {error}. Call it again.") from None
         call.tokens += 1
@@ -253,12 +268,15 @@ class Generation:
 
     def _prove(self, program: Any, at: Tensor, inputs: dict[str, Any]) -> None:
         """Raises unless the cache's spare slots are known to change nothing, for the rest of this call."""
-        if not self._graphs.decoder.slots:
-            return
+        if self._graphs.decoder.slots and not self._proof(program, at, inputs).holds_from(
+            self._graphs.storage.length + 1
+        ):
+            raise _Unproved("it branches on the length of its cache")
+
+    def _proof(self, program: Any, at: Tensor, inputs: dict[str, Any]) -> Proof:
         if program not in self._proofs:
             self._proofs[program] = Proof(self._graphs.runner, at, inputs, self._key("attention_mask"))
-        if not self._proofs[program].holds_from(self._graphs.storage.length + 1):
-            raise _TooShort("it branches on the length of its cache")
+        return self._proofs[program]
 
     def _open(self, like: Any, token: dict[str, Any], length: int, prompt: dict[str, Any] | None = None) -> None:
         """Get ready for a token at position `length`, with a cache that is `like` this one."""
@@ -311,6 +329,19 @@ def _can_be_probed(model: Any) -> bool:
     modules = list(model.modules())
     is_stock = all(type(module).__module__.partition(".")[0] in _LIBRARIES for module in modules)
     return is_stock and not any(map(_torch.has_hooks, modules[1:])) and not any(_torch.global_hooks().values())
+
+
+@contextlib.contextmanager
+def _keeping_attributes(model: Any) -> Iterator[None]:
+    """Around that extra pass, which would set dynamic rotary frequencies back to those for short rows."""
+    tables = [(table, dict(table)) for x in model.modules() for table in (vars(x), *_torch.module_tables(x))]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.update(before)
+            for name in table.keys() - before.keys():
+                del table[name]
 
 
 def _is_watched(model: Any) -> bool:

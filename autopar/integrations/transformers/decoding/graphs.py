@@ -11,7 +11,7 @@ from torch import Tensor
 from autopar.codegen.program import Program
 from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
-from autopar.errors import InfeasibleError
+from autopar.errors import AutoparError, CaptureError, InfeasibleError
 from autopar.frontend.structure import split
 from autopar.integrations.transformers.decoding.decoder import Decoder, slots_of
 from autopar.integrations.transformers.decoding.planning import decoding_options, leaving_room
@@ -120,7 +120,15 @@ class Graphs:
         if shape not in self._shapes and len(self._shapes) == MAX_SHAPES:
             raise TooManyShapes(f"it has compiled {MAX_SHAPES} other shapes of the cache")
         self.storage.declare(rest.batch, runner.world)
-        program = runner.program_for((position(rest.length),), inputs, is_repeated=True)
+        try:
+            program = runner.program_for((position(rest.length),), inputs, is_repeated=True)
+        except (
+            AssertionError,
+            ValueError,
+        ) as error:  # if it is not about the spare slots, the plain pass raises it again
+            if isinstance(error, AutoparError):
+                raise
+            raise CaptureError(f"its own check fails with a cache of a fixed size: {error}") from error
         self._shapes.add(shape)
         return program
 

@@ -42,26 +42,13 @@ def can_join(prompts: Sequence[Prompt | None]) -> bool:
     return all(kind is not None and kind == kinds[0] for kind in kinds)
 
 
-def stretches(model: Any, length: float) -> bool:
-    """Whether the rotary frequencies of all rows would follow the longest, at so many positions."""
-    for module in (x for x in model.modules() if hasattr(x, "rope_type") and hasattr(x, "config")):
-        kinds, config = module.rope_type, module.config
-        for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
-            if "dynamic" in kind and length > config.max_position_embeddings:
-                return True
-            if kind == "longrope":
-                settings = config.rope_parameters[layer] if layer else config.rope_parameters
-                if length > settings.get("original_max_position_embeddings", config.max_position_embeddings):
-                    return True
-    return False
-
-
 class Joined:
     """The batch of all ranks' rows, and this rank's place in it."""
 
     def __init__(self, prompts: Sequence[Any], own_cache: Any, world: World, has_beams: bool) -> None:
         self._world, self._rows, self._has_beams = world, Rows(tuple(x.rows for x in prompts)), has_beams
         self._padding = max(x.length for x in prompts) - prompts[world.rank].length
+        self.shortest, self.is_padded = min(x.length for x in prompts), len({x.length for x in prompts}) > 1
         self._first, self._count = sum(self._rows.counts[: world.rank]), prompts[world.rank].rows
         self._mask: Tensor | None = None
         self.beams: Tensor | None = None

@@ -1,6 +1,7 @@
 """Whether a model may be given a cache of a fixed size. passes/padding.py has the proof, and this its trace."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from autopar.frontend.hints import CallHints
 from autopar.frontend.structure import Arguments
 from autopar.integrations.transformers.decoding.decoder import Decoder
 from autopar.ir.sizes import Symbols
-from autopar.passes.padding import reader_of_padding
+from autopar.passes.padding import reader_of_padding, reads_place
 from autopar.runtime.runner import Runner
 
 
@@ -47,14 +48,13 @@ class Proof:
             traced(real)
             captured = traced(replace(real, tensors=fakes))
         first = len(captured.names) - len(fakes)
+        reader = functools.partial(reader_of_padding, captured.module, self._slots, [first + index for index in masks])
+        # Under a sliding window, a key lies elsewhere than in transformers' cache. Only its masks know where.
         slides = any(0 < slots.window < decoder.capacity for slots in decoder.slots.values())
-
-        def knows_places(line: str) -> bool:
-            """Under a sliding window, a key lies elsewhere than in transformers' cache. Only its masks know where."""
-            return not slides or line.startswith("masking_utils.py:")
-
-        if reader := reader_of_padding(captured.module, self._slots, [first + index for index in masks], knows_places):
-            raise CaptureError(f"its {reader} may give other results with a cache of a fixed size")
+        if found := reader(lambda line: not slides or _is_of_masks(line)):
+            raise CaptureError(f"its {found} may give other results with a cache of a fixed size")
+        self.ignores_left_padding = not (reader(_is_of_masks) or reads_place(captured.module, first, _is_of_masks))
+        """Whether only masks go by a token's place in the cache, which padding before it shifts."""
 
     def holds_from(self, length: int) -> bool:
         """Whether the model's Python takes the traced way with any number of keys from `length` up to the capacity."""
@@ -63,3 +63,7 @@ class Proof:
         ):
             self._shortest -= 1
         return self._shortest <= length
+
+
+def _is_of_masks(line: str) -> bool:
+    return line.startswith("masking_utils.py:")
