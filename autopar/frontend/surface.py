@@ -47,6 +47,8 @@ def check_call(func: Any, args: Any, is_given: Callable[[Tensor], bool]) -> None
         raise Escape(f"it uses `{name}`, whose effect on a tensor outlasts the call")
     if name in _OF_RESULTS and is_given(args[0]) and not (name in _HISTORY and isinstance(args[0], nn.Parameter)):
         raise Escape(f"it uses `{name}` of a parameter, buffer or argument")
+    if func is torch.fused_moving_avg_obs_fake_quant and any(not x.numel() for x in args[3:4]):
+        raise Escape("it gives an observer's statistics their shape")
 
 
 def check_result(func: Any, args: Any, result: Any) -> None:

@@ -124,6 +124,14 @@ def drawing_alike(world: World, own: Chance) -> Iterator[None]:
             own.restore()
 
 
+def _with_accumulated(gradient: Tensor | None, leaf: Tensor) -> Tensor | None:
+    """It takes what an inner `backward()` has left on the leaf, as that of a reversible block does."""
+    if (more := leaf.grad) is None:
+        return gradient
+    leaf.grad = None
+    return more if gradient is None else gradient + more
+
+
 class Host:
     """For one run of a program."""
 
@@ -226,7 +234,10 @@ class Host:
         found: Sequence[Tensor | None] = [None] * len(leaves)
         if pairs:
             roots, seeds = [root for root, _ in pairs], [x.to(root.device) for root, x in pairs]
-            found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
+            with self._state.swapped(outcome.parameters):  # a custom backward may run modules, as an adjoint does
+                found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
+        accumulated = {i for i, x in leaves.items() if x.grad is not None}
+        found = list(map(_with_accumulated, found, leaves.values()))
         for place, x, version in outcome.buffers:
             if _torch.version(x) != version:
                 raise UsageError(
@@ -237,7 +248,7 @@ class Host:
         for result in given:
             if self._is_partial and len(given) > 1:  # its tangent may be zeros that stand for none
                 behind = set(map(id, leaves_of([outcome.results[result]])))
-                missed = {i for i, x in leaves.items() if id(x) not in behind}
+                missed = {i for i, x in leaves.items() if id(x) not in behind} - accumulated
             self._note_cuts({(handle, result): frozenset(missed)})
         return self._fresh(
             [torch.zeros_like(x) if g is None else g for x, g in zip(leaves.values(), found, strict=True)]

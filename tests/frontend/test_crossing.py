@@ -1,14 +1,17 @@
 """What goes to a function in plain PyTorch and comes back, and what that does on a branch that its trial missed."""
 
 import enum
+import random
 import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 
 import autopar
+from autopar.frontend.data_dependent import guards
 from tests.frontend.test_plain import plain_names
 from tests.frontend.test_reach import compiled, model, rows, same, train
 
@@ -115,6 +118,27 @@ def sets_numpys_errors(m, h):
         return apply(lambda z: z * (2 if np.geterr()["divide"] == "raise" else 1), h)
 
 
+def chooses_a_kernel(m, h):
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        return apply(lambda z: z * (1 + torch.backends.cuda.flash_sdp_enabled()), h)
+
+
+def writes_to_a_view_through_numpy(m, h):
+    apply(lambda z: torch.from_numpy(z.numpy()[:, :4]), (copy := h.detach() * 2)).clamp_(min=0)
+    return h * copy
+
+
+def switches_grad_back_on(m, h):
+    with torch.no_grad():
+        return apply(torch.enable_grad()(torch.tanh), h)
+
+
+def sums_what_is_trained(m, h):
+    with torch.no_grad():
+        scale = apply(lambda _, layer: sum(x.sum() for x in layer.parameters() if x.requires_grad), h, m.a)
+    return h * scale
+
+
 def changes_what_a_hook_reads(m, h):
     h = apply(lambda z, box: (y := z * 1).register_hook(lambda g: g * box[0]) and y, h, box := [1])
     box[0] = 3
@@ -140,10 +164,14 @@ def writes_to_what_is_saved(m, h):
         gets_its_list_back,
         rounds_what_is_saved,
         sets_numpys_errors,
+        chooses_a_kernel,
+        writes_to_a_view_through_numpy,
+        switches_grad_back_on,
+        sums_what_is_trained,
         changes_what_a_hook_reads,
         writes_to_what_is_saved,
         lambda m, h: apply(lambda task, z: z * (1 + (task is m.task)), m.task, h),
-        lambda m, h: h * apply(lambda x: x * (1 + (x is m.a.bias and isinstance(x, nn.Parameter))), m.a.bias),
+        lambda m, h: h * apply(lambda x: x * (1 + (x is m.a.bias and type(x) is nn.Parameter)), m.a.bias),
         lambda m, h: h * getattr(apply(lambda z: setattr(y := z * 2, "scale", 3) or y, h), "scale", 1),
         lambda m, h: h * (1 + (apply(lambda z: list(Level)[int(z.argmax()) % 2], h) is Level.HIGH)),
         lambda m, h: apply(lambda z: z.detach_() * 2, h) + h + m.a.bias,
@@ -278,6 +306,90 @@ def test_a_write_to_a_buffer_in_its_backward_is_not_lost_silently():
     m.register_buffer("count", torch.zeros(()))
     with pytest.raises(autopar.UsageError, match="writes to a copy of count"):
         compiled(m)(rows(0)).sum().backward()
+
+
+class Recomputed(torch.autograd.Function):
+    """Given the parameters it is an ODE solver's adjoint, and otherwise a reversible block."""
+
+    @staticmethod
+    def forward(ctx, x, function, *parameters):
+        ctx.function = function
+        ctx.save_for_backward(x, *parameters)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, *parameters = ctx.saved_tensors
+        with torch.enable_grad():
+            y = ctx.function(x := x.detach().requires_grad_())
+        if not parameters:
+            y.backward(gradient)
+            return x.grad, None
+        first, *rest = torch.autograd.grad(y, [x, *parameters], gradient, materialize_grads=True)
+        return first, None, *rest
+
+
+def adjoint(m, h):
+    h.detach().numpy()
+    return Recomputed.apply(h, m.b, *m.b.parameters())
+
+
+def reversible(m, h):
+    context = m.a.weight[0]
+    return apply(Recomputed.apply, h, lambda z: m.b(z * context))
+
+
+@pytest.mark.parametrize("use", [adjoint, reversible])
+def test_its_backward_runs_a_module_again(use):
+    same(lambda wrap: train(wrap(model(lambda m, x: use(m, x * m.a.bias))), 2))
+
+
+def test_a_hook_fills_the_scripts_list():
+    def hooked(z, log):
+        (y := z * 2).register_hook(log.append)
+        return y
+
+    def script(wrap):
+        wrap(model(lambda m, x, log: m.b(apply(hooked, m.a(x), log))))(rows(0), log := []).sum().backward()
+        return log
+
+    same(script, compiles=False)
+
+
+def test_a_shuffle_that_changed_nothing_in_its_trial():
+    def forward(m, x):
+        random.shuffle(m.order)
+        for index in m.order:
+            x = m.layers[index](x)
+        return x
+
+    def script(wrap):
+        random.seed(0)
+        return train(wrap(model(forward, layers=layers(), order=[0, 1])))
+
+    same(script, compiles=False)
+
+
+def test_a_loop_that_would_never_end_on_the_trials_values(monkeypatch):
+    def forward(m, x):
+        while (rate := random.random()) > 0.3:
+            pass
+        return m.a(x) * rate
+
+    def script(wrap):
+        random.seed(0)
+        return train(wrap(model(forward)), 2)
+
+    monkeypatch.setattr(guards, "MAX_GUESSES", 3)
+    same(script)
+
+
+def test_an_observer_shapes_its_statistics_in_the_first_call():
+    def script(wrap):
+        observer = quantization.default_fused_per_channel_wt_fake_quant()
+        return train(wrap(model(lambda m, x: x @ m.observer(m.a.weight), observer=observer)))
+
+    same(script, compiles=False)
 
 
 def scan_and_tell(xs):

@@ -6,7 +6,9 @@ with its tensors as operands. That includes closures, bound methods and modules:
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NoReturn
 
@@ -127,6 +129,17 @@ class Withheld:
 
 def are_alike(old: Parts, new: Parts) -> bool:
     return old.template == new.template and list(map(id, old.tensors)) == list(map(id, new.tensors))
+
+
+def containers_of(functions: Iterable[Any]) -> set[int]:
+    """The ids of the dicts, lists and sets that these close over, or are bound to."""
+    stack, seen = list(functions), {}
+    while stack:
+        if id(item := stack.pop()) not in seen:
+            seen[id(item)] = item
+            if type(item) in (FunctionType, MethodType, BuiltinFunctionType, CellType, partial, tuple):
+                stack += gc.get_referents(item)
+    return {key for key, item in seen.items() if isinstance(item, dict | list | set)}
 
 
 def check_copies(copied: Iterable[Any]) -> None:

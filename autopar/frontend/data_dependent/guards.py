@@ -200,7 +200,7 @@ class Guards:
                 self._see_guessed_size(key[0])
         numbers = self._best_guess(key, x, value, source, bound)
         if self.guessed:
-            self._see_guess(frames, key[0])
+            self.see_guess(frames, key[0])
         if (before := self.hints.latest.get(key)) and before.numbers != numbers and not is_branch:
             self.hints.varying.add(key[0])
         is_open = not is_branch and (bound is not None or x.is_floating_point() or key[0] in self.hints.varying)
@@ -235,7 +235,7 @@ class Guards:
             self.hints.draws |= sites
             raise Retrace
 
-    def _see_guess(self, frames: list[FrameType], site: Site) -> None:
+    def see_guess(self, frames: list[FrameType], site: Site) -> None:
         """A loop that ends on a value, as rejection sampling does, may never end on guesses."""
         for depth, frame in enumerate(frames):
             self._guesses[turn := (self.frame_keys[frame], frame.f_lasti, site)] += 1

@@ -5,7 +5,7 @@ The tracer tries it out with this code, and the runtime runs it with the same.
 
 import contextlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,11 +18,11 @@ from autopar.errors import CaptureError, UsageError
 from autopar.frontend import surface
 from autopar.frontend.callers import Function
 from autopar.frontend.collectives import refusing_collectives
-from autopar.frontend.data_dependent.crossing import Copier, are_alike, check_copies
+from autopar.frontend.data_dependent.crossing import Copier, are_alike, check_copies, containers_of
 from autopar.frontend.data_dependent.redirector import Missing, Redirector
 from autopar.frontend.devices import Devices
 from autopar.frontend.gradients import leaves_of
-from autopar.frontend.hints import Answer, Reason
+from autopar.frontend.hints import Answer, Escape, Reason
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import Identity, Parts, Splitter, Template
@@ -72,6 +72,8 @@ class Outcome:
     """Of the operands, as the function had them."""
     buffers: Sequence[tuple[int, Tensor, int]] = ()
     """The copies that it had of the model's tensors, each with its place and its version afterwards."""
+    parameters: Mapping[int, Tensor] = field(default_factory=dict)
+    """By place, the operands that it had for parameters."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,10 @@ class Invocation:
     on_host: frozenset[int] = frozenset()
     """If that is a GPU, the operands that the function finds on the host."""
     runs_script: bool = False
-    """Whether it is the script's own code, or is passed some. A trial may not have taken all of that's branches."""
+    """Whether it is the script's own code, or is passed some, or a container that the model holds.
+
+    A trial may not have taken all of that code's branches, and a `shuffle` may have changed nothing.
+    """
     writes: tuple[int, ...] = ()
     """Operands that it has written to in other calls. They count as written, so that one trace serves all."""
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
@@ -129,7 +134,7 @@ class Invocation:
             for place, x in own.items():
                 vars(x).update(surface.attributes(state.tensors[place]))
                 if place < state.parameters:
-                    _torch.pass_for_parameter(x)
+                    x.__class__ = nn.Parameter
             rest = iter(given)
             template = self.arguments.mapped(lambda x: Identity(resolve(x.item)) if type(x) is Identity else resolve(x))
             args, kwargs, values = everything = template.fill([next(rest) if x is None else own[x] for x in self.homes])
@@ -179,10 +184,14 @@ class Invocation:
         for item in parts.copied:
             if not isinstance(item, tuple) and (id(item) in passed or state.holds(item)):
                 raise CaptureError(f"{self.function.name} returns or stores a {type(item).__name__} that others hold")
+        if redirector.hooks and containers_of(redirector.hooks).intersection(map(id, (*before.copied, *parts.copied))):
+            raise Escape(f"a hook in {self.function.name}, which cannot be traced, may fill a copy of a container")
         changed = tuple((int(change.path), change.key) for change in changes)
-        outcome = _outcome(parts, changed, given, written, leaves, devices)
+        outcome = _outcome(parts, changed, given, written, leaves, devices, self.grad)
         buffers = [(place, x, _torch.version(x)) for place, x in own.items() if place >= state.parameters]
-        return replace(outcome, has_hooks=redirector.has_hooks, storages=redirector.storages, buffers=buffers)
+        parameters = {place: x for place, x in own.items() if place < state.parameters}
+        outcome = replace(outcome, has_hooks=redirector.has_hooks, storages=redirector.storages)
+        return replace(outcome, buffers=buffers, parameters=parameters)
 
     def check_leaves(self, outcome: Outcome, state: State) -> None:
         """TorchScript and a custom `Function` take tensors that no torch function mode sees."""
@@ -194,7 +203,13 @@ class Invocation:
 
 
 def _outcome(
-    pair: Parts, changed: Any, given: list[Tensor], written: tuple[int, ...], leaves: list[Tensor], devices: Devices
+    pair: Parts,
+    changed: Any,
+    given: list[Tensor],
+    written: tuple[int, ...],
+    leaves: list[Tensor],
+    devices: Devices,
+    grad: bool,
 ) -> Outcome:
     template, tensors, copied = pair
     check_copies(copied)
@@ -206,8 +221,9 @@ def _outcome(
     numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if type(x) in _NUMBERS]
     template = template.mapped(lambda x: Number if type(x) in _NUMBERS else x)
     positions = {id(x): index for index, x in enumerate(given)}
-    results = [*(x for x in tensors if id(x) not in positions), *(given[i] for i in written)]
-    if any(surface.attributes(x) for x in tensors if id(x) not in positions):
+    made = [x for x in tensors if id(x) not in positions]
+    results = [*made, *(given[i] for i in written)]
+    if any(map(surface.attributes, made)):
         raise CaptureError("a tensor that has attributes cannot enter a graph")
     form = Form(
         template,
@@ -215,19 +231,33 @@ def _outcome(
         tuple(positions.get(id(x)) for x in tensors),
         tuple((x.dtype, x.ndim) for x in results),
         written,
-        frozenset(index for index, x in enumerate(results) if x.requires_grad),
-        _sharing(given, results[: len(results) - len(written)]),
+        frozenset(
+            index for index, x in enumerate(results if grad else made) if x.grad_fn or (grad and x.requires_grad)
+        ),
+        _sharing(given, made),
         frozenset(index for index, x in enumerate(results) if devices.is_on_host(x)),
     )
     return Outcome(Answer((*numbers, *(size for x in results for size in x.shape)), form), results, leaves)
 
 
 def _sharing(given: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
-    groups: dict[int, list[int]] = {}
-    for place, x in enumerate((*given, *results)):
-        if x.layout == torch.strided and x.numel():
-            groups.setdefault(_torch.storage_id(x), []).append(place)
-    return tuple(tuple(places) for places in groups.values() if len(places) > 1 and places[-1] >= len(given))
+    tensors = {place: x for place, x in enumerate((*given, *results)) if x.layout == torch.strided and x.numel()}
+    groups: list[list[int]] = []
+    reached = 0
+    for (start, size), place in sorted((_memory(x), place) for place, x in tensors.items()):
+        if start >= reached:
+            groups.append([])
+        groups[-1].append(place)
+        reached = max(reached, start + size)
+    return tuple(sorted(tuple(sorted(places)) for places in groups if len(places) > 1 and max(places) >= len(given)))
+
+
+def _memory(x: Tensor) -> tuple[int, int]:
+    """Its storage's address and size. A view that has gone through NumPy has another storage, inside its base's."""
+    if x.is_meta or type(x) not in (Tensor, nn.Parameter):
+        return _torch.storage_id(x), 1
+    storage = x.untyped_storage()
+    return storage.data_ptr(), storage.nbytes()
 
 
 def keeping_nothing() -> contextlib.AbstractContextManager[None]:

@@ -7,6 +7,7 @@ meta device. Any other function is tried on known or made-up values, and a guard
 import contextlib
 import math
 import re
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -28,7 +29,7 @@ from autopar.frontend.data_dependent.crossing import Ages, Withheld, are_alike, 
 from autopar.frontend.data_dependent.guards import Guard, Guards
 from autopar.frontend.data_dependent.invocation import Form, Invocation, Number, Outcome
 from autopar.frontend.data_dependent.meter import Cost, Meter
-from autopar.frontend.data_dependent.plain_operator import PlainCall, PlainOperator, coarse, outline_of
+from autopar.frontend.data_dependent.plain_operator import PlainOperator, coarse, outline_of
 from autopar.frontend.data_dependent.redirector import Missing
 from autopar.frontend.data_dependent.values import Source, made_up, size_hints
 from autopar.frontend.devices import HOST, Devices
@@ -108,6 +109,8 @@ class Plain:
         guard = Guard(key, self._guards.callers(frames), (), call=invocation)
         if isinstance(trial, loops.Study):
             return self._loop(guard, operands, trial)
+        if trial[2] is Source.GUESSES and not told:
+            self._guards.see_guess(frames, key[0])
         return self._once(guard, operands, *trial)
 
     def end_forward(self) -> None:
@@ -142,7 +145,9 @@ class Plain:
         changed = tuple((change.container, change.key) for change in pending)
         mode = (torch.is_grad_enabled(), autocast, around.devices.home)
         invocation = Invocation(function, reason, original, template, homes, changed, (), (), (), modules, *mode)
-        runs_script = function.is_scripts or any(map(_is_scripts, (*references, *modules)))
+        items = [x.item if type(x) is Identity else x for x in references]
+        has_containers = any(hasattr(type(x), "__setitem__") for x in items)
+        runs_script = function.is_scripts or has_containers or any(map(_is_scripts, (*items, *modules)))
         invocation = replace(invocation, runs_script=runs_script)
         running_modules = modules if function.is_forward else ()
         own = (x for module in running_modules for x in (*module.parameters(False), *module.buffers(False)))
@@ -171,7 +176,7 @@ class Plain:
     ) -> tuple[Invocation, list[Tensor]]:
         operands = [*tensors, *(self._around.fakes[place] for place in places)]
         is_loop = invocation.reason is Reason.LOOP
-        flags = tuple(x.requires_grad and invocation.grad for x in operands)
+        flags = tuple(x.requires_grad for x in operands)
         read_only = tuple(is_loop or isinstance(x, nn.Parameter) for x in operands)
         on_host = frozenset(i for i, x in enumerate(operands) if self._around.devices.is_on_host(x))
         invocation = replace(invocation, places=tuple(places), requires_grad=flags, read_only=read_only)
@@ -267,7 +272,7 @@ class Plain:
         backward = outline_of(invocation.function.name, (), lead, study.both, elements, study.splits)
         handle = self._guards.add(guard, Answer(()))
         is_entangled = is_one_behind_another(study.outcome.results)
-        results = PlainCall.apply(PlainOperator(handle, sizes, form, forward, backward, True, is_entangled), *operands)
+        results = PlainOperator(handle, sizes, form, forward, backward, True, is_entangled)(*operands)
         return self._result(invocation, form, operands, results, [])
 
     def _loop_sizes(self, invocation: Invocation, operands: list[Tensor], study: loops.Study) -> list[int]:
@@ -302,7 +307,7 @@ class Plain:
         handle = self._guards.add(replace(guard, expected=tuple(x for x, _ in pairs), form=form), answer)
         sizes += [tape if form.differentiable else 0, *passed]
         operator = PlainOperator(handle, sizes, form, forward, backward, False, is_one_behind_another(outcome.results))
-        results = PlainCall.apply(operator, *operands)
+        results = operator(*operands)
         for index, x in enumerate(results):
             self._guards.values.tell(x, outcome.results[index] if form == outcome.answer.form else None, source)
         result = self._result(invocation, form, operands, results, numbers)
@@ -389,11 +394,14 @@ class _LoopCheck:
 def _ambience() -> list[Any]:
     """What a `with` in the model may have changed for the functions that it calls, other than the modes of a call."""
     code = [x for x in surrounding_code() if not surface.is_ours(type(x))]
-    return [*code, np.geterr(), _torch.caches_parametrizations()]
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    kernels = [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()]
+    kernels += [cuda.math_sdp_enabled(), cudnn.enabled, cudnn.deterministic]
+    errors = [np.geterr(), *(each for each in warnings.filters if each[0] == "error")]
+    return [*code, *kernels, *errors, _torch.caches_parametrizations()]
 
 
-def _is_scripts(reference: Any) -> bool:
-    item = reference.item if type(reference) is Identity else reference
+def _is_scripts(item: Any) -> bool:
     code = item.__code__ if isinstance(item, FunctionType) else item
     return is_script(code.co_filename) if isinstance(code, CodeType) else is_scripts_class(type(item))
 

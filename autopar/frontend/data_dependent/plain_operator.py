@@ -30,8 +30,13 @@ class PlainOperator:
     is_entangled: bool
     """Whether one of its results is computed from another."""
 
+    def __call__(self, *operands: Tensor) -> Any:
+        """Its results. Under `no_grad` too they may have a gradient, if the function enables that."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() or bool(self.form.differentiable)):
+            return _PlainCall.apply(self, *operands)
 
-class PlainCall(torch.autograd.Function):
+
+class _PlainCall(torch.autograd.Function):
     """Puts the operator in the trace, and its backward when that is traced."""
 
     @staticmethod

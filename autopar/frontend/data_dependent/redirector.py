@@ -29,7 +29,6 @@ _NORMS = {
     **dict.fromkeys((torch.batch_norm_gather_stats, torch.batch_norm_gather_stats_with_counts), 3),
 }
 """These write to their running statistics, which start at this position, without saying so."""
-_METADATA = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point", "element_size")
 _WRITES = re.compile(r"(?!requires_grad_|detach_).*[^_]_|__setitem__|__i(?!n[td]|ter|nv)\w+__")
 
 
@@ -89,6 +88,7 @@ class Redirector(Showing):
         self.storages = list(map(_torch.storage_id, given))
         self._read_only = {_torch.storage_id(x) for x in compress(given, read_only) if x.numel()}
         self.has_hooks, self._side_doors = False, _SideDoors(set(self.storages))
+        self.hooks: list[Any] = []
 
     def unseen_writes(self) -> set[int]:
         """Afterwards: the storages that it has written to, though their versions do not say so."""
@@ -105,6 +105,8 @@ class Redirector(Showing):
         surface.check_call(func, args, self._is_given)
         self._check_autograd(func, args, kwargs or {})
         self.has_hooks |= func is Tensor.register_hook or surface.name_of(func) == "grad_fn"
+        if func is Tensor.register_hook:
+            self.hooks.append(args[1])
         result = self._call(func, args, kwargs or {})
         surface.check_result(func, args, result)
         return result
@@ -133,8 +135,9 @@ class Redirector(Showing):
         def operand(x: Tensor) -> Tensor:
             if (place := self._places.get(id(latest(x)))) is None or place in self._own:
                 return x if place is None else self._own[place]
-            if name in _METADATA and not isinstance(func(*args, **kwargs), Tensor):
-                return x
+            is_fact = name in ("__get__", "device.default") or surface.reads_no_values(name)
+            if is_fact and not isinstance(func(*args, **kwargs), Tensor):
+                return x  # autograd asks for some from C++, where an exception would abort the process
             raise Missing(place)
 
         args, kwargs = map_tensors((args, kwargs), operand)
