@@ -103,6 +103,12 @@ def test_nothing_is_padded_that_might_read_the_padding():
     assert not is_padded(transformers.ConvBertForMaskedLM(transformers.ConvBertConfig(**sizes, embedding_size=16)))
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     assert not is_padded(llama(max_position_embeddings=8, rope_parameters=rope))
+    vision = transformers.CLIPVisionConfig(**sizes, intermediate_size=16)
+    assert is_padded(
+        transformers.LlavaForConditionalGeneration(
+            transformers.LlavaConfig(vision_config=vision, text_config=llama().config)
+        )
+    )
     model = llama()
     model.enable_input_require_grads()
     assert is_padded(model) and not is_padded(type("OwnModel", (type(model),), {})(model.config))

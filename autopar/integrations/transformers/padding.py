@@ -46,15 +46,18 @@ def can_be_padded(module: nn.Module, inputs: Mapping[str, Any], shapes: Sequence
 
     if any(map(is_set, ("logits_to_keep", "output_attentions", "start_positions"))):
         return False
-    flags = [x.is_causal for x in model.modules() if "is_causal" in vars(x)]
+    flags = [x.is_causal for x in model.get_decoder().modules() if "is_causal" in vars(x)]
     is_decoder = bool(flags) and all(flags)
     has_pad_id = model.can_generate() or getattr(model.config, "pad_token_id", None) is not None
     if stretches(model, max(map(max, lengths))) or (is_decoder and not has_pad_id):
         return False
     if "attention_mask" in tables:
         return is_decoder or model.config.model_type in _MASKED
-    # Without a mask, the routers' loss would count the padding.
-    return is_decoder and getattr(model.config, "is_causal", True) and not is_set("output_router_logits")
+    # A model that also takes images may let a prefix see ahead, and a routers' loss would count the padding.
+    is_causal = (
+        is_decoder and getattr(model.config, "is_causal", True) and not model.config.sub_configs.get("text_config")
+    )
+    return is_causal and not is_set("output_router_logits")
 
 
 def _is_stock(module: nn.Module) -> bool:
