@@ -31,7 +31,7 @@ from autopar._torch.autograd import (
     without_hooks,
 )
 from autopar._torch.fake_cache import call_on_fakes
-from autopar._torch.fakes import FakeMaker, pass_for_parameter, without_function_modes
+from autopar._torch.fakes import FakeMaker, without_function_modes
 from autopar._torch.groups import (
     arrived,
     backend_name,

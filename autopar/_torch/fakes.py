@@ -48,7 +48,7 @@ class FakeMaker:
             with self._mode:
                 fake = torch.empty(shape, dtype=dtype, device="cpu")
         if isinstance(x, torch.nn.Parameter):
-            pass_for_parameter(fake)
+            fake._is_param = True  # type: ignore[attr-defined]
         return fake.requires_grad_(x.requires_grad)
 
     def over(self, meta: Tensor, requires_grad: bool = False) -> Tensor:
@@ -57,8 +57,3 @@ class FakeMaker:
         torch._C._set_throw_on_mutable_data_ptr(x)
         vars(x).update(self._attributes)
         return x
-
-
-def pass_for_parameter(tensor: torch.Tensor) -> None:
-    """`isinstance` takes it for one from now on."""
-    tensor._is_param = True  # type: ignore[attr-defined]

@@ -27,6 +27,7 @@ from autopar.frontend.watch import Watch
 from autopar.ir.sizes import Lengths
 from autopar.runtime.acts import Acts, may_act
 from autopar.runtime.jit.variants import Variant
+from autopar.runtime.plain_backward import gradients, take_accumulated
 
 log = logging.getLogger("autopar")
 
@@ -124,14 +125,6 @@ def drawing_alike(world: World, own: Chance) -> Iterator[None]:
             own.restore()
 
 
-def _with_accumulated(gradient: Tensor | None, leaf: Tensor) -> Tensor | None:
-    """It takes what an inner `backward()` has left on the leaf, as that of a reversible block does."""
-    if (more := leaf.grad) is None:
-        return gradient
-    leaf.grad = None
-    return more if gradient is None else gradient + more
-
-
 class Host:
     """For one run of a program."""
 
@@ -227,32 +220,21 @@ class Host:
     def backward(self, handle: int, operands: list[Tensor], given: Sequence[int]) -> list[Tensor]:
         guard, kept, tangents = self._guards[handle], operands[: -len(given)], operands[-len(given) :]
         outcome: Outcome = self._run_again(guard.call, kept) if guard.is_loop else kept[0].outcome  # type: ignore[attr-defined]
-        pairs = [
-            (outcome.results[i], x) for i, x in zip(given, tangents, strict=True) if outcome.results[i].requires_grad
-        ]
-        leaves = {index: x for index, x in enumerate(outcome.leaves) if x.requires_grad}
-        found: Sequence[Tensor | None] = [None] * len(leaves)
-        if pairs:
-            roots, seeds = [root for root, _ in pairs], [x.to(root.device) for root, x in pairs]
-            with self._state.swapped(outcome.parameters):  # a custom backward may run modules, as an adjoint does
-                found = torch.autograd.grad(roots, list(leaves.values()), seeds, not guard.is_loop, allow_unused=True)
-        accumulated = {i for i, x in leaves.items() if x.grad is not None}
-        found = list(map(_with_accumulated, found, leaves.values()))
-        for place, x, version in outcome.buffers:
-            if _torch.version(x) != version:
-                raise UsageError(
-                    f"the backward pass of {guard.call.function.name}, which cannot be traced, writes to a copy of"
-                    f" {self._state.names[place]}. Reach that through its module in `backward`, or in a hook."
-                )
-        missed = {i for i, x in zip(leaves, found, strict=True) if x is None}
+        pairs = [(outcome.results[i], x) for i, x in zip(given, tangents, strict=True)]
+        may_be_none = self._is_partial and len(given) > 1  # a tangent may be zeros that stand for none
+        if may_be_none:
+            pairs = [(root, x) for root, x in pairs if x.any()]
+        pairs = [(root, x) for root, x in pairs if root.requires_grad]
+        found = gradients(guard.call.function.name, outcome, self._state, pairs, not guard.is_loop)
+        for i, more in (accumulated := take_accumulated(outcome)).items():
+            found[i] = more if (direct := found[i]) is None else direct + more
+        missed = {i for i, x in found.items() if x is None}
         for result in given:
-            if self._is_partial and len(given) > 1:  # its tangent may be zeros that stand for none
+            if may_be_none:
                 behind = set(map(id, leaves_of([outcome.results[result]])))
-                missed = {i for i, x in leaves.items() if id(x) not in behind} - accumulated
+                missed = {i for i in found if id(outcome.leaves[i]) not in behind and i not in accumulated}
             self._note_cuts({(handle, result): frozenset(missed)})
-        return self._fresh(
-            [torch.zeros_like(x) if g is None else g for x, g in zip(leaves.values(), found, strict=True)]
-        )
+        return self._fresh([torch.zeros_like(outcome.leaves[i]) if x is None else x for i, x in found.items()])
 
     def _check(self, guard: Guard, answer: Answer) -> None:
         self._attempts.answers[guard.key] = answer

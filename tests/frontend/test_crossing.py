@@ -344,6 +344,56 @@ def test_its_backward_runs_a_module_again(use):
     same(lambda wrap: train(wrap(model(lambda m, x: use(m, x * m.a.bias))), 2))
 
 
+def test_a_modules_hook_finds_its_own_parameters_in_backward():
+    def script(wrap):
+        m, by_row = model(lambda m, x: apply(m.b, m.a(x))), {}
+        m.b.register_full_backward_hook(lambda layer, _, found: by_row.update({layer.bias: found[0]}))
+        wrap(m)(rows(0)).square().sum().backward()
+        return by_row[m.b.bias]
+
+    same(script)
+
+
+class Tagged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        ctx.bias = bias
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.bias.by_row = gradient
+        return gradient, gradient.sum(0)
+
+
+def test_an_attribute_that_its_backward_sets_is_not_lost_silently():
+    with pytest.raises(autopar.UsageError, match="writes to a copy of a.bias"):
+        compiled(model(lambda m, x: apply(Tagged.apply, x, m.a.bias)))(rows(0)).sum().backward()
+
+
+def scan_and_root(xs):
+    state = xs[:, 0]
+    for position in range(xs.size(1)):
+        state = (state + xs[:, position]).tanh()
+    return state, (state * 0).sqrt()
+
+
+@pytest.mark.parametrize("function", [scan_and_root, lambda xs: apply(scan_and_root, xs[:, :2])])
+def test_a_result_that_is_not_differentiated_spoils_no_gradient(function):
+    def script(wrap):
+        m = model(lambda m, x: function(m.a(x)))
+        wrap(m)(rows(0, 2, 9, 8))[0].sum().backward()
+        return m.a.weight.grad
+
+    same(script)
+
+
+@pytest.mark.parametrize("loss", [nn.MultiMarginLoss, nn.MultiLabelMarginLoss])
+def test_a_margin_loss_without_a_batch_is_a_scalar(loss):
+    target = torch.tensor(1 if loss is nn.MultiMarginLoss else [1, 3, -1, 0])
+    same(lambda wrap: train(wrap(model(lambda m, x: loss(reduction="none")(m.b(x[0]), target))), 1))
+
+
 def test_a_hook_fills_the_scripts_list():
     def hooked(z, log):
         (y := z * 2).register_hook(log.append)

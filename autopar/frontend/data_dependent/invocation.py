@@ -139,7 +139,7 @@ class Invocation:
             template = self.arguments.mapped(lambda x: Identity(resolve(x.item)) if type(x) is Identity else resolve(x))
             args, kwargs, values = everything = template.fill([next(rest) if x is None else own[x] for x in self.homes])
             held = {id(x.item if type(x) is Identity else x) for x in template.references}
-            before, marks, watch, others = _contents(everything, held), list(map(_marks, given)), Watch(), Watch()
+            before, marks, watch, others = _contents(everything, held), list(map(marks_of, given)), Watch(), Watch()
             redirector = Redirector(
                 self.function, devices, self.autocast, state.every_place, given, own, self.read_only, see
             )
@@ -170,7 +170,7 @@ class Invocation:
                     unseen = redirector.unseen_writes()
                 if others.changes():
                     raise CaptureError(f"{self.function.name} changes what the forward pass has changed before it")
-        if not (are_alike(before, _contents(everything, held)) and all(map(_is_unmarked, given, marks))):
+        if not (are_alike(before, _contents(everything, held)) and all(map(is_unmarked, given, marks))):
             raise CaptureError(f"{self.function.name} changes one of its arguments")
         written = tuple(
             i
@@ -273,12 +273,12 @@ def _contents(item: Any, held: set[int]) -> Parts:
     return Copier(lambda x: id(x) in held).parts_of(item)
 
 
-def _marks(x: Tensor) -> tuple[Any, ...]:
+def marks_of(x: Tensor) -> tuple[Any, ...]:
     """What a function can change of a tensor other than its values."""
     return x.shape, x.stride(), x.requires_grad, dict(vars(x))
 
 
-def _is_unmarked(x: Tensor, marks: tuple[Any, ...]) -> bool:
+def is_unmarked(x: Tensor, marks: tuple[Any, ...]) -> bool:
     shape, strides, requires_grad, attributes = marks
     is_kept = (x.shape, x.stride()) == (shape, strides) and x.requires_grad >= requires_grad
     return is_kept and vars(x).keys() == attributes.keys() and all(vars(x)[k] is v for k, v in attributes.items())

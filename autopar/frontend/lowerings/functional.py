@@ -138,6 +138,21 @@ def ctc_loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else (losses / sizes.clamp(1)).mean()
 
 
+def multi_margin_loss(x: Tensor, target: Tensor, *rest: Any) -> Any:
+    """`aten.multi_margin_loss`. Without a batch, the kernel gives a scalar and the fake a row."""
+    if x.ndim > 1 or target.ndim:
+        return NotImplemented
+    return aten.multi_margin_loss(x.reshape(1, -1), target[None], *rest).reshape(())
+
+
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
+    """`aten.multilabel_margin_loss_forward`, whose fake differs likewise."""
+    if x.ndim > 1:
+        return NotImplemented
+    loss, is_target = aten.multilabel_margin_loss_forward(x.reshape(1, -1), target.reshape(1, -1), reduction)
+    return loss.reshape(()), is_target.reshape(target.shape)
+
+
 def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
     """`aten.native_layer_norm`, whose statistics are 16-bit on a CPU and float32 on a GPU."""
     if x.dtype.itemsize > 2:
@@ -220,6 +235,8 @@ DECOMPOSITIONS = {
         x, w, b, mean, var, False, *rest
     ),
     aten.batch_norm_update_stats.default: batch_norm_update_stats,
+    aten.multi_margin_loss.default: multi_margin_loss,
+    aten.multilabel_margin_loss_forward.default: multilabel_margin_loss,
     aten.native_layer_norm.default: layer_norm,
     aten.native_layer_norm_backward.default: layer_norm_backward,
 }
