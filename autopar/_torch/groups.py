@@ -2,10 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.join import Join, JoinHook
 
 collectives = torch.ops._c10d_functional
 
@@ -18,6 +20,24 @@ def arrived(x: torch.Tensor) -> torch.Tensor:
 def backend_name(group: torch.distributed.ProcessGroup, device_type: str) -> str:
     """Of the library that carries this kind of tensor in the group, such as "gloo" or "nccl"."""
     return str(group._get_backend(torch.device(device_type)).name())
+
+
+@functools.cache
+def around_join(begin: Callable[[Sequence[JoinHook]], None], end: Callable[[Sequence[JoinHook]], None]) -> None:
+    """Call these with its hooks as a `Join` that is enabled begins and ends. It tells the hooks of neither."""
+    enter, leave = Join.__enter__, Join.__exit__
+
+    def entering(join: Join) -> Any:
+        begin(join._join_hooks if join._enable else ())
+        return enter(join)
+
+    def leaving(join: Join, *error: Any) -> Any:
+        try:
+            return leave(join, *error)
+        finally:
+            end(join._join_hooks)
+
+    Join.__enter__, Join.__exit__ = entering, leaving  # type: ignore[method-assign, assignment]
 
 
 def default_store() -> torch.distributed.Store:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from autopar import _torch
+from autopar._torch.groups import around_join
 from autopar._torch.subclasses import step_hooks
 from autopar.distributed.control_group import ABSENT
 from autopar.distributed.whereabouts import name_ranks
@@ -53,7 +54,7 @@ class _Order:
     next_result: int
 
 
-class Joining(JoinHook):
+class Joining:
     """The state of one `with Join(...)`. All compiled models in its list share it."""
 
     def __init__(self, joinable: Any, runner: Runner, divides_by_all: bool) -> None:
@@ -106,7 +107,8 @@ class Joining(JoinHook):
             numbers = [checksum_of([x]) if isinstance(x, Tensor) else x for x in operands]
             self._operators = zlib.crc32(f"{op}{numbers}".encode(), self._operators)
 
-    def main_hook(self) -> None:
+    def follow(self) -> None:
+        """On a rank that has run out: carry out one order."""
         if self._own_gradients is None:
             own = ((index, x) for index, x in enumerate(self._parameters) if not _has_shared_gradient(x))
             self._own_gradients = {index: x.grad for index, x in own if x.grad is not None}
@@ -117,9 +119,9 @@ class Joining(JoinHook):
             work = self._world.together(lambda: self._read(order))
             work()
 
-    def post_hook(self, is_last_joiner: bool) -> None:
+    def finish(self, is_last_joiner: bool) -> None:
         """The last ranks may have assigned to parameters and learning rates since their last order."""
-        self._end()
+        self.end()
         ledger = Ledger.of(self._world)
         assert ledger is not None
         with ledger.unsettled():
@@ -143,7 +145,7 @@ class Joining(JoinHook):
                     parameters[index].grad = gathered(average).detach()
             parameters[index].grad = own.get(index, parameters[index].grad)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         assert self._world.control_group is not None
         self._world.control_group.mirror = None
 
@@ -152,9 +154,6 @@ class Joining(JoinHook):
         self._is_busy = True
         try:
             yield
-        except BaseException:
-            self._end()  # `Join` does not call the hook then
-            raise
         finally:
             self._is_busy = self._is_stepping = False
 
@@ -381,12 +380,43 @@ def _step(optimizer: Any, settings: Settings, scaling: dict[str, Tensor]) -> Non
         delattr(optimizer, key)
 
 
+@dataclass
+class _Hook(JoinHook):
+    """A compiled model in the list of a `Join`. The first one's hook acts for all."""
+
+    joinable: Any
+    runner: Runner
+    divides_by_all: bool
+    joining: Joining | None = None
+
+    def main_hook(self) -> None:
+        if self.joining:
+            self.joining.follow()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        if self.joining:
+            self.joining.finish(is_last_joiner)
+
+
+def _begin(hooks: Sequence[JoinHook]) -> None:
+    for hook in (x for x in hooks if isinstance(x, _Hook)):
+        group = hook.runner.world.control_group
+        assert group is not None
+        if not isinstance(group.mirror, Joining):
+            group.mirror = hook.joining = Joining(hook.joinable, hook.runner, hook.divides_by_all)
+        elif hook.runner not in group.mirror.runners:
+            group.mirror.runners.append(hook.runner)
+
+
+def _end(hooks: Sequence[JoinHook]) -> None:
+    for hook in hooks:
+        if isinstance(hook, _Hook) and hook.joining:
+            hook.joining.end()
+            hook.joining = None
+
+
 def join_hook(joinable: Any, runner: Runner, divides_by_all: bool) -> JoinHook:
-    control_group = runner.world.control_group
-    if runner.options.batch != "local" or control_group is None:
+    if runner.options.batch != "local" or runner.world.control_group is None:
         raise UsageError("Join needs several ranks, and a model that is compiled with batch='local'")
-    if isinstance(control_group.mirror, Joining) and runner not in control_group.mirror.runners:
-        control_group.mirror.runners.append(runner)
-        return JoinHook()
-    control_group.mirror = hook = Joining(joinable, runner, divides_by_all)
-    return hook
+    around_join(_begin, _end)
+    return _Hook(joinable, runner, divides_by_all)
