@@ -67,6 +67,8 @@ def facts_of(op: Any) -> Facts:
     is_foreach = name.startswith(("_foreach", "_amp_foreach")) or (name.startswith("_fused") and name in _ELEMENTWISE)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     kind, overwrites = Kind.OTHER if is_random else _kind(op, name), name in _OVERWRITING and bool(written)
+    if is_foreach and "out" in written:  # only lists among the positional arguments are taken apart
+        kind, is_foreach, overwrites = Kind.OTHER, False, False
     is_factory, tag = name.endswith("_like"), zlib.crc32(str(op).encode())
     is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return Facts(kind, tuple(written), is_foreach, op in _LINEAR, is_random, overwrites, is_factory, is_composite, tag)

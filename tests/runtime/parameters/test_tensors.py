@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
 import autopar
 from autopar.distributed.world import join
@@ -78,6 +79,7 @@ WRITES = [
     lambda x, rng: x.fill_(torch.tensor(0.3)).addcmul_(x.clone(), x.clone()),
     lambda x, rng: torch.tanh(x.clone(), out=x),
     lambda x, rng: torch._foreach_add_([x], [torch.randn(x.shape, dtype=x.dtype)]),
+    lambda x, rng: torch.ops.aten._foreach_sin.out([torch.randn(x.shape, dtype=x.dtype)], out=[x]),
     lambda x, rng: nn.init.orthogonal_(x) if x.ndim == 2 and x.is_contiguous() else nn.init.uniform_(x),
 ]
 READS = [
@@ -192,6 +194,20 @@ def past_the_dispatch():
     plain = torch.randn(4, 4), torch.randn(4, 4, dtype=torch.complex64)
     sharded = [shard(x, Form((4, 4), stored((0,), (2,)), world)) for x in plain]
     torch.testing.assert_close(used(*sharded), used(*plain))
+
+
+def reparametrized():
+    layers = nn.Linear(4, 4), nn.Linear(4, 4)
+    layers[1].weight = nn.Parameter(shard(layers[0].weight, Form((4, 4), stored((0,), (2,)), join((2,), "cpu"))))
+    layers[0].weight.data.copy_(layers[1].weight.full_tensor())
+    for layer in layers:
+        parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        parametrize.remove_parametrizations(layer, "weight")
+    torch.testing.assert_close(whole(layers[1].weight), layers[0].weight)
+
+
+def test_a_sharded_weight_can_be_parametrized(two):
+    two.run(reparametrized)
 
 
 def test_what_torch_does_past_the_dispatch_reaches_the_shards(two):

@@ -202,6 +202,14 @@ class Sharded(Spread):
             ledger.hand_over(self.share, new.share)
         self.share = new.share
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`torch.nn.utils.parametrize` assigns with it."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
+            return super().set_(*args, **kwargs)  # type: ignore[no-any-return]
+        self.data = args[0].detach()
+        torch.autograd.graph.increment_version(self)
+        return self
+
     def requires_grad_(self, mode: bool = True) -> "Sharded":
         if mode and self.is_leaf:
             self.shard_gradients()
