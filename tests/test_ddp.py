@@ -10,7 +10,7 @@ import torch.distributed.nn.functional as differentiable
 from torch import nn
 
 import autopar
-from tests.ddp_twins import HARDWARE, Net, own_rows, same_as_ddp, train
+from tests.ddp_twins import HARDWARE, Net, as_data, own_rows, same_as_ddp, train
 from tests.models import llama, text
 
 
@@ -310,6 +310,41 @@ def resumes(path, is_unwrapped):
 @pytest.mark.parametrize("is_unwrapped", [False, True])
 def test_autopars_checkpoints_take_it(two, tmp_path, is_unwrapped):
     two.run(resumes, tmp_path / "run", is_unwrapped)
+
+
+def resumes_with_heads_of_its_own(path):
+    def build():
+        body = autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE, strategy="fsdp")
+        average = copy.deepcopy(body.module.norm).requires_grad_(False)
+        torch.manual_seed(dist.get_rank())
+        model = nn.Sequential(body, nn.Linear(8, 3 + dist.get_rank()))
+        return nn.ModuleList([model, average]), torch.optim.Adam(model.parameters())
+
+    everything, optimizer = build()
+    everything[0](own_rows()).square().mean().backward()
+    optimizer.step()
+    everything[1].weight.add_(own_rows(0, 15)[:, 0])
+    autopar.save(path, everything, optimizer)
+    autopar.load(path, *(again := build()))
+    found, expected = (as_data([x.state_dict(), y.state_dict()["state"]]) for x, y in (again, (everything, optimizer)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_each_rank_gets_back_its_own_weights_and_their_moments(two, tmp_path):
+    two.run(resumes_with_heads_of_its_own, tmp_path)
+
+
+def draws_after_resuming(path):
+    model = autopar.DistributedDataParallel(Net(), backend="eager", hardware=HARDWARE)
+    torch.manual_seed(1 + dist.get_rank())
+    autopar.load(path, model.module)
+    return torch.rand(()).item()
+
+
+def test_ranks_that_are_seeded_apart_stay_so_on_resuming_from_fewer(two, tmp_path):
+    autopar.save(tmp_path, Net())
+    first, second = two.run(draws_after_resuming, tmp_path)
+    assert first == torch.rand(()).item() != second
 
 
 def mistakes():

@@ -9,7 +9,7 @@ import pickle
 import random
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,6 +42,8 @@ from autopar.runtime.whole import whole
 
 _REST, _PLAN = "rest.pt", "plan.json"
 _METADATA = "_metadata"
+_WEIGHTS, _MOMENTS = "buffers", "moments"
+"""Where `rest` has a rank's own tensors: the model's by name, and the optimizer's by name and key."""
 
 
 @dataclass
@@ -109,14 +111,17 @@ def load(
         rest, stored, plan = world.together(read)
         if runner := runner_of(model):
             runner.resume(plan)
+        apart = set[Any]().union(*world.gather([*rest.get(_WEIGHTS, ()), *rest.get(_MOMENTS, ())]))
         weights, state = _read_tensors(
-            model, rest["state"] if optimizer else {}, dict(zip(sources, stored, strict=True)), world
+            model, rest["state"] if optimizer else {}, dict(zip(sources, stored, strict=True)), apart, world
         )
         feedback = runner.feedback.blank(_sizes_under("feedback.", stored[0]), runner.world) if runner else {}
         with explained(f"the checkpoint {path} is damaged"):
             if feedback:
                 read_into({"feedback": feedback}, version, world)
-    weights |= rest.get("buffers", {})
+    weights |= rest.get(_WEIGHTS, {})
+    for (name, key), x in rest.get(_MOMENTS, {}).items() if optimizer else ():
+        state[name][key] = x
     weights |= {name: weights[first] for name, first in manifest.ties.items()} | rest["modules"]
     with contextlib.ExitStack() as undoing:
         with world.all_or_none():
@@ -135,8 +140,7 @@ def load(
         runner.feedback.restore(feedback)
     if optimizer is not None:
         optimizer.load_state_dict(optimizer_state.put_together(state, rest))
-    states = rest["random"]
-    _set_random_state(states[world.rank if len(states) == world.size else 0])
+    _set_random_state(_own_random_state(rest["random"], world))
     return rest["values"]  # type: ignore[no-any-return]
 
 
@@ -188,12 +192,25 @@ def _snapshot(model: nn.Module, optimizer: Optimizer | None, extras: dict[str, A
     rest = whole(rest, world)  # an extra, such as a moving average, may hold sharded tensors
     with world.all_or_none():
         files[_REST], rest = _loadable(rest | {"modules": extra_state.pickled(rest["modules"])})
-    buffers = {name: x for name, x in tensors["model"].items() if not isinstance(x, Spread | DTensor)}
-    may_differ = {"buffers": buffers} | {part: rest[part] for part in ("states", "values", "modules")}
-    tensors |= own_state.unlike_the_firsts(may_differ, world)
-    if not world.is_first:  # of plain tensors that several ranks bring, torch would take some from each
-        tensors["model"] = {name: x for name, x in tensors["model"].items() if name not in buffers}
-    return Snapshot(tensors, frozen, ties, files)
+    states = tensors.get("optimizer", {})
+    moments = {(name, key): x for name, entry in states.items() for key, x in entry.items()}
+    wholes = {_WEIGHTS: _held_whole(once), _MOMENTS: _held_whole(moments)}
+    changes = own_state.unlike_the_firsts(wholes | {part: x for part, x in rest.items() if part != "random"}, world)
+    differing = own_state.applied([x for x in changes if x[0][0] in wholes], {})
+    for name in differing.get(_WEIGHTS, ()):  # of a tensor that several ranks bring, torch would take any one's
+        del (frozen if name in frozen else tensors["model"])[name]
+    for name, key in differing.get(_MOMENTS, ()):
+        del states[name][key]
+    return Snapshot(tensors | own_state.stored_as(changes, world), frozen, ties, files)
+
+
+def _held_whole(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """Those of which this rank has all, and so perhaps values of its own."""
+    return {
+        name: x
+        for name, x in tensors.items()
+        if (x.share.form.is_whole if isinstance(x, Sharded) else not isinstance(x, Spread | DTensor))
+    }
 
 
 def _is_dense(item: object) -> bool:
@@ -240,11 +257,12 @@ def _with_ties(stored: list[dict[str, Any]], manifest: Manifest) -> dict[str, An
 
 
 def _read_tensors(
-    model: nn.Module, entries: dict[str, Any], sources: dict[Path, dict[str, Any]], world: World
+    model: nn.Module, entries: dict[str, Any], sources: dict[Path, dict[str, Any]], apart: set[Any], world: World
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the optimizer's state, in new tensors. `entries` is the optimizer's, less its tensors.
 
-    A buffer keeps the dtype and shape that it was saved in, as a module may take the tensor itself.
+    A buffer keeps the dtype and shape that it was saved in, as a module may take the tensor itself. Those in which
+    the ranks are `apart` are plain.
     """
     own, parameters, weights, state = (
         {name: _storable(x) for name, x in model.state_dict().items() if isinstance(x, Tensor)},
@@ -255,13 +273,13 @@ def _read_tensors(
     for source, stored in sources.items():
         tensors: dict[str, Any] = {
             "model": {
-                name: torch.empty_like(x) if name in parameters else _like_buffer(stored[at], x)
+                name: _plain(stored[at]) if name in apart else _like_weight(stored[at], x, name in parameters)
                 for name, x in own.items()
                 if hasattr(stored.get(at := f"model.{name}"), "size")
             },
             "optimizer": {
                 name: {
-                    key: _like(stored[at], key, parameters[name])
+                    key: _plain(stored[at]) if (name, key) in apart else _like(stored[at], key, parameters[name])
                     for key in entry
                     if (at := f"optimizer.{name}.{key}") in stored
                 }
@@ -287,6 +305,7 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
     for key, entry in stored.items():
         if key.startswith("model.") and hasattr(entry, "size") and not key.startswith(inside):
             theirs.setdefault(key.removeprefix("model."), list(entry.size))
+    theirs |= {name: list(x.shape) for name, x in rest.get(_WEIGHTS, {}).items()}
     here_as, there_as = (
         {name: x[0] for name, x in each.items()} for each in (_formats(model.state_dict()), rest.get("quantized", {}))
     )
@@ -311,7 +330,9 @@ def _check(model: nn.Module, optimizer: Optimizer | None, extras: Any, rest: Any
             raise UsageError(f"the checkpoint {path} has no optimizer with these parameter groups")
 
 
-def _like_buffer(stored: Any, own: Tensor) -> Tensor:
+def _like_weight(stored: Any, own: Tensor, is_parameter: bool) -> Tensor:
+    if is_parameter:
+        return torch.empty_like(own)
     dtype = stored.properties.dtype
     return torch.empty_like(own, dtype=dtype) if stored.size == own.shape else own.new_empty(stored.size, dtype=dtype)
 
@@ -319,6 +340,10 @@ def _like_buffer(stored: Any, own: Tensor) -> Tensor:
 def _like(stored: Any, key: str, parameter: Tensor) -> Tensor:
     if stored.size == parameter.shape and key != "step":
         return torch.empty_like(parameter, dtype=stored.properties.dtype, requires_grad=False)
+    return _plain(stored)
+
+
+def _plain(stored: Any) -> Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
 
 
@@ -355,6 +380,14 @@ def _random_state() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "cuda": gpus,
     }
+
+
+def _own_random_state(saved: Sequence[dict[str, Any]], world: World) -> dict[str, Any]:
+    """On another number of ranks it is the first's. Ranks with their own rows keep generators that are seeded apart."""
+    if len(saved) == world.size:
+        return saved[world.rank]
+    apart = own_state.unlike_the_firsts(_random_state(), world) if world.has_own_rows else []
+    return own_state.applied(apart, saved[0])
 
 
 def _set_random_state(state: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def write(snapshot: Snapshot, path: Path, earlier: Path | None, world: World) ->
     with contextlib.ExitStack() as held, explained(f"cannot save to {path}"):
         draft = world.from_first(lambda: held.enter_context(folder.drafting(path)))
         _write_tensors(snapshot.tensors, draft, world)
-        digest = _digest(snapshot.frozen, world) if snapshot.frozen else ""
+        digest = _digest(snapshot.frozen, world)
         if digest and not any(_link_frozen(source, draft, digest, world) for source in (path, earlier) if source):
             _write_tensors({"model": snapshot.frozen}, draft / FROZEN, world)
         names = world.from_first(lambda: _write_files(snapshot.files, draft))
@@ -73,11 +73,13 @@ def _write_files(files: Mapping[str, bytes], draft: Path) -> list[str]:
 
 
 def _digest(tensors: Mapping[str, Tensor], world: World) -> str:
+    """Empty if no rank has a tensor."""
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         digest.update(f"{name}{tensor.shape}{tensor.dtype}{getattr(tensor, 'placements', '')}{world.mesh}".encode())
         digest.update(bytes_of(_torch.local_of(tensor).detach().cpu()).numpy().data)
-    return hashlib.sha256("".join(world.gather(digest.hexdigest())).encode()).hexdigest()
+    digests = "".join(world.gather(digest.hexdigest() if tensors else ""))
+    return digests and hashlib.sha256(digests.encode()).hexdigest()
 
 
 def _link_frozen(source: Path, draft: Path, digest: str, world: World) -> bool:
