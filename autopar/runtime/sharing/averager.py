@@ -8,6 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import NoneType
 
 import torch
 from torch import Tensor
@@ -28,11 +29,16 @@ from autopar.runtime.parameters.tensors import Sharded, Spread, View, shard
 from autopar.runtime.parameters.tensors.classes import named
 from autopar.runtime.sharing.homes import Homes
 from autopar.runtime.sharing.streams import SideStream
+from autopar.runtime.sharing.taken import Taken, taken_from
 
 _ENDING = "ending a backward pass"
 _LOST = (
     "a backward pass has raised outside the model, while the gradients of earlier passes were being averaged with its"
     " own. They are lost. Call `zero_grad()`, and begin the step again."
+)
+_TORN = (
+    "a backward pass has raised on some ranks, or at different points, while the ranks were averaging its gradients."
+    " They are lost. Call `zero_grad()` on all ranks, and begin the step again."
 )
 
 
@@ -85,6 +91,10 @@ class Averager:
         self._spared: frozenset[int] = frozenset()
         self._has_taken_earlier = False
         """Whether the pass takes gradients of earlier ones from the parameters."""
+        self._earlier_own: set[int] = set()
+        """The parameters that had gradients of this rank's own when the pass began."""
+        self._reductions, self._broken_off = 0, 0
+        """How many buckets the ranks have reduced, and a checksum of that count wherever this one gave up its sums."""
         self._hooked: set[int] = set()
         self._is_offering = False
         self._stream, self._in_flight = SideStream(self._world.device), list[Tensor]()
@@ -124,6 +134,7 @@ class Averager:
             hook = functools.partial(_see_stored, weakref.ref(self), index)
             self._parameters[index].register_post_accumulate_grad_hook(hook)
         self.begin()
+        _unmark([self._parameters[index]])
 
     def see_stored(self, index: int) -> None:
         if self._pass and self._reduces:
@@ -155,6 +166,8 @@ class Averager:
         """From inside a backward pass that is raising: the parameters get what there is of their gradients."""
         if self._pass is None:
             return
+        if any(i in self._pending or _has_gradient(self._parameters[i]) for i in self._earlier_own & self._sums.keys()):
+            return  # no tensor can be both a rank's own and an average, so the pass is left to `abandon`
         self._stream.join()
         for index, gradient in self._pending.items():
             self._parameters[index].grad = gradient
@@ -172,6 +185,8 @@ class Averager:
     def _forget(self) -> None:
         assert self._pass is not None
         self._pass.close()
+        if self._sums:
+            self._broken_off = hash((self._broken_off, self._reductions, True))
         self._pass, self._pending, self._sums, self._used, self._ready = None, {}, {}, set(), []
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
@@ -182,6 +197,7 @@ class Averager:
 
     def _add_pending(self, index: int, gradient: Tensor) -> None:
         self._pending[index] = self._pending[index] + gradient if index in self._pending else gradient
+        self._parameters[index].grad = taken_from(self._parameters[index])
 
     def use(self, parameters: Sequence[Tensor]) -> None:
         self._used.update(self._indices[id(x)] for x in parameters)
@@ -249,6 +265,7 @@ class Averager:
         self._stream.join()
         with contextlib.ExitStack() as stack, _torch.clean_slate():
             self._check_ahead()
+            stack.callback(_unmark, self._parameters)
             self._homes.begin_pass()
             held = {i: x.grad for i, x in enumerate(self._parameters) if isinstance(x.grad, Spread)}
             self._known = {i for i, x in enumerate(self._parameters) if x.grad is not None}
@@ -265,11 +282,12 @@ class Averager:
                 self._homes.lend(index, held[index], are_alike and index in self._spared)
             self._stream.join()
             for index, gradient in kept.items():
-                self._parameters[index].grad, gradient.share.is_interim = None, False
+                self._parameters[index].grad, gradient.share.is_interim = taken_from(gradient), False
                 self._add_up_in(index, gradient)
             self._has_taken_earlier = self._reduces and bool(
                 self._known if self.is_syncing else self._known - self._spared
             )
+            self._earlier_own = self._known - kept.keys()
             self._known = (self._known | self._spared) - kept.keys()
             self._used |= kept.keys() - self._ahead.keys()
             self._pass, self._ahead = stack.pop_all(), {}
@@ -328,7 +346,7 @@ class Averager:
 
     def _take(self, index: int) -> None:
         """Move the gradient that autograd has stored, if there is one, to the pending ones."""
-        if (parameter := self._parameters[index]).grad is None:
+        if not _has_gradient(parameter := self._parameters[index]):
             return
         if index in self._known:
             self._known.remove(index)
@@ -337,8 +355,8 @@ class Averager:
                 self._add_up_in(index, zeros)
                 if mirror := self._group.mirror:
                     mirror.forget(zeros.share)
-        gradient, parameter.grad = parameter.grad, None
-        self._add_pending(index, gradient)
+        assert parameter.grad is not None
+        self._add_pending(index, parameter.grad)
         self._used.add(index)
 
     def _end(self) -> None:
@@ -349,7 +367,8 @@ class Averager:
                 return
             self._ready = [i for i in range(len(self._parameters)) if self.is_syncing or i not in self._spared]
             self._take_ready()
-            numbers = hash(tuple(sorted(self._used))), self._has_news(), hash(tuple(sorted(self._homes.lasting)))
+            hashes = (hash(tuple(sorted(indices))) for indices in (self._used, self._homes.lasting))
+            numbers = *hashes, self._has_news(), self._broken_off
             with self._offering():
                 if self.is_syncing:
                     columns = self._world.sync(f"{_ENDING} ({self._name})", *numbers)
@@ -358,9 +377,13 @@ class Averager:
                     return
                 else:
                     columns = found
+            if columns[3].differs:
+                self._stream.join()
+                self._sums, self._used, self._broken_off, self.is_syncing = {}, set(), 0, False
+                raise UsageError(_TORN)
             used = self._of_any_rank(self._used, columns[0])
-            self._publish(used, self._of_any_rank(list(self._homes.lasting), columns[2]))
-            self._on_sync(any(columns[1].distinct))
+            self._publish(used, self._of_any_rank(list(self._homes.lasting), columns[1]))
+            self._on_sync(any(columns[2].distinct))
             if running_autograd_node() is None:  # otherwise it is a part of a pass, as under a reentrant checkpoint
                 self.is_syncing = False
 
@@ -393,6 +416,7 @@ class Averager:
     def _reduce(self, indices: Sequence[int]) -> None:
         world, mirror = self._world, self._group.mirror
         ranks = mirror.divisor if mirror and not self.divides_by_all else world.size
+        self._reductions += 1
         self._stream.join()  # so at most one bucket is in flight
         with _torch.clean_slate(), self._stream.running(), world.guarding():
             self._in_flight = [self._own(index) for index in indices]
@@ -423,6 +447,16 @@ class Averager:
         if index in self._pending:
             return as_dense(self._pending.pop(index))
         return torch.zeros(self._forms[index].shape, dtype=self._parameters[index].dtype, device=self._world.device)
+
+
+def _has_gradient(parameter: Tensor) -> bool:
+    return type(parameter.grad) not in (NoneType, Taken)
+
+
+def _unmark(parameters: Sequence[Tensor]) -> None:
+    for x in parameters:
+        if type(x.grad) is Taken:
+            x.grad = None
 
 
 def _add_to(share: Share, part: Tensor) -> None:
