@@ -43,6 +43,19 @@ def a_perturbation_that_is_undone(wrap):
     return out, train(model, steps=2)
 
 
+def a_pass_at_each_ranks_own_weights(wrap):
+    """As SAM's second."""
+    model = wrap(Net())
+    weight, optimizer = model.module.a.weight, torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(2):
+        before = weight.data.clone()
+        weight.data.add_(own_rows(step, 15))
+        model(own_rows(step)).square().mean().backward()
+        weight.data = before
+        optimizer.step()
+    return model.state_dict()
+
+
 def own_values_that_the_script_reduces(wrap):
     model = wrap(Net())
     model.module.b.bias.data = own_rows().mean(0)
@@ -74,6 +87,34 @@ class Checkpointed(Net):
         dist.barrier()
         hidden = checkpoint(lambda x: self.norm(self.a(x)), x.clone().requires_grad_(), use_reentrant=True)
         return checkpoint(self.b, hidden, use_reentrant=True)
+
+
+def a_copy_in_the_models_optimizer(wrap):
+    model = wrap(Net())
+    both = nn.Sequential(model, copy.deepcopy(model.module))
+    return train(both, steps=2)
+
+
+def a_flat_vector_and_steps_by_hand(wrap):
+    model, seen = wrap(Net()), []
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    for step in range(2):
+        model(own_rows(step)).square().mean().backward()
+        seen.append(flat.clone())
+        for x in model.parameters():
+            x.data.sub_(x.grad, alpha=0.1)
+    return seen
+
+
+def own_values_after_a_step_that_raises(wrap):
+    model = wrap(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.param_groups[0]["betas"] = None
+    model(own_rows()).sum().backward()
+    pytest.raises(TypeError, optimizer.step)
+    model(own_rows()).sum().backward()
+    return model.module.a.weight.detach().clone().add_(own_rows(0, 15))
 
 
 def nested_passes(wrap):
@@ -129,9 +170,13 @@ def a_hook_that_clips_the_accumulated_gradient(wrap):
         buffers_that_are_not_broadcast,
         rows_that_each_rank_renormalizes,
         a_perturbation_that_is_undone,
+        a_pass_at_each_ranks_own_weights,
         own_values_that_the_script_reduces,
         own_weights_that_are_wrapped_again,
         copies_that_each_rank_trains,
+        a_copy_in_the_models_optimizer,
+        a_flat_vector_and_steps_by_hand,
+        own_values_after_a_step_that_raises,
         nested_passes,
         a_call_that_syncs_and_one_that_does_not,
         one_rank_drops_the_averages,
@@ -203,7 +248,19 @@ def refusals():
 
     (model := sharded()).module.b.bias.data.copy_(own_rows().mean(0))
     with pytest.raises(autopar.UsageError, match=r"have not done the same to b\.bias"):
-        model(own_rows()).sum().backward()
+        train(model, steps=1)
+
+    (model := sharded())(own_rows()).sum().backward()
+    with pytest.raises(autopar.UsageError, match="another setting of the optimizer"):
+        torch.optim.SGD(model.parameters(), weight_decay=0.1 * dist.get_rank()).step()
+
+    other, net = nn.Linear(8, 15).requires_grad_(False), Net()
+    net.a.weight = other.weight
+    model = autopar.DistributedDataParallel(net, backend="eager", hardware=HARDWARE, strategy="fsdp")
+    model(own_rows()).sum().backward()
+    other.weight.data.mul_(2)
+    with pytest.raises(autopar.UsageError, match="another model had it too"):
+        model(own_rows())
 
 
 def test_what_sharded_state_cannot_hold_is_refused(two):

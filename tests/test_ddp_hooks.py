@@ -110,6 +110,37 @@ def own_parameters_and_a_reset_under_join(wrap):
     return scale, list(model.parameters())
 
 
+def step_hooks_of_one_rank(wrap):
+    model, seen = wrap(Net()), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    if dist.get_rank() == 0:
+        optimizer.register_step_pre_hook(lambda *_: seen.append(as_data(model.state_dict())))
+        optimizer.register_step_post_hook(lambda *_: seen.append(as_data(optimizer.state_dict()["state"])))
+    for step in range(2):
+        backward(model, step)
+        optimizer.step()
+    return seen
+
+
+def joins_that_are_disabled_broken_off_and_reused(wrap):
+    model = wrap(Net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def epoch(join, steps):
+        with join:
+            for step in range(steps):
+                optimizer.zero_grad()
+                backward(model, step)
+                optimizer.step()
+        return as_data(model.module.a.weight.detach().clone().mul_(torch.tensor(1.0 + dist.get_rank())))
+
+    join = model.join()
+    seen = [epoch(join, 1 + dist.get_rank()), epoch(join, 2 - dist.get_rank()), epoch(model.join(enable=False), 1)]
+    with pytest.raises(RuntimeError, match="exhausted"):
+        epoch(model.join(throw_on_early_termination=True), 1 + dist.get_rank())
+    return seen, epoch(model.join(enable=False), 1)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
     "script",
@@ -122,6 +153,8 @@ def own_parameters_and_a_reset_under_join(wrap):
         an_uncompiled_call_that_syncs_and_one_that_does_not,
         a_rank_runs_out_while_it_accumulates,
         own_parameters_and_a_reset_under_join,
+        step_hooks_of_one_rank,
+        joins_that_are_disabled_broken_off_and_reused,
     ],
 )
 def test_a_script_gives_ddps_numbers(two, script, strategy):
@@ -151,6 +184,37 @@ def passes_that_raise():
 
 def test_a_pass_that_raises_does_not_quietly_lose_earlier_gradients(two):
     two.run(passes_that_raise)
+
+
+def one_rank_tries_again():
+    model = sharded()
+    backward(model, 0)
+    expected, model.runner.averager._bucket = as_data(gradients(model)), 1
+    model.zero_grad()
+    if dist.get_rank() == 0:
+        (rows := own_rows().requires_grad_().clone()).register_hook(lambda _: 1 / 0)
+        pytest.raises(ZeroDivisionError, model(rows).sum().backward)
+        model.zero_grad()
+    with pytest.raises(autopar.UsageError, match="has raised on some ranks"):
+        backward(model, 0)
+    backward(model, 0)
+    torch.testing.assert_close(as_data(gradients(model)), expected)
+
+
+def test_a_rank_that_repeats_a_pass_alone_does_not_drop_the_others_gradients(two):
+    two.run(one_rank_tries_again)
+
+
+def reads_a_gradient_in_the_pass():
+    model, seen = sharded(), []
+    (rows := own_rows().requires_grad_().clone()).register_hook(lambda _: seen.append(model.module.b.weight.grad))
+    model(rows).sum().backward()
+    with pytest.raises(autopar.UsageError, match="before its backward pass has ended"):
+        seen[0].norm()
+
+
+def test_a_gradient_that_is_being_averaged_does_not_pass_for_none(two):
+    two.run(reads_a_gradient_in_the_pass)
 
 
 def steps_by_a_variable():

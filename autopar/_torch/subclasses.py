@@ -134,6 +134,20 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def hook_just_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """Make it the last of the hooks before the step. A hook on all optimizers may do so for the step that it is in."""
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    hooks[hook] = hooks.pop(hook, hook)
+
+
+def hook_just_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """Make it the first of those after the step."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks[hook] = hooks.pop(hook, hook)
+    while (first := next(iter(hooks))) is not hook:
+        hooks[first] = hooks.pop(first)
+
+
 def after_collecting(optimizer: torch.optim.Optimizer, edit: Callable[[Any, Sequence[list[Any]]], None]) -> None:
     """Torch's optimizers collect a group's parameters, gradients and state in lists, which `edit` may change."""
     collect = type(optimizer)._init_group  # type: ignore[attr-defined]

@@ -121,6 +121,7 @@ class Replica(Runner):
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.averager.abandon()
+        self.store.begin_own_call()
         assert self.exchange is not None
         self.exchange.errand = Errand.STEP if torch.is_grad_enabled() else Errand.EVALUATE
         return super().call(module, args, kwargs)

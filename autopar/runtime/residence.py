@@ -60,12 +60,14 @@ class Resident:
         _residents()[self._tenant] = weakref.ref(self)
 
     def _after_backward(self, has_news: bool) -> None:
-        """After the sync that ends a backward pass. The script may have replaced parameters' data, or loaded it."""
+        """After the sync that ends a backward pass. The script may have replaced parameters' data, or loaded it.
+
+        Weights may still differ, as in SAM's second pass. Each rank then keeps its own, and the step checks them.
+        """
         store = self._owner.store
         if (ledger := store.ledger) and not ledger.is_settled:  # under `no_sync()` the ranks have only met
             self._owner.world.sync("comparing weights that some ranks have changed")
-        store.check_agreed()
-        if store.have_moved():
+        if store.have_moved() and not self._is_disputed:
             self._place()
         if has_news and self._can_move:
             self._rearrange()
@@ -95,9 +97,11 @@ class Resident:
 
     @property
     def _can_move(self) -> bool:
-        group, parameters = self._owner.world.control_group, self._owner.store.parameters
-        is_disputed = any(x.share.is_disputed for x in parameters if isinstance(x, Spread))
-        return self.averager.is_idle and not is_disputed and not (group and group.mirror)
+        return self.averager.is_idle and not (self._is_disputed or self._owner.store.is_joined)
+
+    @property
+    def _is_disputed(self) -> bool:
+        return any(x.share.is_disputed for x in self._owner.store.parameters if isinstance(x, Spread))
 
     def _move_to(self, residence: Residence) -> None:
         is_first = not self._layouts

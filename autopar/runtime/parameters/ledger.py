@@ -100,9 +100,14 @@ class Ledger:
         return ledger
 
     @property
+    def is_stepping(self) -> bool:
+        """Whether an optimizer's step has begun, and has not been seen to end."""
+        return self._group.deputy.is_stepping
+
+    @property
     def is_in_step(self) -> bool:
         """Whether all ranks are known to be doing the same: in a backward pass, an optimizer's step, or `Join`."""
-        return self._group.deputy.is_stepping or self._group.mirror is not None or _torch.is_in_backward()
+        return self.is_stepping or self._group.mirror is not None or _torch.is_in_backward()
 
     @property
     def is_settled(self) -> bool:

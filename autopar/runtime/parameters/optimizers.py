@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 
 from autopar import _torch
+from autopar._torch.subclasses import hook_just_after_step
 from autopar.runtime.parameters.streaming import in_pieces
 from autopar.runtime.parameters.tensors import Distributed, Sharded
 
@@ -53,7 +54,7 @@ def speed_up(optimizer: Optimizer, fuses: bool, offloads: Callable[[], bool]) ->
         stand_ins.clear()
 
     _torch.after_collecting(optimizer, unwrap)
-    optimizer.register_step_post_hook(tidy)
+    hook_just_after_step(optimizer, tidy)
 
 
 def _step_fused(group: dict[str, Any], lists: Sequence[list[Any]]) -> None:

@@ -5,7 +5,6 @@ and each rank makes it on its own shards.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,31 +12,13 @@ from torch import Tensor
 from torch.optim import SparseAdam
 
 
-def accept_dense_gradients(optimizer: SparseAdam) -> None:
-    """From now on, `step` does the dense gradients' share first, and then hides them from torch's own code."""
-    hidden: dict[Tensor, Tensor] = {}
-
-    def before(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-
-        def closure() -> Any:
-            loss = given() if given else None
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None and not parameter.grad.is_sparse:
-                        _step(parameter, parameter.grad, optimizer.state[parameter], group)
-                        hidden[parameter], parameter.grad = parameter.grad, None
-            return loss
-
-        return args[:1], {"closure": closure}
-
-    def after(*_: Any) -> None:
-        for parameter, gradient in hidden.items():
-            parameter.grad = gradient
-        hidden.clear()
-
-    optimizer.register_step_pre_hook(before)
-    optimizer.register_step_post_hook(after)
+def step_dense_gradients(optimizer: SparseAdam, hidden: dict[Tensor, Tensor]) -> None:
+    """Do their share of a step, and move them to `hidden`, so that torch's own code does not see them."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                _step(parameter, parameter.grad, optimizer.state[parameter], group)
+                hidden[parameter], parameter.grad = parameter.grad, None
 
 
 @torch.no_grad()

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer, SparseAdam
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
+from autopar._torch.subclasses import hook_just_after_step, hook_just_before_step
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend import successors
@@ -35,7 +36,6 @@ from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.replacing import parameter_from, replace_tensors
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
-from autopar.runtime.parameters.sparse_adam import accept_dense_gradients
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient, viewed
 from autopar.runtime.parameters.ties import Ties
 
@@ -43,7 +43,10 @@ Residence = tuple[Tier | None, bool]
 """Where a parameter's optimizer state is offloaded to, and whether the parameter and its gradient are too."""
 
 _TIE_EARLY = "Tie them before `compile`, or register the same `nn.Parameter` in both places."
-_UNEQUAL_RATES = "the ranks differ in their learning rates. Each holds a part of the weights, so all must step alike."
+_UNEQUAL_RATES = (
+    "the ranks differ in their learning rates, or in another setting of the optimizer. Each holds a part of the"
+    " weights, so all must step alike."
+)
 _UNEQUAL_GRADIENTS = (
     "the ranks have not done the same to the gradients, or their optimizers have different parameters. Each rank holds"
     " a part of every weight, so all must step alike. An optimizer that shares the parameters out among the ranks is"
@@ -92,6 +95,11 @@ class ParameterStore:
     def ledger(self) -> Ledger | None:
         return Ledger.of(self.world)
 
+    @property
+    def is_joined(self) -> bool:
+        """Whether the script is inside `Join`."""
+        return bool(self.world.control_group and self.world.control_group.mirror)
+
     def take_steps(self) -> int:
         """A checksum of the optimizers' steps since this was last asked, for the ranks to compare."""
         steps, self._steps = self._steps, 0
@@ -115,6 +123,21 @@ class ParameterStore:
             self._ties.check()
         if ledger := self.ledger:
             ledger.end_step()  # if one has raised, or has called the model
+
+    def begin_own_call(self) -> None:
+        """The same under DDP, where a rank calls the model without a sync."""
+        if (ledger := self.ledger) and ledger.is_stepping:
+            self._end_visits()
+            ledger.end_step()
+        for share in self._shares():
+            if source := share.source:
+                source.see_call(share.form.name, share.identity.history)
+                if source.is_stale:
+                    source.check(share.form.name)
+                    source.refresh(Sharded(share).full_tensor(), share.identity.history)
+        self._refresh_mirrors()
+        if self._ties:
+            self._ties.check()
 
     def _end_visits(self) -> None:
         """After an optimizer's step that has raised, or that calls the model."""
@@ -303,8 +326,6 @@ class ParameterStore:
                 if optimizer not in self._quickened and (self.wraps or self._fuses):
                     speed_up(optimizer, self._fuses, lambda: self.offloads)
                     self._quickened.add(optimizer)
-                if isinstance(optimizer, SparseAdam) and optimizer not in self._optimizers:
-                    accept_dense_gradients(optimizer)
                 self._optimizers[optimizer] = seen
                 if parameter is not held:  # it was built before `compile`
                     group["params"][index] = parameter
@@ -322,17 +343,20 @@ class ParameterStore:
         if (ledger := self.ledger) is None:
             return
         self._end_visits()
-        rates = [group.get("lr") for group in optimizer.param_groups]
-        numbers = [rate for rate in rates if not isinstance(rate, Tensor)]
+        names = {"lr": None, **getattr(optimizer, "defaults", {})}
+        numbers = [_floats(group.get(name)) for group in optimizer.param_groups for name in names]
         self._stepping.close()
+        held = _held(optimizer)
         if self.on_step:
-            self.on_step(_held(optimizer))
+            self.on_step(held)
         order = ("step", self, optimizer)
         self._stepping.enter_context(self.world.mirrored("stepping an optimizer", lambda: order))
-        if is_joined := self.world.control_group and self.world.control_group.mirror:
+        if is_joined := self.is_joined:
             # Ranks that have plain parameters to step run other operators, and so get other histories.
             self._stepping.callback(lambda: ledger.name(_shares_of(optimizer)))
-        own = [x for x in _held(optimizer) if isinstance(x, Sharded) and id(x) in self._parameters]
+        own = [x for x in held if isinstance(x, Sharded) and id(x) in self._parameters]
+        if self.world.has_own_calls and len(own) < len(held):
+            _set_apart(held, ledger)
         pairs = [(x.share, gradient.share) for x in own if isinstance(gradient := x.grad, Sharded)]
         if any(x.share.is_disputed or not x.share.form.is_whole for x in own):
             histories = 0 if is_joined else hash(tuple(x.identity.history for _, x in pairs))
@@ -343,14 +367,12 @@ class ParameterStore:
         self._steps = zlib.crc32(repr(numbers).encode(), self._steps + 1)
         ledger.begin_step(pairs)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._optimizers:
-            self.refresh_sources(has_stepped=True)
-            if ledger := self.ledger:
-                ledger.end_step()
+    def after_step(self) -> None:
+        self.refresh_sources(has_stepped=True)
+        if ledger := self.ledger:
+            ledger.end_step()
         self._stepping.close()
-        if optimizer in self._optimizers:
-            self._refresh_mirrors(has_stepped=True)
+        self._refresh_mirrors(has_stepped=True)
 
     def _align(self, state: dict[str, Any], parameter: Sharded) -> None:
         form = parameter.share.form
@@ -406,6 +428,23 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _floats(setting: object) -> object:
+    """What the ranks compare of one of an optimizer's settings. The host would have to wait for a GPU's tensor."""
+    if type(setting) is Tensor and setting.is_cpu:
+        return setting.tolist()
+    if isinstance(setting, tuple | list):
+        return list(map(_floats, setting))
+    return setting if isinstance(setting, float) else None
+
+
+def _set_apart(parameters: Sequence[Tensor], ledger: Ledger) -> None:
+    """Under DDP, a copy's gradients are each rank's own. So are its values, once it has been stepped beside a model."""
+    for x in parameters:
+        if isinstance(x, Sharded) and not x.on_gradient and type(x.grad) is Tensor:
+            with torch.no_grad():
+                ledger.make_own(x.share, x.full_tensor())
+
+
 def _shares_of(optimizer: Optimizer) -> list[Share]:
     """Those of its sharded parameters, and of their gradients and state."""
     own = (x for x in _held(optimizer) if isinstance(x, Spread))
@@ -417,7 +456,7 @@ def _shares_of(optimizer: Optimizer) -> list[Share]:
 def _outside_the_step(closure: Callable[[], Any], optimizer: Optimizer, stores: Sequence[ParameterStore]) -> Any:
     """Run a step's closure. It makes the gradients, so the step begins when it returns, each time that it does."""
     for store in stores:
-        store.after_step(optimizer)
+        store.after_step()
     loss = closure()
     for store in stores:
         store.before_step(optimizer)
@@ -426,13 +465,21 @@ def _outside_the_step(closure: Callable[[], Any], optimizer: Optimizer, stores: 
 
 @functools.cache
 def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
-    """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps."""
+    """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps.
+
+    The script's hooks are no part of a step, so that one rank may have them alone. Under `Join` they are, as a rank
+    that has run out runs its own.
+    """
     stores, steps = weakref.WeakKeyDictionary[ParameterStore, None](), Steps()
 
+    def stepped_by(optimizer: Optimizer, is_joined: bool) -> list[ParameterStore]:
+        own = [store for store in list(stores) if optimizer in store._optimizers]
+        return own if any(store.is_joined for store in own) == is_joined else []
+
     @torch.compiler.disable
-    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
+    def begin(optimizer: Optimizer, args: Any, kwargs: Any, is_joined: bool = False) -> Arguments:
         arguments = args, kwargs
-        if not (own := [store for store in list(stores) if store.attach(optimizer)]):
+        if not (own := stepped_by(optimizer, is_joined)):
             return arguments
         if closure := closure_in(arguments):
             arguments = with_closure(arguments, functools.partial(_outside_the_step, closure, optimizer, own))
@@ -442,13 +489,24 @@ def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
         return steps.begin(optimizer, own[0].world, arguments)
 
     @torch.compiler.disable
-    def after(optimizer: Optimizer, *_: Any) -> None:
-        steps.finish(optimizer)
-        for store in list(stores):
-            store.after_step(optimizer)
-            if store.on_stepped and optimizer in store._optimizers:
+    def end(optimizer: Optimizer, *_: Any, is_joined: bool = False) -> None:
+        for store in stepped_by(optimizer, is_joined):
+            steps.finish(optimizer)
+            store.after_step()
+            if store.on_stepped:
                 store.on_stepped()
 
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+    @torch.compiler.disable
+    def before_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
+        if [store for store in list(stores) if store.attach(optimizer)]:
+            hook_just_before_step(optimizer, begin)
+            hook_just_after_step(optimizer, end)
+        return begin(optimizer, args, kwargs, is_joined=True)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable
+    def after_hooks(optimizer: Optimizer, *_: Any) -> None:
+        end(optimizer, is_joined=True)
+
+    register_optimizer_step_pre_hook(before_hooks)
+    register_optimizer_step_post_hook(after_hooks)
     return stores

@@ -50,7 +50,7 @@ class Ties(Watcher):
     def _index(self, tie: "_Tie") -> None:
         for x in tie.pair:
             self._by_key[key_of(x)] = tie
-            if is_plain(x):
+            if is_plain(x) or type(x) is _Left:
                 self._by_storage[_torch.storage_id(x)] = tie
 
     def _see_data(self, x: Tensor, is_assigned: bool) -> None:
