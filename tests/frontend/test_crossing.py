@@ -394,6 +394,13 @@ def test_a_margin_loss_without_a_batch_is_a_scalar(loss):
     same(lambda wrap: train(wrap(model(lambda m, x: loss(reduction="none")(m.b(x[0]), target))), 1))
 
 
+def test_a_slice_of_a_parameter_in_an_evaluation_leaves_the_caller_in_the_graph():
+    m = compiled(model(lambda m, x: x * apply(lambda z, table: table[: len(z)], x, m.a.weight)))
+    with torch.no_grad():
+        torch.testing.assert_close(m(rows(0)), rows(0) * m.a.weight[:6])
+    assert plain_names(m) == {"apply"}
+
+
 def test_a_hook_fills_the_scripts_list():
     def hooked(z, log):
         (y := z * 2).register_hook(log.append)

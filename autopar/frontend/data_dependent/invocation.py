@@ -196,7 +196,9 @@ class Invocation:
     def check_leaves(self, outcome: Outcome, state: State) -> None:
         """TorchScript and a custom `Function` take tensors that no torch function mode sees."""
         given = set(map(id, outcome.leaves))
-        for leaf in (leaf for leaf in leaves_of(outcome.results) if id(leaf) not in given):
+        # A view that is taken under `no_grad` has its base's flag, and passes for a leaf.
+        results = [x for x in outcome.results if self.grad or x.grad_fn or _torch.base_of(x) is None]
+        for leaf in (leaf for leaf in leaves_of(results) if id(leaf) not in given):
             if (place := state.every_place.get(id(latest(leaf)))) is not None and place not in self.places:
                 raise Missing(place)
             raise CaptureError(f"{self.function.name} uses a tensor that requires grad and is not the model's")
