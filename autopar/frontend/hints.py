@@ -21,8 +21,11 @@ MAX_ANSWERS = 6
 
 Site = tuple[CodeType | str, int]
 """A function, and an instruction in it."""
-Key = tuple[Site, int]
-"""A site, and how often the trace has passed it before."""
+Key = tuple[Site, int, tuple[Site, ...]]
+"""A site, how often the trace has come to it before by the same calls, and those calls.
+
+So a key still means the same moment when another caller has left the graph.
+"""
 
 
 class Retrace(BaseException):

@@ -114,9 +114,10 @@ class Guards:
         self.selections = Selections(self.hints, self.frame_keys)
         self.lookups: set[str] = set()
         """The lines at which the script looks indices up."""
-        self._passes: Counter[Site] = Counter()
+        self._passes: Counter[tuple[Site, tuple[Site, ...]]] = Counter()
         self._turns: Counter[tuple[FrameKey, int]] = Counter()
         self._guesses: Counter[tuple[FrameKey, int, Site]] = Counter()
+        self._is_astray = False
         self._guessing: set[object] = set()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
 
@@ -150,8 +151,14 @@ class Guards:
 
     def key(self, frames: Sequence[FrameType], name: str = "") -> Key:
         site = (name, 0) if name else site_of(frames)
-        self._passes[site] += 1
-        return site, self._passes[site] - 1
+        calls = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        self._passes[site, calls] += 1
+        return site, self._passes[site, calls] - 1, calls
+
+    def told(self, key: Key) -> Answer | None:
+        """What this very call has answered there. Behind a guard that it has not come to, the trace is on its own."""
+        self._is_astray |= key not in self.call_hints.answers
+        return None if self._is_astray else self.call_hints.answers[key]
 
     def callers(self, frames: list[FrameType]) -> tuple[Function, ...]:
         return tuple(function for function, _ in callers(frames, self._model))
@@ -213,7 +220,7 @@ class Guards:
     def _best_guess(self, key: Key, x: Tensor, value: Tensor | None, source: Source, bound: Any) -> tuple[Any, ...]:
         size, is_branch = math.prod(size_hints(x.shape)), x.dtype == torch.bool
         self.guessed = None
-        if (told := self.call_hints.answers.get(key)) and len(told.numbers) == size:
+        if (told := self.told(key)) and len(told.numbers) == size:
             self.has_guessed = False  # the call has come this far
             return told.numbers
         if source is Source.GUESSES or value is None:

@@ -92,7 +92,8 @@ class Plain:
             invocation, operands = self._invocation(function, reason, original, args, kwargs)
             if self._guards.selections.are_in(operands):
                 self._guards.selections.give_up(f"selected rows go to {function.name}, which cannot be traced")
-            if (told := self._guards.call_hints.answers.get(key)) and told.form:
+            told = None if reason is Reason.LOOP else self._guards.told(key)
+            if told and told.form:
                 invocation = replace(invocation, writes=told.form.written)
             invocation, operands, trial = self._tried(invocation, operands)
         except Exception as error:
@@ -289,7 +290,7 @@ class Plain:
         return [a if a == b else known[a, b] for a, b in zip(sizes, later, strict=True)]
 
     def _once(self, guard: Guard, operands: list[Tensor], outcome: Outcome, cost: Cost, source: Source) -> Any:
-        invocation, answer = guard.call, self._guards.call_hints.answers.get(guard.key, outcome.answer)
+        invocation, answer = guard.call, self._guards.told(guard.key) or outcome.answer
         form: Form = answer.form or outcome.answer.form
         answer = answer if answer.form else outcome.answer
         count = form.result.references.count(Number)
