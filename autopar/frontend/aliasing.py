@@ -143,9 +143,16 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
         raise Escape("it gives a tensor another shape or dtype through `.data`")
     if not isinstance(tensor, _torch.FakeTensor):
         raise Escape("it assigns to `.data` of a tensor that is not its own")
-    if _torch.node_of(data) is _torch.node_of(tensor) if isinstance(data, _torch.FakeTensor) else False:
+    if isinstance(data, _torch.FakeTensor) and _undetached(data) is _undetached(tensor):
         return
     _torch.node_of(tensor.detach().copy_(data.detach())).meta["rebinds"] = _torch.node_of(tensor)
+
+
+def _undetached(x: Tensor) -> fx.Node:
+    node = _torch.node_of(x)
+    while node.target in (aten.detach.default, aten.alias.default):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def check_backward(graph: fx.Graph) -> None:

@@ -25,7 +25,7 @@ from autopar.frontend.functionalize import is_mutation
 from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
-from autopar.frontend.python_state.effects import Effect, fills_a_cache
+from autopar.frontend.python_state.effects import Effect, fills_a_cache, renews
 from autopar.frontend.python_state.identities import Held, check_arrays, check_lookups
 from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State, complete_state
@@ -206,6 +206,7 @@ def _past_set_up(
         second = trace(after := State(model))
         again, names = _constant_changes(second), {change.name for change in changes}
         restless = [change for change in again if change.name in names and change.key is not APPENDED]
+        restless = [change for change in restless if not renews(change)]
         if counters := {(id(c.container), c.key): c.container for c in restless if _is_counter(c, hints)}:
             hints.counters |= counters
             raise Retrace
@@ -292,6 +293,7 @@ def _is_raised_by_the_model(error: BaseException) -> bool:
 
 def _where(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    frames = [frame for frame in frames if frame.name != "<lambda>" or frame.line]  # `make_fx` generates one
     return "".join(f", at\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:])
 
 

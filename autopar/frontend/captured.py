@@ -84,6 +84,8 @@ class Capture:
     """For each output, the inputs that get a gradient through it."""
     contiguous: frozenset[int] = frozenset()
     """The inputs whose strides the trace depends on. It takes all to be contiguous."""
+    asks_for_grad: bool = False
+    """Whether it has found None in the `.grad` of a buffer or an argument that needs no gradient."""
     copied: frozenset[int] = frozenset()
     """The inputs that may change before backward, as autograd would keep only a copy, or what is computed from them."""
     saved: frozenset[int] = frozenset()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar import _torch
 from autopar._torch.modes import is_recording, without_overrides
@@ -120,6 +120,7 @@ class Interceptor(Showing):
         self.script_asked_for_layout: set[int] = set()
         """Those of the first that the script's own code has asked about. A library asks only to avoid a copy."""
         self.scripts_views: list[aliasing.PerhapsCopy] = []
+        self.has_asked_for_grad = False
         self.has_marked_dirty = False
         """Whether a custom `Function` has given a tensor another history, which no node shows."""
         self.has_saved_through_hooks = False
@@ -174,6 +175,9 @@ class Interceptor(Showing):
         return result
 
     def _checked(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func == Tensor.grad.__get__ and not (args[0].requires_grad or isinstance(args[0], nn.Parameter)):
+            self.has_asked_for_grad = True
+            return None
         surface.check_call(func, args, lambda x: id(self.own(x)) in self._given)
         if func is Tensor.register_hook and is_entangled(args[0].grad_fn):
             raise Escape("it hooks a tensor that a function which cannot be traced both returns and uses")

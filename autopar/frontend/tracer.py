@@ -278,6 +278,7 @@ class Tracer:
             ids = set(map(id, tensors))
             return [place for place, x in enumerate(inputs) if id(x) in ids or (is_unseen and x.requires_grad)]
 
+        captured.asks_for_grad = seen.has_asked_for_grad
         captured.differentiated = places(seen.differentiated)
         captured.behind_derivatives = places(seen.behind_derivatives)
 

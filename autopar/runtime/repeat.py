@@ -17,11 +17,12 @@ from autopar.runtime.parameters.tensors import Spread
 def can_repeat(variant: Variant) -> bool:
     """Whether a call is nothing but its program's forward pass, from whole tensors to new ones."""
     capture, program = variant.traced.capture, variant.program
-    asks = capture.guards or capture.contiguous or variant.lengths or variant.counts or program.seed_count
+    asks = capture.guards or capture.contiguous or capture.asks_for_grad
+    varies = variant.lengths or variant.counts or program.seed_count
     changes = capture.effects or capture.rebound or capture.updates_arguments or program.updates
     is_whole = all(x == R for layout in (*program.input_layouts.values(), *program.output_layouts) for x in layout)
     shares = capture.views or capture.shared_result or capture.fetched or capture.orders or capture.expanded
-    return is_whole and not (asks or changes or shares or program.gradients or program.fetched)
+    return is_whole and not (asks or varies or changes or shares or program.gradients or program.fetched)
 
 
 class Repeat:

@@ -65,6 +65,9 @@ def check_inputs(capture: Capture, state: State, arguments: Sequence[Tensor]) ->
     for place in capture.contiguous:
         if not [*state.tensors, *arguments][place].is_contiguous():
             raise Uncompilable(f"it depends on how {capture.names[place]} lies in memory, which is not contiguous")
+    for x in (*state.tensors[state.parameters :], *arguments) if capture.asks_for_grad else ():
+        if not x.requires_grad and x.grad is not None:
+            raise Uncompilable("it reads the `.grad` of a buffer or an argument, and one of those has some")
     if capture.differentiated:
         _check_derivatives(capture, [*state.tensors, *arguments])
     if capture.reads.compares_identities and any(id(x) in state.places for x in arguments):

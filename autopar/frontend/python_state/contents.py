@@ -33,6 +33,8 @@ def may_change(item: Any) -> bool:
     """Of an object that has neither attributes nor a slot. A trace notices draws from NumPy's global generator."""
     if isinstance(item, np.dtype | np.random.RandomState) or callable(item) or "__slots__" in vars(type(item)):
         return False
+    if inspect.isdatadescriptor(item):  # such as a named tuple's field
+        return False
     return isinstance(item, memoryview) or str(type(item).__module__).partition(".")[0] not in _CONSTANT
 
 

@@ -21,10 +21,13 @@ from autopar.errors import CaptureError
 from autopar.frontend.hints import Escape
 from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.python_state.identities import Held, Passed, resolved
-from autopar.frontend.python_state.namespaces import LIBRARY
+from autopar.frontend.python_state.namespaces import ATOMS, LIBRARY, NUMBERS
 from autopar.frontend.structure import Template, split
 from autopar.frontend.watch import APPENDED, MISSING, Change, Slot, assign
 from autopar.ir.sizes import is_symbolic
+
+MAX_COMPARED_DEPTH = 6
+_ORDINARY = type("Ordinary", (), {})
 
 
 @dataclass(frozen=True)
@@ -156,8 +159,38 @@ def fills_a_cache(change: Change) -> bool:
     return change.path.startswith(LIBRARY) and (isinstance(change.container, set) or change.old is MISSING)
 
 
+def renews(change: Change) -> bool:
+    """Whether it only replaces a container or an object by an equal one."""
+
+    def is_equal(new: Any, old: Any, depth: int) -> bool:
+        if new is old or type(new) is not type(old) or not depth:
+            return new is old
+        if isinstance(new, (*ATOMS, *NUMBERS)):
+            return repr(new) == repr(old)
+        if type(new) in (set, frozenset):
+            return set(map(id, new)) == set(map(id, old))
+        if type(new) in (list, tuple):
+            return len(new) == len(old) and all(is_equal(a, b, depth - 1) for a, b in zip(new, old, strict=True))
+        if type(new) is dict:
+            return is_equal([*new, *new.values()], [*old, *old.values()], depth)
+        return _has_only_attributes(type(new)) and is_equal(vars(new), vars(old), depth - 1)
+
+    return change.key is not APPENDED and is_equal(change.new, change.old, MAX_COMPARED_DEPTH)
+
+
+def _has_only_attributes(kind: type) -> bool:
+    """Whether its instances have all their state in `__dict__`, and none in slots or in C."""
+    has_slots = any("__slots__" in vars(base) for base in kind.__mro__)
+    return kind.__basicsize__ == _ORDINARY.__basicsize__ and bool(kind.__dictoffset__) and not has_slots
+
+
 def matters(change: Change) -> bool:
-    """Not if a list of the model's tensors, or of weak references, is only made anew, as `nn.RNN` does."""
+    """Not if a library only renews an object of its own, as einx does its registry.
+
+    Nor if a list of the model's tensors, or of weak references, is only made anew, as `nn.RNN` does.
+    """
+    if change.path.startswith(LIBRARY) and renews(change):
+        return False
 
     def is_alike(new: Any, old: Any) -> bool:
         if type(new) is type(old) is list and len(new) == len(old) > 0:

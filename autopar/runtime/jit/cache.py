@@ -158,8 +158,9 @@ class VariantCache:
         return f"{next(iter(request.state.differences(self.state)), 'the model')} had changed"
 
     def _warn_if_restless(self, state: State) -> None:
-        self._retraces += 1
-        if self._retraces == MAX_RETRACES and self._world.is_first and (changed := state.differences(self.state)):
+        changed = state.differences(self.state)
+        self._retraces = self._retraces + 1 if changed else 0
+        if self._retraces == MAX_RETRACES and self._world.is_first:
             log.warning("autopar: each call is traced anew, as this keeps changing: %s. Make it a tensor.", changed[0])
 
     def _with_same_graph(self, traced: Traced) -> Variant | None:

@@ -1,0 +1,96 @@
+"""Ways in which widely used libraries write their layers. Each compiles, and gives plain PyTorch's result."""
+
+import types
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+from tests.frontend.test_reach import model, net, same, train
+
+REGISTRY = """
+class State:
+    def __init__(self, old=None):
+        self.scales = dict(old.scales) if old else {}
+
+state = State()
+
+def scale(name):
+    global state
+    state = State(state)
+    return state.scales.setdefault(name, 2.0)
+"""
+
+
+@pytest.fixture(autouse=True)
+def compiles_every_call(caplog):
+    yield
+    assert not [x for x in caplog.get_records("call") if "uncompiled" in x.getMessage()]
+
+
+def test_a_library_renews_its_registry_at_each_call():
+    def script(wrap):
+        library = types.ModuleType("registry")
+        library.__file__ = "/site-packages/registry.py"
+        exec(compile(REGISTRY, library.__file__, "exec"), vars(library))
+        m = wrap(model(lambda m, x: net(m, x) * library.scale("torch")))
+        return train(m, 4, lambda _, step: step == 3 and library.state.scales.update(torch=5.0))
+
+    same(script)
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def with_an_empty_cache(m, x):
+    scale, m.cache = len(m.cache) + 1, {}
+    return net(m, x) * scale
+
+
+def cast_through_data(m, x):
+    weight = m.a.weight.t()
+    m.a.weight.data = m.a.weight.data.to(x.dtype)
+    return net(m, x @ weight)
+
+
+@pytest.mark.parametrize("forward", [lambda m, x: Pair(x, net(m, x)).second, with_an_empty_cache, cast_through_data])
+def test_an_idiom(forward):
+    same(lambda wrap: train(wrap(model(forward, cache={"old": 1})), 4))
+
+
+class Averaged(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        self.total += x.mean(0) if self.total.grad is None else self.total.grad
+        return super().forward(x) + self.total
+
+
+def test_a_buffers_grad_is_asked_for(caplog):
+    def set_grad(m, step):
+        m.total.grad = torch.ones(8) if step == 2 else None
+
+    same(lambda wrap: train(wrap(Averaged()), 4, set_grad))
+    assert "one of those has some" in caplog.text
+    caplog.clear()
+
+
+def is_positive(h):
+    return bool(h.sum() > 0)
+
+
+def scaled_by_numpy(h):
+    return h * float(h.detach().numpy().max()) if is_positive(h) else h
+
+
+def test_an_answer_is_not_taken_for_another_callers_when_a_function_leaves_the_graph():
+    def forward(m, x):
+        h = net(m, x).exp()
+        return scaled_by_numpy(h) * (2 if is_positive(-h) else 3)
+
+    same(lambda wrap: train(wrap(model(forward))))
