@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,6 +79,7 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
     torch._pad_packed_sequence: recurrent.pad,
 }
 _INSPECTIONS = (Tensor.register_hook, torch.autograd.grad)
+_GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 _MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"))
 """Whether these give a view depends on the strides."""
 
@@ -175,7 +177,7 @@ class Interceptor(Showing):
         return result
 
     def _checked(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func == Tensor.grad.__get__ and not (args[0].requires_grad or isinstance(args[0], nn.Parameter)):
+        if func == _GET_GRAD and not (args[0].requires_grad or isinstance(args[0], nn.Parameter)):
             self.has_asked_for_grad = True
             return None
         surface.check_call(func, args, lambda x: id(self.own(x)) in self._given)

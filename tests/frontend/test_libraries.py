@@ -3,6 +3,7 @@
 import types
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -45,6 +46,16 @@ class Pair(NamedTuple):
     second: torch.Tensor
 
 
+class Irrep(tuple):
+    def __len__(self):
+        raise NotImplementedError
+
+
+def by_a_numpy_integer(m, x):
+    scale = np.random.choice([1, 2])
+    return net(m, x) * (3 if ~(scale > 1) else 5)
+
+
 def with_an_empty_cache(m, x):
     scale, m.cache = len(m.cache) + 1, {}
     return net(m, x) * scale
@@ -56,9 +67,17 @@ def cast_through_data(m, x):
     return net(m, x @ weight)
 
 
-@pytest.mark.parametrize("forward", [lambda m, x: Pair(x, net(m, x)).second, with_an_empty_cache, cast_through_data])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: Pair(x, net(m, x)).second * m.irrep[1],
+        by_a_numpy_integer,
+        with_an_empty_cache,
+        cast_through_data,
+    ],
+)
 def test_an_idiom(forward):
-    same(lambda wrap: train(wrap(model(forward, cache={"old": 1})), 4))
+    same(lambda wrap: train(wrap(model(forward, cache={"old": 1}, irrep=Irrep((1, -1)))), 4))
 
 
 class Averaged(nn.Linear):

@@ -29,8 +29,8 @@ from autopar.frontend.structure import Identity, Parts, Splitter, Template
 from autopar.frontend.successors import latest
 from autopar.frontend.watch import Watch, assign
 
-_NUMBERS = (int, float, np.int64)
-"""A symbol can stand for these. NumPy's other numbers round, wrap and become tensors unlike Python's."""
+_NUMBERS = (int, float)
+"""A symbol can stand for these. NumPy's numbers round, wrap, compare and become tensors unlike Python's."""
 
 
 @dataclass(frozen=True)
@@ -216,11 +216,11 @@ def _outcome(
     template, tensors, copied = pair
     check_copies(copied)
     for item in template.references:
-        if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.int64):
+        if isinstance(item, np.number | np.ndarray) and not isinstance(item, np.integer):  # that is a constant
             raise CaptureError(f"NumPy's {type(item).__name__} cannot enter a graph")
     if any(x.layout != torch.strided for x in tensors):
         raise CaptureError("a sparse tensor cannot enter a graph")
-    numbers = [x.item() if isinstance(x, np.generic) else x for x in template.references if type(x) in _NUMBERS]
+    numbers = [x for x in template.references if type(x) in _NUMBERS]
     template = template.mapped(lambda x: Number if type(x) in _NUMBERS else x)
     positions = {id(x): index for index, x in enumerate(given)}
     made = [x for x in tensors if id(x) not in positions]

@@ -247,12 +247,14 @@ class ObjectWalk(CodeWalk):
                 self._walk_python_module(item, depth)
             elif is_named or is_scripts_class(item):
                 self._walk_class(item)
-        elif isinstance(item, tuple | frozenset) and (len(item) <= MAX_ITEMS or self._is_named(item, path)):
-            self.facts[path] = (type(item), len(item))
+        elif isinstance(item, tuple | frozenset) and (
+            len(children := _items(item)) <= MAX_ITEMS or self._is_named(item, path)
+        ):
+            self.facts[path] = (type(item), len(children))
             self._note_picked(item, path)
             self._note_keys(item, path)
             self._walk_extras(item, path, depth)
-            for index, child in enumerate(item):
+            for index, child in enumerate(children):
                 self._walk(child, join(path, index), depth)
         elif id(item) in self._paths and id(item) not in self._unopened:
             self.facts[path] = ("same as", self._paths[id(item)])
@@ -350,7 +352,7 @@ class ObjectWalk(CodeWalk):
 
     def _note_picked(self, container: Any, path: str) -> None:
         if self.reads and self._is_named(container, path):
-            self._picked.update(map(id, dict.values(container) if isinstance(container, dict) else container))
+            self._picked.update(map(id, _items(container)))
 
     def _may_be_named(self, array: np.ndarray, path: str) -> bool:
         """Before a trace nobody knows, and a change that it makes must be undone."""
@@ -451,6 +453,12 @@ class ObjectWalk(CodeWalk):
             self._walk_slot(slot, join(path, name), depth, "" if is_read_whole else name)
         self._walk_class(type(item))
         return isinstance(table, dict) or bool(slots)
+
+
+def _items(container: Any) -> list[Any]:
+    """What a container holds, or a dict's values. A subclass's own `__len__` and `__iter__` may mean something else."""
+    base = next(kind for kind in (dict, tuple, list, set, frozenset, deque) if isinstance(container, kind))
+    return list(dict.values(container) if base is dict else base.__iter__(container))  # type: ignore[attr-defined]
 
 
 def codec_of(tensor: Tensor) -> object:

@@ -174,7 +174,7 @@ class Generation:
         if output is None:  # nothing shows that the padding would go unnoticed
             self._joined = None
             return original(*args, **kwargs)
-        return ModelOutput({"logits": self._joined.own(output.logits), name: cache})
+        return ModelOutput({"logits": self._joined.own(output["logits"]), name: cache})
 
     def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, cache, inputs = _without_cache(kwargs)
