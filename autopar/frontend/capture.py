@@ -59,18 +59,18 @@ def capture(
 ) -> tuple[Capture, State]:
     """Trace `forward`, the model's own. Returns the state that the trace holds for, too. It adds to the hints."""
 
-    def trace(state: State) -> Capture:
+    def trace(state: State, learns: bool = True) -> Capture:
         """A tensor that is passed twice is two inputs, as in other calls, unless the model can tell."""
         if call_hints.learned.tells_repeats:
-            return attempt(state, arguments)
-        apart, count = attempt(state, replace(arguments, repeats=())), len(state.tensors)
+            return attempt(state, arguments, learns)
+        apart, count = attempt(state, replace(arguments, repeats=()), learns), len(state.tensors)
         if not (arguments.repeats and apart.reads.compares_identities) or symbols_in(arguments.tensors):
             return apart
-        shared, places = attempt(state, arguments), [(a + count, b + count) for a, b in arguments.repeats]
+        shared, places = attempt(state, arguments, learns), [(a + count, b + count) for a, b in arguments.repeats]
         call_hints.learned.tells_repeats = _operations(apart, places) != _operations(shared)
         return shared if call_hints.learned.tells_repeats else apart
 
-    def attempt(state: State, arguments: Arguments) -> Capture:
+    def attempt(state: State, arguments: Arguments, learns: bool) -> Capture:
         tracer = Tracer(model, forward, state, arguments, mode, call_hints)
         try:
             with refusing_collectives(), without_dynamo(), torch.autograd.set_detect_anomaly(False):
@@ -84,7 +84,7 @@ def capture(
                 raise Uncompilable(f"it uses `{error.name}` of a tensor that it is passed{_where(error)}") from None
             if _torch.WROTE_TO_LEAF.search(str(error)) and not all(x.is_leaf for x in state.tensors):
                 raise Uncompilable(f"it writes to a tensor that has an earlier call's history{_where(error)}") from None
-            if not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
+            if learns and not symbols_in(arguments.tensors) and _learn_from(error, tracer.guards):
                 raise Retrace from error
             is_real = not (tracer.guards.has_guessed or symbols_in(arguments.tensors))
             if is_real and _is_raised_by_the_model(error):  # as it would in plain PyTorch, on these values
@@ -121,7 +121,7 @@ def capture(
     raise CaptureError(f"the model cannot be traced in {MAX_ATTEMPTS} attempts")
 
 
-def _settled(model: nn.Module, trace: Callable[[State], Capture], call_hints: CallHints) -> tuple[Capture, State]:
+def _settled(model: nn.Module, trace: Callable[..., Capture], call_hints: CallHints) -> tuple[Capture, State]:
     """The trace of a model whose lazy set-up is over, for just the state that it reads."""
     captured = trace(near := State(model))
     for effect in filter(_fills_a_cache, captured.effects):
@@ -192,7 +192,7 @@ def _constant_changes(captured: Capture) -> list[Change]:
 
 
 def _past_set_up(
-    first: Capture, before: State, trace: Callable[[State], Capture], model: nn.Module, call_hints: CallHints
+    first: Capture, before: State, trace: Callable[..., Capture], model: nn.Module, call_hints: CallHints
 ) -> tuple[Capture, State]:
     """If the Python state that `first` changes is only set up lazily, keep it so, and return the trace from there."""
     changes, hints = _constant_changes(first), call_hints.learned
@@ -203,7 +203,10 @@ def _past_set_up(
         for change in changes:
             Effect(change).apply()
             undoing.callback(change.undo)
-        second = trace(after := State(model))
+        try:
+            second = trace(after := State(model), learns=False)
+        except Exception:  # no call finds this state, which lacks the tensors that `first` stores
+            return first, before
         again, names = _constant_changes(second), {change.name for change in changes}
         restless = [change for change in again if change.name in names and change.key is not APPENDED]
         restless = [change for change in restless if not renews(change)]

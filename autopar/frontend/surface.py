@@ -148,7 +148,8 @@ def has_own_operators(tensor: Tensor) -> bool:
     if isinstance(tensor, _torch.FakeTensor | DTensor):
         return False
     bases = (base for base in kind.__mro__ if base not in nn.Parameter.__mro__)
-    return any(name in vars(base) for base in bases for name in ("__torch_function__", "__torch_dispatch__"))
+    handlers = (vars(base).get(name) for base in bases for name in ("__torch_function__", "__torch_dispatch__"))
+    return any(x is not None and x is not nn.Parameter.__torch_function__ for x in handlers)  # that one is turned off
 
 
 def is_ours(kind: type) -> bool:

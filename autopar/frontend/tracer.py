@@ -53,7 +53,7 @@ from autopar.frontend.python_state.identities import (
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.reads import Reader
 from autopar.frontend.python_state.state import State
-from autopar.frontend.python_state.undoing import refuse_later_changes, reordered, undoing
+from autopar.frontend.python_state.undoing import refusing_changes, reordered, undoing
 from autopar.frontend.recomputed import same_if_run_again
 from autopar.frontend.reentrant import Reentrant
 from autopar.frontend.results import Given, Updates, check_copies, check_outputs, keep_result
@@ -221,17 +221,24 @@ class Tracer:
             captured.orders = find_orders(outputs)
             captured.expanded = find_expanded(outputs)
             self._checked = storages_saved_behind(outputs) if self._has_own_backward else None
-            watching = reader.reading() if self._has_own_backward else contextlib.nullcontext()
-            showing = interceptor.in_backward() if self._has_own_backward else contextlib.nullcontext()
-            with blocks.backward(outputs), showing, watching, reader.collecting() as names:
+            made = dict(zip(captured.names, inputs, strict=True)) | {"its arguments or result": (args, kwargs, result)}
+            with blocks.backward(outputs), self._in_backward(before, made), reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
-            refuse_later_changes(changes, before.watch.changes())
             self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
         count_other_branches(self._model, reader, [guard.call for guard in self.guards.found if guard.call])
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))
         return [*outputs, *gradients]
+
+    @contextlib.contextmanager
+    def _in_backward(self, before: State, made: Mapping[str, Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._has_own_backward:
+                stack.enter_context(refusing_changes(before, made))
+                stack.enter_context(self._interceptor.in_backward())
+                stack.enter_context(self._interceptor.reader.reading())
+            yield
 
     @contextlib.contextmanager
     def _with_text(self) -> Iterator[None]:

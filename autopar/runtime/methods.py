@@ -74,7 +74,7 @@ def _functions_of(model: nn.Module) -> dict[str, list[FunctionType]]:
 
 def _bypassing_forward(model: nn.Module) -> Iterator[tuple[str, set[str]]]:
     """The public methods that return something, use parameters and do not call the model, with their attributes."""
-    owners = {name.partition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+    owners = {name.partition(".")[0] for name, _ in nn.Module.named_parameters(model, remove_duplicate=False)}
     functions = _functions_of(model)
     for name, (function, *_) in functions.items():
         is_public = not name.startswith("_") and inspect.getattr_static(type(model), name) is function

@@ -37,7 +37,8 @@ def parse_settings(
 ) -> Settings:
     """The arguments as `Settings`. A given plan must be for this model and mesh, and supplies the missing options."""
     first = {parameter: name for name, parameter in model.named_parameters()}
-    aliases = {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    every = nn.Module.named_parameters(model, remove_duplicate=False)  # an override may hide some, or lack the option
+    aliases = {name: first[parameter] for name, parameter in every if parameter in first}
     pins = {} if pin is None else resolve(pin, {name: tuple(p.shape) for p, name in first.items()}, aliases)
     wanted, machine = wanted_mesh(mesh), None if hardware is None else load_hardware(hardware)
     pins = with_aliases_whole(pins, model, wanted)

@@ -1,6 +1,7 @@
 """Ways in which widely used libraries write their layers. Each compiles, and gives plain PyTorch's result."""
 
 import types
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.frontend.test_reach import model, net, same, train
+from tests.frontend.test_reach import model, net, rows, same, train
 
 REGISTRY = """
 class State:
@@ -113,3 +114,68 @@ def test_an_answer_is_not_taken_for_another_callers_when_a_function_leaves_the_g
         return scaled_by_numpy(h) * (2 if is_positive(-h) else 3)
 
     same(lambda wrap: train(wrap(model(forward))))
+
+
+def test_anchors_are_cached_beside_their_shape():
+    def forward(m, x):
+        if m.shape != x.shape:
+            m.anchors, m.shape = torch.arange(len(x))[:, None], x.shape
+        return net(m, x) + m.anchors
+
+    same(lambda wrap: train(wrap(model(forward, anchors=torch.empty(0), shape=None))))
+
+
+def test_a_weak_reference_to_a_temporary_is_renewed():
+    def forward(m, x):
+        m.inverse = weakref.ref(temporary := torch.distributions.TanhTransform())
+        return temporary(net(m, x))
+
+    same(lambda wrap: train(wrap(model(forward, inverse=None))))
+
+
+class Tagged(nn.Parameter):
+    __torch_function__ = nn.Parameter.__torch_function__
+
+
+def test_a_subclass_turns_its_operators_off():
+    same(lambda wrap: train(wrap(model(lambda m, x: net(m, x) * m.scale, scale=Tagged(torch.rand(4))))))
+
+
+class Hiding(nn.Sequential):
+    def named_parameters(self, prefix="", recurse=True):
+        return ((name, x) for name, x in super().named_parameters(prefix, recurse) if name[0] != "0")
+
+
+def test_named_parameters_is_overridden():
+    def make():
+        return Hiding(nn.Linear(8, 8), nn.Linear(8, 4))
+
+    same(lambda wrap: train(wrap(make()), after=lambda m, _: m[0].weight.grad))
+
+
+def marks_a_weight(m, h, notes):
+    h.register_hook(lambda g: setattr(m.a.weight, "note", g.sum()))
+
+
+def fills_a_new_list(m, h, notes):
+    m.notes = []
+    h.register_hook(m.notes.append)
+
+
+def fills_an_argument(m, h, notes):
+    h.register_hook(notes.append)
+
+
+@pytest.mark.parametrize("hook", [marks_a_weight, fills_a_new_list, fills_an_argument])
+def test_what_backward_stores_is_not_lost(hook, caplog):
+    def forward(m, x, notes):
+        hook(m, h := m.a(x), notes)
+        return m.b(h.tanh())
+
+    def script(wrap):
+        m, notes = wrap(model(forward, notes=[])), []
+        m(rows(0), notes).sum().backward()
+        return notes, m.notes, getattr(m.a.weight, "note", None)
+
+    same(script, compiles=False)
+    caplog.clear()

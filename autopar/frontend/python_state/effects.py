@@ -167,6 +167,8 @@ def renews(change: Change) -> bool:
             return new is old
         if isinstance(new, (*ATOMS, *NUMBERS)):
             return repr(new) == repr(old)
+        if type(new) is weakref.ref:
+            return new() is old()
         if type(new) in (set, frozenset):
             return set(map(id, new)) == set(map(id, old))
         if type(new) in (list, tuple):

@@ -1,13 +1,19 @@
 """Leaves Python state as a trace found it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
+from autopar.errors import CaptureError
+from autopar.frontend import surface
 from autopar.frontend.hints import Escape
+from autopar.frontend.python_state.identities import held_by
 from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.python_state.state import State
-from autopar.frontend.watch import Change, name_in
+from autopar.frontend.structure import split
+from autopar.frontend.watch import name_in
 
 
 def reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
@@ -31,11 +37,29 @@ def undoing(state: State) -> Iterator[None]:
                 table[key] = table.pop(key)
 
 
-def refuse_later_changes(forward: Sequence[Change], both: Sequence[Change]) -> None:
-    def marks(changes: Sequence[Change]) -> dict[str, object]:
-        return {c.name: list(map(id, c.new)) if isinstance(c.new, list) else id(c.new) for c in changes}
+@contextlib.contextmanager
+def refusing_changes(state: State, made: Mapping[str, Any]) -> Iterator[None]:
+    """Around the backward pass, whose changes no effect repeats. `made` has the fakes, the arguments and the result."""
+    old = held_by(state, ())
 
-    if names := [name for name, mark in marks(both).items() if marks(forward).get(name) != mark]:
+    def contents() -> dict[str, tuple[bytes, list[Any]]]:
+        found = {}
+        for name, item in {**made, **{change.name: change.new for change in state.watch.changes()}}.items():
+            try:
+                template, tensors = split(
+                    (item, surface.attributes(item) if isinstance(item, Tensor) else None), (), old
+                )
+                found[name] = template.data, [*template.references, *tensors]
+            except CaptureError:
+                found[name] = b"", item if isinstance(item, list) else [item]
+        return found
+
+    def marks(found: dict[str, tuple[bytes, list[Any]]]) -> set[tuple[Any, ...]]:
+        return {(name, data, *map(id, parts)) for name, (data, parts) in found.items()}
+
+    first = contents()
+    yield
+    if names := sorted({name for name, *_ in marks(first) ^ marks(contents())}):
         raise Escape(
             f"its backward pass changes Python state ({', '.join(names[:3])}), as a hook that collects gradients does."
             " Hook the parameters or the model's outputs instead"
