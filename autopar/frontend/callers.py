@@ -86,6 +86,13 @@ def may_catch(frame: FrameType) -> bool:
     return has_except and any(x.start <= frame.f_lasti < x.end for x in code.exception_entries)  # type: ignore[attr-defined]
 
 
+def is_in_a_while(frame: FrameType) -> bool:
+    """And in no `for` loop."""
+    steps, place = list(dis.get_instructions(frame.f_code)), frame.f_lasti
+    is_in_a_for = any(x.opname == "FOR_ITER" and x.offset < place < x.argval for x in steps)
+    return not is_in_a_for and any("JUMP_BACKWARD" in x.opname and x.argval <= place <= x.offset for x in steps)
+
+
 def callers(frames: list[FrameType], model: nn.Module) -> Iterator[tuple[Function, FrameType | None]]:
     """Those of the frames' functions that can be replaced, and last the `MODEL`."""
     for index, frame in enumerate(frames):

@@ -3,12 +3,14 @@
 import types
 import weakref
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from autopar.frontend.data_dependent.guards import Guards
 from tests.frontend.test_reach import model, net, rows, same, train
 
 REGISTRY = """
@@ -179,3 +181,19 @@ def test_what_backward_stores_is_not_lost(hook, caplog):
 
     same(script, compiles=False)
     caplog.clear()
+
+
+def take_step(h, time):
+    return (h * 0.5, time + 1) if h.abs().mean() < 100 else (h * 0.1, time)
+
+
+def test_a_solver_that_rejects_its_steps_on_guesses_is_not_traced_for_long():
+    def forward(m, x):
+        h, time = net(m, x), 0
+        while time < 3:
+            h, time = take_step(h, time)
+        return h
+
+    with mock.patch.object(Guards, "add", autospec=True, side_effect=Guards.add) as add:
+        same(lambda wrap: train(wrap(model(forward)), 1))
+    assert add.call_count < 50

@@ -7,7 +7,7 @@ program gets there it reads the true value, and stops if the trace does not hold
 import functools
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, may_catch, running
+from autopar.frontend.callers import FrameKey, FrameKeys, Function, callers, is_in_a_while, may_catch, running
 from autopar.frontend.data_dependent.selected.selections import Selections
 from autopar.frontend.data_dependent.values import Source, Values, size_hints
 from autopar.frontend.hints import Answer, CallHints, GiveUp, Key, Reason, Retrace, Site
@@ -34,6 +34,8 @@ MAX_TURNS = 2
 """A function whose loop reads more numbers than this runs plain."""
 MAX_GUESSES, MAX_INDIRECT_GUESSES = 128, 1024
 """So does one whose loop guesses one branch more often: its own, or one in a function that it calls."""
+MAX_WHILE_TURNS = 16
+"""And one whose `while` loop guesses in so many turns, as the other side may be the one that ends it."""
 MAX_GUESSING_FUNCTIONS = 4
 """If more functions than this take sizes from activations, the whole call runs uncompiled where it may."""
 
@@ -117,6 +119,7 @@ class Guards:
         self._passes: Counter[tuple[Site, tuple[Site, ...]]] = Counter()
         self._turns: Counter[tuple[FrameKey, int]] = Counter()
         self._guesses: Counter[tuple[FrameKey, int, Site]] = Counter()
+        self._guessed_turns = defaultdict[tuple[FrameKey, int, Site], set[object]](set)
         self._is_astray = False
         self._guessing: set[object] = set()
         self._memo: dict[Hashable, tuple[Any, Tensor]] = {}
@@ -246,7 +249,9 @@ class Guards:
         """A loop that ends on a value, as rejection sampling does, may never end on guesses."""
         for depth, frame in enumerate(frames):
             self._guesses[turn := (self.frame_keys[frame], frame.f_lasti, site)] += 1
-            if self._guesses[turn] > (MAX_INDIRECT_GUESSES if depth else MAX_GUESSES):
+            (turns := self._guessed_turns[turn]).add(self.frame_keys[frames[depth - 1]] if depth else len(turns))
+            is_endless = len(turns) == MAX_WHILE_TURNS and is_in_a_while(frame)
+            if is_endless or self._guesses[turn] > (MAX_INDIRECT_GUESSES if depth else MAX_GUESSES):
                 is_new = self.hints.run_plain(self.callers(frames[depth:]), Reason.VALUES)
                 raise Retrace if is_new else Unreadable
 
