@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import importlib
 import logging
 import traceback
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from autopar.frontend.data_dependent.guards import Guards, Unreadable
 from autopar.frontend.data_dependent.plain import Refused
 from autopar.frontend.devices import HOST
 from autopar.frontend.functionalize import is_mutation
-from autopar.frontend.hints import Answer, CallHints, Escape, Reason, Retrace, TraceHints
+from autopar.frontend.hints import Answer, CallHints, Escape, Importing, Reason, Retrace, TraceHints
 from autopar.frontend.lowerings.autocast import Autocast
 from autopar.frontend.origin import is_users
 from autopar.frontend.python_state.effects import Effect, fills_a_cache, renews
@@ -107,6 +108,10 @@ def capture(
                 raise CaptureError("the model does other work when its lengths are symbols") from again
             first = first or again.__cause__
             log.debug("tracing again%s", f": {_explain(again.__cause__)}" if again.__cause__ else "")
+        except Importing as importing:
+            log.debug("tracing again, after importing %s", importing.name)
+            with contextlib.suppress(Exception):
+                importlib.import_module(importing.name)
         except Refused as refusal:
             cause = refusal.__cause__ or refusal
             if not isinstance(cause, CaptureError):

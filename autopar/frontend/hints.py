@@ -32,6 +32,13 @@ class Retrace(BaseException):
     """The hints have changed, so the trace starts again. The model's own `except` must not catch this."""
 
 
+class Importing(BaseException):
+    """The forward pass is the first to import a module, which must not keep a trace's fakes and patches."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class Escape(BaseException):
     """The model does something that neither a graph nor a plain function can, so the whole call runs uncompiled."""
 
@@ -116,6 +123,8 @@ class TraceHints:
     """The script's lines with a lookup that nothing reads. No program runs that, so its indices are checked."""
     unselectable: set[CodeType] = field(default_factory=set)
     """Functions whose loops do more with the rows that a mask selects than operators that split can."""
+    imported: set[str] = field(default_factory=set)
+    """Modules that were imported between two attempts. One that has failed is left to fail in the trace."""
     bans_patterns: bool = False
     """The model looks at gradients inside its forward pass, so none of its tensors may be bypassed."""
     is_differentiated_twice: bool = False

@@ -15,8 +15,8 @@ from autopar.frontend.data_dependent.guards import Guards
 from autopar.frontend.data_dependent.values import Source
 from autopar.frontend.devices import HOST, tests_tensor_types
 from autopar.frontend.filling import Filler
-from autopar.frontend.hints import Escape, Retrace
-from autopar.frontend.origin import is_script
+from autopar.frontend.hints import Escape, Importing, Retrace
+from autopar.frontend.origin import is_script, is_users
 from autopar.frontend.python_state import memoized
 from autopar.frontend.python_state.classes import RealClasses
 from autopar.frontend.python_state.reads import Reader, mentions
@@ -46,7 +46,8 @@ class Oversight:
         self._model, self._before, self._guards, self._home = model, before, guards, home
         self._filler, self._leave = filler, leave
         self._subclasses = {name for x in tensors for name in surface.of_subclass(x)}
-        self._reader, self._classes, self._spies = Reader(self._see, leave), RealClasses(), Spies(self._touch)
+        self._reader = Reader(self._see, self._see_module, leave)
+        self._classes, self._spies = RealClasses(), Spies(self._touch)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Reader]:
@@ -87,6 +88,12 @@ class Oversight:
             self._leave()
         if self._home != HOST and tests_tensor_types(code):
             self._leave()
+
+    def _see_module(self, frame: FrameType) -> None:
+        spec, file, hints = frame.f_globals.get("__spec__"), frame.f_code.co_filename, self._guards.hints
+        if spec and spec.origin == file and is_users(file) and spec.name not in hints.imported:
+            hints.imported.add(spec.name)
+            raise Importing(spec.name)
 
     def _check_names(self, code: CodeType) -> None:
         names = mentions(code).names

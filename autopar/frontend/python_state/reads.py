@@ -247,9 +247,14 @@ class Reads:
 class Reader:
     """Collects the `Reads` of one trace, through Python's tracing hook and a spy on modules' attributes."""
 
-    def __init__(self, on_new_code: Callable[[FrameType], None], on_outside: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        on_new_code: Callable[[FrameType], None],
+        on_module: Callable[[FrameType], None],
+        on_outside: Callable[[], None],
+    ) -> None:
         self._on_new_code, self._debugger, self._profiler = on_new_code, sys.gettrace(), outside.profiler(on_outside)
-        self._on_outside = on_outside
+        self._on_module, self._on_outside = on_module, on_outside
         self._seen: dict[int, CodeType] = {}
         self._handling: set[int] = set()
         """The ids of the model's code that has a `try` or a `with`."""
@@ -339,7 +344,9 @@ class Reader:
             self._hashes_tensors |= outside.hashes_a_tensor(frame)
         if id(code) not in self._seen:
             self._seen[id(code)] = code
-            if (is_users(code.co_filename) or is_distributions(code.co_filename)) and code.co_name != "<module>":
+            if code.co_name == "<module>":
+                self._on_module(frame)
+            elif is_users(code.co_filename) or is_distributions(code.co_filename):
                 outside.see_first_call(frame)
                 self._codes.append((code, frame.f_globals))
                 self._receivers[id(code)] = _scripts_objects_in(frame)
