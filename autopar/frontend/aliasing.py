@@ -143,16 +143,19 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
         raise Escape("it gives a tensor another shape or dtype through `.data`")
     if not isinstance(tensor, _torch.FakeTensor):
         raise Escape("it assigns to `.data` of a tensor that is not its own")
-    if isinstance(data, _torch.FakeTensor) and _undetached(data) is _undetached(tensor):
+    if isinstance(data, _torch.FakeTensor) and _is_its_data(data, tensor):
         return
     _torch.node_of(tensor.detach().copy_(data.detach())).meta["rebinds"] = _torch.node_of(tensor)
 
 
-def _undetached(x: Tensor) -> fx.Node:
-    node = _torch.node_of(x)
-    while node.target in (aten.detach.default, aten.alias.default):
-        node = node.all_input_nodes[0]
-    return node
+def _is_its_data(data: Tensor, tensor: Tensor) -> bool:
+    """Whether `data` is the tensor, or an alias of all of it that no other assignment has come after."""
+    node = alias = _torch.node_of(data)
+    while node is not _torch.node_of(tensor) and node.target in (aten.detach.default, aten.alias.default):
+        alias, node = node, node.all_input_nodes[0]
+    if node is not _torch.node_of(tensor):
+        return False
+    return alias is node or not any("rebinds" in x.meta and x > alias for x in node.graph.nodes)
 
 
 def check_backward(graph: fx.Graph) -> None:
