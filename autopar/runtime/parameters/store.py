@@ -1,7 +1,6 @@
 """The one owner of a model's parameter state: where each parameter, its gradient and its optimizer state live."""
 
 import contextlib
-import functools
 import operator
 import weakref
 import zlib
@@ -13,10 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
-from autopar._torch.subclasses import hook_just_after_step, hook_just_before_step
 from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend import successors
@@ -31,11 +28,11 @@ from autopar.runtime.parameters.composite import tensors_in
 from autopar.runtime.parameters.ledger import Ledger
 from autopar.runtime.parameters.optimizers import speed_up
 from autopar.runtime.parameters.owners.moves import OwnerForm
-from autopar.runtime.parameters.owners.steps import Arguments, Steps, closure_in, with_closure
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.replacing import parameter_from, replace_tensors
 from autopar.runtime.parameters.shards import Form, Share
 from autopar.runtime.parameters.sources import Source
+from autopar.runtime.parameters.stepping import stores
 from autopar.runtime.parameters.tensors import Sharded, Spread, View, gathered, shard, shard_gradient, viewed
 from autopar.runtime.parameters.ties import Ties
 
@@ -79,7 +76,7 @@ class ParameterStore:
         self._ties: Ties | None = None
         self._stepping = contextlib.ExitStack()
         if is_trained:
-            _stores()[self] = None
+            stores()[self] = None
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -338,6 +335,9 @@ class ParameterStore:
                         self._align(optimizer.state.get(parameter, {}), parameter)
         return optimizer in self._optimizers
 
+    def is_attached(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._optimizers
+
     def before_step(self, optimizer: Optimizer) -> None:
         """For an attached optimizer. The ranks sync, so that none overwrites what another still reads."""
         if (ledger := self.ledger) is None:
@@ -450,63 +450,3 @@ def _shares_of(optimizer: Optimizer) -> list[Share]:
     own = (x for x in _held(optimizer) if isinstance(x, Spread))
     tensors = tensors_in([(x, x.grad, optimizer.state.get(x)) for x in own])
     return list(dict.fromkeys(x.share for x in tensors if isinstance(x, Spread)))
-
-
-@torch.compiler.disable
-def _outside_the_step(closure: Callable[[], Any], optimizer: Optimizer, stores: Sequence[ParameterStore]) -> Any:
-    """Run a step's closure. It makes the gradients, so the step begins when it returns, each time that it does."""
-    for store in stores:
-        store.after_step()
-    loss = closure()
-    for store in stores:
-        store.before_step(optimizer)
-    return loss
-
-
-@functools.cache
-def _stores() -> weakref.WeakKeyDictionary[ParameterStore, None]:
-    """Those that are alive, oldest first, as each syncs in turn. Every optimizer tells them when it steps.
-
-    The script's hooks are no part of a step, so that one rank may have them alone. Under `Join` they are, as a rank
-    that has run out runs its own.
-    """
-    stores, steps = weakref.WeakKeyDictionary[ParameterStore, None](), Steps()
-
-    def stepped_by(optimizer: Optimizer, is_joined: bool) -> list[ParameterStore]:
-        own = [store for store in list(stores) if optimizer in store._optimizers]
-        return own if any(store.is_joined for store in own) == is_joined else []
-
-    @torch.compiler.disable
-    def begin(optimizer: Optimizer, args: Any, kwargs: Any, is_joined: bool = False) -> Arguments:
-        arguments = args, kwargs
-        if not (own := stepped_by(optimizer, is_joined)):
-            return arguments
-        if closure := closure_in(arguments):
-            arguments = with_closure(arguments, functools.partial(_outside_the_step, closure, optimizer, own))
-        else:
-            for store in own:
-                store.before_step(optimizer)
-        return steps.begin(optimizer, own[0].world, arguments)
-
-    @torch.compiler.disable
-    def end(optimizer: Optimizer, *_: Any, is_joined: bool = False) -> None:
-        for store in stepped_by(optimizer, is_joined):
-            steps.finish(optimizer)
-            store.after_step()
-            if store.on_stepped:
-                store.on_stepped()
-
-    @torch.compiler.disable
-    def before_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
-        if [store for store in list(stores) if store.attach(optimizer)]:
-            hook_just_before_step(optimizer, begin)
-            hook_just_after_step(optimizer, end)
-        return begin(optimizer, args, kwargs, is_joined=True)  # type: ignore[no-any-return]
-
-    @torch.compiler.disable
-    def after_hooks(optimizer: Optimizer, *_: Any) -> None:
-        end(optimizer, is_joined=True)
-
-    register_optimizer_step_pre_hook(before_hooks)
-    register_optimizer_step_post_hook(after_hooks)
-    return stores
