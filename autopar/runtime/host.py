@@ -136,6 +136,8 @@ class Host:
         self._tapes: dict[int, Any] = {}
         self._messages = Messages(is_run=True, is_lasting=state.holds)
         self._cuts: dict[tuple[int, int], frozenset[int]] = {}
+        self._has_run = False
+        """Whether the forward pass is over. That may itself run inside a backward pass, as under `checkpoint`."""
         self._is_partial = False
         """Whether the running backward pass leaves out some outputs."""
         self._layers: dict[bool, set[int]] = {False: set(), True: set()}
@@ -155,6 +157,7 @@ class Host:
             self._messages.lines.clear()
             raise
         finally:
+            self._has_run = True
             self._messages.emit()
 
     def end_forward(self) -> None:
@@ -187,7 +190,7 @@ class Host:
         self._cuts |= {result: operands & self._cuts.get(result, operands) for result, operands in cuts.items()}
 
     def guard(self, handle: int, x: Tensor) -> None:
-        if _torch.is_in_backward():  # a nested region runs again
+        if self._has_run:  # a nested region runs again
             return
         guard, answers = self._guards[handle], self._attempts.answers
         is_decided = guard.is_branch and guard.key in answers  # rounding must not send a second program back
@@ -198,7 +201,7 @@ class Host:
     def loop(self, handle: int, operands: list[Tensor], shapes: list[list[int]]) -> list[Tensor]:
         call = self._guards[handle].call
         with keeping_nothing():
-            results = (self._run_again if _torch.is_in_backward() else self._run)(call, operands).results
+            results = (self._run_again if self._has_run else self._run)(call, operands).results
         if [list(x.shape) for x in results] != shapes:
             raise RuntimeError(f"{call.function.name} has given other shapes than when it was traced")
         return self._fresh(results)

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.runtime.host import Host
 from tests.models import Lambda
-from tests.parity import assert_same_step, pair
+from tests.parity import assert_same_state, assert_same_step, pair
 
 
 def layers(**more):
@@ -288,3 +289,17 @@ def drops_layers(rescales):
 def test_layer_drop_takes_one_program_if_it_only_skips(two):
     assert two.run(drops_layers, False) == [1, 1]
     assert two.run(drops_layers, True)[0] > 1
+
+
+def turns_on_its_input(m, x):
+    return m.a(x) / x.abs().max().item() if x.mean() > 0 else m.a(x).sin()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_guards_hold_in_a_call_that_a_backward_pass_makes(use_reentrant):
+    models = pair(Lambda(turns_on_its_input, a=nn.Linear(8, 8)))
+    batches = [(torch.randn(4, 8) + shift).requires_grad_() for shift in (1, -1, 2)]
+    for model in models:
+        losses = (checkpoint(lambda x, f=model: f(x).square().sum(), x, use_reentrant=use_reentrant) for x in batches)
+        sum(losses).backward()
+    assert_same_state(*models)
