@@ -94,8 +94,8 @@ class Timeline:
 
 
 def _timelines() -> list[Timeline]:
-    """The open ones. Any thread may ask."""
-    return [timeline for reference in tuple(_open) if (timeline := reference()) is not None]
+    """The open ones. Any thread may ask. Unlike `tuple`, `copy` cannot start a collection that changes the set."""
+    return [timeline for reference in _open.copy() if (timeline := reference()) is not None]
 
 
 def enter(region: int, name: str) -> None:
