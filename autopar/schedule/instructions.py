@@ -50,7 +50,8 @@ class Zeros:
 
     inputs: tuple[()]
     outputs: tuple[Local, ...]
-    is_sink: bool
+    sink: Node | None
+    """If it stands for one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,8 +263,8 @@ class Schedule:
     @cached_property
     def ends(self) -> dict[Node, Local]:
         """The tensor of each source and sink: what the step takes and what it returns."""
-        runs = (each for phase in self.order for each in phase if isinstance(each, Run))
-        return {run.node: self.handles.get(x := run.outputs[0], x) for run in runs if run.node.call is None}
+        found = ((_end_of(each), each.outputs) for phase in self.order for each in phase)
+        return {node: self.handles.get(outputs[0], outputs[0]) for node, outputs in found if node}
 
     @cached_property
     def kept(self) -> tuple[Local, ...]:
@@ -317,7 +318,13 @@ def is_source(instruction: object) -> bool:
     return isinstance(instruction, Run) and instruction.node.call is None and not instruction.inputs
 
 
+def _end_of(instruction: object) -> Node | None:
+    if isinstance(instruction, Zeros):
+        return instruction.sink
+    return instruction.node if isinstance(instruction, Run) and instruction.node.call is None else None
+
+
 def is_sink(instruction: object) -> bool:
     if isinstance(instruction, Zeros):
-        return instruction.is_sink
+        return instruction.sink is not None
     return isinstance(instruction, Run) and instruction.node.call is None and bool(instruction.inputs)

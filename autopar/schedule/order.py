@@ -99,7 +99,8 @@ def with_zeros(phases: Order, absent: frozenset[int]) -> Order:
             carried = [instruction.node.port in absent]
         if carried:
             is_zero.update(dict.fromkeys(instruction.outputs, all(carried)))
-        return Zeros((), instruction.outputs, is_sink(instruction)) if carried and all(carried) else instruction
+        sink = instruction.node if isinstance(instruction, Run) and is_sink(instruction) else None
+        return Zeros((), instruction.outputs, sink) if carried and all(carried) else instruction
 
     return [[pruned(instruction) for instruction in phase] for phase in phases]
 

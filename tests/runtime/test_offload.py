@@ -205,3 +205,13 @@ def test_a_thread_that_is_slow_to_go_on_keeps_no_tensor_alive():
         alive = [x() is not None for x in tensors]
         may_go_on.set()
     assert alive == [False, False]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_an_output_may_go_without_a_gradient(microbatches, tmp_path):
+    model = Lambda(lambda m, x: (h := m.a(x).tanh(), m.b(h)), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    models, x = pair(model, offload="all", offload_to=tmp_path, microbatches=microbatches), torch.randn(4, 8)
+    for port in (0, 1, 0):
+        for each in models:
+            each(x)[port].sin().sum().backward()
+        assert_same_state(*models)
