@@ -46,8 +46,9 @@ class ShapePolicy:
 
     def compile(self, request: Request, history: ShapeHistory, stopped: Sequence[Variant]) -> Variant:
         """A variant for the call, other than those that a guard has `stopped` in it."""
-        if (rows := request.batch) and len(history.seen) == 1:
+        if (rows := request.batch) and (stopped or not history.has_checked_rows):
             self._compiler.world.together(lambda: check_output_rows(request, rows))
+            history.has_checked_rows = True
         if batch := request.ragged:
             self._prepare_ragged(request, batch)
         found = self._dynamic(request, history, stopped)
