@@ -55,14 +55,14 @@ class Program(ABC):
         """The gradients that are returned as partial sums, with their layouts."""
 
         self.seed_count = max(self._seeds, default=-1) + 1
-        draws = (node for node in schedule.graph.nodes if node.call and node.call.op is ops.uniform)
+        draws = (node for node in schedule.graph.nodes if node.call and node.call.op in ops.DRAWS)
         sharded = (node for node in draws if set(schedule.decisions.strategies[node].results[0]) != {R})
         self.sharded_seeds = [schedule.graph.producer[node.uses[0].value].port for node in sharded]
         in_backward = (node for region in schedule.graph.regions for node in region.backward)
         self.backward_seeds = {
             schedule.graph.producer[node.uses[0].value].port
             for node in in_backward
-            if node.call and node.call.op is ops.uniform
+            if node.call and node.call.op in ops.DRAWS
         }
         """Of the numbers that the model's own backward code draws."""
         self.outputs, self.updates = list(outputs), list(ports(Role.UPDATE))

@@ -21,6 +21,6 @@ from autopar.ops.layers import (
     uniform_at,
 )
 from autopar.ops.live import blind_rows, live_first, live_mm, live_outer, live_outer_, seen_tokens
-from autopar.ops.markers import tangent, uniform
+from autopar.ops.markers import DRAWS, own_uniform, tangent, uniform
 from autopar.ops.mirrors import mirrored
 from autopar.ops.selected import on_selected

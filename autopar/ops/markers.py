@@ -14,3 +14,10 @@ uniform = define(
     "uniform(Tensor? seed, SymInt[] size) -> Tensor",
     fake=lambda seed, size: torch.empty(size, dtype=torch.float32, device="cpu"),
 )
+# The same for a rank that runs at its `own` number of rows, as if all had so many. It draws what `uniform` would for
+# its rows of the whole `batch`, from the `first` on.
+own_uniform = define(
+    "own_uniform(Tensor seed, SymInt[] size, SymInt own, SymInt first, SymInt batch) -> Tensor",
+    fake=lambda seed, size, *_: torch.empty(size, dtype=torch.float32, device="cpu"),
+)
+DRAWS = (uniform, own_uniform)

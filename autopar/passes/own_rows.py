@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 import torch
 
-from autopar import _torch
+from autopar import _torch, ops
 from autopar.errors import UsageError
 from autopar.ir.graph import Call, Graph, Role, leaves, map_leaves
 from autopar.ir.sizes import counts_in, is_same, is_symbolic
@@ -35,6 +35,8 @@ class OwnRows:
 
     whole: sympy.Symbol
     own: sympy.Symbol
+    first: sympy.Symbol
+    """The index of its first row in the batch, so that it draws what any other program would."""
     lengths: frozenset[sympy.Symbol]
     """Those that differ between the ranks."""
     ends: frozenset[str]
@@ -51,6 +53,7 @@ def with_own_rows(
     symbols = graph.symbols
     assert symbols is not None
     whole, own = symbols.symbol(batch), symbols.new_rows(batch, ranks)
+    first = symbols.symbol(symbols.new(2, is_size=False))
 
     def size(item: Any) -> Any:
         """A size in a shape, in terms of the rank's own rows."""
@@ -75,6 +78,8 @@ def with_own_rows(
             symbols.require(lambda at: at.unknowns[whole] == ranks * at.unknowns[own])
         if old.op.overloadpacket in _RANGES:
             return new
+        if old.op is ops.uniform and not is_same(old.results[0].shape, new.results[0].shape):
+            return replace(new, op=ops.own_uniform, args=[*new.args, symbols.size(own), symbols.size(first), batch])
         is_size = {p.name: "int" in str(p.type).lower() for p in _torch.schema(old.op).arguments}
         args = [map_leaves(x, size if flag else number) for x, flag in zip(old.args, is_size.values(), strict=False)]
         kwargs = {name: map_leaves(x, size if is_size[name] else number) for name, x in old.kwargs.items()}
@@ -86,7 +91,8 @@ def with_own_rows(
         if (node.role is Role.INPUT and node.port in inputs)
         or (node.role is Role.OUTPUT and node.port < returned and is_same(node.type.shape[:1], [batch]))
     )
-    return replace(specialize(graph, size, call), symbols=symbols), OwnRows(whole, own, frozenset(lengths), ends)
+    rows = OwnRows(whole, own, first, frozenset(lengths), ends)
+    return replace(specialize(graph, size, call), symbols=symbols), rows
 
 
 def _needs_equal_rows(call: Call, batch: sympy.Symbol) -> bool:

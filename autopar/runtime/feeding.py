@@ -92,8 +92,8 @@ class Feeder:
             first, second = (dict(enumerate(traced.capture.names)).get(traced.used[p], "a constant") for p in shared)
             raise Uncompilable(f"{first} and {second} share memory, and it changes one of them. Clone one")
 
-        has_own_sizes = len(set(variant.counts)) > 1 or bool(local and local.is_ragged)
-        seeds = self._seeds(seed, program, has_own_sizes)
+        is_ragged = bool(local and local.is_ragged)
+        seeds, has_own_sizes = self._seeds(seed, program, is_ragged), is_ragged or len(set(variant.counts)) > 1
         probe = self._probe(variant, arguments, host, () if has_own_sizes or program.plan.pipeline else seeds)
         exit_for, layouts = batch.exit_for if batch else boundary.exit_for, list(enumerate(program.output_layouts))
         exit_for_stored = local.exit_for_stored if local else boundary.exit_for
@@ -219,13 +219,13 @@ class Feeder:
             tensor if tensor.device == self._world.device else tensor.to(self._world.device, non_blocking=tensor.is_cpu)
         )
 
-    def _seeds(self, seed: int, program: Program, has_own_sizes: bool) -> Sequence[Tensor]:
-        """Ranks that run at sizes of their own may take their elements to have the same positions."""
+    def _seeds(self, seed: int, program: Program, is_ragged: bool) -> Sequence[Tensor]:
+        """Ranks that run at lengths of their own may take their elements to have the same positions."""
         if not (count := program.seed_count):
             return ()
         # The CPU generator keeps 32 bits of its seed, so the whole seed is mixed in again.
         seeds = torch.randint(2**62, (count, 2), generator=torch.Generator().manual_seed(seed), device="cpu") ^ seed
-        if has_own_sizes:
+        if is_ragged:
             seeds[program.sharded_seeds] += self._world.rank
         return seeds.to(self._world.device, non_blocking=True)[:, 0].unbind()  # 16 bytes apart, as kernels expect
 

@@ -102,7 +102,7 @@ class Probe:
     def _draw(self, port: int | None, shape: Any) -> Tensor:
         """The program's own, unless a pass has changed its shape."""
         for node in self.graph.nodes if self.seeds and port is not None else ():
-            is_it = node.call and node.call.op is ops.uniform and self.graph.producer[node.uses[0].value].port == port
+            is_it = node.call and node.call.op in ops.DRAWS and self.graph.producer[node.uses[0].value].port == port
             if is_it and list(map(self._resolve, node.results[0].type.shape)) == list(shape):
                 positions = [torch.arange(size, device=self.device) for size in shape]
                 return hash_positions(self.seeds[port], tuple(shape), positions)  # type: ignore[index]

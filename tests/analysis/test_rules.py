@@ -265,7 +265,7 @@ def test_every_rule_has_a_case():
         if torch.Tag.pointwise not in op.tags  # they share one rule
     }
     calling_the_model = {*host.FUNCTIONS, host.guard}  # see test_plain.py
-    on_real_ranks = {ops.routed_experts, ops.routed_experts_backward, ops.on_selected}
+    on_real_ranks = {ops.routed_experts, ops.routed_experts_backward, ops.on_selected, ops.own_uniform}
     without_kernels = {decoding.appended, microbatches.uniform_rows}  # see test_generate.py and test_microbatches.py
     without_kernels |= {microbatches.window, microbatches.joined, microbatches.total, microbatches.lasting}
     assert ours - covered == calling_the_model | on_real_ranks | without_kernels

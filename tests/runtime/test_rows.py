@@ -125,6 +125,28 @@ def test_no_two_rows_share_a_dropout_mask(two):
     assert len(set(masks)) == 5
 
 
+def masks_of_two_programs(batch):
+    """A reentrant checkpoint and gradient caching run a call without gradients, and then with them."""
+
+    def drops(m, x):
+        time_first = F.dropout((x * m.w).transpose(0, 1).contiguous())
+        return F.dropout(time_first.transpose(0, 1).flatten(0, 1)).view(x.shape) + F.dropout(x[:, 0, 0])[:, None, None]
+
+    model = pair(Lambda(drops, w=nn.Parameter(torch.ones(8))), batch=batch, strategy="ddp")[0]
+    x = torch.ones(5 if batch == "global" else 3 - dist.get_rank(), 6, 8)
+    with torch.no_grad():
+        model(torch.ones(4, 6, 8))
+        torch.manual_seed(0)
+        first = model(x)
+    torch.manual_seed(0)
+    assert first.any() and torch.equal(first, model(x))
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+def test_one_seed_gives_the_same_masks_whether_or_not_ranks_run_their_own_rows(batch, two):
+    two.run(masks_of_two_programs, batch)
+
+
 def a_mean_over_rows_of_two_lengths():
     """Each loss is given with what it is on the ranks' tokens, joined."""
     x = rows(8, 12)
@@ -175,6 +197,12 @@ def returns_rows_that_are_no_tensor():
     assert pair(model, batch="local")[0](torch.randn(2, 3))["result"][1] == 3
     model.pack = lambda y: [y.sum(), y.mean(), y.amax(), y.amin()]
     assert len(pair(model, batch="local")[0](torch.randn(2, 3))["result"]) == 4
+    compiled = pair(model, batch="local")[0]
+    for count in (2, 3):
+        compiled(torch.randn(count, 3))
+    compiled.pack = lambda y: (y, len(y))
+    with pytest.raises(autopar.UsageError, match="counts all 6 rows"):
+        compiled(torch.randn(3, 3))
 
 
 def test_an_object_with_all_ranks_rows_is_not_returned(two):

@@ -1,5 +1,6 @@
 """Tensors made from nothing: each device makes only its part."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from autopar.analysis.rules.rule import Fusion, Rule
 from autopar.analysis.rules.signature import linear_factors, signature
 from autopar.analysis.rules.table import register_rule
 from autopar.ir.graph import Call
-from autopar.ir.layout import Shape
+from autopar.ir.layout import Shape, Shard
 from autopar.ops.hashing import sample
 
 aten = torch.ops.aten
@@ -42,6 +43,22 @@ def uniform(call: Call, *_: Any) -> Rule:
     def local(piece: Piece, seed: Tensor, _size: Any) -> Tensor:
         part = piece.results[0]
         return hash_positions(seed, part.whole, [part.positions(dim, seed.device) for dim in range(len(part.whole))])
+
+    return signature(call, "_ -> ...", local=local)
+
+
+@register_rule(ops.own_uniform, fusion=Fusion.POINTWISE)
+def own_uniform(call: Call, *_: Any) -> Rule:
+    def local(piece: Piece, seed: Tensor, _size: Any, own: int, first: int, batch: int) -> Tensor:
+        part = piece.results[0]
+        whole, positions = list(part.whole), [part.positions(dim, seed.device) for dim in range(len(part.whole))]
+        axes = len(part.mesh) - bool(part.window)  # a loop's turns are no ranks
+        if rows := next((at for at in part.layout[:axes] if isinstance(at, Shard)), None):
+            index, ranks = positions[rows.dim], math.prod(part.mesh[:axes])
+            run = whole[rows.dim] // (rows.outer * ranks)
+            start = (index // (ranks * run) * batch + first) * (run // own)
+            positions[rows.dim], whole[rows.dim] = start + index - index // run * run, rows.outer * batch * (run // own)
+        return hash_positions(seed, tuple(whole), positions)
 
     return signature(call, "_ -> ...", local=local)
 

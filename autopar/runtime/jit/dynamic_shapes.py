@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import sympy
 import torch
@@ -165,7 +166,7 @@ class DynamicVariant:
         if len(found) < self._ranks or min(counts) < 1:
             return None
         pool = rows.whole, [each.unknowns | {rows.whole: each.unknowns[rows.own]} for each in found]
-        found = [each.given({}) for each in found]
+        found = [each.given({rows.first: first}) for each, first in zip(found, accumulate((0, *counts)), strict=False)]
         if rows.lengths:
             for lengths in found:
                 lengths.pool = pool
@@ -185,7 +186,7 @@ class DynamicVariant:
         """These values as lengths, if the guards hold. Without `own` rows, a rank has its share, rounded up."""
         lengths = self._symbols.lengths(zip(self._unknowns, values, strict=True))
         if rows := self.traced.own_rows:
-            lengths = lengths.given({rows.own: own or -(-values[0] // self._ranks)})
+            lengths = lengths.given({rows.own: own or -(-values[0] // self._ranks), rows.first: 0})
         return lengths if self._symbols.admits(lengths, is_final=not self._symbols.late) else None
 
     def _primes(self, values: Sequence[int], direction: int) -> list[int]:
