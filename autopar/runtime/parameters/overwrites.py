@@ -54,8 +54,8 @@ class Watcher(abc.ABC):
 
     @classmethod
     def _all(cls) -> list["Watcher"]:
-        """Any thread may ask."""
-        return [each for reference in tuple(cls._living) if (each := reference())]
+        """Any thread may ask. Unlike `tuple`, `copy` cannot start a collection that changes the set."""
+        return [each for reference in cls._living.copy() if (each := reference())]
 
     @classmethod
     def _forget(cls, reference: "weakref.ref[Watcher]") -> None:
