@@ -130,10 +130,7 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
 
 def of_subclass(tensor: Tensor) -> set[str]:
     """The names of its subclass and of that one's methods. A fake has none of them."""
-    if is_ours(type(tensor)) or isinstance(tensor, _torch.FakeTensor | DTensor):
-        return set()
-    bases = [base for base in type(tensor).__mro__ if base not in nn.Parameter.__mro__]
-    return {name for base in bases for name in (base.__name__, *vars(base)) if name[0] != "_"}
+    return {name for base in _own_classes(tensor) for name in (base.__name__, *vars(base)) if name[0] != "_"}
 
 
 def extras(tensor: Tensor) -> set[str]:
@@ -143,13 +140,20 @@ def extras(tensor: Tensor) -> set[str]:
 
 def has_own_operators(tensor: Tensor) -> bool:
     """Whether it is of another library's subclass that gives operators a meaning of its own."""
-    if (kind := type(tensor)) in (Tensor, nn.Parameter) or is_ours(kind):
+    if not (bases := _own_classes(tensor)):
         return False
-    if isinstance(tensor, _torch.FakeTensor | DTensor):
-        return False
-    bases = (base for base in kind.__mro__ if base not in nn.Parameter.__mro__)
     handlers = (vars(base).get(name) for base in bases for name in ("__torch_function__", "__torch_dispatch__"))
     return any(x is not None and x is not nn.Parameter.__torch_function__ for x in handlers)  # that one is turned off
+
+
+def _own_classes(tensor: Tensor) -> list[type]:
+    """Those that are neither torch's nor autopar's. A sharded parameter keeps the ones that it was `declared` with."""
+    if (kind := type(tensor)) in (Tensor, nn.Parameter):
+        return []
+    declared = getattr(kind, "declared", None) if is_ours(kind) else kind
+    if declared is None or issubclass(declared, _torch.FakeTensor | DTensor):
+        return []
+    return [base for base in declared.__mro__ if base not in nn.Parameter.__mro__]
 
 
 def is_ours(kind: type) -> bool:

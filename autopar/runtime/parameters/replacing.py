@@ -14,14 +14,14 @@ from autopar.runtime.offload.tier import Slab
 from autopar.runtime.parameters.aliases import follow
 from autopar.runtime.parameters.quantized import Quantized
 from autopar.runtime.parameters.shards import Form, Share
-from autopar.runtime.parameters.tensors import Sharded, Spread, View
+from autopar.runtime.parameters.tensors import Sharded, Spread, View, keep_class
 from autopar.runtime.parameters.unread import Unread
 
 
 def parameter_from(
     local: Tensor | Slab, old: Tensor, layout: Layout, world: World, wraps: bool = False, codec: Codec | None = None
 ) -> nn.Parameter:
-    """A parameter to take the place of `old`, with its attributes and hooks."""
+    """A parameter to take the place of `old`, with its class, attributes and hooks."""
     tier = getattr(local, "tier", None)
     data: Tensor
     if codec:
@@ -33,6 +33,7 @@ def parameter_from(
     new = nn.Parameter(data, old.requires_grad)
     if not codec:
         _torch.move_attributes(old, new)
+        keep_class(old, new)
     return new
 
 

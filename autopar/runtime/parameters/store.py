@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from autopar import _torch
 from autopar.distributed.world import World
 from autopar.errors import UsageError
-from autopar.frontend import successors
+from autopar.frontend import successors, surface
 from autopar.frontend.python_state.state import State
 from autopar.frontend.quantization import Codec
 from autopar.integrations.torchao import steps_plain_tensors
@@ -408,6 +408,11 @@ class ParameterStore:
             if isinstance(parameter, successors.Alias):
                 raise UsageError(
                     f"{name} belongs to another compiled model. Compile modules that share one as one model."
+                )
+            if self.wraps and surface.has_own_operators(parameter) and not issubclass(type(parameter), nn.Parameter):
+                raise UsageError(
+                    f"{name} is a {type(parameter).__name__}, which would lose its own operators if it were sharded."
+                    " Use a plain parameter."
                 )
             if isinstance(parameter, View) and not self._is_free(parameter, parameters):
                 raise UsageError(f"{name} is a view of a sharded tensor. {_TIE_EARLY}")

@@ -243,3 +243,44 @@ def changes_a_frozen_parameter_of_two_models():
 
 def test_a_frozen_parameter_that_two_models_have_must_stay_equal(two):
     two.run(changes_a_frozen_parameter_of_two_models)
+
+
+class OnSphere(nn.Parameter):
+    def project(self):
+        self.div_(self.norm())
+
+
+class Doubling(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return result * 2 if func is nn.functional.linear else result
+
+
+class Projecting(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for x in self.param_groups[0]["params"]:
+            if isinstance(x, OnSphere):
+                x.project()
+
+
+def with_a_subclass(kind):
+    found = []
+    for wrap in (lambda m: autopar.compile(m, **OPTIONS), lambda m: m):
+        torch.manual_seed(0)
+        layer = nn.Linear(8, 8)
+        layer.weight = kind(layer.weight.detach().clone())
+        optimizer = Projecting((model := wrap(layer)).parameters(), lr=0.1)
+        for _ in range(2):
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+        assert isinstance(copy.deepcopy(model).weight, kind)
+        found.append([whole(x).detach() for x in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("kind", [OnSphere, Doubling])
+def test_a_sharded_parameter_keeps_its_class(two, kind):
+    two.run(with_a_subclass, kind)

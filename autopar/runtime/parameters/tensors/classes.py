@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.sparse import as_dense
 from autopar.frontend.successors import Heir
+from autopar.frontend.surface import is_ours
 from autopar.ir.layout import P
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.parameters import interim
@@ -70,7 +72,8 @@ class Spread(Heir, Gatherable):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = self.detach().clone().requires_grad_(self.requires_grad)
         if isinstance(self, nn.Parameter):
-            return nn.Parameter(result, self.requires_grad)
+            keep_class(self, result := nn.Parameter(result, self.requires_grad))
+            return result
         result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
         return result
 
@@ -125,6 +128,8 @@ class Sharded(Spread):
     _shards_gradients = False
     on_gradient: Callable[[], None] | None = None
     """If set, it is called when a gradient arrives, and that stays this rank's own."""
+    declared: type[nn.Parameter] | None = None
+    """The subclass that the parameter had before it was sharded, and is still an instance of."""
     is_averaged = False
     """Under `DistributedDataParallel`: whether it is of a copy of the wrapper. Other copies' gradients stay apart."""
     # With these, torch.compile would look inside and apply DTensor's rules, and `Module.to` would drop the hooks.
@@ -265,15 +270,31 @@ class Disguised(OnMesh, _Slots):
 @contextlib.contextmanager
 def disguising(tensors: Iterable[Tensor | None]) -> Iterator[None]:
     """Meanwhile none of them is a `DTensor`, so code that has another formula for those keeps to one device's."""
-    own = [x for x in tensors if type(x) is Distributed]
+    own = [x for x in tensors if isinstance(x, Distributed)]
     introduce(Disguised)
     for x in own:
-        x.__class__ = Disguised  # type: ignore[assignment]
+        x.__class__ = _blend(Disguised, x.declared) if x.declared else Disguised  # type: ignore[assignment]
     try:
         yield
     finally:
         for x in own:
-            x.__class__ = Distributed
+            x.__class__ = _blend(Distributed, x.declared) if x.declared else Distributed
+
+
+def keep_class(old: Tensor, new: Tensor) -> None:
+    """If `old` is of another's subclass of `nn.Parameter`, which an optimizer may look for, make `new` one too."""
+    declared = old.declared if isinstance(old, Sharded) else None if is_ours(type(old)) else type(old)
+    if declared and declared is not nn.Parameter and issubclass(declared, nn.Parameter):
+        new.__class__ = _blend(type(new), declared) if isinstance(new, Sharded) else declared
+
+
+@functools.cache
+def _blend(kind: type[Sharded], declared: type[nn.Parameter]) -> Any:
+    handler = inspect.getattr_static(declared, "__torch_function__")  # `DTensor` turns it off
+    members = {"__module__": __name__, "declared": declared, "__torch_function__": handler}
+    blend: Any = type(declared.__name__, (kind, declared), members)
+    introduce(blend)
+    return blend
 
 
 def _check_assignment(target: Tensor, data: Tensor) -> None:
