@@ -147,9 +147,9 @@ class Feeder:
         return outputs
 
     def _probe(self, variant: Variant, arguments: Arguments, host: Host, seeds: Sequence[Tensor]) -> Probe | None:
-        """If there are intermediates among the outputs. Under `Join`, other ranks follow the outputs' own node."""
+        """If there are intermediates among the outputs."""
         found, world = variant.traced.capture.intermediates, self._world
-        if not found.sources or (world.control_group and world.control_group.mirror):
+        if not found.sources:
             return None
         tensors = [*self._owner.state.tensors, *arguments.tensors]
         changing = {variant.traced.used[port] for port in variant.program.updates}

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from autopar import _torch
@@ -24,6 +25,7 @@ from autopar._torch.subclasses import step_hooks
 from autopar.distributed.control_group import ABSENT
 from autopar.distributed.whereabouts import name_ranks
 from autopar.errors import UsageError
+from autopar.frontend.gradients import functions_behind
 from autopar.frontend.structure import Arguments, Template, split
 from autopar.ir.graph import leaves
 from autopar.runtime.checksums import checksum_of
@@ -64,8 +66,8 @@ class Joining:
         self._numbers: weakref.WeakKeyDictionary[Share, int] = weakref.WeakKeyDictionary()
         self._next_result = 0
         self._results: dict[int, Tensor] = {}
-        self._outputs: dict[tuple[int, int], Tensor] = {}
-        """On an absent rank: by the call's number and the port."""
+        self._calls: dict[int, tuple[Any, list[Tensor]]] = {}
+        """On an absent rank: by number, each call's autograd node, and the results that keep it alive."""
         self._own_gradients: dict[int, Tensor] | None = None
         """On an absent rank: the gradients of its own that it had when it ran out, by the parameter's index."""
         self._has_absent = self._is_stepping = False
@@ -290,13 +292,17 @@ class Joining:
             return functools.partial(_step, optimizers[index], settings, {key: find(x) for key, x in scaling.items()})
         if order.kind == "backward":
             number, ports, retains = order.details
-            if any((number, port) not in self._outputs for port in ports):
+            if number not in self._calls:
                 raise UsageError("a rank ran out of batches between a call and its backward pass")
-            outputs = [self._outputs[number, port] for port in ports]
-            if not retains:
-                self._outputs = {key: x for key, x in self._outputs.items() if key[0] != number}
-            return lambda: torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)), retain_graph=retains)
+            return functools.partial(self._backward, number, ports, retains)
         return functools.partial(self._call, *order.details)
+
+    def _backward(self, number: int, ports: Sequence[int], retains: bool) -> None:
+        """From the program's own outputs, as the script may have views of those, or the model may store them."""
+        node, _results = self._calls[number] if retains else self._calls.pop(number)
+        types, device = map(node.types.__getitem__, ports), self._world.device
+        zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in types]
+        torch.autograd.backward([GradientEdge(node, port) for port in ports], zeros, retain_graph=retains)
 
     def _catch_up(self, settings: Sequence[Sequence[Settings]]) -> None:
         for runner, theirs in zip(self.runners, settings, strict=True):
@@ -315,7 +321,7 @@ class Joining:
             module.training = flag
         with torch.set_grad_enabled(grad), torch.autocast(self._world.device.type, dtype, casts):
             outputs = split(runner.call(modules[position], *arguments))[1]
-        self._outputs.update(((x.grad_fn.number, x.output_nr), x) for x in outputs if x.grad_fn)  # type: ignore[attr-defined]
+        self._calls.update((x.number, (x, outputs)) for x in functions_behind(outputs) if hasattr(x, "number"))
 
 
 def _has_shared_gradient(parameter: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms import Join
 
 import autopar
 from autopar.codegen.transport import Place
@@ -207,6 +208,31 @@ def returns_rows_that_are_no_tensor():
 
 def test_an_object_with_all_ranks_rows_is_not_returned(two):
     two.run(returns_rows_that_are_no_tensor)
+
+
+def keeps_and_slices(m, x):
+    m.penalty = (h := m.a(x)).square().mean()
+    return (y := m.b(h.tanh())), y[:, 0], h
+
+
+def one_rank_runs_out():
+    compiled, plain = pair(Lambda(keeps_and_slices, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), batch="local")
+    x, rank, optimizer = torch.randn(6, 4), dist.get_rank(), torch.optim.SGD(compiled.parameters(), 0.0)
+    with Join([compiled]):
+        for rows in [x[rank : rank + 2], x[4:]][: 2 - rank]:
+            optimizer.zero_grad()
+            (compiled(rows)[1].sin().mean() + compiled.penalty).backward()
+            optimizer.step()
+    (plain(x[4:])[1].sin().mean() + plain.penalty).backward()
+    assert_same_state(compiled, plain)
+    with pytest.raises(autopar.UsageError, match="hooks, retains"), Join([compiled]):
+        y, _, h = compiled(x)
+        h.retain_grad()
+        y.sum().backward()
+
+
+def test_a_rank_that_has_run_out_follows_views_and_stored_tensors(two):
+    two.run(one_rank_runs_out)
 
 
 def extremes():
