@@ -16,17 +16,26 @@ Attempt = Callable[[TraceHints], Capture]
 
 def settle_skips(captured: Capture, hints: TraceHints, attempt: Attempt) -> bool:
     """Decide which drawn branches only skip a layer. Returns whether the model must be traced again for that."""
-    kind = (captured.result.data, len(captured.effects))
     branches = Counter(guard.key[0] for guard in captured.guards if guard.is_drawn)
     new = [site for site, count in branches.items() if count > 1 and site not in hints.skips]
+    gated = {guard.key[0]: skip for guard in captured.guards if guard.skip and (skip := hints.skips[guard.key[0]])}
+    if not (new or gated):
+        return False
+    work, is_stale = _work(captured), False
+    hints.latest |= captured.answers  # the trials must take the other branches as this trace has
     for site in new:
         hints.skips[site] = _proved(site, False, hints, attempt) or _proved(site, True, hints, attempt)
-    gated = {guard.key[0] for guard in captured.guards if guard.skip}
-    for site, skip in hints.skips.items():
-        if skip and site in gated and kind not in skip.checked:  # a hook or an output may see the skipped layers
-            is_right = not skip.checked or _proved(site, skip.runs, hints, attempt)
-            hints.skips[site] = replace(skip, checked=skip.checked | {kind}) if is_right else None
-    return any(hints.skips[site] for site in new) or not all(hints.skips[site] for site in gated)
+    for site, skip in gated.items():
+        found = skip if skip.checked in (None, work) else _proved(site, skip.runs, hints, attempt)
+        hints.skips[site] = found and replace(found, checked=work)
+        is_stale |= found is None or found.idle != skip.idle
+    return is_stale or any(hints.skips[site] for site in new)
+
+
+def _work(captured: Capture) -> Hashable:
+    """A key that is equal for traces that differ only in sizes. A proof holds for no other."""
+    steps = tuple((x.target, *(arg for arg in x.args if type(arg) is float)) for x in captured.module.graph.nodes)
+    return steps, tuple(captured.reach), captured.result.data, len(captured.effects)
 
 
 def _proved(site: Site, runs: bool, hints: TraceHints, attempt: Attempt) -> Skip | None:

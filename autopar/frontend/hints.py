@@ -88,8 +88,8 @@ class Skip:
     """In a trial: whether the even or the odd layers are skipped."""
     pretends: bool = False
     """In a trial: whether they run all the same, and their results are dropped."""
-    checked: frozenset[Hashable] = frozenset()
-    """The kinds of result for which it has passed the trials."""
+    checked: Hashable = None
+    """The work for which it has passed the trials. None until the trace that follows the first of them."""
 
 
 @dataclass

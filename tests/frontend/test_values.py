@@ -1,5 +1,6 @@
 """Code that depends on the values in tensors, and stays in the graph."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -289,6 +290,27 @@ def drops_layers(rescales):
 def test_layer_drop_takes_one_program_if_it_only_skips(two):
     assert two.run(drops_layers, False) == [1, 1]
     assert two.run(drops_layers, True)[0] > 1
+
+
+def drops_and_masks(m, x, mask=None):
+    x = m.common(x)
+    for layer in m.layers:
+        if torch.rand([]) < 0.5:
+            continue
+        x = layer(x) if mask is None else layer(x) * mask
+    return x
+
+
+def test_layer_drop_is_proved_again_when_the_model_does_other_work():
+    common = nn.Linear(8, 8).requires_grad_(False)
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), common) for _ in range(2))
+    models, x = pair(Lambda(drops_and_masks, common=common, layers=layers)), torch.randn(4, 8, requires_grad=True)
+    for is_thawed, mask in (False, None), (True, None), (True, torch.rand(8)):
+        for seed, model in itertools.product(range(4), models):
+            model.common.requires_grad_(is_thawed)
+            torch.manual_seed(seed)
+            model(x, mask).sin().sum().backward()
+        assert_same_state(*models)
 
 
 def turns_on_its_input(m, x):
