@@ -198,12 +198,14 @@ def returns_rows_that_are_no_tensor():
     assert pair(model, batch="local")[0](torch.randn(2, 3))["result"][1] == 3
     model.pack = lambda y: [y.sum(), y.mean(), y.amax(), y.amin()]
     assert len(pair(model, batch="local")[0](torch.randn(2, 3))["result"]) == 4
+    model.pack = lambda y: (y,)
     compiled = pair(model, batch="local")[0]
     for count in (2, 3):
         compiled(torch.randn(count, 3))
     compiled.pack = lambda y: (y, len(y))
-    with pytest.raises(autopar.UsageError, match="counts all 6 rows"):
-        compiled(torch.randn(3, 3))
+    for count in (3, 2):  # the second has the graph of an earlier program
+        with pytest.raises(autopar.UsageError, match=f"counts all {2 * count} rows"):
+            compiled(torch.randn(count, 3))
 
 
 def test_an_object_with_all_ranks_rows_is_not_returned(two):

@@ -21,6 +21,7 @@ from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.passes.traced import Traced
 from autopar.runtime.agreement import Agreement
 from autopar.runtime.jit.history import ShapeHistory
+from autopar.runtime.jit.output_rows import check_output_rows
 from autopar.runtime.jit.policy import ShapePolicy
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant, initial_lengths
@@ -62,6 +63,7 @@ class VariantCache:
         self._histories: dict[tuple[Hashable, ...], ShapeHistory] = {}
         self._history_serials = itertools.count(1)
         self._reported: set[str] = set()
+        self._with_rows_checked: set[int] = set()
         self._replays = weakref.WeakSet[Replay]()
 
     @property
@@ -107,6 +109,7 @@ class VariantCache:
         self.cause = self._cause(request, stopped)
         self.state = _remember(self._states, request.state.reads, request.state)
         self._report(traced)
+        self._check_rows(request, stopped)
         variant = None if request.ragged else self._with_same_graph(traced)
         if variant is None:
             variant = self._with_cuda_graph(self._policy.compile(request, self._history(request), stopped), request)
@@ -125,6 +128,15 @@ class VariantCache:
                     f"the model now holds {path.removesuffix('.()')} only weakly, and autopar keeps that object alive"
                     " from an earlier call. Clear the weak reference too, or let the model keep the object."
                 )
+
+    def _check_rows(self, request: Request, stopped: Sequence[Variant]) -> None:
+        """That may take another trace, so it is left out if only the shapes are new."""
+        if (batch := request.batch) is None:
+            return
+        kind = hash((self._key(request), request.trace().capture.result.data))
+        if any(self._world.gather(bool(stopped) or kind not in self._with_rows_checked)):
+            self._world.together(lambda: check_output_rows(request, batch))
+            self._with_rows_checked.add(kind)
 
     def _has_traced(self, reads: Reads | None, kind: Hashable) -> bool:
         keys = itertools.chain((key for key, _ in self._known), self._histories)

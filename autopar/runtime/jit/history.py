@@ -20,8 +20,6 @@ class ShapeHistory:
         self._variants: list[DynamicVariant] = []
         self.useless_traces = 0
         """How many symbolic traces have served one shape, or none."""
-        self.has_checked_rows = False
-        """Under `batch="local"`: whether one of its traces has been seen to return only what ranks can share out."""
         self.allows_own_rows = ranks > 1
         """Until it has proved impossible for each rank to run a number of rows of its own."""
 

@@ -20,7 +20,6 @@ from autopar.errors import CaptureError, InfeasibleError, NeedsStaticShapes, Usa
 from autopar.ir.graph import Role
 from autopar.runtime.jit.dynamic_shapes import DimGroup, DynamicVariant
 from autopar.runtime.jit.history import ShapeHistory
-from autopar.runtime.jit.output_rows import check_output_rows
 from autopar.runtime.jit.request import Request
 from autopar.runtime.jit.variants import Variant, initial_lengths
 from autopar.runtime.local_batch import LocalBatch
@@ -46,9 +45,6 @@ class ShapePolicy:
 
     def compile(self, request: Request, history: ShapeHistory, stopped: Sequence[Variant]) -> Variant:
         """A variant for the call, other than those that a guard has `stopped` in it."""
-        if (rows := request.batch) and (stopped or not history.has_checked_rows):
-            self._compiler.world.together(lambda: check_output_rows(request, rows))
-            history.has_checked_rows = True
         if batch := request.ragged:
             self._prepare_ragged(request, batch)
         found = self._dynamic(request, history, stopped)
