@@ -7,6 +7,7 @@ from dataclasses import replace
 from autopar.errors import CaptureError
 from autopar.frontend.captured import Capture
 from autopar.frontend.hints import Site, Skip, TraceHints
+from autopar.frontend.python_state.state import State
 from autopar.ir.graph import Role, Value
 from autopar.ir.sizes import hint
 from autopar.passes.lift import lift
@@ -14,14 +15,14 @@ from autopar.passes.lift import lift
 Attempt = Callable[[TraceHints], Capture]
 
 
-def settle_skips(captured: Capture, hints: TraceHints, attempt: Attempt) -> bool:
+def settle_skips(captured: Capture, state: State, hints: TraceHints, attempt: Attempt) -> bool:
     """Decide which drawn branches only skip a layer. Returns whether the model must be traced again for that."""
     branches = Counter(guard.key[0] for guard in captured.guards if guard.is_drawn)
     new = [site for site, count in branches.items() if count > 1 and site not in hints.skips]
     gated = {guard.key[0]: skip for guard in captured.guards if guard.skip and (skip := hints.skips[guard.key[0]])}
     if not (new or gated):
         return False
-    work, is_stale = _work(captured), False
+    work, is_stale = (state.key, _work(captured)), False
     hints.latest |= captured.answers  # the trials must take the other branches as this trace has
     for site in new:
         hints.skips[site] = _proved(site, False, hints, attempt) or _proved(site, True, hints, attempt)
@@ -33,7 +34,7 @@ def settle_skips(captured: Capture, hints: TraceHints, attempt: Attempt) -> bool
 
 
 def _work(captured: Capture) -> Hashable:
-    """A key that is equal for traces that differ only in sizes. A proof holds for no other."""
+    """A key that is equal for traces that differ only in sizes. A proof holds for no other, nor in another state."""
     steps = tuple((x.target, *(arg for arg in x.args if type(arg) is float)) for x in captured.module.graph.nodes)
     return steps, tuple(captured.reach), captured.result.data, len(captured.effects)
 
@@ -50,11 +51,17 @@ def _proved(site: Site, runs: bool, hints: TraceHints, attempt: Attempt) -> Skip
             pretended, real = traced(parity, True), traced(parity, False)
         except CaptureError:
             return None
-        if _meaning(pretended) != _meaning(real):
+        if _meaning(pretended) != _meaning(real) or not _read(real) <= _read(pretended):
             return None
         reached = frozenset[int]().union(*real.reach)
         idle.update(name for place, name in enumerate(real.names[: real.parameters]) if place not in reached)
     return Skip(runs, frozenset(idle))
+
+
+def _read(captured: Capture) -> set[Hashable]:
+    """What only a real skip reads would not be watched, as the program's trace skips nothing."""
+    reads = captured.reads
+    return {*reads.codes, *reads.attributes, *reads.touched, *reads.variables}
 
 
 def _meaning(captured: Capture) -> Hashable:

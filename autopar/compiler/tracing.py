@@ -47,7 +47,7 @@ def trace(
     shapes = [str(x.shape) for x in (*model.parameters(), *arguments.tensors)]
     with stored_fakes((type(model).__name__, mode, shapes)):
         captured, state = capture(model, forward, arguments, mode, known)
-    while not has_dynamic_inputs and settle_skips(captured, known.learned, attempt):
+    while not has_dynamic_inputs and settle_skips(captured, state, known.learned, attempt):
         captured, state = capture(model, forward, arguments, mode, known)
     pass_log.finished("capture", captured.module)
 

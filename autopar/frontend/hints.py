@@ -89,7 +89,7 @@ class Skip:
     pretends: bool = False
     """In a trial: whether they run all the same, and their results are dropped."""
     checked: Hashable = None
-    """The work for which it has passed the trials. None until the trace that follows the first of them."""
+    """The state and work for which it has passed the trials. None until the trace that follows the first of them."""
 
 
 @dataclass

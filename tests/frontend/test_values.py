@@ -313,6 +313,27 @@ def test_layer_drop_is_proved_again_when_the_model_does_other_work():
         assert_same_state(*models)
 
 
+def drops_or_scales(m, x):
+    for layer in m.layers:
+        if torch.rand([]) < 0.5:
+            x = layer(x)
+        elif m.scales:
+            x = 2 * x
+    return x
+
+
+def test_layer_drop_sees_a_setting_that_only_a_skip_reads():
+    models, x = (
+        pair(Lambda(drops_or_scales, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(2)))),
+        torch.randn(4, 8),
+    )
+    for scales, seed, model in itertools.product((False, True), (0, 2), models):
+        model.scales = scales
+        torch.manual_seed(seed)
+        model(x.requires_grad_()).sin().sum().backward()
+    assert_same_state(*models)
+
+
 def turns_on_its_input(m, x):
     return m.a(x) / x.abs().max().item() if x.mean() > 0 else m.a(x).sin()
 
