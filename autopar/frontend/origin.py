@@ -103,11 +103,12 @@ class Recorder:
     """Stamps the nodes of one trace with their `Origin`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._paths = {module: path for path, module in model.named_modules()}
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        """By id, as a module may hash its state."""
         self.calls: tuple[ModuleCall, ...] = ()
         self.position = 0
         """Of the next forward node."""
-        self.entered: set[nn.Module] = set()
+        self.entered: set[int] = set()
         self._passes = {_torch.backward_number()}
         self._forward: list[Origin] = []
         self._autograd_numbers: list[int] = []
@@ -123,13 +124,13 @@ class Recorder:
         """Record the forward pass. Nodes made afterwards count as backward."""
 
         def enter(module: nn.Module, args: Any) -> None:
-            if module in self._paths:
-                self.calls = (*self.calls, ModuleCall(self._paths[module], type(module)))
+            if id(module) in self._paths:
+                self.calls = (*self.calls, ModuleCall(self._paths[id(module)], type(module)))
                 listener.enter(module, args)
-                self.entered.add(module)
+                self.entered.add(id(module))
 
         def leave(module: nn.Module, _args: Any, result: Any) -> None:
-            if module in self._paths:
+            if id(module) in self._paths:
                 listener.leave(module, result)
                 self.calls = self.calls[:-1]
 

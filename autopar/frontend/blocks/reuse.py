@@ -187,7 +187,7 @@ class Blocks:
 
     def _begin(self, module: nn.Module, args: Sequence[Any]) -> None:
         tensors = [x for x in args if isinstance(x, Tensor)]
-        if module in self._recorder.entered or not _torch.ambient_state():
+        if id(module) in self._recorder.entered or not _torch.ambient_state():
             return
         key = (self._likeness[module], tuple((x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors))
         transcriber: Writer | Follower
