@@ -1,7 +1,7 @@
 """What leaves a traced call: its result, and its changes to its arguments."""
 
 from collections.abc import Container, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -10,21 +10,45 @@ from autopar.frontend import surface
 from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.hints import Escape
 from autopar.frontend.omitted import scalars_only
-from autopar.frontend.python_state.identities import (
-    Held,
-    Passed,
-    passed_in,
-)
-from autopar.frontend.structure import Arguments, Identity, Template, lost_in_copies, split
+from autopar.frontend.python_state.effects import has_only_attributes
+from autopar.frontend.python_state.identities import Held, Passed, passed_in
+from autopar.frontend.structure import Arguments, Identity, lost_in_copies, split
+
+
+class Edit(NamedTuple):
+    """What a forward pass has done to one mapping in its arguments, or to one object's attributes."""
+
+    place: Passed
+    deleted: list[Any]
+    assigned: dict[Any, Any]
 
 
 class Updates(NamedTuple):
     """What a forward pass has done to its arguments, other than to their tensors' values."""
 
-    entries: list[dict[Any, Any]]
-    """For each argument, those that it has set."""
+    edits: list[Edit]
     tensors: dict[int, Tensor]
     """Those that it has given a history, as by `x += self.bias`, by their places among the arguments' tensors."""
+
+
+def repeat_edits(edits: Sequence[Edit], given: Sequence[Any]) -> None:
+    """On a call's own arguments. An edit may remove the way to another's table, so all are looked up first."""
+    for table, edit in [(edit.place.within(given), edit) for edit in edits]:
+        for key in edit.deleted:
+            del table[key]
+        for key, item in edit.assigned.items():
+            table[key] = item
+
+
+class _Table(NamedTuple):
+    place: Passed
+    table: MutableMapping[Any, Any]
+    old: dict[Any, Any]
+
+    def attributes(self) -> dict[str, Any]:
+        """The mapping's own public ones, which neither hold its entries nor mirror them."""
+        own, keys = getattr(self.table, "__dict__", {}), set(self.table.keys())
+        return {k: x for k, x in own.items() if not (k in keys or str(k)[:1] == "_" or isinstance(x, Mapping | None))}
 
 
 class Given:
@@ -32,29 +56,48 @@ class Given:
 
     def __init__(self, arguments: Arguments, args: list[Any], kwargs: dict[str, Any]) -> None:
         positional = iter(args)
-        self._items = {part.name: kwargs[part.name] if part.keyword else next(positional) for part in arguments.parts}
-        self._held = {id(x.item): x for x in arguments.references if isinstance(x, Identity)}
-        """Changes to these are effects."""
-        copies = {name: x for name, x in self._items.items() if id(x) not in self._held}
-        self._entries = {name: dict(x) for name, x in copies.items() if isinstance(x, MutableMapping)}
+        items = [kwargs[part.name] if part.keyword else next(positional) for part in arguments.parts]
+        self._items, self._names = items, [part.name for part in arguments.parts]
+        self.references = passed_in(items)
+        self._apart: dict[int, Any] = {id(x.item): x for x in arguments.references if isinstance(x, Identity)}
+        """Changes to these are effects or edits."""
+        found = {place: place.within(items) for place in self.references.values()}
+        closed = [place.keys for place, x in found.items() if id(x) in self._apart]
+        closed += [(*place.keys, vars) for place, x in found.items() if isinstance(x, MutableMapping)]
+        self._tables: list[_Table] = []
+        for place, item in found.items():
+            if any(place.keys[: len(keys)] == keys for keys in closed):
+                continue
+            if isinstance(item, MutableMapping):
+                self._tables.append(_Table(place, item, dict(item)))
+            if isinstance(item, MutableMapping) or (
+                has_only_attributes(type(item)) and id(vars(item)) in self.references
+            ):
+                self._apart[id(item)] = Identity(item)
         self._contents = self._read()
-        self.references = passed_in(list(self._items.values()))
 
-    def updates(self) -> list[dict[Any, Any]]:
-        """For each argument, the entries that the model has set in it. Any other change is refused."""
-        for name, (old, new) in zip(self._items, zip(self._contents, self._read(), strict=True), strict=True):
-            if old != new or (name in self._entries and self._entries[name].keys() - self._items[name].keys()):
-                raise Escape(f"it changes its argument {name!r}. Return the new value instead, or work on a copy")
-        return [
-            {k: x for k, x in item.items() if x is not self._entries[name].get(k, self)}
-            if name in self._entries
-            else {}
-            for name, item in self._items.items()
-        ]
+    def edits(self) -> list[Edit]:
+        """The entries and attributes that the model has set or deleted. Any other change is refused."""
+        for (index, old), (_, new) in zip(self._contents, self._read(), strict=True):
+            if old != new:
+                self._refuse(index)
+        found = []
+        for place, table, old in self._tables:
+            new = dict(table)
+            if list(new) != [*(key for key in old if key in new), *(key for key in new if key not in old)]:
+                self._refuse(place.keys[0])
+            assigned = {key: x for key, x in new.items() if x is not old.get(key, self)}
+            found.append(Edit(place, [key for key in old if key not in new], assigned))
+        return [edit for edit in found if edit.deleted or edit.assigned]
 
-    def _read(self) -> list[tuple[Template, list[int]]]:
-        parts = (split(self._entries.get(name, item), known=self._held) for name, item in self._items.items())
-        return [(template, list(map(id, tensors))) for template, tensors in parts]
+    def _refuse(self, index: int) -> NoReturn:
+        raise Escape(f"it changes its argument {self._names[index]!r}. Return the new value instead, or work on a copy")
+
+    def _read(self) -> list[tuple[int, object]]:
+        """All but the tables' own entries, in parts, each with the index of its argument."""
+        items = [*enumerate(self._items), *((x.place.keys[0], (x.old, x.attributes())) for x in self._tables)]
+        parts = ((index, split(item, known=self._apart)) for index, item in items)
+        return [(index, (template, list(map(id, tensors)))) for index, (template, tensors) in parts]
 
 
 def keep_result(
@@ -63,7 +106,7 @@ def keep_result(
     """Returns the tensors in it. `known` has references to the objects that others hold too, by id."""
     if not mode.all_outputs:
         result, captured.blanked = scalars_only(result)
-    captured.updates_arguments = any(updates.entries) or bool(updates.tensors)
+    captured.updates_arguments = any(updates)
     result = (result, tuple(updates)) if captured.updates_arguments else result
     captured.result, outputs = split(result)
     check_copies(result, known)

@@ -191,7 +191,7 @@ class Tracer:
                 with seeing, blocks.forward(), mode.autocast.entered(), interceptor, reader.reading():
                     result = _run_model(forward, args, kwargs)
                     plain.end_forward()
-                updates = Updates(passed.updates(), self._rewritten(inputs))
+                updates = Updates(passed.edits(), self._rewritten(inputs))
                 self._note_marks(inputs, before.watch)
                 self._check_rest(before, reader)
                 changes = before.watch.changes()

@@ -15,6 +15,7 @@ from autopar.distributed.world import World
 from autopar.errors import Uncompilable
 from autopar.frontend.python_state.identities import Held, resolved
 from autopar.frontend.python_state.state import State
+from autopar.frontend.results import repeat_edits
 from autopar.frontend.structure import Arguments
 from autopar.ir.layout import by_rows
 from autopar.ir.options import Options
@@ -202,10 +203,8 @@ class Feeder:
         else:
             result = resolved(capture.result, host.now, given).fill(outputs[:count])
         if capture.updates_arguments:
-            result, (entries, rewritten) = result
-            for argument, new in zip(given, entries, strict=True):
-                for key, item in new.items():
-                    argument[key] = item
+            result, (edits, rewritten) = result
+            repeat_edits(edits, given)
             for place, x in rewritten.items():
                 arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
         return result

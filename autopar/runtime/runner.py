@@ -157,9 +157,16 @@ class Runner:
             if self.program is None and self.world.size > 1 and self.options.strategy != "ddp":
                 self.store.spread()  # nothing is traced, so no plan lays the parameters out
             return self.run_plainly(module, args, kwargs, "AUTOPAR_DEBUG=plain asks for that")
+        may_verify = self.settings.verify and self._is_the_scripts
+        given = may_verify and Arguments.of((), args, kwargs, self.state.holds)  # the model may change them
         variant, result = self.run_compiled(module, args, kwargs)
-        may_verify, laid_out = self.settings.verify and self._is_the_scripts, self.program
-        if may_verify and variant and variant.program not in self._verified and verify(self, module, args, kwargs):
+        laid_out = self.program
+        if (
+            given
+            and variant
+            and variant.program not in self._verified
+            and verify(self, module, *given.fill(given.tensors))
+        ):
             self._verified.add(variant.program)
             self._lay_out(laid_out or variant.program)
         return result

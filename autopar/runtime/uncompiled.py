@@ -101,7 +101,7 @@ def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
         raise Uncompilable("it is passed something that it has as a key, by its `id` or by a weak reference")
     if arguments.shares and (capture.updates_arguments or capture.reads.script_compares_identities):
         raise Uncompilable("it is passed one container twice, and may change it or test for that with `is`")
-    if passed := arguments.containers:
+    if passed := (*arguments.containers, *(map(id, arguments.copied) if capture.updates_arguments else ())):
         changed = {id(state.counterpart(capture.addresses, x.change.container)) for x in capture.effects}
         is_held = (capture.updates_arguments or capture.assignments) and any(map(state.holds_id, passed))
         if is_held or changed.intersection(passed):

@@ -1,5 +1,6 @@
 """Ways in which widely used libraries write their layers. Each compiles, and gives plain PyTorch's result."""
 
+import copy
 import types
 import weakref
 from typing import NamedTuple
@@ -10,8 +11,10 @@ import pytest
 import torch
 from torch import nn
 
+import autopar
 from autopar.frontend.data_dependent.guards import Guards
 from tests.frontend.test_reach import model, net, rows, same, train
+from tests.parity import SLOW_CHIPS
 
 REGISTRY = """
 class State:
@@ -155,6 +158,23 @@ def test_named_parameters_is_overridden():
     same(lambda wrap: train(wrap(make()), after=lambda m, _: m[0].weight.grad))
 
 
+class Metric(nn.Linear):
+    calls = 0
+
+    def __hash__(self):
+        return hash((id(self), self.calls))
+
+    def forward(self, x):
+        self.calls = 1
+        return super().forward(x)
+
+
+def test_a_module_hashes_its_state():
+    twins = [nn.Sequential(first, nn.Linear(8, 4)) for first in (Metric(8, 8), nn.Linear(8, 8))]
+    plans = [autopar.plan(x, 1, example_args=rows(0), hardware=SLOW_CHIPS) for x in twins]
+    assert plans[0].model.fingerprint == plans[1].model.fingerprint
+
+
 def marks_a_weight(m, h, notes):
     h.register_hook(lambda g: setattr(m.a.weight, "note", g.sum()))
 
@@ -197,3 +217,42 @@ def test_a_solver_that_rejects_its_steps_on_guesses_is_not_traced_for_long():
     with mock.patch.object(Guards, "add", autospec=True, side_effect=Guards.add) as add:
         same(lambda wrap: train(wrap(model(forward)), 1))
     assert add.call_count < 50
+
+
+def fills_each_text(m, texts):
+    for text in texts:
+        text.update(embedding=net(m, text["x"]))
+    return texts[0]["embedding"] * texts[1]["embedding"]
+
+
+def pops_its_labels(m, batch):
+    labels = batch.pop("labels")
+    batch["extra"]["seen"], batch["extra"] = labels + 1, {"was": batch["extra"]}
+    return net(m, batch["x"] * labels)
+
+
+def assigns_to_a_graph(m, graph):
+    graph.x = m.a(graph.x).tanh()
+    del graph.labels
+    return m.b(graph.x)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "make"),
+    [
+        (fills_each_text, lambda x: [{"x": x}, {"x": x + 1}]),
+        (pops_its_labels, lambda x: {"labels": x + 1, "x": x, "extra": {}}),
+        (assigns_to_a_graph, lambda x: types.SimpleNamespace(x=x, labels=x + 1)),
+    ],
+)
+def test_edits_inside_an_argument_reach_the_caller(forward, make, verify):
+    def script(m):
+        batches = [make(rows(step)) for step in range(2)]
+        outputs = list(map(m, batches))
+        sum(outputs).sum().backward()
+        return outputs, [getattr(x, "__dict__", x) for x in batches], [x.grad for x in m.parameters()]
+
+    plain = model(forward)
+    twin = autopar.compile(copy.deepcopy(plain), backend="eager", hardware=SLOW_CHIPS, verify=verify)
+    torch.testing.assert_close(script(twin), script(plain))

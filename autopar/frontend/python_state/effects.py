@@ -175,12 +175,12 @@ def renews(change: Change) -> bool:
             return len(new) == len(old) and all(is_equal(a, b, depth - 1) for a, b in zip(new, old, strict=True))
         if type(new) is dict:
             return is_equal([*new, *new.values()], [*old, *old.values()], depth)
-        return _has_only_attributes(type(new)) and is_equal(vars(new), vars(old), depth - 1)
+        return has_only_attributes(type(new)) and is_equal(vars(new), vars(old), depth - 1)
 
     return change.key is not APPENDED and is_equal(change.new, change.old, MAX_COMPARED_DEPTH)
 
 
-def _has_only_attributes(kind: type) -> bool:
+def has_only_attributes(kind: type) -> bool:
     """Whether its instances have all their state in `__dict__`, and none in slots or in C."""
     has_slots = any("__slots__" in vars(base) for base in kind.__mro__)
     return kind.__basicsize__ == _ORDINARY.__basicsize__ and bool(kind.__dictoffset__) and not has_slots

@@ -37,6 +37,10 @@ class Passed:
     keys: tuple[Any, ...]
     """The argument's position, then the keys and indices that lead on. `vars` leads to an object's attributes."""
 
+    def within(self, given: Sequence[Any]) -> Any:
+        """What it is among these arguments."""
+        return _at(given, self.keys)
+
 
 @dataclass(frozen=True)
 class Held:
@@ -57,7 +61,7 @@ def resolved(template: Template, now: Callable[[Any], Any], given: Sequence[Any]
 
     def resolve(item: Any) -> Any:
         if isinstance(item, Passed):
-            return _at(given, item.keys)
+            return item.within(given)
         return _at(now(item.item), map(now, item.keys)) if isinstance(item, Held) else now(item)
 
     return template.mapped(resolve)
