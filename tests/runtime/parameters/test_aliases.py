@@ -246,8 +246,11 @@ def test_a_frozen_parameter_that_two_models_have_must_stay_equal(two):
 
 
 class OnSphere(nn.Parameter):
+    def __init__(self, *_):
+        self.radius = 2.0
+
     def project(self):
-        self.div_(self.norm())
+        self.mul_(self.radius / self.norm())
 
 
 class Doubling(nn.Parameter):
@@ -276,8 +279,9 @@ def with_a_subclass(kind):
         for _ in range(2):
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
-        assert isinstance(copy.deepcopy(model).weight, kind)
-        found.append([whole(x).detach() for x in model.parameters()])
+        Projecting((twin := copy.deepcopy(model)).parameters(), lr=0.1).step()
+        assert isinstance(twin.weight, kind)
+        found.append([whole(x).detach() for x in (*model.parameters(), *twin.parameters())])
     torch.testing.assert_close(*found)
 
 

@@ -23,7 +23,7 @@ from autopar.distributed.world import World
 from autopar.errors import UsageError
 from autopar.frontend.lowerings.sparse import as_dense
 from autopar.frontend.successors import Heir
-from autopar.frontend.surface import is_ours
+from autopar.frontend.surface import attributes, is_ours
 from autopar.ir.layout import P
 from autopar.runtime.gatherable import Gatherable
 from autopar.runtime.parameters import interim
@@ -73,6 +73,8 @@ class Spread(Heir, Gatherable):
         result = self.detach().clone().requires_grad_(self.requires_grad)
         if isinstance(self, nn.Parameter):
             keep_class(self, result := nn.Parameter(result, self.requires_grad))
+            if isinstance(self, Sharded) and self.declared:  # its class's constructor would have set them
+                vars(result).update(copy.deepcopy(attributes(self), memo))
             return result
         result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
         return result
