@@ -116,7 +116,16 @@ class Splitter(pickle.Pickler):
         """A model's output may be a dataclass and a dict at once. Its constructor would put the keys in field order."""
         if isinstance(item, OrderedDict) and is_dataclass(item):
             return copyreg.__newobj__, (type(item),), dict(vars(item)), None, iter(item.items())  # type: ignore[attr-defined]
+        if isinstance(item, dict) and id(getattr(item, "__dict__", None)) == id(item):
+            return _own_attributes, (type(item),), None, None, iter(dict.items(item))
         return NotImplemented
+
+
+def _own_attributes(kind: type[dict[Any, Any]]) -> dict[Any, Any]:
+    """An empty dict whose entries are its attributes. Pickle would give it a separate table of those."""
+    item = kind.__new__(kind)
+    object.__setattr__(item, "__dict__", item)
+    return item
 
 
 def split(

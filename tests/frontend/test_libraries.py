@@ -237,6 +237,17 @@ def assigns_to_a_graph(m, graph):
     return m.b(graph.x)
 
 
+class AttrDict(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+def reads_an_entry_as_an_attribute(m, batch):
+    batch["x"] = batch.x + 1
+    return net(m, batch.x)
+
+
 @pytest.mark.parametrize("verify", [False, True])
 @pytest.mark.parametrize(
     ("forward", "make"),
@@ -244,6 +255,7 @@ def assigns_to_a_graph(m, graph):
         (fills_each_text, lambda x: [{"x": x}, {"x": x + 1}]),
         (pops_its_labels, lambda x: {"labels": x + 1, "x": x, "extra": {}}),
         (assigns_to_a_graph, lambda x: types.SimpleNamespace(x=x, labels=x + 1)),
+        (reads_an_entry_as_an_attribute, lambda x: AttrDict(x=x)),
     ],
 )
 def test_edits_inside_an_argument_reach_the_caller(forward, make, verify):
