@@ -346,3 +346,18 @@ def test_guards_hold_in_a_call_that_a_backward_pass_makes(use_reentrant):
         losses = (checkpoint(lambda x, f=model: f(x).square().sum(), x, use_reentrant=use_reentrant) for x in batches)
         sum(losses).backward()
     assert_same_state(*models)
+
+
+def scan(layer, x, heat):
+    states = [x[:, 0]]
+    for position in range(x.size(1)):
+        state = layer(states[-1] + x[:, position]).tanh() * heat
+        states.append(state - state.mean(0) if heat < 0.5 else state)
+    return torch.stack(states, 1)
+
+
+def test_a_loop_is_studied_again_when_a_float_sends_it_another_way():
+    model = Lambda(lambda m, x: scan(m.a, x, x.mean().sigmoid().item()), a=nn.Linear(8, 8))
+    compiled, plain = pair(model, microbatches=2)
+    for shift in (1, 2, -1):
+        assert_same_step(compiled, plain, torch.randn(4, 8, 8) + shift)

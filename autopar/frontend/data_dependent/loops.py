@@ -106,14 +106,17 @@ def study(run: Run, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], spli
 
 def stays_within(
     sites: frozenset[Site],
+    has_hooks: bool,
     run: Run,
     shapes: Sequence[Shape],
     dtypes: Sequence[torch.dtype],
     answer: Answer,
 ) -> bool:
-    """Whether a run at these shapes keeps to a study's `sites`, draws nothing, and gives this `answer`."""
+    """Whether a run at these shapes keeps to a study's `sites` and hooks, draws nothing, and gives this `answer`."""
     with contextlib.suppress(Exception, Missing, Escape), Meter() as meter, _Sites() as seen, keeping_nothing():
-        return run(_empty(shapes, dtypes)).answer == answer and seen.found <= sites and not meter.cost.is_random
+        outcome = run(_empty(shapes, dtypes))
+        is_within = seen.found <= sites and outcome.has_hooks <= has_hooks
+        return is_within and outcome.answer == answer and not meter.cost.is_random
     return False
 
 

@@ -364,17 +364,16 @@ class Plain:
 
 
 class _LoopCheck:
-    """Whether the study of a loop holds at other lengths. At each new one, the loop runs once on the meta device."""
+    """Whether the study of a loop holds at other lengths and numbers. At each new one, it runs on the meta device."""
 
     def __init__(
         self, invocation: Invocation, state: State, operands: list[Tensor], sizes: list[int], study: loops.Study
     ) -> None:
         self._invocation, self._state, self._sites = invocation, state, study.sites
-        self._form = study.outcome.answer.form
+        self._form, self._has_hooks = study.outcome.answer.form, study.outcome.has_hooks
         self._shapes, self._dtypes = [tuple(map(settled, x.shape)) for x in operands], [x.dtype for x in operands]
         self._sizes = list(map(settled, sizes))
-        counts = (x for x in invocation.arguments.references if isinstance(x, torch.SymInt))
-        self._varying = list(filter(is_symbolic, chain(map(settled, counts), *self._shapes)))
+        self._varying = list(filter(is_symbolic, chain(map(settled, invocation.arguments.references), *self._shapes)))
         self._known = {size_hints(self._varying): True}
 
     def __call__(self, lengths: Lengths) -> bool:
@@ -383,7 +382,8 @@ class _LoopCheck:
             shapes, sizes = [tuple(map(lengths, shape)) for shape in self._shapes], list(map(lengths, self._sizes))
             with _torch.outside_trace(), self._state.watch.rewound(), chance.undone(torch.device("cpu")) as before:
                 with silenced() as messages:
-                    holds = loops.stays_within(self._sites, run, shapes, self._dtypes, Answer(tuple(sizes), self._form))
+                    answer = Answer(tuple(sizes), self._form)
+                    holds = loops.stays_within(self._sites, self._has_hooks, run, shapes, self._dtypes, answer)
                 changes = [x for x in self._state.watch.changes() if x.can_be_undone and not fills_a_cache(x)]
                 for change in filter(matters, changes):
                     change.undo()
