@@ -111,6 +111,29 @@ class Attempts:
         hints.note_surprise(site, self.answers, guard.callers)
 
 
+def draw_seed(variant: Variant | None) -> int:
+    """For a program's random numbers. If it has none, torch's generator is left alone.
+
+    So it is if the program has guards, until they have held. Whichever programs are tried for a call then start from
+    one state, and their plain functions draw the same.
+    """
+    if variant is None or not variant.program.seed_count:
+        return 0
+    with _torch.without_dispatch_modes():
+        return _drawn(torch.default_generator.clone_state() if variant.traced.capture.guards else None)
+
+
+def use_up_seed(variant: Variant) -> None:
+    """After the program has run to its end."""
+    if variant.program.seed_count and variant.traced.capture.guards:
+        with _torch.without_dispatch_modes():
+            _drawn(None)
+
+
+def _drawn(generator: torch.Generator | None) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
 @contextlib.contextmanager
 def drawing_alike(world: World, own: Chance) -> Iterator[None]:
     """All ranks draw what the first one does. One whose generators were elsewhere gets its `own` state back."""

@@ -41,7 +41,7 @@ from autopar.runtime.debugging.mode import Debugging, debugging
 from autopar.runtime.debugging.plain import on_whole_batch
 from autopar.runtime.debugging.verify import verify
 from autopar.runtime.feeding import Feeder
-from autopar.runtime.host import Attempts, GuardFailure, Host
+from autopar.runtime.host import Attempts, GuardFailure, Host, draw_seed, use_up_seed
 from autopar.runtime.jit.cache import VariantCache
 from autopar.runtime.jit.compact import Compactor
 from autopar.runtime.jit.refusals import Refusals
@@ -107,6 +107,7 @@ class Runner:
         self.store.on_stepped = self.recorder.see_optimizer_step
         self._verified = weakref.WeakSet[Program]()
         self._may_tune = compiler.settings.tune
+        model.to(compiler.world.device)
         self._start(compiler)
 
     def _start(self, compiler: Compiler) -> None:
@@ -115,7 +116,7 @@ class Runner:
         self.program: Program | None = None
         """The one that ran last, or that a compact one has stood in for."""
         self.agreement = Agreement(compiler.world)
-        self._variants = VariantCache(self.model.to(compiler.world.device), compiler, self.agreement)
+        self._variants = VariantCache(self.model, compiler, self.agreement)
         self._compactor = Compactor(compiler)
         self._adopted: State | None = None
         self._refusals = Refusals()
@@ -380,15 +381,16 @@ class Runner:
         self, arguments: Arguments, request: Request, see: Callable[[Variant], None]
     ) -> tuple[Variant, Sequence[Tensor], Host]:
         """Run variants until one's guards all hold. Each gets further than the one before, as it knows more."""
-        attempts, seed = Attempts(self._is_the_scripts, may_run_uncompiled=not self.obstacle()), 0
+        attempts = Attempts(self._is_the_scripts, may_run_uncompiled=not self.obstacle())
         while len(attempts.stopped) < MAX_GUARD_FAILURES:
-            variant, seed = self.prepare(arguments, request, attempts, seed)
+            variant, seed = self.prepare(arguments, request, attempts)
             see(variant)
             variant, seen = self._compactor.see(variant, request, self.state, arguments)
             host = Host(variant, self.state, self.world, attempts)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or variant.traced.enables_grad):
                     outputs = self._feeder.run(variant, arguments, seen, request.batch, seed, host)
+                use_up_seed(variant)
                 self._refusals.see_served(request)
                 return variant, outputs, host
             except GuardFailure as failure:
@@ -407,15 +409,13 @@ class Runner:
                 raise RaisesLate(f"it raises {type(error).__name__}, perhaps after it has changed its state") from error
         raise CaptureError(f"the model took {MAX_GUARD_FAILURES} different ways through one call, and came to no end")
 
-    def prepare(self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0) -> tuple[Variant, int]:
+    def prepare(self, arguments: Arguments, request: Request, attempts: Attempts) -> tuple[Variant, int]:
         """The variant for a call, with the parameters laid out for it, and the seed of its random numbers."""
-        variant, seed = self._variant(arguments, request, attempts, seed)
+        variant, seed = self._variant(arguments, request, attempts)
         self._lay_out(variant.program)
         return variant, seed
 
-    def _variant(
-        self, arguments: Arguments, request: Request, attempts: Attempts, seed: int = 0
-    ) -> tuple[Variant, int]:
+    def _variant(self, arguments: Arguments, request: Request, attempts: Attempts) -> tuple[Variant, int]:
         if attempts.answers:
             request = replace(request, call_hints=CallHints(answers=attempts.answers))
         with self.agreement.or_fail():
@@ -426,7 +426,7 @@ class Runner:
         shared = [
             x for x, own in zip(arguments.tensors, are_own, strict=True) if not (own or isinstance(x, DTensor | Spread))
         ]
-        drawn, steps = seed or _draw_seed(variant), self.store.take_steps()
+        drawn, steps = draw_seed(variant), self.store.take_steps()
         agreed, seed = self.agreement.have_same_program(
             variant.serial if variant else 0, request.checksum, shared, drawn, steps, self.state
         )
@@ -443,7 +443,7 @@ class Runner:
             with self.world.all_or_none():
                 self._check_inputs(variant.traced, arguments)
             self.agreement.check_same_state(self.state)
-            seed = self.world.broadcast(drawn or _draw_seed(variant))
+            seed = self.world.broadcast(drawn or draw_seed(variant))
         return variant, seed
 
     def _add(self, request: Request, stopped: Sequence[Variant], is_stale: bool) -> Variant:
@@ -494,6 +494,8 @@ class Runner:
         """Forget all plans and programs, so that the next call lays the parameters out anew."""
         compiler = Compiler(self.settings, world or self.world, tier_for)
         compiler.planner.resumed = self.compiler.planner.resumed
+        if world:  # `to` assigns each `.data`, which a pending backward pass would take for a write
+            self.model.to(world.device)
         self._start(compiler)
 
     def for_a_copy(self, model: nn.Module) -> "Runner":
@@ -525,11 +527,3 @@ def _spare_between_steps(plan: PlanData) -> int:
     """Half of what the cap has left beside the state. The other half is for a call's activations."""
     parameters, optimizer = (plan.predicted.memory.get(kind, 0) for kind in ("parameters", "optimizer"))
     return (plan.predicted.memory_cap - 2 * parameters - optimizer) // 2  # the gradients may still be there
-
-
-def _draw_seed(variant: Variant | None) -> int:
-    """Torch's generator is left alone unless the program draws random numbers."""
-    if variant is None or not variant.program.seed_count:
-        return 0
-    with _torch.without_dispatch_modes():
-        return int(torch.randint(2**62, (), device="cpu"))

@@ -361,3 +361,15 @@ def test_a_loop_is_studied_again_when_a_float_sends_it_another_way():
     compiled, plain = pair(model, microbatches=2)
     for shift in (1, 2, -1):
         assert_same_step(compiled, plain, torch.randn(4, 8, 8) + shift)
+
+
+def drops_by_chance(m, x):
+    h = m.a(x) * (order := torch.randperm(8))
+    return F.dropout(h) if order[0] > 3 else h
+
+
+def test_a_calls_draws_do_not_depend_on_the_programs_that_were_tried_for_it():
+    model, x = pair(Lambda(drops_by_chance, a=nn.Linear(8, 8)))[0], torch.rand(4, 8)
+    up, down = ({k: (seeded(model, k, x), torch.rand(())) for k in seeds} for seeds in (range(8), range(7, -1, -1)))
+    torch.testing.assert_close(up, down)
+    assert len({int((y == 0).sum()) > 4 for y, _ in up.values()}) == 2
