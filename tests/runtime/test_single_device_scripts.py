@@ -99,10 +99,10 @@ def test_methods_that_bypass_forward_get_plans(two):
     two.run(methods)
 
 
-def method_then_forward():
+def method_then_forward(**options):
     """The first plan has no cause to shard `down`, and its backward pass comes after the second plan."""
-    compiled, plain = pair(Autoencoder())
-    alone, _ = pair(Autoencoder())
+    compiled, plain = pair(Autoencoder(), **options)
+    alone, _ = pair(Autoencoder(), **options)
     alone(X)
     for _ in range(2):
         assert_same_use(compiled, plain, lambda model: model.encode(X[:2]).sum() + model(X))
@@ -113,6 +113,7 @@ def method_then_forward():
 
 def test_forward_is_planned_as_if_no_method_had_come_before(two):
     two.run(method_then_forward)
+    two.run(method_then_forward, microbatches=2)
 
 
 def test_a_method_keeps_to_the_cap():
