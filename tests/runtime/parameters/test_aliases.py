@@ -288,3 +288,20 @@ def with_a_subclass(kind):
 @pytest.mark.parametrize("kind", [OnSphere, Doubling])
 def test_a_sharded_parameter_keeps_its_class(two, kind):
     two.run(with_a_subclass, kind)
+
+
+class Traced(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def with_a_tensors_subclass():
+    layer = nn.Linear(8, 8)
+    layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Traced))
+    with pytest.raises(autopar.UsageError, match="would lose its own operators"):
+        autopar.compile(layer, **OPTIONS)
+
+
+def test_a_parameter_that_would_lose_its_operators_is_refused(two):
+    two.run(with_a_tensors_subclass)
