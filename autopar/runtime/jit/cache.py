@@ -17,6 +17,7 @@ from autopar.frontend.hints import TraceHints
 from autopar.frontend.omitted import LOGITS
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.state import State
+from autopar.frontend.watch import name_in
 from autopar.garbage import collecting_seldom, with_room_for_frames
 from autopar.passes.traced import Traced
 from autopar.runtime.agreement import Agreement
@@ -170,7 +171,7 @@ class VariantCache:
         return f"{next(iter(request.state.differences(self.state)), 'the model')} had changed"
 
     def _warn_if_restless(self, state: State) -> None:
-        changed = state.differences(self.state)
+        changed = [path for path in state.differences(self.state) if name_in(path) != "training"]
         self._retraces = self._retraces + 1 if changed else 0
         if self._retraces == MAX_RETRACES and self._world.is_first:
             log.warning("autopar: each call is traced anew, as this keeps changing: %s. Make it a tensor.", changed[0])
