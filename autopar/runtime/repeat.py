@@ -1,17 +1,66 @@
 """Running one program again and again, as for tokens, with no work on the host for each parameter."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from autopar import _torch
+from autopar.codegen.program import Program
 from autopar.frontend.structure import Arguments
 from autopar.ir.layout import R
 from autopar.ops.prepared import Prepared
 from autopar.runtime.agreement import Agreement
+from autopar.runtime.debugging.mode import debugging
 from autopar.runtime.feeding import Feeder, Owner
+from autopar.runtime.host import Attempts
 from autopar.runtime.jit.variants import Variant
 from autopar.runtime.parameters.tensors import Spread
+from autopar.runtime.runner import Runner
+
+
+class Repeater(Runner):
+    """A runner for a loop of calls without gradients, in which nothing else touches the model."""
+
+    def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_repeated: bool = False) -> Program:
+        """That of a call without gradients. No parameter moves."""
+        arguments, request = self.request(self.model, args, kwargs, grad=False)
+        return self._variant(arguments, replace(request, is_repeated=is_repeated), Attempts())[0].program
+
+    def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:
+        """A call in a loop that treats the model alike each time. If the last `calls` found it untouched, so is it now.
+
+        Looking a model over takes a few milliseconds, which is as long as a token may take.
+        """
+        self._variants.is_trusted = self._variants.calm >= calls
+        try:
+            return self.call(self.model, args, kwargs)
+        finally:
+            self._variants.is_trusted = False
+
+    def bound(self, calls: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        """`repeat` for the rest of a loop, which all ranks are in. Calls like this one go straight to their program."""
+        arguments, request = self.request(self.model, args, kwargs, grad=False)
+        variant, usual = self._variants.find(request, ()), functools.partial(self.repeat, calls)
+        is_calm = self._variants.calm >= calls and not (self.store.have_moved() or debugging())
+        is_ready = variant is not None and variant.program is self.program and can_repeat(variant)
+        if not all(self.world.gather(is_calm and is_ready)) or variant is None:
+            return usual
+        repeat: Repeat | None = Repeat(variant, arguments, self, self._feeder, self.agreement)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal repeat
+            given = Arguments.of(self.entry(self.model).names, args, kwargs, self.state.holds)
+            repeat = repeat if repeat and repeat.takes(given) else None  # another call may move the parameters
+            return repeat(given) if repeat else usual(*args, **kwargs)
+
+        return call
+
+    def release_graphs(self) -> None:
+        """Destroy its CUDA graphs. Each is recorded again when it is next needed."""
+        self._variants.release_graphs()
 
 
 def can_repeat(variant: Variant) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import logging
 import weakref
@@ -55,7 +54,6 @@ from autopar.runtime.parameters.ledger import meet
 from autopar.runtime.parameters.store import ParameterStore
 from autopar.runtime.parameters.tensors import Spread
 from autopar.runtime.progress import progress_on_terminal
-from autopar.runtime.repeat import Repeat, can_repeat
 from autopar.runtime.sharing.exchange import Exchange
 from autopar.runtime.tenancy.tenant import Outgrown, Tenant
 from autopar.runtime.tuning import tune
@@ -162,12 +160,8 @@ class Runner:
         given = may_verify and Arguments.of((), args, kwargs, self.state.holds)  # the model may change them
         variant, result = self.run_compiled(module, args, kwargs)
         laid_out = self.program
-        if (
-            given
-            and variant
-            and variant.program not in self._verified
-            and verify(self, module, *given.fill(given.tensors))
-        ):
+        is_due = variant and variant.program not in self._verified
+        if given and variant and is_due and verify(self, module, *given.fill(given.tensors)):
             self._verified.add(variant.program)
             self._lay_out(laid_out or variant.program)
         return result
@@ -273,60 +267,15 @@ class Runner:
         finally:
             self.is_bypassed = was_bypassed
 
-    def repeat(self, calls: int, /, *args: Any, **kwargs: Any) -> Any:
-        """A call in a loop that treats the model alike each time. If the last `calls` found it untouched, so is it now.
-
-        Looking a model over takes a few milliseconds, which is as long as a token may take.
-        """
-        self._variants.is_trusted = self._variants.calm >= calls
-        try:
-            return self.call(self.model, args, kwargs)
-        finally:
-            self._variants.is_trusted = False
-
-    def bound(self, calls: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        """`repeat` for the rest of a loop, which all ranks are in. Calls like this one go straight to their program."""
-        arguments, request = self.request(self.model, args, kwargs, grad=False)
-        variant, usual = self._variants.find(request, ()), functools.partial(self.repeat, calls)
-        is_calm = self._variants.calm >= calls and not (self.store.have_moved() or debugging())
-        is_ready = variant is not None and variant.program is self.program and can_repeat(variant)
-        if not all(self.world.gather(is_calm and is_ready)) or variant is None:
-            return usual
-        repeat: Repeat | None = Repeat(variant, arguments, self, self._feeder, self.agreement)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal repeat
-            given = Arguments.of(self.entry(self.model).names, args, kwargs, self.state.holds)
-            repeat = repeat if repeat and repeat.takes(given) else None  # another call may move the parameters
-            return repeat(given) if repeat else usual(*args, **kwargs)
-
-        return call
-
-    def release_graphs(self) -> None:
-        """Destroy its CUDA graphs. Each is recorded again when it is next needed."""
-        self._variants.release_graphs()
-
     def compile_ahead(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(Uncompilable):  # the call itself will say so
             arguments, request = self.request(self.model, args, kwargs, grad=True)
             self.prepare(arguments, replace(request, is_example=True), Attempts())
 
-    def program_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_repeated: bool = False) -> Program:
-        """That of a call without gradients. No parameter moves."""
-        arguments, request = self.request(self.model, args, kwargs, grad=False)
-        return self._variant(arguments, replace(request, is_repeated=is_repeated), Attempts())[0].program
-
     def reclaim(self) -> None:
         """After another runner has had the parameters: give them training's layouts again, if there is training."""
         if self.program and self.program.gradients and self.store.have_moved():
             self.store.lay_out(self.program.layouts, self.world, is_first=False)
-
-    def memory_held(self) -> int:
-        """Bytes that stay between calls: optimizer state, gradients and other models. On all ranks together."""
-        plan = self.compiler.planner.first
-        held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
-        held += sum(_torch.local_of(x.grad).nbytes for x in self.model.parameters() if x.grad is not None)
-        return max(self.world.gather(held + (self.tenant.held_by_others() if self.tenant else 0)))
 
     def entry(self, module: nn.Module) -> "_Entry":
         if id(module) not in self._entries:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.codegen.program import Program
 from autopar.compiler.driver import Compiler
 from autopar.compiler.settings import Settings
@@ -19,6 +20,7 @@ from autopar.integrations.transformers.decoding.storage import CacheStorage
 from autopar.ir.plan import PlanData
 from autopar.runtime.offload import tier_for
 from autopar.runtime.parameters.aliases import with_aliases_whole
+from autopar.runtime.repeat import Repeater
 from autopar.runtime.replay import suits
 from autopar.runtime.runner import Runner
 
@@ -73,7 +75,7 @@ class Graphs:
         except InfeasibleError as error:
             self.runner = runner
             message = f"{rest.batch} rows of {rest.needed} tokens cannot be generated: {error}"
-            raise InfeasibleError(message, error.min_memory + self._trainer.memory_held()) from None
+            raise InfeasibleError(message, error.min_memory + _held_by(self._trainer)) from None
         self.storage.allocate(token.layouts, self.runner.world)
         self.storage.take_over(rest.cache)
         self._latest = token
@@ -136,8 +138,8 @@ class Graphs:
         if rest.prompt is not None:
             self.runner.program_for((None,), rest.prompt)
 
-    def _new_runner(self, spare: int = 0) -> Runner:
-        trainer, held = self._trainer, self._trainer.memory_held()
+    def _new_runner(self, spare: int = 0) -> Repeater:
+        trainer, held = self._trainer, _held_by(self._trainer)
         first = trainer.compiler.planner.first
         cap = first.options.cap(first.hardware) if first else trainer.options.memory
         mesh = trainer.world.mesh if trainer.program else trainer.settings.mesh
@@ -145,8 +147,16 @@ class Graphs:
         pins = with_aliases_whole({}, self.decoder, mesh)
         settings = Settings(mesh, options, pins, trainer.settings.hardware, spare=spare, is_decoding=True)
         compiler = Compiler(settings, replace(trainer.world, has_own_rows=False), tier_for)
-        return Runner(self.decoder, compiler, is_trained=False)
+        return Repeater(self.decoder, compiler, is_trained=False)
 
 
 def position(length: int) -> Tensor:
     return torch.tensor(length, device="cpu")
+
+
+def _held_by(trainer: Runner) -> int:
+    """Bytes that stay between calls: optimizer state, gradients and other models. On all ranks together."""
+    plan = trainer.compiler.planner.first
+    held = sum(plan.predicted.memory.get(kind, 0) for kind in ("optimizer", "error feedback")) if plan else 0
+    held += sum(_torch.local_of(x.grad).nbytes for x in trainer.model.parameters() if x.grad is not None)
+    return max(trainer.world.gather(held + (trainer.tenant.held_by_others() if trainer.tenant else 0)))
