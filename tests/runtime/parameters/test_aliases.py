@@ -280,7 +280,7 @@ def with_a_subclass(kind):
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
         Projecting((twin := copy.deepcopy(model)).parameters(), lr=0.1).step()
-        assert isinstance(twin.weight, kind)
+        assert isinstance(twin.weight, kind) and not isinstance(model.weight.detach(), nn.Parameter)
         found.append([whole(x).detach() for x in (*model.parameters(), *twin.parameters())])
     torch.testing.assert_close(*found)
 

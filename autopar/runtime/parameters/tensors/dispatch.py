@@ -85,7 +85,10 @@ def _run(op: Any, facts: Facts, args: Any, kwargs: Any, tensors: Sequence[Tensor
 
 def _view(op: Any, facts: Facts, x: Spread, rest: Any, kwargs: Any) -> Any:
     if facts.kind is Kind.ALIAS:
-        return View(x.share, x.steps, x) if isinstance(x, View) else type(x)(x.share)
+        if isinstance(x, View):
+            return View(x.share, x.steps, x)
+        kind: Any = type(x).__bases__[0] if getattr(x, "declared", None) else type(x)  # an alias is no parameter
+        return kind(x.share)
 
     def taken(whole: Tensor, index: int | None = None) -> Any:
         return op(whole, *rest, **kwargs) if index is None else op(whole, *rest, **kwargs)[index]
