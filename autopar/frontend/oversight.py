@@ -105,6 +105,9 @@ class Oversight:
                 raise Escape(f"it uses {path}, whose state only C code knows")
         for name in sorted(names & self._subclasses):
             raise Escape(f"it uses `{name}` of a parameter's or buffer's own class")
+        asks_for_class = "type" in mentions(code).globals or "__class__" in code.co_names
+        if self._subclasses and asks_for_class and "Parameter" in names and is_script(code.co_filename):
+            raise Escape("it may ask for the exact class of a parameter or a buffer that has one of its own")
         if "register_multi_grad_hook" in names:
             raise Escape("it hooks several gradients at once")
 

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import operator
+import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -17,7 +18,7 @@ from autopar import _torch
 from autopar.errors import CaptureError
 from autopar.frontend.callers import running
 from autopar.frontend.hints import Escape
-from autopar.frontend.origin import is_script
+from autopar.frontend.origin import is_script, is_users
 from autopar.planner.plan import Plan
 from autopar.runtime.joining import join_hook
 from autopar.runtime.methods import Methods, calls_itself, with_original
@@ -30,7 +31,8 @@ class _Forward:
 
     def __init__(self, model: nn.Module, run: Callable[..., Any]) -> None:
         self.run, self._unbound = run, type(model).forward
-        self.method = _as_method(model.forward.__func__) if inspect.ismethod(model.forward) else None
+        self._function = model.forward.__func__ if inspect.ismethod(model.forward) else None
+        self.method = self._function and _as_method(self._function)
         self.wrapper: Callable[..., Any] | None = None
         """What has been assigned in its place."""
         self.recursing: nn.Module | None = None
@@ -57,9 +59,11 @@ class _Forward:
         self.wrapper = self.recursing = None
 
     def _is_own(self, instance: nn.Module, function: Callable[..., Any]) -> bool:
-        """Accelerate takes its wrapper off by binding the innermost function again."""
+        """Accelerate takes its wrapper off by binding the innermost function again. A script means to shed more."""
         if self.method and inspect.ismethod(function) and function.__self__ is instance:
-            return function.__func__ in (self.method, inspect.unwrap(self.method))
+            is_innermost = function.__func__ is inspect.unwrap(self.method)
+            is_whole = function.__func__ is self._function
+            return function.__func__ is self.method or is_whole or (is_innermost and not _is_called_by_script())
         return function is self.run
 
 
@@ -73,7 +77,13 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
             return _forward_of(module).run(*args, **kwargs)
         return function(module, *args, **kwargs)
 
+    method.__wrapped__ = getattr(function, "__wrapped__", function)  # a script may skip a decorator that way
     return method
+
+
+def _is_called_by_script() -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return is_script(next(filter(is_users, files), None))
 
 
 def _forward_of(compiled: "CompiledModule") -> _Forward:

@@ -147,3 +147,28 @@ def test_a_model_stays_compiled_when_accelerate_unwraps_it():
     m = in_mixed_precision(autopar.compile(Encoder(), backend="eager"))
     assert accelerate.utils.extract_model_from_parallel(m, keep_fp32_wrapper=False)(rows(0)).dtype == torch.float32
     assert m.plan
+
+
+def test_a_script_sheds_a_decorator_of_forward():
+    class Frozen(nn.Linear):
+        @torch.no_grad()
+        def forward(self, x):
+            return super().forward(x)
+
+    m = autopar.compile(Frozen(8, 4), backend="eager")
+    assert not m(rows(0)).requires_grad
+    assert m.forward.__wrapped__(m, rows(0)).requires_grad
+    m.forward = types.MethodType(Frozen.forward.__wrapped__, m)
+    assert m(rows(0)).requires_grad
+
+
+def test_the_model_asks_for_a_parameters_exact_class():
+    class Scaled(nn.Parameter):
+        pass
+
+    def script(wrap):
+        m = model(lambda m, x: net(m, x) * (1 if type(m.a.weight) is nn.Parameter else 2))
+        m.a.weight = Scaled(m.a.weight.data)
+        return train(wrap(m), 1)
+
+    same(script, compiles=False)
