@@ -15,22 +15,30 @@ from autopar.frontend.origin import is_machinery
 from autopar.frontend.python_state.effects import matters
 from autopar.frontend.python_state.messages import Messages
 from autopar.frontend.python_state.namespaces import LIBRARY
+from autopar.frontend.results import Given
 from autopar.frontend.watch import APPENDED, CONTENTS, Change, Watch
 
 
 @contextlib.contextmanager
-def same_if_run_again(watch: Watch, guards: Guards, messages: Messages, contexts: Sequence[Any]) -> Iterator[None]:
+def same_if_run_again(
+    watch: Watch, given: Given, guards: Guards, messages: Messages, contexts: Sequence[Any]
+) -> Iterator[None]:
     """Around the function. `contexts` are those that its `context_fn` gives."""
     if not all(map(_only_picks_what_is_kept, contexts)):
         raise Escape("it gives `checkpoint` a context of its own")
-    before = {(id(change.container), change.key): change.new for change in watch.changes()}
+    before = {(id(change.container), change.key): change.new for change in (*watch.changes(), *given.changes())}
     writes, lines, draws = guards.values.writes_to_state(), len(messages.lines), chance.host_state()
     counters, calls = _counts(guards), len(guards.found)
     yield
     has_drawn = any(guard.call and guard.call.function in chance.DRAWS for guard in guards.found[calls:])
     has_counted = any(new is not old for new, old in zip(_counts(guards), counters, strict=True))
     changes = (change for change in watch.changes() if matters(change) and not change.path.startswith(LIBRARY))
-    growing = (x.name for x in changes if _builds_on(x, before.get((id(x.container), x.key), x.old)))
+
+    def old(change: Change) -> Any:
+        return before.get((id(change.container), change.key), change.old)
+
+    growing = [x.name for x in changes if _builds_on(x, old(x))]
+    growing += [x.name for x in given.changes() if _builds_on(x, old(x)) or _may_count(x.new, old(x))]
     for what, is_done in {
         "updates a buffer or a counter": has_counted or guards.values.writes_to_state() > writes,
         "prints or logs": len(messages.lines) > lines,
@@ -39,6 +47,11 @@ def same_if_run_again(watch: Watch, guards: Guards, messages: Messages, contexts
     }.items():
         if is_done:
             raise Escape(f"it {what} under `checkpoint`, which does that again in backward")
+
+
+def _may_count(new: Any, old: Any) -> bool:
+    """For an argument's entry. One that is new may have started from a default."""
+    return type(new) in (int, float) and new is not old
 
 
 def _counts(guards: Guards) -> list[Any]:

@@ -10,9 +10,11 @@ from autopar.frontend import surface
 from autopar.frontend.captured import Capture, Mode
 from autopar.frontend.hints import Escape
 from autopar.frontend.omitted import scalars_only
-from autopar.frontend.python_state.effects import has_only_attributes
+from autopar.frontend.origin import is_scripts_class
+from autopar.frontend.python_state.effects import has_only_attributes, has_slots
 from autopar.frontend.python_state.identities import Held, Passed, passed_in
-from autopar.frontend.structure import Arguments, Identity, lost_in_copies, split
+from autopar.frontend.structure import Arguments, Identity, lost_in_copies, raw_class, raw_entries, split
+from autopar.frontend.watch import MISSING, Change
 
 
 class Edit(NamedTuple):
@@ -34,10 +36,25 @@ class Updates(NamedTuple):
 def repeat_edits(edits: Sequence[Edit], given: Sequence[Any]) -> None:
     """On a call's own arguments. An edit may remove the way to another's table, so all are looked up first."""
     for table, edit in [(edit.place.within(given), edit) for edit in edits]:
+        kind = raw_class(table) if is_scripts_class(type(table)) else type(table)
         for key in edit.deleted:
-            del table[key]
+            kind.__delitem__(table, key)
         for key, item in edit.assigned.items():
-            table[key] = item
+            kind.__setitem__(table, key, item)
+
+
+def _is_librarys_mapping(item: Any) -> bool:
+    """That is edited through its own methods. The script's may convert or count, so it is taken for what it holds."""
+    return isinstance(item, MutableMapping) and not is_scripts_class(type(item))
+
+
+def _is_steady(mapping: Mapping[Any, Any]) -> bool:
+    """One that makes its values as they are read would seem to have been assigned to."""
+    return type(mapping) is dict or all(item is mapping[key] for key, item in dict(mapping).items())
+
+
+def _entries(table: Any) -> dict[Any, Any]:
+    return dict(table) if _is_librarys_mapping(table) else raw_entries(table)
 
 
 class _Table(NamedTuple):
@@ -46,7 +63,9 @@ class _Table(NamedTuple):
     old: dict[Any, Any]
 
     def attributes(self) -> dict[str, Any]:
-        """The mapping's own public ones, which neither hold its entries nor mirror them."""
+        """A library's mapping's own public ones, which neither hold its entries nor mirror them."""
+        if not _is_librarys_mapping(self.table):
+            return {}
         own, keys = getattr(self.table, "__dict__", {}), set(self.table.keys())
         return {k: x for k, x in own.items() if not (k in keys or str(k)[:1] == "_" or isinstance(x, Mapping | None))}
 
@@ -63,18 +82,27 @@ class Given:
         """Changes to these are effects or edits."""
         found = {place: place.within(items) for place in self.references.values()}
         closed = [place.keys for place, x in found.items() if id(x) in self._apart]
-        closed += [(*place.keys, vars) for place, x in found.items() if isinstance(x, MutableMapping)]
+        closed += [(*place.keys, vars) for place, x in found.items() if _is_librarys_mapping(x)]
         self._tables: list[_Table] = []
         for place, item in found.items():
             if any(place.keys[: len(keys)] == keys for keys in closed):
                 continue
-            if isinstance(item, MutableMapping):
-                self._tables.append(_Table(place, item, dict(item)))
-            if isinstance(item, MutableMapping) or (
-                has_only_attributes(type(item)) and id(vars(item)) in self.references
-            ):
+            is_open = id(getattr(item, "__dict__", None)) in self.references and not has_slots(type(item))
+            is_table = _is_steady(item) if _is_librarys_mapping(item) else is_open and isinstance(item, dict)
+            if is_table:
+                self._tables.append(_Table(place, item, _entries(item)))
+            if is_table or (is_open and has_only_attributes(type(item))):
                 self._apart[id(item)] = Identity(item)
         self._contents = self._read()
+
+    def changes(self) -> list[Change]:
+        """The entries and attributes that the model has set so far."""
+        return [
+            Change(self._names[place.keys[0]], table, key, old.get(key, MISSING), item)
+            for place, table, old in self._tables
+            for key, item in _entries(table).items()
+            if item is not old.get(key, MISSING)
+        ]
 
     def edits(self) -> list[Edit]:
         """The entries and attributes that the model has set or deleted. Any other change is refused."""
@@ -83,7 +111,7 @@ class Given:
                 self._refuse(index)
         found = []
         for place, table, old in self._tables:
-            new = dict(table)
+            new = _entries(table)
             if list(new) != [*(key for key in old if key in new), *(key for key in new if key not in old)]:
                 self._refuse(place.keys[0])
             assigned = {key: x for key, x in new.items() if x is not old.get(key, self)}
@@ -104,7 +132,7 @@ def keep_result(
     captured: Capture, result: Any, updates: Updates, known: Mapping[int, Held | Passed], mode: Mode
 ) -> list[Tensor]:
     """Returns the tensors in it. `known` has references to the objects that others hold too, by id."""
-    if not mode.all_outputs:
+    if not (mode.all_outputs or isinstance(known.get(id(result)), Passed)):  # the caller's own batch gets all
         result, captured.blanked = scalars_only(result)
     captured.updates_arguments = any(updates)
     result = (result, tuple(updates)) if captured.updates_arguments else result

@@ -11,7 +11,7 @@ import inspect
 import io
 import pickle
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
@@ -118,7 +118,33 @@ class Splitter(pickle.Pickler):
             return copyreg.__newobj__, (type(item),), dict(vars(item)), None, iter(item.items())  # type: ignore[attr-defined]
         if isinstance(item, dict) and id(getattr(item, "__dict__", None)) == id(item):
             return _own_attributes, (type(item),), None, None, iter(dict.items(item))
+        if _has_own_entries(kind := type(item)):
+            return copyreg.__newobj__, (kind,), (raw_entries(item), vars(item)), None, None, _fill_dict  # type: ignore[attr-defined]
         return NotImplemented
+
+
+def raw_class(table: dict[Any, Any]) -> Any:
+    """The class that holds a dict's entries. Its methods bypass a subclass's, which may convert or count."""
+    return OrderedDict if isinstance(table, OrderedDict) else dict
+
+
+def raw_entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    return dict(raw_class(table).items(table))
+
+
+def _has_own_entries(kind: type) -> bool:
+    """Whether it is a dict of the script's, whose own methods pickle would run on each entry once more."""
+    if not (issubclass(kind, dict) and is_scripts_class(kind)) or issubclass(kind, defaultdict):
+        return False
+    own = {name for base in kind.__mro__ if is_scripts_class(base) for name in vars(base)}
+    return bool(own & {"__setitem__", "items"}) and own.isdisjoint((*_PICKLING, "__setstate__", "__slots__", "__new__"))
+
+
+def _fill_dict(item: dict[Any, Any], state: tuple[dict[Any, Any], dict[str, Any]]) -> None:
+    entries, attributes = state
+    vars(item).update(attributes)
+    for key, value in entries.items():
+        raw_class(item).__setitem__(item, key, value)
 
 
 def _own_attributes(kind: type[dict[Any, Any]]) -> dict[Any, Any]:

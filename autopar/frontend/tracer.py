@@ -82,6 +82,7 @@ class Tracer:
 
     _plain: Plain
     _watch: Watch
+    _given: Given
     _blocks: Blocks
     _interceptor: Interceptor
     _arrays: list[np.ndarray]
@@ -184,7 +185,8 @@ class Tracer:
             with skips.gating() if self._hints.skips else contextlib.nullcontext(), recorder.forward(blocks):
                 self._read_counters(plain, before)
                 args, kwargs = arguments.fill(arguments.shared(inputs[len(state.tensors) :]))
-                passed, forward = Given(arguments, args, kwargs), self._forward
+                self._given = passed = Given(arguments, args, kwargs)
+                forward = self._forward
                 if MODEL in self._hints.plain:
                     forward = functools.partial(_run_plain, plain, self._model, forward)
                 seeing = self._seeing_changes(before.watch)
@@ -372,7 +374,7 @@ class Tracer:
     def _checkpointed(self, contexts: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         if self._plain.is_trying or not (self.guards.is_open and torch.is_grad_enabled()):
             return contextlib.nullcontext()
-        return same_if_run_again(self._watch, self.guards, self._messages, contexts)
+        return same_if_run_again(self._watch, self._given, self.guards, self._messages, contexts)
 
     def _call_reentrant(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         reentrant = Reentrant() if self._plain.is_trying else self._interceptor.reentrant

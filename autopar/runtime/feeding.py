@@ -195,7 +195,6 @@ class Feeder:
             tensors = list(islice(stored, effect.tensors))
             is_shared = not tensors or (is_in_place and local is None)
             effect.apply(host.now, self._owner.state.tensors, tensors, given if is_shared else ())
-        host.end_forward()
         held = [item for item in shared.references if isinstance(item, Held)] if shared else []
         has_other_rows = local is not None and any(item.has_tensors for item in held)
         if shared and is_in_place and not has_other_rows:
@@ -207,6 +206,7 @@ class Feeder:
             repeat_edits(edits, given)
             for place, x in rewritten.items():
                 arguments.tensors[place].copy_(x.plain() if isinstance(x, SplitTensor) else x)
+        host.end_forward(arguments.copied)
         return result
 
     def _is_in_place(self, tensor: Tensor) -> bool:

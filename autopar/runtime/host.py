@@ -183,10 +183,14 @@ class Host:
             self._has_run = True
             self._messages.emit()
 
-    def end_forward(self) -> None:
-        """After the call's effects on Python state."""
+    def end_forward(self, passed: Sequence[Any]) -> None:
+        """After the call's effects on Python state, and on the containers that it was `passed`."""
         if names := self._variant.traced.capture.backward_names:
             self._read_in_backward = self._state.watch.narrowed(names)
+            for table in (x for x in passed if isinstance(x, dict)):
+                for name in names.intersection(dict.keys(table)):
+                    if isinstance(dict.get(table, name), int | float | str):  # `ctx` often has a batch's other names
+                        self._read_in_backward.entry("an argument", table, name)
 
     def begin_backward(self, is_partial: bool) -> None:
         self._is_partial = is_partial

@@ -101,10 +101,11 @@ def check_copies(capture: Capture, state: State, arguments: Arguments) -> None:
         raise Uncompilable("it is passed something that it has as a key, by its `id` or by a weak reference")
     if arguments.shares and (capture.updates_arguments or capture.reads.script_compares_identities):
         raise Uncompilable("it is passed one container twice, and may change it or test for that with `is`")
-    if passed := (*arguments.containers, *(map(id, arguments.copied) if capture.updates_arguments else ())):
+    may_change = capture.effects or capture.updates_arguments or capture.assignments
+    if may_change and (passed := (*arguments.containers, *map(id, arguments.copied))):
         changed = {id(state.counterpart(capture.addresses, x.change.container)) for x in capture.effects}
-        is_held = (capture.updates_arguments or capture.assignments) and any(map(state.holds_id, passed))
-        if is_held or changed.intersection(passed):
+        at_risk = passed if capture.updates_arguments else arguments.containers if capture.assignments else ()
+        if any(map(state.holds_id, at_risk)) or changed.intersection(passed):
             raise Uncompilable("it may change a dict or a list that it is passed, and can reach in two ways")
     can_tell = capture.effects or capture.reads.script_compares_identities
     for item in without_tensors(

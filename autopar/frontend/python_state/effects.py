@@ -182,8 +182,11 @@ def renews(change: Change) -> bool:
 
 def has_only_attributes(kind: type) -> bool:
     """Whether its instances have all their state in `__dict__`, and none in slots or in C."""
-    has_slots = any("__slots__" in vars(base) for base in kind.__mro__)
-    return kind.__basicsize__ == _ORDINARY.__basicsize__ and bool(kind.__dictoffset__) and not has_slots
+    return kind.__basicsize__ == _ORDINARY.__basicsize__ and bool(kind.__dictoffset__) and not has_slots(kind)
+
+
+def has_slots(kind: type) -> bool:
+    return any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 def matters(change: Change) -> bool:

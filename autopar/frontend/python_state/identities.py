@@ -69,7 +69,7 @@ def resolved(template: Template, now: Callable[[Any], Any], given: Sequence[Any]
 
 def _at(item: Any, keys: Iterable[Any]) -> Any:
     for key in keys:
-        item = vars(item) if key is vars else item[key]
+        item = vars(item) if key is vars else dict.__getitem__(item, key) if isinstance(item, dict) else item[key]
     return item
 
 
@@ -83,7 +83,10 @@ def _inside(item: Any, keys: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, 
         for key, child in dict.items(item) if isinstance(item, dict) else enumerate(item):
             if type(key).__hash__ not in (object.__hash__, Tensor.__hash__):  # a copy of such a key finds nothing
                 yield from _inside(child, (*keys, key))
-    elif _is_mutable(item) and hasattr(item, "__dict__"):
+        has_attributes = isinstance(item, dict) and is_scripts_object(item)
+    else:
+        has_attributes = _is_mutable(item)
+    if has_attributes and getattr(item, "__dict__", item) is not item:
         yield from _inside(vars(item), (*keys, vars))
 
 

@@ -1,0 +1,125 @@
+"""What a forward pass does to the objects that it is passed. A trace has only copies of those."""
+
+import collections
+import copy
+import types
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import autopar
+from tests.frontend.test_reach import compiled, model, net, rows, same, train
+
+
+class Cache(collections.UserDict):
+    _seen = 0
+
+
+class Batch(dict):
+    _seen = 0
+
+
+class Sums(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, self.get(key, 0) + value / 2)
+
+
+class Pixels(collections.UserDict):
+    def __getitem__(self, key):
+        return self.data[key] / 2
+
+
+class LibrarysPixels(Pixels):
+    __module__ = "torch"
+
+
+def counts_in_an_attribute(m, x, batch):
+    batch["x"], batch._seen = x + batch._seen, batch._seen + len(x)
+    return net(m, batch["x"])
+
+
+def sets_an_entry(m, x, batch):
+    batch["x"] = x
+    return net(m, batch["x"])
+
+
+def reads_an_entry(m, x, batch):
+    return net(m, x + batch["x"])
+
+
+@pytest.mark.parametrize(
+    ("forward", "kind"),
+    [
+        (counts_in_an_attribute, Cache),
+        (counts_in_an_attribute, Batch),
+        (sets_an_entry, Sums),
+        (reads_an_entry, Pixels),
+        (reads_an_entry, LibrarysPixels),
+    ],
+)
+def test_a_mapping_has_methods_and_attributes_of_its_own(forward, kind, monkeypatch):
+    monkeypatch.setattr(torch, "LibrarysPixels", LibrarysPixels, raising=False)
+
+    def script(wrap):
+        batch = kind(x=rows(9))
+        return train(wrap(model(forward)), after=lambda *_: batch["x"], draw=lambda step: [rows(step), batch])
+
+    same(script)
+
+
+def test_a_batch_that_is_returned_with_its_loss_is_the_callers():
+    def forward(m, batch):
+        batch.update(h=(h := net(m, batch["x"])), loss=h.mean())
+        return batch
+
+    assert compiled(model(forward))(batch := {"x": rows(0)}) is batch
+    assert batch["h"].shape == (6, 4)
+
+
+@pytest.mark.parametrize("term", [lambda _: 1, lambda x: x.mean()])
+def test_a_sum_in_an_argument_grows_again_under_checkpoint(term):
+    def forward(m, x, notes):
+        def block(x):
+            notes["sum"] = notes.get("sum", 0) + term(x)
+            return net(m, x)
+
+        return checkpoint(block, x, use_reentrant=False)
+
+    def script(wrap):
+        notes = {"sum": 0}
+        return train(wrap(model(forward)), 1, after=lambda *_: notes, draw=lambda step: [rows(step), notes])
+
+    same(script, compiles=False)
+
+
+def test_an_argument_is_changed_through_the_model():
+    def forward(m, x, memory):
+        m.memory.h = m.memory.h + x
+        return net(m, memory.h)
+
+    def script(wrap):
+        m = wrap(model(forward, memory=types.SimpleNamespace(h=rows(9))))
+        return train(m, draw=lambda step: [rows(step), m.memory])
+
+    same(script, compiles=False)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, options):
+        ctx.options = options
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.options.scale, None
+
+
+def test_an_argument_changes_before_a_backward_pass_that_reads_it():
+    m = compiled(model(lambda m, x, options: Scaled.apply(net(m, x), options)))
+    options = types.SimpleNamespace(scale=1.0)
+    m(rows(0), copy.copy(options)).sum().backward()
+    output, options.scale = m(rows(0), options), 2.0
+    with pytest.raises(autopar.UsageError, match="scale has changed between forward and backward"):
+        output.sum().backward()
