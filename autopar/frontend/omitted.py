@@ -16,6 +16,7 @@ from torch import Tensor
 
 from autopar.errors import UsageError
 from autopar.frontend.origin import is_script
+from autopar.frontend.raw_copies import raw_entries, with_items
 from autopar.frontend.structure import split
 from autopar.integrations.transformers.outputs import is_asked_for
 
@@ -81,13 +82,12 @@ for _name in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(Omitted, f"__{_name}__", Omitted._refuse)
 
 
-def _with_keys(output: Any, keys: tuple[str, ...]) -> Any:
-    """An output with all these keys. Its constructor has dropped that of a None, so `output[1]` would move on."""
-    items = {key: output.get(key) for key in keys}
-    output.clear()
-    for key, item in items.items():
-        output[key] = item
-    return output
+def _blanked(output: dict[str, Any], blank: dict[str, Any]) -> Any:
+    """Of a dict that is a dataclass. As in its constructor a None loses its key, unless `output[1]` would move on."""
+    entries = raw_entries(output) | blank
+    kept = {name: item for name, item in entries.items() if item is not None}
+    has_moved = any(name not in blank and name != old for name, old in zip(kept, entries, strict=False))
+    return with_items(output, entries if has_moved else kept, vars(output) | blank)
 
 
 def scalars_only(output: Any) -> tuple[Any, list[str]]:
@@ -110,9 +110,8 @@ def scalars_only(output: Any) -> tuple[Any, list[str]]:
         if not is_asked_for(name, fields[name])
     }
     if dataclasses.is_dataclass(output) and isinstance(output, Mapping):
-        result = dataclasses.replace(output, **blank)
-        has_moved = any(name not in blank and name != old for name, old in zip(result, fields, strict=False))
-        return _with_keys(result, tuple(fields)) if has_moved else result, list(blank)
+        is_dict = isinstance(output, dict)
+        return _blanked(output, blank) if is_dict else dataclasses.replace(output, **blank), list(blank)
     if isinstance(output, tuple):
         return output._replace(**blank), list(blank)  # type: ignore[attr-defined]
     result = copy.copy(output)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from torch import Tensor
 
 from autopar import _torch
@@ -13,7 +14,8 @@ from autopar.frontend.omitted import scalars_only
 from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.python_state.effects import has_only_attributes, has_slots
 from autopar.frontend.python_state.identities import Held, Passed, passed_in
-from autopar.frontend.structure import Arguments, Identity, lost_in_copies, raw_class, raw_entries, split
+from autopar.frontend.raw_copies import raw_class, raw_entries
+from autopar.frontend.structure import Arguments, Identity, lost_in_copies, split
 from autopar.frontend.watch import MISSING, Change
 
 
@@ -81,6 +83,7 @@ class Given:
         self._apart: dict[int, Any] = {id(x.item): x for x in arguments.references if isinstance(x, Identity)}
         """Changes to these are effects or edits."""
         found = {place: place.within(items) for place in self.references.values()}
+        self._found = list(found.values())
         closed = [place.keys for place, x in found.items() if id(x) in self._apart]
         closed += [(*place.keys, vars) for place, x in found.items() if _is_librarys_mapping(x)]
         self._tables: list[_Table] = []
@@ -93,6 +96,7 @@ class Given:
                 self._tables.append(_Table(place, item, _entries(item)))
             if is_table or (is_open and has_only_attributes(type(item))):
                 self._apart[id(item)] = Identity(item)
+        self._objects = [(place, x) for place, x in found.items() if id(x) in self._apart]
         self._contents = self._read()
 
     def changes(self) -> list[Change]:
@@ -125,7 +129,13 @@ class Given:
         """All but the tables' own entries, in parts, each with the index of its argument."""
         items = [*enumerate(self._items), *((x.place.keys[0], (x.old, x.attributes())) for x in self._tables)]
         parts = ((index, split(item, known=self._apart)) for index, item in items)
-        return [(index, (template, list(map(id, tensors)))) for index, (template, tensors) in parts]
+        shells = [(place.keys[0], (type(x), id(getattr(x, "__dict__", None)))) for place, x in self._objects]
+        return [*((index, (template, list(map(id, tensors)))) for index, (template, tensors) in parts), *shells]
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """The copies of NumPy's that the model has been given."""
+        return [x for x in self._found if isinstance(x, np.ndarray)]
 
 
 def keep_result(

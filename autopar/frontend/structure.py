@@ -11,7 +11,7 @@ import inspect
 import io
 import pickle
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
@@ -22,10 +22,10 @@ from torch import Tensor
 
 from autopar.errors import CaptureError
 from autopar.frontend.origin import is_scripts_class
+from autopar.frontend.raw_copies import PICKLING, raw_reduction
 
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, torch.Generator)
 _CONTAINERS = (dict, list, set, deque, np.ndarray, types.SimpleNamespace, argparse.Namespace)
-_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,33 +118,7 @@ class Splitter(pickle.Pickler):
             return copyreg.__newobj__, (type(item),), dict(vars(item)), None, iter(item.items())  # type: ignore[attr-defined]
         if isinstance(item, dict) and id(getattr(item, "__dict__", None)) == id(item):
             return _own_attributes, (type(item),), None, None, iter(dict.items(item))
-        if _has_own_entries(kind := type(item)):
-            return copyreg.__newobj__, (kind,), (raw_entries(item), vars(item)), None, None, _fill_dict  # type: ignore[attr-defined]
-        return NotImplemented
-
-
-def raw_class(table: dict[Any, Any]) -> Any:
-    """The class that holds a dict's entries. Its methods bypass a subclass's, which may convert or count."""
-    return OrderedDict if isinstance(table, OrderedDict) else dict
-
-
-def raw_entries(table: dict[Any, Any]) -> dict[Any, Any]:
-    return dict(raw_class(table).items(table))
-
-
-def _has_own_entries(kind: type) -> bool:
-    """Whether it is a dict of the script's, whose own methods pickle would run on each entry once more."""
-    if not (issubclass(kind, dict) and is_scripts_class(kind)) or issubclass(kind, defaultdict):
-        return False
-    own = {name for base in kind.__mro__ if is_scripts_class(base) for name in vars(base)}
-    return bool(own & {"__setitem__", "items"}) and own.isdisjoint((*_PICKLING, "__setstate__", "__slots__", "__new__"))
-
-
-def _fill_dict(item: dict[Any, Any], state: tuple[dict[Any, Any], dict[str, Any]]) -> None:
-    entries, attributes = state
-    vars(item).update(attributes)
-    for key, value in entries.items():
-        raw_class(item).__setitem__(item, key, value)
+        return raw_reduction(item)
 
 
 def _own_attributes(kind: type[dict[Any, Any]]) -> dict[Any, Any]:
@@ -172,7 +146,7 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
 def lost_in_a_copy(item: Any) -> set[str]:
     """The attributes that an object's own way of pickling leaves out or replaces."""
     kind = type(item)
-    if not is_scripts_class(kind) or all(getattr(kind, name) is getattr(object, name) for name in _PICKLING):
+    if not is_scripts_class(kind) or all(getattr(kind, name) is getattr(object, name) for name in PICKLING):
         return set()
     if isinstance(reduced := item.__reduce_ex__(pickle.DEFAULT_PROTOCOL), str):  # a global, which is not copied
         return set()

@@ -227,7 +227,7 @@ class Tracer:
             with blocks.backward(outputs), self._in_backward(before, made), reader.collecting() as names:
                 gradients = differentiate(outputs, inputs, captured.reach, captured.intermediates.ports)
             captured.backward_names = frozenset(names)
-            self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
+            self._arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)] + passed.arrays
         count_other_branches(self._model, reader, [guard.call for guard in self.guards.found if guard.call])
         reads = reader.reads(arguments.references)
         captured.reads = replace(reads, counters=frozenset(self._hints.counters))

@@ -2,11 +2,14 @@
 
 import collections
 import copy
+import dataclasses
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import ModelOutput
 
 import autopar
 from tests.frontend.test_reach import compiled, model, net, rows, same, train
@@ -66,6 +69,64 @@ def test_a_mapping_has_methods_and_attributes_of_its_own(forward, kind, monkeypa
         return train(wrap(model(forward)), after=lambda *_: batch["x"], draw=lambda step: [rows(step), batch])
 
     same(script)
+
+
+class Box(collections.namedtuple("Box", "x")):
+    def __new__(cls, x):
+        return super().__new__(cls, x / 2)
+
+
+class Halves(list):
+    def __init__(self, x):
+        self.extend([x])
+
+    def extend(self, items):
+        super().extend(x / 2 for x in items)
+
+
+class Warm(list):
+    def __init__(self, x):
+        super().__init__([x])
+        self.scale = 2
+
+    def __setstate__(self, _):
+        self.scale = 1
+
+
+@pytest.mark.parametrize("kind", [Box, Halves, Warm])
+def test_a_class_does_not_build_an_argument_or_a_result_again(kind):
+    def script(wrap):
+        m = wrap(model(lambda m, box: kind(net(m, box[0]) * getattr(box, "scale", 1))))
+        return (result := m(kind(rows(0))))[0], getattr(result, "scale", 1)
+
+    same(script)
+
+
+@dataclasses.dataclass
+class Halved(ModelOutput):
+    loss: torch.Tensor = None
+    logits: torch.Tensor = None
+
+    def __post_init__(self):
+        self.loss = self.loss / 2
+        super().__post_init__()
+
+
+def test_an_output_whose_logits_are_omitted_keeps_the_rest():
+    def forward(m, x):
+        output = Halved((logits := net(m, x)).mean(), logits)
+        output.first, output["last"] = logits[0, 0], logits[-1, -1]
+        return output
+
+    same(lambda wrap: ((output := wrap(model(forward))(rows(0))).loss, output.first, output["last"], output[2]))
+
+
+def test_an_array_is_written_through_a_tensor():
+    def script(wrap):
+        m = wrap(model(lambda m, array: net(m, torch.from_numpy(array).add_(1))))
+        return m(array := np.ones((2, 8), "float32")), array
+
+    same(script, compiles=False)
 
 
 def test_a_batch_that_is_returned_with_its_loss_is_the_callers():

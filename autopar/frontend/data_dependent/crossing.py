@@ -54,7 +54,7 @@ class Copier(Splitter):
                 return CellType, (), (None, {"cell_contents": item.cell_contents})
             except ValueError:  # its variable has no value yet
                 return CellType, ()
-        return NotImplemented
+        return super().reducer_override(item)
 
 
 class Ages:

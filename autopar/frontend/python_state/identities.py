@@ -181,4 +181,4 @@ def _referents(item: Any) -> Sequence[Any]:
 
 def _is_mutable(item: Any) -> bool:
     is_record = (is_dataclass(item) or is_scripts_object(item)) and not isinstance(item, _BY_REFERENCE)
-    return isinstance(item, MutableMapping | list | set | np.ndarray) or is_record
+    return isinstance(item, MutableMapping | list | set | deque | np.ndarray) or is_record
