@@ -142,7 +142,7 @@ def keep_result(
     captured: Capture, result: Any, updates: Updates, known: Mapping[int, Held | Passed], mode: Mode
 ) -> list[Tensor]:
     """Returns the tensors in it. `known` has references to the objects that others hold too, by id."""
-    if not (mode.all_outputs or isinstance(known.get(id(result)), Passed)):  # the caller's own batch gets all
+    if not (mode.all_outputs or id(result) in known):  # one that others hold gets all its tensors anyway
         result, captured.blanked = scalars_only(result)
     captured.updates_arguments = any(updates)
     result = (result, tuple(updates)) if captured.updates_arguments else result

@@ -3,14 +3,15 @@
 import contextlib
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain, compress, repeat, starmap
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, compress, dropwhile, repeat, starmap
 from typing import Any
 
 import torch
 
 from autopar.errors import UsageError
+from autopar.frontend.origin import is_scripts_class
 
 MISSING: Any = type("Missing", (), {})
 """In place of an entry that is not there."""
@@ -51,6 +52,8 @@ class Change:
     key: Any
     old: Any
     new: Any
+    order: Sequence[Any] = field(default=(), compare=False)
+    """If an entry was deleted, all the keys that its dict had."""
 
     @property
     def name(self) -> str:
@@ -62,6 +65,15 @@ class Change:
 
     def undo(self) -> None:
         assign(self.container, CONTENTS if self.key is APPENDED else self.key, self.old)
+        if self.order:  # a cache that evicts its oldest entry depends on it
+            move_to_end(self.container, list(dropwhile(lambda key: key is not self.key, self.order)))
+
+
+def move_to_end(table: dict[Any, Any], keys: Iterable[Any]) -> None:
+    """Those of the keys that it has, in this order."""
+    for key in keys:
+        if dict.__contains__(table, key):
+            assign(table, key, holder_of(table).pop(table, key))
 
 
 def assign(container: Any, key: Any, item: Any) -> None:
@@ -74,13 +86,22 @@ def assign(container: Any, key: Any, item: Any) -> None:
         else:
             setattr(container, key, item)
     elif key is APPENDED or key is CONTENTS:
+        kind = holder_of(container)
         if key is CONTENTS:
-            container.clear()
-        (container.update if isinstance(container, set) else container.extend)(item)
+            kind.clear(container)
+        (kind.update if isinstance(container, set) else kind.extend)(container, item)
     elif item is MISSING:
-        container.pop(key, None)
+        holder_of(container).pop(container, key, None)
     else:
-        container[key] = item
+        holder_of(container).__setitem__(container, key, item)
+
+
+def holder_of(container: Any) -> Any:
+    """Its class, less the script's own subclasses. Their methods have run already, in the trace."""
+    if (kind := type(container)) in (dict, list, OrderedDict):
+        return kind
+    bases = (base for base in kind.__mro__ if issubclass(base, dict | list | set | deque))
+    return next((base for base in bases if not is_scripts_class(base)), kind)
 
 
 class Watch:
@@ -173,7 +194,7 @@ class Watch:
     def rewound(self) -> Iterator[None]:
         """Meanwhile, all is as it was when it was first watched."""
         with contextlib.ExitStack() as stack:
-            for change in [] if self.is_unchanged() else self.changes():
+            for change in [] if self.is_unchanged() else reversed(self.changes()):
                 if not change.can_be_undone:
                     raise UsageError(f"{change.name} has changed between the model's forward and backward pass")
                 change.undo()
@@ -195,13 +216,13 @@ class Watch:
         return list(found.values())
 
     def _changes(self) -> Iterator[Change]:
-        entries = [
-            (path, table, key, old.get(key, MISSING))
-            for path, table, old in self._tables
-            if (old or dict.__len__(table)) and not _are_identical(now := entries_of(table), old)
-            for key in old | now
-        ]
-        for path, container, key, old in (*entries, *self._entries.values()):
+        for path, table, copy in self._tables:
+            if (copy or dict.__len__(table)) and not _are_identical(now := entries_of(table), copy):
+                order = tuple(copy)
+                for key in copy | now:
+                    if not _is_same(new := dict.get(table, key, MISSING), old := copy.get(key, MISSING)):
+                        yield Change(path, table, key, old, new, order if new is MISSING else ())
+        for path, container, key, old in self._entries.values():
             if not _is_same(new := _getter(container)(key, MISSING), old):
                 yield Change(path, container, key, old, new)
         for path, items, old in self._sequences:
@@ -235,7 +256,7 @@ def _are_identical(new: dict[Any, Any], old: dict[Any, Any]) -> bool:
 
 
 def _listing(table: dict[Any, Any]) -> Any:
-    return OrderedDict if type(table) is OrderedDict else dict
+    return OrderedDict if holder_of(table) is OrderedDict else dict
 
 
 def _getter(container: Any) -> Callable[[Any, Any], Any]:

@@ -71,6 +71,37 @@ def test_a_mapping_has_methods_and_attributes_of_its_own(forward, kind, monkeypa
     same(script)
 
 
+class Recent(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        self.move_to_end(key)
+        if len(self) > 2:
+            self.popitem(last=False)
+
+
+@pytest.mark.parametrize(("kind", "keys"), [(Sums, "aaa"), (Recent, "abca"), (Recent, "ababac")])
+def test_the_model_holds_a_dict_with_methods_of_its_own(kind, keys):
+    def forward(m, x, key):
+        m.table[key] = x
+        return net(m, sum(m.table.values()))
+
+    def script(wrap):
+        m = wrap(model(forward, table=kind()))
+        return train(m, len(keys), after=lambda *_: [*m.table.values()], draw=lambda step: [rows(step), keys[step]])
+
+    same(script)
+
+
+def test_a_cache_evicts_its_oldest_entry():
+    def forward(m, x, key):
+        m.table[key] = x
+        if len(m.table) > 2:
+            del m.table[next(iter(m.table))]
+        return net(m, sum(m.table.values()))
+
+    same(lambda wrap: train(wrap(model(forward, table={})), 4, draw=lambda step: [rows(step), "abca"[step]]))
+
+
 class Box(collections.namedtuple("Box", "x")):
     def __new__(cls, x):
         return super().__new__(cls, x / 2)

@@ -22,7 +22,7 @@ from autopar.frontend.python_state.objects import codec_of
 from autopar.frontend.python_state.reads import Reads
 from autopar.frontend.python_state.weak import WeakWalk
 from autopar.frontend.structure import Identity
-from autopar.frontend.watch import Slot, Watch
+from autopar.frontend.watch import Slot, Watch, assign, holder_of
 
 Addresses = Mapping[Hashable, tuple[int, str]]
 """Where each of a state's objects lies."""
@@ -93,7 +93,7 @@ class State(WeakWalk):
     def replace(self, tensors: Sequence[Tensor]) -> None:
         """Put `tensors` wherever the model holds its own."""
         for container, key, index in self._homes:
-            container[key] = tensors[index]
+            assign(container, key, tensors[index])
 
     @contextlib.contextmanager
     def substituted(self, tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -108,14 +108,14 @@ class State(WeakWalk):
     @contextlib.contextmanager
     def swapped(self, tensors: Mapping[int, Tensor]) -> Iterator[None]:
         """Meanwhile the model holds these at their places, whatever it held before."""
-        homes = [(container, key, container[key], place) for container, key, place in self._homes if place in tensors]
+        homes = [(x, key, holder_of(x).__getitem__(x, key), place) for x, key, place in self._homes if place in tensors]
         for container, key, _, place in homes:
-            container[key] = tensors[place]
+            assign(container, key, tensors[place])
         try:
             yield
         finally:
             for container, key, old, _ in homes:
-                container[key] = old
+                assign(container, key, old)
 
     def _read_types(self) -> list[Any]:
         tensors = ((t.shape, t.dtype, t.requires_grad, t.device, codec_of(t)) for t in self.tensors)

@@ -13,7 +13,7 @@ from autopar.frontend.python_state.identities import held_by
 from autopar.frontend.python_state.namespaces import LIBRARY
 from autopar.frontend.python_state.state import State
 from autopar.frontend.structure import split
-from autopar.frontend.watch import name_in
+from autopar.frontend.watch import move_to_end, name_in
 
 
 def reordered(state: State) -> Iterator[tuple[str, dict[Any, Any], list[Any]]]:
@@ -33,8 +33,7 @@ def undoing(state: State) -> Iterator[None]:
             with contextlib.suppress(AssertionError):  # one that cannot be undone has been refused
                 change.undo()
         for _, table, keys in list(reordered(state)):
-            for key in keys:
-                table[key] = table.pop(key)
+            move_to_end(table, keys)
 
 
 @contextlib.contextmanager
