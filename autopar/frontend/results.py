@@ -1,5 +1,6 @@
 """What leaves a traced call: its result, and its changes to its arguments."""
 
+from collections import UserDict
 from collections.abc import Container, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -68,6 +69,8 @@ class _Table(NamedTuple):
         """A library's mapping's own public ones, which neither hold its entries nor mirror them."""
         if not _is_librarys_mapping(self.table):
             return {}
+        if isinstance(self.table, UserDict):  # that keeps its entries in one known place
+            return {name: x for name, x in vars(self.table).items() if name != "data"}
         own, keys = getattr(self.table, "__dict__", {}), set(self.table.keys())
         return {k: x for k, x in own.items() if not (k in keys or str(k)[:1] == "_" or isinstance(x, Mapping | None))}
 

@@ -11,7 +11,7 @@ import inspect
 import io
 import pickle
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from autopar.frontend.origin import is_scripts_class
 from autopar.frontend.raw_copies import PICKLING, raw_reduction
 
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, torch.Generator)
-_CONTAINERS = (dict, list, set, deque, np.ndarray, types.SimpleNamespace, argparse.Namespace)
+_CONTAINERS = (dict, UserDict, list, set, deque, np.ndarray, types.SimpleNamespace, argparse.Namespace)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,15 +145,18 @@ def _split(item: Any, kept: tuple[type, ...], known: Mapping[int, Any]) -> tuple
 
 def lost_in_a_copy(item: Any) -> set[str]:
     """The attributes that an object's own way of pickling leaves out or replaces."""
-    kind = type(item)
-    if not is_scripts_class(kind) or all(getattr(kind, name) is getattr(object, name) for name in PICKLING):
+    kind, attributes = type(item), getattr(item, "__dict__", {})
+    if not is_scripts_class(kind):  # of a library's, only those that a script has put on a batch count
+        is_batch = isinstance(item, UserDict)
+        attributes = {k: x for k, x in attributes.items() if k != "data" and k[:1] != "_"} if is_batch else {}
+    if not attributes or all(getattr(kind, name) is getattr(object, name) for name in PICKLING):
         return set()
     if isinstance(reduced := item.__reduce_ex__(pickle.DEFAULT_PROTOCOL), str):  # a global, which is not copied
         return set()
     given, state = reduced[1], reduced[2] if len(reduced) > 2 else None
     parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple | list) else [state]
     kept = {*map(id, given), *map(id, parts)}
-    return {name for name, value in getattr(item, "__dict__", {}).items() if id(value) not in kept}
+    return {name for name, value in attributes.items() if id(value) not in kept}
 
 
 def lost_in_copies(item: Any, known: Mapping[int, Any]) -> set[str]:

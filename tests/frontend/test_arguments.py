@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import BatchEncoding
 from transformers.utils import ModelOutput
 
 import autopar
@@ -69,6 +70,20 @@ def test_a_mapping_has_methods_and_attributes_of_its_own(forward, kind, monkeypa
         return train(wrap(model(forward)), after=lambda *_: batch["x"], draw=lambda step: [rows(step), batch])
 
     same(script)
+
+
+def notes_on_an_encoding(m, batch):
+    batch.notes = {"y": (y := net(m, batch.x))}
+    return y
+
+
+@pytest.mark.parametrize("forward", [notes_on_an_encoding, lambda m, b: net(m, b.x) * getattr(b, "scale", 1)])
+def test_a_tokenizers_batch_has_attributes(forward):
+    def script(wrap):
+        (batch := BatchEncoding({"x": rows(0)})).scale = 2
+        return wrap(model(forward))(batch), getattr(batch, "notes", None)
+
+    same(script, compiles=False)
 
 
 class Recent(collections.OrderedDict):
