@@ -32,7 +32,7 @@ from autopar.frontend.python_state.signals import signals_held_back
 from autopar.frontend.python_state.state import State, complete_state
 from autopar.frontend.structure import Arguments, split
 from autopar.frontend.tracer import Conversion, Tracer, symbols_in
-from autopar.frontend.watch import APPENDED, Change
+from autopar.frontend.watch import APPENDED, MISSING, Change
 from autopar.ir.options import Options
 from autopar.ir.sizes import is_symbolic
 
@@ -228,6 +228,7 @@ def _past_set_up(
             or not call_hints.may_set_up  # the first real call may do it in another way than an example
             or any(guard.is_branch for guard in first.guards)  # the call may take another side
             or any(guard.call for guard in first.guards)  # a plain function would find the state set up already
+            or _jumps_a_key(first, before)
             or _operations(second) != _operations(first)
             or _messages(second) != _messages(first)
             or _stores(second) != _stores(first)
@@ -235,6 +236,19 @@ def _past_set_up(
             return first, before
         undoing.pop_all()
     return second, after
+
+
+def _jumps_a_key(captured: Capture, state: State) -> bool:
+    """Once its constants are set: whether one has come before a tensor that goes into the same dict earlier."""
+    waiting = set[int]()
+    for effect in captured.effects:
+        table, key = effect.change.container, effect.change.key
+        if state.objects.get(effect.change.path) is table and isinstance(table, dict):
+            if effect.template and key not in table:
+                waiting.add(id(table))
+            elif effect.change.old is MISSING and id(table) in waiting:
+                return True
+    return False
 
 
 def _is_counter(change: Change, hints: TraceHints) -> bool:

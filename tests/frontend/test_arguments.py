@@ -117,6 +117,15 @@ def test_a_cache_evicts_its_oldest_entry():
     same(lambda wrap: train(wrap(model(forward, table={})), 4, draw=lambda step: [rows(step), "abca"[step]]))
 
 
+def test_new_keys_keep_their_order():
+    def forward(m, x):
+        m.table.update(y=net(m, x), rows=len(x))
+        return m.table["y"]
+
+    (m := compiled(model(forward, table={})))(rows(0))
+    assert list(m.table) == ["y", "rows"]
+
+
 class Box(collections.namedtuple("Box", "x")):
     def __new__(cls, x):
         return super().__new__(cls, x / 2)
